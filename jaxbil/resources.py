@@ -1,0 +1,48 @@
+"""What the machine has: cores, and memory in bytes."""
+
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import psutil
+
+from jaxbil.errors import InputError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def cpu_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_threads(function: Callable[[T], U], items: Iterable[T], workers: int) -> Iterator[U]:
+    """`map` on several threads, in order."""
+    x64 = jax.config.read("jax_enable_x64")  # `with jax.enable_x64()` holds for one thread only
+
+    def call(item: T) -> U:
+        with jax.enable_x64(x64):
+            return function(item)
+
+    with ThreadPoolExecutor(workers) as pool:
+        yield from pool.map(call, items)
+
+
+def resolve_budget(budget: float | None) -> int:
+    """The caller's budget, or by default half of the device's memory."""
+    if budget is None:
+        stats = jax.local_devices()[0].memory_stats() or {}
+        return int(stats.get("bytes_limit", psutil.virtual_memory().total)) // 2
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < budget < float("inf"):
+        raise InputError(f"memory_budget must be a positive number of bytes, such as 2e9; got {budget!r}.")
+    return int(budget)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
