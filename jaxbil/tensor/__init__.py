@@ -1,0 +1,1 @@
+"""Quadratic forms and their spectra."""

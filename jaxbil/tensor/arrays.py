@@ -1,0 +1,65 @@
+"""How arrays enter the library: checked, at least float32, and multiplied at full precision."""
+
+import dataclasses
+import functools
+import numbers
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbil.errors import InputError
+
+T = TypeVar("T")
+
+# GPUs and TPUs otherwise round a float32 matmul's operands to 10 or 7 bits.
+einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+def as_floats(name: str, value: Any, **axes: int | None) -> Array:
+    """`value` as a float array. With `axes`, it must have those, of the sizes given; None is any size."""
+    try:
+        array = jnp.asarray(value if isinstance(value, Array | list | tuple) else np.asarray(value))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be an array of numbers; got {type(value).__name__}: {error}") from error
+    if jnp.iscomplexobj(array):
+        raise InputError(f"{name} must be real; got {array.dtype}.")
+    fits = array.ndim == len(axes) and all(
+        size > 0 and wanted in (None, size) for wanted, size in zip(axes.values(), array.shape, strict=True)
+    )
+    if axes and not fits:
+        shape = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+        raise InputError(f"{name} must have shape [{shape}], with no empty axis; got {list(array.shape)}.")
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def as_inputs(x: Any, width: int) -> Array:
+    x = as_floats("x", x)
+    if x.shape[-1:] != (width,):
+        raise InputError(f"x must have shape [..., {width}], with images flattened; got {list(x.shape)}.")
+    return x
+
+
+def as_count(name: str, value: Any, most: int | None = None) -> int:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < 1 or (most is not None and value > most):
+        limits = "of at least 1" if most is None else f"from 1 to {most}"
+        raise InputError(f"{name} must be a whole number {limits}; got {value!r}.")
+    return int(value)
+
+
+def pytree(cls: type[T]) -> type[T]:
+    """Register a dataclass with JAX. Rebuilding skips `__init__`, whose checks would reject batched leaves."""
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+
+    def unflatten(_: None, leaves: Any) -> T:
+        instance = object.__new__(cls)
+        vars(instance).update(zip(names, leaves, strict=True))
+        return instance
+
+    jax.tree_util.register_pytree_with_keys(
+        cls, lambda self: ([(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], None), unflatten
+    )
+    return cls

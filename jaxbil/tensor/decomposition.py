@@ -1,0 +1,135 @@
+"""`decompose`: choose a solver, and hand whatever it cannot solve to a surer one."""
+
+import logging
+import numbers
+from collections.abc import Callable, Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from jaxbil.errors import InputError, suggest
+from jaxbil.resources import resolve_budget
+from jaxbil.tensor.arrays import as_count
+from jaxbil.tensor.factors import Factors, unit_factors
+from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.solvers import dense, lanczos
+from jaxbil.tensor.solvers.problem import Problem, Solved
+from jaxbil.tensor.spectrum import Spectrum, with_fixed_signs
+
+_log = logging.getLogger(__name__)
+_METHODS = ("auto", "dense", "iterative")
+
+Solver = Callable[[Problem, np.ndarray], Iterator[Solved]]
+
+
+def decompose(
+    form: Interaction,
+    k: int | None = None,
+    *,
+    method: str = "auto",
+    tolerance: float = 1e-3,
+    memory_budget: float | None = None,
+    progress: bool = True,
+) -> Spectrum:
+    """The eigenpairs of each output's matrix: all of them, or the `k` of largest magnitude.
+
+    Args:
+        method: "dense" builds the matrices, "iterative" does not, and "auto" takes the cheaper.
+            An output that the iterative solver cannot finish is solved densely.
+        tolerance: the largest residual that counts as converged, relative to the output's top |eigenvalue|.
+        memory_budget: bytes of working memory, beside the form and the result; by default half the device's.
+        progress: show a bar if the call takes more than two seconds.
+
+    >>> decompose(Interaction(np.eye(3), np.eye(3), [[1, -3, 2]]), k=2).values.tolist()
+    [[-3.0, 2.0]]
+    """
+    factors = unit_factors(form)
+    k = form.n_inputs if k is None else as_count("k", k, form.n_inputs)
+    if method not in _METHODS:
+        raise InputError(f"Unknown method {method!r}. {suggest(method, _METHODS)}")
+    if not isinstance(tolerance, numbers.Real) or not 0 < tolerance < 1:
+        raise InputError(f"tolerance must be a number between 0 and 1, such as 1e-4; got {tolerance!r}.")
+    budget = resolve_budget(memory_budget)
+    result = _Result(form.n_outputs, k, form.n_inputs, factors.out.dtype, float(tolerance))
+
+    factors, basis = _narrowed(factors, k)
+    problem = Problem(factors, min(k, factors.left.shape[1]), float(tolerance), budget)
+    with tqdm(desc="Decomposing", total=form.n_outputs, unit="output", delay=2, disable=not progress) as bar:
+        for solver in _solvers(problem, method):
+            if (pending := np.flatnonzero(~result.converged.all(1))).size:
+                for solved in solver(problem, pending):
+                    bar.update(result.add(solved, basis))
+    if unsolved := int(np.sum(~result.converged.all(1))):
+        _log.warning(
+            "%d outputs missed the tolerance of %g; see Spectrum.converged. Loosen it, or raise memory_budget.",
+            *(unsolved, tolerance),
+        )
+    residuals = (result.residuals * factors.scale[:, None]).astype(factors.out.dtype)
+    return Spectrum(factors.rescale(result.values), result.vectors, residuals, result.converged)
+
+
+def truncate(form: Interaction, k: int) -> Interaction:
+    """`form` with each output's matrix cut to its `k` leading eigenpairs. The affine terms stay."""
+    spectrum = decompose(form, as_count("k", k))
+    vectors = spectrum.vectors.reshape(-1, form.n_inputs)
+    out = (jnp.eye(form.n_outputs, dtype=vectors.dtype)[..., None] * spectrum.values).reshape(form.n_outputs, -1)
+    return Interaction(vectors, vectors, out, form.linear, form.constant)
+
+
+def _solvers(problem: Problem, method: str) -> list[Solver]:
+    outputs = len(problem.factors.out)
+    dense_solvers: list[Solver] = [dense.solve, dense.solve_in_float64]
+    if method == "dense" or not lanczos.applies(problem):
+        return dense_solvers
+    if not dense.fits(problem):
+        return [_iterate]
+    if method == "iterative" or lanczos.cost(problem, outputs) < dense.cost(problem, outputs):
+        return [_iterate, *dense_solvers]
+    return dense_solvers
+
+
+def _iterate(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
+    # Idle BLAS threads would spin on the cores that XLA needs.
+    with threadpool_limits(1, "blas"):
+        yield from lanczos.solve(problem, outputs)
+
+
+def _narrowed(factors: Factors, k: int) -> tuple[Factors, np.ndarray | None]:
+    """The factors within the span of their own rows, if that is narrower than the input.
+
+    Also returns orthonormal rows: a basis of that span, then enough of the null space to make up `k`.
+    """
+    hidden, width = factors.left.shape
+    if 2 * hidden >= width:
+        return factors, None
+    columns = np.concatenate([factors.left, factors.right, np.zeros((max(0, k - 2 * hidden), width))]).T
+    basis, triangle = np.linalg.qr(columns)
+    left, right = np.split(triangle[: 2 * hidden, : 2 * hidden].T, 2)
+    return factors._replace(left=left, right=right), basis.T.astype(factors.out.dtype)
+
+
+class _Result:
+    """Collects solved chunks in the order, signs and width of a Spectrum."""
+
+    def __init__(self, outputs: int, k: int, width: int, dtype: np.dtype, tolerance: float) -> None:
+        self.tolerance = tolerance
+        self.values, self.residuals = np.zeros((2, outputs, k), dtype)
+        self.vectors = np.empty((outputs, k, width), dtype)
+        self.converged = np.zeros((outputs, k), bool)
+
+    def add(self, solved: Solved, basis: np.ndarray | None) -> int:
+        """Returns how many outputs are now done."""
+        outputs, first = np.unique(solved.outputs, return_index=True)
+        values = solved.values[first]
+        order = (first[:, None], np.lexsort((-values, -np.abs(values))))
+        found, vectors = values.shape[1], solved.vectors[order]
+        if basis is not None:
+            vectors = vectors @ basis[: vectors.shape[-1]]
+            self.vectors[outputs, found:] = with_fixed_signs(basis[found : self.values.shape[1]])
+        self.values[outputs, :found] = solved.values[order]
+        self.residuals[outputs, :found] = solved.residuals[order]
+        self.vectors[outputs, :found] = with_fixed_signs(vectors)
+        self.converged[outputs] = self.residuals[outputs] <= self.tolerance * np.abs(self.values[outputs, :1])
+        return int(self.converged[outputs].all(1).sum())

@@ -1,0 +1,1 @@
+"""Eigensolvers. Each takes unit-scale factors and yields solved chunks of outputs."""

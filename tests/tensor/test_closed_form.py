@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from helpers import random_form, reference_matrices
+from numpy.testing import assert_allclose
+
+import jaxbil
+from jaxbil import InputError, Interaction, similarity
+from jaxbil.tensor import closed_form
+
+
+def reference_similarity(a, b):
+    a, b = (reference_matrices(form).reshape(form.n_outputs, -1) for form in (a, b))
+    return a @ b.T / np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
+
+
+@pytest.mark.parametrize("block", [2, 1024])
+def test_measures_match_float64(block, monkeypatch):
+    monkeypatch.setattr(closed_form, "_BLOCK", block)
+    a, b = random_form(0, affine=True), random_form(1, hidden=9, outputs=4)
+    assert_allclose(similarity(a, b), reference_similarity(a, b), atol=1e-6)
+    values = np.linalg.eigvalsh(reference_matrices(b))
+    squares = np.sort(values**2)
+    assert_allclose(jaxbil.trace(b), values.sum(1), rtol=1e-6)
+    assert_allclose(jaxbil.frobenius_norm(b), np.sqrt(squares.sum(1)), rtol=1e-6)
+    share = jaxbil.explained_share(b, jaxbil.decompose(b, 2))
+    assert_allclose(share, squares[:, -2:].sum(1) / squares.sum(1), rtol=1e-5)
+
+
+def test_similarity_sees_the_function_not_the_factors():
+    eye = np.eye(2)
+    product = Interaction(eye[:1], eye[1:], [[1]])
+    squares = Interaction([[1, 1], [1, -1]], [[1, 1], [1, -1]], [[3, -3], [1, 1]])
+    assert_allclose(similarity(product, squares), [[1, 0]], atol=1e-7)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_similarity_ignores_scale(scale):
+    form = random_form()
+    scaled = Interaction(form.left * scale, form.right * scale, form.out * scale)
+    assert_allclose(similarity(scaled, form), similarity(form, form), atol=1e-6)
+
+
+def test_similarity_of_a_small_difference():
+    form = random_form()
+    left, right = np.tile(form.left, (2, 1)), np.vstack([form.right, form.right + 1e-4 * form.left])
+    difference = Interaction(left, right, np.hstack([form.out, -form.out]))
+    assert_allclose(similarity(difference, form), reference_similarity(difference, form), atol=1e-5)
+
+
+def test_zero_matrices_give_nan():
+    rows = np.asarray(random_form().left[:2])
+    form = Interaction(rows, rows[::-1], [[0, 0], [1, -1], [1, 1]])
+    assert np.isnan(similarity(form, form)[:, 2]).tolist() == [True, True, False]
+    assert np.isnan(jaxbil.explained_share(form, jaxbil.decompose(form, 1))).tolist() == [True, True, False]
+    assert jaxbil.frobenius_norm(form)[:2].tolist() == [0, 0]
+
+
+def test_mismatched_arguments():
+    with pytest.raises(InputError, match="same inputs; got 7 and 8"):
+        similarity(random_form(), random_form(inputs=8))
+    with pytest.raises(InputError, match="b must be an Interaction"):
+        similarity(random_form(), np.eye(7))
+    with pytest.raises(InputError, match="not a spectrum of"):
+        jaxbil.explained_share(random_form(outputs=2), jaxbil.decompose(random_form()))

@@ -1,0 +1,205 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_eigenpairs, form_with_spectra, random_form, reference_matrices
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxbil import InputError, Interaction, decompose
+from jaxbil.tensor import decomposition
+from jaxbil.tensor.factors import unit_factors
+from jaxbil.tensor.solvers import dense, lanczos
+from jaxbil.tensor.solvers.problem import Problem
+
+METHODS = ["dense", "iterative"]
+WIDTH = 192
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Take away the fallbacks, which would otherwise hide a broken fast path."""
+
+    def keep(method):
+        monkeypatch.setattr(dense, "solve_in_float64", lambda *_: iter(()))
+        if method == "iterative":
+            monkeypatch.setattr(dense, "solve", lambda *_: iter(()))
+
+    return keep
+
+
+def leaders(*values, rest=0.5):
+    return np.concatenate([values, np.linspace(-rest, rest, WIDTH - len(values))])
+
+
+HARD = {
+    "repeated": leaders(1, 1, 1, 0.9),
+    "repeated past k": leaders(*[-1] * 6),
+    "repeated second": leaders(1, -0.8, -0.8, 0.7),
+    "clustered": leaders(1, 0.9999, 0.999, 0.998, 0.997),
+    "opposite pairs": leaders(1, -1, 0.8, -0.8),
+    "negative top": leaders(-1, 0.7, -0.6),
+    "rank one": leaders(-1, rest=0),
+    "rank two": leaders(1, -1, rest=0),
+    "zero": leaders(rest=0),
+    "identity": np.ones(WIDTH),
+    "just above a plateau": leaders(1.008, *[1] * (WIDTH // 2)),
+    "just above the identity": leaders(1.008, *[1] * (WIDTH - 1)),
+    "slow end wins": np.concatenate([[1, 0.99, 0.98], np.linspace(-1.01, 0, WIDTH - 3) ** 3]),
+    "steep": 0.01 ** np.arange(WIDTH) * (np.arange(WIDTH) < 10),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("k", [1, 3])
+def test_hard_spectra(method, k, only):
+    only(method)
+    for seed in range(3):
+        form = form_with_spectra(list(HARD.values()), seed)
+        assert_eigenpairs(form, decompose(form, k, method=method))
+
+
+@given(seed=st.integers(0, 10**6), levels=st.integers(1, 40), jitter=st.sampled_from([0, 1e-5, 1e-3, 1e-2]))
+def test_random_clustered_spectra(seed, levels, jitter):
+    rng = np.random.default_rng(seed)
+    values = rng.choice(rng.standard_normal(levels), (len(HARD), WIDTH), p=rng.dirichlet(np.full(levels, 0.3)))
+    form = form_with_spectra(values + jitter * rng.standard_normal(values.shape), seed)
+    assert_eigenpairs(form, decompose(form, 3, method="iterative"))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("inputs", "hidden", "outputs", "k"),
+    [
+        (1, 1, 1, 1),
+        (6, 9, 2, 6),
+        (24, 3, 3, None),
+        (24, 3, 3, 9),
+        (90, 20, 3, 2),
+        (12, 20, 50, 2),
+        (200, 150, 2, 8),
+    ],
+)
+def test_shapes(method, inputs, hidden, outputs, k):
+    form = random_form(0, inputs, hidden, outputs)
+    spectrum = decompose(form, k, method=method)
+    assert spectrum.vectors.shape == (outputs, k or inputs, inputs)
+    assert_eigenpairs(form, spectrum)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_scales_precisions_and_tolerances(method, only):
+    only(method)
+    form = random_form(0, WIDTH, 256, len(HARD))
+    per_unit = 10.0 ** np.linspace(-12, 12, 256)[:, None]
+    variants = [
+        Interaction(form.left, form.right, form.out * 10.0 ** np.linspace(-12, 12, len(HARD))[:, None]),
+        Interaction(form.left * 1e-12, form.right * 1e-12, form.out * 1e-12),
+        Interaction(form.left * 1e12, form.right * 1e12, form.out),
+        Interaction(form.left * per_unit, form.right / per_unit, form.out),
+        Interaction(*(array.astype(jnp.bfloat16) for array in (form.left, form.right, form.out))),
+    ]
+    for variant in variants:
+        assert_eigenpairs(variant, decompose(variant, 3, method=method))
+    assert_eigenpairs(form, decompose(form, 3, method=method, tolerance=1e-5), 1e-5)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_small_differences_of_large_terms(method):
+    form = random_form(0, 40, 30, 2)
+    right = np.vstack([form.right, form.right + 1e-6 * form.left])
+    difference = Interaction(np.tile(form.left, (2, 1)), right, np.hstack([form.out, -form.out]))
+    assert_eigenpairs(difference, decompose(difference, 2, method=method))
+
+
+def test_float64_stays_float64():
+    with jax.enable_x64():
+        form = form_with_spectra([leaders(1, -0.9)])
+        for method in METHODS:
+            values = decompose(form, 2, method=method, tolerance=1e-10).values
+            np.testing.assert_allclose(values, [[1, -0.9]], rtol=1e-12)
+
+
+def test_unconverged_outputs_are_solved_densely_or_flagged(monkeypatch, caplog, only):
+    monkeypatch.setattr(lanczos, "_most_steps", lambda problem: 4)
+    form = form_with_spectra([HARD["rank two"], leaders(rest=1)])
+    assert_eigenpairs(form, decompose(form, 2, method="iterative"))
+    only("iterative")
+    spectrum = decompose(form, 2, method="iterative")
+    assert spectrum.converged.tolist() == [[True, True], [False, False]]
+    assert "missed the tolerance" in caplog.text
+
+
+def test_a_tolerance_below_float32_is_flagged():
+    assert not decompose(random_form(), 2, tolerance=1e-12).converged.any()
+
+
+@pytest.mark.parametrize(("method", "program"), [("dense", "_solve_chunk"), ("iterative", "_step")])
+def test_uneven_chunks_compile_once(method, program, compilations, only):
+    only(method)
+    form = random_form(0, 61, 70, 37)
+    assert_eigenpairs(form, decompose(form, 2, method=method, memory_budget=4e5))
+    assert compilations.count(program) == 1
+
+
+def test_easy_outputs_do_not_pay_for_hard_ones(monkeypatch):
+    counts, step = np.zeros(16, int), lanczos._step
+
+    def counted(shared, out, basis, slots, index):
+        counts[slots] += 1
+        return step(shared, out, basis, slots, index)
+
+    monkeypatch.setattr(lanczos, "_step", counted)
+    decompose(form_with_spectra([leaders(rest=1)] + 15 * [leaders(1, -1, rest=0.1)]), 2, method="iterative")
+    assert counts[0] > 20
+    assert counts[1:].max() < 10
+
+
+def test_the_cost_model_chooses_by_size():
+    def first(inputs, hidden, outputs, k):
+        factors = unit_factors(Interaction(*np.ones((2, hidden, inputs)), np.ones((outputs, hidden))))
+        return decomposition._solvers(Problem(factors, k, 1e-3, 2**31), "auto")[0]
+
+    assert first(1024, 2048, 256, 2) is not dense.solve
+    assert first(1024, 2048, 256, 200) is first(1024, 2048, 1, 2) is first(64, 64, 256, 2) is dense.solve
+
+
+def test_narrow_hidden_layers_need_no_wide_matrix():
+    form = random_form(0, 20_000, 2, 1)
+    spectrum = decompose(form, 2, memory_budget=1e5)
+    basis = np.linalg.qr(np.vstack([form.left, form.right]).T.astype(np.float64))[0]
+    truth = np.linalg.eigvalsh(reference_matrices(form.compose(before=basis)))[0]
+    np.testing.assert_allclose(spectrum.values[0], truth[np.argsort(-np.abs(truth))[:2]], rtol=1e-4)
+
+
+@pytest.mark.parametrize("part", ["left", "right", "out"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_weights_that_are_not_finite_are_refused(part, bad):
+    factors = {name: np.ones((3, 3)) for name in ("left", "right", "out")}
+    factors[part][1, 2] = bad
+    with pytest.raises(InputError, match=rf"{part} holds NaN or infinity, first at \[1, 2\]"):
+        decompose(Interaction(**factors))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"k": 0}, "k must be a whole number from 1 to 7"),
+        ({"k": 8}, "from 1 to 7"),
+        ({"k": 2.0}, "whole number"),
+        ({"method": "dens"}, "Did you mean 'dense'"),
+        ({"tolerance": 0}, "tolerance must be"),
+        ({"memory_budget": "2GB"}, "number of bytes"),
+        ({"memory_budget": 100}, "Raise memory_budget"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(InputError, match=message):
+        decompose(random_form(), **arguments)
+
+
+def test_values_past_float32_and_tracing_are_refused():
+    with pytest.raises(InputError, match="float32 cannot hold"):
+        decompose(Interaction([[1e20]], [[1e20]], [[1]]))
+    with pytest.raises(InputError, match="outside jit"):
+        jax.jit(decompose)(random_form())
