@@ -1,0 +1,1 @@
+"""Flax modules. A model neither trains nor loads itself."""
