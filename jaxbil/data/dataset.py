@@ -1,0 +1,35 @@
+"""A labelled data set in memory."""
+
+import dataclasses
+import functools
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Split(NamedTuple):
+    """`x` is float32 [examples, inputs], with pixels in [0, 1]; `y` is int32 [examples]."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Training and test examples. Label `i` is `classes[i]`; a row of `x` reshapes to `image_shape`."""
+
+    name: str
+    train: Split = dataclasses.field(repr=False)
+    test: Split = dataclasses.field(repr=False)
+    classes: tuple[str, ...]
+    image_shape: tuple[int, ...]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of the examples and labels, whatever files they came from."""
+        digest = hashlib.sha256()
+        for array in (*self.train, *self.test):
+            digest.update(repr(array.shape).encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
