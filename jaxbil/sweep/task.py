@@ -1,0 +1,87 @@
+"""What the engine needs to know about one run, and the list of runs."""
+
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import optax
+from jax import Array
+
+from jaxbil.errors import InputError
+from jaxbil.tensor.arrays import as_count
+
+Weights = dict[str, Array]
+Hyper = Mapping[str, Array]
+Member = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """One training run as pure functions. `hyper` holds the member's numeric settings as scalars.
+
+    Attributes:
+        init: `(key, hyper) -> weights`, a flat dict of arrays.
+        draw: `(key, data, rows) -> batch`. The members of one seed share each batch, so whatever depends
+            on `hyper`, such as the scale of the noise, belongs in `loss`.
+        loss: `(weights, batch, hyper) -> scalar`.
+        optimizer: `hyper -> optax transformation`.
+        evaluate: `(weights, data) -> {name: scalar}`, recorded after every epoch.
+        examples: how many rows to shuffle each epoch. The last partial batch is dropped.
+    """
+
+    init: Callable[[Array, Hyper], Weights]
+    draw: Callable[[Array, Any, Array], Any]
+    loss: Callable[[Weights, Any, Hyper], Array]
+    optimizer: Callable[[Hyper], optax.GradientTransformation]
+    evaluate: Callable[[Weights, Any], dict[str, Array]] = lambda weights, data: {}
+    examples: int
+    batch_size: int
+    epochs: int
+
+    def __post_init__(self) -> None:
+        for name in ("examples", "batch_size", "epochs"):
+            as_count(name, getattr(self, name))
+        if self.batch_size > self.examples:
+            raise InputError(
+                f"batch_size is {self.batch_size}, but there are only {self.examples} training examples. "
+                f"Set batch_size to {self.examples} or less."
+            )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.examples // self.batch_size
+
+
+def grid(**axes: Iterable[Any]) -> list[Member]:
+    """Every combination of the values, as members of a sweep.
+
+    >>> grid(seed=[0, 1], noise=[0.5])
+    [{'seed': 0, 'noise': 0.5}, {'seed': 1, 'noise': 0.5}]
+    """
+    for name, values in axes.items():
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise InputError(f"Each axis of a grid is a list of values: write {name}=[{values!r}].")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def check_members(members: Sequence[Mapping[str, Any]], shapes: Sequence[str]) -> list[Member]:
+    """The members as plain Python values, which JSON can store."""
+    plain = [{k: v.item() if isinstance(v, np.generic) else v for k, v in m.items()} for m in members]
+    if not plain:
+        raise InputError("A sweep needs at least one member, such as {'seed': 0}.")
+    keys = {"seed", *shapes, *plain[0]}
+    for member in plain:
+        if set(member) != keys:
+            raise InputError(f"Every member needs exactly the keys {sorted(keys)}; got {member}.")
+        if type(member["seed"]) is not int or not 0 <= member["seed"] < 2**32:
+            raise InputError(f"A seed is a whole number from 0 to 2**32 - 1; got {member['seed']!r}.")
+        for key, value in member.items():
+            if not (isinstance(value, str) or (isinstance(value, numbers.Real) and math.isfinite(value))):
+                raise InputError(f"{key} must be a finite number or a text label; got {value!r}.")
+            if isinstance(value, str) != isinstance(plain[0][key], str):
+                raise InputError(f"{key} mixes numbers and text: {plain[0][key]!r} and {value!r}.")
+    return plain

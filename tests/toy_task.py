@@ -1,0 +1,31 @@
+"""A noisy regression for the engine's tests, which need no real model."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxbil import sweep
+
+_X = np.random.default_rng(0).standard_normal((70, 5)).astype(np.float32)
+DATA = {"x": _X, "y": _X @ np.arange(5, dtype=np.float32) / 5}
+
+
+def toy_task(width=3, epochs=4, optimizer=optax.adam):
+    def error(weights, x, y):
+        return jnp.mean(((x @ weights["w"]).sum(1) - y) ** 2)
+
+    return sweep.Task(
+        init=lambda key, hyper: {"w": jax.random.normal(key, (5, width)) / 4},
+        draw=lambda key, data, rows: (data["x"][rows], data["y"][rows], jax.random.normal(key, (16, 5))),
+        loss=lambda weights, batch, hyper: error(weights, batch[0] + hyper["noise"] * batch[2], batch[1]),
+        optimizer=lambda hyper: optimizer(hyper["rate"]),
+        evaluate=lambda weights, data: {"error": error(weights, data["x"], data["y"])},
+        examples=70,
+        batch_size=16,
+        epochs=epochs,
+    )
+
+
+def train(members, task=None, **options):
+    return sweep.train(task or toy_task(), members, DATA, progress=False, **options)
