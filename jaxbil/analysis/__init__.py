@@ -1,0 +1,1 @@
+"""Arrays in, named arrays out."""

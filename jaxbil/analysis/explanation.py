@@ -1,0 +1,42 @@
+"""One prediction, taken apart by eigenvector."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbil.tensor.arrays import as_count, as_floats
+from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.spectrum import Spectrum, require_spectrum
+
+
+class Explanation(NamedTuple):
+    """For each output, `logits == terms.sum(1) + rest`.
+
+    Attributes:
+        x: the input, [inputs].
+        logits: [outputs].
+        terms: the largest contributions `value * (vector @ x) ** 2`, by magnitude, [outputs, k].
+        vectors: the eigenvectors behind them, [outputs, k, inputs].
+        rest: all other contributions, [outputs].
+    """
+
+    x: np.ndarray
+    logits: np.ndarray
+    terms: np.ndarray
+    vectors: np.ndarray
+    rest: np.ndarray
+
+
+def explain(spectrum: Spectrum, x: Any, k: int = 4, *, affine: Interaction | None = None) -> Explanation:
+    """The `k` eigenvectors that move each output most on the single input `x`.
+
+    For a model with biases or a residual path, pass its form as `affine`, to count those terms in `rest`.
+    """
+    require_spectrum(spectrum)
+    x = as_floats("x", x, inputs=spectrum.vectors.shape[-1])
+    terms = np.asarray(spectrum.terms(x))
+    order = np.argsort(-np.abs(terms), axis=1, kind="stable")[:, : min(as_count("k", k), spectrum.k)]
+    logits = terms.sum(1) + (0 if affine is None else np.asarray(affine.affine_part(x)))
+    largest = np.take_along_axis(terms, order, 1)
+    vectors = np.take_along_axis(np.asarray(spectrum.vectors), order[..., None], 1)
+    return Explanation(np.asarray(x), logits, largest, vectors, logits - largest.sum(1))

@@ -1,0 +1,40 @@
+"""The command line: arguments in, one call out."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from jaxbil.cli import report, train
+from jaxbil.errors import JaxbilError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 2 for a mistake that the user can put right, or 130 after Ctrl-C."""
+    parser = argparse.ArgumentParser(prog="jaxbil", description="Read what a network computes from its weights.")
+    parser.add_argument("--version", action="version", version=f"jaxbil {version('jaxbil')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command in (train, report):
+        command.add_to(commands)
+    options, rest = parser.parse_known_args(arguments)
+    if rest and options.command != "train":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.rest = rest
+
+    log, handler = logging.getLogger("jaxbil"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False  # absl gives the root logger a handler of its own
+    try:
+        options.run(options)
+    except JaxbilError as error:
+        print(f"jaxbil: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nInterrupted. Repeat the command to go on.", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+    return 0

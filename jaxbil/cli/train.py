@@ -1,0 +1,80 @@
+"""`jaxbil train`."""
+
+import argparse
+import ast
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxbil.errors import ConfigError
+from jaxbil.experiments.config_file import load_config, split_spec
+from jaxbil.experiments.run import run_experiment, summary
+
+_PREFIX = "--config."
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "train",
+        allow_abbrev=False,
+        help="train a sweep, decompose it and write a report",
+        description="Train a sweep, decompose it and write a report. Repeat the command to resume.",
+        epilog='Set any config key with --config.KEY=VALUE, as in --config.epochs=20 --config.seeds="(1,2)".',
+    )
+    parser.add_argument(
+        "--config", required=True, metavar="FILE[:VARIANT]", help="your file, or vision.py[:quick|:fashion]"
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/FILE[-VARIANT])")
+    parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
+    parser.add_argument(
+        "--memory-budget",
+        type=_size,
+        metavar="SIZE",
+        help="device memory for training, such as 2GB (default: half)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    config = load_config(options.config)
+    overrides = {
+        key: text if isinstance(getattr(config, key, None), str) else _literal(text)
+        for key, text in _overrides(options.rest).items()
+    }
+    name, variant = split_spec(options.config)
+    out = options.out or Path("runs", Path(name).stem + (f"-{variant}" if variant else ""))
+    runs = run_experiment(
+        config.replace(**overrides), out, overwrite=options.overwrite, memory_budget=options.memory_budget
+    )
+    print(f"\n{summary(runs).to_string(index=False)}\n\nReport: {out / 'report.html'}")
+
+
+def _overrides(arguments: list[str]) -> dict[str, str]:
+    overrides, words = {}, iter(arguments)
+    for word in words:
+        if not word.startswith(_PREFIX):
+            raise ConfigError(
+                f"Unknown argument {word!r}. Config keys are set as --config.KEY=VALUE, with quotes around "
+                "a value that has spaces; --help lists the other options."
+            )
+        key, equals, text = word.removeprefix(_PREFIX).partition("=")
+        text = text if equals else next(words, "")
+        if not text or text.startswith("--"):
+            raise ConfigError(f"{_PREFIX}{key} needs a value, as in {_PREFIX}{key}=VALUE.")
+        overrides[key] = text
+    return overrides
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError):
+        return text  # the config's own check names the key and the type that it wants
+
+
+def _size(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *([kmgt]i?|)b?", text.strip().lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write bytes, or a size such as 500MB or 2GiB.")
+    return float(match[1]) * _UNITS[match[2]]

@@ -1,0 +1,1 @@
+"""Bilinear image classifiers under noise and weight decay."""

@@ -1,0 +1,165 @@
+"""The vision claims of the study's Table 1, judged by its section 2.2.
+
+Where the study judges by eye or gives no threshold, the claim's note says what stands in for that.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.analysis.claims import Claim
+from jaxbil.experiments.vision.config import VisionConfig
+from jaxbil.experiments.vision.measure import KEPT
+
+# On MNIST: test accuracy in per cent, and effective rank in the embedding basis.
+ACCURACY = {"none": 97.49, "noise": 98.34, "wd": 97.49, "full": 98.01}
+RANK = {"none": 38.5, "noise": 82.2, "wd": 15.5, "full": 26.0}
+
+_PROTOCOL = VisionConfig()
+_OUR_TEST = "The study judges by eye; this measure and its threshold are jaxbil's."
+
+
+def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> list[Claim]:
+    """`dataset` is the official data set that the data's fingerprint matches, if any."""
+    claim = functools.partial(_claim, table, config, dataset)
+    return [
+        claim(
+            ("wd", "none"),
+            lambda wd, none: wd.effective_rank_embed / none.effective_rank_embed,
+            label="V1",
+            statement="Weight decay makes the interactions low-rank",
+            measure="effective rank, wd ÷ none, embedding basis",
+            published=RANK["wd"] / RANK["none"],
+            below=0.5,
+            also_fashion=True,
+        ),
+        claim(
+            ("wd", "none"),
+            lambda wd, none: wd.effective_rank_input / none.effective_rank_input,
+            label="V1",
+            statement="The same holds over the pixels",
+            measure="effective rank, wd ÷ none, input basis",
+            below=0.5,
+            also_fashion=True,
+            note="The study defines its matrices over the input, but its ranks are in the embedding basis.",
+        ),
+        claim(
+            ("full",),
+            lambda full: 100 * full.template_match,
+            label="V2",
+            statement="Regularised eigenvectors look like their class",
+            measure="% of classes whose top positive eigenvector is nearest their own template, full",
+            above=50,
+            note=_OUR_TEST,
+        ),
+        claim(
+            ("none", "full"),
+            lambda none, full: none.roughness / full.roughness,
+            label="V3",
+            statement="Unregularised eigenvectors look like noise",
+            measure="roughness of the top positive eigenvectors, none ÷ full",
+            above=1,
+            note=_OUR_TEST,
+        ),
+        claim(
+            ("noise", "none"),
+            lambda noise, none: noise.effective_rank_embed / none.effective_rank_embed,
+            label="V4",
+            statement="Noise raises the rank",
+            measure="effective rank, noise ÷ none, embedding basis",
+            published=RANK["noise"] / RANK["none"],
+            above=1,
+        ),
+        claim(
+            ("wd", "full"),
+            lambda wd, full: wd.effective_rank_embed / full.effective_rank_embed,
+            label="V4",
+            statement="Weight decay alone gives a lower rank than with noise",
+            measure="effective rank, wd ÷ full, embedding basis",
+            published=RANK["wd"] / RANK["full"],
+            below=1,
+            also_fashion=True,
+        ),
+        claim(
+            ("noise", "none"),
+            lambda noise, none: 100 * (noise.accuracy - none.accuracy),
+            label="V4",
+            statement="Noise improves accuracy",
+            measure="accuracy, noise minus none, in points",
+            published=ACCURACY["noise"] - ACCURACY["none"],
+            above=0,
+        ),
+        claim(
+            ("full",),
+            lambda full: full.seed_similarity,
+            label="V5",
+            statement="Seeds learn the same interactions",
+            measure="Quadratic Form Similarity with the other seeds, full, input basis",
+            above=0.8,
+            note="The study plots its consistency; this measure and its threshold are jaxbil's.",
+        ),
+        claim(
+            ("full",),
+            lambda full: 100 * (full.accuracy - full[f"accuracy_top{KEPT}"]),
+            label="V5",
+            statement=f"{KEPT} eigenvectors a class keep nearly the full accuracy",
+            measure="points of accuracy lost, full, embedding basis",
+            below=0.3,
+            note="The threshold for “nearly” is jaxbil's.",
+        ),
+        Claim(
+            label="V6",
+            statement="Masks from the weights hurt more than random ones",
+            measure="accuracy under adversarial masks",
+            note="This sweep builds no masks.",
+        ),
+        *(
+            claim(
+                (regime,),
+                lambda models: 100 * models.accuracy,
+                label="§2.2",
+                statement=f"Accuracy is within 2 points of the study's: {regime}",
+                measure="test accuracy, %",
+                published=published,
+                above=round(published - 2, 2),
+                below=round(published + 2, 2),
+            )
+            for regime, published in ACCURACY.items()
+        ),
+    ]
+
+
+def _claim(
+    table: pd.DataFrame,
+    config: VisionConfig,
+    dataset: str | None,
+    regimes: tuple[str, ...],
+    per_seed: Callable[..., pd.Series],
+    also_fashion: bool = False,
+    **fields: Any,
+) -> Claim:
+    """`per_seed` gets each regime's rows by seed. `also_fashion`: the study's Figure 1 claims it there too."""
+    if absent := [name for name in regimes if name not in config.regimes]:
+        return Claim(**{**fields, "note": f"This sweep has no regime named {absent[0]}."})
+    values = per_seed(*(table[table["regime"] == name].set_index("seed") for name in regimes))
+
+    differences = []
+    if also_fashion and dataset == "fashion_mnist":
+        fields["published"] = None  # only plotted
+    elif dataset != "mnist":
+        differences.append("the data is not the full MNIST")
+    for key in ("epochs", "batch_size", "learning_rate", "width"):
+        if getattr(config, key) != getattr(_PROTOCOL, key):
+            differences.append(f"{key} is {getattr(config, key)}, not {getattr(_PROTOCOL, key)}")
+    for name in regimes:
+        ours = config.regimes[name]
+        if ours.learning_rate == _PROTOCOL.learning_rate:
+            ours = ours.replace(learning_rate=None)
+        if ours != _PROTOCOL.regimes[name]:
+            differences.append(f"regime {name} has other settings")
+    if (seeds := int(np.isfinite(values).sum())) < len(_PROTOCOL.seeds):
+        differences.append(f"{seeds} of the {len(_PROTOCOL.seeds)} seeds needed")
+    return Claim(values=values, differences=tuple(differences), **fields)

@@ -1,0 +1,61 @@
+"""The settings of a vision sweep. The defaults are the study's protocol."""
+
+import os
+from typing import Any
+
+import pydantic
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from jaxbil.errors import suggest
+from jaxbil.experiments.config import Seeds, Settings
+
+
+class Regime(Settings):
+    """One way to regularise. `noise` is the deviation per pixel; `learning_rate` overrides the config's."""
+
+    noise: NonNegativeFloat = 0.0
+    weight_decay: NonNegativeFloat = 0.0
+    learning_rate: PositiveFloat | None = None
+
+
+def study_regimes() -> dict[str, Regime]:
+    return {
+        "none": Regime(),
+        "noise": Regime(noise=0.5),
+        "wd": Regime(weight_decay=1.0),
+        "full": Regime(noise=0.5, weight_decay=1.0),
+    }
+
+
+class VisionConfig(Settings):
+    """A model is trained for each regime and seed. `regimes` may also list the study's regimes by name.
+
+    >>> list(VisionConfig(regimes=["none", "full"], seeds=range(3)).regimes)
+    ['none', 'full']
+    """
+
+    dataset: str = "mnist"
+    seeds: Seeds = (42, 43, 44, 45, 46)
+    regimes: dict[str, Regime] = pydantic.Field(default_factory=study_regimes)
+    epochs: PositiveInt = 100
+    batch_size: PositiveInt = 2048
+    learning_rate: PositiveFloat = 1e-3
+    width: PositiveInt = 256
+
+    @pydantic.field_validator("dataset", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @pydantic.field_validator("regimes", mode="before")
+    @classmethod
+    def _regimes_by_name(cls, value: Any) -> Any:
+        value = [name.strip() for name in value.strip("()[]").split(",")] if isinstance(value, str) else value
+        if isinstance(value, list | tuple):
+            known = study_regimes()
+            if unknown := [name for name in value if not isinstance(name, str) or name not in known]:
+                raise ValueError(f"the study has no regime {unknown[0]!r}. {suggest(unknown[0], known)}")
+            value = {name: known[name] for name in value}
+        if isinstance(value, dict) and not (value and all(value)):
+            raise ValueError("give at least one regime, and a name to each.")
+        return value

@@ -1,0 +1,6 @@
+"""The report's figures, for notebooks. Each function returns a matplotlib figure."""
+
+from jaxbil.plots.images import eigenvectors, explanation
+from jaxbil.plots.regimes import accuracy_vs_rank, spectra, training_curves, truncation
+
+__all__ = ["accuracy_vs_rank", "eigenvectors", "explanation", "spectra", "training_curves", "truncation"]

@@ -1,0 +1,1 @@
+"""Numbers and figures in, one HTML page out. Nothing here computes science."""

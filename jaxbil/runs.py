@@ -1,0 +1,102 @@
+"""A finished run, opened for analysis."""
+
+import functools
+import os
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.errors import InputError, StorageError, suggest
+from jaxbil.files import read_json
+from jaxbil.models.bilinear_mlp import BilinearMLP
+from jaxbil.sweep import checkpoint
+from jaxbil.sweep.folder import RunFolder
+
+_MODELS: dict[str, Callable[..., Any]] = {"bilinear_mlp": BilinearMLP.from_weights}
+
+
+class Runs:
+    """The models of one sweep and what was measured on them.
+
+    Attributes:
+        path: the run folder.
+        config: the settings that made it.
+        results: results.json, with versions, device, times, the data's fingerprint and the claims.
+        table: a DataFrame with a row per model, as in runs.csv.
+    """
+
+    def __init__(self, path: Path, config: dict[str, Any], results: dict[str, Any]) -> None:
+        self.path, self.config, self.results = path, config, results
+        self.table = self._table()
+
+    def __len__(self) -> int:
+        return len(self.results["runs"])
+
+    def __repr__(self) -> str:
+        return f"Runs({str(self.path)!r}, models={len(self)})"
+
+    def model(self, **where: Any) -> Any:
+        """The one model whose row in `table` has these values, such as `regime="full", seed=42`."""
+        index = self._find(where)
+        options = dict(self.results["model"])
+        kind = options.pop("kind")
+        if kind not in _MODELS:
+            raise StorageError(f"{self.path} holds a {kind!r} model, which this jaxbil lacks. Upgrade jaxbil.")
+        return _MODELS[kind](self._snapshot.weights(index), **options)
+
+    def history(self, **where: Any) -> pd.DataFrame:
+        """That model's training loss and test metrics, with a row per epoch from 1."""
+        history = pd.DataFrame(self._snapshot.history(self._find(where)))
+        return history.set_axis(pd.RangeIndex(1, len(history) + 1, name="epoch"))
+
+    @functools.cached_property
+    def analysis(self) -> dict[str, np.ndarray]:
+        """The arrays behind the figures; docs/formats.md lists them."""
+        path = RunFolder(self.path).analysis
+        try:
+            with path.open("rb") as file, np.load(file) as arrays:
+                return dict(arrays)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise StorageError(
+                f"Cannot read {path}: {error}. To compute it again, delete results.json and repeat the "
+                "training command, which reuses the trained weights."
+            ) from error
+
+    @functools.cached_property
+    def _snapshot(self) -> checkpoint.Snapshot:
+        # The last step only: an earlier checkpoint would pass off half-trained weights as the result.
+        return checkpoint.load(RunFolder(self.path).checkpoints / str(self.results["steps"]))
+
+    def _table(self) -> pd.DataFrame:
+        rows = self.results["runs"]
+        return pd.DataFrame([{key: np.nan if v is None else v for key, v in row.items()} for row in rows])
+
+    def _find(self, where: dict[str, Any]) -> int:
+        table = self._table()  # not self.table, which the caller may have sorted or filtered
+        rows = table
+        for column, value in where.items():
+            if column not in table:
+                raise InputError(f"The table has no column {column!r}. {suggest(column, table.columns)}")
+            options = rows[column].unique().tolist()
+            if not np.isscalar(value) or value not in options:
+                raise InputError(f"No model has {column}={value!r}. Choose from: {options}.")
+            rows = rows[rows[column] == value]
+        if len(rows) > 1:
+            open_keys = [column for column in self._snapshot.members[0] if rows[column].nunique() > 1]
+            raise InputError(f"{len(rows)} models match {where}. Narrow it down by {', '.join(open_keys)}.")
+        return int(rows.index[0])
+
+
+def load_runs(path: str | os.PathLike[str]) -> Runs:
+    """Open a finished run folder. Weights are read when the first model is asked for."""
+    folder = RunFolder(Path(path).expanduser().absolute())
+    config = folder.read_config()
+    if not folder.finished:
+        raise StorageError(f"The run in {path} has not finished. Wait for it, or repeat its command to resume it.")
+    results = read_json(folder.results)
+    checkpoint.check_version(results, folder.results)
+    return Runs(folder.path, config, results)

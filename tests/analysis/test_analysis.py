@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from helpers import random_form, reference_matrices
+from numpy.testing import assert_allclose
+
+import jaxbil
+from jaxbil import InputError, Interaction, decompose
+from jaxbil.analysis import eigenimages
+from jaxbil.analysis.claims import Claim
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_truncation_accuracy_matches_float64(affine):
+    form, x = random_form(affine=affine), RNG.standard_normal((1300, 7))
+    y = np.asarray(form(x)).argmax(1)
+    values, vectors = np.linalg.eigh(reference_matrices(form))
+    terms = np.take_along_axis(values * np.einsum("ni,oik->nok", x, vectors) ** 2, np.argsort(-abs(values))[None], 2)
+    logits = terms.cumsum(2) + np.asarray(form.affine_part(x))[..., None]
+    accuracy = jaxbil.truncation_accuracy(decompose(form), x, y, affine=form if affine else None)
+    assert_allclose(accuracy, (logits.argmax(1) == y[:, None]).mean(0), atol=1e-3)
+    assert accuracy[0] < accuracy[-1] == 1
+    with pytest.raises(InputError, match="label from 0 to 2"):
+        jaxbil.truncation_accuracy(decompose(form), x, y + 1)
+
+
+def test_an_explanation_ranks_by_contribution_and_adds_up():
+    form = Interaction(np.eye(3), np.eye(3), [[5, -2, 1]], constant=[10])
+    explained = jaxbil.explain(decompose(form), [1, 2, 3], k=2, affine=form)
+    assert_allclose(explained.terms, [[9, -8]])
+    assert_allclose(explained.vectors, [[[0, 0, 1], [0, 1, 0]]])
+    assert_allclose([explained.rest, explained.logits], [[15], [16]])
+
+
+@pytest.mark.parametrize("inputs", [4, 30])
+def test_decomposing_through_an_embedding(inputs):
+    form, embed = random_form(), Interaction(*RNG.standard_normal((2, 7, inputs)), np.ones((1, 7))).left
+    spectrum, ranks = eigenimages.decompose_through(form, embed)
+    matrices = reference_matrices(form.compose(before=embed))
+    rebuilt = np.einsum("ok,oki,okj->oij", spectrum.values, spectrum.vectors, spectrum.vectors)
+    assert_allclose(rebuilt, matrices, atol=1e-3)
+    sizes = np.abs(np.linalg.eigvalsh(matrices))
+    assert_allclose(ranks, sizes.sum(1) ** 2 / (sizes**2).sum(1), rtol=1e-4)
+
+
+def test_leading_pairs_of_one_sign():
+    spectrum = decompose(Interaction(np.eye(3), np.eye(3), [[1, -3, 2]]))
+    assert_allclose(eigenimages.leading(spectrum, +1, 2)[0], [[2, 1]])
+    assert_allclose(eigenimages.leading(spectrum, -1, 2)[0], [[-3, np.nan]])
+
+
+def test_template_match_and_roughness_of_known_images():
+    templates = eigenimages.class_templates(np.eye(4), np.arange(4), 4)
+    assert eigenimages.template_match(-np.eye(4), templates) == 1
+    assert eigenimages.template_match(np.eye(4)[[1, 0, 2, 3]], templates) == 0.5
+    assert eigenimages.roughness(np.ones((1, 5, 5))) == 0
+    assert eigenimages.roughness(RNG.standard_normal((20, 28, 28))) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("values", "differences", "verdict"),
+    [
+        ([1.2, 1.8], (), "reproduced"),
+        ([1.2, 2.0], (), "mixed"),
+        ([0.5, 2.5], (), "not reproduced"),
+        ([1.2, 1.8], ("other data",), "not comparable"),
+        ([np.nan], (), "not tested"),
+    ],
+)
+def test_verdicts(values, differences, verdict):
+    claim = Claim(label="", statement="", measure="", values=values, above=1, below=2, differences=differences)
+    assert claim.record()["verdict"] == verdict

@@ -1,0 +1,68 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+from helpers import write_images
+
+import jaxbil
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_real_downloads(request, monkeypatch, tmp_path):
+    """Only loopback is reachable, and only tests marked real_data see the user's data folder."""
+    import pooch
+
+    retrieve = pooch.retrieve
+
+    def loopback_only(url, *args, **kwargs):
+        assert url.startswith("http://127.0.0.1:"), f"a test tried to download {url}"
+        return retrieve(url, *args, **kwargs)
+
+    monkeypatch.setattr(pooch, "retrieve", loopback_only)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    if not request.node.get_closest_marker("real_data"):
+        monkeypatch.setitem(os.environ, "JAXBIL_DATA_DIR", str(tmp_path / "data-dir"))
+
+
+@pytest.fixture
+def compilations():
+    """The names of the functions that XLA compiles during the test."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def tiny_config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    write_images(folder)
+    return jaxbil.VisionConfig(
+        dataset=folder,
+        regimes=["none", "full"],
+        seeds=(1, 2),
+        epochs=6,
+        batch_size=16,
+        learning_rate=0.02,
+        width=8,
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tiny_config, tmp_path_factory):
+    return jaxbil.run_experiment(tiny_config, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def quick_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("quick") / "runs" / "vision-quick"
+    return jaxbil.run_experiment(jaxbil.load_config("vision.py:quick"), out)

@@ -1,0 +1,112 @@
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import contents, write_images
+
+import jaxbil
+from jaxbil.cli import main
+from jaxbil.data.catalog import IDX_FILES
+
+
+@pytest.fixture
+def flags(tiny_config):
+    """The command line that makes `tiny_run`."""
+    values = [
+        "regimes=none,full",
+        "seeds=(1,2)",
+        "epochs=6",
+        "batch_size=16",
+        "learning_rate=0.02",
+        "width=8",
+    ]
+    return ["train", "--config", "vision.py", "--config.dataset", tiny_config.dataset] + [
+        f"--config.{v}" for v in values
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.epoch=3", "Did you mean 'epochs'"),
+        ("--config.epochs=many", "'epochs' should be a valid integer; got 'many'"),
+        ("--config.epochs", "needs a value"),
+        ("--epochs=3", "--config.KEY=VALUE"),
+        ("--config.batch_size=97", "batch_size is 97, but there are only 96"),
+        ("--config.dataset=2024", "'2024' is neither"),
+        ("--config.dataset=cut", f"{IDX_FILES[0]} is truncated"),
+    ],
+)
+def test_a_mistake_exits_with_2_before_anything_is_written(flags, flag, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_images(tmp_path / "cut")
+    path = tmp_path / "cut" / IDX_FILES[0]
+    path.write_bytes(path.read_bytes()[:500])
+    assert main([*flags, flag]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_finished_run_is_left_alone(flags, tiny_run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    out = shutil.copytree(tiny_run.path, tmp_path / "runs" / "vision")
+    before = contents(out)
+    assert main(flags) == 0
+    assert "already finished" in capsys.readouterr().err
+    assert main([*flags, "--config.epochs=7"]) == 2
+    assert "epochs is 6 there and 7 here" in capsys.readouterr().err
+    assert contents(out) == before
+    assert main([*flags, "--config.regimes=full", "--overwrite", "--memory-budget=1GiB"]) == 0
+    assert jaxbil.load_runs(out).table.regime.tolist() == ["full", "full"]
+    assert not list(out.glob("figures/*none*"))
+
+
+def test_changed_data_is_another_run(tiny_config, tiny_run, tmp_path):
+    out = shutil.copytree(tiny_run.path, tmp_path / "out")
+    write_images(tmp_path / "other", seed=1)
+    with pytest.raises(jaxbil.StorageError, match="data_fingerprint"):
+        jaxbil.run_experiment(tiny_config.replace(dataset=tmp_path / "other"), out)
+
+
+def test_report_needs_only_the_saved_numbers(tiny_run, tmp_path, capsys):
+    out = shutil.copytree(
+        tiny_run.path, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoint", "figures", "*.html")
+    )
+    assert main(["report", str(out)]) == 0
+    assert (out / "report.html").read_bytes() == (tiny_run.path / "report.html").read_bytes()
+    assert (out / "figures" / "spectra.png").exists()
+    (out / "results.json").unlink()
+    assert main(["report", str(out)]) == main(["report", str(tmp_path / "nowhere")]) == 2
+    assert "has not finished" in capsys.readouterr().err
+
+
+def test_after_kill_9_the_same_command_ends_with_the_same_weights(flags, tmp_path, capsys):
+    flags = [*flags, "--config.epochs=1500", "--config.regimes=full", "--out"]
+    out = tmp_path / "killed"
+    process = subprocess.Popen([sys.executable, "-m", "jaxbil.train", *flags[1:], str(out)])
+    try:
+        deadline = time.monotonic() + 120
+        while not list(out.glob("checkpoint/*")):
+            assert process.poll() is None and time.monotonic() < deadline
+            time.sleep(0.005)
+        process.send_signal(signal.SIGSTOP)
+        assert main([*flags, str(out)]) == 2
+        assert "Another process is writing" in capsys.readouterr().err
+    finally:
+        process.kill()
+        process.wait()
+
+    assert main([*flags, str(out)]) == main([*flags, str(tmp_path / "whole")]) == 0
+    resumed, whole = jaxbil.load_runs(out), jaxbil.load_runs(tmp_path / "whole")
+    assert 0 < resumed.results["resumed_from_step"] < resumed.results["steps"]
+    for seed in (1, 2):
+        for name, weight in whole.model(seed=seed).weights().items():
+            assert resumed.model(seed=seed).weights()[name].tolist() == weight.tolist()
+
+
+def test_import_loads_no_heavy_extras():
+    code = "import sys, jaxbil; print({'torch', 'tensorflow', 'transformers', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
