@@ -1,0 +1,177 @@
+"""The vision sweep against PyTorch loops and the machine's matmul rate.
+
+Every contender trains the study's model under its four regimes and scores the test set after each epoch.
+"""
+
+import argparse
+import functools
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+import torch
+from measure import hardware, in_turns, peak_bytes, seconds, target, torch_device
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from jaxbil.data.catalog import load_dataset
+from jaxbil.data.dataset import Dataset
+from jaxbil.experiments.vision.config import Regime, VisionConfig
+from jaxbil.experiments.vision.task import make_task, members
+from jaxbil.resources import resolve_budget
+from jaxbil.sweep.group import Group
+
+Work = Callable[[], object]
+MATMUL_SHAPES = [(2048, 784, 256), (2048, 784, 1024), (2048, 2048, 2048)]
+
+
+class TorchMLP(nn.Module):
+    def __init__(self, inputs: int, width: int, classes: int) -> None:
+        super().__init__()
+        self.embed = nn.Linear(inputs, width, bias=False)
+        self.both = nn.Linear(width, 2 * width, bias=False)
+        self.head = nn.Linear(width, classes, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        left, right = self.both(self.embed(x)).chunk(2, dim=-1)
+        return self.head(left * right)
+
+
+def torch_epoch(config: VisionConfig, data: Dataset, regime: Regime, tuned: bool) -> Work:
+    device = torch_device()
+    x, y, test_x, test_y = (torch.as_tensor(array, device=device) for array in (*data.train, *data.test))
+    y, test_y = y.long(), test_y.long()
+    model = TorchMLP(x.shape[1], config.width, len(data.classes)).to(device)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), config.learning_rate, weight_decay=regime.weight_decay, fused=tuned or None
+    )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, config.epochs)
+    loader = DataLoader(TensorDataset(x, y), config.batch_size, shuffle=True, drop_last=True)
+
+    def index_batches() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for rows in torch.randperm(len(x), device=device).split(config.batch_size)[: len(loader)]:
+            yield x.index_select(0, rows), y[rows]
+
+    def epoch() -> object:
+        for batch, labels in index_batches() if tuned else loader:
+            if regime.noise:
+                batch.add_(torch.randn_like(batch), alpha=regime.noise)
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(batch), labels).backward()
+            optimizer.step()
+        schedule.step()
+        with torch.inference_mode():
+            logits = model(test_x)
+            return nn.functional.cross_entropy(logits, test_y), (logits.argmax(-1) == test_y).float().mean()
+
+    return epoch
+
+
+def torch_regimes(config: VisionConfig, data: Dataset, tuned: bool) -> Work:
+    epochs = [torch_epoch(config, data, regime, tuned) for regime in config.regimes.values()]
+    return lambda: [epoch() for epoch in epochs]
+
+
+def compiled_sweep(config: VisionConfig, data: Dataset, count: int) -> tuple[Group, float]:
+    """The engine's group for `count` members, and the seconds that compiling it took."""
+    regimes = len(config.regimes)
+    config = config.replace(seeds=range(max(1, count // regimes)))
+    numeric = ("noise", "weight_decay", "learning_rate")
+    splits = jax.device_put((data.train, data.test))
+    group = Group(make_task(config, data), members(config)[-count:], numeric, splits)
+    return group, seconds(lambda: group.compile(resolve_budget(None)))
+
+
+def epoch_flops(config: VisionConfig, data: Dataset) -> float:
+    """The matmuls of one model's epoch. The input needs no gradient, so the embedding costs two, not three."""
+    embed = config.width * data.train.x.shape[1]
+    rest = 2 * config.width**2 + config.width * len(data.classes)
+    trained = len(data.train.x) // config.batch_size * config.batch_size
+    return 2.0 * (trained * (2 * embed + 3 * rest) + len(data.test.x) * (embed + rest))
+
+
+def matmuls(flops: float) -> dict[str, Work]:
+    """For each library and shape, as much plain matmul as `flops`."""
+
+    def repeat(multiply: Work, count: int) -> object:
+        for _ in range(count - 1):
+            multiply()
+        return multiply()
+
+    work: dict[str, Work] = {}
+    for m, k, n in MATMUL_SHAPES:
+        count = round(flops / (2 * m * k * n))
+        k = round(flops / (2 * m * n * count))  # so that every entry does the same arithmetic
+        a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((m, k), (k, n)))
+        on_jax = functools.partial(jax.jit(jax.numpy.matmul), *jax.device_put((a, b)))
+        tensors = [torch.as_tensor(array, device=torch_device()) for array in (a, b, a @ b)]
+        on_torch = functools.partial(torch.matmul, *tensors[:2], out=tensors[2])
+        work[f"matmul, jax {m}x{k}x{n}"] = functools.partial(repeat, on_jax, count)
+        work[f"matmul, torch {m}x{k}x{n}"] = functools.partial(repeat, on_torch, count)
+    return work
+
+
+def compare(config: VisionConfig, data: Dataset, rounds: int) -> None:
+    regimes, flops = len(config.regimes), epoch_flops(config, data)
+    models = regimes * len(config.seeds)
+    group, compile_seconds = compiled_sweep(config, data, models)
+    # Each contender, with how many model-epochs of work it does in a round.
+    contenders = {
+        "jaxbil": (lambda: group.advance(1), models),
+        "PyTorch, tuned": (torch_regimes(config, data, tuned=True), regimes),
+        "PyTorch, DataLoader": (torch_regimes(config, data, tuned=False), regimes),
+        **{name: (work, regimes) for name, work in matmuls(regimes * flops).items()},
+    }
+    times = in_turns({name: work for name, (work, _) in contenders.items()}, rounds + 1)
+    each = {name: [took / contenders[name][1] for took in times[name][1:]] for name in times}
+    median = {name: statistics.median(values) for name, values in each.items()}
+
+    print(f"\nSeconds per model and epoch over {rounds} rounds, after one to warm up")
+    print(f"{'':<32}{'median':>8}{'best':>8}{'worst':>8}{'GFLOP/s':>9}")
+    for name, values in each.items():
+        print(f"{name:<32}{median[name]:8.3f}{min(values):8.3f}{max(values):8.3f}{flops / median[name] / 1e9:9.0f}")
+    print(f"Compiling the {models}-model sweep, once and not counted above: {compile_seconds:.1f} s\n")
+    for name, goal in (("PyTorch, DataLoader", 1.6), ("PyTorch, tuned", 1.1)):
+        ratio = median[name] / median["jaxbil"]
+        target(f"Against {name}", f"{ratio:.2f}x", f"{goal}x", ratio >= goal)
+    share = min(took for name, took in median.items() if name.startswith("matmul")) / median["jaxbil"]
+    target("Share of the best matmul rate", f"{share:.0%}", "80%", share >= 0.8)
+
+
+def scale(config: VisionConfig, data: Dataset) -> None:
+    print(f"\n{'members':>8}{'model-epochs/s':>16}{'compile, s':>12}")
+    for count in (1, 4, 8, 20, 40, 80):
+        group, compile_seconds = compiled_sweep(config, data, count)
+        epoch = functools.partial(group.advance, 1)
+        took = statistics.median(seconds(epoch) for _ in range(max(1, 20 // count)))
+        print(f"{count:8}{count / took:16.2f}{compile_seconds:12.1f}", flush=True)
+
+
+def memory(dataset: str) -> None:
+    with tempfile.TemporaryDirectory() as out:
+        flags = ["--config", "vision.py", f"--config.dataset={dataset}", "--config.epochs=3", "--out", out]
+        peak = peak_bytes(["-m", "jaxbil.train", *flags])
+    print()
+    target("Peak host memory, 20 models, whole command", f"{peak / 1e9:.2f} GB", "under 2 GB", peak < 2e9)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dataset", default="mnist")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=["compare", "scale", "memory"])
+    options = parser.parse_args()
+    print(hardware())
+    if options.only in (None, "memory"):
+        memory(options.dataset)  # first, while this process holds no device memory
+    config, data = VisionConfig(), load_dataset(options.dataset)
+    if options.only in (None, "compare"):
+        compare(config, data, options.rounds)
+    if options.only in (None, "scale"):
+        scale(config, data)
+
+
+if __name__ == "__main__":
+    main()
