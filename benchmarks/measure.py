@@ -1,6 +1,5 @@
 """What the benchmarks share: timing in turns, the hardware line, peak memory and targets."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -50,20 +49,22 @@ def in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dic
     return times
 
 
-def peak_bytes(arguments: Sequence[str]) -> int:
-    """The peak resident memory of a fresh Python process."""
+def peak_bytes(arguments: Sequence[str]) -> tuple[int, str]:
+    """The peak resident memory of a fresh Python process, and what it printed."""
     # A child starts with its parent's peak, so a small process in between does the measuring.
     waiter = (
         "import resource, subprocess, sys;"
-        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "subprocess.run(sys.argv[1:], check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     command = [sys.executable, "-c", waiter, sys.executable, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ)
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    return int(done.stdout) * (1 if sys.platform == "darwin" else 1024)
+    printed, _, peak = done.stdout.strip().rpartition("\n")
+    return int(peak) * (1 if sys.platform == "darwin" else 1024), printed
 
 
-def target(label: str, measured: str, goal: str, met: bool) -> None:
-    print(f"{label:<46}{measured:>10}   target {goal}: {'met' if met else 'MISSED'}")
+def target(label: str, measured: str, goal: str | None, met: bool) -> None:
+    verdict = f"   target {goal}: {'met' if met else 'MISSED'}" if goal else ""
+    print(f"{label:<46}{measured:>10}{verdict}")

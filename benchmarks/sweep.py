@@ -152,7 +152,7 @@ def scale(config: VisionConfig, data: Dataset) -> None:
 def memory(dataset: str) -> None:
     with tempfile.TemporaryDirectory() as out:
         flags = ["--config", "vision.py", f"--config.dataset={dataset}", "--config.epochs=3", "--out", out]
-        peak = peak_bytes(["-m", "jaxbil.train", *flags])
+        peak, _ = peak_bytes(["-m", "jaxbil.train", *flags])
     print()
     target("Peak host memory, 20 models, whole command", f"{peak / 1e9:.2f} GB", "under 2 GB", peak < 2e9)
 
