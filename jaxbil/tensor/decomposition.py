@@ -30,6 +30,7 @@ def decompose(
     *,
     method: str = "auto",
     tolerance: float = 1e-3,
+    risk: float = 1e-5,
     memory_budget: float | None = None,
     progress: bool = True,
 ) -> Spectrum:
@@ -39,6 +40,8 @@ def decompose(
         method: "dense" builds the matrices, "iterative" does not, and "auto" takes the cheaper.
             An output that the iterative solver cannot finish is solved densely.
         tolerance: the largest residual that counts as converged, relative to the output's top |eigenvalue|.
+        risk: the iterative solver starts from random vectors, and runs until the chance per output of having
+            overlooked a larger eigenvalue is below this.
         memory_budget: bytes of working memory, beside the form and the result; by default half the device's.
         progress: show a bar if the call takes more than two seconds.
 
@@ -49,13 +52,14 @@ def decompose(
     k = form.n_inputs if k is None else as_count("k", k, form.n_inputs)
     if method not in _METHODS:
         raise InputError(f"Unknown method {method!r}. {suggest(method, _METHODS)}")
-    if not isinstance(tolerance, numbers.Real) or not 0 < tolerance < 1:
-        raise InputError(f"tolerance must be a number between 0 and 1, such as 1e-4; got {tolerance!r}.")
+    for name, value in (("tolerance", tolerance), ("risk", risk)):
+        if not isinstance(value, numbers.Real) or not 0 < value < 1:
+            raise InputError(f"{name} must be a number between 0 and 1, such as 1e-4; got {value!r}.")
     budget = resolve_budget(memory_budget)
     result = _Result(form.n_outputs, k, form.n_inputs, factors.out.dtype, float(tolerance))
 
     factors, basis = _narrowed(factors, k)
-    problem = Problem(factors, min(k, factors.left.shape[1]), float(tolerance), budget)
+    problem = Problem(factors, min(k, factors.left.shape[1]), float(tolerance), float(risk), budget)
     with tqdm(desc="Decomposing", total=form.n_outputs, unit="output", delay=2, disable=not progress) as bar:
         for solver in _solvers(problem, method):
             if (pending := np.flatnonzero(~result.converged.all(1))).size:

@@ -73,7 +73,7 @@ class Interaction:
 
     def matrices(self) -> Float[Array, "outputs inputs inputs"]:
         """Each output's symmetric matrix Q, whose `x @ Q @ x` is the quadratic part."""
-        return symmetric_matrices(self.left, self.right, self.out)
+        return symmetric_matrices(self.left.T, self.right, self.out)
 
     def select(self, outputs: Any) -> "Interaction":
         """Some of the outputs: an index, a list of indices, a slice or a mask."""
@@ -120,11 +120,11 @@ class Interaction:
 
 @jax.jit
 def symmetric_matrices(
-    left: Float[Array, "hidden inputs"],
+    columns: Float[Array, "inputs hidden"],
     right: Float[Array, "hidden inputs"],
     out: Float[Array, "outputs hidden"],
 ) -> Float[Array, "outputs inputs inputs"]:
-    columns = left.T
+    """`columns` is `left` transposed."""
 
     def one(weights: Array) -> Array:
         matrix = einsum("ih,hj->ij", columns * weights, right)

@@ -58,8 +58,11 @@ def test_the_table_matches_float64_from_the_stored_weights(quick_run):
     assert (row.noise, row.weight_decay) == (0, 1)
     assert row.accuracy == np.mean(np.asarray(model(x)).argmax(1) == y)
     assert row.accuracy == pytest.approx(quick_run.history(regime="wd", seed=43).accuracy[20], abs=1e-3)
-    for basis in ("embed", "input"):
-        sizes = np.abs(np.linalg.eigvalsh(reference_matrices(model.interaction(basis))))
+    form = model.interaction("embed")
+    # The embedding's Gram matrix gives the input-basis eigenvalues without a 784 x 784 matrix.
+    embed = np.asarray(model.embed[...], np.float64)
+    for basis, gram in (("embed", np.eye(len(embed))), ("input", embed @ embed.T)):
+        sizes = np.abs(np.linalg.eigvals(reference_matrices(form) @ gram))
         assert row[f"effective_rank_{basis}"] == pytest.approx(np.mean(sizes.sum(1) ** 2 / (sizes**2).sum(1)), rel=1e-4)
         assert quick_run.analysis[f"truncation_{basis}"][row.name, -1] == pytest.approx(row.accuracy, abs=1e-3)
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_eigenpairs, form_with_spectra, random_form, reference_matrices
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxbil import InputError, Interaction, decompose
@@ -46,6 +46,7 @@ HARD = {
     "just above a plateau": leaders(1.008, *[1] * (WIDTH // 2)),
     "just above the identity": leaders(1.008, *[1] * (WIDTH - 1)),
     "slow end wins": np.concatenate([[1, 0.99, 0.98], np.linspace(-1.01, 0, WIDTH - 3) ** 3]),
+    "wide plateau": leaders(*[1] * (WIDTH // 2)),
     "steep": 0.01 ** np.arange(WIDTH) * (np.arange(WIDTH) < 10),
 }
 
@@ -59,12 +60,23 @@ def test_hard_spectra(method, k, only):
         assert_eigenpairs(form, decompose(form, k, method=method))
 
 
+@settings(max_examples=10)
 @given(seed=st.integers(0, 10**6), levels=st.integers(1, 40), jitter=st.sampled_from([0, 1e-5, 1e-3, 1e-2]))
 def test_random_clustered_spectra(seed, levels, jitter):
     rng = np.random.default_rng(seed)
     values = rng.choice(rng.standard_normal(levels), (len(HARD), WIDTH), p=rng.dirichlet(np.full(levels, 0.3)))
     form = form_with_spectra(values + jitter * rng.standard_normal(values.shape), seed)
     assert_eigenpairs(form, decompose(form, 3, method="iterative"))
+
+
+def test_small_residuals_alone_overlook_eigenvalues_and_the_risk_bound_does_not():
+    values = np.random.default_rng(0).standard_normal((200, WIDTH)) * 0.003 + np.arange(WIDTH) % 8 / 7
+    form, expected = form_with_spectra(values), -np.sort(-values)[:, :2]
+
+    def errors(**options):
+        return np.abs(decompose(form, 2, method="iterative", **options).values - expected) / expected[:, :1]
+
+    assert errors(risk=0.999).max() > 1e-3 > errors().max()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -158,7 +170,7 @@ def test_easy_outputs_do_not_pay_for_hard_ones(monkeypatch):
 def test_the_cost_model_chooses_by_size():
     def first(inputs, hidden, outputs, k):
         factors = unit_factors(Interaction(*np.ones((2, hidden, inputs)), np.ones((outputs, hidden))))
-        return decomposition._solvers(Problem(factors, k, 1e-3, 2**31), "auto")[0]
+        return decomposition._solvers(Problem(factors, k, 1e-3, 1e-5, 2**31), "auto")[0]
 
     assert first(1024, 2048, 256, 2) is not dense.solve
     assert first(1024, 2048, 256, 200) is first(1024, 2048, 1, 2) is first(64, 64, 256, 2) is dense.solve

@@ -33,7 +33,8 @@ def solve(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
     shared, each = _footprint(problem)
     if not fits(problem):
         raise problem.too_small(shared + each)
-    left, right = (jnp.asarray(side.astype(problem.dtype)) for side in problem.factors[:2])
+    left, right = (jnp.asarray(side, problem.dtype) for side in problem.factors[:2])
+    columns = left.T  # once, not in every chunk
     on_cpu = jax.default_backend() == "cpu"
     # LAPACK gains little from threads, so each core takes whole matrices.
     workers = min(cpu_cores() if on_cpu else 1, len(outputs), problem.outputs_that_fit(shared, each))
@@ -46,10 +47,10 @@ def solve(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
     size = min(problem.outputs_that_fit(shared, each) // workers, math.ceil(len(outputs) / workers))
     size = min(size, max(1, _CPU_CHUNK // problem.width**2)) if on_cpu else size
     chunks = padded(outputs, size)
-    program = _solve_chunk.lower(left, right, table, problem.factors.out[chunks[0]], k=problem.k).compile()
+    program = _solve_chunk.lower(columns, right, table, problem.factors.out[chunks[0]], k=problem.k).compile()
 
     def run(chunk: np.ndarray) -> Solved:
-        return Solved(chunk, *jax.device_get(program(left, right, table, problem.factors.out[chunk])))
+        return Solved(chunk, *jax.device_get(program(columns, right, table, problem.factors.out[chunk])))
 
     with threadpool_limits(max(1, cpu_cores() // workers), "blas"):
         yield from in_threads(run, chunks, workers)
@@ -69,7 +70,7 @@ def solve_in_float64(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
 def _footprint(problem: Problem) -> tuple[int, int]:
     """Numbers held by all outputs together, and by each. An output's share includes LAPACK's workspace."""
     factor = problem.hidden * problem.width
-    return 2 * factor, 2 * factor + 6 * problem.width**2
+    return 3 * factor, factor + 6 * problem.width**2
 
 
 @jax.jit
@@ -80,11 +81,11 @@ def _unit_triangles(left: Array, right: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="k")
-def _solve_chunk(left: Array, right: Array, table: Array | None, out: Array, k: int) -> tuple[Array, Array, Array]:
+def _solve_chunk(columns: Array, right: Array, table: Array | None, out: Array, k: int) -> tuple[Array, Array, Array]:
     if table is None:
-        matrices = symmetric_matrices(left, right, out)
+        matrices = symmetric_matrices(columns, right, out)
     else:
-        place = np.zeros((left.shape[1],) * 2, np.int32)
+        place = np.zeros((len(columns),) * 2, np.int32)
         place[np.triu_indices(len(place))] = np.arange(table.shape[1])
         matrices = einsum("oh,ht->ot", out, table)[:, np.maximum(place, place.T)]
     values, vectors = jnp.linalg.eigh(matrices, symmetrize_input=False)
@@ -98,7 +99,7 @@ def _solve_chunk(left: Array, right: Array, table: Array | None, out: Array, k: 
 
     # Those residuals are blind to the rounding in the matrix itself. The same product through the factors
     # rounds differently, so the gap between the two measures it.
-    through = [einsum("oi,hi->oh", vectors[:, 0], side) * out for side in (right, left)]
-    factored = (einsum("oh,hi->oi", through[0], left) + einsum("oh,hi->oi", through[1], right)) / 2
+    on_left, on_right = einsum("oi,ih->oh", vectors[:, 0], columns), einsum("oi,hi->oh", vectors[:, 0], right)
+    factored = (einsum("oh,ih->oi", out * on_right, columns) + einsum("oh,hi->oi", out * on_left, right)) / 2
     rounding = jnp.linalg.norm(factored - images[:, 0], axis=-1, keepdims=True)
     return values, vectors, jnp.maximum(residuals, rounding)

@@ -3,7 +3,7 @@
 All outputs share `left` and `right`, so one step for a tile of outputs is two large matmuls. A chunk of
 outputs starts together, and each step runs on tiles of those that have not yet converged.
 
-The block holds at least k vectors: a Krylov space shows a repeated eigenvalue only as often as its
+The block holds k vectors: a Krylov space shows a repeated eigenvalue only as often as its
 block is wide.
 """
 
@@ -21,21 +21,25 @@ from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.solvers.problem import Problem, Solved, padded
 from jaxbil.tensor.solvers.ritz import RitzMonitor
 
-_TILES_PER_CHUNK = 8
+_TILES_PER_CHUNK = 6
+_FEW = 3  # up to this many vectors, sums spelt out beat a batch of tiny matmuls
 _COMPILE_COST = 3e11
 
 
 class _Shared(NamedTuple):
-    """`stacked` is `left` over `right`. `random` has the start block, and a spare block for each step."""
+    """A slab is some hidden units' `left` rows over their `right` rows.
 
-    stacked: Array
-    transposed: Array
+    `random` has the start block, and a spare block for each step.
+    """
+
+    slabs: list[Array]
+    transposed: list[Array]
     random: Array
 
 
 def cost(problem: Problem, outputs: int) -> float:
     """In floating-point operations at matmul speed, for a flat spectrum; infinite if it cannot run."""
-    block, steps = _block(problem), _flat_steps(problem)
+    block, steps = problem.k, _flat_steps(problem)
     if steps > _most_steps(problem) or not problem.outputs_that_fit(*_footprint(problem)):
         return math.inf
     size = block * steps
@@ -50,26 +54,30 @@ def applies(problem: Problem) -> bool:
 
 
 def solve(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
-    block, steps = _block(problem), _most_steps(problem)
+    block, steps = problem.k, _most_steps(problem)
     room = problem.outputs_that_fit(*_footprint(problem))
     if not room:
         raise problem.too_small(sum(_footprint(problem)))
-    columns = 128 if jax.default_backend() == "cpu" else 2048
+    # On a CPU, tiles and slabs are as small as full matmul speed allows, so that products stay in cache.
+    columns, slab_count = (
+        (256, min(8, math.ceil(problem.hidden / 512))) if jax.default_backend() == "cpu" else (2048, 1)
+    )
     tile = max(1, min(columns // block, math.ceil(len(outputs) / 4), room // 4))
     size = min(tile * _TILES_PER_CHUNK, room, len(outputs))
 
-    stacked = np.concatenate(problem.factors[:2], dtype=problem.dtype)
+    sides = zip(*(np.array_split(side, slab_count) for side in problem.factors[:2]), strict=True)
+    slabs = [np.concatenate(pair, dtype=problem.dtype) for pair in sides]
     # The same start for every output, so that a result does not depend on the output's neighbours.
     random = np.random.default_rng(0x1A2C205).standard_normal((steps + 1, block, problem.width))
     random[0] = np.linalg.qr(random[0].T)[0].T
     random /= np.linalg.norm(random, axis=-1, keepdims=True)
-    shared = _Shared(*jax.device_put((stacked, stacked.T.copy(), random.astype(problem.dtype))))
+    shared = _Shared(*jax.device_put((slabs, [slab.T.copy() for slab in slabs], random.astype(problem.dtype))))
     basis = jnp.broadcast_to(shared.random[0], (steps + 1, size, block, problem.width))
 
     for start in range(0, len(outputs), size):
         chunk = outputs[start : start + size]
         out = jnp.asarray(problem.factors.out[padded(chunk, size)[0]])
-        monitor = RitzMonitor(len(chunk), steps, block, problem.k, problem.width, problem.tolerance)
+        monitor = RitzMonitor(problem, len(chunk), steps, block)
         for step in range(steps):
             tiles, blocks = padded(monitor.active(), tile), []
             for slots in tiles:
@@ -85,24 +93,19 @@ def solve(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
             yield Solved(chunk[slots], values, vectors, np.where(monitor.settled[slots, None], residuals, np.inf))
 
 
-def _block(problem: Problem) -> int:
-    # A single vector skips one of two close eigenvalues in about 1% of flat spectra.
-    return max(problem.k, 2)
-
-
 def _flat_steps(problem: Problem) -> float:
     """Steps that a flat spectrum needs. The gaps at its edge shrink as width ** (-2/3)."""
-    digits = math.log(math.sqrt(problem.width) / problem.tolerance)
-    return 0.33 * digits * problem.width ** (1 / 3) * (2 / _block(problem)) ** 0.2
+    digits = math.log(math.sqrt(problem.width) / min(problem.tolerance, problem.risk))
+    return 0.3 * digits * problem.width ** (1 / 3) * (2 / problem.k) ** 0.2
 
 
 def _most_steps(problem: Problem) -> int:
-    return min(math.ceil(2 * _flat_steps(problem)), problem.width // _block(problem) - 1)
+    return min(math.ceil(1.7 * _flat_steps(problem)), problem.width // problem.k - 1)
 
 
 def _footprint(problem: Problem) -> tuple[int, int]:
     """Numbers held by all outputs together, and by each."""
-    block, steps = _block(problem), _most_steps(problem)
+    block, steps = problem.k, _most_steps(problem)
     each = (steps + 4) * block * problem.width + (1 + 2 * block) * problem.hidden + 4 * steps * block**2
     return 4 * problem.hidden * problem.width + (steps + 1) * block * problem.width, each
 
@@ -110,22 +113,27 @@ def _footprint(problem: Problem) -> tuple[int, int]:
 def _apply(shared: _Shared, out: Array, vectors: Array) -> Array:
     """Each output's matrix times its vectors, [tile, count, width]."""
     tile, count, width = vectors.shape
-    # The weights go on the left, where XLA's CPU kernel reads them in place rather than repacking them.
-    hidden = einsum("hi,ci->hc", shared.stacked, vectors.swapaxes(0, 1).reshape(-1, width))
-    crossed = hidden.reshape(2, -1, count, tile)[::-1] * lax.optimization_barrier(out.T / 2)[:, None]
-    images = lax.optimization_barrier(einsum("ih,hc->ic", shared.transposed, crossed.reshape(hidden.shape)))
-    return images.reshape(width, count, tile).T
+    rows, start = vectors.reshape(-1, width), 0
+    images = jnp.zeros_like(rows)
+    for slab, transposed in zip(shared.slabs, shared.transposed, strict=True):
+        units = len(slab) // 2
+        hidden = einsum("ci,ih->ch", rows, transposed).reshape(tile, count, 2, units)
+        crossed = hidden[:, :, ::-1] * out[:, None, None, start : start + units]
+        images += einsum("ch,hi->ci", crossed.reshape(len(rows), -1), slab)
+        start += units
+    return images.reshape(vectors.shape) / 2
 
 
 def _overlaps(a: Array, b: Array) -> Array:
-    return einsum("tai,tbi->tab", a, b)
+    if max(a.shape[1], b.shape[1]) > _FEW:
+        return einsum("tai,tbi->tab", a, b)
+    return jnp.stack([jnp.stack([jnp.sum(x * y, -1) for y in b.swapaxes(0, 1)], 1) for x in a.swapaxes(0, 1)], 1)
 
 
 def _combine(weights: Array, vectors: Array) -> Array:
     """[tile, a, b] weights of [tile, a, width] vectors give [tile, b, width]."""
-    if vectors.shape[1] > 4:
+    if vectors.shape[1] > _FEW:
         return einsum("tab,tai->tbi", weights, vectors)
-    # Spelt out, a few terms fuse into one pass over memory.
     return functools.reduce(jnp.add, [weights[:, a, :, None] * vectors[:, a, None] for a in range(vectors.shape[1])])
 
 

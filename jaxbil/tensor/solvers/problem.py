@@ -17,6 +17,7 @@ class Problem:
     factors: Factors
     k: int
     tolerance: float
+    risk: float
     budget: int
 
     @property
