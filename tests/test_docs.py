@@ -1,0 +1,28 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_the_example_runs(code, quick_run, tmp_path, monkeypatch):
+    shutil.copytree(quick_run.path, tmp_path / "runs" / "vision-quick")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(code, names)
+    names.get("get_config", lambda: None)()
+
+
+def test_links_lead_to_files():
+    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []
