@@ -16,7 +16,7 @@ from jaxbil.experiments.vision.config import Regime, VisionConfig
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.runs import Runs, load_runs
 from jaxbil.tensor.closed_form import explained_share, frobenius_norm, similarity, trace
-from jaxbil.tensor.decomposition import decompose, truncate
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.pairs import Pairs, strongest_interactions
 from jaxbil.tensor.spectrum import Spectrum, effective_rank
@@ -51,6 +51,5 @@ __all__ = [
     "similarity",
     "strongest_interactions",
     "trace",
-    "truncate",
     "truncation_accuracy",
 ]

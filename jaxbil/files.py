@@ -45,7 +45,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise StorageError(f"Cannot read {path}: {error}. Restore it from a copy, or train again.") from error
+        raise StorageError(f"Cannot read {path}: {error}. Restore it from a copy, or use another folder.") from error
     if not isinstance(content, dict):
-        raise StorageError(f"{path} should hold a JSON object. Restore it from a copy, or train again.")
+        raise StorageError(f"{path} should hold a JSON object. Restore it from a copy, or use another folder.")
     return content

@@ -5,7 +5,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,9 @@ from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.sweep import checkpoint
 from jaxbil.sweep.folder import RunFolder
 
+T = TypeVar("T")
+
+_RESULT_KEYS = {"experiment", "steps", "data", "model", "claims", "runs"}
 _MODELS: dict[str, Callable[..., Any]] = {"bilinear_mlp": BilinearMLP.from_weights}
 
 
@@ -59,7 +62,7 @@ class Runs:
         path = RunFolder(self.path).analysis
         try:
             with path.open("rb") as file, np.load(file) as arrays:
-                return dict(arrays)
+                return self._if_still_ours(dict(arrays))
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise StorageError(
                 f"Cannot read {path}: {error}. To compute it again, delete results.json and repeat the "
@@ -69,7 +72,15 @@ class Runs:
     @functools.cached_property
     def _snapshot(self) -> checkpoint.Snapshot:
         # The last step only: an earlier checkpoint would pass off half-trained weights as the result.
-        return checkpoint.load(RunFolder(self.path).checkpoints / str(self.results["steps"]))
+        self._if_still_ours(None)
+        return self._if_still_ours(checkpoint.load(RunFolder(self.path).checkpoints / str(self.results["steps"])))
+
+    def _if_still_ours(self, loaded: T) -> T:
+        """Files are read on first use, by when the folder may hold another run."""
+        folder = RunFolder(self.path)
+        if not folder.finished or read_json(folder.results) != self.results:
+            raise StorageError(f"The run in {self.path} was replaced after it was opened. Call load_runs again.")
+        return loaded
 
     def _table(self) -> pd.DataFrame:
         rows = self.results["runs"]
@@ -95,8 +106,12 @@ def load_runs(path: str | os.PathLike[str]) -> Runs:
     """Open a finished run folder. Weights are read when the first model is asked for."""
     folder = RunFolder(Path(path).expanduser().absolute())
     config = folder.read_config()
+    if "experiment" not in config:
+        raise StorageError(f"{path} holds a sweep of your own task. Repeat its sweep.train call to get the weights.")
     if not folder.finished:
         raise StorageError(f"The run in {path} has not finished. Wait for it, or repeat its command to resume it.")
     results = read_json(folder.results)
     checkpoint.check_version(results, folder.results)
+    if missing := sorted(_RESULT_KEYS - results.keys()):
+        raise StorageError(f"{folder.results} lacks {', '.join(missing)}. Delete it and repeat the training command.")
     return Runs(folder.path, config, results)

@@ -59,7 +59,15 @@ def test_a_finished_run_is_left_alone(flags, tiny_run, tmp_path, monkeypatch, ca
     assert main([*flags, "--config.epochs=7"]) == 2
     assert "epochs is 6 there and 7 here" in capsys.readouterr().err
     assert contents(out) == before
+    (out / "report.html").unlink()
+    assert main([*flags, f"--config.dataset={flags[4]}/"]) == 0
+    assert contents(out) == before
+
+    stale = jaxbil.load_runs(out)
     assert main([*flags, "--config.regimes=full", "--overwrite", "--memory-budget=1GiB"]) == 0
+    for read in (lambda: stale.model(regime="none", seed=1), lambda: stale.analysis):
+        with pytest.raises(jaxbil.StorageError, match="was replaced"):
+            read()
     assert jaxbil.load_runs(out).table.regime.tolist() == ["full", "full"]
     assert not list(out.glob("figures/*none*"))
 

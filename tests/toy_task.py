@@ -20,7 +20,7 @@ def toy_task(width=3, epochs=4, optimizer=optax.adam):
         draw=lambda key, data, rows: (data["x"][rows], data["y"][rows], jax.random.normal(key, (16, 5))),
         loss=lambda weights, batch, hyper: error(weights, batch[0] + hyper["noise"] * batch[2], batch[1]),
         optimizer=lambda hyper: optimizer(hyper["rate"]),
-        evaluate=lambda weights, data: {"error": error(weights, data["x"], data["y"])},
+        evaluate=lambda weights, data, hyper: {"error": error(weights, data["x"], data["y"])},
         examples=70,
         batch_size=16,
         epochs=epochs,

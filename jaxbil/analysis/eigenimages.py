@@ -18,7 +18,8 @@ def decompose_through(form: Interaction, embed: Float[Array, "width inputs"]) ->
     basis, triangle = jnp.linalg.qr(embed.T)
     small = decompose(form.compose(before=triangle.T), progress=False)
     vectors = with_fixed_signs(np.asarray(einsum("okw,iw->oki", small.vectors, basis)))
-    return Spectrum(small.values, vectors), effective_rank(small)
+    linear = None if form.linear is None else einsum("ow,wi->oi", form.linear, embed)
+    return Spectrum(small.values, vectors, linear=linear, constant=form.constant), effective_rank(small)
 
 
 def leading(spectrum: Spectrum, sign: int, count: int) -> tuple[np.ndarray, np.ndarray]:

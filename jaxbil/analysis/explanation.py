@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbil.tensor.arrays import as_count, as_floats
-from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
 
@@ -17,7 +16,7 @@ class Explanation(NamedTuple):
         logits: [outputs].
         terms: the largest contributions `value * (vector @ x) ** 2`, by magnitude, [outputs, k].
         vectors: the eigenvectors behind them, [outputs, k, inputs].
-        rest: all other contributions, [outputs].
+        rest: all other contributions, with those of biases and a residual path, [outputs].
     """
 
     x: np.ndarray
@@ -27,16 +26,13 @@ class Explanation(NamedTuple):
     rest: np.ndarray
 
 
-def explain(spectrum: Spectrum, x: Any, k: int = 4, *, affine: Interaction | None = None) -> Explanation:
-    """The `k` eigenvectors that move each output most on the single input `x`.
-
-    For a model with biases or a residual path, pass its form as `affine`, to count those terms in `rest`.
-    """
+def explain(spectrum: Spectrum, x: Any, k: int = 4) -> Explanation:
+    """The `k` eigenvectors that move each output most on the single input `x`."""
     require_spectrum(spectrum)
     x = as_floats("x", x, inputs=spectrum.vectors.shape[-1])
     terms = np.asarray(spectrum.terms(x))
     order = np.argsort(-np.abs(terms), axis=1, kind="stable")[:, : min(as_count("k", k), spectrum.k)]
-    logits = terms.sum(1) + (0 if affine is None else np.asarray(affine.affine_part(x)))
+    logits = np.asarray(spectrum(x))
     largest = np.take_along_axis(terms, order, 1)
     vectors = np.take_along_axis(np.asarray(spectrum.vectors), order[..., None], 1)
     return Explanation(np.asarray(x), logits, largest, vectors, logits - largest.sum(1))

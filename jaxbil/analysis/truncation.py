@@ -9,18 +9,16 @@ from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import as_floats
-from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.interaction import plus_affine
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
 _ROWS = 1000
 
 
-def truncation_accuracy(
-    spectrum: Spectrum, x: Any, y: Any, *, affine: Interaction | None = None
-) -> Float[np.ndarray, " k"]:
+def truncation_accuracy(spectrum: Spectrum, x: Any, y: Any) -> Float[np.ndarray, " k"]:
     """Entry `i` is the accuracy on `x`, `y` when each class keeps its `i + 1` leading eigenpairs.
 
-    For a model with biases or a residual path, pass its form as `affine`, to keep those terms.
+    Biases and a residual path stay whole.
     """
     require_spectrum(spectrum)
     x = as_floats("x", x, examples=None, inputs=spectrum.vectors.shape[-1])
@@ -28,15 +26,15 @@ def truncation_accuracy(
     if y.shape != (len(x),) or not np.isin(y, np.arange(classes)).all():
         raise InputError(f"y must hold a label from 0 to {classes - 1} for each of the {len(x)} rows of x.")
     starts = range(0, len(x), _ROWS)
-    hits = sum(np.asarray(_hits(spectrum, affine, x[i : i + _ROWS], y[i : i + _ROWS])) for i in starts)
+    hits = sum(np.asarray(_hits(spectrum, x[i : i + _ROWS], y[i : i + _ROWS])) for i in starts)
     return np.asarray(hits) / len(x)
 
 
 @jax.jit
-def _hits(spectrum: Spectrum, affine: Interaction | None, x: Array, y: Array) -> Array:
+def _hits(spectrum: Spectrum, x: Array, y: Array) -> Array:
     def add(logits: Array, term: Array) -> tuple[Array, Array]:
         return logits + term, jnp.sum((logits + term).argmax(-1) == y)
 
     terms = jnp.moveaxis(spectrum.terms(x), -1, 0)
-    start = jnp.zeros_like(terms[0])
-    return jax.lax.scan(add, start if affine is None else start + affine.affine_part(x), terms)[1]
+    start = plus_affine(jnp.zeros_like(terms[0]), x, spectrum.linear, spectrum.constant)
+    return jax.lax.scan(add, start, terms)[1]

@@ -32,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"jaxbil: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("\nInterrupted. Repeat the command to go on.", file=sys.stderr)
+        without = " without --overwrite" if getattr(options, "overwrite", False) else ""
+        print(f"\nInterrupted. Repeat the command{without} to go on.", file=sys.stderr)
         return 130
     finally:
         log.removeHandler(handler)

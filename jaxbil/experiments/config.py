@@ -15,7 +15,7 @@ class Settings(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, validate_assignment=True, allow_inf_nan=False)
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         with self._explained():
             super().__init__(**{key: _plain(value) for key, value in values.items()})
 
@@ -23,10 +23,11 @@ class Settings(pydantic.BaseModel):
         with self._explained():
             super().__setattr__(key, _plain(value))
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """A copy with other values. A key with dots reaches into nested values."""
-        values = self.model_dump()
-        for key, value in changes.items():
+        whole = {key: value for key, value in changes.items() if "." not in key}
+        values = type(self)(**{**self.model_dump(), **whole}).model_dump()
+        for key in changes.keys() - whole.keys():
             *parents, last = key.split(".")
             place = values
             for depth, parent in enumerate(parents):
@@ -35,7 +36,7 @@ class Settings(pydantic.BaseModel):
                     path = ".".join(parents[: depth + 1])
                     raise ConfigError(f"Cannot set {key}: {path!r} has no keys. {suggest(parent, nested or place)}")
                 place = place[parent]
-            place[last] = value
+            place[last] = changes[key]
         return type(self)(**values)
 
     @classmethod

@@ -25,6 +25,7 @@ from jaxbil.experiments.vision.study import VisionStudy
 from jaxbil.files import write_atomically, write_csv, write_json
 from jaxbil.runs import Runs, load_runs
 from jaxbil.sweep.checkpoint import FORMAT_VERSION
+from jaxbil.sweep.folder import RunFolder
 
 _log = logging.getLogger(__name__)
 
@@ -58,9 +59,11 @@ def run_experiment(
         "data_fingerprint": study.data_record["fingerprint"],
     }
 
-    with sweep.RunFolder.claim(out, identity, overwrite=overwrite) as folder:
+    with RunFolder.claim(out, identity, overwrite=overwrite) as folder:
         if folder.finished:
             _log.info("%s is already finished and stays as it is. To train again, pass --overwrite.", out)
+            if not folder.report.exists():
+                _write_views(folder, load_runs(out))
             return load_runs(out)
         trained = study.train(
             functools.partial(sweep.train, folder=folder, memory_budget=memory_budget, progress=progress)
@@ -77,18 +80,19 @@ def run_experiment(
             "runs": finite.astype(object).where(finite.notna(), None).to_dict("records"),
         }
         _write_arrays(folder, findings.arrays)
-        _write_views(folder, Runs(folder.path, folder.read_config(), results))
+        runs = Runs(folder.path, folder.read_config(), results)
+        runs.analysis = findings.arrays
+        _write_views(folder, runs)
         write_json(folder.results, results)
     return load_runs(out)
 
 
 def rebuild_report(path: str | os.PathLike[str]) -> Runs:
     """Write runs.csv, the figures and the page again from the saved numbers."""
-    runs = load_runs(path)
-    if runs.results["experiment"] not in _STUDIES:
-        raise StorageError(f"{path} holds a {runs.results['experiment']!r} run, which needs a newer jaxbil.")
-    folder = sweep.RunFolder(runs.path)
+    load_runs(path)  # refuses what is no finished run, before the lock would create a folder
+    folder = RunFolder(path)
     with folder.locked():
+        runs = load_runs(path)
         _write_views(folder, runs)
     return runs
 
@@ -99,6 +103,8 @@ def summary(runs: Runs) -> pd.DataFrame:
 
 
 def _page_module(runs: Runs) -> ModuleType:
+    if runs.results["experiment"] not in _STUDIES:
+        raise StorageError(f"{runs.path} holds a {runs.results['experiment']!r} run, which needs a newer jaxbil.")
     # Imported late, because `import jaxbil` must not load matplotlib.
     return importlib.import_module(f"jaxbil.experiments.{runs.results['experiment']}.page")
 
@@ -116,13 +122,13 @@ def _provenance(trained: sweep.Trained, seconds: float) -> dict[str, Any]:
     }
 
 
-def _write_arrays(folder: sweep.RunFolder, arrays: dict[str, np.ndarray]) -> None:
+def _write_arrays(folder: RunFolder, arrays: dict[str, np.ndarray]) -> None:
     buffer = io.BytesIO()
     np.savez(buffer, allow_pickle=False, **arrays)
     write_atomically(folder.analysis, buffer.getvalue())
 
 
-def _write_views(folder: sweep.RunFolder, runs: Runs) -> None:
+def _write_views(folder: RunFolder, runs: Runs) -> None:
     from jaxbil.report.html import write_report
 
     page = _page_module(runs).make_page(runs)

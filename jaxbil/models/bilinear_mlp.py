@@ -75,6 +75,8 @@ class BilinearMLP(nnx.Module):
     def _adopt(self, weights: Mapping[str, Any], residual: bool, gate: str | None) -> None:
         if gate is not None and gate not in _GATES:
             raise InputError(f"Unknown gate {gate!r}. {suggest(gate, _GATES)}")
+        if not isinstance(weights, Mapping):
+            raise InputError(f"weights must be a dict of arrays by name; got {type(weights).__name__}.")
         unread = dict(weights)
 
         def take(name: str, **axes: int | None) -> nnx.Param:

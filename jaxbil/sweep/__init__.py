@@ -4,4 +4,6 @@ from jaxbil.sweep.engine import Trained, train
 from jaxbil.sweep.folder import RunFolder
 from jaxbil.sweep.task import Task, grid
 
-__all__ = ["RunFolder", "Task", "Trained", "grid", "train"]
+claim = RunFolder.claim
+
+__all__ = ["Task", "Trained", "claim", "grid", "train"]

@@ -37,6 +37,7 @@ class Snapshot:
     """A sweep at one moment. `step` adds up the groups' optimiser steps; `seconds` is the time they took."""
 
     members: list[Member]
+    setup: dict[str, Any] = dataclasses.field(repr=False)
     groups: list[SavedGroup] = dataclasses.field(repr=False)
     step: int
     seconds: float
@@ -78,6 +79,7 @@ def save(folder: Path, snapshot: Snapshot) -> None:
         "step": snapshot.step,
         "seconds": snapshot.seconds,
         "members": snapshot.members,
+        "setup": snapshot.setup,
         "groups": [
             {
                 "indices": group.indices,
@@ -137,7 +139,7 @@ def load(path: Path) -> Snapshot:
             if {name: _describe(array) for name, array in arrays[str(i)].items()} != group["arrays"]:
                 raise ValueError("its arrays do not match their checksums")
             groups.append(SavedGroup(group["indices"], group["epochs_done"], arrays[str(i)]))
-        return Snapshot(manifest["members"], groups, manifest["step"], manifest["seconds"])
+        return Snapshot(manifest["members"], manifest["setup"], groups, manifest["step"], manifest["seconds"])
     except Exception as error:  # orbax raises a bare Exception for a damaged file
         raise StorageError(
             f"The checkpoint {path} is damaged: {str(error)[:200]}. Restore it from a copy, or train again."

@@ -3,13 +3,15 @@
 import dataclasses
 import logging
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from tqdm import tqdm
 
-from jaxbil.errors import StorageError
+from jaxbil.errors import InputError, StorageError
 from jaxbil.resources import resolve_budget
 from jaxbil.sweep import checkpoint
 from jaxbil.sweep.checkpoint import SavedGroup, Snapshot
@@ -50,9 +52,13 @@ def train(
         task: the Task, or with `shapes` a function that takes those settings by name and returns one.
         data: any pytree of arrays. It is moved to the device once.
         shapes: the settings that change array shapes. Members that agree on them share one program.
-        folder: a claimed RunFolder to save checkpoints in and resume from.
+        folder: from `claim`, to save checkpoints in and resume from.
         memory_budget: device bytes for the data and the running chunks; by default half of the device's.
     """
+    if isinstance(task, Task) == bool(shapes):
+        raise InputError("Pass a Task and no shapes, or shapes and a function that makes a Task from those settings.")
+    if folder is not None and not (isinstance(folder, RunFolder) and folder.claimed):
+        raise InputError("folder must come from `with sweep.claim(path, config) as folder`, and serves one sweep.")
     budget = resolve_budget(memory_budget)
     started = time.perf_counter()
     sweep = _Sweep(task, check_members(members, shapes), jax.device_put(data), shapes, folder)
@@ -78,7 +84,7 @@ def train(
     )
     for index, member in enumerate(result.members):
         if result.diverged(index):
-            _log.warning("Diverged: %s. The other members are unaffected.", member)
+            _log.warning("Diverged: %s. Try a lower learning rate.", member)
     return result
 
 
@@ -107,18 +113,32 @@ class _Sweep:
             )
             for shape, indices in by_shape.items()
         ]
+        leaves = jax.tree.leaves(data)
+        longest = max((size for leaf in leaves for size in leaf.shape), default=0)
+        if leaves and (examples := max(group.task.examples for group in self.groups)) > longest:
+            _log.warning("Task.examples is %d, but no axis of the data is that long: JAX clamps such rows.", examples)
+        self.setup: dict[str, Any] = {}
         if folder is not None:
+            self.setup = {
+                "data_crc32": [zlib.crc32(np.ravel(leaf).view(np.uint8).data) for leaf in jax.device_get(leaves)],
+                "examples": [group.task.examples for group in self.groups],
+                "batch_size": [group.task.batch_size for group in self.groups],
+            }
             self._resume(folder)
 
     def _resume(self, folder: RunFolder) -> None:
         saved = folder.latest()
         if saved is None:
             return
-        same = saved.members == self.members and [group.indices for group in saved.groups] == self.indices
+        same = (saved.members, saved.setup, [g.indices for g in saved.groups]) == (
+            self.members,
+            self.setup,
+            self.indices,
+        )
         pairs = zip(self.groups, saved.groups, strict=True)
         if not same or not all(group.restore(old.arrays, old.epochs_done) for group, old in pairs):
             raise StorageError(
-                f"The checkpoint in {folder.path} has other members or shapes than this sweep. "
+                f"The checkpoint in {folder.path} has other members, data, shapes or batches than this sweep. "
                 "Choose another folder, or overwrite that run."
             )
         self.seconds = saved.seconds
@@ -127,7 +147,7 @@ class _Sweep:
     def snapshot(self) -> Snapshot:
         groups = [SavedGroup(i, g.epochs_done, g.arrays()) for i, g in zip(self.indices, self.groups, strict=True)]
         step = sum(group.epochs_done * group.task.steps_per_epoch for group in self.groups)
-        return Snapshot(self.members, groups, step, self.seconds)
+        return Snapshot(self.members, self.setup, groups, step, self.seconds)
 
     def finish(self, group: Group, bar: tqdm) -> None:
         span = 1  # so the first checkpoint follows the first epoch

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import filelock
+import numpy as np
 
-from jaxbil.errors import StorageError
+from jaxbil.errors import InputError, StorageError
 from jaxbil.files import read_json, write_json
 from jaxbil.sweep.checkpoint import FORMAT_VERSION, Snapshot, check_version, load_latest
 
@@ -27,6 +28,7 @@ class RunFolder:
         self.figures = self.path / "figures"
         self.report = self.path / "report.html"
         self.results = self.path / "results.json"
+        self.claimed = False
         self._new_config: Mapping[str, Any] | None = None
 
     @property
@@ -67,17 +69,21 @@ class RunFolder:
 
         With `overwrite`, whichever run is there is removed once training is ready to start.
         """
-        folder = cls(path)
+        folder, config = cls(path), _as_json(config)
         folder._refuse_foreign()
         with folder.locked():
             if overwrite or not folder.config.exists():
                 folder._new_config = config
-            elif changes := _changes(folder.read_config(), json.loads(json.dumps(dict(config)))):
+            elif changes := _changes(folder.read_config(), config):
                 raise StorageError(
                     f"{folder.path} holds a run with another config ({'; '.join(changes)}). "
                     "Choose another folder with --out, or replace that run with --overwrite."
                 )
-            yield folder
+            folder.claimed = True
+            try:
+                yield folder
+            finally:
+                folder.claimed = False
 
     def latest(self) -> Snapshot | None:
         """The checkpoint to go on from."""
@@ -85,6 +91,7 @@ class RunFolder:
 
     def begin(self) -> None:
         """Make way for a new run. The engine calls this after the last check that could refuse the run."""
+        self.claimed = False  # a second sweep would take this one's checkpoints for its own
         if self._new_config is not None:
             self._clear()
             write_json(self.config, {"format_version": FORMAT_VERSION, **self._new_config})
@@ -111,12 +118,24 @@ class RunFolder:
                 path.unlink(missing_ok=True)
 
 
+def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return np.asarray(value).tolist() if hasattr(value, "__array__") else os.fspath(value)
+
+    try:
+        return json.loads(json.dumps(dict(config), default=plain, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A run's config must be a dict of text, finite numbers, lists and dicts: {error}") from error
+
+
 def _changes(saved: Mapping[str, Any], wanted: Mapping[str, Any], prefix: str = "") -> list[str]:
     changes = []
+    # The fingerprint identifies the data, however its path is spelt.
+    same_data = saved.get("data_fingerprint", 0) == wanted.get("data_fingerprint")
     for key in {**saved, **wanted}:
         old, new = saved.get(key), wanted.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
             changes += _changes(old, new, f"{prefix}{key}.")
-        elif old != new:
+        elif old != new and not (key == "dataset" and same_data):
             changes.append(f"{prefix}{key} is {json.dumps(old)} there and {json.dumps(new)} here")
     return changes

@@ -37,11 +37,16 @@ def initial_state(task: Task, seed: Array, hyper: Hyper, data: Any) -> State:
     weights = task.init(_key(seed, _INIT), hyper)
     if not isinstance(weights, dict) or not all(isinstance(w, Array) for w in weights.values()):
         raise InputError("Task.init must return a flat dict of JAX arrays, by name.")
-    metrics = jax.eval_shape(task.evaluate, weights, data)
+    metrics = jax.eval_shape(task.evaluate, weights, data, hyper)
     if "loss" in metrics or any(metric.shape for metric in metrics.values()):
         raise InputError("Task.evaluate must return scalars, and none named 'loss', which is the training loss.")
     history = {name: jnp.full(task.epochs, jnp.nan, jnp.float32) for name in ("loss", *metrics)}
-    return State(weights, task.optimizer(hyper).init(weights), history, jnp.float32(jnp.nan))
+    optimizer = task.optimizer(hyper).init(weights)
+    if any(jax.dtypes.issubdtype(jnp.asarray(a).dtype, jax.dtypes.prng_key) for a in jax.tree.leaves(optimizer)):
+        raise InputError(
+            "The optimiser's state holds a random key. Draw the noise in Task.draw, from the member's seed."
+        )
+    return State(weights, optimizer, history, jnp.float32(jnp.nan))
 
 
 def step_flops(task: Task, seed: Array, hyper: Hyper, data: Any) -> float:
@@ -81,7 +86,7 @@ def make_program(task: Task, vectorize: bool) -> Callable[..., State]:
             batches = order[: steps * task.batch_size].reshape(steps, task.batch_size)
             counts = index * steps + jnp.arange(steps)
             (weights, optimizer), losses = lax.scan(step, (state.weights, state.optimizer), (counts, batches))
-            metrics = {"loss": losses.mean(0), **each(lambda w: task.evaluate(w, data), weights)}
+            metrics = {"loss": losses.mean(0), **each(lambda w, h: task.evaluate(w, data, h), weights, hyper)}
             history = {name: past.at[:, index].set(metrics[name]) for name, past in state.history.items()}
             return State(weights, optimizer, history, jnp.where(index == 0, losses[0], state.first_loss))
 

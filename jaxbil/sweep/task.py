@@ -7,12 +7,11 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import optax
 from jax import Array
 
 from jaxbil.errors import InputError
-from jaxbil.tensor.arrays import as_count
+from jaxbil.tensor.arrays import as_count, as_python
 
 Weights = dict[str, Array]
 Hyper = Mapping[str, Array]
@@ -29,7 +28,7 @@ class Task:
             on `hyper`, such as the scale of the noise, belongs in `loss`.
         loss: `(weights, batch, hyper) -> scalar`.
         optimizer: `hyper -> optax transformation`.
-        evaluate: `(weights, data) -> {name: scalar}`, recorded after every epoch.
+        evaluate: `(weights, data, hyper) -> {name: scalar}`, recorded after every epoch.
         examples: how many rows to shuffle each epoch. The last partial batch is dropped.
     """
 
@@ -37,7 +36,7 @@ class Task:
     draw: Callable[[Array, Any, Array], Any]
     loss: Callable[[Weights, Any, Hyper], Array]
     optimizer: Callable[[Hyper], optax.GradientTransformation]
-    evaluate: Callable[[Weights, Any], dict[str, Array]] = lambda weights, data: {}
+    evaluate: Callable[[Weights, Any, Hyper], dict[str, Array]] = lambda weights, data, hyper: {}
     examples: int
     batch_size: int
     epochs: int
@@ -70,7 +69,7 @@ def grid(**axes: Iterable[Any]) -> list[Member]:
 
 def check_members(members: Sequence[Mapping[str, Any]], shapes: Sequence[str]) -> list[Member]:
     """The members as plain Python values, which JSON can store."""
-    plain = [{k: v.item() if isinstance(v, np.generic) else v for k, v in m.items()} for m in members]
+    plain = [{k: as_python(v) for k, v in m.items()} for m in members]
     if not plain:
         raise InputError("A sweep needs at least one member, such as {'seed': 0}.")
     keys = {"seed", *shapes, *plain[0]}

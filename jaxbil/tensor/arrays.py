@@ -32,6 +32,12 @@ def as_floats(name: str, value: Any, **axes: int | None) -> Array:
     if axes and not fits:
         shape = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
         raise InputError(f"{name} must have shape [{shape}], with no empty axis; got {list(array.shape)}.")
+    if isinstance(value, np.ndarray) and value.itemsize > array.itemsize and value.dtype.kind == "f" and value.size:
+        largest, limits = max(value.max(), -value.min()), jnp.finfo(array.dtype)
+        if 0 < largest < limits.tiny or limits.max < largest < np.inf:
+            raise InputError(
+                f"{name} reaches {largest:.1e}, which float32 cannot hold. Rescale it, or set JAX_ENABLE_X64=1."
+            )
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
@@ -42,7 +48,14 @@ def as_inputs(x: Any, width: int) -> Array:
     return x
 
 
+def as_python(value: Any) -> Any:
+    """A NumPy or JAX scalar as a Python number, and anything else as it is."""
+    scalar = isinstance(value, np.generic | np.ndarray | Array) and not isinstance(value, jax.core.Tracer)
+    return value.item() if scalar and value.ndim == 0 else value
+
+
 def as_count(name: str, value: Any, most: int | None = None) -> int:
+    value = as_python(value)
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or value < 1 or (most is not None and value > most):
         limits = "of at least 1" if most is None else f"from 1 to {most}"

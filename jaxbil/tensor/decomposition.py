@@ -4,7 +4,6 @@ import logging
 import numbers
 from collections.abc import Callable, Iterator
 
-import jax.numpy as jnp
 import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
@@ -71,15 +70,14 @@ def decompose(
             *(unsolved, tolerance),
         )
     residuals = (result.residuals * factors.scale[:, None]).astype(factors.out.dtype)
-    return Spectrum(factors.rescale(result.values), result.vectors, residuals, result.converged)
-
-
-def truncate(form: Interaction, k: int) -> Interaction:
-    """`form` with each output's matrix cut to its `k` leading eigenpairs. The affine terms stay."""
-    spectrum = decompose(form, as_count("k", k))
-    vectors = spectrum.vectors.reshape(-1, form.n_inputs)
-    out = (jnp.eye(form.n_outputs, dtype=vectors.dtype)[..., None] * spectrum.values).reshape(form.n_outputs, -1)
-    return Interaction(vectors, vectors, out, form.linear, form.constant)
+    return Spectrum(
+        factors.rescale(result.values),
+        result.vectors,
+        residuals=residuals,
+        converged=result.converged,
+        linear=form.linear,
+        constant=form.constant,
+    )
 
 
 def _solvers(problem: Problem, method: str) -> list[Solver]:

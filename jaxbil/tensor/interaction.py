@@ -61,15 +61,7 @@ class Interaction:
     def __call__(self, x: Any) -> Float[Array, "... outputs"]:
         x = as_inputs(x, self.n_inputs)
         hidden = einsum("hi,...i->...h", self.left, x) * einsum("hi,...i->...h", self.right, x)
-        return einsum("oh,...h->...o", self.out, hidden) + self.affine_part(x)
-
-    def affine_part(self, x: Any) -> Float[Array, "... outputs"]:
-        """`linear @ x + constant`: the part of the output that no spectrum describes."""
-        x = as_inputs(x, self.n_inputs)
-        y = jnp.zeros((*x.shape[:-1], self.n_outputs), x.dtype)
-        if self.linear is not None:
-            y += einsum("oi,...i->...o", self.linear, x)
-        return y if self.constant is None else y + self.constant
+        return plus_affine(einsum("oh,...h->...o", self.out, hidden), x, self.linear, self.constant)
 
     def matrices(self) -> Float[Array, "outputs inputs inputs"]:
         """Each output's symmetric matrix Q, whose `x @ Q @ x` is the quadratic part."""
@@ -116,6 +108,11 @@ class Interaction:
             jnp.vstack([right, ones]),
             jnp.column_stack([self.out, linear, constant]),
         )
+
+
+def plus_affine(y: Array, x: Array, linear: Array | None, constant: Array | None) -> Array:
+    y = y if linear is None else y + einsum("oi,...i->...o", linear, x)
+    return y if constant is None else y + constant
 
 
 @jax.jit

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxbil.errors import InputError
 from jaxbil.resources import resolve_budget
-from jaxbil.tensor.arrays import as_count, as_floats, einsum
+from jaxbil.tensor.arrays import as_count, as_floats, as_python, einsum
 from jaxbil.tensor.factors import finite_matrix, unit_factors
 from jaxbil.tensor.interaction import Interaction
 
@@ -39,14 +39,15 @@ def strongest_interactions(
     """The `count` largest `|dictionary[i] @ Q @ dictionary[j]|` for the matrix Q of one output.
 
     Args:
-        dictionary: a direction per row, [directions, inputs]; by default the inputs themselves.
+        dictionary: a direction per row, [directions, inputs], which is the transpose of what `compose` takes
+            as `before`. By default, the inputs themselves.
         diagonal: also consider each direction's interaction with itself.
         memory_budget: bytes for a tile, beside Q and two copies of the dictionary.
 
     >>> strongest_interactions(Interaction([[1, 0, 0]], [[0, 1, -4]], [[1]]), 0, count=1)
     Pairs(first=array([0]), second=array([2]), values=array([-2.]))
     """
-    if not isinstance(output, numbers.Integral):
+    if not isinstance(as_python(output), numbers.Integral):
         raise InputError(f"output must be the index of one output; got {output!r}.")
     factors = unit_factors(form.select(output) if isinstance(form, Interaction) else form)
     dictionary = np.eye(form.n_inputs, dtype=np.float32) if dictionary is None else dictionary

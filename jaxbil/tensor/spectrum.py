@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxbil.errors import InputError
+from jaxbil.resources import format_bytes, resolve_budget
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum, pytree
+from jaxbil.tensor.interaction import Interaction, plus_affine
 
 
 @pytree
@@ -19,22 +21,37 @@ class Spectrum:
 
     An eigenvector's largest entry is positive; of entries within 0.1% of the largest, the first is.
     From `decompose`, `residuals` holds each pair's `|Q v - value v|`, and `converged` whether that is
-    within the tolerance. In a spectrum built by hand they are None.
+    within the tolerance. In a spectrum built by hand they are None. `linear` and `constant` are the form's.
     """
 
     values: Float[Array, "outputs k"]
     vectors: Float[Array, "outputs k inputs"]
     residuals: Float[Array, "outputs k"] | None
     converged: Bool[Array, "outputs k"] | None
+    linear: Float[Array, "outputs inputs"] | None
+    constant: Float[Array, " outputs"] | None
 
-    def __init__(self, values: Any, vectors: Any, residuals: Any = None, converged: Any = None) -> None:
+    def __init__(
+        self,
+        values: Any,
+        vectors: Any,
+        *,
+        residuals: Any = None,
+        converged: Any = None,
+        linear: Any = None,
+        constant: Any = None,
+    ) -> None:
         values = as_floats("values", values, outputs=None, k=None)
-        vectors = as_floats("vectors", vectors, outputs=len(values), k=values.shape[1], inputs=None)
-        if residuals is not None:
-            residuals = as_floats("residuals", residuals, outputs=len(values), k=values.shape[1])
-        if converged is not None:
-            converged = as_floats("converged", converged, outputs=len(values), k=values.shape[1]) > 0
-        vars(self).update(values=values, vectors=vectors, residuals=residuals, converged=converged)
+        outputs, k = values.shape
+        vectors = as_floats("vectors", vectors, outputs=outputs, k=k, inputs=None)
+        vars(self).update(
+            values=values,
+            vectors=vectors,
+            residuals=None if residuals is None else as_floats("residuals", residuals, outputs=outputs, k=k),
+            converged=None if converged is None else as_floats("converged", converged, outputs=outputs, k=k) > 0,
+            linear=None if linear is None else as_floats("linear", linear, outputs=outputs, inputs=vectors.shape[2]),
+            constant=None if constant is None else as_floats("constant", constant, outputs=outputs),
+        )
 
     @property
     def k(self) -> int:
@@ -44,8 +61,9 @@ class Spectrum:
         return f"Spectrum(outputs={self.values.shape[-2]}, k={self.k}, inputs={self.vectors.shape[-1]})"
 
     def __call__(self, x: Any) -> Float[Array, "... outputs"]:
-        """The quadratic part of each output, as far as these eigenpairs describe it."""
-        return self.terms(x).sum(-1)
+        """Each output, as far as these eigenpairs describe it. With all of them, this is `form(x)`."""
+        x = as_inputs(x, self.vectors.shape[-1])
+        return plus_affine(self.terms(x).sum(-1), x, self.linear, self.constant)
 
     def terms(self, x: Any) -> Float[Array, "... outputs k"]:
         """What each eigenpair adds to its output: `value * (vector @ x) ** 2`."""
@@ -54,7 +72,19 @@ class Spectrum:
     def truncate(self, k: int) -> Self:
         """The `k` eigenpairs of largest magnitude."""
         k = as_count("k", k, self.k)
-        return jax.tree.map(lambda array: array[:, :k], self)
+        per_pair = {name: getattr(self, name) for name in ("values", "vectors", "residuals", "converged")}
+        return dataclasses.replace(self, **jax.tree.map(lambda array: array[:, :k], per_pair))
+
+    def interaction(self) -> Interaction:
+        """These eigenpairs as a form, with a hidden unit each. Its `out` has outputs x outputs x k entries."""
+        outputs, k, inputs = self.vectors.shape
+        if (size := outputs**2 * k * self.values.itemsize) > resolve_budget(None):
+            raise InputError(
+                f"That form would take {format_bytes(size)}. Call the spectrum itself, or select outputs first."
+            )
+        vectors = self.vectors.reshape(-1, inputs)
+        out = (jnp.eye(outputs, dtype=vectors.dtype)[..., None] * self.values).reshape(outputs, -1)
+        return Interaction(vectors, vectors, out, self.linear, self.constant)
 
 
 def effective_rank(spectrum: Spectrum) -> Float[Array, " outputs"]:

@@ -17,8 +17,8 @@ def test_truncation_accuracy_matches_float64(affine):
     y = np.asarray(form(x)).argmax(1)
     values, vectors = np.linalg.eigh(reference_matrices(form))
     terms = np.take_along_axis(values * np.einsum("ni,oik->nok", x, vectors) ** 2, np.argsort(-abs(values))[None], 2)
-    logits = terms.cumsum(2) + np.asarray(form.affine_part(x))[..., None]
-    accuracy = jaxbil.truncation_accuracy(decompose(form), x, y, affine=form if affine else None)
+    logits = terms.cumsum(2) + (np.asarray(form(x)) - terms.sum(2))[..., None]
+    accuracy = jaxbil.truncation_accuracy(decompose(form), x, y)
     assert_allclose(accuracy, (logits.argmax(1) == y[:, None]).mean(0), atol=1e-3)
     assert accuracy[0] < accuracy[-1] == 1
     with pytest.raises(InputError, match="label from 0 to 2"):
@@ -27,7 +27,7 @@ def test_truncation_accuracy_matches_float64(affine):
 
 def test_an_explanation_ranks_by_contribution_and_adds_up():
     form = Interaction(np.eye(3), np.eye(3), [[5, -2, 1]], constant=[10])
-    explained = jaxbil.explain(decompose(form), [1, 2, 3], k=2, affine=form)
+    explained = jaxbil.explain(decompose(form), [1, 2, 3], k=2)
     assert_allclose(explained.terms, [[9, -8]])
     assert_allclose(explained.vectors, [[[0, 0, 1], [0, 1, 0]]])
     assert_allclose([explained.rest, explained.logits], [[15], [16]])
@@ -35,11 +35,12 @@ def test_an_explanation_ranks_by_contribution_and_adds_up():
 
 @pytest.mark.parametrize("inputs", [4, 30])
 def test_decomposing_through_an_embedding(inputs):
-    form, embed = random_form(), Interaction(*RNG.standard_normal((2, 7, inputs)), np.ones((1, 7))).left
+    form, embed = random_form(affine=True), Interaction(*RNG.standard_normal((2, 7, inputs)), np.ones((1, 7))).left
     spectrum, ranks = eigenimages.decompose_through(form, embed)
     matrices = reference_matrices(form.compose(before=embed))
     rebuilt = np.einsum("ok,oki,okj->oij", spectrum.values, spectrum.vectors, spectrum.vectors)
     assert_allclose(rebuilt, matrices, atol=1e-3)
+    assert_allclose(spectrum(np.ones(inputs)), form(embed.sum(1)), rtol=1e-3)
     sizes = np.abs(np.linalg.eigvalsh(matrices))
     assert_allclose(ranks, sizes.sum(1) ** 2 / (sizes**2).sum(1), rtol=1e-4)
 

@@ -17,13 +17,16 @@ def test_values_as_people_give_them():
         assert VisionConfig(seeds=seeds).seeds == (1, 2)
     assert VisionConfig(seeds=5, learning_rate=1).seeds == (5,)
     assert list(VisionConfig(regimes="wd, none").regimes) == ["wd", "none"]
-    assert load_config("vision", **{"regimes.full.noise": 0.1}).regimes["full"] == Regime(noise=0.1, weight_decay=1)
+    assert load_config("vision", regimes="wd,full", **{"regimes.full.noise": 0.1}).regimes["full"] == Regime(
+        noise=0.1, weight_decay=1
+    )
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"epoch": 3}, "Unknown config key 'epoch'. Did you mean 'epochs'"),
+        ({"self": 1}, "Unknown config key 'self'"),
         ({"epochs": 2.5}, "'epochs' should be a valid integer; got 2.5"),
         ({"epochs": True}, "'epochs' should be a valid integer"),
         ({"epochs": 0}, "'epochs' should be greater than 0"),

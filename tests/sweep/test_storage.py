@@ -1,20 +1,23 @@
+import dataclasses
 import json
 import shutil
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from helpers import contents
-from toy_task import toy_task, train
+from toy_task import DATA, toy_task, train
 
 from jaxbil import InputError, StorageError, sweep
-from jaxbil.sweep import RunFolder, checkpoint, engine
+from jaxbil.sweep import checkpoint, engine
+from jaxbil.sweep.folder import RunFolder
 
 MEMBERS = sweep.grid(seed=[0, 1], noise=[0.2], rate=[0.05], width=[2, 3])
 CONFIG = {"name": "toy", "nested": {"rate": 1}}
 
 
 def run(path, config=CONFIG, overwrite=False, members=MEMBERS, **options):
-    with RunFolder.claim(path, config, overwrite=overwrite) as folder:
+    with sweep.claim(path, config, overwrite=overwrite) as folder:
         return train(members, toy_task, shapes=["width"], folder=folder, **options)
 
 
@@ -105,7 +108,7 @@ def test_someone_elses_files_are_never_replaced(tmp_path, file):
 
 
 def test_one_writer_at_a_time(tmp_path):
-    with RunFolder.claim(tmp_path, CONFIG), pytest.raises(StorageError, match="Another process"):
+    with sweep.claim(tmp_path, CONFIG), pytest.raises(StorageError, match="Another process"):
         run(tmp_path, overwrite=True)
 
 
@@ -113,3 +116,28 @@ def test_a_file_in_the_folders_place(tmp_path):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(StorageError, match="Cannot write"):
         run(tmp_path / "file")
+
+
+def test_a_config_that_json_cannot_hold_costs_nothing(copy):
+    before = contents(copy)
+    with pytest.raises(InputError, match="config must be"):
+        run(copy, {"rate": object()}, overwrite=True)
+    assert run(copy, {**CONFIG, "nested": {"rate": np.int64(1)}}).resumed_from_step == 32
+    assert contents(copy) == before
+
+
+def test_a_checkpoint_from_other_data_or_batches_is_refused(copy):
+    def halved(width):
+        return dataclasses.replace(toy_task(width), examples=35)
+
+    for task, data in ((toy_task, {**DATA, "y": -DATA["y"]}), (halved, DATA)):
+        with sweep.claim(copy, CONFIG) as folder, pytest.raises(StorageError, match="other members, data"):
+            sweep.train(task, MEMBERS, data, shapes=["width"], folder=folder)
+
+
+def test_a_folder_must_be_claimed_and_serves_one_sweep(copy):
+    with sweep.claim(copy, CONFIG) as folder:
+        train(MEMBERS, toy_task, shapes=["width"], folder=folder)
+        for unclaimed in (folder, str(copy), RunFolder(copy)):
+            with pytest.raises(InputError, match="sweep.claim"):
+                train(MEMBERS, toy_task, shapes=["width"], folder=unclaimed)

@@ -60,6 +60,7 @@ def test_is_a_pytree():
         ({"linear": np.ones((3, 2))}, "linear must have shape"),
         ({"constant": np.ones(2)}, "constant must have shape"),
         ({"left": "weights"}, "array of numbers"),
+        ({"left": np.full((2, 4), 1e-50)}, "float32 cannot hold"),
         ({"left": None}, "array of numbers"),
         ({"left": np.ones((2, 4)) * 1j}, "real"),
     ],

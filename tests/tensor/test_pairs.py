@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import random_form, reference_matrices
@@ -12,7 +13,7 @@ def test_pairs_match_the_whole_matrix(diagonal, budget, count):
     whole = dictionary @ reference_matrices(form)[1] @ dictionary.T
     first, second = np.triu_indices(101, 0 if diagonal else 1)
     order = np.argsort(-np.abs(whole[first, second]))[:count]
-    pairs = strongest_interactions(form, 1, dictionary, count=count, diagonal=diagonal, memory_budget=budget)
+    pairs = strongest_interactions(form, jnp.int32(1), dictionary, count=count, diagonal=diagonal, memory_budget=budget)
     assert (pairs.first.tolist(), pairs.second.tolist()) == (first[order].tolist(), second[order].tolist())
     np.testing.assert_allclose(pairs.values, whole[first, second][order], rtol=1e-9)
 

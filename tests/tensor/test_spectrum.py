@@ -3,7 +3,7 @@ import pytest
 from helpers import form_with_spectra, random_form, reference_matrices
 from numpy.testing import assert_allclose
 
-from jaxbil import InputError, Interaction, decompose, effective_rank, truncate
+from jaxbil import InputError, Interaction, decompose, effective_rank
 
 
 def test_a_product_has_two_opposite_eigenvalues():
@@ -26,10 +26,12 @@ def test_effective_rank_refuses_a_truncated_spectrum():
 
 def test_spectrum_and_affine_part_add_up_to_the_form():
     form, x = random_form(affine=True), np.random.default_rng(0).standard_normal((4, 7))
-    assert_allclose(decompose(form)(x) + form.affine_part(x), form(x), atol=1e-4)
-    assert_allclose(truncate(form, 2)(x), decompose(form).truncate(2)(x) + form.affine_part(x), atol=1e-4)
+    assert_allclose(decompose(form)(x), form(x), atol=1e-4)
+    assert_allclose(decompose(form, 2).interaction()(x), decompose(form).truncate(2)(x), atol=1e-4)
 
 
 def test_truncation_keeps_the_largest_of_either_sign():
     form = Interaction(np.eye(3), np.eye(3), [[1, -3, 2], [4, 1, 5]])
-    assert_allclose(reference_matrices(truncate(form, 2)), [np.diag([0, -3, 2]), np.diag([4, 0, 5])], atol=1e-6)
+    assert_allclose(
+        reference_matrices(decompose(form, 2).interaction()), [np.diag([0, -3, 2]), np.diag([4, 0, 5])], atol=1e-6
+    )

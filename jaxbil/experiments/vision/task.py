@@ -53,7 +53,7 @@ def make_task(config: VisionConfig, data: Dataset) -> Task:
 
         return optax.adamw(rate, weight_decay=hyper["weight_decay"])
 
-    def evaluate(weights: Weights, splits: Splits) -> dict[str, Array]:
+    def evaluate(weights: Weights, splits: Splits, hyper: Hyper) -> dict[str, Array]:
         x, y = splits[1]
         logits = BilinearMLP.from_weights(weights)(x)
         return {"test_loss": _cross_entropy(logits, y), "accuracy": jnp.mean(logits.argmax(-1) == y)}
