@@ -24,6 +24,10 @@ class DataError(JaxbilError):
     """A data set is missing or damaged."""
 
 
+class CheckpointError(JaxbilError):
+    """Another library's checkpoint is missing or damaged, or needs something that jaxbil does not implement."""
+
+
 class StorageError(JaxbilError):
     """A run folder cannot be read, or must not be written."""
 

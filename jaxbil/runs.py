@@ -13,6 +13,7 @@ import pandas as pd
 from jaxbil.errors import InputError, StorageError, suggest
 from jaxbil.files import read_json
 from jaxbil.models.bilinear_mlp import BilinearMLP
+from jaxbil.store import check_version
 from jaxbil.sweep import checkpoint
 from jaxbil.sweep.folder import RunFolder
 
@@ -111,7 +112,7 @@ def load_runs(path: str | os.PathLike[str]) -> Runs:
     if not folder.finished:
         raise StorageError(f"The run in {path} has not finished. Wait for it, or repeat its command to resume it.")
     results = read_json(folder.results)
-    checkpoint.check_version(results, folder.results)
+    check_version(results, folder.results)
     if missing := sorted(_RESULT_KEYS - results.keys()):
         raise StorageError(f"{folder.results} lacks {', '.join(missing)}. Delete it and repeat the training command.")
     return Runs(folder.path, config, results)

@@ -23,6 +23,9 @@ def no_real_downloads(request, monkeypatch, tmp_path):
         return retrieve(url, *args, **kwargs)
 
     monkeypatch.setattr(pooch, "retrieve", loopback_only)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *names: pytest.fail(f"a test asked the Hub for {names}")
+    )
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     if not request.node.get_closest_marker("real_data"):
         monkeypatch.setitem(os.environ, "JAXBIL_DATA_DIR", str(tmp_path / "data-dir"))

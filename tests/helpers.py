@@ -2,12 +2,15 @@
 
 import gzip
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from jaxbil import Interaction
 from jaxbil.data.catalog import IDX_FILES
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def random_form(seed=0, inputs=7, hidden=5, outputs=3, affine=False):

@@ -2,11 +2,12 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from jaxbil.cli import report, train
+from jaxbil.cli import convert, info, report, train
 from jaxbil.errors import JaxbilError
 
 
@@ -15,13 +16,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxbil", description="Read what a network computes from its weights.")
     parser.add_argument("--version", action="version", version=f"jaxbil {version('jaxbil')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (train, report):
+    for command in (train, report, convert, info):
         command.add_to(commands)
     options, rest = parser.parse_known_args(arguments)
     if rest and options.command != "train":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
 
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would miss PyTorch aloud
     log, handler = logging.getLogger("jaxbil"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pooch
@@ -104,6 +105,24 @@ def load_dataset(name: str | os.PathLike[str]) -> Dataset:
     if missing := _missing(folder):
         raise DataError(f"{folder} lacks {', '.join(missing)}. Put them there, gzipped or unpacked.")
     return _read_folder(str(name), folder, None)
+
+
+def describe(data: Dataset) -> dict[str, Any]:
+    """What a run records of its data."""
+    return {
+        "name": data.name,
+        "fingerprint": data.fingerprint,
+        "recognised_as": next((n for n, source in SOURCES.items() if source.fingerprint == data.fingerprint), None),
+        "train_examples": len(data.train.y),
+        "test_examples": len(data.test.y),
+        "classes": list(data.classes),
+        "image_shape": list(data.image_shape),
+    }
+
+
+def is_dataset(name: str) -> bool:
+    """Whether `name` is a data set's, or that of a folder with some IDX file in it."""
+    return name in SOURCES or len(_missing(Path(name).expanduser())) < len(IDX_FILES)
 
 
 def _locate(name: str, source: Source) -> Path:

@@ -1,5 +1,6 @@
 """What every config shares: strict types, and errors that name the key."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Self
@@ -52,6 +53,8 @@ class Settings(pydantic.BaseModel):
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] in ("extra_forbidden", "no_such_attribute"):
             return f"Unknown config key {key!r}. {suggest(key, cls.model_fields)}"
+        if problem["type"] == "missing":
+            return f"Config key {key!r} needs a value."
         if problem["type"] == "value_error":
             return f"In config key {key!r}: {problem['ctx']['error']}"
         rule = problem["msg"].removeprefix("Input ")
@@ -71,4 +74,5 @@ def _seed_tuple(value: Any) -> tuple[Any, ...]:
     return seeds
 
 
+PathText = Annotated[str, pydantic.BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Seeds = Annotated[tuple[Annotated[int, pydantic.Field(ge=0, lt=2**32)], ...], pydantic.BeforeValidator(_seed_tuple)]

@@ -1,6 +1,5 @@
 """From a config to a finished run folder."""
 
-import functools
 import importlib
 import io
 import logging
@@ -18,19 +17,24 @@ import pandas as pd
 
 from jaxbil import sweep
 from jaxbil.errors import ConfigError, StorageError
+from jaxbil.experiments.classifier.config import ClassifierConfig
+from jaxbil.experiments.classifier.study import ClassifierStudy
 from jaxbil.experiments.config import Settings
 from jaxbil.experiments.study import Study
 from jaxbil.experiments.vision.config import VisionConfig
 from jaxbil.experiments.vision.study import VisionStudy
 from jaxbil.files import write_atomically, write_csv, write_json
 from jaxbil.runs import Runs, load_runs
-from jaxbil.sweep.checkpoint import FORMAT_VERSION
+from jaxbil.store import FORMAT_VERSION
 from jaxbil.sweep.folder import RunFolder
 
 _log = logging.getLogger(__name__)
 
 # By stored name, which is also the name of the study's package.
-_STUDIES: dict[str, tuple[type[Settings], Callable[[Any], Study]]] = {"vision": (VisionConfig, VisionStudy)}
+_STUDIES: dict[str, tuple[type[Settings], Callable[[Any], Study]]] = {
+    "vision": (VisionConfig, VisionStudy),
+    "classifier": (ClassifierConfig, ClassifierStudy),
+}
 _LIBRARIES = ("jaxbil", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
@@ -56,7 +60,7 @@ def run_experiment(
     identity = {
         "experiment": name,
         **config.model_dump(),
-        "data_fingerprint": study.data_record["fingerprint"],
+        **study.fingerprints,
     }
 
     with RunFolder.claim(out, identity, overwrite=overwrite) as folder:
@@ -65,9 +69,7 @@ def run_experiment(
             if not folder.report.exists():
                 _write_views(folder, load_runs(out))
             return load_runs(out)
-        trained = study.train(
-            functools.partial(sweep.train, folder=folder, memory_budget=memory_budget, progress=progress)
-        )
+        trained = study.train(folder, memory_budget, progress)
         findings = study.measure(trained, progress)
         finite = findings.table.replace([np.inf, -np.inf], np.nan)
         results = {

@@ -1,7 +1,6 @@
 """What a study gives the run pipeline."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 
 from jaxbil.analysis.claims import Claim
 from jaxbil.sweep.engine import Trained
+from jaxbil.sweep.folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +25,17 @@ class Study(Protocol):
 
     @property
     def data_record(self) -> dict[str, Any]:
-        """Facts about the data, among them its `fingerprint`."""
+        """Facts about the data."""
 
     @property
     def model_record(self) -> dict[str, Any]:
         """The model's `kind`, and the options that its weights do not show."""
 
-    def train(self, engine: Callable[..., Trained]) -> Trained:
-        """Call `engine`, which is `sweep.train` with the folder and the user's options filled in."""
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the inputs that the config only names. With the config, they identify the run."""
+
+    def train(self, folder: RunFolder, memory_budget: float | None, progress: bool) -> Trained:
+        """Leave the final weights in the folder's checkpoint."""
 
     def measure(self, trained: Trained, progress: bool) -> Findings: ...

@@ -1,6 +1,6 @@
 """The bilinear classifier: an embedding, bilinear blocks and a head."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,14 +9,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError, NotQuadraticError, suggest
-from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum
+from jaxbil.models.bilinear import check_gate, gated, layer_interaction
+from jaxbil.tensor.arrays import as_count, as_floats, as_inputs
 from jaxbil.tensor.interaction import Interaction
-
-_GATES: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
-}
 
 
 class BilinearMLP(nnx.Module):
@@ -73,8 +68,7 @@ class BilinearMLP(nnx.Module):
         return model
 
     def _adopt(self, weights: Mapping[str, Any], residual: bool, gate: str | None) -> None:
-        if gate is not None and gate not in _GATES:
-            raise InputError(f"Unknown gate {gate!r}. {suggest(gate, _GATES)}")
+        check_gate(gate)
         if not isinstance(weights, Mapping):
             raise InputError(f"weights must be a dict of arrays by name; got {type(weights).__name__}.")
         unread = dict(weights)
@@ -117,7 +111,7 @@ class BilinearMLP(nnx.Module):
         for block in self.blocks:
             both = _matmul(block.weight[...], h)
             left, right = jnp.split(both if block.bias is None else both + block.bias[...][:, None], 2)
-            product = (left if self.gate is None else _GATES[self.gate](left)) * right
+            product = gated(self.gate, left) * right
             h = h + product if self.residual else product
         return _matmul(self.head[...], h).T.reshape(*x.shape[:-1], self.head.shape[0])
 
@@ -130,20 +124,12 @@ class BilinearMLP(nnx.Module):
                 f"This model has {len(self.blocks)} bilinear layers, so it is a polynomial of degree "
                 f"{2 ** len(self.blocks)}, not a quadratic. Only a model with layers=1 has an interaction."
             )
-        if self.gate is not None:
-            raise NotQuadraticError(
-                f"This model has a {self.gate} gate, so it is not quadratic. "
-                "Only a model with gate=None has an interaction."
-            )
         block, head = self.blocks[0], self.head[...]
-        left, right = jnp.split(block.weight[...], 2)
-        linear, constant = head if self.residual else None, None
-        if block.bias is not None:
-            left_bias, right_bias = jnp.split(block.bias[...], 2)
-            cross = einsum("oh,hi->oi", head, right_bias[:, None] * left + left_bias[:, None] * right)
-            linear = cross if linear is None else linear + cross
-            constant = einsum("oh,h->o", head, left_bias * right_bias)
-        form = Interaction(left, right, head, linear, constant)
+        form = layer_interaction(block.weight[...], None if block.bias is None else block.bias[...], head, self.gate)
+        if self.residual:
+            form = Interaction(
+                form.left, form.right, head, head if form.linear is None else form.linear + head, form.constant
+            )
         return form if basis == "embed" else form.compose(before=self.embed[...])
 
 

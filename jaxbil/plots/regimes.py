@@ -40,6 +40,8 @@ def spectra(runs: Runs) -> Figure:
 def training_curves(runs: Runs) -> Figure:
     """Losses and test accuracy after each epoch."""
     figure, panels = _figure(runs, 3)
+    if "history_loss" not in runs.analysis:
+        raise InputError(f"The model in {runs.path} was trained elsewhere, so it has no training curves.")
     for axes, name, title in zip(panels, ("loss", "test_loss"), ("Training loss", "Test loss"), strict=False):
         _bands(axes, runs, runs.analysis[f"history_{name}"])
         tidy(axes, title, "Epoch", "Cross-entropy")
@@ -69,7 +71,7 @@ def _regimes(runs: Runs) -> Iterator[tuple[str, pd.DataFrame]]:
     """Each regime's colour, and its rows that did not diverge."""
     # As stored, in the order of runs.analysis: the caller may have sorted runs.table.
     table = pd.DataFrame(runs.results["runs"])
-    for index, regime in enumerate(runs.config["regimes"]):
+    for index, regime in enumerate(table["regime"].unique()):
         rows = table[(table["regime"] == regime) & ~table["diverged"]]
         if len(rows):
             yield colour(index), rows

@@ -50,15 +50,15 @@ class Section:
     parts: Sequence[Part]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Page:
     """`claims` are `Claim.record()`s, and `source` names whose they are. `facts` close the page."""
 
     title: str
     subtitle: str
-    warnings: Sequence[str]
-    source: str
-    claims: Sequence[Mapping[str, Any]]
+    warnings: Sequence[str] = ()
+    source: str = ""
+    claims: Sequence[Mapping[str, Any]] = ()
     sections: Sequence[Section]
     facts: Mapping[str, str]
 

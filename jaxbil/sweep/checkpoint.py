@@ -1,26 +1,19 @@
-"""Checkpoints: plain arrays in orbax's format beside versioned JSON. docs/formats.md describes them."""
+"""A sweep's checkpoints. docs/formats.md describes them."""
 
 import dataclasses
 import logging
 import shutil
-import zlib
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
+from jaxbil import store
 from jaxbil.errors import StorageError
 from jaxbil.files import PARTIAL_SUFFIX, read_json, write_json
 from jaxbil.sweep.task import Member
 
-FORMAT_VERSION = 1
 _log = logging.getLogger(__name__)
-
-
-class NewerFormatError(StorageError):
-    """Not damage: falling back to an older checkpoint would discard good work."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,40 +53,19 @@ class Snapshot:
         return {n.removeprefix(prefix): a[row] for n, a in group.arrays.items() if n.startswith(prefix)}
 
 
-def check_version(content: dict[str, Any], path: Path) -> None:
-    version = content.get("format_version")
-    if type(version) is not int or version < 1:
-        raise StorageError(f"{path} has no format_version, so jaxbil did not write it. Choose another folder.")
-    if version > FORMAT_VERSION:
-        raise NewerFormatError(
-            f"{path} has format version {version}, and this jaxbil reads up to {FORMAT_VERSION}. Upgrade jaxbil."
-        )
-
-
 def save(folder: Path, snapshot: Snapshot) -> None:
     """Add a checkpoint to `folder` in one rename, and keep the one before it."""
     staging = folder.with_name(folder.name + PARTIAL_SUFFIX).absolute()
     target = folder / str(snapshot.step)
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "step": snapshot.step,
-        "seconds": snapshot.seconds,
-        "members": snapshot.members,
-        "setup": snapshot.setup,
-        "groups": [
-            {
-                "indices": group.indices,
-                "epochs_done": group.epochs_done,
-                "arrays": {name: _describe(array) for name, array in group.arrays.items()},
-            }
-            for group in snapshot.groups
-        ],
-    }
     try:
         shutil.rmtree(staging, ignore_errors=True)
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(staging / "arrays", {str(i): g.arrays for i, g in enumerate(snapshot.groups)})
-        write_json(staging / "checkpoint.json", manifest)
+        descriptions = store.save_arrays(staging, [group.arrays for group in snapshot.groups])
+        groups = [
+            {"indices": group.indices, "epochs_done": group.epochs_done, "arrays": arrays}
+            for group, arrays in zip(snapshot.groups, descriptions, strict=True)
+        ]
+        facts = {name: getattr(snapshot, name) for name in ("step", "seconds", "members", "setup")}
+        write_json(staging / "checkpoint.json", {"format_version": store.FORMAT_VERSION, **facts, "groups": groups})
         folder.mkdir(exist_ok=True)
         # Only a checkpoint that failed to load can be at or past this step.
         for damaged in (path for path in _checkpoints(folder) if int(path.name) >= snapshot.step):
@@ -114,7 +86,7 @@ def load_latest(folder: Path) -> Snapshot | None:
     for path in _checkpoints(folder):
         try:
             return load(path)
-        except NewerFormatError:
+        except store.NewerFormatError:
             raise
         except StorageError as error:
             _log.warning("Skipping the damaged checkpoint %s.", path)
@@ -126,29 +98,15 @@ def load_latest(folder: Path) -> Snapshot | None:
 
 def load(path: Path) -> Snapshot:
     manifest = read_json(path / "checkpoint.json")
-    check_version(manifest, path / "checkpoint.json")
+    store.check_version(manifest, path / "checkpoint.json")
     try:
-        target = {
-            str(i): {name: np.empty(about["shape"], about["dtype"]) for name, about in group["arrays"].items()}
-            for i, group in enumerate(manifest["groups"])
-        }
-        with ocp.StandardCheckpointer() as checkpointer:
-            arrays = jax.device_get(checkpointer.restore((path / "arrays").absolute(), target))
-        groups = []
-        for i, group in enumerate(manifest["groups"]):
-            if {name: _describe(array) for name, array in arrays[str(i)].items()} != group["arrays"]:
-                raise ValueError("its arrays do not match their checksums")
-            groups.append(SavedGroup(group["indices"], group["epochs_done"], arrays[str(i)]))
+        stored = zip(
+            manifest["groups"], store.load_arrays(path, [g["arrays"] for g in manifest["groups"]]), strict=True
+        )
+        groups = [SavedGroup(group["indices"], group["epochs_done"], arrays) for group, arrays in stored]
         return Snapshot(manifest["members"], manifest["setup"], groups, manifest["step"], manifest["seconds"])
-    except Exception as error:  # orbax raises a bare Exception for a damaged file
-        raise StorageError(
-            f"The checkpoint {path} is damaged: {str(error)[:200]}. Restore it from a copy, or train again."
-        ) from error
-
-
-def _describe(array: np.ndarray) -> dict[str, Any]:
-    crc32 = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
-    return {"shape": list(array.shape), "dtype": array.dtype.name, "crc32": crc32}
+    except (KeyError, TypeError) as error:
+        raise store.damaged(path, f"checkpoint.json is incomplete ({error})") from error
 
 
 def _checkpoints(folder: Path) -> list[Path]:

@@ -31,9 +31,9 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} model-epochs, {elap
 class Trained(Snapshot):
     """A finished sweep. `resumed_from_step` is 0 unless this call took over from a checkpoint."""
 
-    resumed_from_step: int
-    resumed_from_seconds: float
-    compile_seconds: float
+    resumed_from_step: int = 0
+    resumed_from_seconds: float = 0.0
+    compile_seconds: float = 0.0
 
 
 def train(

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxbil.errors import InputError, StorageError
 from jaxbil.files import read_json, write_json
-from jaxbil.sweep.checkpoint import FORMAT_VERSION, Snapshot, check_version, load_latest
+from jaxbil.store import FORMAT_VERSION, check_version
+from jaxbil.sweep.checkpoint import Snapshot, load_latest
 
 
 class RunFolder:
@@ -34,6 +35,10 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return self._new_config is None and self.results.exists()
+
+    @property
+    def holds_run(self) -> bool:
+        return self.config.is_file() and b'"format_version"' in self.config.read_bytes()
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():

@@ -1,13 +1,12 @@
 """The settings of a vision sweep. The defaults are the study's protocol."""
 
-import os
 from typing import Any
 
 import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxbil.errors import suggest
-from jaxbil.experiments.config import Seeds, Settings
+from jaxbil.experiments.config import PathText, Seeds, Settings
 
 
 class Regime(Settings):
@@ -34,18 +33,13 @@ class VisionConfig(Settings):
     ['none', 'full']
     """
 
-    dataset: str = "mnist"
+    dataset: PathText = "mnist"
     seeds: Seeds = (42, 43, 44, 45, 46)
     regimes: dict[str, Regime] = pydantic.Field(default_factory=study_regimes)
     epochs: PositiveInt = 100
     batch_size: PositiveInt = 2048
     learning_rate: PositiveFloat = 1e-3
     width: PositiveInt = 256
-
-    @pydantic.field_validator("dataset", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @pydantic.field_validator("regimes", mode="before")
     @classmethod

@@ -32,25 +32,29 @@ _COLUMNS = (
 )
 
 
-def measure(trained: Trained, data: Dataset, width: int, progress: bool) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+def measure(
+    trained: Trained, data: Dataset, progress: bool, residual: bool = False
+) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
     """A diverged member has NaN for every measure."""
     count, classes = len(trained.members), len(data.classes)
     table = pd.DataFrame(trained.members).assign(**dict.fromkeys(_COLUMNS, np.nan))
     table["diverged"] = [trained.diverged(index) for index in range(count)]
     histories = [trained.history(index) for index in range(count)]
     arrays = {f"history_{name}": np.stack([history[name] for history in histories]) for name in histories[0]}
+    width = len(trained.weights(0)["embed.weight"])
     for basis, size in (("embed", width), ("input", min(width, data.train.x.shape[1]))):
         arrays[f"values_{basis}"] = np.full((count, classes, size), np.nan, np.float32)
         arrays[f"truncation_{basis}"] = np.full((count, size), np.nan)
 
     sound = table[~table["diverged"]]
-    models = {index: BilinearMLP.from_weights(trained.weights(index)) for index in sound.index}
+    models = {index: BilinearMLP.from_weights(trained.weights(index), residual=residual) for index in sound.index}
     templates = class_templates(*data.train, classes)
     shown = sound.drop_duplicates("regime").index
     pictures = []
     for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
         row, curves, spectrum = _measure_model(model, data, templates)
-        row.update(train_loss=histories[index]["loss"][-1], test_loss=histories[index]["test_loss"][-1])
+        if histories[index]:
+            row.update(train_loss=histories[index]["loss"][-1], test_loss=histories[index]["test_loss"][-1])
         table.loc[index, list(row)] = [float(value) for value in row.values()]
         for name, curve in curves.items():
             arrays[name][index] = curve

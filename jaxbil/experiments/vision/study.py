@@ -1,17 +1,17 @@
 """The vision study's stages."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
-from jaxbil.data.catalog import SOURCES, load_dataset
+from jaxbil.data.catalog import describe, load_dataset
 from jaxbil.errors import DataError
 from jaxbil.experiments.study import Findings
 from jaxbil.experiments.vision.claims import judge
 from jaxbil.experiments.vision.config import VisionConfig
 from jaxbil.experiments.vision.measure import measure
 from jaxbil.experiments.vision.task import make_task, members
-from jaxbil.sweep.engine import Trained
+from jaxbil.sweep.engine import Trained, train
+from jaxbil.sweep.folder import RunFolder
 
 _log = logging.getLogger(__name__)
 
@@ -23,22 +23,14 @@ class VisionStudy:
             raise DataError(f"{config.dataset} has a single class. A classifier needs at least two.")
         self.task = make_task(config, self.data)
         self.model_record: dict[str, Any] = {"kind": "bilinear_mlp"}
-        fingerprint = self.data.fingerprint
-        self.data_record: dict[str, Any] = {
-            "name": self.data.name,
-            "fingerprint": fingerprint,
-            "recognised_as": next((n for n, source in SOURCES.items() if source.fingerprint == fingerprint), None),
-            "train_examples": len(self.data.train.y),
-            "test_examples": len(self.data.test.y),
-            "classes": list(self.data.classes),
-            "image_shape": list(self.data.image_shape),
-        }
+        self.data_record = describe(self.data)
+        self.fingerprints = {"data_fingerprint": self.data.fingerprint}
 
-    def train(self, engine: Callable[..., Trained]) -> Trained:
-        config = self.config
+    def train(self, folder: RunFolder, memory_budget: float | None, progress: bool) -> Trained:
+        config, splits = self.config, (self.data.train, self.data.test)
         _log.info("%d regimes x %d seeds on %s", len(config.regimes), len(config.seeds), self.data.name)
-        return engine(self.task, members(config), (self.data.train, self.data.test))
+        return train(self.task, members(config), splits, folder=folder, memory_budget=memory_budget, progress=progress)
 
     def measure(self, trained: Trained, progress: bool) -> Findings:
-        table, arrays = measure(trained, self.data, self.config.width, progress)
+        table, arrays = measure(trained, self.data, progress)
         return Findings(table, arrays, judge(table, self.config, self.data_record["recognised_as"]))

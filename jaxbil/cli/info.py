@@ -1,0 +1,66 @@
+"""`jaxbil info`."""
+
+import argparse
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxbil.cli import checkpoints
+from jaxbil.convert.tensors import Tensors
+from jaxbil.data.catalog import describe, is_dataset, load_dataset
+from jaxbil.errors import InputError
+from jaxbil.experiments.run import summary
+from jaxbil.models.transformer import Transformer
+from jaxbil.runs import load_runs
+from jaxbil.sweep.folder import RunFolder
+
+Facts = dict[str, Any]
+
+
+def add_to(commands: Any) -> None:
+    about = "show what a checkpoint, run or data set holds"
+    parser = commands.add_parser("info", help=about, description=about.capitalize() + ".", allow_abbrev=False)
+    parser.add_argument("path", metavar="PATH", help="a file, a folder, a Hub repo or a data set's name")
+    parser.add_argument("--text", help="a transformer's loss on this text, with and without the attention scale")
+    checkpoints.add_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    folder = RunFolder(options.path)
+    if folder.holds_run:
+        _show({"kind": "run", **folder.read_config(), "finished": folder.finished})
+        if folder.finished:
+            print(f"\n{summary(load_runs(folder.path)).to_string(index=False)}")
+    elif is_dataset(options.path):
+        _show({"kind": "data set", **describe(load_dataset(options.path))})
+    elif (kind := checkpoints.kind_of(options.path, options)) == "tensors":
+        _show({name: list(shape) for name, shape in Tensors.open(Path(options.path).expanduser()).shapes().items()})
+    else:
+        model = checkpoints.load(options.path, kind, options)
+        _show({"kind": kind, **_model(model), **({} if options.text is None else _losses(model, options.text))})
+
+
+def _show(facts: Facts) -> None:
+    width = max(map(len, facts))
+    print("\n".join(f"{name:<{width}}  {value}" for name, value in facts.items()))
+
+
+def _model(model: Any) -> Facts:
+    has_config = hasattr(model, "config")
+    settings = dataclasses.asdict(model.config) if has_config else {"residual": model.residual, "gate": model.gate}
+    weights = model.weights()
+    shapes = {re.sub(r"\.h\.\d+\.", ".h.N.", name): f"{list(w.shape)} {w.dtype}" for name, w in weights.items()}
+    return {**settings, "parameters": f"{sum(w.size for w in weights.values()):,}", **shapes}
+
+
+def _losses(model: Any, text: str) -> Facts:
+    if not isinstance(model, Transformer):
+        raise InputError("--text applies only to a transformer.")
+    tokens = model.tokenizer(text, truncation=True, max_length=model.config.n_ctx)["input_ids"]
+    losses = {}
+    for scale_attn in (True, False):
+        model.config = dataclasses.replace(model.config, scale_attn=scale_attn)
+        losses[f"loss with scale_attn={scale_attn}"] = f"{model.loss(tokens):.3f}"
+    return losses

@@ -1,0 +1,1 @@
+"""Other libraries' files in, our models out. Nothing here imports torch."""

@@ -1,0 +1,68 @@
+"""Another library's JSON config, read so that no setting passes unnoticed."""
+
+import json
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Self
+
+from jaxbil.convert.source import check_contents, unreadable
+from jaxbil.errors import CheckpointError
+
+_log = logging.getLogger(__name__)
+_REQUIRED: Any = object()
+
+
+class Options:
+    def __init__(self, path: Path, values: Any) -> None:
+        if not isinstance(values, dict):
+            raise unreadable(path, f"expected a JSON object, found {values!r}")
+        self.path, self.values = path, values
+        self._read: set[str] = set()
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        check_contents(path)
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise unreadable(path, error) from error
+        return cls(path, values)
+
+    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """The value, which must be of type `kind`. A null counts as absent."""
+        self._read.add(key)
+        value = self.values.get(key)
+        if value is None and default is _REQUIRED:
+            raise CheckpointError(f"{self.path} lacks {key!r}. Is it the config that was saved with these weights?")
+        if value is not None and (not isinstance(value, kind) or (kind is int and isinstance(value, bool))):
+            raise self.invalid(key, f"of type {getattr(kind, '__name__', kind)}")
+        return default if value is None else value
+
+    def count(self, key: str, most: int | None = None) -> int:
+        value = self.get(key, int)
+        if value < 1 or (most is not None and value > most):
+            raise self.invalid(key, "at least 1" if most is None else f"from 1 to {most}")
+        return value
+
+    def choice(self, key: str, choices: Collection[Any], default: Any = _REQUIRED) -> Any:
+        """The value, which must be among those that jaxbil implements."""
+        value = self.get(key, object, default)
+        if not any(value == choice for choice in choices):
+            raise CheckpointError(
+                f"{self.path} sets {key} to {value!r}, which jaxbil does not implement. "
+                f"It supports: {', '.join(map(repr, choices))}."
+            )
+        return value
+
+    def invalid(self, key: str, rule: str) -> CheckpointError:
+        return CheckpointError(f"In {self.path}, {key} must be {rule}; got {self.values.get(key)!r}.")
+
+    def warn_of_unknown(self, harmless: Collection[str]) -> None:
+        """Name the settings that were neither read nor are known to leave the model's function alone."""
+        if unknown := [key for key, value in self.values.items() if value and key not in {*self._read, *harmless}]:
+            _log.warning(
+                "%s has settings that jaxbil does not know: %s. If they change what the model computes, "
+                "its results here are wrong.",
+                *(self.path, ", ".join(unknown)),
+            )

@@ -1,0 +1,80 @@
+"""The SAEs of Pearce et al., and the names under which they are published."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from jaxbil.convert.options import Options
+from jaxbil.convert.source import Source
+from jaxbil.convert.tensors import Tensors
+from jaxbil.errors import CheckpointError, InputError
+from jaxbil.models.sae import SAE, SAEConfig
+
+_EXPANSIONS = {"tdooms/ts-medium-scope": 4, "tdooms/fw-small-scope": 4, "tdooms/fw-medium-scope": 8}
+_PUBLISHED_K = 30
+# `normalize` is among these because the original code stores it and never applies it.
+_HARMLESS = (
+    *("lr", "in_batch", "out_batch", "n_buffers", "n_batches", "n_ctx", "val_steps", "dead_thresh", "tag"),
+    *("normalize", "init_scale", "decoder_decay", "normalize_decoder"),
+)
+
+
+def locate(
+    source: Source, layer: int | None, point: str | None, expansion: int | None, k: int | None, tag: str | None
+) -> Source:
+    """The folder `{layer}-{point}-x{expansion}-k{k}[-{tag}]` in a model's collection."""
+    if layer is None or not isinstance(point, str):
+        raise InputError('Choosing an SAE needs both a layer and a point, as in layer=7, point="mlp-out".')
+    start, end = f"{layer}-{point.replace('_', '-')}", f"-{tag}" if tag else ""
+    if source.repo is not None:
+        repo = source.repo.removesuffix("-scope") + "-scope"
+        expansion = expansion or (None if tag else _EXPANSIONS.get(repo))
+        if expansion is None:
+            raise InputError(f"Give the expansion of this SAE in {repo}, as in expansion=16.")
+        return Source(source.folder / f"{start}-x{expansion}-k{k or _PUBLISHED_K}{end}", repo)
+
+    scope = source.folder.with_name(source.folder.name + "-scope")
+    folder = scope if scope.is_dir() else source.folder
+    names = sorted(path.name for path in folder.iterdir() if path.is_dir())
+    pattern = f"{re.escape(start)}-x{expansion or '[0-9]+'}-k{k or '[0-9]+'}{re.escape(end)}"
+    matches = [name for name in names if re.fullmatch(pattern, name)]
+    if len(matches) != 1:
+        raise CheckpointError(
+            f"{len(matches)} SAEs in {folder} match layer={layer}, point={point}, expansion={expansion}, k={k}, "
+            f"tag={tag}. Choose from: {', '.join(matches or names) or 'none'}."
+        )
+    return Source(folder / matches[0])
+
+
+def convert(options: Options, path: Path) -> SAE:
+    width = options.count("d_model")
+    latents = width * options.count("expansion")
+    bilinear, biased = options.get("bilinear_encoder", bool, False), options.get("encoder_bias", bool, False)
+    options.choice("token_lookup", [False], False)
+    place = options.get("point", list)
+    if [type(item) for item in place] != [str, int]:
+        raise options.invalid("point", 'a name and a layer, such as ["mlp-out", 7]')
+    through = np.atleast_1d(options.get("passthrough", int | list, [])).tolist()
+    if not all(type(index) is int and -width <= index < width for index in through):
+        raise options.invalid("passthrough", f"indices below {width}")
+    config = SAEConfig(
+        activation="signed_topk",
+        k=options.count("k", latents),
+        bilinear=bilinear,
+        passthrough=tuple(index % width for index in through),
+        transcoder=options.get("target", list, place) != place,
+        point=place[0].replace("_", "-"),
+        layer=place[1],
+    )
+    options.warn_of_unknown(_HARMLESS)
+
+    tensors, rows = Tensors.open(path), latents * (2 if bilinear else 1)
+    weights = {
+        "encoder": tensors.floats("w_enc.weight", rows, width),
+        "encoder_bias": tensors.floats("w_enc.bias", rows) if biased else np.zeros(rows, np.float32),
+        "decoder": tensors.floats("w_dec.weight", width, latents).T,
+        "decoder_bias": tensors.floats("b_dec", width),
+    }
+    tensors.finish()
+    return SAE(config, weights)

@@ -1,0 +1,150 @@
+"""Named tensors from any file format, handed out against their expected shapes."""
+
+import functools
+import math
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from jaxbil.convert.options import Options
+from jaxbil.convert.source import Source, check_contents, unreadable
+from jaxbil.convert.torch_file import load_torch
+from jaxbil.errors import CheckpointError
+
+
+class _Entry(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+class Tensors:
+    """A converter takes each tensor once; `finish` then refuses any that are left."""
+
+    def __init__(self, path: Path, entries: dict[str, _Entry]) -> None:
+        self.path, self._entries = path, entries
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """A .safetensors, .npz or torch.save file."""
+        check_contents(path)
+        if path.suffix == ".safetensors":
+            return cls(path, _safetensors(path))
+        return cls.of(path, _npz(path) if path.suffix == ".npz" else load_torch(path))
+
+    @classmethod
+    def of(cls, path: Path, saved: Any) -> Self:
+        """The state dict in `saved`, which may lie beside a config or an optimiser's state."""
+
+        def arrays(item: Any) -> dict[str, np.ndarray]:
+            items = item.items() if isinstance(item, dict) else ()
+            return {str(name): value for name, value in items if isinstance(value, np.ndarray)}
+
+        inner = saved.items() if isinstance(saved, dict) else enumerate(saved) if type(saved) in (list, tuple) else ()
+        found = {key: arrays(item) for key, item in inner if arrays(item)} or {"": arrays(saved)}
+        if len(found) > 1:
+            raise CheckpointError(f"{path} holds several state dicts: {list(found)}. Save the one you want alone.")
+        [state] = found.values()
+        if not state:
+            raise CheckpointError(f"{path} holds no named tensors. Save torch.save(model.state_dict(), path).")
+        return cls(path, {name: _Entry(path, a.shape, functools.partial(np.asarray, a)) for name, a in state.items()})
+
+    @classmethod
+    def of_model(cls, source: Source) -> Self:
+        """A Hugging Face model's weights, in one file or in shards."""
+        files = ("model.safetensors", "pytorch_model.bin")
+        path = source.require(*(name + end for name in files for end in ("", ".index.json")))
+        if path.suffix != ".json":
+            return cls.open(path)
+        entries: dict[str, _Entry] = {}
+        index = Options.load(path)
+        for shard in sorted(set(map(str, index.get("weight_map", dict).values()))):
+            if Path(shard).name != shard:
+                raise CheckpointError(f"{path} names the shard {shard!r}, which lies outside its folder.")
+            found = cls.open(source.require(shard))._entries
+            if twice := sorted(set(found) & set(entries)):
+                raise CheckpointError(f"{twice[0]} is in both {shard} and {entries[twice[0]].path}. Save it again.")
+            entries.update(found)
+        return cls(path, entries)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: entry.shape for name, entry in self._entries.items()}
+
+    def check(self, name: str, *shape: int | None) -> tuple[int, ...]:
+        """The tensor's shape, which must match; None stands for any size."""
+        if name not in self._entries:
+            raise CheckpointError(f"{self.path} lacks the tensor {name}. Do these weights belong with this config?")
+        path, found, _ = self._entries[name]
+        if len(found) != len(shape) or not all(n and m in (None, n) for m, n in zip(shape, found, strict=True)):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise CheckpointError(
+                f"In {path}, {name} has shape {list(found)}, where [{wanted}] is needed. "
+                "Do these weights belong with this config?"
+            )
+        return found
+
+    def take(self, name: str, *shape: int | None, integer: bool = False) -> np.ndarray:
+        self.check(name, *shape)
+        path, _, read = self._entries.pop(name)
+        array = read()
+        if not jnp.issubdtype(array.dtype, jnp.integer if integer else jnp.floating):
+            wanted = "integers" if integer else "floats (quantised weights are not supported)"
+            raise CheckpointError(f"In {path}, {name} holds {array.dtype}, not {wanted}.")
+        return array
+
+    def floats(self, name: str, *shape: int | None) -> np.ndarray:
+        """As `take`, in float32 at least, for converters that do arithmetic."""
+        array = self.take(name, *shape)
+        return array.astype(jnp.promote_types(array.dtype, np.float32), copy=False)
+
+    def finish(self) -> None:
+        if self._entries:
+            names = list(self._entries)
+            listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+            raise CheckpointError(
+                f"{self._entries[names[0]].path} has tensors that the model has no place for: {listed}. "
+                "Its config may be another model's, or it uses a feature that jaxbil does not implement."
+            )
+
+
+def _safetensors(path: Path) -> dict[str, _Entry]:
+    def read(name: str) -> np.ndarray:
+        try:
+            return file.get_tensor(name)
+        except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"Cannot read {name} in {path}: {error}. Save it as float32 or bfloat16.") from error
+
+    try:
+        # Not the default memory map, whose pages would count as a second copy of the model.
+        file = safetensors.safe_open(path, framework="np", backend="pread")
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError) as error:
+        raise unreadable(path, f"its header does not match its {path.stat().st_size:,} bytes ({error})") from error
+    return {name: _Entry(path, shape, functools.partial(read, name)) for name, shape in shapes.items()}
+
+
+def _npz(path: Path) -> dict[str, np.ndarray]:
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                with archive.open(member) as file:
+                    old = np.lib.format.read_magic(file) == (1, 0)
+                    header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+                    shape, _, dtype = header(file)
+                    # NumPy would allocate whatever the header claims.
+                    if math.prod(shape) * dtype.itemsize > member.file_size:
+                        raise ValueError(f"{member.filename} claims the shape {list(shape)}, more than it holds")
+                    file.seek(0)
+                    arrays[member.filename.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
+        raise unreadable(path, error) from error
+    return arrays

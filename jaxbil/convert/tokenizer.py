@@ -1,0 +1,53 @@
+"""A transformer's tokenizer: the files beside its weights, or else the one that its config names."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from jaxbil.convert.source import Source, check_contents, unreadable
+from jaxbil.errors import CheckpointError, suggest
+
+# By the config's name: the Hub repo, and the token that ends a text and pads it.
+_NAMED = {
+    "ts-4096": ("tdooms/ts-tokenizer-4096", "[EOS]"),
+    "mistral": ("mistral-community/Mixtral-8x22B-v0.1", "</s>"),
+    "gpt2": ("openai-community/gpt2", "<|endoftext|>"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyTokenizer:
+    """Hashable, so that it can be a static part of the model's pytree."""
+
+    beside: Source
+    name: str | None
+
+    def __call__(self) -> Any:
+        return self._loaded
+
+    @functools.cached_property
+    def _loaded(self) -> Any:
+        source, (repo, end) = self.beside, _NAMED.get(self.name or "", (None, None))
+        if source.find("tokenizer.json") is None:
+            if repo is None:
+                raise CheckpointError(
+                    f"{source} has no tokenizer.json, and its tokenizer {self.name!r} is unknown. Put the tokenizer's "
+                    f"files beside the weights, or pass tokenizer=NAME. {suggest(self.name, _NAMED)}"
+                )
+            source = Source.of(repo)
+        path = source.require("tokenizer.json")
+        check_contents(path)
+        for optional in ("tokenizer_config.json", "special_tokens_map.json"):
+            source.find(optional)  # fetches it into the same folder
+
+        from transformers import PreTrainedTokenizerFast
+
+        try:
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, local_files_only=True)
+        except Exception as error:  # the tokenizers library raises a bare Exception
+            raise unreadable(path, error) from error
+        if tokenizer.eos_token is None and end in tokenizer.get_vocab():
+            tokenizer.eos_token = end
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "right"  # the model has no padding mask; causal attention never looks right
+        return tokenizer

@@ -1,0 +1,1 @@
+"""The vision analysis and report for a classifier that was trained elsewhere."""

@@ -1,0 +1,80 @@
+"""The report sections that show what classifiers compute, wherever they were trained."""
+
+import numpy as np
+import pandas as pd
+
+from jaxbil import plots
+from jaxbil.analysis.eigenimages import leading
+from jaxbil.analysis.explanation import Explanation
+from jaxbil.report.parts import Chooser, Part, Picture, Section, Tiles
+from jaxbil.runs import Runs
+from jaxbil.tensor.spectrum import Spectrum
+
+BAND = "Lines are means over seeds, and bands their range."
+
+
+def model_sections(runs: Runs) -> list[Section]:
+    # The last regime comes first in the menus: in the study's grid it is the fully regularised one.
+    shown = [(place, runs.table.loc[index]) for place, index in enumerate(runs.analysis["shown"])][::-1]
+    band = BAND if "seed" in runs.table else ""
+    return [
+        Section(
+            "Eigenvectors",
+            "In the input basis. An image that overlaps an eigenvector raises the class's logit if the eigenvalue "
+            "is positive, and lowers it if negative. The overlap is squared, so swapping red and blue changes "
+            "nothing.",
+            [_gallery(runs, shown)],
+        ),
+        Section(
+            "Spectra",
+            "How fast the eigenvalues fall off.",
+            [Picture("spectra", plots.spectra(runs), f"Averaged over classes. {band}")],
+        ),
+        Section(
+            "Truncation",
+            "The classifier when each class keeps only its eigenvectors of largest |eigenvalue|.",
+            [Picture("truncation", plots.truncation(runs), band)],
+        ),
+        Section(
+            "Single predictions",
+            "A logit is exactly the sum of eigenvalue · (eigenvector · image)² over the class's eigenvectors, "
+            "plus any bias and residual terms. "
+            "These are the largest terms for the first two test images, and for the model's first mistake after them.",
+            [_predictions(runs, shown)],
+        ),
+    ]
+
+
+def _which(row: pd.Series) -> str:
+    return f"regime {row.regime}, seed {row.seed}" if "seed" in row else f"model {row.regime}"
+
+
+def _gallery(runs: Runs, shown: list[tuple[int, pd.Series]]) -> Chooser:
+    classes, shape = runs.results["data"]["classes"], runs.results["data"]["image_shape"]
+    panels: dict[tuple[int, ...], list[Part]] = {}
+    for option, (place, row) in enumerate(shown):
+        spectrum = Spectrum(runs.analysis["shown_values"][place], runs.analysis["shown_vectors"][place])
+        figure = plots.eigenvectors(spectrum, image_shape=shape, classes=classes)
+        caption = f"For {_which(row)}. Above each image is its eigenvalue."
+        panels[option, 0] = [Picture(f"eigenvectors_{place}_{row.regime}", figure, caption)]
+        for sign, word in ((+1, "Positive"), (-1, "Negative")):
+            for output, (values, vectors) in enumerate(zip(*leading(spectrum, sign, 6), strict=True)):
+                pairs = zip(values, vectors, strict=True)
+                images = [(vector.reshape(shape), f"{value:+.3g}") for value, vector in pairs if np.isfinite(value)]
+                title = f"{word} eigenvalues of class {classes[output]}, {_which(row)}"
+                panels.setdefault((option, output + 1), []).append(Tiles(title, images))
+    return Chooser({"Regime": [row.regime for _, row in shown], "Class": ["all", *classes]}, panels)
+
+
+def _predictions(runs: Runs, shown: list[tuple[int, pd.Series]]) -> Chooser:
+    data, saved = runs.results["data"], runs.analysis
+    panels: dict[tuple[int, ...], list[Part]] = {}
+    for option, (place, row) in enumerate(shown):
+        for example, index in enumerate(saved["explained_index"][place]):
+            explained = Explanation(*(saved[f"explained_{name}"][place, example] for name in Explanation._fields))
+            label = saved["explained_label"][place, example]
+            figure = plots.explanation(explained, image_shape=data["image_shape"], classes=data["classes"], label=label)
+            caption = f"Test image {index}; {_which(row)}."
+            name = f"prediction_{place}_{row.regime}_{example}"
+            panels.setdefault((option,), []).append(Picture(name, figure, caption))
+    return Chooser({"Regime": [row.regime for _, row in shown]}, panels)

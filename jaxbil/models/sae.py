@@ -1,0 +1,114 @@
+"""One sparse autoencoder for every format. Converters fold what they can into its weights."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxbil.errors import InputError
+from jaxbil.tensor.arrays import as_floats, as_inputs, einsum
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SAEConfig:
+    """How an SAE selects its latents, and where it belongs.
+
+    Attributes:
+        activation: "relu"; "jumprelu", which also needs a value above the threshold; "topk" after a ReLU;
+            "signed_topk" with no ReLU; "abs_topk" by magnitude; or "groupmax", the largest in each of k groups.
+        center: whether the decoder's bias is subtracted from the input.
+        normalize: None, or "constant_norm" or "layer_norm" on each input, undone in the reconstruction.
+        bilinear: whether the encoder has twice the rows, whose halves are multiplied.
+        passthrough: input coordinates that are added to the reconstruction.
+        transcoder: whether it predicts something other than its input.
+        point, layer: the hook point that it reads, if its files say.
+    """
+
+    activation: str
+    k: int | None = None
+    center: bool = True
+    normalize: str | None = None
+    bilinear: bool = False
+    passthrough: tuple[int, ...] = ()
+    transcoder: bool = False
+    point: str | None = None
+    layer: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "passthrough", tuple(self.passthrough))
+
+
+class SAE(nnx.Module):
+    """`sae.encode(x)` gives dense latents in the file's own scale, and `sae(x)` the reconstruction.
+
+    `weights()` has `encoder` [latents, inputs] and `decoder` [latents, outputs], each with its `_bias`, and
+    where they apply `threshold` [latents] and `skip` [outputs, inputs].
+    """
+
+    def __init__(self, config: SAEConfig, weights: Mapping[str, Any]) -> None:
+        self.config = config
+        self.params = nnx.Dict({name: nnx.Param(as_floats(name, array)) for name, array in weights.items()})
+
+    def weights(self) -> dict[str, Array]:
+        return {name: param.get_value() for name, param in self.params.items()}
+
+    def encode(self, x: Any) -> Array:
+        weights = self.weights()
+        x = self._normalized(as_inputs(x, weights["encoder"].shape[1]))[0]
+        x = x - weights["decoder_bias"] if self.config.center else x
+        pre = einsum("...i,li->...l", x, weights["encoder"]) + weights["encoder_bias"]
+        if self.config.bilinear:
+            pre = jnp.multiply(*jnp.split(pre, 2, axis=-1))
+        return _select(pre, self.config.activation, self.config.k or 1, weights.get("threshold", 0))
+
+    def decode(self, latents: Any) -> Array:
+        """The latents' part of the reconstruction: without the skip connection and the passthrough."""
+        if self.config.normalize:
+            raise InputError(
+                f"This SAE applies {self.config.normalize} to each input, so decoding needs it: call sae(x)."
+            )
+        return self._decoded(latents)
+
+    def __call__(self, x: Any) -> Array:
+        weights = self.weights()
+        x = as_inputs(x, weights["encoder"].shape[1])
+        _, scale, shift = self._normalized(x)
+        y = self._decoded(self.encode(x)) * scale + shift
+        if "skip" in weights:
+            y += einsum("...i,oi->...o", x, weights["skip"])
+        through = jnp.array(sorted(set(self.config.passthrough)), int)
+        return y.at[..., through].add(x[..., through]) if len(through) else y
+
+    def _decoded(self, latents: Any) -> Array:
+        weights = self.weights()
+        latents = as_inputs(latents, len(weights["decoder"]))
+        return einsum("...l,lo->...o", latents, weights["decoder"]) + weights["decoder_bias"]
+
+    def _normalized(self, x: Array) -> tuple[Array, Any, Any]:
+        """The normalised input, and the scale and shift that undo it."""
+        if self.config.normalize == "layer_norm":
+            mean, deviation = x.mean(-1, keepdims=True), x.std(-1, keepdims=True, ddof=1)
+            return (x - mean) / (deviation + 1e-5), deviation, mean
+        if self.config.normalize == "constant_norm":
+            size = jnp.sqrt(jnp.mean(x**2, -1, keepdims=True))
+            size = jnp.where(size > 0, size, 1)
+            return x / size, size, 0
+        return x, 1, 0
+
+
+def _select(pre: Array, activation: str, k: int, threshold: Any) -> Array:
+    if activation in ("relu", "jumprelu"):
+        return jnp.where(pre <= jnp.maximum(threshold, 0), 0, pre)
+    if activation in ("topk", "groupmax"):
+        pre = jax.nn.relu(pre)
+    if activation == "groupmax":
+        size = pre.shape[-1] // k
+        winners = pre.reshape(*pre.shape[:-1], k, size).argmax(-1) + size * jnp.arange(k)
+    else:
+        winners = jax.lax.top_k(jnp.abs(pre) if activation == "abs_topk" else pre, k)[1]
+    values = jnp.take_along_axis(pre, winners, -1)
+    return jnp.put_along_axis(jnp.zeros_like(pre), winners, values, -1, inplace=False)
