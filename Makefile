@@ -19,6 +19,7 @@ lint: .venv/installed-dev
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/eigen.py
+	$(BIN)/python benchmarks/transformer.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxbil needs Python 3.11 or later: try make PYTHON=python3.12")'

@@ -1,0 +1,108 @@
+"""A random checkpoint of fw-medium's shape: the memory to load it, and its forward pass against eager PyTorch."""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from measure import hardware, in_turns, peak_bytes, seconds, target, torch_device
+from safetensors.torch import save_file
+from torch.nn import functional
+
+import jaxbil
+from jaxbil.models.transformer import TransformerConfig
+
+CONFIG = TransformerConfig(n_layer=16, n_head=16, n_ctx=512, d_model=1024, d_hidden=4096, n_vocab=32_000)
+Weights = dict[str, torch.Tensor]
+
+
+def random_weights() -> Weights:
+    shapes = dict.fromkeys(("transformer.wte.weight", "lm_head.weight"), (CONFIG.n_vocab, CONFIG.d_model))
+    for layer in range(CONFIG.n_layer):
+        shapes.update({f"transformer.h.{layer}.{name}": shape for name, shape in CONFIG.layer_shapes().items()})
+    torch.manual_seed(0)
+    return {
+        name: torch.randn(shape) / shape[1] ** 0.5 if len(shape) == 2 else 1e4 ** -(torch.arange(*shape) / shape[0])
+        for name, shape in shapes.items()
+    }
+
+
+def write(folder: Path, weights: Weights) -> Path:
+    folder.mkdir()
+    settings = {key: value for key, value in dataclasses.asdict(CONFIG).items() if key != "n_vocab"}
+    (folder / "config.json").write_text(json.dumps(settings))
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@torch.inference_mode()
+def torch_forward(weights: Weights, tokens: torch.Tensor) -> torch.Tensor:
+    rows, length = tokens.shape
+    angles = torch.arange(length, device=tokens.device)[:, None] * weights["transformer.h.0.attn.rotary.inv_freq"]
+    cos, sin = angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
+
+    def rotate(vectors: torch.Tensor) -> torch.Tensor:
+        first, second = vectors.chunk(2, dim=-1)
+        return vectors * cos + torch.cat([-second, first], dim=-1) * sin
+
+    def normed_linear(x: torch.Tensor, name: str) -> torch.Tensor:
+        return functional.linear(functional.rms_norm(x, (CONFIG.d_model,), eps=1e-8), weights[name])
+
+    x = weights["transformer.wte.weight"][tokens]
+    for layer in (f"transformer.h.{index}." for index in range(CONFIG.n_layer)):
+        heads = normed_linear(x, layer + "attn.qkv.weight").view(rows, length, 3, CONFIG.n_head, -1)
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(rotate(query), rotate(key), value, is_causal=True)
+        attended = functional.linear(mixed.transpose(1, 2).reshape(x.shape), weights[layer + "attn.o.weight"])
+        x = x.add(attended, alpha=(2 * CONFIG.n_layer) ** -0.5)
+        left, right = normed_linear(x, layer + "mlp.w.weight").chunk(2, dim=-1)
+        x = x + functional.linear(left * right, weights[layer + "mlp.p.weight"])
+    return normed_linear(x, "lm_head.weight")
+
+
+def memory(label: str, folder: Path, size: int, imports: int) -> None:
+    code = "import sys, jax, jaxbil; jax.block_until_ready(jaxbil.load_transformer(sys.argv[1]).weights())"
+    extra = peak_bytes(["-c", code, str(folder)])[0] - imports
+    target(f"Peak to load {size / 1e9:.2f} GB, {label}", f"{extra / size:.2f}x", "under 2x", extra < 2 * size)
+
+
+def race(folder: Path, weights: Weights, rows: int, length: int, rounds: int) -> None:
+    lm, tokens = jaxbil.load_transformer(folder), np.random.default_rng(0).integers(0, CONFIG.n_vocab, (rows, length))
+    on_device = torch.as_tensor(tokens, device=torch_device())
+    first_call = seconds(lambda: lm(tokens))
+    difference = np.abs(np.asarray(lm(tokens)) - torch_forward(weights, on_device).cpu().numpy()).max()
+    times = in_turns({"jaxbil": lambda: lm(tokens), "torch": lambda: torch_forward(weights, on_device)}, rounds)
+    ours, theirs = (statistics.median(took) for took in times.values())
+    print(
+        f"\n{rows} x {length} tokens: PyTorch {theirs:.2f} s, jaxbil {ours:.2f} s ({first_call:.1f} s with compiling)"
+    )
+    print(f"  Largest difference between the logits: {difference:.1e}")
+    target("  Speed-up", f"{theirs / ours:.2f}x", "1x", ours <= theirs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    weights = random_weights()
+    size = sum(weight.nbytes for weight in weights.values())
+    print(f"{hardware()}; {size / 4e6:.0f}M parameters\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write(Path(scratch, "float32"), weights)
+        halved = write(Path(scratch, "bfloat16"), {name: weight.bfloat16() for name, weight in weights.items()})
+        imports = peak_bytes(["-c", "import jax, jaxbil; jax.devices()"])[0]
+        memory("float32", folder, size, imports)
+        memory("bfloat16", halved, size // 2, imports)
+        jaxbil.save_model(jaxbil.load_transformer(folder), Path(scratch, "converted"))
+        memory("converted", Path(scratch, "converted"), size, imports)
+        weights = {name: weight.to(torch_device()) for name, weight in weights.items()}
+        for rows, length in ((1, 128), (2, 512)):
+            race(folder, weights, rows, length, rounds)
+
+
+if __name__ == "__main__":
+    main()
