@@ -185,11 +185,26 @@ def _head(config: TransformerConfig, weight: Array, x: Array) -> Array:
     return _linear(_norm(config, x), weight)
 
 
-@functools.partial(jax.jit, static_argnames=("config", "point"))
 def _block(
-    config: TransformerConfig, layer: Layer, x: Array, cache: Any = None, start: Any = 0, point: str = "resid-post"
+    config: TransformerConfig, layer: Layer, x: Array, cache: Any = None, start: int = 0, point: str = "resid-post"
 ) -> tuple[Array, Any]:
-    """The value at `point`; the compiler drops what follows it. With a cache, `x` begins at position `start`."""
+    """The value at `point`, and the cache. With a cache, `x` begins at position `start`."""
+    # Compiled apart, or XLA would compute the same sines again for every row and head.
+    cos, sin = _rotations(layer["attn.rotary.inv_freq"].astype(x.dtype), start, x.shape[1])
+    return _compiled_block(config, {**layer, "cos": cos, "sin": sin}, x, cache, start, point)
+
+
+@functools.partial(jax.jit, static_argnames="length")
+def _rotations(frequencies: Array, start: Array, length: int) -> tuple[Array, Array]:
+    angles = (start + jnp.arange(length))[:, None] * frequencies
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "point"))
+def _compiled_block(
+    config: TransformerConfig, layer: Layer, x: Array, cache: Any, start: Array, point: str
+) -> tuple[Array, Any]:
+    """The compiler drops whatever follows `point`."""
     attended, cache = _attention(config, layer, _norm(config, x), cache, start)
     middle = x + attended * ((2 * config.n_layer) ** -0.5 if config.scale_attn else 1)
     mlp_in = _norm(config, middle)
@@ -207,23 +222,28 @@ def _attention(
     rows, length, _ = x.shape
     heads = _linear(x, layer["attn.qkv.weight"]).reshape(rows, length, 3, config.n_head, -1)
     query, key, value = heads.transpose(2, 0, 3, 1, 4)
-    positions = start + jnp.arange(length)
-    angles = positions[:, None] * layer["attn.rotary.inv_freq"].astype(x.dtype)
-    # Without the barrier, every head would compute the same sines again.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    cos, sin = layer["cos"], layer["sin"]
 
     def rotate(vectors: Array) -> Array:
         first, second = jnp.split(vectors, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
     query, key = rotate(query) * query.shape[-1] ** -0.5, rotate(key)
-    if cache is not None:
-        key, value = (
-            jax.lax.dynamic_update_slice_in_dim(old, new, start, 2)
-            for old, new in zip(cache, (key, value), strict=True)
+    if cache is None:
+        # Queries in spans, each against only the keys up to its end, which skips much of the masked half.
+        span = max(128, math.ceil(length / 8))
+        ends = [(first, first + span) for first in range(0, length, span)]
+        mixed = jnp.concatenate([_mix(query[:, :, a:b], key[:, :, :b], value[:, :, :b], a) for a, b in ends], axis=2)
+    else:
+        keys, values = (
+            jax.lax.dynamic_update_slice_in_dim(*pair, start, 2) for pair in zip(cache, (key, value), strict=True)
         )
-        cache = key, value
-    scores = einsum("rhqd,rhkd->rhqk", query, key)
-    scores = jnp.where(positions[:, None] >= jnp.arange(key.shape[2]), scores, -jnp.inf)
-    mixed = einsum("rhqk,rhkd->rhqd", jax.nn.softmax(scores), value)
+        mixed, cache = _mix(query, keys, values, start), (keys, values)
     return _linear(mixed.swapaxes(1, 2).reshape(x.shape), layer["attn.o.weight"]), cache
+
+
+def _mix(query: Array, key: Array, value: Array, start: Array | int) -> Array:
+    """Causal attention for queries that begin at position `start`."""
+    visible = start + jnp.arange(query.shape[2])[:, None] >= jnp.arange(key.shape[2])
+    scores = einsum("rhqd,rhkd->rhqk", query, key) + jnp.where(visible, 0, -jnp.inf)
+    return einsum("rhqk,rhkd->rhqd", jax.nn.softmax(scores), value)

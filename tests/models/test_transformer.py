@@ -28,6 +28,11 @@ def test_logits_match_float64(tmp_path, options):
             lm.interaction(0)
 
 
+def test_long_texts_are_attended_in_spans(tmp_path):
+    weights, tokens = write_transformer(tmp_path, n_ctx=300), np.resize(TOKENS, 299)
+    assert_allclose(load_transformer(tmp_path)(tokens), reference(weights, tokens)[0], atol=1e-4)
+
+
 def test_every_hook_point_and_the_interaction(toy):
     weights, lm = toy
     seen = reference(weights, TOKENS[0])[1]
