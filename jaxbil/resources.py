@@ -1,7 +1,9 @@
 """What the machine has: cores, and memory in bytes."""
 
+import ctypes
 import numbers
 import os
+import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -29,6 +31,12 @@ def in_threads(function: Callable[[T], U], items: Iterable[T], workers: int) -> 
 
     with ThreadPoolExecutor(workers) as pool:
         yield from pool.map(call, items)
+
+
+def release_free_memory() -> None:
+    """Hand freed memory back to the system. glibc keeps each thread's, which adds up over a long run."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def resolve_budget(budget: float | None) -> int:

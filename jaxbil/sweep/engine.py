@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxbil.errors import InputError, StorageError
-from jaxbil.resources import resolve_budget
+from jaxbil.resources import release_free_memory, resolve_budget
 from jaxbil.sweep import checkpoint
 from jaxbil.sweep.checkpoint import SavedGroup, Snapshot
 from jaxbil.sweep.folder import RunFolder
@@ -164,5 +164,6 @@ class _Sweep:
     def _save(self, folder: RunFolder) -> None:
         started = time.monotonic()
         checkpoint.save(folder.checkpoints, self.snapshot())
+        release_free_memory()
         now = time.monotonic()
         self.next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)

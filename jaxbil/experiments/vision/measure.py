@@ -12,6 +12,7 @@ from jaxbil.analysis.explanation import Explanation, explain
 from jaxbil.analysis.truncation import truncation_accuracy
 from jaxbil.data.dataset import Dataset, Split
 from jaxbil.models.bilinear_mlp import BilinearMLP
+from jaxbil.resources import release_free_memory
 from jaxbil.sweep.engine import Trained
 from jaxbil.tensor.closed_form import similarity
 from jaxbil.tensor.decomposition import decompose
@@ -60,6 +61,7 @@ def measure(
             arrays[name][index] = curve
         if index in shown:
             pictures.append(_pictures(model, spectrum, data.test))
+        release_free_memory()
     for _, regime in sound.groupby("regime"):
         table.loc[regime.index, "seed_similarity"] = _seed_similarity([models[i] for i in regime.index])
 
