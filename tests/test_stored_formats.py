@@ -1,0 +1,46 @@
+"""Files that released versions wrote must keep opening. Never regenerate the fixtures."""
+
+import shutil
+
+import numpy as np
+import pytest
+from helpers import FIXTURES
+from numpy.testing import assert_allclose
+from toy_transformer import TOKENS, reference
+
+import jaxbil
+from jaxbil.cli import main
+
+
+@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("format-*")))
+def stored(request, tmp_path):
+    return shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
+
+
+def test_a_finished_run_opens_and_reports(stored):
+    runs, (x, y) = jaxbil.load_runs(stored / "finished"), jaxbil.load_dataset(stored / "images").test
+    for row in runs.table.itertuples():
+        model = runs.model(seed=row.seed)
+        assert np.mean(np.asarray(model(x)).argmax(1) == y) == row.accuracy
+        rank = jaxbil.effective_rank(jaxbil.decompose(model.interaction())).mean()
+        assert float(rank) == pytest.approx(row.effective_rank_input, rel=1e-3)
+    assert main(["report", str(runs.path)]) == 0
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(stored):
+    finished = jaxbil.load_runs(stored / "finished")
+    settings = {key: value for key, value in finished.config.items() if key in jaxbil.VisionConfig.model_fields}
+    config = jaxbil.VisionConfig(**settings).replace(dataset=stored / "images")
+    resumed = jaxbil.run_experiment(config, stored / "interrupted")
+    assert resumed.results["resumed_from_step"] == 6
+    for name, weight in finished.model(seed=2).weights().items():
+        assert_allclose(resumed.model(seed=2).weights()[name], weight, atol=1e-4)
+
+
+def test_converted_models_open(stored):
+    lm = jaxbil.load_transformer(stored / "transformer")
+    assert_allclose(lm(TOKENS[0]), reference(lm.weights(), TOKENS[0])[0], atol=1e-4)
+    assert lm.tokenizer("a b")["input_ids"] == [1, 3, 4, 2]
+    expected = np.load(stored / "expected.npz")
+    assert_allclose(jaxbil.load_sae(stored / "sae")(expected["sae_x"]), expected["sae_y"], atol=1e-4)
+    assert_allclose(jaxbil.load_classifier(stored / "classifier")(expected["images"]), expected["logits"], atol=1e-4)
