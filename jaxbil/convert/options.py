@@ -26,7 +26,7 @@ class Options:
         try:
             values = json.loads(path.read_bytes())
         except ValueError as error:
-            raise unreadable(path, error) from error
+            raise CheckpointError(f"{path} is not valid JSON: {error}. Mend it there, or download it again.") from error
         return cls(path, values)
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
