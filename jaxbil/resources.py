@@ -1,5 +1,6 @@
 """What the machine has: cores, and memory in bytes."""
 
+import contextvars
 import ctypes
 import numbers
 import os
@@ -23,11 +24,13 @@ def cpu_cores() -> int:
 
 def in_threads(function: Callable[[T], U], items: Iterable[T], workers: int) -> Iterator[U]:
     """`map` on several threads, in order."""
-    x64 = jax.config.read("jax_enable_x64")  # `with jax.enable_x64()` holds for one thread only
+    # These hold for one thread only.
+    x64, device = jax.config.read("jax_enable_x64"), jax.config.values["jax_default_device"]
+    context = contextvars.copy_context()
 
     def call(item: T) -> U:
-        with jax.enable_x64(x64):
-            return function(item)
+        with jax.enable_x64(x64), jax.default_device(device):
+            return context.copy().run(function, item)
 
     with ThreadPoolExecutor(workers) as pool:
         yield from pool.map(call, items)
@@ -47,6 +50,12 @@ def resolve_budget(budget: float | None) -> int:
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < budget < float("inf"):
         raise InputError(f"memory_budget must be a positive number of bytes, such as 2e9; got {budget!r}.")
     return int(budget)
+
+
+def require_memory(needed: float, job: str, remedy: str) -> None:
+    """Refuse at once what cannot fit in the host's memory."""
+    if needed > (total := psutil.virtual_memory().total):
+        raise InputError(f"{job} takes {format_bytes(needed)}, and this machine has {format_bytes(total)}. {remedy}")
 
 
 def format_bytes(count: float) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -31,7 +32,7 @@ def check_version(content: Mapping[str, Any], path: Path) -> None:
 
 def save_arrays(folder: Path, groups: list[Arrays]) -> list[dict[str, Any]]:
     """Write `folder/arrays`. Returns each group's description, which `load_arrays` needs."""
-    with ocp.StandardCheckpointer() as checkpointer:
+    with _checkpointer() as checkpointer:
         checkpointer.save(folder.absolute() / "arrays", {str(i): arrays for i, arrays in enumerate(groups)})
     return [_describe(arrays) for arrays in groups]
 
@@ -42,7 +43,7 @@ def load_arrays(folder: Path, descriptions: list[dict[str, Any]]) -> list[Arrays
             str(i): {name: np.empty(about["shape"], about["dtype"]) for name, about in description.items()}
             for i, description in enumerate(descriptions)
         }
-        with ocp.StandardCheckpointer() as checkpointer:
+        with _checkpointer() as checkpointer:
             restored = checkpointer.restore(folder.absolute() / "arrays", target)
         groups = [restored[key] for key in target]
     except Exception as error:  # orbax raises a bare Exception for a damaged file
@@ -54,6 +55,13 @@ def load_arrays(folder: Path, descriptions: list[dict[str, Any]]) -> list[Arrays
 
 def damaged(folder: Path, cause: str) -> StorageError:
     return StorageError(f"The checkpoint {folder} is damaged: {cause}. Restore it from a copy, or make it again.")
+
+
+def _checkpointer() -> Any:
+    """For this process alone: by default orbax waits for every host."""
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    return ocp.StandardCheckpointer(**({"multiprocessing_options": alone} if jax.process_count() > 1 else {}))
 
 
 def _describe(arrays: Arrays) -> dict[str, Any]:

@@ -43,6 +43,14 @@ class Snapshot:
         """That member's training loss and metrics, by epoch."""
         return self._under("history/", index)
 
+    def kept(self, index: int) -> dict[str, np.ndarray]:
+        """That member's weights at each epoch in `Task.keep`, along the first axis."""
+        return self._under("kept/", index)
+
+    def epochs(self, index: int) -> int:
+        """How many epochs that member trained, which `Task.stop` may have cut short."""
+        return int(self._under("", index).get("stopped_at", 0)) or len(self.history(index)["loss"])
+
     def diverged(self, index: int) -> bool:
         return bool(self._under("", index)["diverged"])
 
@@ -107,6 +115,16 @@ def load(path: Path) -> Snapshot:
         return Snapshot(manifest["members"], manifest["setup"], groups, manifest["step"], manifest["seconds"])
     except (KeyError, TypeError) as error:
         raise store.damaged(path, f"checkpoint.json is incomplete ({error})") from error
+
+
+def save_progress(folder: Path, step: int, arrays: store.Arrays) -> None:
+    """A checkpoint for work that is no sweep."""
+    save(folder, Snapshot([], {}, [SavedGroup([], 0, arrays)], step, 0.0))
+
+
+def load_progress(folder: Path) -> tuple[int, store.Arrays] | None:
+    saved = load_latest(folder)
+    return None if saved is None else (saved.step, saved.groups[0].arrays)
 
 
 def _checkpoints(folder: Path) -> list[Path]:

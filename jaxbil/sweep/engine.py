@@ -1,6 +1,7 @@
 """Train every member of a sweep, saving along the way."""
 
 import dataclasses
+import functools
 import logging
 import time
 import zlib
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jaxbil import devices
 from jaxbil.errors import InputError, StorageError
 from jaxbil.resources import release_free_memory, resolve_budget
 from jaxbil.sweep import checkpoint
@@ -34,6 +36,7 @@ class Trained(Snapshot):
     resumed_from_step: int = 0
     resumed_from_seconds: float = 0.0
     compile_seconds: float = 0.0
+    devices: int = 1
 
 
 def train(
@@ -42,6 +45,7 @@ def train(
     data: Any,
     *,
     shapes: Sequence[str] = (),
+    member_data: Sequence[Any] | None = None,
     folder: RunFolder | None = None,
     memory_budget: float | None = None,
     progress: bool = True,
@@ -50,18 +54,21 @@ def train(
 
     Args:
         task: the Task, or with `shapes` a function that takes those settings by name and returns one.
-        data: any pytree of arrays. It is moved to the device once.
+        data: any pytree of arrays. It is moved to each device once.
         shapes: the settings that change array shapes. Members that agree on them share one program.
+        member_data: a pytree for each member. The task's `data` is then `(data, that member's)`.
         folder: from `claim`, to save checkpoints in and resume from.
-        memory_budget: device bytes for the data and the running chunks; by default half of the device's.
+        memory_budget: bytes on each device for the data and the running chunks; by default half of its memory.
     """
     if isinstance(task, Task) == bool(shapes):
         raise InputError("Pass a Task and no shapes, or shapes and a function that makes a Task from those settings.")
     if folder is not None and not (isinstance(folder, RunFolder) and folder.claimed):
         raise InputError("folder must come from `with sweep.claim(path, config) as folder`, and serves one sweep.")
-    budget = resolve_budget(memory_budget)
+    if member_data is not None and len(member_data) != len(members):
+        raise InputError(f"member_data needs an entry for each of the {len(members)} members; got {len(member_data)}.")
+    budget = devices.from_lead(lambda: resolve_budget(memory_budget))
     started = time.perf_counter()
-    sweep = _Sweep(task, check_members(members, shapes), jax.device_put(data), shapes, folder)
+    sweep = _Sweep(task, check_members(members, shapes), data, member_data, shapes, folder)
     resumed = sweep.snapshot()
     waiting = [group for group in sweep.groups if group.epochs_done < group.task.epochs]
     for group in waiting:
@@ -72,7 +79,8 @@ def train(
 
     total = sum(len(group.seeds) * group.task.epochs for group in sweep.groups)
     done = sum(len(group.seeds) * group.epochs_done for group in sweep.groups)
-    with tqdm(desc="Training", total=total, initial=done, bar_format=_BAR, smoothing=0, disable=not progress) as bar:
+    hidden = not (progress and devices.is_lead())
+    with tqdm(desc="Training", total=total, initial=done, bar_format=_BAR, smoothing=0, disable=hidden) as bar:
         for group in waiting:
             sweep.finish(group, bar)
 
@@ -81,6 +89,7 @@ def train(
         resumed_from_step=resumed.step,
         resumed_from_seconds=resumed.seconds,
         compile_seconds=compile_seconds,
+        devices=max((len(group.devices) for group in waiting), default=1),
     )
     for index, member in enumerate(result.members):
         if result.diverged(index):
@@ -94,10 +103,12 @@ class _Sweep:
         task: Task | Callable[..., Task],
         members: list[Member],
         data: Any,
+        own: Sequence[Any] | None,
         shapes: Sequence[str],
         folder: RunFolder | None,
     ) -> None:
         self.members, self.folder = members, folder
+        data = devices.place(data, devices.WHOLE)
         self.seconds, self.next_save = 0.0, 0.0
         by_shape: dict[tuple[Any, ...], list[int]] = {}
         for index, member in enumerate(members):
@@ -110,31 +121,36 @@ class _Sweep:
                 [members[index] for index in indices],
                 numeric,
                 data,
+                None if own is None else [own[index] for index in indices],
             )
             for shape, indices in by_shape.items()
         ]
-        leaves = jax.tree.leaves(data)
+        leaves = jax.tree.leaves((data, [group.own for group in self.groups]))
         longest = max((size for leaf in leaves for size in leaf.shape), default=0)
         if leaves and (examples := max(group.task.examples for group in self.groups)) > longest:
             _log.warning("Task.examples is %d, but no axis of the data is that long: JAX clamps such rows.", examples)
         self.setup: dict[str, Any] = {}
-        if folder is not None:
+        if folder is not None or devices.several_hosts():
             self.setup = {
-                "data_crc32": [zlib.crc32(np.ravel(leaf).view(np.uint8).data) for leaf in jax.device_get(leaves)],
+                "data_crc32": [zlib.crc32(np.ravel(leaf).view(np.uint8).data) for leaf in map(np.asarray, leaves)],
                 "examples": [group.task.examples for group in self.groups],
                 "batch_size": [group.task.batch_size for group in self.groups],
             }
+        devices.require_same(self._essence(members, self.setup, self.indices), "members, data or batches")
+        if folder is not None:
             self._resume(folder)
+
+    def _essence(self, members: list[Member], setup: dict[str, Any], indices: list[list[int]]) -> tuple[Any, ...]:
+        """What must match. Data computed from fingerprinted files may round otherwise on other hardware."""
+        by_source = self.folder is not None and self.folder.names_its_data
+        return members, {**setup, "data_crc32": None} if by_source else setup, indices
 
     def _resume(self, folder: RunFolder) -> None:
         saved = folder.latest()
         if saved is None:
             return
-        same = (saved.members, saved.setup, [g.indices for g in saved.groups]) == (
-            self.members,
-            self.setup,
-            self.indices,
-        )
+        theirs = self._essence(saved.members, saved.setup, [group.indices for group in saved.groups])
+        same = theirs == self._essence(self.members, self.setup, self.indices)
         pairs = zip(self.groups, saved.groups, strict=True)
         if not same or not all(group.restore(old.arrays, old.epochs_done) for group, old in pairs):
             raise StorageError(
@@ -155,15 +171,19 @@ class _Sweep:
             span = min(span, left)
             started = time.perf_counter()
             group.advance(span, bar.update)
-            took = time.perf_counter() - started
+            took, due = devices.from_lead(functools.partial(self._clock, started))
             self.seconds += took
-            if self.folder is not None and (span == left or time.monotonic() >= self.next_save):
+            if self.folder is not None and (span == left or due):
                 self._save(self.folder)
             span = max(1, int(span * _VISIT_SECONDS / took))
 
+    def _clock(self, started: float) -> tuple[float, bool]:
+        """How long a visit took, and whether a checkpoint is due. All hosts must go by one clock."""
+        return time.perf_counter() - started, time.monotonic() >= self.next_save
+
     def _save(self, folder: RunFolder) -> None:
         started = time.monotonic()
-        checkpoint.save(folder.checkpoints, self.snapshot())
+        devices.from_lead(lambda: checkpoint.save(folder.checkpoints, self.snapshot()))
         release_free_memory()
         now = time.monotonic()
         self.next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)

@@ -12,33 +12,41 @@ from jaxbil.resources import cpu_cores, format_bytes
 
 # From here on a CPU runs members faster in turn, each staying in cache, than side by side.
 _LARGE_STEP_FLOPS = 2e7
+_CPU_MEMBERS = 40  # side by side on one core: more would fall out of its cache
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A chunk has `rows` rows of `columns` members; a row shares a seed. `workers` chunks run at once."""
+    """Chunks of `rows` rows are dealt to `devices`, each of which runs `workers` at once.
+
+    A row has `columns` members of one team: the members that draw the same batches.
+    """
 
     rows: int
     columns: int
     vectorize: bool
     workers: int = 1
+    devices: int = 1
 
     @classmethod
-    def fastest(cls, seeds: np.ndarray, platform: str, step_flops: float) -> Self:
+    def fastest(cls, teams: np.ndarray, platform: str, step_flops: float, devices: int = 1) -> Self:
         """The layout that would be best with unlimited memory."""
-        columns = math.gcd(*np.unique(seeds, return_counts=True)[1].tolist())
-        rows = len(seeds) // columns
+        team = math.gcd(*np.unique(teams, return_counts=True)[1].tolist())
+        # Of the widths that finish soonest on these devices, the widest shares the most drawing.
+        columns = min(_divisors(team), key=lambda n: (n * math.ceil(len(teams) / n / devices), -n))
+        rows = math.ceil(len(teams) / columns / devices)
         if platform != "cpu":
-            return cls(rows, columns, vectorize=True)
+            return cls(rows, columns, vectorize=True, devices=devices)
         # Several chunks in flight keep every core busy during each other's serial stretches.
-        workers = min(cpu_cores(), rows)
+        workers = min(cpu_cores(), rows) if devices == 1 else 1
         if step_flops >= _LARGE_STEP_FLOPS:
             waves = rows // workers  # rounded down, so that no chunk is left to run alone
-            return cls(1, columns, vectorize=False, workers=math.ceil(rows / waves))
-        return cls(math.ceil(rows / workers), columns, vectorize=True, workers=workers)
+            return cls(1, columns, vectorize=False, workers=math.ceil(rows / waves), devices=devices)
+        waves = math.ceil(rows * columns / workers / _CPU_MEMBERS)
+        return cls(math.ceil(rows / workers / waves), columns, vectorize=True, workers=workers, devices=devices)
 
     def within(self, budget: int, members: int, data_bytes: int, chunk_bytes: Callable[[Self], int]) -> Self:
-        """This layout, shrunk until the data and the chunks in flight fit in `budget`."""
+        """This layout, shrunk until the data and the chunks in flight fit in each device's `budget`."""
         layout, room = self, budget - data_bytes
         while (needed := chunk_bytes(layout)) > room:
             size = layout.rows * layout.columns
@@ -48,16 +56,23 @@ class Layout:
                     f"the memory budget of {format_bytes(budget)}. Raise the budget, or lower the batch size."
                 )
             size = max(1, size * room // needed)
-            columns = max(n for n in range(1, min(size, self.columns) + 1) if self.columns % n == 0)
-            all_rows = members // columns
+            columns = max(n for n in _divisors(self.columns) if n <= size)
+            all_rows = math.ceil(members / columns / self.devices)
             most_rows = size // columns if self.vectorize else 1
             # Even chunks, so that the last one needs little padding.
             rows = math.ceil(all_rows / math.ceil(all_rows / most_rows))
             layout = dataclasses.replace(layout, rows=rows, columns=columns)
         return dataclasses.replace(layout, workers=min(self.workers, room // needed))
 
-    def chunks(self, seeds: np.ndarray) -> np.ndarray:
-        """Member indices, [chunks, rows, columns]. The last chunk is filled with copies of its last row."""
-        rows = np.argsort(seeds, kind="stable").reshape(-1, self.columns)
-        padded = np.pad(rows, ((0, -len(rows) % self.rows), (0, 0)), mode="edge")
-        return padded.reshape(-1, self.rows, self.columns)
+    def chunks(self, teams: np.ndarray, running: np.ndarray | None = None) -> np.ndarray:
+        """Member indices, [chunks, rows, columns], of the rows in which some member is `running`.
+
+        The last chunk is filled with copies of its last row.
+        """
+        rows = np.argsort(teams, kind="stable").reshape(-1, self.columns)
+        rows = rows if running is None else rows[running[rows].any(1)]
+        return np.concatenate([rows, rows[-1:].repeat(-len(rows) % self.rows, 0)]).reshape(-1, self.rows, self.columns)
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]

@@ -1,7 +1,7 @@
 """The one training loop, as a function that JAX compiles.
 
-It advances a chunk of members shaped [seeds, members per seed]. Keys come from the seed and the step
-alone, so that neither a member's place in the sweep nor an interruption changes its result.
+It advances a chunk of members shaped [rows, members that share the row's batches]. Keys come from the seed and
+the step alone, so that neither a member's place in the sweep nor an interruption changes its result.
 """
 
 from collections.abc import Callable
@@ -14,23 +14,35 @@ from jax import Array, lax
 
 from jaxbil.errors import InputError
 from jaxbil.sweep.task import Hyper, Task, Weights
+from jaxbil.tensor.arrays import training_precision
 
 _INIT, _SHUFFLE, _DRAW = range(3)
 
 
 class State(NamedTuple):
-    """All that a member carries from epoch to epoch. `history` has a value per epoch and metric."""
+    """All that a member carries from epoch to epoch.
+
+    `history` has a value per epoch and metric, and `kept` the weights at each epoch in `Task.keep`.
+    `stopped_at` is 0 until `Task.stop` ends the member, and None if the task has no such rule.
+    """
 
     weights: Weights
     optimizer: Any
     history: dict[str, Any]
     first_loss: Any
+    kept: Weights
+    stopped_at: Any
 
 
 def _key(seed: Array, purpose: int, count: Array | int = 0) -> Array:
     # Philox draws normals in half the time of the default Threefry on a CPU.
     root = jax.random.key(seed, impl="philox4x32")
     return jax.random.fold_in(jax.random.fold_in(root, purpose), count)
+
+
+def with_own(shared: Any, own: Any) -> Any:
+    """The `data` that a task's functions get."""
+    return shared if own is None else (shared, own)
 
 
 def initial_state(task: Task, seed: Array, hyper: Hyper, data: Any) -> State:
@@ -46,7 +58,8 @@ def initial_state(task: Task, seed: Array, hyper: Hyper, data: Any) -> State:
         raise InputError(
             "The optimiser's state holds a random key. Draw the noise in Task.draw, from the member's seed."
         )
-    return State(weights, optimizer, history, jnp.float32(jnp.nan))
+    kept = {name: jnp.stack([weight] * len(task.keep)) for name, weight in weights.items() if task.keep}
+    return State(weights, optimizer, history, jnp.float32(jnp.nan), kept, None if task.stop is None else jnp.int32(0))
 
 
 def step_flops(task: Task, seed: Array, hyper: Hyper, data: Any) -> float:
@@ -59,44 +72,73 @@ def step_flops(task: Task, seed: Array, hyper: Hyper, data: Any) -> float:
 
 
 def make_program(task: Task, vectorize: bool) -> Callable[..., State]:
-    """`(state, seeds, hyper, data, start, stop) -> state`, which trains epochs `start` to `stop`.
+    """`(state, seeds, hyper, own, shared, start, stop) -> state`, which trains epochs `start` to `stop`.
 
-    The members of a seed run side by side if `vectorize`, and otherwise in turn.
+    The members of a row run side by side if `vectorize`, and otherwise in turn.
     """
 
     def each(function: Callable[..., Any], *members: Any) -> Any:
+        if len(jax.tree.leaves(members)[0]) == 1:
+            return _over_rows(function, *members)
         return jax.vmap(function)(*members) if vectorize else lax.map(lambda a: function(*a), members)
 
-    def train_seed(state: State, seed: Array, hyper: Hyper, data: Any, start: Array, stop: Array) -> State:
+    def train_row(state: State, seed: Array, hyper: Hyper, data: Any, start: Array, stop: Array) -> State:
         def step(carry: tuple[Weights, Any], at: tuple[Array, Array]) -> tuple[tuple[Weights, Any], Array]:
             count, rows = at
             # Without the barrier XLA repeats the end of the drawing inside each member's loss.
             batch = lax.optimization_barrier(task.draw(_key(seed, _DRAW, count), data, rows))
 
             def update(weights: Weights, optimizer: Any, hyper: Hyper) -> tuple[tuple[Weights, Any], Array]:
-                loss, gradient = jax.value_and_grad(task.loss)(weights, batch, hyper)
+                with training_precision(task.mixed_precision):
+                    loss, gradient = jax.value_and_grad(task.loss)(weights, batch, hyper)
                 updates, optimizer = task.optimizer(hyper).update(gradient, optimizer, weights)
                 return (optax.apply_updates(weights, updates), optimizer), loss.astype(jnp.float32)
 
             return each(update, *carry, hyper)
 
-        def epoch(index: Array, state: State) -> State:
-            steps = task.steps_per_epoch
-            order = jax.random.permutation(_key(seed, _SHUFFLE, index), task.examples)
-            batches = order[: steps * task.batch_size].reshape(steps, task.batch_size)
-            counts = index * steps + jnp.arange(steps)
-            (weights, optimizer), losses = lax.scan(step, (state.weights, state.optimizer), (counts, batches))
+        def epoch(carry: tuple[Array, State]) -> tuple[Array, State]:
+            (index, state), steps = carry, task.steps_per_epoch
+            order = task.shuffle(_key(seed, _SHUFFLE, index // task.parts), task.examples)
+            batches = order[: task.parts * steps * task.batch_size].reshape(task.parts, steps, task.batch_size)
+            schedule = (index * steps + jnp.arange(steps), batches[index % task.parts])
+            (weights, optimizer), losses = lax.scan(step, (state.weights, state.optimizer), schedule)
             metrics = {"loss": losses.mean(0), **each(lambda w, h: task.evaluate(w, data, h), weights, hyper)}
-            history = {name: past.at[:, index].set(metrics[name]) for name, past in state.history.items()}
-            return State(weights, optimizer, history, jnp.where(index == 0, losses[0], state.first_loss))
+            first_loss = jnp.where(index == 0, losses[0], state.first_loss)
+            trained = state._replace(weights=weights, optimizer=optimizer, first_loss=first_loss)
+            return index + 1, jax.vmap(lambda *member: _close_epoch(task, index, *member))(state, trained, metrics)
 
-        return lax.fori_loop(start, stop, epoch, state)
+        def running(carry: tuple[Array, State]) -> Array:
+            index, state = carry
+            return (index < stop) & (True if task.stop is None else jnp.any(state.stopped_at == 0))
 
-    def program(state: State, seeds: Array, hyper: Hyper, *shared: Any) -> State:
-        if len(seeds) > 1:
-            return jax.vmap(lambda *row: train_seed(*row, *shared))(state, seeds, hyper)
-        # A batch axis of length one would still turn every matmul into a batched one.
-        state, seed, hyper = jax.tree.map(lambda a: a[0], (state, seeds, hyper))
-        return jax.tree.map(lambda a: a[None], train_seed(state, seed, hyper, *shared))
+        return lax.while_loop(running, epoch, (start, state))[1]
+
+    def program(state: State, seeds: Array, hyper: Hyper, own: Any, shared: Any, start: Array, stop: Array) -> State:
+        def row(state: State, seed: Array, hyper: Hyper, own: Any) -> State:
+            return train_row(state, seed, hyper, with_own(shared, own), start, stop)
+
+        return _over_rows(row, state, seeds, hyper, own)
 
     return program
+
+
+def _over_rows(function: Callable[..., Any], *arguments: Any) -> Any:
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(function)(*arguments)
+    # A batch axis of length one would still turn every matmul into a batched one.
+    return jax.tree.map(lambda a: a[None], function(*jax.tree.map(lambda a: a[0], arguments)))
+
+
+def _close_epoch(task: Task, index: Array, before: State, after: State, metrics: dict[str, Array]) -> State:
+    """One member's records of the epoch. A member that had stopped stays as it was."""
+    history = {name: past.at[index].set(metrics[name]) for name, past in after.history.items()}
+    # Each kept copy follows the weights up to its epoch, so it is right for a member that stops earlier too.
+    following = index < jnp.array(task.keep, int)
+    kept = {
+        name: jax.vmap(jnp.where, (0, None, 0))(following, after.weights[name], a) for name, a in after.kept.items()
+    }
+    after = after._replace(history=history, kept=kept)
+    if task.stop is None:
+        return after
+    after = after._replace(stopped_at=jnp.where(task.stop(history, index), index + 1, 0).astype(jnp.int32))
+    return jax.tree.map(lambda old, new: jnp.where(before.stopped_at > 0, old, new), before, after)

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import optax
 from jax import Array
 
@@ -30,6 +31,11 @@ class Task:
         optimizer: `hyper -> optax transformation`.
         evaluate: `(weights, data, hyper) -> {name: scalar}`, recorded after every epoch.
         examples: how many rows to shuffle each epoch. The last partial batch is dropped.
+        parts: how many epochs make one pass over the examples. Checkpoints fall between epochs, so cut long passes.
+        shuffle: `(key, examples) -> order`, for each pass.
+        keep: epochs after which to keep a copy of the weights; 0 is the start.
+        stop: `(history, epoch index) -> bool`, which ends one member early. Its later history stays NaN.
+        mixed_precision: multiply in bfloat16 inside `loss`. Weights, sums and `evaluate` stay float32.
     """
 
     init: Callable[[Array, Hyper], Weights]
@@ -40,19 +46,27 @@ class Task:
     examples: int
     batch_size: int
     epochs: int
+    parts: int = 1
+    shuffle: Callable[[Array, int], Array] = jax.random.permutation
+    keep: Sequence[int] = ()
+    stop: Callable[[dict[str, Array], Array], Array] | None = None
+    mixed_precision: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("examples", "batch_size", "epochs"):
+        for name in ("examples", "batch_size", "epochs", "parts"):
             as_count(name, getattr(self, name))
         if self.batch_size > self.examples:
             raise InputError(
                 f"batch_size is {self.batch_size}, but there are only {self.examples} training examples. "
                 f"Set batch_size to {self.examples} or less."
             )
+        as_count("parts", self.parts, self.examples // self.batch_size)
+        if any(epoch not in range(self.epochs + 1) for epoch in self.keep):
+            raise InputError(f"keep lists epochs from 0 to {self.epochs}; got {list(self.keep)}.")
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.examples // self.batch_size
+        return self.examples // self.batch_size // self.parts
 
 
 def grid(**axes: Iterable[Any]) -> list[Member]:

@@ -1,8 +1,10 @@
 """How arrays enter the library: checked, at least float32, and multiplied at full precision."""
 
+import contextlib
+import contextvars
 import dataclasses
-import functools
 import numbers
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -14,8 +16,23 @@ from jaxbil.errors import InputError
 
 T = TypeVar("T")
 
-# GPUs and TPUs otherwise round a float32 matmul's operands to 10 or 7 bits.
-einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+_mixed = contextvars.ContextVar("mixed", default=False)
+
+
+def einsum(subscripts: str, *operands: Any) -> Array:
+    # GPUs and TPUs otherwise round a float32 matmul's operands to 10 or 7 bits.
+    return jnp.einsum(subscripts, *operands, precision=None if _mixed.get() else jax.lax.Precision.HIGHEST)
+
+
+@contextlib.contextmanager
+def training_precision(mixed: bool) -> Iterator[None]:
+    """If `mixed`, matmuls traced here round their operands to bfloat16 and add in float32."""
+    token = _mixed.set(mixed)
+    try:
+        with jax.default_matmul_precision("BF16_BF16_F32") if mixed else contextlib.nullcontext():
+            yield
+    finally:
+        _mixed.reset(token)
 
 
 def as_floats(name: str, value: Any, **axes: int | None) -> Array:

@@ -4,12 +4,13 @@ import logging
 import numbers
 from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from jaxbil.errors import InputError, suggest
-from jaxbil.resources import resolve_budget
+from jaxbil.resources import in_threads, resolve_budget
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.factors import Factors, unit_factors
 from jaxbil.tensor.interaction import Interaction
@@ -62,7 +63,7 @@ def decompose(
     with tqdm(desc="Decomposing", total=form.n_outputs, unit="output", delay=2, disable=not progress) as bar:
         for solver in _solvers(problem, method):
             if (pending := np.flatnonzero(~result.converged.all(1))).size:
-                for solved in solver(problem, pending):
+                for solved in _on_all_devices(solver, problem, pending):
                     bar.update(result.add(solved, basis))
     if unsolved := int(np.sum(~result.converged.all(1))):
         _log.warning(
@@ -86,16 +87,31 @@ def _solvers(problem: Problem, method: str) -> list[Solver]:
     if method == "dense" or not lanczos.applies(problem):
         return dense_solvers
     if not dense.fits(problem):
-        return [_iterate]
+        return [lanczos.solve]
     if method == "iterative" or lanczos.cost(problem, outputs) < dense.cost(problem, outputs):
-        return [_iterate, *dense_solvers]
+        return [lanczos.solve, *dense_solvers]
     return dense_solvers
 
 
-def _iterate(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
-    # Idle BLAS threads would spin on the cores that XLA needs.
-    with threadpool_limits(1, "blas"):
-        yield from lanczos.solve(problem, outputs)
+def _on_all_devices(solver: Solver, problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
+    """Each of this host's devices solves a share, at its own pace: in lockstep, all would wait for the slowest."""
+    devices = jax.local_devices()[: len(outputs)]
+    streams = [
+        (d, solver(problem, part)) for d, part in zip(devices, np.array_split(outputs, len(devices)), strict=True)
+    ]
+
+    def advance(stream: tuple[jax.Device, Iterator[Solved]]) -> Solved | None:
+        with jax.default_device(stream[0]):
+            return next(stream[1], None)
+
+    # Lanczos needs no BLAS threads, and `eigh` gains little from them. Idle, they spin on the cores that XLA needs.
+    with threadpool_limits(1 if len(outputs) > 1 and solver is not dense.solve_in_float64 else None, "blas"):
+        if len(streams) == 1:
+            yield from streams[0][1]
+        while len(streams) > 1 and (
+            results := [s for s in in_threads(advance, streams, len(streams)) if s is not None]
+        ):
+            yield from results
 
 
 def _narrowed(factors: Factors, k: int) -> tuple[Factors, np.ndarray | None]:

@@ -31,7 +31,7 @@ def test_members_equal_their_solo_runs_in_one_program(plan, solos, monkeypatch, 
         monkeypatch.setattr(layout, "_LARGE_STEP_FLOPS", 0)
     if plan == "accelerator":
         fastest = Layout.fastest
-        monkeypatch.setattr(Layout, "fastest", lambda seeds, platform, flops: fastest(seeds, "gpu", flops))
+        monkeypatch.setattr(Layout, "fastest", lambda teams, platform, *rest: fastest(teams, "gpu", *rest))
     trained = train(GRID)
     assert compilations.count("program") == 1
     for index, solo in solos.items():

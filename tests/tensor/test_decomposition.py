@@ -10,6 +10,7 @@ from jaxbil import InputError, Interaction, decompose
 from jaxbil.tensor import decomposition
 from jaxbil.tensor.factors import unit_factors
 from jaxbil.tensor.solvers import dense, lanczos
+from jaxbil.tensor.solvers import dense as dense_solver
 from jaxbil.tensor.solvers.problem import Problem
 
 METHODS = ["dense", "iterative"]
@@ -215,3 +216,11 @@ def test_values_past_float32_and_tracing_are_refused():
         decompose(Interaction([[1e20]], [[1e20]], [[1]]))
     with pytest.raises(InputError, match="outside jit"):
         jax.jit(decompose)(random_form())
+
+
+def test_the_dense_solver_gives_lapack_one_matrix_at_a_time():
+    """Batched calls from several threads deadlock in XLA's thread pool."""
+    form = random_form()
+    program = dense_solver._solve_chunk.lower(form.left.T, form.right, None, form.out, k=2).as_text()
+    [call] = [line for line in program.splitlines() if "@lapack_" in line]
+    assert "(tensor<7x7xf32>)" in call

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from threadpoolctl import threadpool_limits
 
 from jaxbil.resources import cpu_cores, in_threads
 from jaxbil.tensor.arrays import einsum
@@ -37,7 +36,11 @@ def solve(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
     columns = left.T  # once, not in every chunk
     on_cpu = jax.default_backend() == "cpu"
     # LAPACK gains little from threads, so each core takes whole matrices.
-    workers = min(cpu_cores() if on_cpu else 1, len(outputs), problem.outputs_that_fit(shared, each))
+    workers = min(
+        max(1, cpu_cores() // jax.local_device_count()) if on_cpu else 1,
+        len(outputs),
+        problem.outputs_that_fit(shared, each),
+    )
 
     table, table_size = None, problem.hidden * math.comb(problem.width + 1, 2)
     if len(outputs) >= 2 * problem.width and table_size <= _TABLE:
@@ -52,8 +55,7 @@ def solve(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
     def run(chunk: np.ndarray) -> Solved:
         return Solved(chunk, *jax.device_get(program(columns, right, table, problem.factors.out[chunk])))
 
-    with threadpool_limits(max(1, cpu_cores() // workers), "blas"):
-        yield from in_threads(run, chunks, workers)
+    yield from in_threads(run, chunks, workers)
 
 
 def solve_in_float64(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
@@ -88,7 +90,9 @@ def _solve_chunk(columns: Array, right: Array, table: Array | None, out: Array, 
         place = np.zeros((len(columns),) * 2, np.int32)
         place[np.triu_indices(len(place))] = np.arange(table.shape[1])
         matrices = einsum("oh,ht->ot", out, table)[:, np.maximum(place, place.T)]
-    values, vectors = jnp.linalg.eigh(matrices, symmetrize_input=False)
+    # On a CPU, a batched `eigh` waits for XLA's thread pool from inside it, so several at once can deadlock.
+    eigh = functools.partial(jnp.linalg.eigh, symmetrize_input=False)
+    values, vectors = jax.lax.map(eigh, matrices) if jax.default_backend() == "cpu" else eigh(matrices)
     order = jnp.argsort(-jnp.abs(values))[:, :k]
     values, vectors = (
         jnp.take_along_axis(values, order, 1),
