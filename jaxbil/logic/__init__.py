@@ -1,0 +1,1 @@
+"""Boolean formulas: their meaning, their text, and random families of them."""
