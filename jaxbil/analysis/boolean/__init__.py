@@ -1,0 +1,1 @@
+"""What a Boolean net computes, read from its weights."""

@@ -1,0 +1,68 @@
+"""Cascading disentanglement, for a net with two hidden layers."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+
+from jaxbil.analysis.boolean.codes import column_correlations, correlated_pairs
+from jaxbil.analysis.boolean.covering import WIDEST
+from jaxbil.analysis.boolean.oracle import Oracle
+from jaxbil.analysis.boolean.recovery import recover_formula
+from jaxbil.errors import InputError
+from jaxbil.logic.formula import Formula
+from jaxbil.models.boolean_net import BooleanNet
+
+_SAME = 0.99
+_UNUSED = 0.05
+
+
+class Cascade(NamedTuple):
+    """`features` are ANDs of the inputs. In `formula`, and for `upper`, variable i is `features[i]`."""
+
+    features: list[Formula]
+    formula: Formula
+    upper: BooleanNet
+
+
+def cascade(model: BooleanNet, *, output: int | None = None) -> Cascade:
+    """The first layer's features, the second layer rewritten over them, and the formula that it computes.
+
+    Variables whose columns look alike make a feature, so features must not share variables. A feature's code is
+    the step in the first layer's activations when it turns on; the codes are the paper's D*, and `w @ D*` its C.
+    """
+    net = Oracle(model, output)
+    if net.middle is None:
+        raise InputError("cascade reads a net with two hidden layers. For one, call recover_formula.")
+    weight, bias = net.middle
+    base = net.hidden(np.zeros(net.n_inputs))
+    features, codes, rest = [], [], base
+    for variables in _groups(net.w1 * np.linalg.norm(weight * net.w2[:, None], axis=0)[:, None]):
+        patterns = np.array(list(itertools.product((True, False), repeat=len(variables))))
+        x = np.zeros((len(patterns), net.n_inputs))
+        x[:, variables] = patterns
+        h = net.hidden(x)
+        # An AND has one pattern that the next layer sees as unlike all the others.
+        on = np.linalg.norm((h - h.mean(0)) @ weight.T, axis=1).round(6).argmax()
+        off = np.delete(h, on, 0).mean(0)
+        features.append(Formula([zip(variables, patterns[on], strict=True)]))
+        codes.append(h[on] - off)
+        rest = rest + off - base
+    if not features:
+        raise InputError("The first layer ignores its inputs, so it has no features.")
+    upper = BooleanNet.from_weights(weight @ np.transpose(codes), bias + weight @ rest, net.w2, net.b2)
+    return Cascade(features, recover_formula(upper, warn=False), upper)
+
+
+def _groups(w1: np.ndarray) -> list[np.ndarray]:
+    """Variables that are each other's best partners, or have all but the same column."""
+    sizes = np.linalg.norm(w1, axis=0)
+    used = np.flatnonzero(sizes > _UNUSED * sizes.max())
+    correlations, partners = column_correlations(np.abs(w1[:, used])), np.eye(len(used), dtype=bool)
+    if len(used):
+        partners = partners[correlated_pairs(w1[:, used])]
+    count, labels = connected_components(
+        (correlations > _SAME) | (partners & partners.T & (correlations > 0)), directed=False
+    )
+    return [used[labels == label][:WIDEST] for label in range(count)]

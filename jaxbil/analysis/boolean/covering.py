@@ -1,0 +1,123 @@
+"""Learn a DNF from a net's answers on inputs of every density. Clauses are rows of signs, as in `Formula.signs`."""
+
+import numpy as np
+
+from jaxbil.analysis.boolean.oracle import Oracle
+from jaxbil.data.samplers import any_density, avoiding
+from jaxbil.logic.formula import decided
+
+WIDEST = 4
+_POOL = 8192
+_BEAM = 48
+_MISTAKE = 4  # how many newly covered inputs one wrongly covered input cancels
+_LEAST_GAIN = 4
+_PROBES = 128
+HELD, _NEEDLESS = 0.55, 0.75  # shares of accepted inputs: at a clause, and at its near miss
+_ROUNDS = 4
+_WALKS = 16
+
+
+def cover(net: Oracle, rng: np.random.Generator, most: int) -> tuple[np.ndarray, float]:
+    """One greedy pass, and the share of the pool that it gets wrong."""
+    x = _balanced(net, rng)
+    y = net(x)
+    signs = _greedy(x, y, np.zeros((0, net.n_inputs), np.float32), most)
+    return signs, float(np.mean(decided(x, signs).any(1) != y))
+
+
+def refine(net: Oracle, rng: np.random.Generator, signs: np.ndarray, most: int) -> np.ndarray:
+    """Check each clause where it alone decides, then look for more where none does."""
+    signs = _checked(net, rng, signs)
+    for _ in range(_ROUNDS):
+        x = avoiding(rng, signs, np.zeros((_POOL, net.n_inputs), np.float32))
+        grown = _checked(net, rng, _greedy(x, net(x), signs, most))
+        if {row.tobytes() for row in grown} == {row.tobytes() for row in signs}:
+            break
+        signs = grown
+    return signs
+
+
+def _balanced(net: Oracle, rng: np.random.Generator) -> np.ndarray:
+    """Inputs of every density, with more of a rare answer found among the neighbours of those that have it."""
+    x = any_density(rng, 4 * _POOL, net.n_inputs)
+    y = net(x)
+    rare = y.mean() < 0.5
+    scarce, common = x[y == rare][: _POOL // 2], x[y != rare][: _POOL // 2]
+    for _ in range(_WALKS if 0 < len(scarce) < _POOL // 2 else 0):
+        start = scarce[np.arange(_POOL // 2) % len(scarce)]
+        moved = start ^ (rng.random(start.shape, np.float32) < 0.1)
+        stays = net(moved) == rare
+        scarce = np.where(stays[:, None], moved, start)
+        common = np.vstack([moved[~stays][: _POOL // 4 // _WALKS], common])[: _POOL // 2]
+    return np.vstack([scarce, common])
+
+
+def acceptance(net: Oracle, rng: np.random.Generator, fixed: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each row of `fixed`, the share of its inputs that the net accepts where none of `others` decides.
+
+    NaN if one of them always does.
+    """
+    x = avoiding(rng, others, fixed.repeat(_PROBES, 0))
+    alone = ~decided(x, others).any(1).reshape(-1, _PROBES)
+    return (net(x).reshape(-1, _PROBES) & alone).sum(1) / np.where(alone.any(1), alone.sum(1), np.nan)
+
+
+def _greedy(x: np.ndarray, y: np.ndarray, signs: np.ndarray, most: int) -> np.ndarray:
+    literals = np.hstack([x, ~x])
+    refused = _bits(literals[~y])
+    while len(signs) < most:
+        uncovered = literals[y & ~decided(x, signs).any(1)]
+        if (
+            len(uncovered) < _LEAST_GAIN
+            or (best := _best_clause(_bits(uncovered), len(uncovered), refused, np.sum(~y))) is None
+        ):
+            break
+        row = np.zeros(literals.shape[1], np.float32)
+        row[best] = 1
+        signs = np.vstack([signs, np.subtract(*np.split(row, 2))])
+    return signs
+
+
+def _best_clause(accepted: np.ndarray, n_accepted: int, refused: np.ndarray, n_refused: int) -> list[int] | None:
+    """Beam search for the literals of most gain. Sets of inputs are bit masks, so a count is a popcount."""
+    if not n_refused:
+        return []
+    best, most_gain = None, _LEAST_GAIN - 1
+    beam, rate = np.zeros((1, 0), int), n_accepted / (n_accepted + n_refused)
+    for _ in range(WIDEST):
+        good, bad = (
+            np.bitwise_count(np.bitwise_and.reduce(bits[beam], axis=1)[:, None] & bits).sum(-1, dtype=np.int32)
+            for bits in (accepted, refused)
+        )
+        np.put_along_axis(good, beam, 0, 1)
+        gain = good - _MISTAKE * bad
+        parent, literal = np.unravel_index(gain.argmax(), gain.shape)
+        if gain[parent, literal] > most_gain:
+            best, most_gain = [*beam[parent], literal], gain[parent, literal]
+        surprise = (good - rate * (good + bad)) / np.sqrt(good + bad + 1)
+        parents, added = np.unravel_index(np.argsort(-surprise, axis=None)[: WIDEST * _BEAM], gain.shape)
+        grown = np.sort(np.column_stack([beam[parents], added]))
+        beam = grown[np.sort(np.unique(grown, axis=0, return_index=True)[1])[:_BEAM]]
+    return best
+
+
+def _bits(rows: np.ndarray) -> np.ndarray:
+    """[literals, words]: for each literal, the rows in which it holds."""
+    return np.ascontiguousarray(np.packbits(np.pad(rows, ((0, -len(rows) % 64), (0, 0))), axis=0).T).view(np.uint64)
+
+
+def _checked(net: Oracle, rng: np.random.Generator, signs: np.ndarray) -> np.ndarray:
+    """Drop the clauses that the net does not hold to, and the literals that it does not need."""
+    signs = signs.copy()
+    for index in range(len(signs) - 1, -1, -1):  # the last found are the least sure
+        others = np.delete(signs, index, 0)
+        while True:
+            variables = np.flatnonzero(signs[index])
+            variants = signs[index] * (1 - 2 * np.eye(net.n_inputs, dtype=np.float32)[variables])
+            own, *misses = acceptance(net, rng, np.vstack([signs[index], variants]), others)
+            # A near miss that other clauses always cover shows the literal to be needless too.
+            if not own > HELD or not (needless := np.nan_to_num(misses, nan=1)).size or needless.max() <= _NEEDLESS:
+                break
+            signs[index, variables[needless.argmax()]] = 0
+        signs = signs if own > HELD else others
+    return signs
