@@ -71,10 +71,11 @@ def load(source: Source, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _describe(model: object) -> tuple[str, dict[str, Any], Any]:
-    """The kind, the settings, and the tokenizer if its files lie beside the weights."""
-    if isinstance(model, Transformer) and isinstance(lazy := model._tokenizer, LazyTokenizer):
-        settings = {**dataclasses.asdict(model.config), "tokenizer": lazy.name}
-        return "transformer", settings, lazy() if lazy.beside.find("tokenizer.json") else None
+    """The kind, the settings, and the tokenizer unless it is known by name alone."""
+    if isinstance(model, Transformer):
+        lazy = model._tokenizer if isinstance(model._tokenizer, LazyTokenizer) else None
+        settings = {**dataclasses.asdict(model.config), "tokenizer": lazy and lazy.name}
+        return "transformer", settings, model.tokenizer if not lazy or lazy.beside.find("tokenizer.json") else None
     if isinstance(model, SAE):
         return "sae", dataclasses.asdict(model.config), None
     if isinstance(model, BilinearMLP):

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxbil.convert import stored
 from jaxbil.convert.options import Options
@@ -14,7 +13,7 @@ from jaxbil.convert.tensors import Tensors
 from jaxbil.convert.tokenizer import LazyTokenizer
 from jaxbil.errors import CheckpointError
 from jaxbil.models.bilinear import GATES
-from jaxbil.models.transformer import Transformer, TransformerConfig
+from jaxbil.models.transformer import Transformer, TransformerConfig, rotary_frequencies
 
 _log = logging.getLogger(__name__)
 _HARMLESS = ("architectures", "transformers_version", "torch_dtype", "dtype", "model_type", "_name_or_path", "repo")
@@ -53,7 +52,7 @@ def load_transformer(
         for part, shape in config.layer_shapes().items():
             key = f"transformer.h.{layer}.{part}"
             derived = part == "attn.rotary.inv_freq" and key not in tensors
-            weights[key] = jnp.asarray(_frequencies(*shape) if derived else tensors.take(key, *shape))
+            weights[key] = jnp.asarray(rotary_frequencies(*shape) if derived else tensors.take(key, *shape))
     tensors.finish()
     return Transformer(config, weights, LazyTokenizer(source, tokenizer or name))
 
@@ -71,7 +70,3 @@ def _settings(options: Options) -> dict[str, Any]:
     for key in ("bilinear", "bias", "normalization", "scale_attn"):
         settings[key] = options.get(key, bool, getattr(TransformerConfig, key))
     return {**settings, "gate": options.choice("gate", [False, *GATES], False) or None}
-
-
-def _frequencies(pairs: int) -> np.ndarray:
-    return (10_000.0 ** -(np.arange(pairs) / pairs)).astype(np.float32)

@@ -12,6 +12,8 @@ from jax import Array
 from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum
 
+_THRESHOLDED = ("relu", "jumprelu")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SAEConfig:
@@ -57,13 +59,18 @@ class SAE(nnx.Module):
         return {name: param.get_value() for name, param in self.params.items()}
 
     def encode(self, x: Any) -> Array:
+        pre = self._preactivations(x)
+        if self.config.activation in _THRESHOLDED:
+            return jnp.where(pre <= jnp.maximum(self.weights().get("threshold", 0), 0), 0, pre)
+        values, winners = _winners(pre, self.config.activation, self.config.k or 1)
+        return jnp.put_along_axis(jnp.zeros_like(pre), winners, values, -1, inplace=False)
+
+    def _preactivations(self, x: Any) -> Array:
         weights = self.weights()
         x = self._normalized(as_inputs(x, weights["encoder"].shape[1]))[0]
         x = x - weights["decoder_bias"] if self.config.center else x
         pre = einsum("...i,li->...l", x, weights["encoder"]) + weights["encoder_bias"]
-        if self.config.bilinear:
-            pre = jnp.multiply(*jnp.split(pre, 2, axis=-1))
-        return _select(pre, self.config.activation, self.config.k or 1, weights.get("threshold", 0))
+        return jnp.multiply(*jnp.split(pre, 2, axis=-1)) if self.config.bilinear else pre
 
     def decode(self, latents: Any) -> Array:
         """The latents' part of the reconstruction: without the skip connection and the passthrough."""
@@ -100,9 +107,24 @@ class SAE(nnx.Module):
         return x, 1, 0
 
 
-def _select(pre: Array, activation: str, k: int, threshold: Any) -> Array:
-    if activation in ("relu", "jumprelu"):
-        return jnp.where(pre <= jnp.maximum(threshold, 0), 0, pre)
+def sparse_codes(sae: SAE, x: Array) -> tuple[Array, Array]:
+    """Values and indices, [..., slots], that hold every latent above zero."""
+    if sae.config.activation not in _THRESHOLDED:
+        return _top_codes(sae, x)
+    latents = _dense_codes(sae, x)
+    most = int((latents > 0).sum(-1).max())
+    return jax.lax.top_k(latents, min(latents.shape[-1], 1 << most.bit_length()))  # few sizes, so few compilations
+
+
+_dense_codes = jax.jit(SAE.encode)
+
+
+@jax.jit
+def _top_codes(sae: SAE, x: Array) -> tuple[Array, Array]:
+    return _winners(sae._preactivations(x), sae.config.activation, sae.config.k or 1)
+
+
+def _winners(pre: Array, activation: str, k: int) -> tuple[Array, Array]:
     if activation in ("topk", "groupmax"):
         pre = jax.nn.relu(pre)
     if activation == "groupmax":
@@ -110,5 +132,4 @@ def _select(pre: Array, activation: str, k: int, threshold: Any) -> Array:
         winners = pre.reshape(*pre.shape[:-1], k, size).argmax(-1) + size * jnp.arange(k)
     else:
         winners = jax.lax.top_k(jnp.abs(pre) if activation == "abs_topk" else pre, k)[1]
-    values = jnp.take_along_axis(pre, winners, -1)
-    return jnp.put_along_axis(jnp.zeros_like(pre), winners, values, -1, inplace=False)
+    return jnp.take_along_axis(pre, winners, -1), winners

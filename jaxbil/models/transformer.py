@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -56,7 +56,7 @@ class TransformerConfig:
 class Transformer(nnx.Module):
     """`lm(tokens)` gives logits. Weights keep their stored precision; arithmetic is at least float32."""
 
-    def __init__(self, config: TransformerConfig, weights: Mapping[str, Array], tokenizer: Callable[[], Any]) -> None:
+    def __init__(self, config: TransformerConfig, weights: Mapping[str, Any], tokenizer: Callable[[], Any]) -> None:
         self.config, self._tokenizer = config, tokenizer
         self.params = nnx.Dict({name: nnx.Param(jnp.asarray(array)) for name, array in weights.items()})
 
@@ -74,15 +74,18 @@ class Transformer(nnx.Module):
 
     def activations(self, tokens: Any, point: str, layer: int) -> Array:
         """[..., positions, d_model] at a hook point of a layer. Nothing past that point is computed."""
-        point = point.replace("_", "-") if isinstance(point, str) else point
-        if point not in POINTS:
-            raise InputError(f"Unknown hook point {point!r}. {suggest(point, POINTS)}")
+        return self._activations(tokens, [point], layer)[0]
+
+    def _activations(self, tokens: Any, points: Sequence[str], layer: int) -> list[Array]:
+        points = tuple(point.replace("_", "-") if isinstance(point, str) else point for point in points)
+        if unknown := [point for point in points if point not in POINTS]:
+            raise InputError(f"Unknown hook point {unknown[0]!r}. {suggest(unknown[0], POINTS)}")
         last, tokens = self._layer(layer), self._tokens(tokens)
         x = self._embed(tokens.reshape(-1, tokens.shape[-1]))
         # One compiled block serves every layer, however deep the model.
         for below in range(layer):
-            x = _block(self.config, self._layer(below), x)[0]
-        return _block(self.config, last, x, point=point)[0].reshape(*tokens.shape, -1)
+            [x], _ = _block(self.config, self._layer(below), x)
+        return [value.reshape(*tokens.shape, -1) for value in _block(self.config, last, x, points=points)[0]]
 
     def loss(self, tokens: Any, mask: Any = None) -> Array:
         """The mean next-token cross-entropy. `mask` is 0 on padding, which must follow the text."""
@@ -131,7 +134,7 @@ class Transformer(nnx.Module):
         while len(tokens) < length:
             x, start = self._embed(fresh), len(tokens) - fresh.shape[1]
             for layer in range(config.n_layer):
-                x, caches[layer] = _block(config, self._layer(layer), x, caches[layer], start)
+                [x], caches[layer] = _block(config, self._layer(layer), x, caches[layer], start)
             logits = np.asarray(self._logits(x[0, -1]))
             token = int(np.argmax(logits + temperature * rng.gumbel(size=len(logits))))
             if token == tokenizer.eos_token_id:
@@ -146,6 +149,7 @@ class Transformer(nnx.Module):
         return {name: self.params[f"transformer.h.{layer}.{name}"].get_value() for name in self.config.layer_shapes()}
 
     def _tokens(self, tokens: Any) -> Array:
+        placed = tokens if isinstance(tokens, Array) else None  # it may be spread over devices
         try:
             tokens = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
         except ValueError as error:
@@ -162,13 +166,32 @@ class Transformer(nnx.Module):
                 f"Tokens run from {tokens.min()} to {tokens.max()}, outside the vocabulary of {self.config.n_vocab}. "
                 "Use the model's own tokenizer."
             )
-        return jnp.asarray(tokens)
+        return jnp.asarray(tokens) if placed is None else placed
 
     def _embed(self, tokens: Array) -> Array:
         return as_floats("embeddings", self.params["transformer.wte.weight"].get_value()[tokens])
 
     def _logits(self, x: Array) -> Array:
         return _head(self.config, self.params["lm_head.weight"].get_value(), x)
+
+
+def with_added_units(lm: Transformer, layer: int, added: Interaction) -> Transformer:
+    """A copy of `lm` in which that layer's MLP also computes the quadratic part of `added`."""
+    weights, prefix = lm.weights(), f"transformer.h.{layer}.mlp."
+
+    def extend(name: str, new_left: Array, new_right: Array) -> None:
+        left, right = jnp.split(weights[prefix + name], 2)
+        weights[prefix + name] = jnp.concatenate([left, new_left, right, new_right])
+
+    extend("w.weight", added.left, added.right)
+    if lm.config.bias:
+        extend("w.bias", *jnp.zeros((2, added.n_hidden)))
+    weights[prefix + "p.weight"] = jnp.hstack([weights[prefix + "p.weight"], added.out])
+    return Transformer(lm.config, weights, lm._tokenizer)
+
+
+def rotary_frequencies(pairs: int) -> np.ndarray:
+    return (10_000.0 ** -(np.arange(pairs) / pairs)).astype(np.float32)
 
 
 def _norm(config: TransformerConfig, x: Array) -> Array:
@@ -186,12 +209,17 @@ def _head(config: TransformerConfig, weight: Array, x: Array) -> Array:
 
 
 def _block(
-    config: TransformerConfig, layer: Layer, x: Array, cache: Any = None, start: int = 0, point: str = "resid-post"
-) -> tuple[Array, Any]:
-    """The value at `point`, and the cache. With a cache, `x` begins at position `start`."""
+    config: TransformerConfig,
+    layer: Layer,
+    x: Array,
+    cache: Any = None,
+    start: int = 0,
+    points: Sequence[str] = ("resid-post",),
+) -> tuple[list[Array], Any]:
+    """The values at `points`, and the cache. With a cache, `x` begins at position `start`."""
     # Compiled apart, or XLA would compute the same sines again for every row and head.
     cos, sin = _rotations(layer["attn.rotary.inv_freq"].astype(x.dtype), start, x.shape[1])
-    return _compiled_block(config, {**layer, "cos": cos, "sin": sin}, x, cache, start, point)
+    return _compiled_block(config, {**layer, "cos": cos, "sin": sin}, x, cache, start, points)
 
 
 @functools.partial(jax.jit, static_argnames="length")
@@ -200,20 +228,22 @@ def _rotations(frequencies: Array, start: Array, length: int) -> tuple[Array, Ar
     return jnp.cos(angles), jnp.sin(angles)
 
 
-@functools.partial(jax.jit, static_argnames=("config", "point"))
+@functools.partial(jax.jit, static_argnames=("config", "points"))
 def _compiled_block(
-    config: TransformerConfig, layer: Layer, x: Array, cache: Any, start: Array, point: str
-) -> tuple[Array, Any]:
-    """The compiler drops whatever follows `point`."""
+    config: TransformerConfig, layer: Layer, x: Array, cache: Any, start: Array, points: Sequence[str]
+) -> tuple[list[Array], Any]:
+    """The compiler drops whatever follows the last of `points`."""
     attended, cache = _attention(config, layer, _norm(config, x), cache, start)
     middle = x + attended * ((2 * config.n_layer) ** -0.5 if config.scale_attn else 1)
     mlp_in = _norm(config, middle)
     hidden = _linear(mlp_in, layer["mlp.w.weight"], layer.get("mlp.w.bias"))
-    product = gated(config.gate, hidden[..., : config.d_hidden])
+    units = layer["mlp.p.weight"].shape[1]  # more than d_hidden in an edited layer
+    product = gated(config.gate, hidden[..., :units])
     if config.bilinear:
-        product *= hidden[..., config.d_hidden :]
+        product *= hidden[..., units:]
     mlp_out = _linear(product, layer["mlp.p.weight"], layer.get("mlp.p.bias"))
-    return dict(zip(POINTS, (x, attended, middle, mlp_in, mlp_out, middle + mlp_out), strict=True))[point], cache
+    values = dict(zip(POINTS, (x, attended, middle, mlp_in, mlp_out, middle + mlp_out), strict=True))
+    return [values[point] for point in points], cache
 
 
 def _attention(

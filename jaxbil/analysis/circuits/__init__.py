@@ -1,0 +1,1 @@
+"""Circuits in one MLP of a bilinear transformer: found from the weights, and checked on activations."""

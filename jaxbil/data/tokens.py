@@ -1,0 +1,78 @@
+"""Documents as rows of tokens."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_AT_ONCE = 256
+_SHORTEST_ROW = 16
+
+
+class Batch(NamedTuple):
+    """A document a row, padded on the right. `counted` is false on padding and on the BOS token."""
+
+    tokens: np.ndarray
+    counted: np.ndarray
+    lengths: np.ndarray
+    first_document: int
+
+    @property
+    def documents(self) -> int:
+        return len(self.lengths)
+
+
+def encoded(texts: Iterable[str], tokenizer: Any) -> Iterator[tuple[list[int], list[int]]]:
+    """Each text's tokens, and which of them the tokenizer added."""
+    texts = iter(texts)
+    while some := list(itertools.islice(texts, _AT_ONCE)):
+        rows = tokenizer(some, return_special_tokens_mask=True, verbose=False)
+        yield from zip(rows["input_ids"], rows["special_tokens_mask"], strict=True)
+
+
+def batches(
+    texts: Iterable[str], tokenizer: Any, context: int, size: int, *, skip: int = 0, multiple: int = 1
+) -> Iterator[Batch]:
+    """Batches of about `size` tokens, with a `multiple` of rows, after the first `skip` documents.
+
+    Rows are as long as a power of two or the `context`, so that few shapes compile.
+    """
+
+    def shape(longest: int) -> tuple[int, int]:
+        length = min(context, max(_SHORTEST_ROW, 1 << (longest - 1).bit_length()))
+        return max(1, size // length // multiple) * multiple, length
+
+    rows: list[tuple[list[int], list[int]]] = []
+    longest = 1
+    # No token is this long, so the cut spares the tokenizer whole books and changes nothing.
+    texts = (text[: 256 * context] for text in itertools.islice(texts, skip, None))
+    for tokens, added in encoded(texts, tokenizer):
+        if len(rows) >= shape(max(longest, len(tokens)))[0]:
+            yield _padded(rows, shape(longest), skip)
+            rows, longest, skip = [], 1, skip + len(rows)
+        rows.append((tokens[:context], added))
+        longest = max(longest, len(tokens))
+    if rows:
+        yield _padded(rows, shape(longest), skip)
+
+
+def _padded(rows: Sequence[tuple[list[int], list[int]]], shape: tuple[int, int], first_document: int) -> Batch:
+    tokens, counted = np.zeros(shape, np.int32), np.zeros(shape, bool)
+    for row, (own, added) in enumerate(rows):
+        tokens[row, : len(own)] = own
+        counted[row, sum(added[:1]) : len(own)] = True
+    return Batch(tokens, counted, np.array([len(own) for own, _ in rows]), first_document)
+
+
+def packed(texts: Iterable[str], tokenizer: Any, context: int) -> np.ndarray:
+    """All tokens end to end, cut into full rows."""
+    tokens = np.fromiter(itertools.chain.from_iterable(own for own, _ in encoded(texts, tokenizer)), np.int32)
+    return tokens[: len(tokens) // context * context].reshape(-1, context)
+
+
+def spellings(tokenizer: Any, tokens: Iterable[int]) -> list[str]:
+    """Each token as it reads inside a text, with its leading space."""
+    anchor = tokenizer("a", add_special_tokens=False)["input_ids"]
+    start = len(tokenizer.decode(anchor))
+    return [tokenizer.decode([*anchor, int(token)], clean_up_tokenization_spaces=False)[start:] for token in tokens]
