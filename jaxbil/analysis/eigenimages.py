@@ -1,13 +1,17 @@
 """Eigenvectors as pictures, and numbers for what the study judges by eye."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxbil.tensor.arrays import einsum
+from jaxbil.errors import InputError
+from jaxbil.tensor.arrays import as_floats, einsum
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
-from jaxbil.tensor.spectrum import Spectrum, effective_rank, with_fixed_signs
+from jaxbil.tensor.spectrum import Spectrum, effective_rank, require_spectrum, with_fixed_signs
 
 
 def decompose_through(form: Interaction, embed: Float[Array, "width inputs"]) -> tuple[Spectrum, Array]:
@@ -20,6 +24,36 @@ def decompose_through(form: Interaction, embed: Float[Array, "width inputs"]) ->
     vectors = with_fixed_signs(np.asarray(einsum("okw,iw->oki", small.vectors, basis)))
     linear = None if form.linear is None else einsum("ow,wi->oi", form.linear, embed)
     return Spectrum(small.values, vectors, linear=linear, constant=form.constant), effective_rank(small)
+
+
+def mapped_back(spectrum: Spectrum, embed: Any) -> Spectrum:
+    """The study's pixel pictures: embedding-basis eigenvectors times `embed`, each scaled to unit length.
+
+    They are not orthogonal, and with their eigenvalues they no longer add up to the model.
+    """
+    require_spectrum(spectrum)
+    pictures = einsum(
+        "okw,wi->oki", spectrum.vectors, as_floats("embed", embed, width=spectrum.vectors.shape[-1], inputs=None)
+    )
+    sizes = jnp.linalg.norm(pictures, axis=-1, keepdims=True)
+    return Spectrum(spectrum.values, pictures / jnp.where(sizes > 0, sizes, 1))
+
+
+def localisation(vectors: Any, image_shape: Sequence[int]) -> np.ndarray:
+    """For each vector, the share of its squared weight in the fullest window a third as high and wide as the image.
+
+    A single stroke scores near 1, and a pattern spread evenly about 0.1. A zero vector scores NaN.
+
+    >>> localisation([[1] * 9, [1] + [0] * 8], (3, 3)).round(2).tolist()
+    [0.11, 1.0]
+    """
+    squares = np.asarray(as_floats("vectors", vectors), np.float64) ** 2
+    if len(image_shape) not in (2, 3) or squares.shape[-1:] != (np.prod(image_shape),):
+        raise InputError(f"Vectors of {list(squares.shape)} do not make images of {list(image_shape)}.")
+    images = squares.reshape(*squares.shape[:-1], *image_shape[:2], -1).sum(-1)
+    window = [max(1, round(side / 3)) for side in image_shape[:2]]
+    fullest = np.lib.stride_tricks.sliding_window_view(images, window, (-2, -1)).sum((-2, -1)).max((-2, -1))
+    return fullest / np.where(squares.any(-1), squares.sum(-1), np.nan)
 
 
 def leading(spectrum: Spectrum, sign: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -46,8 +80,8 @@ def template_match(vectors: Float[np.ndarray, "classes inputs"], templates: np.n
     return float(np.mean(own & np.isfinite(closeness).all(1)))
 
 
-def roughness(images: Float[np.ndarray, "count height width"]) -> float:
+def roughness(images: Float[np.ndarray, "count height width *channels"]) -> float:
     """The squared steps between neighbouring pixels, as a share of what white noise has: 0 is flat."""
-    images = images[np.isfinite(images).all((1, 2))]
+    images = images[np.isfinite(images).reshape(len(images), -1).all(1)]
     steps = np.concatenate([np.diff(images, axis=axis).ravel() for axis in (1, 2)])
     return float(np.mean(steps**2) / (2 * np.mean(images**2))) if steps.size else np.nan
