@@ -16,10 +16,10 @@ from measure import hardware, in_turns, peak_bytes, seconds, target, torch_devic
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from jaxbil.data.catalog import load_dataset
 from jaxbil.data.dataset import Dataset
-from jaxbil.experiments.vision.config import Regime, VisionConfig
-from jaxbil.experiments.vision.task import make_task, members
+from jaxbil.data.loading import load_dataset
+from jaxbil.experiments.images.task import mlp_task
+from jaxbil.experiments.vision.config import Regime, VisionConfig, members
 from jaxbil.resources import resolve_budget
 from jaxbil.sweep.group import Group
 
@@ -80,7 +80,7 @@ def compiled_sweep(config: VisionConfig, data: Dataset, count: int) -> tuple[Gro
     config = config.replace(seeds=range(max(1, count // regimes)))
     numeric = ("noise", "weight_decay", "learning_rate")
     splits = jax.device_put((data.train, data.test))
-    group = Group(make_task(config, data), members(config)[-count:], numeric, splits)
+    group = Group(mlp_task(config, data, noisy=True), members(config, config.regimes)[-count:], numeric, splits)
     return group, seconds(lambda: group.compile(resolve_budget(None)))
 
 

@@ -1,11 +1,14 @@
 """The matplotlib conventions that every figure shares."""
 
 import io
+from collections.abc import Collection
+from typing import Any
 
 import matplotlib as mpl
 import matplotlib.figure
 import matplotlib.image
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -42,10 +45,61 @@ def tidy(axes: Axes, title: str, x: str, y: str) -> None:
     axes.grid(alpha=0.25)
 
 
+def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str | None = None, **style: object) -> None:
+    """For each value of `by`, the mean of `y` at each `x`, in a band over the rows' range."""
+    for index, (name, rows) in enumerate(table.groupby(by, sort=False) if by else [(None, table)]):
+        ends = rows.groupby(x)[y].agg(["min", "mean", "max"])
+        options: dict = {"color": colour(index), "marker": "o" if len(ends) < 15 else None, "markersize": 4, **style}
+        options.setdefault("label", None if name is None else verbatim(name))
+        axes.fill_between(ends.index, ends["min"], ends["max"], color=options["color"], alpha=0.18, linewidth=0)
+        axes.plot(ends.index, ends["mean"], **options)
+
+
+def legend(axes: Axes, title: str | None = None, **place: Any) -> None:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(title=title, frameon=False, fontsize=8, title_fontsize=8, **place)
+
+
+def gallery(images: Collection[np.ndarray], rows: Collection[object], columns: Collection[object]) -> Figure:
+    """Signed images, [rows, columns, ...], as one labelled sheet. Each has its own scale."""
+    tiles = [[np.pad(signed_pixels(i), ((1, 1), (1, 1), (0, 0)), constant_values=225) for i in row] for row in images]
+    height, width = tiles[0][0].shape[:2]
+    side = min(0.9, 9 / len(columns))
+    figure = Figure(side * len(columns) + 1.6, side * len(rows) * height / width + 0.5)
+    axes = figure.subplots()
+    axes.imshow(np.concatenate([np.concatenate(row, 1) for row in tiles]), interpolation="nearest")
+    axes.set_xticks((np.arange(len(columns)) + 0.5) * width, map(verbatim, columns), fontsize=8)
+    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, map(verbatim, rows), fontsize=8)
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.set_frame_on(False)
+    return figure
+
+
+def heatmap(
+    axes: Axes, matrix: np.ndarray, title: str, rows: Collection[object] = (), columns: Collection[object] = ()
+) -> None:
+    """A signed matrix with white at zero, and its colour bar."""
+    limit = np.abs(np.nan_to_num(matrix)).max(initial=0) or 1
+    image = axes.imshow(
+        np.atleast_2d(matrix), cmap=SIGNED, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest"
+    )
+    if len(rows):
+        axes.set_yticks(range(len(rows)), map(verbatim, rows), fontsize=7)
+    if len(columns):
+        upright = max(len(str(name)) for name in columns) < 3 and len(columns) < 30
+        axes.set_xticks(range(len(columns)), map(verbatim, columns), fontsize=7, rotation=0 if upright else 90)
+    axes.set_title(title, fontsize=10)
+    axes.figure.colorbar(image, ax=axes, shrink=0.8).ax.tick_params(labelsize=7)
+
+
 def signed_pixels(image: np.ndarray) -> np.ndarray:
-    """RGB bytes with white at zero, red above and blue below, scaled to the largest entry."""
+    """RGB bytes with white at zero, red above and blue below, scaled to the largest entry.
+
+    A colour image has grey at zero instead, and each channel moves its own way.
+    """
     image = np.nan_to_num(image)
-    return SIGNED(0.5 + image / (2 * np.abs(image).max() or 1), bytes=True)[..., :3]
+    unit = 0.5 + image / (2 * np.abs(image).max() or 1)
+    return (255 * unit).round().astype(np.uint8) if image.ndim == 3 else SIGNED(unit, bytes=True)[..., :3]
 
 
 def show_signed(axes: Axes, image: np.ndarray, title: str = "") -> None:

@@ -10,9 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from jaxbil.convert.transformer import load_transformer
 from jaxbil.errors import InputError, StorageError, suggest
 from jaxbil.files import read_json
 from jaxbil.models.bilinear_mlp import BilinearMLP
+from jaxbil.models.boolean_net import BooleanNet
+from jaxbil.models.cp import CPModel
 from jaxbil.store import check_version
 from jaxbil.sweep import checkpoint
 from jaxbil.sweep.folder import RunFolder
@@ -20,7 +23,11 @@ from jaxbil.sweep.folder import RunFolder
 T = TypeVar("T")
 
 _RESULT_KEYS = {"experiment", "steps", "data", "model", "claims", "runs"}
-_MODELS: dict[str, Callable[..., Any]] = {"bilinear_mlp": BilinearMLP.from_weights}
+_MODELS: dict[str, Callable[..., Any]] = {
+    "bilinear_mlp": BilinearMLP.from_weights,
+    "cp": lambda weights: (CPModel if "left" in weights else BilinearMLP).from_weights(weights),  # with its baselines
+    "boolean": lambda weights: BooleanNet(weights) if "w1" in weights else BilinearMLP.from_weights(weights),
+}
 
 
 class Runs:
@@ -48,6 +55,11 @@ class Runs:
         index = self._find(where)
         options = dict(self.results["model"])
         kind = options.pop("kind")
+        if kind == "external":
+            raise InputError(f"{self.path} holds an analysis, not its model. Load {self.config['model']} itself.")
+        if kind == "transformer":
+            seed = self._snapshot.members[index]["seed"]
+            return load_transformer(RunFolder(self.path).models / f"seed-{seed}" / "transformer")
         if kind not in _MODELS:
             raise StorageError(f"{self.path} holds a {kind!r} model, which this jaxbil lacks. Upgrade jaxbil.")
         return _MODELS[kind](self._snapshot.weights(index), **options)
@@ -69,6 +81,16 @@ class Runs:
                 f"Cannot read {path}: {error}. To compute it again, delete results.json and repeat the "
                 "training command, which reuses the trained weights."
             ) from error
+
+    @functools.cached_property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The study's further tables, by name; docs/formats.md lists them."""
+        columns: dict[str, dict[str, np.ndarray]] = {}
+        for key, values in self.analysis.items():
+            if key.startswith("table/"):
+                _, name, column = key.split("/", 2)
+                columns.setdefault(name, {})[column] = values
+        return {name: pd.DataFrame(table) for name, table in columns.items()}
 
     @functools.cached_property
     def _snapshot(self) -> checkpoint.Snapshot:
@@ -101,6 +123,15 @@ class Runs:
             open_keys = [column for column in self._snapshot.members[0] if rows[column].nunique() > 1]
             raise InputError(f"{len(rows)} models match {where}. Narrow it down by {', '.join(open_keys)}.")
         return int(rows.index[0])
+
+
+def table_arrays(tables: dict[str, pd.DataFrame]) -> dict[str, np.ndarray]:
+    """The arrays from which `Runs.tables` rebuilds these tables."""
+    return {
+        f"table/{name}/{column}": values.to_numpy(None if pd.api.types.is_numeric_dtype(values) else str)
+        for name, table in tables.items()
+        for column, values in table.items()
+    }
 
 
 def load_runs(path: str | os.PathLike[str]) -> Runs:

@@ -1,14 +1,24 @@
 import os
+import shutil
+import tempfile
 
 import hypothesis
 import jax
 import pytest
-from helpers import write_images
+from helpers import unavailable, write_images
+from playwright.sync_api import sync_playwright
 
 import jaxbil
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# One compilation cache for the whole test run and its subprocesses, and none of the user's.
+CACHE = tempfile.TemporaryDirectory()
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", CACHE.name)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +56,13 @@ def compilations():
 
 
 @pytest.fixture(scope="session")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or unavailable("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="session")
 def tiny_config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     write_images(folder)
@@ -69,3 +86,8 @@ def tiny_run(tiny_config, tmp_path_factory):
 def quick_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("quick") / "runs" / "vision-quick"
     return jaxbil.run_experiment(jaxbil.load_config("vision.py:quick"), out)
+
+
+@pytest.fixture(scope="session")
+def language_run(tmp_path_factory):
+    return jaxbil.run_experiment(jaxbil.load_config("language.py:quick"), tmp_path_factory.mktemp("language"))

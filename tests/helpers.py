@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -78,3 +79,20 @@ def contents(folder):
 def unavailable(reason):
     """Skip for want of something optional, unless CI has promised to provide it."""
     (pytest.fail if os.environ.get("JAXBIL_TEST_EVERYTHING") else pytest.skip)(reason)
+
+
+def open_alone(browser, runs, folder):
+    """The page away from its folder and offline, with every complaint and request recorded."""
+    page, trouble = browser.new_context(offline=True).new_page(), []
+    url = shutil.copy(runs.path / "report.html", folder / "page.html").as_uri()
+    page.on("pageerror", trouble.append)
+    page.on("console", trouble.append)
+    page.on("request", lambda request: request.url == url or trouble.append(request.url))
+    page.goto(url)
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    return page, trouble
+
+
+def shared_data(name):
+    path = Path(os.environ.get("JAXBIL_DATA_DIR", "no-such-folder"), name)
+    return path if path.exists() else unavailable(f"JAXBIL_DATA_DIR has no {name}")

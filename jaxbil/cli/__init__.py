@@ -1,13 +1,17 @@
 """The command line: arguments in, one call out."""
 
 import argparse
+import contextlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from jaxbil.cli import convert, info, report, train
+import jax
+import pooch
+
+from jaxbil.cli import circuits, compare, convert, info, report, train
 from jaxbil.errors import JaxbilError
 
 
@@ -16,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxbil", description="Read what a network computes from its weights.")
     parser.add_argument("--version", action="version", version=f"jaxbil {version('jaxbil')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (train, report, convert, info):
+    for command in (train, circuits, compare, report, convert, info):
         command.add_to(commands)
     options, rest = parser.parse_known_args(arguments)
     if rest and options.command != "train":
@@ -24,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.rest = rest
 
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would miss PyTorch aloud
+    _keep_compilations()
     log, handler = logging.getLogger("jaxbil"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -41,3 +46,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.removeHandler(handler)
         log.propagate = True
     return 0
+
+
+def _keep_compilations() -> None:
+    """Turn on JAX's persistent cache, unless the user has configured it or has no cache folder to write."""
+    if jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    folder = pooch.os_cache("jaxbil") / "compiled"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxbil.cli import checkpoints
 from jaxbil.convert.tensors import Tensors
-from jaxbil.data.catalog import describe, is_dataset, load_dataset
+from jaxbil.data.catalog import describe
+from jaxbil.data.loading import is_dataset, load_dataset
 from jaxbil.errors import InputError
 from jaxbil.experiments.run import summary
 from jaxbil.models.transformer import Transformer
@@ -23,6 +24,7 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("info", help=about, description=about.capitalize() + ".", allow_abbrev=False)
     parser.add_argument("path", metavar="PATH", help="a file, a folder, a Hub repo or a data set's name")
     parser.add_argument("--text", help="a transformer's loss on this text, with and without the attention scale")
+    parser.add_argument("--label", help="a CSV file's column of classes (default: label)")
     checkpoints.add_options(parser)
     parser.set_defaults(run=run)
 
@@ -34,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         if folder.finished:
             print(f"\n{summary(load_runs(folder.path)).to_string(index=False)}")
     elif is_dataset(options.path):
-        _show({"kind": "data set", **describe(load_dataset(options.path))})
+        _show({"kind": "data set", **describe(load_dataset(options.path, label=options.label))})
     elif (kind := checkpoints.kind_of(options.path, options)) == "tensors":
         _show({name: list(shape) for name, shape in Tensors.open(Path(options.path).expanduser()).shapes().items()})
     else:

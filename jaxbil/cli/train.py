@@ -2,9 +2,13 @@
 
 import argparse
 import ast
+import atexit
+import os
 import re
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from jaxbil.errors import ConfigError
 from jaxbil.experiments.config_file import load_config, split_spec
@@ -23,7 +27,10 @@ def add_to(commands: Any) -> None:
         epilog='Set any config key with --config.KEY=VALUE, as in --config.epochs=20 --config.seeds="(1,2)".',
     )
     parser.add_argument(
-        "--config", required=True, metavar="FILE[:VARIANT]", help="your file, or vision.py[:quick|:fashion]"
+        "--config",
+        required=True,
+        metavar="FILE[:VARIANT]",
+        help="your file, or one that ships, such as vision.py:quick",
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/FILE[-VARIANT])")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
@@ -33,21 +40,54 @@ def add_to(commands: Any) -> None:
         metavar="SIZE",
         help="device memory for training, such as 2GB (default: half)",
     )
+    hosts = parser.add_argument_group(
+        "several hosts", "Start the same command on each. The first writes the run folder."
+    )
+    hosts.add_argument("--distributed", action="store_true", help="detect the cluster, as under Slurm or on a TPU pod")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or give the first host's address,")
+    hosts.add_argument("--processes", type=int, metavar="N", help="the number of processes,")
+    hosts.add_argument("--process-id", type=int, metavar="I", help="and this one's number, from 0")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
+    _join_hosts(options)
+    try:
+        _train(options)
+    except BaseException:
+        if jax.distributed.is_initialized():
+            # JAX would wait at the exit for hosts that are waiting for this one. Gone, it stops them too.
+            atexit.register(os._exit, 2)
+        raise
+
+
+def _train(options: argparse.Namespace) -> None:
     config = load_config(options.config)
     overrides = {
-        key: text if isinstance(getattr(config, key, None), str) else _literal(text)
-        for key, text in _overrides(options.rest).items()
+        key: text if _is_text(config, key) else _literal(text) for key, text in _overrides(options.rest).items()
     }
     name, variant = split_spec(options.config)
     out = options.out or Path("runs", Path(name).stem + (f"-{variant}" if variant else ""))
     runs = run_experiment(
         config.replace(**overrides), out, overwrite=options.overwrite, memory_budget=options.memory_budget
     )
-    print(f"\n{summary(runs).to_string(index=False)}\n\nReport: {out / 'report.html'}")
+    if runs is not None:
+        print(f"\n{summary(runs).to_string(index=False)}\n\nReport: {out / 'report.html'}")
+
+
+def _join_hosts(options: argparse.Namespace) -> None:
+    given = (options.coordinator, options.processes, options.process_id)
+    if not options.distributed and given == (None,) * 3:
+        return
+    if not options.distributed and None in given:
+        raise ConfigError("Give --coordinator, --processes and --process-id together, or --distributed to detect them.")
+    try:
+        # The other hosts wait at the exit while the first one measures and reports.
+        jax.distributed.initialize(*given, shutdown_timeout_seconds=7 * 24 * 3600)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"Cannot join the other hosts: {error} Check --coordinator, --processes and --process-id."
+        ) from error
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:
@@ -64,6 +104,11 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
             raise ConfigError(f"{_PREFIX}{key} needs a value, as in {_PREFIX}{key}=VALUE.")
         overrides[key] = text
     return overrides
+
+
+def _is_text(config: Any, key: str) -> bool:
+    field = type(config).model_fields.get(key)
+    return isinstance(getattr(config, key, None), str) or (field is not None and field.annotation == str | None)
 
 
 def _literal(text: str) -> Any:

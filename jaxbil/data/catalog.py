@@ -1,28 +1,19 @@
-"""The named data sets, and `load_dataset`."""
+"""The named data sets."""
 
 import dataclasses
-import logging
-import os
+import string
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pooch
+from jaxbil.data.assemble import Examples, Part, assemble
+from jaxbil.data.dataset import Dataset
+from jaxbil.data.download import data_folder, download
+from jaxbil.data.formats import arrays, idx_folder
+from jaxbil.data.formats.idx_folder import IDX_FILES
+from jaxbil.data.formats.libsvm import read_libsvm
+from jaxbil.errors import DataError
 
-from jaxbil.data.dataset import Dataset, Split
-from jaxbil.data.download import download
-from jaxbil.data.idx import read_idx
-from jaxbil.errors import DataError, suggest
-
-_log = logging.getLogger(__name__)
-
-IDX_FILES = (
-    "train-images-idx3-ubyte.gz",
-    "train-labels-idx1-ubyte.gz",
-    "t10k-images-idx3-ubyte.gz",
-    "t10k-labels-idx1-ubyte.gz",
-)
 _DIGITS = tuple("0123456789")
 
 
@@ -82,34 +73,31 @@ SOURCES: Mapping[str, Source] = {
     ),
 }
 
+# The classes, the first label, and the sizes of the official splits.
+_EMNIST = {
+    "emnist_digits": (_DIGITS, 0, [240_000, 40_000]),
+    "emnist_letters": (tuple(string.ascii_uppercase), 1, [124_800, 20_800]),
+}
+_USPS_MIRRORS = ("https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/",)
+_USPS_MD5S = {"usps.bz2": "ec16c51db3855ca6c91edd34d0e9b197", "usps.t.bz2": "8ea070ee2aca1ac39742fdd1ef5ed118"}
+NAMES = (*SOURCES, *_EMNIST, "usps")
 
-def load_dataset(name: str | os.PathLike[str]) -> Dataset:
-    """Load "mnist", "fashion_mnist", "mnist_sample", or a folder of four IDX files named as MNIST's are.
 
-    Named data sets live in `$JAXBIL_DATA_DIR/<name>/`, and are downloaded there when missing.
-
-    >>> load_dataset("mnist_sample").train.x.shape
-    (10000, 784)
-    """
-    if isinstance(name, str) and name in SOURCES:
-        folder = _locate(name, SOURCES[name])
-        data = _read_folder(name, folder, SOURCES[name].classes)
-        if data.fingerprint != SOURCES[name].fingerprint:
-            _log.warning("The files in %s differ from the official %s; using them as they are.", folder, name)
+def load(name: str) -> Dataset:
+    if name not in SOURCES:
+        return assemble(name, _usps() if name == "usps" else _emnist(name))
+    folder = _locate(name, SOURCES[name])
+    data = assemble(name, dataclasses.replace(idx_folder.read(folder), classes=SOURCES[name].classes))
+    if data.fingerprint == SOURCES[name].fingerprint:
         return data
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        raise DataError(
-            f"{str(name)!r} is neither a named data set nor a folder of IDX files. {suggest(name, SOURCES)}"
-        )
-    if missing := _missing(folder):
-        raise DataError(f"{folder} lacks {', '.join(missing)}. Put them there, gzipped or unpacked.")
-    return _read_folder(str(name), folder, None)
+    return dataclasses.replace(
+        data, notes=(f"The files in {folder} differ from the official {name}, and were used as they are.",)
+    )
 
 
 def describe(data: Dataset) -> dict[str, Any]:
     """What a run records of its data."""
-    return {
+    record = {
         "name": data.name,
         "fingerprint": data.fingerprint,
         "recognised_as": next((n for n, source in SOURCES.items() if source.fingerprint == data.fingerprint), None),
@@ -117,58 +105,46 @@ def describe(data: Dataset) -> dict[str, Any]:
         "test_examples": len(data.test.y),
         "classes": list(data.classes),
         "image_shape": list(data.image_shape),
+        "notes": list(data.notes),
     }
-
-
-def is_dataset(name: str) -> bool:
-    """Whether `name` is a data set's, or that of a folder with some IDX file in it."""
-    return name in SOURCES or len(_missing(Path(name).expanduser())) < len(IDX_FILES)
+    if data.features and data.standardisation:
+        mean, deviation = data.standardisation
+        record.update(features=list(data.features), mean=mean.tolist(), deviation=deviation.tolist())
+    return record
 
 
 def _locate(name: str, source: Source) -> Path:
-    folder = Path(os.environ.get("JAXBIL_DATA_DIR") or pooch.os_cache("jaxbil")).expanduser() / name
-    missing = _missing(folder)
-    untouched = len(missing) == len(IDX_FILES)
-    if source.installed and (not source.mirrors or (untouched and not _missing(source.installed))):
+    folder = data_folder(name)
+    found = idx_folder.find(folder)
+    if source.installed and (not source.mirrors or (not any(found) and all(idx_folder.find(source.installed)))):
         return source.installed
-    md5s = dict(zip(IDX_FILES, source.md5s, strict=True))
-    download({file: md5s[file] for file in missing}, source.mirrors, folder)
+    missing = {file: md5 for file, md5, path in zip(IDX_FILES, source.md5s, found, strict=True) if path is None}
+    download(missing, source.mirrors, folder)
     return folder
 
 
-def _spellings(folder: Path, file: str) -> list[Path]:
-    """The files in `folder` that are `file`, also as archive tools rename it."""
-    unpacked = file.removesuffix(".gz")
-    names = (file, unpacked, unpacked.replace("-idx", ".idx"), file.replace("-idx", ".idx"))
-    return [folder / name for name in names if (folder / name).is_file()]
+def _emnist(name: str) -> Examples:
+    (classes, first, official), prefix = _EMNIST[name], name.replace("_", "-") + "-"
+    folders = [data_folder(folder) for folder in ("emnist", name, "emnist-subset")]
+    folder = next((folder for folder in folders if all(idx_folder.find(folder, prefix))), None)
+    if folder is None:
+        files = "".join(f"\n  {prefix}{file.replace('t10k', 'test')}" for file in IDX_FILES)
+        raise DataError(f"Get EMNIST's gzip.zip from NIST, and put these of its files in {folders[0]}:{files}")
+    examples = idx_folder.read(folder, prefix)
+    train, test = (part._replace(y=part.y.astype(int) - first) for part in (examples.train, examples.test) if part)
+    note = f"This is a subset, not the official splits: {len(train.y):,} training and {len(test.y):,} test images."
+    return Examples(train, test, classes=classes, notes=[] if [len(train.y), len(test.y)] == official else [note])
 
 
-def _missing(folder: Path) -> list[str]:
-    return [file for file in IDX_FILES if not _spellings(folder, file)]
-
-
-def _read_folder(name: str, folder: Path, classes: tuple[str, ...] | None) -> Dataset:
-    paths = [(_spellings(folder, file) or [folder / file])[0] for file in IDX_FILES]
-    images = [read_idx(path, axes=3) for path in paths[::2]]
-    labels = [read_idx(path, axes=1) for path in paths[1::2]]
-    if images[0].shape[1:] != images[1].shape[1:]:
-        raise DataError(
-            f"{paths[0]} has images of {images[0].shape[1:]} pixels but {paths[2]} of {images[1].shape[1:]}. "
-            "Use files of one data set."
-        )
-    # The user's own labels need not start at 0 or be consecutive.
-    known = np.unique(labels[0]) if classes is None else np.arange(len(classes))
-    splits = []
-    for x, y, x_path, y_path in zip(images, labels, paths[::2], paths[1::2], strict=True):
-        if len(x) != len(y):
-            raise DataError(
-                f"{x_path} has {len(x):,} images but {y_path} has {len(y):,} labels. Use files of one data set."
-            )
-        if (unknown := np.setdiff1d(y, known)).size:
-            raise DataError(
-                f"{y_path} has the label {unknown[0]}, which is not among the classes {known.tolist()}. "
-                "Use files of one data set."
-            )
-        pixels = np.divide(x.reshape(len(x), -1), 255, dtype=np.float32)
-        splits.append(Split(pixels, np.searchsorted(known, y).astype(np.int32)))
-    return Dataset(name, splits[0], splits[1], classes or tuple(map(str, known)), images[0].shape[1:])
+def _usps() -> Examples:
+    folder = data_folder("usps")
+    if (folder / "usps.npz").is_file():
+        return dataclasses.replace(arrays.read_npz(folder / "usps.npz"), classes=_DIGITS)
+    unpacked = {file: folder / file.removesuffix(".bz2") for file in _USPS_MD5S}
+    paths = [path if path.is_file() else folder / file for file, path in unpacked.items()]
+    download({path.name: _USPS_MD5S[path.name] for path in paths if not path.is_file()}, _USPS_MIRRORS, folder)
+    parts = []
+    for path in paths:
+        x, y = read_libsvm(path, 16 * 16)  # pixels from -1 to 1, and labels from 1
+        parts.append(Part(((x + 1) / 2).clip(0, 1).reshape(-1, 16, 16), y - 1, str(path)))
+    return Examples(parts[0], parts[1], classes=_DIGITS)

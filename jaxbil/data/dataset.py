@@ -17,13 +17,20 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Training and test examples. Label `i` is `classes[i]`; a row of `x` reshapes to `image_shape`."""
+    """Training and test examples. Label `i` is `classes[i]`; a row of `x` reshapes to `image_shape`.
+
+    A table has the names of its `features`, and `x` is `(values - mean) / deviation` for the two arrays in
+    `standardisation`. `notes` say what was decided in reading the data.
+    """
 
     name: str
     train: Split = dataclasses.field(repr=False)
     test: Split = dataclasses.field(repr=False)
     classes: tuple[str, ...]
     image_shape: tuple[int, ...]
+    features: tuple[str, ...] | None = None
+    standardisation: tuple[np.ndarray, np.ndarray] | None = dataclasses.field(default=None, repr=False)
+    notes: tuple[str, ...] = ()
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -1,6 +1,7 @@
 """Checksummed, atomic downloads."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from jaxbil.errors import DataError
 
 _log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 15
+
+
+def data_folder(name: str) -> Path:
+    """Where the named data set lives."""
+    return Path(os.environ.get("JAXBIL_DATA_DIR") or pooch.os_cache("jaxbil")).expanduser() / name
 
 
 def download(md5s: Mapping[str, str], mirrors: Sequence[str], folder: Path) -> None:
@@ -29,7 +35,7 @@ def download(md5s: Mapping[str, str], mirrors: Sequence[str], folder: Path) -> N
                     [
                         f"Could not download {name}:",
                         *failures,
-                        f"Put these files, gzipped or unpacked, in {folder}:",
+                        f"Put these files, packed or unpacked, in {folder}:",
                         *missing,
                         f"or set JAXBIL_DATA_DIR to a folder that has them in {folder.name}/.",
                     ]

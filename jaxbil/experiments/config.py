@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 import pydantic
@@ -65,8 +65,19 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else (value,)
+
+
+def _axis(value: Any) -> tuple[Any, ...]:
+    values = _as_tuple([part.strip() for part in value.strip("()[]").split(",")] if isinstance(value, str) else value)
+    if not values or any(values.count(item) > 1 for item in values):
+        raise ValueError(f"give one or more values, each once; got {list(values)}.")
+    return values
+
+
 def _seed_tuple(value: Any) -> tuple[Any, ...]:
-    seeds = tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else (value,)
+    seeds = _as_tuple(value)
     if not seeds:
         raise ValueError('give at least one seed, such as "(1,2)".')
     if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:
@@ -74,5 +85,8 @@ def _seed_tuple(value: Any) -> tuple[Any, ...]:
     return seeds
 
 
+T = TypeVar("T")
+Several = Annotated[tuple[T, ...], pydantic.BeforeValidator(_as_tuple)]
+Axis = Annotated[tuple[T, ...], pydantic.BeforeValidator(_axis)]  # of a sweep's grid
 PathText = Annotated[str, pydantic.BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Seeds = Annotated[tuple[Annotated[int, pydantic.Field(ge=0, lt=2**32)], ...], pydantic.BeforeValidator(_seed_tuple)]

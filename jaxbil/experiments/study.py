@@ -1,6 +1,8 @@
 """What a study gives the run pipeline."""
 
 import dataclasses
+import hashlib
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,11 +15,19 @@ from jaxbil.sweep.folder import RunFolder
 
 @dataclasses.dataclass(frozen=True)
 class Findings:
-    """`table` has a row per member, in the sweep's order; `arrays` are the numbers behind the figures."""
+    """`table` has a row per member, in the sweep's order; `arrays` and `tables` lie behind the figures."""
 
     table: pd.DataFrame
     arrays: dict[str, np.ndarray]
     claims: list[Claim]
+    tables: dict[str, pd.DataFrame] = dataclasses.field(default_factory=dict)
+
+
+def fingerprint(weights: Mapping[str, Any], settings: object = "") -> str:
+    digest = hashlib.sha256(str(settings).encode())
+    for name in sorted(weights):
+        digest.update(np.ascontiguousarray(weights[name]).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 class Study(Protocol):
@@ -32,8 +42,11 @@ class Study(Protocol):
         """The model's `kind`, and the options that its weights do not show."""
 
     @property
-    def fingerprints(self) -> dict[str, str]:
-        """Of the inputs that the config only names. With the config, they identify the run."""
+    def identity(self) -> dict[str, Any]:
+        """What identifies the run beside its config: fingerprints of the inputs that the config only names.
+
+        Under `outputs`, it lists "models" or "features.csv" if the run writes them.
+        """
 
     def train(self, folder: RunFolder, memory_budget: float | None, progress: bool) -> Trained:
         """Leave the final weights in the folder's checkpoint."""

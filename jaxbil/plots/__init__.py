@@ -1,6 +1,18 @@
 """The report's figures, for notebooks. Each function returns a matplotlib figure."""
 
+from jaxbil.plots.boolean import clause_weights
 from jaxbil.plots.images import eigenvectors, explanation
+from jaxbil.plots.language import circuit, correlation
 from jaxbil.plots.regimes import accuracy_vs_rank, spectra, training_curves, truncation
 
-__all__ = ["accuracy_vs_rank", "eigenvectors", "explanation", "spectra", "training_curves", "truncation"]
+__all__ = [
+    "accuracy_vs_rank",
+    "circuit",
+    "clause_weights",
+    "correlation",
+    "eigenvectors",
+    "explanation",
+    "spectra",
+    "training_curves",
+    "truncation",
+]

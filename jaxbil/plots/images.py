@@ -67,7 +67,11 @@ def explanation(
     figure = Figure(4.8 + 1.3 * k, 3.4)
     grid = figure.add_gridspec(len(shown), k + 2, width_ratios=[1.4, 2.2, *[1] * k])
     source = figure.add_subplot(grid[:, 0])
-    source.imshow(explained.x.reshape(shape), cmap="gray_r", interpolation="nearest")
+    source.imshow(
+        explained.x.reshape(shape).clip(*((0, 1) if shape[2:] else (-np.inf, np.inf))),
+        cmap="gray_r",
+        interpolation="nearest",
+    )
     source.set(title="Input" if label is None else f"Input: {names[int(label)]}", xticks=[], yticks=[])
     bars = None
     for row, (output, role) in enumerate(zip(shown, roles, strict=False)):
@@ -86,7 +90,7 @@ def explanation(
 
 def _shape(image_shape: Sequence[int] | None, inputs: int) -> tuple[int, ...]:
     shape = (math.isqrt(inputs),) * 2 if image_shape is None else tuple(image_shape)
-    if len(shape) != 2 or math.prod(shape) != inputs:
+    if len(shape) < 2 or shape[2:] not in ((), (3,)) or math.prod(shape) != inputs:
         raise InputError(
             f"{inputs} inputs do not make an image of {list(shape)}. Pass image_shape=(height, width), "
             "and decompose in the input basis."

@@ -24,6 +24,7 @@ def write_report(page: Page, path: Path, figures: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters.update(
         save=save,
         signed_png=signed_png,

@@ -9,6 +9,11 @@ import pandas as pd
 
 from jaxbil.drawing import Figure
 
+STUDY = (
+    "The claims are those of “A Reproduction Study of Weight-Based Mechanistic Interpretability in Bilinear "
+    "MLPs”, which reproduces Pearce et al. (2025)."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Picture:
@@ -28,6 +33,11 @@ class Tiles:
 
 
 @dataclasses.dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Table:
     rows: pd.DataFrame
 
@@ -40,7 +50,14 @@ class Chooser:
     panels: Mapping[tuple[int, ...], Sequence["Part"]]
 
 
-Part = Picture | Tiles | Table | Chooser
+@dataclasses.dataclass(frozen=True)
+class Browser:
+    """The feature browser, with the JSON that templates/browser.js reads."""
+
+    data: Mapping[str, Any]
+
+
+Part = Picture | Tiles | Text | Table | Chooser | Browser
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +80,23 @@ class Page:
     facts: Mapping[str, str]
 
 
+def number(value: float, spec: str = ".3f") -> str:
+    return "n/a" if pd.isna(value) else format(value, spec)
+
+
+def spread(values: pd.Series, digits: int = 2) -> str:
+    """The mean, with the standard deviation if there are several values."""
+    deviation = f" ± {values.std():.{digits}f}" if values.count() > 1 else ""
+    return number(values.mean(), f".{digits}f") + deviation
+
+
 def provenance(results: Mapping[str, Any]) -> dict[str, str]:
     """The facts that every run records."""
     resumed = f", resumed from step {results['resumed_from_step']}" if results["resumed_from_step"] else ""
+    training = f", of which {results['train_seconds']:.0f} s training" if results["train_seconds"] else ""
     return {
         "Data fingerprint": results["data"]["fingerprint"],
         "Device": f"{results['devices']} x {results['device']}",
-        "Time": f"{results['wall_seconds']:.0f} s, of which {results['train_seconds']:.0f} s training{resumed}",
+        "Time": f"{results['wall_seconds']:.0f} s{training}{resumed}",
         "Versions": ", ".join(f"{name} {number}" for name, number in results["versions"].items()),
     }

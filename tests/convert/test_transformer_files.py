@@ -1,13 +1,11 @@
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import FIXTURES, unavailable
+from helpers import FIXTURES, shared_data
 from numpy.testing import assert_allclose
 from safetensors.numpy import save_file
 from toy_transformer import TOKENS, reference, write_tokenizer, write_transformer
@@ -20,9 +18,7 @@ QKV = "transformer.h.1.attn.qkv.weight"
 
 @pytest.mark.real_data
 def test_the_original_codes_values():
-    folder = Path(os.environ.get("JAXBIL_DATA_DIR", ""), "stories-lm")
-    if not folder.is_dir():
-        unavailable("stories-lm is not in JAXBIL_DATA_DIR")
+    folder = shared_data("stories-lm")
     lm, expected = load_transformer(folder / "model"), np.load(folder / "expected.npz")
     tokens = expected["tokens"]
     found = {point: lm.activations(tokens, point, 2) for point in ("resid_mid", "mlp_in", "mlp_out")}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jaxbil import DataError, load_dataset
 from jaxbil.data import catalog
 from jaxbil.data.catalog import IDX_FILES, SOURCES
-from jaxbil.data.idx import read_idx
+from jaxbil.data.formats.idx import read_idx
 
 IMAGES = idx_bytes(np.zeros((96, 4, 5)))
 

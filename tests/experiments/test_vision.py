@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose
 
 import jaxbil
 from jaxbil import InputError, VisionConfig, sweep
+from jaxbil.experiments.images.task import mlp_task
 from jaxbil.experiments.vision import claims
-from jaxbil.experiments.vision.task import make_task, members
+from jaxbil.experiments.vision.config import members
 
 
 def test_training_matches_float64_adamw_with_a_cosine_by_epoch(tiny_config):
@@ -19,10 +20,10 @@ def test_training_matches_float64_adamw_with_a_cosine_by_epoch(tiny_config):
     data = jaxbil.load_dataset(config.dataset)
     x, y = data.train.x[:40], data.train.y[:40]
     noise = np.random.default_rng(0).standard_normal(x.shape, np.float32)
-    real = make_task(config, data)
+    real = mlp_task(config, data, noisy=any(r.noise for r in config.regimes.values()))
     start = real.init(jax.random.key(0), {})
     task = sweep.Task(**{**vars(real), "init": lambda *_: start, "draw": lambda *_: (x, y, noise)})
-    trained = sweep.train(task, members(config), (data.train, data.test), progress=False)
+    trained = sweep.train(task, members(config, config.regimes), (data.train, data.test), progress=False)
 
     names = ("embed.weight", "blocks.0.weight", "head.weight")
     weights = [np.asarray(start[name], np.float64) for name in names]
@@ -46,7 +47,9 @@ def test_training_matches_float64_adamw_with_a_cosine_by_epoch(tiny_config):
 
 def test_a_clean_member_equals_its_solo_run_which_draws_no_noise(tiny_config, tiny_run):
     config, data = tiny_config.replace(regimes=["none"], seeds=2), jaxbil.load_dataset(tiny_config.dataset)
-    solo = sweep.train(make_task(config, data), members(config), (data.train, data.test), progress=False)
+    solo = sweep.train(
+        mlp_task(config, data, noisy=True), members(config, config.regimes), (data.train, data.test), progress=False
+    )
     for name, weight in tiny_run.model(regime="none", seed=2).weights().items():
         assert_allclose(weight, solo.weights(0)[name], atol=1e-4)
 
@@ -96,7 +99,7 @@ def test_choosing_a_model(tiny_run):
 def verdicts(config=None, dataset="mnist", diverged=False):
     """Judge the published figures themselves, with an input-basis rank that weight decay barely lowers."""
     config = config or VisionConfig()
-    table = pd.DataFrame(members(config))
+    table = pd.DataFrame(members(config, config.regimes))
     table["accuracy"] = table["accuracy_top20"] = table.regime.map(claims.ACCURACY) / 100
     table["effective_rank_embed"] = table.regime.map(claims.RANK)
     table = table.assign(effective_rank_input=10.0, template_match=1.0, roughness=0.5, seed_similarity=0.9)

@@ -1,33 +1,12 @@
 import csv
-import shutil
 
 import pytest
-from helpers import unavailable
-from playwright.sync_api import sync_playwright
+from helpers import open_alone
 
 import jaxbil
 from jaxbil import InputError, Regime, plots
 
 HOSTILE = ["<script>window.ran = 1</script>", "=1+1", r"$\bad{$ ../NA"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or unavailable("Chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-def open_alone(browser, runs, folder):
-    """The page away from its folder and offline, with every complaint and request recorded."""
-    page, trouble = browser.new_context(offline=True).new_page(), []
-    url = shutil.copy(runs.path / "report.html", folder / "page.html").as_uri()
-    page.on("pageerror", trouble.append)
-    page.on("console", trouble.append)
-    page.on("request", lambda request: request.url == url or trouble.append(request.url))
-    page.goto(url)
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    return page, trouble
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,16 @@
 """The stages for a classifier that needs no training."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxbil.convert.classifier import load_classifier
-from jaxbil.data.catalog import describe, load_dataset
+from jaxbil.data.catalog import describe
+from jaxbil.data.loading import load_dataset
 from jaxbil.errors import ConfigError
 from jaxbil.experiments.classifier.config import ClassifierConfig
-from jaxbil.experiments.study import Findings
+from jaxbil.experiments.study import Findings, fingerprint
 from jaxbil.experiments.vision.measure import measure
 from jaxbil.sweep import checkpoint
 from jaxbil.sweep.engine import Trained
@@ -34,8 +34,7 @@ class ClassifierStudy:
         self.residual = model.residual
         self.model_record: dict[str, Any] = {"kind": "bilinear_mlp", "residual": self.residual}
         self.data_record = describe(self.data)
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in self.weights.values()))
-        self.fingerprints = {"data_fingerprint": self.data.fingerprint, "weights_fingerprint": digest.hexdigest()}
+        self.identity = {"data_fingerprint": self.data.fingerprint, "weights_fingerprint": fingerprint(self.weights)}
 
     def train(self, folder: RunFolder, memory_budget: float | None, progress: bool) -> Trained:
         arrays = {f"weights/{name}": array[None] for name, array in self.weights.items()}

@@ -114,7 +114,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V6",
             statement="Masks from the weights hurt more than random ones",
             measure="accuracy under adversarial masks",
-            note="This sweep builds no masks.",
+            note="masks.py tests it.",
         ),
         *(
             claim(
@@ -151,7 +151,7 @@ def _claim(
         fields["published"] = None  # only plotted
     elif dataset != "mnist":
         differences.append("the data is not the full MNIST")
-    for key in ("epochs", "batch_size", "learning_rate", "width"):
+    for key in ("epochs", "batch_size", "learning_rate", "width", "mixed_precision"):
         if getattr(config, key) != getattr(_PROTOCOL, key):
             differences.append(f"{key} is {getattr(config, key)}, not {getattr(_PROTOCOL, key)}")
     for name in regimes:

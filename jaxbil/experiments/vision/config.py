@@ -3,10 +3,11 @@
 from typing import Any
 
 import pydantic
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat
 
 from jaxbil.errors import suggest
-from jaxbil.experiments.config import PathText, Seeds, Settings
+from jaxbil.experiments.config import Settings
+from jaxbil.experiments.images.config import ImageSettings
 
 
 class Regime(Settings):
@@ -26,20 +27,14 @@ def study_regimes() -> dict[str, Regime]:
     }
 
 
-class VisionConfig(Settings):
+class VisionConfig(ImageSettings):
     """A model is trained for each regime and seed. `regimes` may also list the study's regimes by name.
 
     >>> list(VisionConfig(regimes=["none", "full"], seeds=range(3)).regimes)
     ['none', 'full']
     """
 
-    dataset: PathText = "mnist"
-    seeds: Seeds = (42, 43, 44, 45, 46)
     regimes: dict[str, Regime] = pydantic.Field(default_factory=study_regimes)
-    epochs: PositiveInt = 100
-    batch_size: PositiveInt = 2048
-    learning_rate: PositiveFloat = 1e-3
-    width: PositiveInt = 256
 
     @pydantic.field_validator("regimes", mode="before")
     @classmethod
@@ -53,3 +48,17 @@ class VisionConfig(Settings):
         if isinstance(value, dict) and not (value and all(value)):
             raise ValueError("give at least one regime, and a name to each.")
         return value
+
+
+def members(config: ImageSettings, regimes: dict[str, Regime]) -> list[dict[str, Any]]:
+    return [
+        {
+            "regime": name,
+            "seed": seed,
+            "noise": regime.noise,
+            "weight_decay": regime.weight_decay,
+            "learning_rate": regime.learning_rate or config.learning_rate,
+        }
+        for name, regime in regimes.items()
+        for seed in config.seeds
+    ]

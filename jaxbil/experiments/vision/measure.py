@@ -90,9 +90,11 @@ def _measure_model(
         "effective_rank_embed": np.nanmean(effective_rank(in_embed)),
         "effective_rank_input": np.nanmean(input_ranks),
         f"accuracy_top{KEPT}": curves["truncation_embed"][:KEPT][-1],
-        "template_match": template_match(top, templates),
-        "roughness": roughness(top.reshape(-1, *data.image_shape)),
     }
+    if not data.features:
+        row.update(
+            template_match=template_match(top, templates), roughness=roughness(top.reshape(-1, *data.image_shape))
+        )
     return row, curves, in_input
 
 

@@ -3,47 +3,18 @@
 import pandas as pd
 
 from jaxbil import plots
-from jaxbil.experiments.vision.sections import BAND, model_sections
-from jaxbil.report.parts import Page, Picture, Section, Table, provenance
+from jaxbil.experiments.images.page import BAND, image_page
+from jaxbil.experiments.vision.sections import model_sections
+from jaxbil.report.parts import Page, Picture, Section, Table, spread
 from jaxbil.runs import Runs
-
-_SOURCE = (
-    "The claims are those of “A Reproduction Study of Weight-Based Mechanistic Interpretability in Bilinear "
-    "MLPs” (Table 1, judged by section 2.2), which reproduces Pearce et al. (2025)."
-)
 
 
 def make_page(runs: Runs) -> Page:
-    config, data, table = runs.config, runs.results["data"], runs.table
-    diverged = [f"{row.regime} with seed {row.seed}" for row in table[table["diverged"]].itertuples()]
-    warning = f"Diverged, and left out of every figure: {', '.join(diverged)}. Try a lower learning rate."
-    return Page(
-        title=f"Bilinear classifiers on {data['name']}",
-        subtitle=(
-            f"{len(table)} models of width {config['width']}, each trained for {config['epochs']} epochs on "
-            f"{data['train_examples']:,} images and tested on {data['test_examples']:,}."
-        ),
-        warnings=[warning] if diverged else [],
-        source=_SOURCE,
-        claims=runs.results["claims"],
-        sections=_sections(runs) if len(diverged) < len(table) else [],
-        facts={
-            "Training": (
-                f"AdamW from a learning rate of {config['learning_rate']:g} with cosine decay, batches of "
-                f"{config['batch_size']}, seeds {', '.join(map(str, config['seeds']))}"
-            ),
-            **provenance(runs.results),
-        },
-    )
+    return image_page(runs, "Bilinear classifiers", [] if runs.table["diverged"].all() else _sections(runs))
 
 
 def summary(runs: Runs) -> pd.DataFrame:
     """A row per regime: mean ± standard deviation over the seeds that did not diverge."""
-
-    def spread(values: pd.Series, digits: int) -> str:
-        deviation = f" ± {values.std():.{digits}f}" if values.count() > 1 else ""
-        return f"{values.mean():.{digits}f}{deviation}" if values.count() else "diverged"
-
     return pd.DataFrame(
         {
             "Regime": regime,

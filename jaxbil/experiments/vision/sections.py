@@ -6,25 +6,18 @@ import pandas as pd
 from jaxbil import plots
 from jaxbil.analysis.eigenimages import leading
 from jaxbil.analysis.explanation import Explanation
+from jaxbil.experiments.images.page import BAND
+from jaxbil.experiments.vision.feature_section import feature_section
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Tiles
 from jaxbil.runs import Runs
 from jaxbil.tensor.spectrum import Spectrum
-
-BAND = "Lines are means over seeds, and bands their range."
 
 
 def model_sections(runs: Runs) -> list[Section]:
     # The last regime comes first in the menus: in the study's grid it is the fully regularised one.
     shown = [(place, runs.table.loc[index]) for place, index in enumerate(runs.analysis["shown"])][::-1]
     band = BAND if "seed" in runs.table else ""
-    return [
-        Section(
-            "Eigenvectors",
-            "In the input basis. An image that overlaps an eigenvector raises the class's logit if the eigenvalue "
-            "is positive, and lowers it if negative. The overlap is squared, so swapping red and blue changes "
-            "nothing.",
-            [_gallery(runs, shown)],
-        ),
+    curves = [
         Section(
             "Spectra",
             "How fast the eigenvalues fall off.",
@@ -35,6 +28,18 @@ def model_sections(runs: Runs) -> list[Section]:
             "The classifier when each class keeps only its eigenvectors of largest |eigenvalue|.",
             [Picture("truncation", plots.truncation(runs), band)],
         ),
+    ]
+    if "interactions" in runs.tables:
+        return [feature_section(runs), *curves]
+    return [
+        Section(
+            "Eigenvectors",
+            "In the input basis. An image that overlaps an eigenvector raises the class's logit if the eigenvalue "
+            "is positive, and lowers it if negative. The overlap is squared, so swapping red and blue changes "
+            "nothing.",
+            [_gallery(runs, shown)],
+        ),
+        *curves,
         Section(
             "Single predictions",
             "A logit is exactly the sum of eigenvalue · (eigenvector · image)² over the class's eigenvectors, "

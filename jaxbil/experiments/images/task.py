@@ -1,5 +1,8 @@
 """The vision protocol as a task for the sweep engine."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,44 +10,37 @@ from flax import nnx
 from jax import Array
 
 from jaxbil.data.dataset import Dataset, Split
-from jaxbil.experiments.vision.config import VisionConfig
+from jaxbil.experiments.images.config import ImageSettings
 from jaxbil.models.bilinear_mlp import BilinearMLP
-from jaxbil.sweep.task import Hyper, Member, Task, Weights
+from jaxbil.sweep.task import Hyper, Task, Weights
 
 Splits = tuple[Split, Split]
 Batch = tuple[Array, Array, Array | None]
 
 
-def members(config: VisionConfig) -> list[Member]:
-    return [
-        {
-            "regime": name,
-            "seed": seed,
-            "noise": regime.noise,
-            "weight_decay": regime.weight_decay,
-            "learning_rate": regime.learning_rate or config.learning_rate,
-        }
-        for name, regime in config.regimes.items()
-        for seed in config.seeds
-    ]
+def mlp_task(config: ImageSettings, data: Dataset, *, noisy: bool, bias: bool = False) -> Task:
+    def create(rngs: nnx.Rngs) -> BilinearMLP:
+        return BilinearMLP(data.train.x.shape[1], len(data.classes), width=config.width, bias=bias, rngs=rngs)
+
+    return classifier_task(config, len(data.train.y), create, BilinearMLP.from_weights, noisy)
 
 
-def make_task(config: VisionConfig, data: Dataset) -> Task:
-    """The engine's data for this task is `(data.train, data.test)`."""
-    examples, inputs = data.train.x.shape
-    noisy = any(regime.noise for regime in config.regimes.values())
-
-    def init(key: Array, hyper: Hyper) -> Weights:
-        return BilinearMLP(inputs, len(data.classes), width=config.width, rngs=nnx.Rngs(key)).weights()
+def classifier_task(
+    config: ImageSettings,
+    examples: int,
+    create: Callable[[nnx.Rngs], Any],
+    rebuild: Callable[[Weights], Any],
+    noisy: bool,
+) -> Task:
+    """The engine's data is `(train, test)`. A member has `noise`, `weight_decay` and `learning_rate`."""
 
     def draw(key: Array, splits: Splits, rows: Array) -> Batch:
-        x, y = (jnp.asarray(array)[rows] for array in splits[0])
+        x, y = (jnp.asarray(array)[rows if len(rows) < examples else ...] for array in splits[0])
         return x, y, jax.random.normal(key, x.shape, x.dtype) if noisy else None
 
     def loss(weights: Weights, batch: Batch, hyper: Hyper) -> Array:
         x, y, noise = batch
-        x = x if noise is None else x + hyper["noise"] * noise
-        return _cross_entropy(BilinearMLP.from_weights(weights)(x), y)
+        return _cross_entropy(rebuild(weights)(x if noise is None else x + hyper["noise"] * noise), y)
 
     def optimizer(hyper: Hyper) -> optax.GradientTransformation:
         def rate(step: Array) -> Array:
@@ -55,11 +51,11 @@ def make_task(config: VisionConfig, data: Dataset) -> Task:
 
     def evaluate(weights: Weights, splits: Splits, hyper: Hyper) -> dict[str, Array]:
         x, y = splits[1]
-        logits = BilinearMLP.from_weights(weights)(x)
+        logits = rebuild(weights)(x)
         return {"test_loss": _cross_entropy(logits, y), "accuracy": jnp.mean(logits.argmax(-1) == y)}
 
     return Task(
-        init=init,
+        init=lambda key, hyper: create(nnx.Rngs(key)).weights(),
         draw=draw,
         loss=loss,
         optimizer=optimizer,
@@ -67,6 +63,7 @@ def make_task(config: VisionConfig, data: Dataset) -> Task:
         examples=examples,
         batch_size=config.batch_size,
         epochs=config.epochs,
+        mixed_precision=config.mixed_precision,
     )
 
 

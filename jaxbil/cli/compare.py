@@ -1,0 +1,30 @@
+"""`jaxbil compare`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from jaxbil.convert.stored import refuse_occupied
+from jaxbil.experiments.circuits.compare import named_runs
+
+
+def add_to(commands: Any) -> None:
+    about = "set circuit runs side by side: models, SAE checkpoints or corpora"
+    parser = commands.add_parser("compare", help=about, description=f"S{about[1:]}.", allow_abbrev=False)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a finished run of `jaxbil circuits` or language.py")
+    parser.add_argument("--features", type=int, nargs="+", default=[], metavar="F", help="also compare these features")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder for a page with figures")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    # Imported late, because they load matplotlib.
+    from jaxbil.experiments.circuits.comparison_page import comparison_page, comparison_tables
+    from jaxbil.report.html import write_report
+
+    runs = named_runs(options.runs)
+    print("\n\n".join(table.to_string(index=False) for table in comparison_tables(runs, options.features)))
+    if options.out is not None:
+        refuse_occupied(options.out)
+        write_report(comparison_page(runs, options.features), options.out / "report.html", options.out / "figures")
+        print(f"\nReport: {options.out / 'report.html'}")

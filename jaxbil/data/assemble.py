@@ -1,0 +1,144 @@
+"""From examples as they were stored to a `Dataset`: scaled, split, and with numbered classes."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbil.data.dataset import Dataset, Split
+from jaxbil.data.labels import doubts, numbered
+from jaxbil.errors import DataError
+
+_TEST_SHARE = 0.2
+
+
+class Part(NamedTuple):
+    """Inputs and their labels, which may be text. `origin` names them in an error."""
+
+    x: Any
+    y: Any
+    origin: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Inputs are [examples, features] if there are `features`, and otherwise images, flat or not."""
+
+    train: Part
+    test: Part | None = None
+    features: Sequence[str] | None = None
+    classes: Sequence[str] | None = None  # the names of labels 0, 1, ...
+    notes: Sequence[str] = ()
+
+
+def assemble(name: str, examples: Examples) -> Dataset:
+    parts = [_checked(part) for part in (examples.train, examples.test) if part is not None]
+    notes = list(examples.notes)
+    if parts[0].x.shape[1:] != parts[-1].x.shape[1:]:
+        raise DataError(
+            f"{parts[0].origin} has {parts[0].x.shape[1:]} pixels or features but {parts[-1].origin} "
+            f"{parts[-1].x.shape[1:]}. Use files of one data set."
+        )
+    classes, labels = numbered([part.y for part in parts], [part.origin for part in parts], examples.classes)
+    notes += doubts(classes, labels[0])
+    features, inputs = examples.features, [part.x for part in parts]
+    if features is None and inputs[0].ndim == 2 and not flat_images(inputs[0]):
+        features = [f"x{column}" for column in range(inputs[0].shape[1])]
+    if features is None:
+        inputs = _as_pixels(inputs, parts[0].origin, notes)
+    if len(parts) == 1:
+        held = held_out(labels[0], _TEST_SHARE, parts[0].origin)
+        inputs, labels = [inputs[0][~held], inputs[0][held]], [labels[0][~held], labels[0][held]]
+        notes.append(
+            f"It has no test split, so a fifth of each class was held out, with seed 0: {held.sum():,} examples."
+        )
+    standardisation = None
+    if features is not None:
+        mean, deviation = inputs[0].mean(0, dtype=np.float64), inputs[0].std(0, dtype=np.float64)
+        standardisation = mean, np.where(np.ptp(inputs[0], axis=0) > 0, deviation, 1)
+        inputs = [(x - mean) / standardisation[1] for x in inputs]
+    train, test = (
+        Split(np.ascontiguousarray(x.reshape(len(x), -1), np.float32), y) for x, y in zip(inputs, labels, strict=True)
+    )
+    return Dataset(
+        name,
+        train,
+        test,
+        classes,
+        inputs[0].shape[1:],
+        tuple(features) if features else None,
+        standardisation,
+        tuple(notes),
+    )
+
+
+def held_out(labels: np.ndarray, share: float, origin: str) -> np.ndarray:
+    """A seeded mask over that share of each class, which leaves every class an example."""
+    held, order = np.zeros(len(labels), bool), np.random.default_rng(0).permutation(len(labels))
+    for label in np.unique(labels):
+        own = order[labels[order] == label]
+        held[own[: min(len(own) - 1, max(1, round(share * len(own))))]] = True
+    if not held.any():
+        raise DataError(f"{origin} has one example of each class, so none can be held out. Are those the labels?")
+    return held
+
+
+def _checked(part: Part) -> Part:
+    try:
+        x, y = np.asarray(part.x), np.asarray(part.y)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{part.origin} is not a regular array ({error}). Give all examples one shape.") from error
+    y = y[:, 0] if y.shape[1:] == (1,) else y
+    if x.dtype.kind not in "biuf" or x.ndim not in (2, 3, 4) or not x.size:
+        raise DataError(
+            f"{part.origin} must hold numbers as [examples, features] or [examples, height, width], with or "
+            f"without channels; got {x.dtype} of {list(x.shape)}."
+        )
+    if y.shape != (len(x),):
+        count = f"{len(y):,} labels" if y.ndim == 1 else f"labels of shape {list(y.shape)}"
+        raise DataError(f"{part.origin} has {len(x):,} examples but {count}. Give one label each, not one-hot rows.")
+    for what, array in (("example", x), ("label", y)):
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            place = np.argwhere(~np.isfinite(array))[0].tolist()
+            raise DataError(
+                f"{part.origin} has a missing or infinite value in {what} {place[0]}, at {place}. Fill or drop it."
+            )
+    return Part(x.astype(np.uint8) if x.dtype.kind == "b" else x, y, part.origin)
+
+
+def flat_images(x: np.ndarray) -> bool:
+    """Rows without names are taken for square images from 8 x 8 up, if their values can be pixels."""
+    side = math.isqrt(x.shape[1])
+    return (
+        side >= 8
+        and side**2 == x.shape[1]
+        and x.min() >= 0
+        and (x.max() <= 1 or (x.max() <= 255 and not (x % 1).any()))
+    )
+
+
+def _as_pixels(inputs: list[np.ndarray], origin: str, notes: list[str]) -> list[np.ndarray]:
+    """[examples, height, width] or [examples, height, width, 3], from 0 to 1."""
+    shape = inputs[0].shape[1:]
+    if len(shape) == 1:
+        notes.append(f"Its rows of {shape[0]} values were taken for square images.")
+        inputs = [x.reshape(len(x), math.isqrt(shape[0]), -1) for x in inputs]
+    elif len(shape) == 3:
+        if shape[2] not in (1, 3, 4) and shape[0] not in (1, 3, 4):
+            raise DataError(f"{origin} has images of {list(shape)}. Give 1, 3 or 4 channels, first or last.")
+        inputs = [x if shape[2] in (1, 3, 4) else np.moveaxis(x, 1, -1) for x in inputs]
+        inputs = [x[..., 0] if x.shape[-1] == 1 else x for x in inputs]
+    low, high, test_high = float(inputs[0].min()), float(inputs[0].max()), float(inputs[-1].max())
+    if low == high:
+        raise DataError(f"Every pixel in {origin} is {low:g}. Check how the images were saved.")
+    if low >= 0 and not high / 20 < test_high < 20 * high:
+        raise DataError(f"The pixels in {origin} reach {high:g}, and the test pixels {test_high:g}. Scale both alike.")
+    white = 1 if low < 0 or high <= 1 else 255 if 128 <= high <= 255 else high
+    if low < 0:
+        notes.append("Its pixels go below zero, so they were taken to be scaled already.")
+    elif white not in (1, 255):
+        notes.append(f"Its pixels were divided by the largest, {white:g}.")
+    scaled = [np.divide(x, white, dtype=np.float32) for x in inputs]
+    return [x[..., :3] * x[..., 3:] + 1 - x[..., 3:] if x.shape[3:] == (4,) else x for x in scaled]  # on white

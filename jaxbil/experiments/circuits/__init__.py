@@ -1,0 +1,1 @@
+"""Circuits in a bilinear transformer that was trained elsewhere."""

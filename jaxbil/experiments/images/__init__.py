@@ -1,0 +1,1 @@
+"""What the studies of image classifiers share."""

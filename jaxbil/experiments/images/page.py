@@ -1,0 +1,45 @@
+"""The frame of an image study's page."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from jaxbil.report.parts import STUDY, Page, Section, provenance, spread
+from jaxbil.runs import Runs
+
+BAND = "Lines are means over seeds, and bands their range."
+
+
+def image_page(runs: Runs, title: str, sections: Sequence[Section]) -> Page:
+    config, data, table = runs.config, runs.results["data"], runs.table
+    labels = [key for key in table.columns[: table.columns.get_loc("accuracy")] if table[key].nunique() > 1]
+    diverged = [
+        ", ".join(f"{key} {row[key]}" for key in labels or ["seed"]) for _, row in table[table["diverged"]].iterrows()
+    ]
+    warning = f"Diverged, and left out of every figure: {'; '.join(diverged)}. Try a lower learning rate."
+    return Page(
+        title=f"{title} on {data['name']}",
+        subtitle=(
+            f"{len(table)} models, each trained for {config['epochs']} epochs. The data has "
+            f"{data['train_examples']:,} training and {data['test_examples']:,} test examples."
+        ),
+        warnings=[*([warning] if diverged else []), *data.get("notes", ())],
+        source=STUDY,
+        claims=runs.results["claims"],
+        sections=sections,
+        facts={
+            "Training": f"AdamW from a learning rate of {config['learning_rate']:g}, seeds {config['seeds']}",
+            **provenance(runs.results),
+        },
+    )
+
+
+def by_group(table: pd.DataFrame, keys: Mapping[str, str], measures: Mapping[str, str]) -> pd.DataFrame:
+    """A row of text per group, with each measure's mean and deviation. A heading that ends in % scales by 100."""
+    return pd.DataFrame(
+        {
+            **dict(zip(keys.values(), group, strict=True)),
+            **{name: spread(rows[key] * (100 if name.endswith("%") else 1)) for key, name in measures.items()},
+        }
+        for group, rows in table.groupby(list(keys), sort=False)
+    )

@@ -1,0 +1,73 @@
+"""The training and validation text, and a tokenizer for it."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxbil.data import negation
+from jaxbil.data.download import data_folder
+from jaxbil.data.text import documents, text_files
+from jaxbil.errors import DataError
+
+Stream = Callable[[], Iterator[str]]
+
+_HELD_OUT = 20
+_GENERATED = {"train": (8000, 0), "valid": (1000, 1)}  # how many sentences, and their seed
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    train: Stream
+    valid: Stream
+    split: str
+
+
+def open_corpus(dataset: str) -> Corpus:
+    if dataset == negation.NAME:
+        train, valid = (negation.sentences(*_GENERATED[part])["text"].tolist() for part in _GENERATED)
+        return Corpus(train.__iter__, valid.__iter__, "generated apart from the training text")
+    place = data_folder(dataset) if dataset == "tinystories" and not Path(dataset).exists() else Path(dataset)
+    if dataset == "tinystories" and not place.exists():
+        raise DataError(
+            f"Put TinyStories' .txt or .jsonl files in {place}, or give your own text with --config.dataset=PATH."
+        )
+    files = text_files(place)
+    held = [
+        file for file in files if {"val", "valid", "validation", "test"} & set(re.split(r"[^a-z]", file.name.lower()))
+    ]
+    if 0 < len(held) < len(files):
+        rest = [file for file in files if file not in held]
+        return Corpus(functools.partial(_read, rest), functools.partial(_read, held), ", ".join(f.name for f in held))
+    return Corpus(
+        lambda: (text for number, text in enumerate(_read(files)) if number % _HELD_OUT),
+        lambda: itertools.islice(_read(files), 0, None, _HELD_OUT),
+        f"every {_HELD_OUT}th document",
+    )
+
+
+def train_tokenizer(texts: Iterator[str], vocabulary: int) -> Any:
+    """Byte-level BPE, which puts BOS and EOS around each text. The same text gives the same tokenizer."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary,
+        special_tokens=["[BOS]", "[EOS]"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "[BOS] $A [EOS]", special_tokens=[("[BOS]", 0), ("[EOS]", 1)]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="[BOS]", eos_token="[EOS]", pad_token="[EOS]")
+
+
+def _read(files: list[Path]) -> Iterator[str]:
+    return itertools.chain.from_iterable(map(documents, files))

@@ -1,0 +1,90 @@
+"""Top-k SAEs of an MLP's input and output, as a task for the sweep engine."""
+
+from collections.abc import Iterable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxbil.data.tokens import batches
+from jaxbil.errors import DataError
+from jaxbil.experiments.language.config import LanguageConfig
+from jaxbil.experiments.language.transformer_task import trapezoid
+from jaxbil.models.sae import SAE, SAEConfig
+from jaxbil.models.transformer import Transformer
+from jaxbil.sweep.task import Hyper, Task, Weights
+
+POINTS = ("mlp-in", "mlp-out")
+STAGES = (1, 2, 4, 8, 16)  # sixteenths of the training after which an SAE is kept
+
+
+class Activations:
+    """`unit` is [points, tokens, width], centred and scaled to a mean square of 1, as the SAEs train on it."""
+
+    def __init__(self, lm: Transformer, layer: int, texts: Iterable[str], tokens: int) -> None:
+        unit, filled = np.empty((len(POINTS), tokens, lm.config.d_model), np.float32), 0
+        for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 4096):
+            fresh = np.stack(lm._activations(batch.tokens, POINTS, layer))[:, batch.counted][:, : tokens - filled]
+            unit[:, filled : filled + fresh.shape[1]] = fresh
+            if (filled := filled + fresh.shape[1]) == tokens:
+                break
+        self.unit = unit[:, :filled]
+        self.mean = self.unit.mean(1, dtype=np.float64).astype(np.float32)
+        self.unit -= self.mean[:, None]
+        self.scale = np.sqrt(np.einsum("ptw,ptw->p", self.unit, self.unit, dtype=np.float64) / self.unit[0].size)
+        self.unit /= self.scale[:, None, None].astype(np.float32)
+
+
+def require_tokens(config: LanguageConfig, tokens: int) -> None:
+    if min(tokens, config.sae_tokens) < (needed := STAGES[-1] * config.sae_batch_size):
+        raise DataError(
+            f"The SAEs need {needed:,} tokens, {STAGES[-1]} batches, and would get {min(tokens, config.sae_tokens):,}. "
+            "Give more text, raise sae_tokens or lower sae_batch_size."
+        )
+
+
+def make_task(config: LanguageConfig, tokens: int) -> Task:
+    """The engine's data is `Activations.unit`, and a member's `point` is its place in `POINTS`."""
+    parts = STAGES[-1]
+    steps = tokens // config.sae_batch_size // parts * parts * config.sae_epochs
+
+    def init(key: Array, hyper: Hyper) -> Weights:
+        directions = _unit_rows(jax.random.normal(key, (config.width * config.sae_expansion, config.width)))
+        return {"encoder": directions / 2, "decoder": directions, "decoder_bias": jnp.zeros(config.width)}
+
+    def loss(weights: Weights, both: Array, hyper: Hyper) -> Array:
+        x = both[hyper["point"].astype(int)] - weights["decoder_bias"]
+        winners = jax.lax.top_k(jax.lax.stop_gradient(x @ weights["encoder"].T), config.sae_k)[1]
+        # From here on only the winners' rows are touched, also by the gradient.
+        values = jax.nn.relu(jnp.sum(weights["encoder"][winners] * x[:, None], -1))
+        return jnp.mean((jnp.sum(values[..., None] * _unit_rows(weights["decoder"])[winners], 1) - x) ** 2)
+
+    return Task(
+        init=init,
+        draw=lambda key, unit, rows: unit[:, rows],
+        loss=loss,
+        optimizer=lambda hyper: optax.adam(trapezoid(config.sae_learning_rate, steps)),
+        examples=tokens,
+        batch_size=config.sae_batch_size,
+        epochs=config.sae_epochs * parts,
+        parts=parts,
+        keep=[config.sae_epochs * stage for stage in STAGES],
+        mixed_precision=config.mixed_precision,
+    )
+
+
+def build(config: LanguageConfig, weights: Mapping[str, np.ndarray], data: Activations, point: int) -> SAE:
+    """The SAE for raw activations. Top-k commutes with scaling, so only the bias changes."""
+    arrays = {
+        "encoder": weights["encoder"],
+        "encoder_bias": np.zeros(len(weights["encoder"]), np.float32),
+        "decoder": _unit_rows(jnp.asarray(weights["decoder"])),
+        "decoder_bias": data.mean[point] + np.float32(data.scale[point]) * weights["decoder_bias"],
+    }
+    return SAE(SAEConfig(activation="topk", k=config.sae_k, point=POINTS[point], layer=config.sae_layer), arrays)
+
+
+def _unit_rows(matrix: Array) -> Array:
+    return matrix / jnp.linalg.norm(matrix, axis=1, keepdims=True)

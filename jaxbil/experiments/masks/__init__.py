@@ -1,0 +1,1 @@
+"""Adversarial masks from the weights, against random ones (Figure 10)."""

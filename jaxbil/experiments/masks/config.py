@@ -1,0 +1,15 @@
+"""The settings of the mask study."""
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from jaxbil.experiments.config import Axis
+from jaxbil.experiments.images.config import ImageSettings
+
+
+class MaskConfig(ImageSettings):
+    """Each seed trains a model with `noise`, and one with no regularisation whose masks keep to the edge."""
+
+    noise: NonNegativeFloat = 0.15
+    target: str | int = "3"
+    masks: PositiveInt = 3
+    strengths: Axis[NonNegativeFloat] = (0.0, 1.0, 2.0, 3.0, 4.0, 5.0)

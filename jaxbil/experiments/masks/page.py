@@ -1,0 +1,40 @@
+"""The mask study's report."""
+
+import pandas as pd
+
+from jaxbil.drawing import Figure, curves, gallery, legend, tidy
+from jaxbil.experiments.images.page import BAND, by_group, image_page
+from jaxbil.experiments.masks.study import REGIMES
+from jaxbil.report.parts import Page, Picture, Section, Table
+from jaxbil.runs import Runs
+
+_MEASURES = {"accuracy": "Accuracy, %", "to_target": "Other classes sent to the target, %"}
+
+
+def make_page(runs: Runs) -> Page:
+    effects, saved, figure = runs.tables["effects"], runs.analysis, Figure(10, 6.2)
+    effects = effects.assign(
+        line=effects["method"] + ", " + effects["mask"], **{key: 100 * effects[key] for key in _MEASURES}
+    )
+    for row, (regime, about) in zip(figure.subplots(2, 2), REGIMES.items(), strict=True):
+        for axes, (key, name) in zip(row, _MEASURES.items(), strict=True):
+            curves(axes, effects[effects["regime"] == regime], "strength", key, "line")
+            tidy(axes, about.capitalize(), "Norm of the mask", name)
+        legend(row[0], "Method, mask")
+    columns = [f"{kind} {place + 1}" for kind in ("mask", "random") for place in range(saved["pictures"].shape[2])]
+    sheet = gallery(
+        saved["pictures"].reshape(-1, len(columns), *runs.results["data"]["image_shape"]), saved["pictured"], columns
+    )
+    about = (
+        f"A mask excites one positive eigenvector of class {runs.config['target']} and none of nine others. The study "
+        "builds it from that class's pixel pictures, and the original paper from all classes in the embedding basis. "
+        "A random mask has the same pixels, shuffled. The table is for the greatest strength."
+    )
+    parts = [Picture("effects", figure, f"Averaged over masks. {BAND}"), Picture("masks", sheet, "For the first seed.")]
+    return image_page(runs, "Adversarial masks", [Section("Masks", about, [Table(summary(runs)), *parts])])
+
+
+def summary(runs: Runs) -> pd.DataFrame:
+    effects = runs.tables["effects"]
+    strongest = effects[effects["strength"] == effects["strength"].max()]
+    return by_group(strongest, {"regime": "Regime", "method": "Method", "mask": "Mask"}, _MEASURES)

@@ -1,0 +1,1 @@
+"""Eigenvectors across seeds, and truncation, as models grow (Figure 2)."""

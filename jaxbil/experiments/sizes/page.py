@@ -1,0 +1,49 @@
+"""The size sweep's report."""
+
+import pandas as pd
+from scipy import stats
+
+from jaxbil.drawing import Figure, colour, curves, legend, tidy
+from jaxbil.experiments.images.page import BAND, by_group, image_page
+from jaxbil.experiments.vision.measure import KEPT
+from jaxbil.report.parts import Page, Picture, Section, Table, number
+from jaxbil.runs import Runs
+
+
+def make_page(runs: Runs) -> Page:
+    figure = Figure(10, 3.8)
+    alike, truncated = figure.subplots(1, 2)
+    for index, (_, rows) in enumerate(runs.tables["similarity"].groupby("width")):
+        by_rank = rows.groupby("rank")["cosine"]
+        mean, margin = by_rank.mean(), by_rank.sem() * stats.t.ppf(0.95, by_rank.count() - 1)
+        alike.plot(mean, color=colour(index))
+        alike.fill_between(mean.index, mean - margin, mean + margin, color=colour(index), alpha=0.18, linewidth=0)
+    alike.set_xticks([1, 5, 10, 15, 20])
+    tidy(alike, "Across seeds", "Eigenvector, by descending |eigenvalue|", "|cos| of the pixel pictures")
+    curves(
+        truncated, runs.tables["truncation"].eval("error = 100 * (1 - accuracy)"), "k", "error", "width", marker=None
+    )
+    truncated.set_yscale("symlog", linthresh=1)
+    truncated.set_yticks(ticks := [1, 2, 3, 5, 10, 20, 50], map(str, ticks))
+    tidy(truncated, "Truncation", "Eigenvectors kept per class", "Test error, %")
+    legend(truncated, "Width")
+    caption = (
+        f"Left: means over classes and pairs of seeds, with 90% t intervals; it needs two seeds. Right: {BAND.lower()}"
+    )
+    about = (
+        "The study's Figure 2. Eigenvectors are of the embedding basis, and compared after mapping them back to pixels."
+    )
+    return image_page(
+        runs, "A size sweep", [Section("Size", about, [Table(summary(runs)), Picture("sizes", figure, caption)])]
+    )
+
+
+def summary(runs: Runs) -> pd.DataFrame:
+    measures = {
+        "accuracy": "Accuracy, %",
+        f"accuracy_top{KEPT}": f"With {KEPT} eigenvectors, %",
+        "effective_rank_embed": "Rank (embedding)",
+    }
+    table = by_group(runs.table, {"width": "Width"}, measures)
+    first = runs.tables["similarity"].query("rank == 1").groupby("width")["cosine"].mean()
+    return table.assign(**{"|cos| of the first": table["Width"].map(first).map(number)})

@@ -1,0 +1,1 @@
+"""Transfer between MNIST, EMNIST and USPS, and Quadratic Form Similarity (section 5)."""

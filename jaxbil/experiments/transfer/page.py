@@ -1,0 +1,108 @@
+"""The transfer study's report."""
+
+import pandas as pd
+from scipy import stats
+
+from jaxbil.drawing import Figure, colour, gallery, heatmap, legend, tidy
+from jaxbil.experiments.images.page import by_group, image_page
+from jaxbil.experiments.transfer.similarity import SIMILAR
+from jaxbil.report.parts import Page, Picture, Section, Table, number, spread
+from jaxbil.runs import Runs
+
+_MEASURES = {"exact": "QFS, exact (Eq. 6)", "published": "QFS, as published", "cosine": "Cosine baseline"}
+
+
+def make_page(runs: Runs) -> Page:
+    digit_models, saved = runs.table[runs.table["source"] != "letters"], runs.analysis
+    letters = by_group(
+        digit_models,
+        {"source": "Trained on", "regime": "Regime"},
+        {f"{b}_as_{a}": f"{b} as {a}, %" for a, b in SIMILAR},
+    )
+    columns = [f"{sign}{place}" for sign in "+-" for place in range(1, saved["pictures"].shape[1] // 2 + 1)]
+    sheet = gallery(
+        saved["pictures"].reshape(3, -1, *runs.results["data"]["image_shape"]),
+        ["digit 0", "letter O", "letter X"],
+        columns,
+    )
+    cosines = by_group(
+        runs.tables["cosines"], {"place": "Picture (positive, then negative)"}, {"0O": "0 and O", "0X": "0 and X"}
+    )
+    sections = [
+        Section(
+            "Accuracy across data sets",
+            "The study's Tables 7 to 9. Every image is centred by its mass. USPS is enlarged to the whole frame, as "
+            "in the study, and also to MNIST's 20-pixel box.",
+            [Table(summary(runs)), Table(letters)],
+        ),
+        Section(
+            "Quadratic Form Similarity",
+            "Exact is Eq. 6 over the pixels. As published, it is Appendix G's formula on 20 embedding-basis "
+            "eigenvalues and their pixel pictures, which are not orthogonal. The t-test is the study's, of 4 pairs "
+            "against 8; the permutation test matches the four digits with any letters. Each p is the largest over "
+            "seeds, and ranks are among all letters (Table 10). The models of one seed start from the same embedding.",
+            [
+                Table(_tests(runs.tables["tests"])),
+                Picture("similarity", _matrices(runs), "The study's Figures 18 and 20. Means over seeds."),
+                Picture("by_rank", _by_rank(runs), "The study's Figure 19, with 90% t intervals over pairs."),
+            ],
+        ),
+        Section(
+            "Eigenvectors of 0, O and X",
+            "The study's Figure 17 and Table 11: each picture of the digit, and its best |cos| among the letter's ten.",
+            [Picture("zero_o_x", sheet, "Pixel pictures, for the last seed."), Table(cosines)],
+        ),
+    ]
+    return image_page(runs, "Transfer from models trained", sections)
+
+
+def summary(runs: Runs) -> pd.DataFrame:
+    config, table = runs.config, runs.table[runs.table["source"] != "letters"]
+    measures = {
+        "on_main": "On main, %",
+        "on_digits": "On digits, %",
+        "on_usps": "On USPS, %",
+        "on_usps_box": "On USPS in the box, %",
+    }
+    named = table.replace({"source": {"main": f"main ({config['dataset']})", "digits": f"digits ({config['digits']})"}})
+    return by_group(named, {"source": "Trained on", "regime": "Regime"}, measures)
+
+
+def _tests(tests: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "Measure": _MEASURES[measure],
+            "Similar": spread(rows["similar"], 3),
+            "Dissimilar": spread(rows["dissimilar"], 3),
+            "p, t-test": number(rows["p_t_test"].max(), ".1e"),
+            "p, permutation": number(rows["p_permutation"].max(), ".1e"),
+            **{
+                f"Rank, {digit}-{letter}": number(rows[f"rank_{digit}{letter}"].mean(), ".1f")
+                for digit, letter in SIMILAR
+            },
+        }
+        for measure, rows in tests.groupby("measure", sort=False)
+    )
+
+
+def _matrices(runs: Runs) -> Figure:
+    figure, digits = Figure(10, 8), runs.results["data"]["classes"]
+    for row, (measure, title) in zip(figure.subplots(3, 2, width_ratios=[1, 2.4]), _MEASURES.items(), strict=True):
+        for axes, other, columns in zip(row, ("digits", "letters"), (digits, runs.analysis["letters"]), strict=True):
+            heatmap(axes, runs.analysis[f"{measure}_{other}"].mean(0), f"{title}: {other}", digits, columns)
+    return figure
+
+
+def _by_rank(runs: Runs) -> Figure:
+    figure = Figure(10, 3.4)
+    for axes, (measure, own) in zip(
+        figure.subplots(1, 2, sharey=True), runs.tables["by_rank"].groupby("measure"), strict=True
+    ):
+        for index, (kind, rows) in enumerate(own.groupby("kind", sort=False)):
+            pairs = rows.groupby(["k", "pair"])["value"].mean().groupby("k")
+            mean, margin = pairs.mean(), pairs.sem() * stats.t.ppf(0.95, pairs.count() - 1)
+            axes.plot(mean, marker="o", color=colour(index), label=kind)
+            axes.fill_between(mean.index, mean - margin, mean + margin, color=colour(index), alpha=0.18, linewidth=0)
+        tidy(axes, _MEASURES[measure], "Eigenpairs kept", "Similarity")
+        legend(axes)
+    return figure

@@ -1,0 +1,116 @@
+"""Figures of a transformer's features and circuits."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from jaxbil.analysis.circuits.circuit import Circuit
+from jaxbil.drawing import SIGNED, Figure, colour, tidy, verbatim
+from jaxbil.errors import InputError
+
+
+def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
+    """r against rank, its distribution at rank 2, and that against the number of active tokens.
+
+    Takes a table from `Circuits.correlation` or features.csv, or several by name.
+    """
+    tables = features if isinstance(features, Mapping) else {"": features}
+    if not all(isinstance(t, pd.DataFrame) and {"count", "r_rank_2"} <= set(t) for t in tables.values()):
+        raise InputError(
+            'Expected tables with count and r_rank_2. Pass circuits.correlation(text) or runs.tables["features"].'
+        )
+    figure = Figure(10.5, 3.4 + 0.3 * (len(tables) > 1))
+    by_rank, spread, by_count = figure.subplots(1, 3)
+    lines = []
+    for index, table in enumerate(tables.values()):
+        means = table.filter(regex=r"^r_rank_\d+$").mean().rename(lambda name: int(name.removeprefix("r_rank_")))
+        lines += by_rank.plot(means.index, means, marker="o", color=colour(index))
+        rows = table.dropna(subset="r_rank_2")
+        spread.hist(rows["r_rank_2"], np.linspace(-1, 1, 41), histtype="step", linewidth=1.6, color=colour(index))
+        if len(tables) == 1:
+            by_count.scatter(
+                rows["count"],
+                rows["r_rank_2"],
+                s=4 if len(rows) > 200 else 14,
+                alpha=0.35,
+                color=colour(0),
+                linewidths=0,
+            )
+        bins = rows.groupby(np.log2(rows["count"].astype(float)).round())[["count", "r_rank_2"]].median()
+        by_count.plot(bins["count"], bins["r_rank_2"], marker=".", color=colour(index) if len(tables) > 1 else "black")
+    by_rank.set_xscale("log", base=2)
+    by_rank.xaxis.set_major_formatter("{x:g}")
+    by_count.set_xscale("symlog", linthresh=1)
+    spread.axvline(0.75, color="grey", linestyle=":")
+    tidy(by_rank, "Against rank", "Eigenpairs kept", "Mean r")
+    tidy(spread, "At rank 2", "r", "Features")
+    tidy(by_count, "Against count, with the median", "Active tokens", "r at rank 2")
+    if len(tables) > 1:
+        figure.legend(
+            lines, map(verbatim, tables), loc="outside lower center", ncols=min(5, len(tables)), frameon=False
+        )
+    return figure
+
+
+def circuit(circuit: Circuit, *, names: Sequence[str] | Mapping[int, str] | None = None) -> Figure:
+    """The study's Figure 4: interactions, the plane of the top two eigenvectors, and true against predicted.
+
+    `names[i]` labels input feature i. A panel with nothing to show is left out.
+    """
+    if not isinstance(circuit, Circuit):
+        raise InputError(f"Expected a Circuit; got {type(circuit).__name__}. Pass circuits.circuit(feature).")
+    samples = circuit.samples if circuit.samples is not None else pd.DataFrame()
+    widths = [1.25] * bool(len(circuit.inputs)) + [1.1] + [0.9] * bool(len(samples))
+    figure = Figure(3.6 * sum(widths), 4.1)
+    panels = list(figure.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0])
+    if len(circuit.inputs):
+        _matrix(panels.pop(0), circuit, names)
+    _plane(panels.pop(0), circuit)
+    if len(samples):
+        panels[0].scatter(samples["predicted"], samples["true"], s=12, alpha=0.6, color=colour(0))
+        tidy(panels[0], f"{len(samples)} active tokens", "Rank-2 prediction", "True activation")
+    figure.suptitle(f"Output feature {circuit.feature}")
+    return figure
+
+
+def _matrix(axes: Axes, circuit: Circuit, names: Sequence[str] | Mapping[int, str] | None) -> None:
+    ids, limit = circuit.inputs["input"].tolist(), np.abs(circuit.matrix).max() or 1
+    known = names if isinstance(names, Mapping) else dict(enumerate(names or ()))
+    image = axes.imshow(circuit.matrix, cmap=SIGNED, vmin=-limit, vmax=limit)
+    axes.set_xticks(range(len(ids)), map(str, ids), rotation=90, fontsize=7)
+    axes.set_yticks(range(len(ids)), [verbatim(f"{known.get(i, '')[:16]} {i}") for i in ids], fontsize=7)
+    for label, cluster in zip(axes.get_yticklabels(), circuit.inputs["cluster"], strict=True):
+        label.set_color(colour(cluster))
+    for edge in np.flatnonzero(np.diff(circuit.inputs["cluster"])) + 0.5:
+        axes.axhline(edge, color="black", linewidth=0.6)
+        axes.axvline(edge, color="black", linewidth=0.6)
+    axes.set_title("Input features, in clusters")
+    axes.figure.colorbar(image, ax=axes, shrink=0.7)
+
+
+def _plane(axes: Axes, circuit: Circuit) -> None:
+    points = circuit.inputs[["v1", "v2"]].to_numpy(float)
+    reach = np.abs(points).max(initial=0) or 1
+    axes.scatter(points[:, 0], points[:, 1], c=[colour(cluster) for cluster in circuit.inputs["cluster"]])
+    for name, point in zip(circuit.inputs["input"], points, strict=True):
+        axes.annotate(str(name), point, (3, 3), textcoords="offset points", fontsize=6)
+    for row in circuit.directions.itertuples():
+        share = np.hypot(row.v1, row.v2)
+        tip = 0.8 * reach * np.array([row.v1, row.v2]) / (share or 1)
+        axes.annotate("", tip, (0, 0), arrowprops={"arrowstyle": "->", "color": "dimgrey"})
+        text = verbatim(f"{row.label[:36]}\n{share:.2f} in this plane")
+        axes.text(
+            1.1 * tip[0],
+            1.1 * tip[1],
+            text,
+            fontsize=7,
+            color="dimgrey",
+            ha="center",
+            va="bottom" if tip[1] > 0 else "top",
+            in_layout=False,
+        )
+    axes.set(xlim=(-1.25 * reach, 1.25 * reach), ylim=(-1.25 * reach, 1.25 * reach))
+    first, second = circuit.values[:2]
+    tidy(axes, "On the top two eigenvectors", f"v1, λ = {first:+.3g}", f"v2, λ = {second:+.3g}")
