@@ -1,0 +1,94 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxbil
+from jaxbil import Formula
+from jaxbil.cli import main
+from jaxbil.experiments.boolean import task
+from jaxbil.experiments.boolean.measure import measure
+from jaxbil.experiments.boolean.study import BooleanStudy
+from jaxbil.experiments.boolean.topics import TOPICS
+
+SMALL = {"seeds": (0, 1), "examples": 4096, "epochs": 30, "learning_rate": 0.01, "batch_size": 64}
+
+
+def test_a_users_formula_comes_back(tmp_path):
+    text = "(x0 & x3) | (x1 & ~x2)"
+    assert main(["train", "--config", "boolean.py:quick", f"--config.formula={text}", "--out", str(tmp_path)]) == 0
+    table, model = pd.read_csv(tmp_path / "runs.csv"), jaxbil.load_runs(tmp_path).model(seed=1)
+    assert table[["seed", "accuracy", "recovered"]].to_numpy().tolist() == [[0, 1, text], [1, 1, text]]
+    assert table["epochs"].max() < 30
+    assert jaxbil.recover_formula(model) == Formula.parse(text)
+
+
+def test_trained_nets_of_each_family_and_of_the_papers_sampler_are_recovered(tmp_path):
+    for name, settings in (
+        ("general", {"family": "signed,cnf"}),
+        ("paper", {"sampler": "paper", "embedding": "hadamard"}),
+    ):
+        run = jaxbil.run_experiment(
+            jaxbil.BooleanConfig(**{**SMALL, "examples": 8192}, clauses=4, **settings), tmp_path / name
+        )
+        assert run.table["exact"].all()
+        assert run.table["formula"].is_unique
+    assert (run.table["positive_4P"] > 2 * run.table["positive_4P_by_chance"]).all()
+    np.testing.assert_allclose(np.abs(run.model(seed=0).weights()["embedding"]), 32**-0.5)
+
+
+@pytest.mark.parametrize(
+    ("topic", "settings", "check"),
+    [
+        ("bilinear", {}, "exact"),
+        ("emergence", {"epochs": 4}, "epochs == 4"),
+        ("outputs", {"outputs": 2, "clauses": 2}, "accuracy > 0.95"),
+        ("consecutive", {"inputs": 40, "hidden": 32}, "net_false_positives + net_false_negatives < 0.05"),
+        ("cascade", {"clauses": 4}, "variables_grouped > features_by_chance"),
+    ],
+)
+def test_topics(topic, settings, check, tmp_path):
+    run = jaxbil.run_experiment(jaxbil.load_config(f"boolean.py:{topic}", **{**SMALL, **settings}), tmp_path)
+    assert run.table.eval(check).all()
+    if topic == "emergence":
+        course = run.tables["emergence"].query("seed == 1").set_index("epoch")
+        assert course.loc[4.0, "positive_4P"] == run.table["positive_4P"][1] > course.loc[0.0, "positive_4P"]
+        assert course.loc[4.0, "error"] == pytest.approx(1 - run.table["accuracy"][1])
+
+
+def test_every_claim_and_figure_names_what_is_measured():
+    rng = np.random.default_rng(0)
+    for name, topic in TOPICS.items():
+        config = jaxbil.BooleanConfig(**topic.protocol, topic=name).replace(seeds=0, examples=2000, outputs=1)
+        if config.model != ("relu",) or name == "recovery":
+            continue
+        study = BooleanStudy(config.replace(clauses=config.clauses[0], positives=0.5))
+        member, n = study.members[0], study.members[0]["inputs"]
+        net = jaxbil.BooleanNet.from_weights(rng.normal(size=(4, n)), np.zeros(4), [1, 1, -1, -1], embedding=np.eye(n))
+        row = pd.DataFrame([{**member, **measure(net, study.problems[0], member["family"], False)}])
+        row = row.map(lambda value: value.item() if isinstance(value, np.ndarray) else value)
+        row = row.assign(diverged=False, train_error=0, epoch=0, error=0, exact=False)
+        assert {*topic.columns, *(column for plot in topic.plots for column in (plot.x, *plot.columns))} <= set(row)
+        for check in topic.checks:
+            assert len(row.eval(check.value)) == len(row.eval(check.where)) == 1
+
+
+@pytest.mark.parametrize("examples", [1, 64, 20_000, 3_000_001])
+def test_the_cheap_shuffle_is_a_permutation(examples):
+    assert (np.sort(task._strided(jax.random.key(1), examples)) == np.arange(examples)).all()
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("formula=x0 & (x1", "column 9"),
+        ("formula=x0 | ~x0", "always true"),
+        ("batch_size=99999", "batch_size is 99999"),
+        ("examples=99999999999", "this machine has"),
+        ("clauses=99999", "at most 35960"),
+    ],
+)
+def test_mistakes_exit_with_2(flag, message, tmp_path, capsys):
+    assert main(["train", "--config", "boolean.py:quick", f"--config.{flag}", "--out", str(tmp_path / "run")]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
