@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import FIXTURES
 from numpy.testing import assert_allclose
@@ -10,6 +11,7 @@ from toy_transformer import TOKENS, reference
 
 import jaxbil
 from jaxbil.cli import main
+from jaxbil.experiments.run import _STUDIES
 
 
 @pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("format-*")))
@@ -44,3 +46,38 @@ def test_converted_models_open(stored):
     expected = np.load(stored / "expected.npz")
     assert_allclose(jaxbil.load_sae(stored / "sae")(expected["sae_x"]), expected["sae_y"], atol=1e-4)
     assert_allclose(jaxbil.load_classifier(stored / "classifier")(expected["images"]), expected["logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("format-*/runs/*")), ids=lambda path: f"{path.parts[-3]}-{path.name}"
+)
+def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
+    run = shutil.copytree(path, tmp_path / "run")
+    assert main(["report", str(run)]) == 0
+    runs = jaxbil.load_runs(run)
+    assert len(pd.read_csv(run / "runs.csv")) == len(runs)
+    row = runs.table.iloc[-1]
+    if path.name == "circuits":
+        assert pd.read_csv(run / "features.csv")["strength"].idxmax() == 7  # the planted one
+        return
+    model = runs.model(**row[row.index.intersection(["regime", "seed", "source", "variant"])])
+    if path.name == "language":
+        assert runs.history()["valid_loss"].iloc[-1] == pytest.approx(row["loss"], abs=0.1)
+        assert float(model.loss(model.tokenizer("The cake was very good. :)")["input_ids"])) < 2 * row["loss"]
+        assert jaxbil.load_sae(run / "models" / "seed-0" / "sae-out").config.point == "mlp-out"
+    elif path.name == "boolean":
+        assert (
+            jaxbil.recover_formula(model)
+            == jaxbil.Formula.parse(row["recovered"])
+            == jaxbil.Formula.parse("x0 & x1 | ~x2")
+        )
+    elif path.name in ("table", "transfer", "challenge"):  # their inputs or labels are not those of the images
+        assert np.isfinite(jaxbil.frobenius_norm(model.interaction())).all()
+    else:
+        x, y = jaxbil.load_dataset(path.parents[1] / "images").test
+        assert np.mean(np.asarray(model(x)).argmax(1) == y) == pytest.approx(row["accuracy"])
+
+
+def test_every_kind_of_run_has_a_fixture():
+    stored = {jaxbil.load_runs(path).results["experiment"] for path in FIXTURES.glob("format-*/runs/*")}
+    assert stored == set(_STUDIES)
