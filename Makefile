@@ -17,9 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-bench
-	$(BIN)/python benchmarks/sweep.py
-	$(BIN)/python benchmarks/eigen.py
-	$(BIN)/python benchmarks/transformer.py
+	$(BIN)/python benchmarks/all.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxbil needs Python 3.11 or later: try make PYTHON=python3.12")'

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import statistics
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +22,10 @@ ALL_OUTPUTS = 8192
 
 
 def torch_dense(form: Interaction, k: int) -> np.ndarray:
+    return torch_eigenpairs(form, k)[0].cpu().numpy()
+
+
+def torch_eigenpairs(form: Interaction, k: int) -> tuple[torch.Tensor, torch.Tensor]:
     left, right, out = (torch.tensor(np.array(a), device=torch_device()) for a in (form.left, form.right, form.out))
     columns, kept = left.T.contiguous(), []
     for weights in out.split(BATCH):
@@ -30,7 +33,7 @@ def torch_dense(form: Interaction, k: int) -> np.ndarray:
         values, vectors = torch.linalg.eigh((matrices + matrices.mT) / 2)
         order = values.abs().argsort(descending=True)[:, :k]
         kept.append((values.take_along_dim(order, 1), vectors.take_along_dim(order[:, None], 2)))
-    return torch.cat([values for values, _ in kept]).cpu().numpy()
+    return torch.cat([values for values, _ in kept]), torch.cat([vectors.mT for _, vectors in kept])
 
 
 def exact_values(form: Interaction, outputs: int) -> np.ndarray:
@@ -74,9 +77,8 @@ def race(name: str, form: Interaction, k: int, goal: float | None, checked: int,
         print(f"  jaxbil  {each['hasty'] * 1e3:8.2f} ms an output, error {missed:.1e}, {about}")
     print(f"  The first call, which may compile, took {first_call / form.n_outputs * 1e3:.2f} ms an output.")
     ratio = each["torch"] / each["jaxbil"]
-    target("  Speed-up", f"{ratio:.1f}x", f"{goal}x" if goal else None, ratio >= (goal or 0))
-    target(f"  Worst error over {len(exact)} outputs", f"{error:.1e}", "1e-3", error <= 1e-3)
-    sys.stdout.flush()
+    target(f"  {name}: speed-up", f"{ratio:.1f}x", f"{goal}x" if goal else None, ratio >= (goal or 0))
+    target(f"  {name}: worst error over {len(exact)} outputs", f"{error:.1e}", "1e-3", error <= 1e-3)
 
 
 def scale() -> None:
@@ -128,7 +130,7 @@ def main() -> None:
     if "trained" in options.only:
         run("Trained weights", trained(OUTPUTS), 2, None)
     if "whole" in options.only:
-        run("Whole spectra, Gaussian weights", gaussian(DENSE_OUTPUTS), WIDTH, 1)
+        run("Whole spectra", gaussian(DENSE_OUTPUTS), WIDTH, 1)
     if "misses" in options.only:
         misses()
     if "extras" in options.only:

@@ -1,5 +1,6 @@
 """What the benchmarks share: timing in turns, the hardware line, peak memory and targets."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -11,6 +12,11 @@ import jax
 import torch
 
 from jaxbil.resources import cpu_cores
+
+TABLE = "JAXBIL_BENCHMARK_TABLE"  # names the file in which all.py collects its rows
+
+# Where PyTorch shares the GPU, JAX must not take most of it at the start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def torch_device() -> str:
@@ -66,5 +72,8 @@ def peak_bytes(arguments: Sequence[str]) -> tuple[int, str]:
 
 
 def target(label: str, measured: str, goal: str | None, met: bool) -> None:
-    verdict = f"   target {goal}: {'met' if met else 'MISSED'}" if goal else ""
-    print(f"{label:<46}{measured:>10}{verdict}")
+    verdict = f"{goal}: {'met' if met else 'MISSED'}" if goal else ""
+    print(f"{label:<60}{measured:>10}{'   target ' if goal else ''}{verdict}", flush=True)
+    if TABLE in os.environ:
+        with Path(os.environ[TABLE]).open("a") as rows:
+            rows.write(f"| `{Path(sys.argv[0]).name}` | {label.strip()} | {measured} | {verdict} |\n")

@@ -39,29 +39,36 @@ def write(folder: Path, weights: Weights) -> Path:
     return folder
 
 
-@torch.inference_mode()
-def torch_forward(weights: Weights, tokens: torch.Tensor) -> torch.Tensor:
-    rows, length = tokens.shape
-    angles = torch.arange(length, device=tokens.device)[:, None] * weights["transformer.h.0.attn.rotary.inv_freq"]
+def normed(x: torch.Tensor) -> torch.Tensor:
+    return functional.rms_norm(x, (CONFIG.d_model,), eps=1e-8)
+
+
+def torch_block(weights: Weights, index: int, x: torch.Tensor, n_layer: int = CONFIG.n_layer) -> list[torch.Tensor]:
+    """The residual stream after the block, and its MLP's input and output."""
+    (rows, length, _), layer = x.shape, f"transformer.h.{index}."
+    angles = torch.arange(length, device=x.device)[:, None] * weights[layer + "attn.rotary.inv_freq"]
     cos, sin = angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
 
     def rotate(vectors: torch.Tensor) -> torch.Tensor:
         first, second = vectors.chunk(2, dim=-1)
         return vectors * cos + torch.cat([-second, first], dim=-1) * sin
 
-    def normed_linear(x: torch.Tensor, name: str) -> torch.Tensor:
-        return functional.linear(functional.rms_norm(x, (CONFIG.d_model,), eps=1e-8), weights[name])
+    heads = functional.linear(normed(x), weights[layer + "attn.qkv.weight"]).view(rows, length, 3, CONFIG.n_head, -1)
+    query, key, value = heads.permute(2, 0, 3, 1, 4)
+    mixed = functional.scaled_dot_product_attention(rotate(query), rotate(key), value, is_causal=True)
+    attended = functional.linear(mixed.transpose(1, 2).reshape(x.shape), weights[layer + "attn.o.weight"])
+    x = x.add(attended, alpha=(2 * n_layer) ** -0.5)
+    left, right = functional.linear(mlp_in := normed(x), weights[layer + "mlp.w.weight"]).chunk(2, dim=-1)
+    mlp_out = functional.linear(left * right, weights[layer + "mlp.p.weight"])
+    return [x + mlp_out, mlp_in, mlp_out]
 
+
+@torch.inference_mode()
+def torch_forward(weights: Weights, tokens: torch.Tensor) -> torch.Tensor:
     x = weights["transformer.wte.weight"][tokens]
-    for layer in (f"transformer.h.{index}." for index in range(CONFIG.n_layer)):
-        heads = normed_linear(x, layer + "attn.qkv.weight").view(rows, length, 3, CONFIG.n_head, -1)
-        query, key, value = heads.permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(rotate(query), rotate(key), value, is_causal=True)
-        attended = functional.linear(mixed.transpose(1, 2).reshape(x.shape), weights[layer + "attn.o.weight"])
-        x = x.add(attended, alpha=(2 * CONFIG.n_layer) ** -0.5)
-        left, right = normed_linear(x, layer + "mlp.w.weight").chunk(2, dim=-1)
-        x = x + functional.linear(left * right, weights[layer + "mlp.p.weight"])
-    return normed_linear(x, "lm_head.weight")
+    for index in range(CONFIG.n_layer):
+        x = torch_block(weights, index, x)[0]
+    return functional.linear(normed(x), weights["lm_head.weight"])
 
 
 def memory(label: str, folder: Path, size: int, imports: int) -> None:
@@ -81,7 +88,7 @@ def race(folder: Path, weights: Weights, rows: int, length: int, rounds: int) ->
         f"\n{rows} x {length} tokens: PyTorch {theirs:.2f} s, jaxbil {ours:.2f} s ({first_call:.1f} s with compiling)"
     )
     print(f"  Largest difference between the logits: {difference:.1e}")
-    target("  Speed-up", f"{theirs / ours:.2f}x", "1x", ours <= theirs)
+    target(f"  Forward pass of {rows} x {length} tokens: speed-up", f"{theirs / ours:.2f}x", "1x", ours <= theirs)
 
 
 def main() -> None:
