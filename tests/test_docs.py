@@ -14,7 +14,9 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_the_example_runs(code, quick_run, tmp_path, monkeypatch):
+def test_the_example_runs(code, quick_run, request, tmp_path, monkeypatch):
+    if "runs/language-quick" in code:  # a finished run opens at once
+        shutil.copytree(request.getfixturevalue("language_run").path, tmp_path / "runs" / "language-quick")
     shutil.copytree(quick_run.path, tmp_path / "runs" / "vision-quick")
     monkeypatch.chdir(tmp_path)
     names = {}
