@@ -42,7 +42,7 @@ def torch_epochs(config: jaxbil.BooleanConfig, study: BooleanStudy) -> Callable[
 
 
 def compare(models: int, rounds: int) -> None:
-    config = jaxbil.load_config("boolean.py:scaling", clauses=16, hidden=32, seeds=range(models), patience=None)
+    config = jaxbil.load_config("boolean:scaling", clauses=16, hidden=32, seeds=range(models), patience=None)
     study = BooleanStudy(config)
     group = Group(study.task(*(study.members[0][key] for key in task.SHAPES)), study.members, [], None, study.data)
     compile_seconds = seconds(lambda: group.compile(resolve_budget(None)))
@@ -57,7 +57,7 @@ def compare(models: int, rounds: int) -> None:
 
 def scaling(out: str) -> None:
     started = time.perf_counter()
-    peak, _ = peak_bytes(["-m", "jaxbil.train", "--config", "boolean.py:scaling", "--out", out, "--overwrite"])
+    peak, _ = peak_bytes(["-m", "jaxbil.train", "--config", "boolean:scaling", "--out", out, "--overwrite"])
     target(
         "3 widths x 12 clause counts x 10 formulas, whole command", f"{time.perf_counter() - started:.0f} s", None, True
     )

@@ -11,7 +11,7 @@ USUAL = {"seeds": range(8), "examples": 20_000}
 LARGER = {"members": {"seeds": range(80)}, "data": {"examples": 200_000}}
 RUN = (
     "import jaxbil, sys;"
-    "config = jaxbil.load_config('boolean.py:balance', positives=0.5, epochs=20, patience=None, **{});"
+    "config = jaxbil.load_config('boolean:balance', positives=0.5, epochs=20, patience=None, **{});"
     "jaxbil.run_experiment(config, sys.argv[1], progress=False)"
 )
 

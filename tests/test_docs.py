@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+import jaxbil
+from jaxbil import boolean, plots, sweep
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -28,3 +31,8 @@ def test_links_lead_to_files():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text()))
+    assert {name for module in (jaxbil, boolean, plots, sweep) for name in module.__all__} <= listed

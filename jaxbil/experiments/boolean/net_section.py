@@ -1,5 +1,7 @@
 """The report section that opens single nets: their weights, codes, traces and recovered formulas."""
 
+import textwrap
+
 import numpy as np
 import pandas as pd
 
@@ -48,7 +50,9 @@ def _parts(runs: Runs, index: int) -> list[Part]:
         "Recovered": row.get("recovered"),
         "From the codes alone": row.get("recovered_from_codes"),
     }
-    parts: list[Part] = [Text(f"{label}: {text[:2000]}") for label, text in texts.items() if isinstance(text, str)]
+    parts: list[Part] = [
+        Text(f"{label}: {textwrap.shorten(text, 600)}") for label, text in texts.items() if isinstance(text, str)
+    ]
     if f"agreement{index}" in runs.tables:
         agreement = runs.tables[f"agreement{index}"]
         columns = ["Inputs", "Net and recovered formula agree", "The ones in an input where they differ"]

@@ -5,7 +5,8 @@ import pandas as pd
 from jaxbil.drawing import Figure, colour, curves, legend, tidy
 from jaxbil.experiments.boolean.net_section import net_section
 from jaxbil.experiments.boolean.problems import AXES
-from jaxbil.experiments.boolean.topics import TOPICS, Plot
+from jaxbil.experiments.boolean.topics import TOPICS
+from jaxbil.experiments.boolean.topics.parts import Plot
 from jaxbil.report.parts import Page, Picture, Section, Table, provenance, spread
 from jaxbil.runs import Runs
 

@@ -8,7 +8,7 @@ from jaxbil.experiments.masks.study import REGIMES
 from jaxbil.report.parts import Page, Picture, Section, Table
 from jaxbil.runs import Runs
 
-_MEASURES = {"accuracy": "Accuracy, %", "to_target": "Other classes sent to the target, %"}
+_MEASURES = {"accuracy": "Accuracy, %", "to_target": "Others sent to the target, %"}
 
 
 def make_page(runs: Runs) -> Page:
