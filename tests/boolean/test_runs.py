@@ -7,6 +7,7 @@ import jaxbil
 from jaxbil import Formula
 from jaxbil.cli import main
 from jaxbil.experiments.boolean import task
+from jaxbil.experiments.boolean.gradient import shallow_logits
 from jaxbil.experiments.boolean.measure import measure
 from jaxbil.experiments.boolean.study import BooleanStudy
 from jaxbil.experiments.boolean.topics import TOPICS
@@ -71,6 +72,18 @@ def test_every_claim_and_figure_names_what_is_measured():
         assert {*topic.columns, *(column for plot in topic.plots for column in (plot.x, *plot.columns))} <= set(row)
         for check in topic.checks:
             assert len(row.eval(check.value)) == len(row.eval(check.where)) == 1
+
+
+def test_the_short_gradient_matches_float64():
+    rng = np.random.default_rng(0)
+    w1, b1, w2, x, errors = (rng.normal(size=shape) for shape in ((5, 4), 5, 5, (4, 9), 9))
+    logits, backward = jax.vjp(lambda *weights: shallow_logits(*weights, np.float32(x)), *map(np.float32, (w1, b1, w2)))
+    h = np.maximum(w1 @ x + b1[:, None], 0)
+    before = np.outer(w2, errors) * (h > 0)
+    for found, expected in zip(
+        (logits, *backward(np.float32(errors))), (w2 @ h, before @ x.T, before.sum(1), h @ errors), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("examples", [1, 64, 20_000, 3_000_001])

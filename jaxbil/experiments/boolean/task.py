@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 
 from jaxbil.experiments.boolean.config import BooleanConfig
+from jaxbil.experiments.boolean.gradient import shallow_logits
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.models.boolean_net import BooleanNet, make_embedding
 from jaxbil.sweep.task import Hyper, Task, Weights
@@ -73,7 +74,12 @@ def make_task(
 
     def loss(weights: Weights, batch: tuple[Array, Array], hyper: Hyper) -> Array:
         # The constant matrix stands in for the stored one, which so gets no gradient.
-        return optax.sigmoid_binary_cross_entropy(build({**weights, **matrix})(batch[0].T), batch[1].T).mean()
+        net, (x, y) = build({**weights, **matrix}), batch
+        if isinstance(net, BooleanNet) and (model, outputs) == ("relu", 1):
+            logits = shallow_logits(net.disentangled(), weights["b1"], weights["w2"][0], x)
+        else:
+            logits = net(x.T).T
+        return jnp.mean(jax.nn.softplus(logits) - y * logits)
 
     def stop(history: dict[str, Array], index: Array) -> Array:
         losses, recent = (
