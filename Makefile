@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/python -m jaxbil.train --config vision.py:quick
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
