@@ -113,7 +113,7 @@ def _checked(net: Oracle, rng: np.random.Generator, signs: np.ndarray) -> np.nda
         others = np.delete(signs, index, 0)
         while True:
             variables = np.flatnonzero(signs[index])
-            variants = signs[index] * (1 - 2 * np.eye(net.n_inputs, dtype=np.float32)[variables])
+            variants = np.where(variables[:, None] == np.arange(net.n_inputs), -signs[index], signs[index])
             own, *misses = acceptance(net, rng, np.vstack([signs[index], variants]), others)
             # A near miss that other clauses always cover shows the literal to be needless too.
             if not own > HELD or not (needless := np.nan_to_num(misses, nan=1)).size or needless.max() <= _NEEDLESS:

@@ -37,7 +37,7 @@ def measure(model: BooleanNet | BilinearMLP, problem: Problem, family: str, reco
         found = recover_formula(model, output=0, warn=False)
         row.update(_scored(found, formula), agreement=found.agreement["agreement"].min())
     if net.middle is not None:
-        return {**row, **(_cascade(model, problem) if problem.features else {})}
+        return {**row, **(_cascade(model, problem, x) if problem.features else {})}
     if recover:
         row.update(
             {
@@ -80,9 +80,8 @@ def _scored(found: Formula, truth: Formula) -> Row:
     return {"recovered": str(found), "exact": exact, "clauses_found": 1.0 if exact else share}
 
 
-def _cascade(model: BooleanNet, problem: Problem) -> Row:
+def _cascade(model: BooleanNet, problem: Problem, x: np.ndarray) -> Row:
     found = cascade(model)
-    x = problem.draw("test", TEST_EXAMPLES)[0]
     pairs = sum(len(feature.clauses[0]) == 2 for feature in found.features)
     variables = [[v for v, _ in feature.clauses[0]] for feature in found.features]
     return {
