@@ -1,8 +1,12 @@
 """The frame of an image study's page."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
+from pandas.api.typing import SeriesGroupBy
+from scipy import stats
 
 from jaxbil.report.parts import STUDY, Page, Section, provenance, spread
 from jaxbil.runs import Runs
@@ -43,3 +47,10 @@ def by_group(table: pd.DataFrame, keys: Mapping[str, str], measures: Mapping[str
         }
         for group, rows in table.groupby(list(keys), sort=False)
     )
+
+
+def mean_with_interval(axes: Axes, groups: SeriesGroupBy, color: Any, **line: Any) -> None:
+    """Draw each group's mean, in a band of its 90% t interval."""
+    mean, margin = groups.mean(), groups.sem() * stats.t.ppf(0.95, groups.count() - 1)
+    axes.plot(mean, color=color, **line)
+    axes.fill_between(mean.index, mean - margin, mean + margin, color=color, alpha=0.18, linewidth=0)

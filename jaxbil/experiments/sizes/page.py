@@ -1,10 +1,9 @@
 """The size sweep's report."""
 
 import pandas as pd
-from scipy import stats
 
 from jaxbil.drawing import Figure, colour, curves, legend, tidy
-from jaxbil.experiments.images.page import BAND, by_group, image_page
+from jaxbil.experiments.images.page import BAND, by_group, image_page, mean_with_interval
 from jaxbil.experiments.vision.measure import KEPT
 from jaxbil.report.parts import Page, Picture, Section, Table, number
 from jaxbil.runs import Runs
@@ -14,10 +13,7 @@ def make_page(runs: Runs) -> Page:
     figure = Figure(10, 3.8)
     alike, truncated = figure.subplots(1, 2)
     for index, (_, rows) in enumerate(runs.tables["similarity"].groupby("width")):
-        by_rank = rows.groupby("rank")["cosine"]
-        mean, margin = by_rank.mean(), by_rank.sem() * stats.t.ppf(0.95, by_rank.count() - 1)
-        alike.plot(mean, color=colour(index))
-        alike.fill_between(mean.index, mean - margin, mean + margin, color=colour(index), alpha=0.18, linewidth=0)
+        mean_with_interval(alike, rows.groupby("rank")["cosine"], colour(index))
     alike.set_xticks([1, 5, 10, 15, 20])
     tidy(alike, "Across seeds", "Eigenvector, by descending |eigenvalue|", "|cos| of the pixel pictures")
     curves(

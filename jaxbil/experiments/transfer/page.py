@@ -1,10 +1,9 @@
 """The transfer study's report."""
 
 import pandas as pd
-from scipy import stats
 
 from jaxbil.drawing import Figure, colour, gallery, heatmap, legend, tidy
-from jaxbil.experiments.images.page import by_group, image_page
+from jaxbil.experiments.images.page import by_group, image_page, mean_with_interval
 from jaxbil.experiments.transfer.similarity import SIMILAR
 from jaxbil.report.parts import Page, Picture, Section, Table, number, spread
 from jaxbil.runs import Runs
@@ -100,9 +99,7 @@ def _by_rank(runs: Runs) -> Figure:
     ):
         for index, (kind, rows) in enumerate(own.groupby("kind", sort=False)):
             pairs = rows.groupby(["k", "pair"])["value"].mean().groupby("k")
-            mean, margin = pairs.mean(), pairs.sem() * stats.t.ppf(0.95, pairs.count() - 1)
-            axes.plot(mean, marker="o", color=colour(index), label=kind)
-            axes.fill_between(mean.index, mean - margin, mean + margin, color=colour(index), alpha=0.18, linewidth=0)
+            mean_with_interval(axes, pairs, colour(index), marker="o", label=kind)
         tidy(axes, _MEASURES[measure], "Eigenpairs kept", "Similarity")
         legend(axes)
     return figure
