@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999999")
+COLOUR_COUNT = len(_COLOURS)
 SIGNED = mpl.colormaps["RdBu_r"]
 
 
@@ -22,10 +23,15 @@ class Figure(matplotlib.figure.Figure):
     def __init__(self, width: float, height: float) -> None:
         super().__init__(figsize=(width, height), dpi=130, layout="constrained")
 
-    def png(self) -> bytes:
+    def encoded(self, file_format: str) -> bytes:
+        """The figure as a "png", "pdf" or "svg" file. In the last two, text stays text that one can edit."""
         buffer = io.BytesIO()
-        self.savefig(buffer, format="png")
+        with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+            self.savefig(buffer, format=file_format)
         return buffer.getvalue()
+
+    def png(self) -> bytes:
+        return self.encoded("png")
 
     _repr_png_ = png
 

@@ -1,44 +1,100 @@
 """File writes that a crash cannot leave half done."""
 
+import contextlib
+import errno
 import json
 import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from jaxbil.errors import StorageError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 PARTIAL_SUFFIX = ".partial"
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, then run again.",
+    errno.EDQUOT: "Free some space, then run again.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+}
+
+
+def cannot_write(path: Path, error: OSError) -> StorageError:
+    remedy = _REMEDIES.get(error.errno or 0, "Check the permissions and the free space, or choose another folder.")
+    return StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}")
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold a Ctrl-C back until the block ends."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or handler is None:
+        yield  # Only the main thread is interrupted, and only a handler from Python can be put back.
+        return
+    presses = []
+    signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if presses:
+            signal.raise_signal(signal.SIGINT)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` in one step, so that it holds the old content or the new, never a part."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    write_together({path: content})
+
+
+def write_together(files: Mapping[Path, bytes | str]) -> None:
+    """Replace several files. The last one vouches for the others: it is absent while they change."""
+    partials = {path: path.with_name(path.name + PARTIAL_SUFFIX) for path in files}
+    *others, last = files
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        for path, content in files.items():
+            _write_to_disk(partials[path], content)
+        with uninterrupted():
+            if others:
+                last.unlink(missing_ok=True)
+            for path, partial in partials.items():
+                partial.replace(path)
     except OSError as error:
-        raise StorageError(
-            f"Cannot write {path}: {error.strerror}. Free some space or fix the permissions, then run again."
-        ) from error
+        raise cannot_write(path, error) from error
+    finally:
+        for partial in partials.values():
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False) + "\n")
+def _write_to_disk(path: Path, content: bytes | str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        # The text may quote a file name that is not UTF-8.
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
-def write_csv(path: Path, table: pd.DataFrame) -> None:
+def json_text(content: Mapping[str, Any]) -> str:
+    return json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False) + "\n"
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_atomically(path, json_text(content))
+
+
+def write_csv(path: Path, table: "pd.DataFrame") -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def as_text(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
-    write_atomically(path, table.map(as_text).to_csv(index=False))
+    write_atomically(path, table.map(as_text).rename(columns=as_text).to_csv(index=False))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from toy_transformer import TOKENS, reference
 
 import jaxbil
 from jaxbil.cli import main
-from jaxbil.experiments.run import _STUDIES
+from jaxbil.experiments.studies import STUDIES
 
 
 @pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("format-*")))
@@ -80,4 +80,4 @@ def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
 
 def test_every_kind_of_run_has_a_fixture():
     stored = {jaxbil.load_runs(path).results["experiment"] for path in FIXTURES.glob("format-*/runs/*")}
-    assert stored == set(_STUDIES)
+    assert stored == set(STUDIES)

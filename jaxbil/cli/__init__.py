@@ -1,26 +1,26 @@
-"""The command line: arguments in, one call out."""
+"""The command line: arguments in, one call out.
+
+A command imports the library only when it runs, so that `--help` and a mistyped flag answer at once.
+"""
 
 import argparse
 import contextlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from importlib.metadata import version
+from collections.abc import Iterator, Sequence
 
-import jax
-import pooch
-
-from jaxbil.cli import circuits, compare, convert, info, report, train
+import jaxbil
+from jaxbil.cli import circuits, compare, convert, export, info, report, train
 from jaxbil.errors import JaxbilError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for a mistake that the user can put right, or 130 after Ctrl-C."""
     parser = argparse.ArgumentParser(prog="jaxbil", description="Read what a network computes from its weights.")
-    parser.add_argument("--version", action="version", version=f"jaxbil {version('jaxbil')}")
+    parser.add_argument("--version", action="version", version=f"jaxbil {jaxbil.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (train, circuits, compare, report, convert, info):
+    for command in (train, circuits, compare, report, convert, export, info):
         command.add_to(commands)
     options, rest = parser.parse_known_args(arguments)
     if rest and options.command != "train":
@@ -28,28 +28,44 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.rest = rest
 
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would miss PyTorch aloud
-    _keep_compilations()
-    log, handler = logging.getLogger("jaxbil"), logging.StreamHandler()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False  # absl gives the root logger a handler of its own
     try:
-        options.run(options)
+        with _logging_to_stderr():
+            _keep_compilations()
+            options.run(options)
     except JaxbilError as error:
         print(f"jaxbil: error: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"jaxbil: error: Cannot use {error.filename}: {error.strerror}. Check that path.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         without = " without --overwrite" if getattr(options, "overwrite", False) else ""
         print(f"\nInterrupted. Repeat the command{without} to go on.", file=sys.stderr)
         return 130
+    return 0
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    log = logging.getLogger("jaxbil")
+    handler = logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False  # absl gives the root logger a handler of its own
+    try:
+        yield
     finally:
         log.removeHandler(handler)
         log.propagate = True
-    return 0
 
 
 def _keep_compilations() -> None:
     """Turn on JAX's persistent cache, unless the user has configured it or has no cache folder to write."""
+    import jax
+    import pooch
+
     if jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]:
         return
     folder = pooch.os_cache("jaxbil") / "compiled"

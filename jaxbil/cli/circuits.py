@@ -4,22 +4,23 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from jaxbil.analysis.circuits.site import INPUT_POINTS
-from jaxbil.experiments.circuits.config import CircuitsConfig
-from jaxbil.experiments.run import run_experiment, summary
+import jaxbil
+from jaxbil.cli.output import print_summary
 
 
 def add_to(commands: Any) -> None:
     about = "find the circuits in a transformer's MLP, and check them on text"
-    parser = commands.add_parser(
-        "circuits", help=about, description=f"F{about[1:]}. Repeat the command to resume.", allow_abbrev=False
+    description = (
+        f"F{about[1:]}. Repeat the command to resume. Repeat it with other features, prompts, directions or "
+        "ablations to reuse its decomposition and its pass over the text."
     )
+    parser = commands.add_parser("circuits", help=about, description=description, allow_abbrev=False)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hub repo")
     add("--layer", type=int, required=True, metavar="N", help="counted from 0")
     add("--sae-out", required=True, metavar="SAE", help="an SAE of that layer's mlp-out")
     add("--sae-in", metavar="SAE", help="an SAE of its mlp-in or resid-mid")
-    add("--point-in", choices=INPUT_POINTS, help="which of those, if its files do not say")
+    add("--point-in", choices=("mlp-in", "resid-mid"), help="which of those, if its files do not say")
     add("--scale-attn", action=argparse.BooleanOptionalAction, help="override the attention scale")
     add("--text", dest="dataset", required=True, metavar="FILE", help=".txt or .jsonl, gzipped or not, or a folder")
     add("--documents", type=int, metavar="N", help="read only the first N")
@@ -38,8 +39,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    given = {
-        key: value for key, value in vars(options).items() if key in CircuitsConfig.model_fields and value is not None
-    }
-    runs = run_experiment(CircuitsConfig(**given), options.out, overwrite=options.overwrite)
-    print(f"\n{summary(runs).to_string(index=False)}\n\nReport: {options.out / 'report.html'}")
+    keys = jaxbil.CircuitsConfig.model_fields
+    given = {key: value for key, value in vars(options).items() if key in keys and value is not None}
+    runs = jaxbil.run_experiment(jaxbil.CircuitsConfig(**given), options.out, overwrite=options.overwrite)
+    print_summary(runs, options.out)

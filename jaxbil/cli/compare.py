@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from jaxbil.convert.stored import refuse_occupied
-from jaxbil.experiments.circuits.compare import named_runs
+from jaxbil.cli.output import add_figures_option
+from jaxbil.errors import InputError
 
 
 def add_to(commands: Any) -> None:
@@ -14,17 +14,22 @@ def add_to(commands: Any) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a finished run of `jaxbil circuits` or language.py")
     parser.add_argument("--features", type=int, nargs="+", default=[], metavar="F", help="also compare these features")
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder for a page with figures")
+    add_figures_option(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    # Imported late, because they load matplotlib.
+    from jaxbil.convert.stored import refuse_occupied
+    from jaxbil.experiments.circuits.compare import named_runs
     from jaxbil.experiments.circuits.comparison_page import comparison_page, comparison_tables
     from jaxbil.report.html import write_report
 
+    if options.figures and options.out is None:
+        raise InputError("--figures needs a folder to write them in. Give one with --out.")
     runs = named_runs(options.runs)
     print("\n\n".join(table.to_string(index=False) for table in comparison_tables(runs, options.features)))
     if options.out is not None:
         refuse_occupied(options.out)
-        write_report(comparison_page(runs, options.features), options.out / "report.html", options.out / "figures")
+        page = comparison_page(runs, options.features)
+        write_report(page, options.out / "report.html", options.out / "figures", options.figures)
         print(f"\nReport: {options.out / 'report.html'}")

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxbil.cli import checkpoints
-from jaxbil.convert.stored import refuse_occupied, save_model
 
 
 def add_to(commands: Any) -> None:
@@ -18,6 +17,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from jaxbil.convert.stored import refuse_occupied, save_model
+
     refuse_occupied(options.destination)  # before a long download
     kind = checkpoints.kind_of(options.source, options)
     save_model(checkpoints.load(options.source, kind, options), options.destination)

@@ -7,14 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxbil.cli import checkpoints
-from jaxbil.convert.tensors import Tensors
-from jaxbil.data.catalog import describe
-from jaxbil.data.loading import is_dataset, load_dataset
+from jaxbil.cli.output import print_summary
 from jaxbil.errors import InputError
-from jaxbil.experiments.run import summary
-from jaxbil.models.transformer import Transformer
-from jaxbil.runs import load_runs
-from jaxbil.sweep.folder import RunFolder
 
 Facts = dict[str, Any]
 
@@ -30,11 +24,13 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    folder = RunFolder(options.path)
-    if folder.holds_run:
-        _show({"kind": "run", **folder.read_config(), "finished": folder.finished})
-        if folder.finished:
-            print(f"\n{summary(load_runs(folder.path)).to_string(index=False)}")
+    from jaxbil.convert.tensors import Tensors
+    from jaxbil.data.catalog import describe
+    from jaxbil.data.loading import is_dataset, load_dataset
+    from jaxbil.workspace.folder import RunFolder
+
+    if RunFolder(options.path).holds_run:
+        _show_run(options.path)
     elif is_dataset(options.path):
         _show({"kind": "data set", **describe(load_dataset(options.path, label=options.label))})
     elif (kind := checkpoints.kind_of(options.path, options)) == "tensors":
@@ -42,6 +38,19 @@ def run(options: argparse.Namespace) -> None:
     else:
         model = checkpoints.load(options.path, kind, options)
         _show({"kind": kind, **_model(model), **({} if options.text is None else _losses(model, options.text))})
+
+
+def _show_run(path: str) -> None:
+    from jaxbil.runs.loading import finished_runs
+    from jaxbil.workspace.folder import RunFolder
+
+    config = RunFolder(path).read_config()
+    runs = finished_runs(path)
+    # A user's own config may have any keys, and must not hide ours.
+    settings = {f"config.{key}" if key in ("kind", "finished") else key: value for key, value in config.values.items()}
+    _show({"kind": "run", **settings, "finished": runs is not None})
+    if runs is not None:
+        print_summary(runs)
 
 
 def _show(facts: Facts) -> None:
@@ -58,6 +67,8 @@ def _model(model: Any) -> Facts:
 
 
 def _losses(model: Any, text: str) -> Facts:
+    from jaxbil.models.transformer import Transformer
+
     if not isinstance(model, Transformer):
         raise InputError("--text applies only to a transformer.")
     tokens = model.tokenizer(text, truncation=True, max_length=model.config.n_ctx)["input_ids"]

@@ -8,11 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jax
-
+import jaxbil
+from jaxbil.cli.output import print_summary
 from jaxbil.errors import ConfigError
-from jaxbil.experiments.config_file import load_config, split_spec
-from jaxbil.experiments.run import run_experiment, summary
 
 _PREFIX = "--config."
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -23,7 +21,10 @@ def add_to(commands: Any) -> None:
         "train",
         allow_abbrev=False,
         help="train a sweep, decompose it and write a report",
-        description="Train a sweep, decompose it and write a report. Repeat the command to resume.",
+        description=(
+            "Train a sweep, decompose it and write a report. Repeat the command to resume. Repeat it with more "
+            "seeds, regimes or grid values to train only the new models."
+        ),
         epilog='Set any config key with --config.KEY=VALUE, as in --config.epochs=20 --config.seeds="(1,2)".',
     )
     parser.add_argument(
@@ -51,6 +52,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    import jax
+
     _join_hosts(options)
     try:
         _train(options)
@@ -62,20 +65,24 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _train(options: argparse.Namespace) -> None:
+    from jaxbil.experiments.config_file import load_config, split_spec
+
     config = load_config(options.config)
     overrides = {
         key: text if _is_text(config, key) else _literal(text) for key, text in _overrides(options.rest).items()
     }
     name, variant = split_spec(options.config)
     out = options.out or Path("runs", Path(name).stem + (f"-{variant}" if variant else ""))
-    runs = run_experiment(
+    runs = jaxbil.run_experiment(
         config.replace(**overrides), out, overwrite=options.overwrite, memory_budget=options.memory_budget
     )
     if runs is not None:
-        print(f"\n{summary(runs).to_string(index=False)}\n\nReport: {out / 'report.html'}")
+        print_summary(runs, out)
 
 
 def _join_hosts(options: argparse.Namespace) -> None:
+    import jax
+
     given = (options.coordinator, options.processes, options.process_id)
     if not options.distributed and given == (None,) * 3:
         return
@@ -91,7 +98,8 @@ def _join_hosts(options: argparse.Namespace) -> None:
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:
-    overrides, words = {}, iter(arguments)
+    overrides = {}
+    words = iter(arguments)
     for word in words:
         if not word.startswith(_PREFIX):
             raise ConfigError(

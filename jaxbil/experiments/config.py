@@ -1,18 +1,28 @@
 """What every config shares: strict types, and errors that name the key."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pydantic
 
 from jaxbil.errors import ConfigError, suggest
 
+MOST_VALUES = 10_000  # of a key that lists seeds, or an axis of a grid
+_LARGEST_NUMBER = 10**15
+
 
 class Settings(pydantic.BaseModel):
-    """Values that are checked when given and when assigned. Nothing is coerced: 2.5 is no epoch count."""
+    """Values that are checked when given and when assigned. Nothing is coerced: 2.5 is no epoch count.
+
+    A stored run takes in more values under its `GROWING` keys, and any value under its `FREE` keys.
+    """
+
+    GROWING: ClassVar[tuple[str, ...]] = ()
+    FREE: ClassVar[tuple[str, ...]] = ()
 
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, validate_assignment=True, allow_inf_nan=False)
 
@@ -39,6 +49,19 @@ class Settings(pydantic.BaseModel):
                 place = place[parent]
             place[last] = changes[key]
         return type(self)(**values)
+
+    def protocol_values(self) -> dict[str, Any]:
+        """The values to compare with a paper's. Two spellings of one protocol must give the same."""
+        return self.model_dump()
+
+    @pydantic.field_validator("*")
+    @classmethod
+    def _countable(cls, value: Any) -> Any:
+        """JAX and NumPy overflow on larger counts, before any check of the memory can name them."""
+        for number in value if isinstance(value, tuple) else (value,):
+            if isinstance(number, int) and number > _LARGEST_NUMBER:
+                raise ValueError(f"{number} is too large. Give at most {_LARGEST_NUMBER:.0e}.")
+        return value
 
     @classmethod
     @contextmanager
@@ -69,18 +92,34 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else (value,)
 
 
+def comma_separated(value: Any) -> Any:
+    """Text such as "a, b" or "(a,b)" as a list. Anything else stays as it is."""
+    return [part.strip() for part in value.strip("()[]").split(",")] if isinstance(value, str) else value
+
+
+def _grid_values(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, list | tuple | range) and value[MOST_VALUES:]:
+        raise ValueError(f"give at most {MOST_VALUES:,} values. Split a larger sweep into several runs.")
+    return _as_tuple(value)
+
+
+def _repeated(values: tuple[Any, ...]) -> list[Any]:
+    counts = Counter(value for value in values if isinstance(value, Hashable))
+    return [value for value, count in counts.items() if count > 1]
+
+
 def _axis(value: Any) -> tuple[Any, ...]:
-    values = _as_tuple([part.strip() for part in value.strip("()[]").split(",")] if isinstance(value, str) else value)
-    if not values or any(values.count(item) > 1 for item in values):
+    values = _grid_values(comma_separated(value))
+    if not values or _repeated(values):
         raise ValueError(f"give one or more values, each once; got {list(values)}.")
     return values
 
 
 def _seed_tuple(value: Any) -> tuple[Any, ...]:
-    seeds = _as_tuple(value)
+    seeds = _grid_values(value)
     if not seeds:
         raise ValueError('give at least one seed, such as "(1,2)".')
-    if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:
+    if repeated := _repeated(seeds):
         raise ValueError(f"seed {repeated[0]!r} appears twice, which would understate the spread. List it once.")
     return seeds
 
@@ -88,5 +127,6 @@ def _seed_tuple(value: Any) -> tuple[Any, ...]:
 T = TypeVar("T")
 Several = Annotated[tuple[T, ...], pydantic.BeforeValidator(_as_tuple)]
 Axis = Annotated[tuple[T, ...], pydantic.BeforeValidator(_axis)]  # of a sweep's grid
+Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(lambda value: _as_tuple(comma_separated(value)))]
 PathText = Annotated[str, pydantic.BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Seeds = Annotated[tuple[Annotated[int, pydantic.Field(ge=0, lt=2**32)], ...], pydantic.BeforeValidator(_seed_tuple)]

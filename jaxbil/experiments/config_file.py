@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxbil.errors import ConfigError, suggest
 from jaxbil.experiments.config import Settings
+from jaxbil.experiments.studies import STUDIES, config_class
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -20,6 +21,8 @@ def load_config(spec: str | os.PathLike[str], /, **overrides: Any) -> Any:
     3
     """
     name, variant = split_spec(spec)
+    if (study := _study_without_a_file(name)) is not None and variant is None:
+        return config_class(study)(**overrides)
     path = _find(name)
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
@@ -51,6 +54,14 @@ def split_spec(spec: str | os.PathLike[str]) -> tuple[str, str | None]:
 def _shipped() -> Path:
     """The configs folder: inside the package when installed from a wheel, beside it in a checkout."""
     return _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def _study_without_a_file(name: str) -> str | None:
+    """A study needs a file in configs/ only for its variants. Without one, its name gives its defaults."""
+    study = name.removesuffix(".py")
+    if study in STUDIES and not Path(name).is_file() and not (_shipped() / f"{study}.py").exists():
+        return study
+    return None
 
 
 def _find(name: str) -> Path:

@@ -3,7 +3,8 @@
 from jaxbil.plots.boolean import clause_weights
 from jaxbil.plots.images import eigenvectors, explanation
 from jaxbil.plots.language import circuit, correlation
-from jaxbil.plots.regimes import accuracy_vs_rank, spectra, training_curves, truncation
+from jaxbil.plots.regimes import accuracy_vs_rank, spectra, truncation
+from jaxbil.plots.training import training_curves
 
 __all__ = [
     "accuracy_vs_rank",

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from jaxbil.analysis.classifier_record import ClassifierRecord
 from jaxbil.drawing import Figure, colour, tidy, verbatim
 from jaxbil.errors import InputError
 from jaxbil.runs import Runs
@@ -30,24 +31,26 @@ def spectra(runs: Runs) -> Figure:
     """The leading 100 eigenvalues' sizes relative to the largest, averaged over classes."""
     figure, panels = _figure(runs, 2, sharey=True)
     for axes, (basis, title) in zip(panels, _BASES.items(), strict=True):
-        sizes = np.abs(runs.analysis[f"values_{basis}"][..., :100])
+        sizes = np.abs(getattr(runs.record(ClassifierRecord).values, basis)[..., :100])
         _bands(axes, runs, np.ma.masked_invalid(np.ma.divide(sizes, sizes[..., :1])).mean(1).filled(np.nan))
         axes.set_yscale("log")
         tidy(axes, title, "Eigenvalue, by descending size", "|eigenvalue| ÷ largest")
     return figure
 
 
-def training_curves(runs: Runs) -> Figure:
-    """Losses and test accuracy after each epoch."""
-    figure, panels = _figure(runs, 3)
-    if "history_loss" not in runs.analysis:
-        raise InputError(f"The model in {runs.path} was trained elsewhere, so it has no training curves.")
-    for axes, name, title in zip(panels, ("loss", "test_loss"), ("Training loss", "Test loss"), strict=False):
-        _bands(axes, runs, runs.analysis[f"history_{name}"])
+def losses_and_accuracy(runs: Runs) -> Figure:
+    """After each epoch."""
+    figure, (training, test, accuracy) = _figure(runs, 3)
+    history = runs.record(ClassifierRecord).history
+    for axes, losses, title in (
+        (training, history["loss"], "Training loss"),
+        (test, history["test_loss"], "Test loss"),
+    ):
+        _bands(axes, runs, losses)
         tidy(axes, title, "Epoch", "Cross-entropy")
         axes.set_ylim(bottom=0)
-    _bands(panels[2], runs, 100 * runs.analysis["history_accuracy"])
-    tidy(panels[2], "Test accuracy", "Epoch", "%")
+    _bands(accuracy, runs, 100 * history["accuracy"])
+    tidy(accuracy, "Test accuracy", "Epoch", "%")
     return figure
 
 
@@ -55,7 +58,7 @@ def truncation(runs: Runs) -> Figure:
     """Test error when each class keeps only its leading eigenvectors."""
     figure, panels = _figure(runs, 2, sharey=True)
     for axes, (basis, title) in zip(panels, _BASES.items(), strict=True):
-        _bands(axes, runs, 100 * (1 - runs.analysis[f"truncation_{basis}"]))
+        _bands(axes, runs, 100 * (1 - getattr(runs.record(ClassifierRecord).truncation, basis)))
         axes.set_xscale("log")
         axes.set_yscale("symlog", linthresh=1, subs=range(2, 10))  # an error of zero must stay drawable
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
@@ -67,10 +70,14 @@ def truncation(runs: Runs) -> Figure:
     return figure
 
 
+def require_runs(runs: object) -> None:
+    if not isinstance(runs, Runs):
+        raise InputError(f"Expected a Runs; got {type(runs).__name__}. Pass load_runs(folder).")
+
+
 def _regimes(runs: Runs) -> Iterator[tuple[str, pd.DataFrame]]:
     """Each regime's colour, and its rows that did not diverge."""
-    # As stored, in the order of runs.analysis: the caller may have sorted runs.table.
-    table = pd.DataFrame(runs.results["runs"])
+    table = runs.stored_table()
     for index, regime in enumerate(table["regime"].unique()):
         rows = table[(table["regime"] == regime) & ~table["diverged"]]
         if len(rows):
@@ -78,8 +85,9 @@ def _regimes(runs: Runs) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def _figure(runs: Runs, panels: int, sharey: bool = False) -> tuple[Figure, list[Axes]]:
-    if not isinstance(runs, Runs):
-        raise InputError(f"Expected a Runs; got {type(runs).__name__}. Pass load_runs(folder).")
+    require_runs(runs)
+    if not {"regime", "effective_rank_input"} <= set(runs.stored_table()):
+        raise InputError(f"This figure is for a run of vision.py or noise.py, and {runs.path} holds another kind.")
     figure = Figure(10, 3.7)
     names = {verbatim(rows["regime"].iloc[0]): shade for shade, rows in _regimes(runs)}
     if names:
@@ -92,7 +100,7 @@ def _bands(axes: Axes, runs: Runs, curves: np.ndarray) -> None:
     """Per regime, the mean of its models' curves inside the range over seeds."""
     x = np.arange(1, curves.shape[1] + 1)
     for shade, rows in _regimes(runs):
-        own = curves[rows.index]
-        axes.fill_between(x, own.min(0), own.max(0), color=shade, alpha=0.2, linewidth=0)
-        axes.plot(x, own.mean(0), color=shade, marker="o" if len(x) < 4 else None)
+        seeds = curves[rows.index]
+        axes.fill_between(x, seeds.min(0), seeds.max(0), color=shade, alpha=0.2, linewidth=0)
+        axes.plot(x, seeds.mean(0), color=shade, marker="o" if len(x) < 4 else None)
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))

@@ -17,7 +17,7 @@ STUDY = (
 
 @dataclasses.dataclass(frozen=True)
 class Picture:
-    """A figure, which is also saved as figures/<name>.png."""
+    """A figure, which is also saved as figures/<name>.png, and on request as PDF or SVG."""
 
     name: str
     figure: Figure
@@ -69,7 +69,10 @@ class Section:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Page:
-    """`claims` are `Claim.record()`s, and `source` names whose they are. `facts` close the page."""
+    """`claims` are `Claim.record()`s, and `source` names whose they are. `facts` close the page.
+
+    `csv_files` are tables to write beside it, by file name.
+    """
 
     title: str
     subtitle: str
@@ -78,6 +81,7 @@ class Page:
     claims: Sequence[Mapping[str, Any]] = ()
     sections: Sequence[Section]
     facts: Mapping[str, str]
+    csv_files: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)
 
 
 def number(value: float, spec: str = ".3f") -> str:
@@ -96,7 +100,16 @@ def provenance(results: Mapping[str, Any]) -> dict[str, str]:
     training = f", of which {results['train_seconds']:.0f} s training" if results["train_seconds"] else ""
     return {
         "Data fingerprint": results["data"]["fingerprint"],
-        "Device": f"{results['devices']} x {results['device']}",
         "Time": f"{results['wall_seconds']:.0f} s{training}{resumed}",
+        **machine_facts(results),
+    }
+
+
+def machine_facts(results: Mapping[str, Any]) -> dict[str, str]:
+    """None for a user's own sweep of format 1, which does not record them."""
+    if "versions" not in results:
+        return {}
+    return {
+        "Device": f"{results['devices']} x {results['device']}",
         "Versions": ", ".join(f"{name} {number}" for name, number in results["versions"].items()),
     }

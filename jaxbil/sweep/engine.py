@@ -1,31 +1,25 @@
-"""Train every member of a sweep, saving along the way."""
+"""Train every member of a sweep that is not trained yet, saving along the way."""
 
 import dataclasses
-import functools
 import logging
 import time
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from tqdm import tqdm
 
 from jaxbil import devices
-from jaxbil.errors import InputError, StorageError
-from jaxbil.resources import release_free_memory, resolve_budget
-from jaxbil.sweep import checkpoint
-from jaxbil.sweep.checkpoint import SavedGroup, Snapshot
-from jaxbil.sweep.folder import RunFolder
-from jaxbil.sweep.group import Group
-from jaxbil.sweep.task import Member, Task, check_members
+from jaxbil.errors import InputError
+from jaxbil.resources import resolve_budget
+from jaxbil.sweep import growth
+from jaxbil.sweep.cohort import Cohort
+from jaxbil.sweep.snapshot import Snapshot, merged
+from jaxbil.sweep.task import Task, check_members
+from jaxbil.workspace.stage import Stage
+from jaxbil.workspace.writer import Workspace
 
 _log = logging.getLogger(__name__)
 
-_VISIT_SECONDS = 4.0  # how long the device works between two looks from the host
-_SAVE_SECONDS = 10.0
-_SAVE_SHARE = 0.02  # saves thin out if they would take more of the time than this
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} model-epochs, {elapsed} gone, {remaining} left"
 
 
@@ -37,6 +31,7 @@ class Trained(Snapshot):
     resumed_from_seconds: float = 0.0
     compile_seconds: float = 0.0
     devices: int = 1
+    cohorts: Sequence[growth.CohortRecord] = dataclasses.field(default=(), repr=False)
 
 
 def train(
@@ -46,7 +41,7 @@ def train(
     *,
     shapes: Sequence[str] = (),
     member_data: Sequence[Any] | None = None,
-    folder: RunFolder | None = None,
+    folder: Workspace | None = None,
     memory_budget: float | None = None,
     progress: bool = True,
 ) -> Trained:
@@ -57,133 +52,115 @@ def train(
         data: any pytree of arrays. It is moved to each device once.
         shapes: the settings that change array shapes. Members that agree on them share one program.
         member_data: a pytree for each member. The task's `data` is then `(data, that member's)`.
-        folder: from `claim`, to save checkpoints in and resume from.
+        folder: from `claim`, to save checkpoints in. The members that it holds are resumed or reused.
         memory_budget: bytes on each device for the data and the running chunks; by default half of its memory.
+    """
+    if folder is not None and not (isinstance(folder, Workspace) and folder.open_to_training):
+        raise InputError("folder must come from `with sweep.claim(path, config) as folder`, and serves one sweep.")
+    return train_stage(
+        None if folder is None else folder.stages,
+        task,
+        members,
+        data,
+        shapes=shapes,
+        member_data=member_data,
+        check_data=folder is None or not folder.identity.fixes_the_data,
+        memory_budget=memory_budget,
+        progress=progress,
+    )
+
+
+def train_stage(
+    stage: Stage | None,
+    task: Task | Callable[..., Task],
+    members: Sequence[Mapping[str, Any]],
+    data: Any,
+    *,
+    shapes: Sequence[str] = (),
+    member_data: Sequence[Any] | None = None,
+    check_data: bool,
+    memory_budget: float | None,
+    progress: bool,
+) -> Trained:
+    """`train`, as any stage of a run.
+
+    Turn `check_data` off for data computed from fingerprinted files, which may round otherwise on other hardware.
     """
     if isinstance(task, Task) == bool(shapes):
         raise InputError("Pass a Task and no shapes, or shapes and a function that makes a Task from those settings.")
-    if folder is not None and not (isinstance(folder, RunFolder) and folder.claimed):
-        raise InputError("folder must come from `with sweep.claim(path, config) as folder`, and serves one sweep.")
     if member_data is not None and len(member_data) != len(members):
         raise InputError(f"member_data needs an entry for each of the {len(members)} members; got {len(member_data)}.")
+    make_task = (lambda: task) if isinstance(task, Task) else task
+    wanted = check_members(members, shapes)
+    devices.require_same(wanted, "members, data or batches")
     budget = devices.from_lead(lambda: resolve_budget(memory_budget))
+
     started = time.perf_counter()
-    sweep = _Sweep(task, check_members(members, shapes), data, member_data, shapes, folder)
-    resumed = sweep.snapshot()
-    waiting = [group for group in sweep.groups if group.epochs_done < group.task.epochs]
+    saved = [] if stage is None else devices.from_lead(lambda: growth.saved_cohorts(stage))
+    places = growth.cohort_places(wanted, saved, stage)
+    data = devices.place(data, devices.WHOLE)
+    cohorts = [
+        Cohort(
+            make_task,
+            shapes,
+            [wanted[index] for index in indices],
+            data,
+            None if member_data is None else [member_data[index] for index in indices],
+            None if stage is None else growth.cohort_stage(stage, number),
+        )
+        for number, indices in enumerate(places)
+    ]
+    for cohort in cohorts:
+        cohort.check_hosts_agree(check_data)
+        _warn_of_clamped_rows(cohort)
+    for cohort, snapshot in zip(cohorts, saved, strict=False):  # the last cohort may be new
+        cohort.resume(snapshot, check_data)
+    resumed_from_step = sum(cohort.step for cohort in cohorts)
+    resumed_from_seconds = sum(cohort.seconds for cohort in cohorts)
+    if stage is not None:
+        _log_reuse(stage, saved, len(wanted))
+    del saved  # the groups hold the unfinished members' arrays now
+
+    waiting = [group for cohort in cohorts for group in cohort.groups if group.epochs_left]
     for group in waiting:
         group.compile(budget)
     compile_seconds = time.perf_counter() - started
-    if folder is not None:
-        folder.begin()
+    if stage is not None:
+        stage.begin()
+    _train_cohorts([cohort for cohort in cohorts if any(group.epochs_left for group in cohort.groups)], progress)
 
-    total = sum(len(group.seeds) * group.task.epochs for group in sweep.groups)
-    done = sum(len(group.seeds) * group.epochs_done for group in sweep.groups)
-    hidden = not (progress and devices.is_lead())
-    with tqdm(desc="Training", total=total, initial=done, bar_format=_BAR, smoothing=0, disable=hidden) as bar:
-        for group in waiting:
-            sweep.finish(group, bar)
-
-    result = Trained(
-        **vars(sweep.snapshot()),
-        resumed_from_step=resumed.step,
-        resumed_from_seconds=resumed.seconds,
+    trained = Trained(
+        **vars(merged([cohort.snapshot() for cohort in cohorts], places)),
+        resumed_from_step=resumed_from_step,
+        resumed_from_seconds=resumed_from_seconds,
         compile_seconds=compile_seconds,
         devices=max((len(group.devices) for group in waiting), default=1),
+        cohorts=[growth.CohortRecord(cohort.step, indices) for cohort, indices in zip(cohorts, places, strict=True)],
     )
-    for index, member in enumerate(result.members):
-        if result.diverged(index):
+    for index, member in enumerate(trained.members):
+        if trained.diverged(index):
             _log.warning("Diverged: %s. Try a lower learning rate.", member)
-    return result
+    return trained
 
 
-class _Sweep:
-    def __init__(
-        self,
-        task: Task | Callable[..., Task],
-        members: list[Member],
-        data: Any,
-        own: Sequence[Any] | None,
-        shapes: Sequence[str],
-        folder: RunFolder | None,
-    ) -> None:
-        self.members, self.folder = members, folder
-        data = devices.place(data, devices.WHOLE)
-        self.seconds, self.next_save = 0.0, 0.0
-        by_shape: dict[tuple[Any, ...], list[int]] = {}
-        for index, member in enumerate(members):
-            by_shape.setdefault(tuple(member[key] for key in shapes), []).append(index)
-        numeric = [k for k, v in members[0].items() if k not in ("seed", *shapes) and not isinstance(v, str)]
-        self.indices = list(by_shape.values())
-        self.groups = [
-            Group(
-                task if isinstance(task, Task) else task(**dict(zip(shapes, shape, strict=True))),
-                [members[index] for index in indices],
-                numeric,
-                data,
-                None if own is None else [own[index] for index in indices],
-            )
-            for shape, indices in by_shape.items()
-        ]
-        leaves = jax.tree.leaves((data, [group.own for group in self.groups]))
-        longest = max((size for leaf in leaves for size in leaf.shape), default=0)
-        if leaves and (examples := max(group.task.examples for group in self.groups)) > longest:
-            _log.warning("Task.examples is %d, but no axis of the data is that long: JAX clamps such rows.", examples)
-        self.setup: dict[str, Any] = {}
-        if folder is not None or devices.several_hosts():
-            self.setup = {
-                "data_crc32": [zlib.crc32(np.ravel(leaf).view(np.uint8).data) for leaf in map(np.asarray, leaves)],
-                "examples": [group.task.examples for group in self.groups],
-                "batch_size": [group.task.batch_size for group in self.groups],
-            }
-        devices.require_same(self._essence(members, self.setup, self.indices), "members, data or batches")
-        if folder is not None:
-            self._resume(folder)
+def _train_cohorts(cohorts: Sequence[Cohort], progress: bool) -> None:
+    groups = [group for cohort in cohorts for group in cohort.groups]
+    total = sum(len(group.seeds) * group.task.epochs for group in groups)
+    done = sum(len(group.seeds) * group.epochs_done for group in groups)
+    hidden = not (cohorts and progress and devices.is_lead())
+    with tqdm(desc="Training", total=total, initial=done, bar_format=_BAR, smoothing=0, disable=hidden) as bar:
+        for cohort in cohorts:
+            cohort.train(bar.update)
 
-    def _essence(self, members: list[Member], setup: dict[str, Any], indices: list[list[int]]) -> tuple[Any, ...]:
-        """What must match. Data computed from fingerprinted files may round otherwise on other hardware."""
-        by_source = self.folder is not None and self.folder.names_its_data
-        return members, {**setup, "data_crc32": None} if by_source else setup, indices
 
-    def _resume(self, folder: RunFolder) -> None:
-        saved = folder.latest()
-        if saved is None:
-            return
-        theirs = self._essence(saved.members, saved.setup, [group.indices for group in saved.groups])
-        same = theirs == self._essence(self.members, self.setup, self.indices)
-        pairs = zip(self.groups, saved.groups, strict=True)
-        if not same or not all(group.restore(old.arrays, old.epochs_done) for group, old in pairs):
-            raise StorageError(
-                f"The checkpoint in {folder.path} has other members, data, shapes or batches than this sweep. "
-                "Choose another folder, or overwrite that run."
-            )
-        self.seconds = saved.seconds
-        _log.info("Resuming %s from step %d.", folder.path, saved.step)
+def _warn_of_clamped_rows(cohort: Cohort) -> None:
+    examples = max(group.task.examples for group in cohort.groups)
+    if cohort.longest_data_axis is not None and examples > cohort.longest_data_axis:
+        _log.warning("Task.examples is %d, but no axis of the data is that long: JAX clamps such rows.", examples)
 
-    def snapshot(self) -> Snapshot:
-        groups = [SavedGroup(i, g.epochs_done, g.arrays()) for i, g in zip(self.indices, self.groups, strict=True)]
-        step = sum(group.epochs_done * group.task.steps_per_epoch for group in self.groups)
-        return Snapshot(self.members, self.setup, groups, step, self.seconds)
 
-    def finish(self, group: Group, bar: tqdm) -> None:
-        span = 1  # so the first checkpoint follows the first epoch
-        while left := group.task.epochs - group.epochs_done:
-            span = min(span, left)
-            started = time.perf_counter()
-            group.advance(span, bar.update)
-            took, due = devices.from_lead(functools.partial(self._clock, started))
-            self.seconds += took
-            if self.folder is not None and (span == left or due):
-                self._save(self.folder)
-            span = max(1, int(span * _VISIT_SECONDS / took))
-
-    def _clock(self, started: float) -> tuple[float, bool]:
-        """How long a visit took, and whether a checkpoint is due. All hosts must go by one clock."""
-        return time.perf_counter() - started, time.monotonic() >= self.next_save
-
-    def _save(self, folder: RunFolder) -> None:
-        started = time.monotonic()
-        devices.from_lead(lambda: checkpoint.save(folder.checkpoints, self.snapshot()))
-        release_free_memory()
-        now = time.monotonic()
-        self.next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)
+def _log_reuse(stage: Stage, saved: Sequence[Snapshot], members: int) -> None:
+    if finished := sum(len(snapshot.members) for snapshot in saved if snapshot.finished):
+        _log.info("%d of the %d members are trained already, and stay as they are.", finished, members)
+    if not all(snapshot.finished for snapshot in saved):
+        _log.info("Resuming %s from step %d.", stage.path, sum(snapshot.step for snapshot in saved))

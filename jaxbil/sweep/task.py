@@ -18,6 +18,8 @@ Weights = dict[str, Array]
 Hyper = Mapping[str, Array]
 Member = dict[str, Any]
 
+_LARGEST_GRID = 1_000_000
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
@@ -78,12 +80,20 @@ def grid(**axes: Iterable[Any]) -> list[Member]:
     for name, values in axes.items():
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"Each axis of a grid is a list of values: write {name}=[{values!r}].")
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    lists = [list(itertools.islice(values, _LARGEST_GRID + 1)) for values in axes.values()]
+    if math.prod(map(len, lists)) > _LARGEST_GRID:
+        raise InputError(f"A grid has at most {_LARGEST_GRID:,} members. Give fewer values, or train several sweeps.")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists)]
+
+
+def varied_settings(members: Sequence[Member]) -> list[str]:
+    """The keys beside the seed in which the members differ."""
+    return [key for key in members[0] if key != "seed" and len({member[key] for member in members}) > 1]
 
 
 def check_members(members: Sequence[Mapping[str, Any]], shapes: Sequence[str]) -> list[Member]:
     """The members as plain Python values, which JSON can store."""
-    plain = [{k: as_python(v) for k, v in m.items()} for m in members]
+    plain = [{key: as_python(value) for key, value in member.items()} for member in members]
     if not plain:
         raise InputError("A sweep needs at least one member, such as {'seed': 0}.")
     keys = {"seed", *shapes, *plain[0]}

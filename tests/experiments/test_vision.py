@@ -80,7 +80,7 @@ def test_the_demo_learns_digits_and_claims_nothing(quick_run):
 
 def test_the_folder_records_its_origin(tiny_run, tiny_config):
     results = json.loads((tiny_run.path / "results.json").read_text())
-    assert (results["format_version"], results["devices"], results["resumed_from_step"]) == (1, 1, 0)
+    assert (results["format_version"], results["devices"], results["resumed_from_step"]) == (2, 1, 0)
     assert results["versions"]["jax"] == jax.__version__
     assert results["device"] == jax.devices()[0].device_kind
     assert results["wall_seconds"] > results["train_seconds"] >= 0
@@ -103,8 +103,7 @@ def verdicts(config=None, dataset="mnist", diverged=False):
     table["accuracy"] = table["accuracy_top20"] = table.regime.map(claims.ACCURACY) / 100
     table["effective_rank_embed"] = table.regime.map(claims.RANK)
     table = table.assign(effective_rank_input=10.0, template_match=1.0, roughness=0.5, seed_similarity=0.9)
-    if diverged:
-        table.loc[0, "effective_rank_embed"] = np.nan
+    table["diverged"] = (table.index == 0) & diverged
     return [claim.record()["verdict"] for claim in claims.judge(table, config, dataset)]
 
 

@@ -123,8 +123,6 @@ def test_bad_members(members, message):
 def test_tasks_that_would_silently_do_the_wrong_thing(caplog):
     with pytest.raises(InputError, match="a function that makes a Task"):
         train([{**GRID[0], "width": 8}], toy_task(), shapes=["width"])
-    with pytest.raises(InputError, match="holds a random key"):
-        train(GRID[:1], toy_task(optimizer=lambda rate: optax.noisy_sgd(rate, key=0)))
     train(
         sweep.grid(seed=jnp.arange(1), noise=[0], rate=jnp.ones(1) / 99), dataclasses.replace(toy_task(), examples=99)
     )

@@ -9,8 +9,9 @@ from helpers import contents
 from toy_task import DATA, toy_task, train
 
 from jaxbil import InputError, StorageError, sweep
-from jaxbil.sweep import checkpoint, engine
-from jaxbil.sweep.folder import RunFolder
+from jaxbil.sweep import cohort
+from jaxbil.sweep.snapshot import from_checkpoint
+from jaxbil.workspace.folder import RunFolder
 
 MEMBERS = sweep.grid(seed=[0, 1], noise=[0.2], rate=[0.05], width=[2, 3])
 CONFIG = {"name": "toy", "nested": {"rate": 1}}
@@ -39,9 +40,9 @@ def copy(whole, tmp_path):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_resumes(whole, tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "_VISIT_SECONDS", 0)
-    monkeypatch.setattr(engine, "_SAVE_SECONDS", 0)
-    monkeypatch.setattr(engine, "_SAVE_SHARE", 1e9)
+    monkeypatch.setattr(cohort, "_VISIT_SECONDS", 0)
+    monkeypatch.setattr(cohort, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(cohort, "_SAVE_SHARE", 1e9)
     saves, save = iter(range(100)), ocp.StandardCheckpointer.save
 
     def fill_up(*arguments):
@@ -71,7 +72,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(whole, copy, damage, 
     resumed = run(copy)
     assert resumed.resumed_from_step == 16
     assert "damaged" in caplog.text
-    assert_identical(checkpoint.load(latest), whole[1])
+    assert_identical(RunFolder(copy).stages.read(32, from_checkpoint), whole[1])
 
 
 @pytest.mark.parametrize("file", ["config.json", "checkpoint/32/checkpoint.json"])
@@ -94,7 +95,7 @@ def test_another_run_is_replaced_only_when_asked_and_able(copy):
         run(copy, other, overwrite=True, members=MEMBERS[:1], memory_budget=10)
     assert contents(copy) == before
     assert run(copy, other, overwrite=True, members=MEMBERS[:1]).resumed_from_step == 0
-    assert RunFolder(copy).read_config() == other
+    assert RunFolder(copy).read_config().values == other
     assert (copy / "notes.txt").read_text() == "mine"
 
 

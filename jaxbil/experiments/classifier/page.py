@@ -8,7 +8,8 @@ from jaxbil.runs import Runs
 
 
 def make_page(runs: Runs) -> Page:
-    data, residual = runs.results["data"], runs.results["model"]["residual"]
+    data = runs.results["data"]
+    residual = runs.results["model"]["residual"]
     about = (
         f"Read as a model {'with' if residual else 'without'} a residual connection, on pixels from 0 to 1. "
         "The weights show neither: if the accuracy is lower than in training, one of them is wrong."

@@ -1,48 +1,57 @@
-"""The stages for a classifier that needs no training."""
+"""The vision analysis of a classifier that was trained elsewhere."""
 
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+import pandas as pd
 
 from jaxbil.convert.classifier import load_classifier
+from jaxbil.convert.stored import save_model
 from jaxbil.data.catalog import describe
+from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import load_dataset
 from jaxbil.errors import ConfigError
+from jaxbil.experiments import steps
 from jaxbil.experiments.classifier.config import ClassifierConfig
-from jaxbil.experiments.study import Findings, fingerprint
+from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.vision.measure import measure
-from jaxbil.sweep import checkpoint
-from jaxbil.sweep.engine import Trained
-from jaxbil.sweep.folder import RunFolder
+from jaxbil.runs.models import StoredModel
 from jaxbil.tensor.factors import unit_factors
+from jaxbil.tensor.interaction import Interaction
+from jaxbil.workspace.fingerprints import fingerprint
+from jaxbil.workspace.writer import Workspace
 
 
-class ClassifierStudy:
-    def __init__(self, config: ClassifierConfig) -> None:
-        self.name = Path(config.checkpoint).stem
-        model = load_classifier(config.checkpoint, residual=config.residual)
-        form, self.data = model.interaction(), load_dataset(config.dataset)
-        unit_factors(form, self.name)  # refuses NaN before anything is written
-        inputs, classes = self.data.test.x.shape[1], len(self.data.classes)
-        if (form.n_inputs, form.n_outputs) != (inputs, classes):
-            raise ConfigError(
-                f"{config.checkpoint} maps {form.n_inputs} inputs to {form.n_outputs} classes, but {config.dataset} "
-                f"has {inputs} and {classes}. Give the data set that it was trained on."
-            )
-        self.weights = {name: np.asarray(array) for name, array in sorted(model.weights().items())}
-        self.residual = model.residual
-        self.model_record: dict[str, Any] = {"kind": "bilinear_mlp", "residual": self.residual}
-        self.data_record = describe(self.data)
-        self.identity = {"data_fingerprint": self.data.fingerprint, "weights_fingerprint": fingerprint(self.weights)}
+def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
+    name = Path(config.checkpoint).stem
+    model = load_classifier(config.checkpoint, residual=config.residual)
+    form = model.interaction()
+    unit_factors(form, name)  # refuses NaN before anything is written
+    data = load_dataset(config.dataset)
+    _require_same_sizes(config, form, data)
 
-    def train(self, folder: RunFolder, memory_budget: float | None, progress: bool) -> Trained:
-        arrays = {f"weights/{name}": array[None] for name, array in self.weights.items()}
-        group = checkpoint.SavedGroup([0], 0, {**arrays, "diverged": np.zeros(1, bool)})
-        trained = Trained([{"regime": self.name}], {}, [group], step=0, seconds=0.0)
-        folder.begin()
-        checkpoint.save(folder.checkpoints, trained)
-        return trained
+    fingerprints = {"data_fingerprint": data.fingerprint, "weights_fingerprint": fingerprint(model.weights())}
+    steps.claim(workspace, config, fingerprints)
+    workspace.begin()
+    copy = (workspace.stages / "model").path
+    if not copy.exists():  # an interrupted run may have saved it, whole
+        save_model(model, copy)
 
-    def measure(self, trained: Trained, progress: bool) -> Findings:
-        return Findings(*measure(trained, self.data, progress, self.residual), claims=[])
+    width = len(model.embed[...])
+    table, record = measure(pd.DataFrame({"regime": [name]}), {0: model}, width, data, workspace.progress)
+    return Findings(
+        table=table,
+        models=[StoredModel("bilinear_mlp", folder=copy.relative_to(workspace.path).as_posix())],
+        record=record,
+        data_facts=describe(data),
+        model_facts={"kind": "bilinear_mlp", "residual": model.residual},
+    )
+
+
+def _require_same_sizes(config: ClassifierConfig, form: Interaction, data: Dataset) -> None:
+    inputs = data.test.x.shape[1]
+    classes = len(data.classes)
+    if (form.n_inputs, form.n_outputs) != (inputs, classes):
+        raise ConfigError(
+            f"{config.checkpoint} maps {form.n_inputs} inputs to {form.n_outputs} classes, but {config.dataset} "
+            f"has {inputs} and {classes}. Give the data set that it was trained on."
+        )

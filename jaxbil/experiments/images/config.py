@@ -2,13 +2,20 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
-from jaxbil.experiments.config import PathText, Seeds, Settings
+from jaxbil.experiments.config import Names, PathText, Seeds, Settings
+
+# The keys that say where the data is and how to read it.
+DATA_KEYS = ("dataset", "label", "image_size", "drop_columns", "encoding")
 
 
 class ImageSettings(Settings):
+    GROWING = ("seeds",)
+
     dataset: PathText = "mnist"
     label: str | None = None
     image_size: PositiveInt | None = None
+    drop_columns: Names = ()
+    encoding: str | None = None
     seeds: Seeds = (42, 43, 44, 45, 46)
     epochs: PositiveInt = 100
     batch_size: PositiveInt = 2048

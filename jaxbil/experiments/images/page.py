@@ -1,12 +1,13 @@
 """The frame of an image study's page."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from pandas.api.typing import SeriesGroupBy
-from scipy import stats
+from scipy.special import stdtrit
 
 from jaxbil.report.parts import STUDY, Page, Section, provenance, spread
 from jaxbil.runs import Runs
@@ -15,11 +16,13 @@ BAND = "Lines are means over seeds, and bands their range."
 
 
 def image_page(runs: Runs, title: str, sections: Sequence[Section]) -> Page:
-    config, data, table = runs.config, runs.results["data"], runs.table
-    labels = [key for key in table.columns[: table.columns.get_loc("accuracy")] if table[key].nunique() > 1]
-    diverged = [
-        ", ".join(f"{key} {row[key]}" for key in labels or ["seed"]) for _, row in table[table["diverged"]].iterrows()
-    ]
+    config = runs.config
+    data = runs.results["data"]
+    table = runs.table
+    # A row's settings come before its first measure.
+    settings = itertools.takewhile(lambda column: column not in ("accuracy", "diverged"), table.columns)
+    varied = [key for key in settings if table[key].nunique() > 1] or ["seed"]
+    diverged = [", ".join(f"{key} {row[key]}" for key in varied) for _, row in table[table["diverged"]].iterrows()]
     warning = f"Diverged, and left out of every figure: {'; '.join(diverged)}. Try a lower learning rate."
     return Page(
         title=f"{title} on {data['name']}",
@@ -51,6 +54,7 @@ def by_group(table: pd.DataFrame, keys: Mapping[str, str], measures: Mapping[str
 
 def mean_with_interval(axes: Axes, groups: SeriesGroupBy, color: Any, **line: Any) -> None:
     """Draw each group's mean, in a band of its 90% t interval."""
-    mean, margin = groups.mean(), groups.sem() * stats.t.ppf(0.95, groups.count() - 1)
+    mean = groups.mean()
+    margin = groups.sem() * stdtrit(groups.count() - 1, 0.95)
     axes.plot(mean, color=color, **line)
     axes.fill_between(mean.index, mean - margin, mean + margin, color=color, alpha=0.18, linewidth=0)

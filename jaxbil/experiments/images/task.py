@@ -12,6 +12,7 @@ from jax import Array
 from jaxbil.data.dataset import Dataset, Split
 from jaxbil.experiments.images.config import ImageSettings
 from jaxbil.models.bilinear_mlp import BilinearMLP
+from jaxbil.resources import require_memory
 from jaxbil.sweep.task import Hyper, Task, Weights
 
 Splits = tuple[Split, Split]
@@ -33,10 +34,13 @@ def classifier_task(
     noisy: bool,
 ) -> Task:
     """The engine's data is `(train, test)`. A member has `noise`, `weight_decay` and `learning_rate`."""
+    require_memory(8 * config.width**2, f"One layer of width {config.width}", "Lower width.")
 
     def draw(key: Array, splits: Splits, rows: Array) -> Batch:
-        x, y = (jnp.asarray(array)[rows if len(rows) < examples else ...] for array in splits[0])
-        return x, y, jax.random.normal(key, x.shape, x.dtype) if noisy else None
+        chosen = rows if len(rows) < examples else ...  # a full batch needs no shuffling
+        x, y = (jnp.asarray(array)[chosen] for array in splits[0])
+        noise = jax.random.normal(key, x.shape, x.dtype) if noisy else None
+        return x, y, noise
 
     def loss(weights: Weights, batch: Batch, hyper: Hyper) -> Array:
         x, y, noise = batch

@@ -7,18 +7,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.claims import Claim
+from jaxbil.experiments.images.config import DATA_KEYS
+from jaxbil.experiments.images.steps import NOT_MNIST
+from jaxbil.experiments.protocol import Protocol, finished_seeds
 from jaxbil.experiments.vision.config import VisionConfig
-from jaxbil.experiments.vision.measure import KEPT
+from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, KEPT
 
 # On MNIST: test accuracy in per cent, and effective rank in the embedding basis.
 ACCURACY = {"none": 97.49, "noise": 98.34, "wd": 97.49, "full": 98.01}
 RANK = {"none": 38.5, "noise": 82.2, "wd": 15.5, "full": 26.0}
 
-_PROTOCOL = VisionConfig()
 _OUR_TEST = "The study judges by eye; this measure and its threshold are jaxbil's."
 
 
@@ -103,7 +104,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
         ),
         claim(
             ("full",),
-            lambda full: 100 * (full.accuracy - full[f"accuracy_top{KEPT}"]),
+            lambda full: 100 * (full.accuracy - full[ACCURACY_WHEN_TRUNCATED]),
             label="V5",
             statement=f"{KEPT} eigenvectors a class keep nearly the full accuracy",
             measure="points of accuracy lost, full, embedding basis",
@@ -144,22 +145,12 @@ def _claim(
     """`per_seed` gets each regime's rows by seed. `also_fashion`: the study's Figure 1 claims it there too."""
     if absent := [name for name in regimes if name not in config.regimes]:
         return Claim(**{**fields, "note": f"This sweep has no regime named {absent[0]}."})
-    values = per_seed(*(table[table["regime"] == name].set_index("seed") for name in regimes))
+    rows = finished_seeds(table[table["regime"].isin(regimes)])
+    values = per_seed(*(rows[rows["regime"] == name].set_index("seed") for name in regimes))
 
-    differences = []
-    if also_fashion and dataset == "fashion_mnist":
+    on_fashion = also_fashion and dataset == "fashion_mnist"
+    if on_fashion:
         fields["published"] = None  # only plotted
-    elif dataset != "mnist":
-        differences.append("the data is not the full MNIST")
-    for key in ("epochs", "batch_size", "learning_rate", "width", "mixed_precision"):
-        if getattr(config, key) != getattr(_PROTOCOL, key):
-            differences.append(f"{key} is {getattr(config, key)}, not {getattr(_PROTOCOL, key)}")
-    for name in regimes:
-        ours = config.regimes[name]
-        if ours.learning_rate == _PROTOCOL.learning_rate:
-            ours = ours.replace(learning_rate=None)
-        if ours != _PROTOCOL.regimes[name]:
-            differences.append(f"regime {name} has other settings")
-    if (seeds := int(np.isfinite(values).sum())) < len(_PROTOCOL.seeds):
-        differences.append(f"{seeds} of the {len(_PROTOCOL.seeds)} seeds needed")
-    return Claim(values=values, differences=tuple(differences), **fields)
+    data_differences = () if dataset == "mnist" or on_fashion else (NOT_MNIST,)
+    protocol = Protocol(config, VisionConfig(regimes=regimes), DATA_KEYS, data_differences)
+    return protocol.claim(rows, values=values, **fields)

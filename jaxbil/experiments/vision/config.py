@@ -6,7 +6,7 @@ import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from jaxbil.errors import suggest
-from jaxbil.experiments.config import Settings
+from jaxbil.experiments.config import Settings, comma_separated
 from jaxbil.experiments.images.config import ImageSettings
 
 
@@ -34,12 +34,21 @@ class VisionConfig(ImageSettings):
     ['none', 'full']
     """
 
+    GROWING = ("seeds", "regimes")
+
     regimes: dict[str, Regime] = pydantic.Field(default_factory=study_regimes)
+
+    def protocol_values(self) -> dict[str, Any]:
+        values = super().protocol_values()
+        for regime in values["regimes"].values():
+            if regime["learning_rate"] == self.learning_rate:
+                regime["learning_rate"] = None
+        return values
 
     @pydantic.field_validator("regimes", mode="before")
     @classmethod
     def _regimes_by_name(cls, value: Any) -> Any:
-        value = [name.strip() for name in value.strip("()[]").split(",")] if isinstance(value, str) else value
+        value = comma_separated(value)
         if isinstance(value, list | tuple):
             known = study_regimes()
             if unknown := [name for name in value if not isinstance(name, str) or name not in known]:

@@ -1,19 +1,21 @@
 """The report section on which features of a table interact."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from jaxbil.drawing import Figure, heatmap, verbatim
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, number
-from jaxbil.runs import Runs
 
 _LISTED = 12
 _DRAWN = 20
 _PICTURED_CLASSES = 10
 
 
-def feature_section(runs: Runs) -> Section:
-    table, data = runs.tables["interactions"], runs.results["data"]
+def feature_section(table: pd.DataFrame, data: Mapping[str, Any]) -> Section:
+    """`table` has the terms of each regime and class, and `data` the run's facts about its data."""
     regimes = table["regime"].unique().tolist()[::-1]
     panels: dict[tuple[int, ...], list[Part]] = {}
     for option, regime in enumerate(regimes):
@@ -54,6 +56,7 @@ def _matrix(rows: pd.DataFrame, features: list[str], title: str) -> Figure:
         .fillna(0)
         .to_numpy()
     )
-    figure, short = Figure(5.6, 4.6), [name[:24] for name in names]
+    figure = Figure(5.6, 4.6)
+    short = [name[:24] for name in names]
     heatmap(figure.subplots(), upper + np.triu(upper, 1).T, verbatim(title), short, short)
     return figure

@@ -10,19 +10,20 @@ from jaxbil.sweep.engine import Trained
 _TERMS = 200  # kept for each regime and class
 
 
-def feature_tables(trained: Trained, data: Dataset) -> dict[str, pd.DataFrame]:
+def interaction_table(trained: Trained, data: Dataset) -> pd.DataFrame | None:
     """The largest coefficients of each class's logit, less the mean logit, which changes no prediction.
 
     A term is `first * second`, or `first` alone where `second` is empty. `value` and `deviation` are over seeds.
     """
-    names, classes = np.array([*(data.features or ()), ""]), len(data.classes)
-    first, second = np.triu_indices(len(names))
-    first, second = first[:-1], second[:-1]  # the constant is no feature's
-    sound = pd.DataFrame(trained.members)[[not trained.diverged(index) for index in range(len(trained.members))]]
+    names = np.array([*(data.features or ()), ""])
+    first, second = (indices[:-1] for indices in np.triu_indices(len(names)))  # the last term is the constant
+    less_mean_logit = np.eye(len(data.classes)) - 1 / len(data.classes)
+    members = pd.DataFrame(trained.members)
+    finished = members[[not trained.diverged(index) for index in members.index]]
     tables = []
-    for regime, rows in sound.groupby("regime", sort=False):
+    for regime, rows in finished.groupby("regime", sort=False):
         models = (BilinearMLP.from_weights(trained.weights(index)) for index in rows.index)
-        forms = [model.interaction().compose(after=np.eye(classes) - 1 / classes).homogeneous() for model in models]
+        forms = [model.interaction().compose(after=less_mean_logit).homogeneous() for model in models]
         for output, label in enumerate(data.classes):
             matrices = np.concatenate([form.select(output).matrices() for form in forms])
             terms = pd.DataFrame(matrices[:, first, second] * np.where(first == second, 1, 2))
@@ -34,4 +35,4 @@ def feature_tables(trained: Trained, data: Dataset) -> dict[str, pd.DataFrame]:
                 "deviation": terms[top].std(),
             }
             tables.append(pd.DataFrame({"regime": regime, "class": label, **columns}))
-    return {"interactions": pd.concat(tables, ignore_index=True)} if tables else {}
+    return pd.concat(tables, ignore_index=True) if tables else None

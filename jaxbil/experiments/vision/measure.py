@@ -1,12 +1,14 @@
-"""Decompose every trained model, and collect the numbers that the table, claims and figures use."""
+"""Decompose every classifier, and collect the numbers that the table, claims and figures use."""
 
+import dataclasses
 import itertools
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from jaxbil.analysis.classifier_record import ByBasis, ClassifierRecord, Predictions
 from jaxbil.analysis.eigenimages import class_templates, decompose_through, leading, roughness, template_match
 from jaxbil.analysis.explanation import Explanation, explain
 from jaxbil.analysis.truncation import truncation_accuracy
@@ -19,83 +21,87 @@ from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum, effective_rank
 
 KEPT = 20  # eigenvectors a class, which the study finds to be enough
+ACCURACY_WHEN_TRUNCATED = f"accuracy_top{KEPT}"
 _SAVED_VECTORS = 32
-_COLUMNS = (
+_MEASURES = (
     "accuracy",
     "effective_rank_embed",
     "effective_rank_input",
     "train_loss",
     "test_loss",
-    f"accuracy_top{KEPT}",
+    ACCURACY_WHEN_TRUNCATED,
     "template_match",
     "roughness",
     "seed_similarity",
 )
 
 
-def measure(
-    trained: Trained, data: Dataset, progress: bool, residual: bool = False
-) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    """A diverged member has NaN for every measure."""
-    count, classes = len(trained.members), len(data.classes)
-    table = pd.DataFrame(trained.members).assign(**dict.fromkeys(_COLUMNS, np.nan))
-    table["diverged"] = [trained.diverged(index) for index in range(count)]
-    histories = [trained.history(index) for index in range(count)]
-    arrays = {f"history_{name}": np.stack([history[name] for history in histories]) for name in histories[0]}
-    width = len(trained.weights(0)["embed.weight"])
-    for basis, size in (("embed", width), ("input", min(width, data.train.x.shape[1]))):
-        arrays[f"values_{basis}"] = np.full((count, classes, size), np.nan, np.float32)
-        arrays[f"truncation_{basis}"] = np.full((count, size), np.nan)
+@dataclasses.dataclass(frozen=True)
+class _Pictures:
+    """One model's leading eigenpairs, and its account of some test examples."""
 
-    sound = table[~table["diverged"]]
-    models = {index: BilinearMLP.from_weights(trained.weights(index), residual=residual) for index in sound.index}
-    templates = class_templates(*data.train, classes)
-    shown = sound.drop_duplicates("regime").index
+    spectrum: Spectrum
+    examples: np.ndarray
+    explanations: list[Explanation]
+
+
+def measure_sweep(trained: Trained, data: Dataset, progress: bool) -> tuple[pd.DataFrame, ClassifierRecord]:
+    """`measure`, with the members' training curves and last losses."""
+    indices = range(len(trained.members))
+    models = {i: BilinearMLP.from_weights(trained.weights(i)) for i in indices if not trained.diverged(i)}
+    width = len(trained.weights(0)["embed.weight"])
+    table, record = measure(pd.DataFrame(trained.members), models, width, data, progress)
+
+    history = {name: np.stack([trained.history(index)[name] for index in indices]) for name in trained.history(0)}
+    table["train_loss"] = np.where(table["diverged"], np.nan, history["loss"][:, -1].astype(float))
+    table["test_loss"] = np.where(table["diverged"], np.nan, history["test_loss"][:, -1].astype(float))
+    return table, dataclasses.replace(record, history=history)
+
+
+def measure(
+    settings: pd.DataFrame, models: Mapping[int, BilinearMLP], width: int, data: Dataset, progress: bool
+) -> tuple[pd.DataFrame, ClassifierRecord]:
+    """`settings` has a row with a `regime` for each model. The rows that `models` lacks diverged, and get NaN."""
+    table = settings.assign(**dict.fromkeys(_MEASURES, np.nan), diverged=~settings.index.isin(list(models)))
+    finished = table[~table["diverged"]]
+    shown = finished.drop_duplicates("regime").index
+    sizes = (width, min(width, data.train.x.shape[1]))
+    values = ByBasis(*(np.full((len(table), len(data.classes), size), np.nan, np.float32) for size in sizes))
+    truncation = ByBasis(*(np.full((len(table), size), np.nan) for size in sizes))
+
+    x, y = data.test
+    templates = class_templates(*data.train, len(data.classes))
     pictures = []
     for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
-        row, curves, spectrum = _measure_model(model, data, templates)
-        if histories[index]:
-            row.update(train_loss=histories[index]["loss"][-1], test_loss=histories[index]["test_loss"][-1])
+        embed = model.embed[...]
+        form = model.interaction("embed")
+        in_embed = decompose(form, progress=False)
+        in_input, input_ranks = decompose_through(form, embed)
+        values.embed[index] = in_embed.values
+        values.input[index] = in_input.values
+        truncation.embed[index] = truncation_accuracy(in_embed, x @ np.asarray(embed).T, y)
+        truncation.input[index] = truncation_accuracy(in_input, x, y)
+
+        predictions = np.asarray(model(x)).argmax(-1)
+        row = {
+            "accuracy": np.mean(predictions == y),
+            "effective_rank_embed": np.nanmean(effective_rank(in_embed)),
+            "effective_rank_input": np.nanmean(input_ranks),
+            ACCURACY_WHEN_TRUNCATED: truncation.embed[index, :KEPT][-1],
+        }
+        if not data.features:
+            top_positive = leading(in_input, +1, 1)[1][:, 0]
+            row["template_match"] = template_match(top_positive, templates)
+            row["roughness"] = roughness(top_positive.reshape(-1, *data.image_shape))
         table.loc[index, list(row)] = [float(value) for value in row.values()]
-        for name, curve in curves.items():
-            arrays[name][index] = curve
         if index in shown:
-            pictures.append(_pictures(model, spectrum, data.test))
+            pictures.append(_pictures(in_input, data.test, predictions))
         release_free_memory()
-    for _, regime in sound.groupby("regime"):
-        table.loc[regime.index, "seed_similarity"] = _seed_similarity([models[i] for i in regime.index])
+    for _, regime in finished.groupby("regime"):
+        table.loc[regime.index, "seed_similarity"] = _seed_similarity([models[index] for index in regime.index])
 
-    arrays["shown"] = shown.to_numpy()
-    for name in pictures[0] if pictures else ():
-        arrays[name] = np.stack([picture[name] for picture in pictures])
-    return table, arrays
-
-
-def _measure_model(
-    model: BilinearMLP, data: Dataset, templates: np.ndarray
-) -> tuple[dict[str, Any], dict[str, Any], Spectrum]:
-    x, y = data.test
-    embed, form = model.embed[...], model.interaction("embed")
-    in_embed = decompose(form, progress=False)
-    in_input, input_ranks = decompose_through(form, embed)
-    curves: dict[str, Any] = {
-        "values_embed": in_embed.values,
-        "values_input": in_input.values,
-        "truncation_embed": truncation_accuracy(in_embed, x @ np.asarray(embed).T, y),
-        "truncation_input": truncation_accuracy(in_input, x, y),
-    }
-    top = leading(in_input, +1, 1)[1][:, 0]
-    row = {
-        "accuracy": np.mean(np.asarray(model(x)).argmax(-1) == y),
-        "effective_rank_embed": np.nanmean(effective_rank(in_embed)),
-        "effective_rank_input": np.nanmean(input_ranks),
-        f"accuracy_top{KEPT}": curves["truncation_embed"][:KEPT][-1],
-    }
-    if not data.features:
-        row.update(
-            template_match=template_match(top, templates), roughness=roughness(top.reshape(-1, *data.image_shape))
-        )
-    return row, curves, in_input
+    record = ClassifierRecord(history={}, values=values, truncation=truncation, shown=shown.to_numpy())
+    return table, _with_pictures(record, pictures, y) if pictures else record
 
 
 def _seed_similarity(models: list[BilinearMLP]) -> np.ndarray:
@@ -107,16 +113,23 @@ def _seed_similarity(models: list[BilinearMLP]) -> np.ndarray:
     return totals / (len(forms) - 1) if len(forms) > 1 else np.full(1, np.nan)
 
 
-def _pictures(model: BilinearMLP, spectrum: Spectrum, test: Split) -> dict[str, np.ndarray]:
-    """One model's leading eigenvectors, and its account of the first two test images and its first mistake."""
-    mistakes = np.flatnonzero(np.asarray(model(test.x)).argmax(-1) != test.y)
-    examples = np.minimum([0, 1, [*mistakes[mistakes > 1], 2][0]], len(test.y) - 1)
+def _pictures(spectrum: Spectrum, test: Split, predictions: np.ndarray) -> _Pictures:
+    """The examples are the first two test images, and the model's first mistake after them."""
+    later_mistakes = 2 + np.flatnonzero(predictions[2:] != test.y[2:])
+    third = later_mistakes[0] if len(later_mistakes) else 2
+    examples = np.minimum([0, 1, third], len(test.y) - 1)
     explanations = [explain(spectrum, test.x[example]) for example in examples]
-    top = spectrum.truncate(min(_SAVED_VECTORS, spectrum.k))
-    return {
-        "shown_values": np.asarray(top.values),
-        "shown_vectors": np.asarray(top.vectors),
-        "explained_index": examples,
-        "explained_label": test.y[examples],
-        **{f"explained_{name}": np.stack([getattr(e, name) for e in explanations]) for name in Explanation._fields},
-    }
+    return _Pictures(spectrum.truncate(min(_SAVED_VECTORS, spectrum.k)), examples, explanations)
+
+
+def _with_pictures(record: ClassifierRecord, pictures: Sequence[_Pictures], labels: np.ndarray) -> ClassifierRecord:
+    def stacked(field: str) -> np.ndarray:
+        return np.array([[getattr(explanation, field) for explanation in model.explanations] for model in pictures])
+
+    examples = np.stack([model.examples for model in pictures])
+    return dataclasses.replace(
+        record,
+        shown_values=np.stack([model.spectrum.values for model in pictures]),
+        shown_vectors=np.stack([model.spectrum.vectors for model in pictures]),
+        explained=Predictions(examples, labels[examples], Explanation(*map(stacked, Explanation._fields))),
+    )

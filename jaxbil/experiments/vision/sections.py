@@ -4,18 +4,18 @@ import numpy as np
 import pandas as pd
 
 from jaxbil import plots
+from jaxbil.analysis.classifier_record import ClassifierRecord, Predictions
 from jaxbil.analysis.eigenimages import leading
-from jaxbil.analysis.explanation import Explanation
 from jaxbil.experiments.images.page import BAND
 from jaxbil.experiments.vision.feature_section import feature_section
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Tiles
 from jaxbil.runs import Runs
-from jaxbil.tensor.spectrum import Spectrum
 
 
 def model_sections(runs: Runs) -> list[Section]:
+    record = runs.record(ClassifierRecord)
     # The last regime comes first in the menus: in the study's grid it is the fully regularised one.
-    shown = [(place, runs.table.loc[index]) for place, index in enumerate(runs.analysis["shown"])][::-1]
+    shown = [(place, runs.table.loc[index]) for place, index in enumerate(record.shown)][::-1]
     band = BAND if "seed" in runs.table else ""
     curves = [
         Section(
@@ -29,15 +29,16 @@ def model_sections(runs: Runs) -> list[Section]:
             [Picture("truncation", plots.truncation(runs), band)],
         ),
     ]
-    if "interactions" in runs.tables:
-        return [feature_section(runs), *curves]
+    if record.interactions is not None:
+        return [feature_section(record.interactions, runs.results["data"]), *curves]
+    assert record.explained is not None
     return [
         Section(
             "Eigenvectors",
             "In the input basis. An image that overlaps an eigenvector raises the class's logit if the eigenvalue "
             "is positive, and lowers it if negative. The overlap is squared, so swapping red and blue changes "
             "nothing.",
-            [_gallery(runs, shown)],
+            [_gallery(runs, record, shown)],
         ),
         *curves,
         Section(
@@ -45,7 +46,7 @@ def model_sections(runs: Runs) -> list[Section]:
             "A logit is exactly the sum of eigenvalue · (eigenvector · image)² over the class's eigenvectors, "
             "plus any bias and residual terms. "
             "These are the largest terms for the first two test images, and for the model's first mistake after them.",
-            [_predictions(runs, shown)],
+            [_predictions(runs, record.explained, shown)],
         ),
     ]
 
@@ -54,11 +55,13 @@ def _which(row: pd.Series) -> str:
     return f"regime {row.regime}, seed {row.seed}" if "seed" in row else f"model {row.regime}"
 
 
-def _gallery(runs: Runs, shown: list[tuple[int, pd.Series]]) -> Chooser:
-    classes, shape = runs.results["data"]["classes"], runs.results["data"]["image_shape"]
+def _gallery(runs: Runs, record: ClassifierRecord, shown: list[tuple[int, pd.Series]]) -> Chooser:
+    classes = runs.results["data"]["classes"]
+    shape = runs.results["data"]["image_shape"]
+    spectra = record.shown_spectra()
     panels: dict[tuple[int, ...], list[Part]] = {}
     for option, (place, row) in enumerate(shown):
-        spectrum = Spectrum(runs.analysis["shown_values"][place], runs.analysis["shown_vectors"][place])
+        spectrum = spectra[place]
         figure = plots.eigenvectors(spectrum, image_shape=shape, classes=classes)
         caption = f"For {_which(row)}. Above each image is its eigenvalue."
         panels[option, 0] = [Picture(f"eigenvectors_{place}_{row.regime}", figure, caption)]
@@ -71,13 +74,13 @@ def _gallery(runs: Runs, shown: list[tuple[int, pd.Series]]) -> Chooser:
     return Chooser({"Regime": [row.regime for _, row in shown], "Class": ["all", *classes]}, panels)
 
 
-def _predictions(runs: Runs, shown: list[tuple[int, pd.Series]]) -> Chooser:
-    data, saved = runs.results["data"], runs.analysis
+def _predictions(runs: Runs, predictions: Predictions, shown: list[tuple[int, pd.Series]]) -> Chooser:
+    data = runs.results["data"]
     panels: dict[tuple[int, ...], list[Part]] = {}
     for option, (place, row) in enumerate(shown):
-        for example, index in enumerate(saved["explained_index"][place]):
-            explained = Explanation(*(saved[f"explained_{name}"][place, example] for name in Explanation._fields))
-            label = saved["explained_label"][place, example]
+        for example, index in enumerate(predictions.index[place]):
+            explained = predictions.explanation(place, example)
+            label = predictions.label[place, example]
             figure = plots.explanation(explained, image_shape=data["image_shape"], classes=data["classes"], label=label)
             caption = f"Test image {index}; {_which(row)}."
             name = f"prediction_{place}_{row.regime}_{example}"

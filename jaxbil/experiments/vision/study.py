@@ -1,28 +1,31 @@
-"""The vision study's stages."""
+"""The vision study: train each regime and seed, decompose every model, and judge the claims."""
 
-from jaxbil.data.dataset import Dataset
-from jaxbil.experiments.images.study import ImageStudy
+import dataclasses
+
+from jaxbil.data.catalog import describe
+from jaxbil.data.loading import Data
+from jaxbil.experiments import steps
+from jaxbil.experiments.findings import Findings
+from jaxbil.experiments.images.steps import load_examples, mlp_findings
 from jaxbil.experiments.images.task import mlp_task
-from jaxbil.experiments.study import Findings
 from jaxbil.experiments.vision.claims import judge
 from jaxbil.experiments.vision.config import VisionConfig, members
-from jaxbil.experiments.vision.features import feature_tables
-from jaxbil.experiments.vision.measure import measure
-from jaxbil.sweep.engine import Trained
+from jaxbil.experiments.vision.features import interaction_table
+from jaxbil.experiments.vision.measure import measure_sweep
+from jaxbil.workspace.writer import Workspace
 
 
-class VisionStudy(ImageStudy):
-    takes_tables = True
+def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) -> Findings:
+    config, examples = load_examples(config, data, allow_table=True)
+    noisy = any(regime.noise for regime in config.regimes.values())
+    # Standardised features need biases: without them a model could not tell x from -x.
+    task = mlp_task(config, examples, noisy=noisy, bias=bool(examples.features))
 
-    def __init__(self, config: VisionConfig, data: Dataset) -> None:
-        super().__init__(config, data)
-        self.config, self.members = config, members(config, config.regimes)
-        # Standardised features need biases: without them a model could not tell x from -x.
-        self.task = mlp_task(
-            config, data, noisy=any(member["noise"] for member in self.members), bias=bool(data.features)
-        )
+    steps.claim(workspace, config, {"data_fingerprint": examples.fingerprint})
+    trained = steps.train(workspace, task, members(config, config.regimes), (examples.train, examples.test))
 
-    def measure(self, trained: Trained, progress: bool) -> Findings:
-        table, arrays = measure(trained, self.data, progress)
-        claims = judge(table, self.config, self.data_record["recognised_as"])
-        return Findings(table, arrays, claims, feature_tables(trained, self.data) if self.data.features else {})
+    table, record = measure_sweep(trained, examples, workspace.progress)
+    if examples.features:
+        record = dataclasses.replace(record, interactions=interaction_table(trained, examples))
+    claims = judge(table, config, describe(examples)["recognised_as"])
+    return mlp_findings(trained, examples, table, record, claims)

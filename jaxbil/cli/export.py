@@ -1,0 +1,7 @@
+"""`jaxbil export`."""
+
+from typing import Any
+
+
+def add_to(commands: Any) -> None:
+    pass

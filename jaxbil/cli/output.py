@@ -1,0 +1,27 @@
+"""What several commands print, and the option that chooses their figures' formats."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxbil import Runs
+
+
+def add_figures_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--figures",
+        choices=("png", "pdf", "svg"),
+        action="append",
+        default=[],
+        help="also write the figures in this format, with text that stays text; may be repeated",
+    )
+
+
+def print_summary(runs: "Runs", out: Path | None = None) -> None:
+    """The run's main figures, and with `out` where its page is."""
+    from jaxbil.experiments.views import summary
+
+    print(f"\n{summary(runs).to_string(index=False)}")
+    if out is not None:
+        print(f"\nReport: {out / 'report.html'}")

@@ -1,0 +1,84 @@
+"""The steps that the image studies share, before and after training."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import pandas as pd
+from tqdm import tqdm
+
+from jaxbil.analysis.claims import Claim
+from jaxbil.data.catalog import describe
+from jaxbil.data.dataset import Dataset
+from jaxbil.data.loading import Data, load_dataset
+from jaxbil.errors import ConfigError, DataError, InputError, suggest
+from jaxbil.experiments.findings import Findings, Work
+from jaxbil.experiments.images.config import DATA_KEYS, ImageSettings
+from jaxbil.experiments.protocol import Protocol
+from jaxbil.resources import release_free_memory
+from jaxbil.runs.models import StoredModel
+from jaxbil.store import Arrays
+from jaxbil.sweep.engine import Trained
+from jaxbil.sweep.task import Member
+
+C = TypeVar("C", bound=ImageSettings)
+
+NOT_MNIST = "the data is not the full MNIST"
+
+
+def load_examples(config: C, given: Data | None, *, allow_table: bool = False) -> tuple[C, Dataset]:
+    """The config's data set, or the one `given` in its place, with a config that names the one in use."""
+    data = load_dataset(config.dataset if given is None else given, label=config.label, image_size=config.image_size)
+    if len(data.classes) < 2:
+        raise DataError(f"{data.name} has a single class. A classifier needs at least two.")
+    if data.features and not allow_table:
+        raise DataError(f"{data.name} is a table of features, and this study is of images. Use vision.py for it.")
+    return config.replace(dataset=data.name), data
+
+
+def class_number(data: Dataset, key: str, name: str | int) -> int:
+    """The label of the class that the config names under `key`."""
+    if str(name) not in data.classes:
+        raise ConfigError(f"{key} is {name!r}, which is no class of {data.name}. {suggest(name, data.classes)}")
+    return data.classes.index(str(name))
+
+
+def mnist_protocol(config: ImageSettings, paper: ImageSettings, data: Dataset, *ignored: str) -> Protocol:
+    is_mnist = describe(data)["recognised_as"] == "mnist"
+    return Protocol(config, paper, (*DATA_KEYS, *ignored), () if is_mnist else (NOT_MNIST,))
+
+
+def finished_members(trained: Trained, progress: bool) -> Iterator[tuple[int, Member, Arrays]]:
+    """The place, settings and weights of each member that did not diverge."""
+    finished = [index for index in range(len(trained.members)) if not trained.diverged(index)]
+    if not finished:
+        raise InputError("Every model diverged. Lower learning_rate, and pass --overwrite.")
+    for index in tqdm(finished, "Measuring", unit="model", disable=not progress):
+        yield index, trained.members[index], trained.weights(index)
+        release_free_memory()
+
+
+def member_table(trained: Trained, measures: Mapping[int, Mapping[str, Any]]) -> pd.DataFrame:
+    """A row per member, with its last test accuracy and its `measures`, if it has any."""
+    rows = []
+    for index, member in enumerate(trained.members):
+        row = dict(member)
+        if not trained.diverged(index):
+            row["accuracy"] = float(trained.history(index)["accuracy"][-1])
+            row.update({name: float(value) for name, value in measures.get(index, {}).items()})
+        rows.append({**row, "diverged": trained.diverged(index)})
+    return pd.DataFrame(rows)
+
+
+def mlp_findings(
+    trained: Trained, data: Dataset, table: pd.DataFrame, record: Any, claims: Sequence[Claim]
+) -> Findings:
+    """For a sweep of `BilinearMLP`s."""
+    return Findings(
+        table=table,
+        models=[StoredModel("bilinear_mlp")] * len(table),
+        record=record,
+        data_facts=describe(data),
+        model_facts={"kind": "bilinear_mlp"},
+        claims=claims,
+        work=Work.of(trained),
+    )

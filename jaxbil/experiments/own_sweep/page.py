@@ -1,0 +1,65 @@
+"""The plain report on a sweep of the user's own task."""
+
+import json
+
+import pandas as pd
+
+from jaxbil import plots
+from jaxbil.report.parts import Page, Picture, Section, Table, machine_facts, number
+from jaxbil.runs import Runs
+from jaxbil.runs.own_sweep import free_name, last_metrics
+from jaxbil.sweep.task import varied_settings
+
+_MOST_MEMBERS_LISTED = 200
+
+
+def make_page(runs: Runs) -> Page:
+    sweep = runs.snapshot
+    diverged = [sweep.members[index] for index in range(len(runs)) if sweep.diverged(index)]
+    warning = f"{len(diverged)} of the {len(runs)} members diverged, and are left out of the means and the curves."
+    cut = f" These are the first {_MOST_MEMBERS_LISTED}." if len(runs) > _MOST_MEMBERS_LISTED else ""
+    band = "Lines are means over seeds, and bands their range."
+    return Page(
+        title=f"The sweep {runs.path.name}",
+        subtitle=f"{len(runs)} members of your own task, trained in {runs.results['train_seconds']:.1f} s.",
+        warnings=[warning] if diverged else [],
+        sections=[
+            Section(
+                "Results",
+                "Each metric after the last epoch, as the mean ± standard deviation over seeds.",
+                [Table(summary(runs))],
+            ),
+            Section(
+                "Training",
+                "The loss is the mean over an epoch's batches. The other metrics are measured after each epoch.",
+                [Picture("training_curves", plots.training_curves(runs), band)],
+            ),
+            Section("Members", f"A row for each member, as in runs.csv.{cut}", [Table(_members(runs))]),
+        ],
+        facts={"Config": json.dumps(runs.config, ensure_ascii=False), **machine_facts(runs.results)},
+    )
+
+
+def summary(runs: Runs) -> pd.DataFrame:
+    """A row for each setting: its metrics over the seeds that did not diverge."""
+    sweep = runs.snapshot
+    settings = varied_settings(sweep.members)
+    table = runs.stored_table()
+    groups = table.groupby(settings, sort=False) if settings else [((), table)]
+    rows = []
+    for values, members in groups:
+        finished = [index for index in members.index if not sweep.diverged(index)]
+        metrics = pd.DataFrame([last_metrics(sweep, index) for index in finished])
+        cells = {free_name(name, settings): _mean_and_deviation(column) for name, column in metrics.items()}
+        rows.append({**dict(zip(settings, values, strict=True)), "Seeds": len(finished), **cells})
+    return pd.DataFrame(rows).fillna("n/a")
+
+
+def _mean_and_deviation(values: pd.Series) -> str:
+    deviation = f" ± {values.std():.2g}" if values.count() > 1 else ""
+    return number(values.mean(), ".4g") + deviation
+
+
+def _members(runs: Runs) -> pd.DataFrame:
+    rows = runs.stored_table().head(_MOST_MEMBERS_LISTED)
+    return rows.map(lambda cell: number(cell, ".6g") if isinstance(cell, float) else cell)

@@ -1,0 +1,61 @@
+"""A run's views: its page, figures and CSV files. All come from the stored numbers, and jaxbil never reads them."""
+
+import os
+from collections.abc import Collection
+from types import ModuleType
+
+import pandas as pd
+
+from jaxbil.errors import StorageError
+from jaxbil.experiments.studies import STUDIES, study_module
+from jaxbil.files import write_atomically, write_csv
+from jaxbil.runs import Runs, load_runs
+from jaxbil.runs.own_sweep import OWN_SWEEP
+from jaxbil.workspace.folder import RunFolder
+
+
+def summary(runs: Runs) -> pd.DataFrame:
+    """The run's main figures as a small table of text."""
+    return _page_module(runs).summary(runs)
+
+
+def rebuild_report(path: str | os.PathLike[str], figure_formats: Collection[str] = ()) -> Runs:
+    """Write the views again."""
+    folder = RunFolder(path)
+    folder.read_config()  # refuses what is no run, before the lock would create a folder
+    with folder.locked():
+        runs = load_runs(path)
+        write_views(runs, figure_formats)
+    return runs
+
+
+def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
+    """The caller holds the folder's lock. Figures are written as PNG, and in every format ever asked for."""
+    from jaxbil.report.html import render  # loads matplotlib, which a finished run does not need
+
+    folder = RunFolder(runs.path)
+    earlier = folder.views()
+    formats = {*figure_formats, *(path.suffix[1:] for path in earlier if path.parent == folder.figures)}
+    page = _page_module(runs).make_page(runs)
+    html, figure_files = render(page, formats)
+    figures = {folder.figures / name: content for name, content in figure_files.items()}
+    tables = {folder.table: runs.table, **{folder.path / name: table for name, table in page.csv_files.items()}}
+    paths = [*figures, *tables, folder.report]
+
+    if runs.results["experiment"] == OWN_SWEEP and (theirs := [p for p in paths if p.exists() and p not in earlier]):
+        raise StorageError(f"jaxbil did not write {theirs[0]}, and the report would replace it. Move or rename it.")
+    folder.list_views([*earlier, *paths])  # first, so that an interruption leaves no file unlisted
+    for path, content in figures.items():
+        write_atomically(path, content)
+    for path, table in tables.items():
+        write_csv(path, table)
+    write_atomically(folder.report, html)
+    folder.remove(set(earlier) - set(paths))
+    folder.list_views(paths)
+
+
+def _page_module(runs: Runs) -> ModuleType:
+    experiment = runs.results["experiment"]
+    if experiment not in (*STUDIES, OWN_SWEEP):
+        raise StorageError(f"{runs.path} holds a {experiment!r} run, which needs a newer jaxbil.")
+    return study_module(experiment, "page")

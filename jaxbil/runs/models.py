@@ -1,0 +1,42 @@
+"""What kind of model a row of a run is, and where its weights are."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxbil.errors import StorageError
+from jaxbil.store import Arrays
+
+EXTERNAL = "external"  # a model that the run only read
+PLAIN_WEIGHTS = "weights"  # a member of the user's own task
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    """`options` are what its weights do not show. `folder` lies in the run's; without one, it is a sweep's member."""
+
+    kind: str
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    folder: str | None = None
+
+    def build(self, run_folder: Path, member_weights: Callable[[], Arrays]) -> Any:
+        # Imported late, since they load Flax, which a run's table does not need.
+        from jaxbil.convert.classifier import load_classifier
+        from jaxbil.convert.transformer import load_transformer
+        from jaxbil.models.bilinear_mlp import BilinearMLP
+        from jaxbil.models.boolean_net import BooleanNet
+        from jaxbil.models.cp import CPModel
+
+        loaders: dict[str, Callable[..., Any]] = {"transformer": load_transformer, "bilinear_mlp": load_classifier}
+        builders: dict[str, Callable[..., Any]] = {
+            "bilinear_mlp": BilinearMLP.from_weights,
+            "cp": CPModel.from_weights,
+            "boolean": BooleanNet,
+            PLAIN_WEIGHTS: dict,
+        }
+        if self.folder is not None and self.kind in loaders:
+            return loaders[self.kind](run_folder / self.folder)
+        if self.folder is None and self.kind in builders:
+            return builders[self.kind](member_weights(), **self.options)
+        raise StorageError(f"{run_folder} holds a {self.kind!r} model, which this jaxbil lacks. Upgrade jaxbil.")

@@ -1,0 +1,134 @@
+"""Members that are trained and saved together, in groups of one shape."""
+
+import functools
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbil import devices
+from jaxbil.errors import StorageError
+from jaxbil.resources import release_free_memory
+from jaxbil.sweep.group import Group
+from jaxbil.sweep.snapshot import Snapshot, to_checkpoint
+from jaxbil.sweep.task import Member, Task
+from jaxbil.workspace.machine import machine_record
+from jaxbil.workspace.stage import Stage
+
+_VISIT_SECONDS = 4.0  # how long the device works between two looks from the host
+_SAVE_SECONDS = 10.0
+_SAVE_SHARE = 0.02  # saves thin out if they would take more of the time than this
+
+
+class Cohort:
+    """`data` is on the devices already. Without a `stage`, nothing is saved."""
+
+    def __init__(
+        self,
+        make_task: Callable[..., Task],
+        shapes: Sequence[str],
+        members: list[Member],
+        data: Any,
+        member_data: Sequence[Any] | None,
+        stage: Stage | None,
+    ) -> None:
+        self.members = members
+        self.stage = stage
+        self.seconds = 0.0
+        self._next_save = 0.0
+        self._machine: dict[str, Any] = {}
+
+        by_shape: dict[tuple[Any, ...], list[int]] = {}
+        for index, member in enumerate(members):
+            by_shape.setdefault(tuple(member[key] for key in shapes), []).append(index)
+        numbers = [key for key, value in members[0].items() if not isinstance(value, str)]
+        hyper_keys = [key for key in numbers if key not in ("seed", *shapes)]
+        self._indices = list(by_shape.values())
+        self.groups = [
+            Group(
+                make_task(**dict(zip(shapes, shape, strict=True))),
+                [members[index] for index in indices],
+                hyper_keys,
+                data,
+                None if member_data is None else [member_data[index] for index in indices],
+            )
+            for shape, indices in by_shape.items()
+        ]
+        self._data_arrays = jax.tree.leaves((data, [group.member_data for group in self.groups]))
+
+    @property
+    def step(self) -> int:
+        return sum(group.epochs_done * group.task.steps_per_epoch for group in self.groups)
+
+    @property
+    def longest_data_axis(self) -> int | None:
+        return max((size for array in self._data_arrays for size in array.shape), default=None)
+
+    @functools.cached_property
+    def _setup(self) -> dict[str, Any]:
+        return {
+            "data_crc32": [zlib.crc32(np.ravel(np.asarray(array)).view(np.uint8).data) for array in self._data_arrays],
+            "examples": [group.task.examples for group in self.groups],
+            "batch_size": [group.task.batch_size for group in self.groups],
+        }
+
+    def check_hosts_agree(self, check_data: bool) -> None:
+        if devices.several_hosts():
+            devices.require_same([_comparable(self._setup, check_data), self._indices], "members, data or batches")
+
+    def resume(self, saved: Snapshot, check_data: bool) -> None:
+        """Take over from a checkpoint of these members."""
+        assert self.stage is not None
+        same_setup = _comparable(saved.setup, check_data) == _comparable(self._setup, check_data)
+        same_groups = [group.indices for group in saved.groups] == self._indices
+        if not (same_setup and same_groups and all(map(Group.fits, self.groups, saved.groups))):
+            raise StorageError(
+                f"The checkpoint in {self.stage.path} has other members, data, shapes, epochs or batches than this "
+                "sweep. Choose another folder, or overwrite that run."
+            )
+        for group, saved_group in zip(self.groups, saved.groups, strict=True):
+            group.restore(saved_group)
+        self.seconds = saved.seconds
+        self._machine = saved.machine
+
+    def train(self, on_progress: Callable[[int], object]) -> None:
+        """Finish every group, which must be compiled. `on_progress` hears the model-epochs as they are done."""
+        for group in self.groups:
+            if group.epochs_left:
+                self._machine = machine_record(len(group.devices))
+                self._finish(group, on_progress)
+
+    def snapshot(self) -> Snapshot:
+        groups = [group.saved(indices) for group, indices in zip(self.groups, self._indices, strict=True)]
+        setup = {} if self.stage is None else self._setup
+        return Snapshot(self.members, setup, groups, self.step, self.seconds, machine=self._machine)
+
+    def _finish(self, group: Group, on_progress: Callable[[int], object]) -> None:
+        epochs = 1  # so the first checkpoint follows the first epoch
+        while group.epochs_left:
+            epochs = min(epochs, group.epochs_left)
+            started = time.perf_counter()
+            group.advance(epochs, on_progress)
+            seconds, save_is_due = devices.from_lead(functools.partial(self._read_clock, started))
+            self.seconds += seconds
+            if self.stage is not None and (save_is_due or not group.epochs_left):
+                self._save(self.stage)
+            epochs = max(1, int(epochs * _VISIT_SECONDS / seconds))
+
+    def _read_clock(self, started: float) -> tuple[float, bool]:
+        """How long a visit took, and whether a checkpoint is due. All hosts must go by one clock."""
+        return time.perf_counter() - started, time.monotonic() >= self._next_save
+
+    def _save(self, stage: Stage) -> None:
+        started = time.monotonic()
+        devices.from_lead(lambda: stage.save(to_checkpoint(self.snapshot())))
+        release_free_memory()
+        now = time.monotonic()
+        self._next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)
+
+
+def _comparable(setup: dict[str, Any], check_data: bool) -> dict[str, Any]:
+    return setup if check_data else {**setup, "data_crc32": None}

@@ -1,0 +1,157 @@
+"""The files of a run folder, and which of them jaxbil wrote. docs/formats.md describes them."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxbil.errors import StorageError
+from jaxbil.files import cannot_write, json_text, read_json, write_json
+from jaxbil.store import FORMAT_VERSION, check_version
+from jaxbil.workspace.stage import Stage
+
+_STUDY_MARK = "jaxbil"
+_OWN_SWEEP_MARK = "jaxbil.sweep"
+_HEADER_KEYS = ("format_version", "written_by")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredConfig:
+    """A config.json. `own_sweep` is true for a user's own task, whose `values` are whatever they chose."""
+
+    values: dict[str, Any]
+    own_sweep: bool
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of the files and folders that this study writes beyond the usual ones."""
+        names = [] if self.own_sweep else self.values.get("outputs", [])
+        return [name for name in names if name == Path(name).name and name.strip(".")]
+
+    def text(self) -> str:
+        mark = _OWN_SWEEP_MARK if self.own_sweep else _STUDY_MARK
+        return json_text({"format_version": FORMAT_VERSION, "written_by": mark, **without_header(self.values)})
+
+
+def without_header(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in _HEADER_KEYS}
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111, since pathlib's raises for a name such as ~draft
+        try:
+            self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise StorageError(f"Cannot use {self.path} as a run folder: {cause}. Choose another name.") from error
+        self.config = self.path / "config.json"
+        self.checkpoints = self.path / "checkpoint"
+        self.analysis = self.path / "analysis.npz"
+        self.results = self.path / "results.json"
+        self.models = self.path / "models"
+        self.table = self.path / "runs.csv"
+        self.figures = self.path / "figures"
+        self.report = self.path / "report.html"
+        self._view_list = self.path / ".views.json"
+
+    @property
+    def stages(self) -> Stage:
+        """For reading. Training saves here, and every other stage under its name."""
+        return Stage(self.checkpoints)
+
+    @property
+    def holds_run(self) -> bool:
+        """Whether jaxbil wrote config.json. Other tools write such files too, some with a format_version."""
+        try:
+            config = read_json(self.config)
+        except StorageError:
+            return False
+        if "format_version" not in config:
+            return False
+        if config.get("written_by") in (_STUDY_MARK, _OWN_SWEEP_MARK):
+            return True
+        # Format 1 has no mark.
+        return _is_format_1_study(config) or any(self.checkpoints.glob("*/checkpoint.json"))
+
+    def read_config(self) -> StoredConfig:
+        if not self.config.is_file():
+            raise StorageError(f"{self.path} is not a run folder: it has no config.json. Check the path.")
+        config = read_json(self.config)
+        check_version(config, self.config)
+        mark = config.get("written_by")
+        own_sweep = mark == _OWN_SWEEP_MARK or (mark != _STUDY_MARK and not _is_format_1_study(config))
+        return StoredConfig(without_header(config), own_sweep)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system frees the lock when its process dies, however it dies."""
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise StorageError(
+                f"Another process is writing {self.path}. Wait for it, or choose another folder with --out."
+            ) from None
+        except OSError as error:
+            raise cannot_write(self.path, error) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def reserved_paths(self, config: StoredConfig) -> list[Path]:
+        """Where a run of that config may come to write."""
+        usual = [self.results, self.checkpoints, self.analysis, self.table, self.report, self.figures]
+        return [*usual, *(self.path / name for name in config.outputs)]
+
+    def written_paths(self, config: StoredConfig) -> list[Path]:
+        """What the stored run wrote, in an order of removal that never leaves a part of it looking finished."""
+        if config.own_sweep:
+            return [self.checkpoints, *self.views(), self._view_list]
+        views = self.views()
+        if not self._view_list.exists():  # Format 1 keeps no list, and its figures are all PNG.
+            views = sorted(self.figures.glob("*.png"))
+        extras = [self.path / name for name in config.outputs]
+        return [
+            self.results,
+            self.checkpoints,
+            self.analysis,
+            self.table,
+            self.report,
+            *views,
+            *extras,
+            self._view_list,
+        ]
+
+    def views(self) -> list[Path]:
+        """The page, tables and figures that jaxbil last wrote here. Users' own files may lie among them."""
+        if not self._view_list.exists():
+            return []
+        paths = [self.path / name for name in read_json(self._view_list).get("files", [])]
+        return [path for path in paths if path.parent in (self.path, self.figures) and path.is_file()]
+
+    def list_views(self, paths: Iterable[Path]) -> None:
+        write_json(self._view_list, {"files": sorted({path.relative_to(self.path).as_posix() for path in paths})})
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            try:
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+            except OSError as error:
+                raise cannot_write(path, error) from error
+
+
+def _is_format_1_study(config: Mapping[str, Any]) -> bool:
+    return {"experiment", "data_fingerprint"} <= config.keys()

@@ -1,0 +1,98 @@
+"""What makes two runs the same run, and which changes a run can take in without altering its finished numbers."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxbil.errors import InputError
+
+# Any other key that names files has its fingerprint under "<key>_fingerprint".
+_FINGERPRINT_KEYS = {"dataset": "data_fingerprint", "model": "weights_fingerprint", "checkpoint": "weights_fingerprint"}
+_LONGEST_QUOTE = 120
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """The `values` that config.json stores: settings, and fingerprints of the files that those only name.
+
+    Attributes:
+        growing: the keys whose list or dict may gain entries, such as the seeds.
+        free: the keys that may take any value, because no saved stage depends on them.
+        defaults: what a key meant in the runs from before it existed.
+    """
+
+    values: dict[str, Any]
+    growing: Collection[str] = ()
+    free: Collection[str] = ()
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def paths(self) -> dict[str, Any]:
+        """The values that name files. Only their fingerprints count, however the path is spelt."""
+        return {key: value for key, value in self.values.items() if _fingerprint_key(key) in self.values}
+
+    @property
+    def fixes_the_data(self) -> bool:
+        return "data_fingerprint" in self.values and "data_fingerprint" not in self.free
+
+    def equals(self, saved: Mapping[str, Any]) -> bool:
+        return not any(_changes(self._completed(saved), self.values))
+
+    def conflicts(self, saved: Mapping[str, Any]) -> list[str]:
+        """The differences from the `saved` values that would alter or drop finished numbers."""
+        saved = self._completed(saved)
+        allowed = {*self.free, *(key for key in self.growing if _includes(self.values.get(key), saved.get(key)))}
+        found = []
+        for path, old, new in _changes(saved, self.values):
+            if path[0] not in allowed:
+                found.append(f"{'.'.join(path)} is {_quoted(old)} there and {_quoted(new)} here")
+        return found
+
+    def _completed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **saved}
+
+
+def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values as they will read back from a file."""
+
+    def plain(value: Any) -> Any:
+        return np.asarray(value).tolist() if hasattr(value, "__array__") else os.fspath(value)
+
+    try:
+        return json.loads(json.dumps(dict(values), default=plain, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A run's config must be a dict of text, finite numbers, lists and dicts: {error}") from error
+
+
+def _fingerprint_key(key: str) -> str:
+    return _FINGERPRINT_KEYS.get(key, f"{key}_fingerprint")
+
+
+def _changes(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[tuple[list[str], Any, Any]]:
+    """The path of keys to each value that differs, with the old value and the new."""
+    for key in {**saved, **wanted}:
+        old = saved.get(key)
+        new = wanted.get(key)
+        fingerprint = _fingerprint_key(key)
+        same_files = fingerprint in saved and saved[fingerprint] == wanted.get(fingerprint)
+        new_switch_left_off = key not in saved and new is False
+        if isinstance(old, dict) and isinstance(new, dict):
+            for path, old_part, new_part in _changes(old, new):
+                yield [key, *path], old_part, new_part
+        elif old != new and not same_files and not new_switch_left_off:
+            yield [key], old, new
+
+
+def _includes(new: Any, old: Any) -> bool:
+    if isinstance(new, dict) and isinstance(old, dict):
+        return not any(_changes(old, {name: new.get(name) for name in old}))
+    return isinstance(new, list) and isinstance(old, list) and all(entry in new for entry in old)
+
+
+def _quoted(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "…"

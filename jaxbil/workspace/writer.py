@@ -1,0 +1,157 @@
+"""The right to write one run folder, from the claim to the finished results."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jaxbil import devices
+from jaxbil.errors import StorageError
+from jaxbil.files import json_text, write_atomically, write_together
+from jaxbil.store import FORMAT_VERSION
+from jaxbil.workspace.folder import RunFolder, StoredConfig, without_header
+from jaxbil.workspace.identity import Identity, as_json
+from jaxbil.workspace.stage import Stage
+
+
+class Workspace:
+    """A run folder while one run writes it. Use it as a context manager, and `claim` it before anything else.
+
+    Attributes:
+        memory_budget, progress: the caller's options for the stages, which change no result.
+        finished: whether the folder held this very run's results when it was claimed.
+        begun: false while the folder is empty of this run, and may still hold the one that it will replace.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        memory_budget: float | None = None,
+        progress: bool = True,
+    ) -> None:
+        self.folder = RunFolder(path)
+        self.path = self.folder.path
+        self.memory_budget = memory_budget
+        self.progress = progress
+        self.finished = False
+        self.begun = False
+        self.open_to_training = False
+        self._overwrite = overwrite
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self.open_to_training = False
+        self._exits.close()
+
+    @property
+    def stages(self) -> Stage:
+        """Training saves here, and every other stage under its name, as in `workspace.stages / "tally"`."""
+        return Stage(self.folder.checkpoints, self)
+
+    def claim(self, identity: Identity, *, own_sweep: bool = False) -> None:
+        """Lock the folder, which must be new, or hold this run or one that this one extends. Nothing changes yet."""
+        self.identity = identity
+        self._config = StoredConfig(identity.values, own_sweep)
+        settings = {key: value for key, value in identity.values.items() if key not in identity.paths}
+        devices.require_same(settings, "settings or data")
+        self.begun, self.finished = devices.from_lead(self._lock_and_compare)
+        self.open_to_training = True
+
+    def begin(self) -> None:
+        """Make way for this run. Its first stage calls this after the last check that could refuse it."""
+        self.open_to_training = False  # a second sweep would take this one's checkpoints for its own
+        if not self.begun:
+            devices.from_lead(self._clear_and_start)
+            self.begun = True
+
+    def leave_other_hosts(self) -> None:
+        """Work on this host's devices alone until the workspace is closed."""
+        self._exits.enter_context(devices.alone())
+
+    def finish(self, results: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        """Store the numbers. Until now, a run that was growing has kept its earlier config and results."""
+        self.begin()
+        archive = io.BytesIO()
+        np.savez(archive, allow_pickle=False, **arrays)
+        self.folder.remove([self.folder.report])  # so that no page ever shows numbers other than the stored ones
+        write_together(
+            {
+                self.folder.analysis: archive.getvalue(),
+                self.folder.config: self._config.text(),
+                self.folder.results: json_text({"format_version": FORMAT_VERSION, **results}),
+            }
+        )
+
+    def _lock_and_compare(self) -> tuple[bool, bool]:
+        """Whether the folder holds a run to go on with, and whether that is this run, finished."""
+        self._refuse_other_files()  # before the lock, which would leave a trace
+        self._exits.enter_context(self.folder.locked())
+        if not self.folder.holds_run:
+            return False, False
+        stored = self.folder.read_config()
+        if self._overwrite:
+            self._refuse_to_delete_inputs(stored)
+            return False, False
+        if conflicts := self.identity.conflicts(stored.values):
+            growth = f" A run can only gain {', '.join(self.identity.growing)}." if self.identity.growing else ""
+            raise StorageError(
+                f"{self.path} holds a run with another config ({'; '.join(conflicts)}).{growth} "
+                "Choose another folder with --out, or replace that run with --overwrite."
+            )
+        return True, self.folder.results.exists() and self.identity.equals(stored.values)
+
+    def _refuse_other_files(self) -> None:
+        folder = self.folder
+        in_the_way = [path for path in folder.reserved_paths(self._config) if path.exists()]
+        if folder.holds_run:
+            about = "holds"
+            stored = folder.read_config()
+            if stored.own_sweep and not self._config.own_sweep:
+                its_paths = [*folder.written_paths(stored), folder.figures]
+            else:
+                its_paths = folder.reserved_paths(stored)
+            in_the_way = [path for path in in_the_way if path not in its_paths]
+        else:
+            about = "is not a jaxbil run, yet it holds"
+            # A sweep of format 1 that was stopped before its first checkpoint left only this config.
+            if folder.config.exists() and not self.identity.equals(folder.read_config().values):
+                in_the_way.insert(0, folder.config)
+        if in_the_way:
+            names = ", ".join(path.name for path in in_the_way)
+            raise StorageError(
+                f"{self.path} {about} {names}, which a run would replace. Choose another folder with --out."
+            )
+
+    def _refuse_to_delete_inputs(self, stored: StoredConfig) -> None:
+        doomed = [path.resolve() for path in self.folder.written_paths(stored)]
+        for name in self.identity.paths.values():
+            if isinstance(name, str) and any(map(Path(name).expanduser().resolve().is_relative_to, doomed)):
+                raise StorageError(
+                    f"Replacing the run in {self.path} would delete {name}. Choose another folder with --out."
+                )
+
+    def _clear_and_start(self) -> None:
+        if self.folder.holds_run:
+            self.folder.remove(self.folder.written_paths(self.folder.read_config()))
+        write_atomically(self.folder.config, self._config.text())
+
+
+@contextlib.contextmanager
+def claim(path: str | os.PathLike[str], config: Mapping[str, Any], *, overwrite: bool = False) -> Iterator[Workspace]:
+    """Lock a folder for the sweep that `config` identifies: a new one, or one that this sweep began.
+
+    With `overwrite`, whichever run is there is removed once training is ready to start.
+    """
+    identity = Identity(without_header(as_json(config)))
+    with Workspace(path, overwrite=overwrite) as workspace:
+        workspace.claim(identity, own_sweep=True)
+        yield workspace
