@@ -9,6 +9,7 @@ from helpers import unavailable, write_images
 from playwright.sync_api import sync_playwright
 
 import jaxbil
+from jaxbil.sweep.group import Group
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -53,6 +54,20 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield names
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def trained_members(monkeypatch):
+    """The model-epochs that the engine trains during the test, visit by visit."""
+    visits = []
+    advance = Group.advance
+
+    def counted(group, epochs, *rest):
+        advance(group, epochs, *rest)
+        visits.append(len(group.seeds) * epochs)
+
+    monkeypatch.setattr(Group, "advance", counted)
+    return visits
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from xml.etree import ElementTree
 
 import pytest
 from helpers import contents, write_images
@@ -36,6 +37,8 @@ def flags(tiny_config):
         ("--config.epochs", "needs a value"),
         ("--epochs=3", "--config.KEY=VALUE"),
         ("--config.batch_size=97", "batch_size is 97, but there are only 96"),
+        (f"--config.width={10**30}", "is too large"),
+        (f"--config.width={10**12}", "Lower width"),
         ("--config.dataset=2024", "'2024' is neither"),
         ("--config.dataset=cut", f"{IDX_FILES[0]} is truncated"),
     ],
@@ -115,6 +118,30 @@ def test_after_kill_9_the_same_command_ends_with_the_same_weights(flags, tmp_pat
             assert resumed.model(seed=seed).weights()[name].tolist() == weight.tolist()
 
 
-def test_import_loads_no_heavy_extras():
-    code = "import sys, jaxbil; print({'torch', 'tensorflow', 'transformers', 'matplotlib'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+def test_figures_for_papers_keep_their_text(tiny_run, tmp_path):
+    out = shutil.copytree(tiny_run.path, tmp_path / "out")
+    assert main(["report", "--figures", "svg", str(out), "--figures", "pdf"]) == 0
+    stems = [{path.stem for path in out.glob(f"figures/*.{suffix}")} for suffix in ("png", "svg", "pdf")]
+    assert stems[0] == stems[1] == stems[2]
+    texts = ElementTree.parse(out / "figures" / "truncation.svg").iterfind(".//{*}text")
+    assert "Eigenvectors kept per class" in [text.text for text in texts]
+    pdf = (out / "figures" / "truncation.pdf").read_bytes()
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf  # TrueType, which editors and publishers accept
+
+
+EXTRAS = {"torch", "tensorflow", "transformers", "matplotlib"}
+STORAGE = {"orbax", "flax", "pydantic"}
+
+
+@pytest.mark.parametrize(
+    ("code", "unused"),
+    [
+        ("import jaxbil.cli", {"numpy", "jax", "pandas", *STORAGE, *EXTRAS}),
+        ("from jaxbil import Interaction, decompose", {"pandas", *STORAGE, *EXTRAS}),
+        ("from jaxbil import load_runs", {*STORAGE, *EXTRAS}),
+        ("from jaxbil import *", {"orbax", *EXTRAS}),
+    ],
+)
+def test_an_import_loads_only_what_it_uses(code, unused):
+    loaded = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
+    assert unused & set(loaded.split()) == set()

@@ -1,15 +1,18 @@
 """Files that released versions wrote must keep opening. Never regenerate the fixtures."""
 
+import dataclasses
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import FIXTURES
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from toy_task import toy_task, train
 from toy_transformer import TOKENS, reference
 
 import jaxbil
+from jaxbil import sweep
 from jaxbil.cli import main
 from jaxbil.experiments.studies import STUDIES
 
@@ -17,6 +20,19 @@ from jaxbil.experiments.studies import STUDIES
 @pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("format-*")))
 def stored(request, tmp_path):
     return shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
+
+
+def config_of(runs, stored):
+    settings = {key: value for key, value in runs.config.items() if key in jaxbil.VisionConfig.model_fields}
+    return jaxbil.VisionConfig(**settings).replace(dataset=stored / "images")
+
+
+def train_toy(path, seeds):
+    members = sweep.grid(seed=seeds, noise=[0.2], rate=[0.05], width=[2, 3])
+    with sweep.claim(path, {"task": "toy"}) as folder:
+        return train(
+            members, lambda width: dataclasses.replace(toy_task(width), keep=[0, 2]), shapes=["width"], folder=folder
+        )
 
 
 def test_a_finished_run_opens_and_reports(stored):
@@ -31,12 +47,36 @@ def test_a_finished_run_opens_and_reports(stored):
 
 def test_an_interrupted_run_resumes_to_the_same_weights(stored):
     finished = jaxbil.load_runs(stored / "finished")
-    settings = {key: value for key, value in finished.config.items() if key in jaxbil.VisionConfig.model_fields}
-    config = jaxbil.VisionConfig(**settings).replace(dataset=stored / "images")
-    resumed = jaxbil.run_experiment(config, stored / "interrupted")
+    resumed = jaxbil.run_experiment(config_of(finished, stored), stored / "interrupted")
     assert resumed.results["resumed_from_step"] == 6
     for name, weight in finished.model(seed=2).weights().items():
         assert_allclose(resumed.model(seed=2).weights()[name], weight, atol=1e-4)
+
+
+def test_a_finished_run_is_known_as_finished_and_grows(stored, trained_members):
+    old = jaxbil.load_runs(stored / "finished")
+    config = config_of(old, stored)
+    assert jaxbil.run_experiment(config, old.path).results == old.results
+    grown = jaxbil.run_experiment(config.replace(seeds=(0, *config.seeds)), old.path)
+    assert (sum(trained_members), len(grown)) == (config.epochs, len(old) + 1)
+    for name, weight in old.weights(seed=2).items():
+        assert_array_equal(grown.weights(seed=2)[name], weight)
+
+
+def test_a_users_own_sweep_opens_resumes_and_grows(stored):
+    old = jaxbil.load_runs(stored / "own-sweep")
+    assert main(["report", str(old.path)]) == 0
+    assert old.kept(seed=1, width=3)["w"].shape == (2, 5, 3)
+    resumed = train_toy(stored / "own-interrupted", [0, 1, 2])
+    assert resumed.resumed_from_step == 4
+    assert_allclose(resumed.weights(3)["w"], old.weights(seed=1, width=3)["w"], atol=1e-5)
+    assert_array_equal(train_toy(old.path, [0, 1, 2]).weights(3)["w"], old.weights(seed=1, width=3)["w"])
+
+
+def test_weights_that_format_1_saved_under_brackets_are_recovered():
+    recovered, twin = (jaxbil.load_runs(FIXTURES / "format-1" / name) for name in ("saved-under-brackets", "own-sweep"))
+    assert not list(recovered.path.glob("checkpoint/*/arrays/manifest.ocdbt"))
+    assert_array_equal(recovered.weights(seed=1, width=3)["w"], twin.weights(seed=1, width=3)["w"])
 
 
 def test_converted_models_open(stored):

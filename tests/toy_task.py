@@ -1,11 +1,15 @@
 """A noisy regression for the engine's tests, which need no real model."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 from jaxbil import sweep
+from jaxbil.sweep.group import Group
 
 _X = np.random.default_rng(0).standard_normal((70, 5)).astype(np.float32)
 DATA = {"x": _X, "y": _X @ np.arange(5, dtype=np.float32) / 5}
@@ -25,6 +29,21 @@ def toy_task(width=3, epochs=4, optimizer=optax.adam):
         batch_size=16,
         epochs=epochs,
     )
+
+
+@contextlib.contextmanager
+def interrupted():
+    """Ctrl-C in the training within, after its first epoch and checkpoint."""
+    advance = Group.advance
+
+    def first_epoch_only(group, *arguments):
+        if group.epochs_done:
+            raise KeyboardInterrupt
+        advance(group, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Group, "advance", first_epoch_only)
+        yield
 
 
 def train(members, task=None, **options):

@@ -47,7 +47,7 @@ class Protocol:
     def claim(self, rows: pd.DataFrame, *, values: Iterable[float], pooled: bool = False, **fields: Any) -> Claim:
         """A claim whose `values` come from these `rows` of the run's table, which `finished_seeds` has filtered.
 
-        There is at least one value a seed, unless they are `pooled` into one.
+        There is at least one value a seed, unless they are `pooled` over several seeds.
         """
         claim = Claim(values=values, **fields)
         seeds = finished_seeds(rows)["seed"].nunique()

@@ -20,23 +20,29 @@ class StoredModel:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     folder: str | None = None
 
-    def build(self, run_folder: Path, member_weights: Callable[[], Arrays]) -> Any:
-        # Imported late, since they load Flax, which a run's table does not need.
+    def from_folder(self, run_folder: Path) -> Any:
+        # Imported late, here and below, since they load Flax, which a run's table does not need.
         from jaxbil.convert.classifier import load_classifier
         from jaxbil.convert.transformer import load_transformer
+
+        assert self.folder is not None
+        load = self._by_kind({"transformer": load_transformer, "bilinear_mlp": load_classifier})
+        return load(run_folder / self.folder)
+
+    def from_weights(self, weights: Arrays) -> Any:
         from jaxbil.models.bilinear_mlp import BilinearMLP
         from jaxbil.models.boolean_net import BooleanNet
         from jaxbil.models.cp import CPModel
 
-        loaders: dict[str, Callable[..., Any]] = {"transformer": load_transformer, "bilinear_mlp": load_classifier}
         builders: dict[str, Callable[..., Any]] = {
             "bilinear_mlp": BilinearMLP.from_weights,
             "cp": CPModel.from_weights,
             "boolean": BooleanNet,
             PLAIN_WEIGHTS: dict,
         }
-        if self.folder is not None and self.kind in loaders:
-            return loaders[self.kind](run_folder / self.folder)
-        if self.folder is None and self.kind in builders:
-            return builders[self.kind](member_weights(), **self.options)
-        raise StorageError(f"{run_folder} holds a {self.kind!r} model, which this jaxbil lacks. Upgrade jaxbil.")
+        return self._by_kind(builders)(weights, **self.options)
+
+    def _by_kind(self, functions: dict[str, Callable[..., Any]]) -> Callable[..., Any]:
+        if self.kind not in functions:
+            raise StorageError(f"The run holds a {self.kind!r} model, which this jaxbil lacks. Upgrade jaxbil.")
+        return functions[self.kind]

@@ -54,9 +54,12 @@ class Runs:
         stored = StoredModel(**self.results["models"][index])
         if stored.kind == EXTERNAL:
             raise InputError(f"{self.path} holds an analysis, not its model. Load {self.config['model']} itself.")
-        if stored.folder is not None:
-            self._require_same_models()
-        return stored.build(self.path, lambda: self.snapshot.weights(index))
+        if stored.folder is None:
+            return stored.from_weights(self.snapshot.weights(index))
+        if self.results["runs"][index].get("diverged"):
+            raise InputError(f"The model with {where} diverged, so it was not saved. Choose another.")
+        self._require_same_models()
+        return stored.from_folder(self.path)
 
     def weights(self, /, **where: Any) -> Arrays:
         """That model's final weights, by name."""

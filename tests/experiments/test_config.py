@@ -32,6 +32,8 @@ def test_values_as_people_give_them():
         ({"epochs": 0}, "'epochs' should be greater than 0"),
         ({"learning_rate": float("nan")}, "'learning_rate' should be a finite number"),
         ({"seeds": ()}, "at least one seed"),
+        ({"seeds": range(100_000)}, "at most 10,000 values"),
+        ({"seeds": range(10**30)}, "at most 10,000 values"),
         ({"seeds": (1, 1)}, "appears twice"),
         ({"seeds": (1, "a")}, "'seeds.1' should be a valid integer"),
         ({"regimes": ["ful"]}, "Did you mean 'full'"),

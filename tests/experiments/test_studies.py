@@ -8,7 +8,7 @@ import pytest
 from helpers import open_alone
 
 import jaxbil
-from jaxbil.experiments.challenge.study import challenge_labels
+from jaxbil.experiments.challenge.task import challenge_labels
 from jaxbil.experiments.config_file import _shipped
 
 SMALL = {"seeds": (1, 2), "epochs": 8, "batch_size": 16, "learning_rate": 0.02, "width": 8}

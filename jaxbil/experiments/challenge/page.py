@@ -3,20 +3,20 @@
 import pandas as pd
 
 from jaxbil.drawing import Figure, curves, gallery, legend, tidy
+from jaxbil.experiments.challenge.measure import PICTURES, ChallengeRecord
 from jaxbil.experiments.images.page import BAND, by_group, image_page
 from jaxbil.report.parts import Page, Picture, Section, Table
 from jaxbil.runs import Runs
 
-_COLUMNS = ("target", "positive 1", "positive 2", "negative 1", "negative 2", "linear term")
-
 
 def make_page(runs: Runs) -> Page:
-    saved, table, figure = runs.analysis, runs.table, Figure(6.5, 3.5)
-    sheet = gallery(
-        saved["pictures"].reshape(-1, len(_COLUMNS), *runs.results["data"]["image_shape"]), saved["pictured"], _COLUMNS
-    )
+    record = runs.record(ChallengeRecord)
+    table = runs.table
+    pictures = record.pictures.reshape(-1, len(PICTURES), *runs.results["data"]["image_shape"])
+    sheet = gallery(pictures, record.pictured, PICTURES)
+    figure = Figure(6.5, 3.5)
     axes = figure.subplots()
-    curves(axes, runs.tables["spectra"].eval("size = abs(value)"), "place", "size", "regime")
+    curves(axes, record.spectra.eval("size = abs(value)"), "place", "size", "regime")
     axes.set_yscale("log")
     tidy(axes, "Input basis", "Eigenvalue, by descending size", "|eigenvalue|")
     legend(axes, "Regime")

@@ -1,12 +1,9 @@
 """The claims of the study's section 6."""
 
-import functools
-from typing import Any
-
 import pandas as pd
 
 from jaxbil.analysis.claims import Claim
-from jaxbil.experiments.cp.config import CPConfig
+from jaxbil.experiments.protocol import Protocol, finished_seeds
 
 # Table 13: accuracy in per cent and effective rank, by variant and rank.
 PUBLISHED = {
@@ -16,31 +13,24 @@ PUBLISHED = {
 }
 
 
-def judge(table: pd.DataFrame, config: CPConfig, differences: tuple[str, ...]) -> list[Claim]:
-    claim, rank, claims = functools.partial(Claim, differences=differences), max(config.ranks), []
-    widest = table[table["rank"].eq(rank) & table["variant"].ne("dense")]
-    for variant, rows in widest.groupby("variant", sort=False):
-        if rank in PUBLISHED[variant]:
-            accuracy, by_seed = PUBLISHED[variant][rank][0], rows.groupby("seed")["accuracy"].mean()
-            about: dict[str, Any] = {
-                "statement": f"Accuracy of {variant} CP at rank {rank}",
-                "measure": "test accuracy, %",
-            }
-            claims.append(
-                claim(
-                    label="Table 13",
-                    **about,
-                    published=accuracy,
-                    values=100 * by_seed,
-                    above=round(accuracy - 2, 2),
-                    below=round(accuracy + 2, 2),
-                )
-            )
-    dense = table[table["variant"] == "dense"].groupby("seed")["localisation_eigenvectors"].max()
-    fixed = table[table["variant"] == "fixed"]
+def judge(table: pd.DataFrame, rank: int, protocol: Protocol) -> list[Claim]:
+    """`rank` is the largest that was trained."""
+    dense = table[table["variant"] == "dense"]
+    factored = protocol.select(table[table["variant"] != "dense"])
+    widest = factored[factored["rank"] == rank]
+    accuracies = [
+        _accuracy(finished_seeds(rows), str(variant), rank, protocol)
+        for variant, rows in widest.groupby("variant", sort=False)
+        if rank in PUBLISHED[str(variant)]
+    ]
+    fixed = finished_seeds(factored[factored["variant"] == "fixed"])
+    both = finished_seeds(pd.concat([dense, widest]))
+    factors = both[both["variant"] != "dense"].groupby("seed")["localisation_factors"].mean()
+    eigenvectors = both[both["variant"] == "dense"].groupby("seed")["localisation_eigenvectors"].max()
     return [
-        *claims,
-        claim(
+        *accuracies,
+        protocol.claim(
+            fixed,
             label="§6.2",
             statement="Fixed CP stays at a low effective rank, whatever its capacity",
             measure="highest effective rank over the ranks, input basis",
@@ -49,12 +39,27 @@ def judge(table: pd.DataFrame, config: CPConfig, differences: tuple[str, ...]) -
             below=5,
             note="The threshold is jaxbil's.",
         ),
-        claim(
+        protocol.claim(
+            both,
             label="§6.3",
             statement="CP factors are more localised than dense eigenvectors",
             measure=f"localisation of the factors at rank {rank} minus that of the best dense model's eigenvectors",
-            values=widest.groupby("seed")["localisation_factors"].mean() - dense,
+            values=factors - eigenvectors,
             above=0,
             note="The study judges by eye; this measure is jaxbil's.",
         ),
     ]
+
+
+def _accuracy(rows: pd.DataFrame, variant: str, rank: int, protocol: Protocol) -> Claim:
+    published, _ = PUBLISHED[variant][rank]
+    return protocol.claim(
+        rows,
+        label="Table 13",
+        statement=f"Accuracy of {variant} CP at rank {rank}",
+        measure="test accuracy, %",
+        published=published,
+        values=100 * rows.groupby("seed")["accuracy"].mean(),
+        above=round(published - 2, 2),
+        below=round(published + 2, 2),
+    )

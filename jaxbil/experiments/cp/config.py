@@ -17,6 +17,8 @@ class CPConfig(ImageSettings):
         validation: the share of the training data to hold out, on which the best model is chosen.
     """
 
+    GROWING = ("seeds", "variants", "ranks", "penalty", "noise", "weight_decay", "dense")
+
     variants: Axis[Literal["fixed", "lambda", "gated"]] = ("fixed", "lambda", "gated")
     ranks: Axis[PositiveInt] = (32, 64, 128, 256)
     penalty: Axis[NonNegativeFloat] = (0.0,)

@@ -5,7 +5,7 @@ import pandas as pd
 
 from jaxbil.drawing import Figure, colour, gallery, legend, tidy
 from jaxbil.experiments.cp.claims import PUBLISHED
-from jaxbil.experiments.cp.study import SHOWN
+from jaxbil.experiments.cp.measure import SHOWN, CPRecord
 from jaxbil.experiments.images.page import by_group, image_page
 from jaxbil.report.parts import Chooser, Page, Part, Picture, Section, Table
 from jaxbil.runs import Runs
@@ -14,7 +14,9 @@ _SETTINGS = {"variant": "Variant", "rank": "R", "penalty": "Penalty", "noise": "
 
 
 def make_page(runs: Runs) -> Page:
-    table, config = runs.table, runs.config
+    table = runs.table
+    config = runs.config
+    record = runs.record(CPRecord)
     steps = "one step on all the data" if config["full_batch"] else f"in batches of {config['batch_size']}"
     about = (
         f"An epoch of a CP model is {steps}. Every rank here is in the input basis, and of the function that the "
@@ -42,12 +44,12 @@ def make_page(runs: Runs) -> Page:
             "Factors and eigenvectors",
             f"Localisation is the share of a picture's squared weight in its fullest window a third as wide as the "
             f"image, averaged over each class's top {SHOWN}. A pattern spread evenly scores about 0.1.",
-            [_galleries(runs), Table(by_group(table, _varied(table), local))],
+            [_galleries(runs, record), Table(by_group(table, _varied(table), local))],
         ),
     ]
-    if "fits" in runs.tables:
+    if record.fits is not None:
         fits = by_group(
-            runs.tables["fits"],
+            record.fits,
             {"rank": "R"},
             {"error": "Relative error", "accuracy": "Accuracy, %", "localisation": "Localisation of the factors"},
         )
@@ -107,16 +109,16 @@ def _pareto(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _galleries(runs: Runs) -> Chooser:
-    saved, data = runs.analysis, runs.results["data"]
-    names = [f"{row.variant}, rank {row.rank}" for row in runs.table.loc[saved["shown"]].itertuples()]
+def _galleries(runs: Runs, record: CPRecord) -> Chooser:
+    data = runs.results["data"]
+    names = [f"{row.variant}, rank {row.rank}" for row in runs.table.loc[record.shown].itertuples()]
     rows = [
         *(f"eigenvector {n + 1}" for n in range(SHOWN)),
         *(f"factor {n // 2 + 1}, {('left', 'right')[n % 2]}" for n in range(4)),
     ]
     panels: dict[tuple[int, ...], list[Part]] = {}
     for place, name in enumerate(names):
-        vectors = np.concatenate([saved["eigenvectors"][place], saved["factors"][place, :, :4]], axis=1).swapaxes(0, 1)
+        vectors = np.concatenate([record.eigenvectors[place], record.factors[place, :, :4]], axis=1).swapaxes(0, 1)
         sheet = gallery(vectors.reshape(len(rows), -1, *data["image_shape"]), rows, data["classes"])
         panels[(place,)] = [Picture(f"factors_{name}", sheet, "The study's Figure 22, in the input basis.")]
     return Chooser({"Model": names}, panels)

@@ -16,7 +16,7 @@ from jaxbil.sweep.task import Hyper, Task, Weights
 
 # Adam moves a weight by about the learning rate a step: at most 1.5 over the dense protocol. A gate must travel 8
 # to close and a scale 0.95 to be cut, so under a penalty they take steps this many times as long.
-_HASTE = {"gate": 30.0, "lambda": 5.0}
+_STEP_FACTORS = {"gate": 30.0, "lambda": 5.0}
 
 
 def make_task(config: CPConfig, data: Dataset, variant: str, rank: int) -> Task:
@@ -35,9 +35,10 @@ def make_task(config: CPConfig, data: Dataset, variant: str, rank: int) -> Task:
         return task.loss(weights, batch, hyper) + hyper["penalty"] * CPModel.from_weights(weights).penalty()
 
     def optimizer(hyper: Hyper) -> optax.GradientTransformation:
-        def hasten(updates: Weights, _: Any) -> Weights:
-            return {name: u * jnp.where(hyper["penalty"] > 0, _HASTE.get(name, 1), 1) for name, u in updates.items()}
+        def lengthen_steps(updates: Weights, _: Any) -> Weights:
+            penalised = hyper["penalty"] > 0
+            return {name: step * jnp.where(penalised, _STEP_FACTORS.get(name, 1), 1) for name, step in updates.items()}
 
-        return optax.chain(task.optimizer(hyper), optax.stateless(hasten))
+        return optax.chain(task.optimizer(hyper), optax.stateless(lengthen_steps))
 
     return dataclasses.replace(task, loss=loss, optimizer=optimizer)

@@ -1,5 +1,7 @@
 """The keys that every image study has. The defaults are the study's protocol."""
 
+from typing import ClassVar
+
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxbil.experiments.config import Names, PathText, Seeds, Settings
@@ -9,7 +11,7 @@ DATA_KEYS = ("dataset", "label", "image_size", "drop_columns", "encoding")
 
 
 class ImageSettings(Settings):
-    GROWING = ("seeds",)
+    GROWING: ClassVar[tuple[str, ...]] = ("seeds",)
 
     dataset: PathText = "mnist"
     label: str | None = None

@@ -9,6 +9,8 @@ from jaxbil.experiments.images.config import ImageSettings
 class MaskConfig(ImageSettings):
     """Each seed trains a model with `noise`, and one with no regularisation whose masks keep to the edge."""
 
+    GROWING = ("seeds", "strengths")
+
     noise: NonNegativeFloat = 0.15
     target: str | int = "3"
     masks: PositiveInt = 3

@@ -4,7 +4,8 @@ import pandas as pd
 
 from jaxbil.drawing import Figure, curves, gallery, legend, tidy
 from jaxbil.experiments.images.page import BAND, by_group, image_page
-from jaxbil.experiments.masks.study import REGIMES
+from jaxbil.experiments.masks.claims import REGIMES
+from jaxbil.experiments.masks.measure import MaskRecord
 from jaxbil.report.parts import Page, Picture, Section, Table
 from jaxbil.runs import Runs
 
@@ -12,19 +13,18 @@ _MEASURES = {"accuracy": "Accuracy, %", "to_target": "Others sent to the target,
 
 
 def make_page(runs: Runs) -> Page:
-    effects, saved, figure = runs.tables["effects"], runs.analysis, Figure(10, 6.2)
-    effects = effects.assign(
-        line=effects["method"] + ", " + effects["mask"], **{key: 100 * effects[key] for key in _MEASURES}
-    )
+    record = runs.record(MaskRecord)
+    effects = record.effects.assign(line=record.effects["method"] + ", " + record.effects["mask"])
+    effects[list(_MEASURES)] *= 100
+    figure = Figure(10, 6.2)
     for row, (regime, about) in zip(figure.subplots(2, 2), REGIMES.items(), strict=True):
         for axes, (key, name) in zip(row, _MEASURES.items(), strict=True):
             curves(axes, effects[effects["regime"] == regime], "strength", key, "line")
             tidy(axes, about.capitalize(), "Norm of the mask", name)
         legend(row[0], "Method, mask")
-    columns = [f"{kind} {place + 1}" for kind in ("mask", "random") for place in range(saved["pictures"].shape[2])]
-    sheet = gallery(
-        saved["pictures"].reshape(-1, len(columns), *runs.results["data"]["image_shape"]), saved["pictured"], columns
-    )
+    columns = [f"{kind} {place + 1}" for kind in ("mask", "random") for place in range(record.pictures.shape[2])]
+    pictures = record.pictures.reshape(-1, len(columns), *runs.results["data"]["image_shape"])
+    sheet = gallery(pictures, record.pictured, columns)
     about = (
         f"A mask excites one positive eigenvector of class {runs.config['target']} and none of nine others. The study "
         "builds it from that class's pixel pictures, and the original paper from all classes in the embedding basis. "
@@ -35,6 +35,6 @@ def make_page(runs: Runs) -> Page:
 
 
 def summary(runs: Runs) -> pd.DataFrame:
-    effects = runs.tables["effects"]
+    effects = runs.record(MaskRecord).effects
     strongest = effects[effects["strength"] == effects["strength"].max()]
     return by_group(strongest, {"regime": "Regime", "method": "Method", "mask": "Mask"}, _MEASURES)

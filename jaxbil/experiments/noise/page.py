@@ -2,12 +2,12 @@
 
 import pandas as pd
 
+from jaxbil.analysis.classifier_record import ClassifierRecord
 from jaxbil.analysis.eigenimages import leading
 from jaxbil.drawing import Figure, curves, gallery, tidy
 from jaxbil.experiments.images.page import BAND, by_group, image_page
 from jaxbil.report.parts import Page, Picture, Section, Table
 from jaxbil.runs import Runs
-from jaxbil.tensor.spectrum import Spectrum
 
 _MEASURES = {
     "accuracy": "Accuracy, %",
@@ -19,16 +19,14 @@ _MEASURES = {
 def make_page(runs: Runs) -> Page:
     if runs.table["diverged"].all():
         return image_page(runs, "A noise sweep", [])
-    saved, data, figure = runs.analysis, runs.results["data"], Figure(10, 3.2)
+    record = runs.record(ClassifierRecord)
+    data = runs.results["data"]
+    figure = Figure(10, 3.2)
     for axes, (key, name) in zip(figure.subplots(1, 3), _MEASURES.items(), strict=True):
         curves(axes, runs.table.assign(accuracy=100 * runs.table["accuracy"]), "noise", key)
         tidy(axes, name, "Noise", "")
-    tops = [
-        leading(Spectrum(*pair), +1, 1)[1] for pair in zip(saved["shown_values"], saved["shown_vectors"], strict=True)
-    ]
-    sheet = gallery(
-        [top.reshape(-1, *data["image_shape"]) for top in tops], runs.table["regime"][saved["shown"]], data["classes"]
-    )
+    tops = [leading(spectrum, +1, 1)[1].reshape(-1, *data["image_shape"]) for spectrum in record.shown_spectra()]
+    sheet = gallery(tops, runs.table["regime"][record.shown], data["classes"])
     return image_page(
         runs,
         "A noise sweep",

@@ -9,6 +9,8 @@ from jaxbil.experiments.images.config import ImageSettings
 class SizeConfig(ImageSettings):
     """A model is trained for each `width` and seed."""
 
+    GROWING = ("seeds", "width")
+
     width: Axis[PositiveInt] = (30, 50, 100, 300, 500, 1000)  # type: ignore[assignment]
     noise: NonNegativeFloat = 0.4
     weight_decay: NonNegativeFloat = 1.0

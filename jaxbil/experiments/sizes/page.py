@@ -4,23 +4,25 @@ import pandas as pd
 
 from jaxbil.drawing import Figure, colour, curves, legend, tidy
 from jaxbil.experiments.images.page import BAND, by_group, image_page, mean_with_interval
-from jaxbil.experiments.vision.measure import KEPT
+from jaxbil.experiments.sizes.measure import SizeRecord
+from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, KEPT
 from jaxbil.report.parts import Page, Picture, Section, Table, number
 from jaxbil.runs import Runs
 
 
 def make_page(runs: Runs) -> Page:
+    record = runs.record(SizeRecord)
     figure = Figure(10, 3.8)
     alike, truncated = figure.subplots(1, 2)
-    for index, (_, rows) in enumerate(runs.tables["similarity"].groupby("width")):
+    for index, (_, rows) in enumerate(record.similarity.groupby("width")):
         mean_with_interval(alike, rows.groupby("rank")["cosine"], colour(index))
     alike.set_xticks([1, 5, 10, 15, 20])
     tidy(alike, "Across seeds", "Eigenvector, by descending |eigenvalue|", "|cos| of the pixel pictures")
-    curves(
-        truncated, runs.tables["truncation"].eval("error = 100 * (1 - accuracy)"), "k", "error", "width", marker=None
-    )
+    errors = record.truncation.eval("error = 100 * (1 - accuracy)")
+    curves(truncated, errors, "k", "error", "width", marker=None)
     truncated.set_yscale("symlog", linthresh=1)
-    truncated.set_yticks(ticks := [1, 2, 3, 5, 10, 20, 50], map(str, ticks))
+    ticks = [1, 2, 3, 5, 10, 20, 50]
+    truncated.set_yticks(ticks, map(str, ticks))
     tidy(truncated, "Truncation", "Eigenvectors kept per class", "Test error, %")
     legend(truncated, "Width")
     caption = (
@@ -37,9 +39,9 @@ def make_page(runs: Runs) -> Page:
 def summary(runs: Runs) -> pd.DataFrame:
     measures = {
         "accuracy": "Accuracy, %",
-        f"accuracy_top{KEPT}": f"With {KEPT} eigenvectors, %",
+        ACCURACY_WHEN_TRUNCATED: f"With {KEPT} eigenvectors, %",
         "effective_rank_embed": "Rank (embedding)",
     }
     table = by_group(runs.table, {"width": "Width"}, measures)
-    first = runs.tables["similarity"].query("rank == 1").groupby("width")["cosine"].mean()
+    first = runs.record(SizeRecord).similarity.query("rank == 1").groupby("width")["cosine"].mean()
     return table.assign(**{"|cos| of the first": table["Width"].map(first).map(number)})

@@ -1,28 +1,36 @@
 """The claims of the study's section 5."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 import pandas as pd
 
 from jaxbil.analysis.claims import Claim
-from jaxbil.experiments.transfer.similarity import SIMILAR
+from jaxbil.experiments.protocol import Protocol, finished_seeds
+from jaxbil.experiments.transfer.similarity import SIMILAR, rank_column
 
 _LETTERS = {"O": 99.60, "I": 87.08, "Z": 88.75, "S": 87.38}
 
 
-def judge(
-    table: pd.DataFrame, tables: dict[str, pd.DataFrame], protocol: Sequence[str], subsets: Sequence[str]
-) -> list[Claim]:
+def judge(table: pd.DataFrame, tests: pd.DataFrame, protocol: Protocol, subsets: Sequence[str]) -> list[Claim]:
     """`subsets` are the differences that only the claims about EMNIST have."""
-    claim, on_usps = (functools.partial(Claim, differences=tuple(found)) for found in ([*protocol, *subsets], protocol))
-    main, plain, digits = (
-        table[(table["source"] == source) & (table["regime"] == regime)].set_index("seed")
-        for source, regime in (("main", "full"), ("main", "none"), ("digits", "full"))
-    )
-    exact, published, cosine = (
-        tables["tests"][tables["tests"]["measure"] == m] for m in ("exact", "published", "cosine")
-    )
+    rows = finished_seeds(table)
+    with_subsets = dataclasses.replace(protocol, other_differences=(*protocol.other_differences, *subsets))
+    claim = functools.partial(with_subsets.claim, rows)
+
+    def models(source: str, regime: str) -> pd.DataFrame:
+        return rows[(rows["source"] == source) & (rows["regime"] == regime)].set_index("seed")
+
+    def tests_of(measure: str) -> pd.DataFrame:
+        return tests[(tests["measure"] == measure) & tests["seed"].isin(rows["seed"])]
+
+    main = models("main", "full")
+    plain = models("main", "none")
+    digits = models("digits", "full")
+    exact = tests_of("exact")
+    published = tests_of("published")
+    cosine = tests_of("cosine")
     return [
         *(
             claim(
@@ -38,7 +46,8 @@ def judge(
                 ("EMNIST to MNIST", 97.91, digits["on_main"]),
             )
         ),
-        on_usps(
+        protocol.claim(
+            rows,
             label="Table 8",
             statement="Regularisation improves transfer to USPS",
             measure="accuracy, regularised minus not, in points",
@@ -78,7 +87,7 @@ def judge(
             statement="The expected letter ranks near the top of 26",
             measure="mean rank, computed as published",
             published=1.25,
-            values=published.filter(like="rank_").mean(axis=1),
+            values=published[list(map(rank_column, SIMILAR))].mean(axis=1),
             below=3,
             note="Chance is 13.5; the threshold is jaxbil's.",
         ),

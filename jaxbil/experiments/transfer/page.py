@@ -4,7 +4,7 @@ import pandas as pd
 
 from jaxbil.drawing import Figure, colour, gallery, heatmap, legend, tidy
 from jaxbil.experiments.images.page import by_group, image_page, mean_with_interval
-from jaxbil.experiments.transfer.similarity import SIMILAR
+from jaxbil.experiments.transfer.similarity import SIMILAR, TransferRecord, rank_column
 from jaxbil.report.parts import Page, Picture, Section, Table, number, spread
 from jaxbil.runs import Runs
 
@@ -12,20 +12,21 @@ _MEASURES = {"exact": "QFS, exact (Eq. 6)", "published": "QFS, as published", "c
 
 
 def make_page(runs: Runs) -> Page:
-    digit_models, saved = runs.table[runs.table["source"] != "letters"], runs.analysis
+    record = runs.record(TransferRecord)
+    digit_models = runs.table[runs.table["source"] != "letters"]
     letters = by_group(
         digit_models,
         {"source": "Trained on", "regime": "Regime"},
         {f"{b}_as_{a}": f"{b} as {a}, %" for a, b in SIMILAR},
     )
-    columns = [f"{sign}{place}" for sign in "+-" for place in range(1, saved["pictures"].shape[1] // 2 + 1)]
+    columns = [f"{sign}{place}" for sign in "+-" for place in range(1, record.pictures.shape[1] // 2 + 1)]
     sheet = gallery(
-        saved["pictures"].reshape(3, -1, *runs.results["data"]["image_shape"]),
+        record.pictures.reshape(3, -1, *runs.results["data"]["image_shape"]),
         ["digit 0", "letter O", "letter X"],
         columns,
     )
     cosines = by_group(
-        runs.tables["cosines"], {"place": "Picture (positive, then negative)"}, {"0O": "0 and O", "0X": "0 and X"}
+        record.cosines, {"place": "Picture (positive, then negative)"}, {"0O": "0 and O", "0X": "0 and X"}
     )
     sections = [
         Section(
@@ -41,9 +42,13 @@ def make_page(runs: Runs) -> Page:
             "against 8; the permutation test matches the four digits with any letters. Each p is the largest over "
             "seeds, and ranks are among all letters (Table 10). The models of one seed start from the same embedding.",
             [
-                Table(_tests(runs.tables["tests"])),
-                Picture("similarity", _matrices(runs), "The study's Figures 18 and 20. Means over seeds."),
-                Picture("by_rank", _by_rank(runs), "The study's Figure 19, with 90% t intervals over pairs."),
+                Table(_tests(record.tests)),
+                Picture(
+                    "similarity",
+                    _matrices(record, runs.results["data"]["classes"]),
+                    "The study's Figures 18 and 20. Means over seeds.",
+                ),
+                Picture("by_rank", _by_rank(record.by_rank), "The study's Figure 19, with 90% t intervals over pairs."),
             ],
         ),
         Section(
@@ -56,7 +61,8 @@ def make_page(runs: Runs) -> Page:
 
 
 def summary(runs: Runs) -> pd.DataFrame:
-    config, table = runs.config, runs.table[runs.table["source"] != "letters"]
+    config = runs.config
+    table = runs.table[runs.table["source"] != "letters"]
     measures = {
         "on_main": "On main, %",
         "on_digits": "On digits, %",
@@ -76,7 +82,7 @@ def _tests(tests: pd.DataFrame) -> pd.DataFrame:
             "p, t-test": number(rows["p_t_test"].max(), ".1e"),
             "p, permutation": number(rows["p_permutation"].max(), ".1e"),
             **{
-                f"Rank, {digit}-{letter}": number(rows[f"rank_{digit}{letter}"].mean(), ".1f")
+                f"Rank, {digit}-{letter}": number(rows[rank_column(digit + letter)].mean(), ".1f")
                 for digit, letter in SIMILAR
             },
         }
@@ -84,20 +90,20 @@ def _tests(tests: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _matrices(runs: Runs) -> Figure:
-    figure, digits = Figure(10, 8), runs.results["data"]["classes"]
-    for row, (measure, title) in zip(figure.subplots(3, 2, width_ratios=[1, 2.4]), _MEASURES.items(), strict=True):
-        for axes, other, columns in zip(row, ("digits", "letters"), (digits, runs.analysis["letters"]), strict=True):
-            heatmap(axes, runs.analysis[f"{measure}_{other}"].mean(0), f"{title}: {other}", digits, columns)
+def _matrices(record: TransferRecord, digits: list[str]) -> Figure:
+    figure = Figure(10, 8)
+    panels = figure.subplots(3, 2, width_ratios=[1, 2.4])
+    for (left, right), (measure, title) in zip(panels, _MEASURES.items(), strict=True):
+        against = getattr(record, measure)
+        heatmap(left, against.digits.mean(0), f"{title}: digits", digits, digits)
+        heatmap(right, against.letters.mean(0), f"{title}: letters", digits, record.letters)
     return figure
 
 
-def _by_rank(runs: Runs) -> Figure:
+def _by_rank(table: pd.DataFrame) -> Figure:
     figure = Figure(10, 3.4)
-    for axes, (measure, own) in zip(
-        figure.subplots(1, 2, sharey=True), runs.tables["by_rank"].groupby("measure"), strict=True
-    ):
-        for index, (kind, rows) in enumerate(own.groupby("kind", sort=False)):
+    for axes, (measure, values) in zip(figure.subplots(1, 2, sharey=True), table.groupby("measure"), strict=True):
+        for index, (kind, rows) in enumerate(values.groupby("kind", sort=False)):
             pairs = rows.groupby(["k", "pair"])["value"].mean().groupby("k")
             mean_with_interval(axes, pairs, colour(index), marker="o", label=kind)
         tidy(axes, _MEASURES[measure], "Eigenpairs kept", "Similarity")

@@ -152,5 +152,6 @@ def _claim(
     if on_fashion:
         fields["published"] = None  # only plotted
     data_differences = () if dataset == "mnist" or on_fashion else (NOT_MNIST,)
-    protocol = Protocol(config, VisionConfig(regimes=regimes), DATA_KEYS, data_differences)
+    paper = VisionConfig().replace(regimes=regimes)
+    protocol = Protocol(config, paper, DATA_KEYS, data_differences)
     return protocol.claim(rows, values=values, **fields)

@@ -1,0 +1,43 @@
+"""The claims of the study's Figures 3 and 7."""
+
+import pandas as pd
+
+from jaxbil.analysis.claims import Claim
+from jaxbil.experiments.protocol import Protocol, finished_seeds
+from jaxbil.experiments.vision.claims import ACCURACY, RANK
+
+
+def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
+    table = protocol.select(table)
+    ends = (table["noise"].min(), table["noise"].max())
+    rows = finished_seeds(table[table["noise"].isin(ends)])
+    least, most = (rows[rows["noise"] == level].set_index("seed") for level in ends)
+    return [
+        protocol.claim(
+            rows,
+            label="Fig. 3",
+            statement="Noise spreads the weight over more eigenvectors",
+            measure="effective rank, most noise ÷ least, embedding basis",
+            published=RANK["noise"] / RANK["none"],
+            values=most["effective_rank_embed"] / least["effective_rank_embed"],
+            above=1,
+        ),
+        protocol.claim(
+            rows,
+            label="Fig. 3",
+            statement="Noise improves accuracy",
+            measure="accuracy, most noise minus least, in points",
+            published=ACCURACY["noise"] - ACCURACY["none"],
+            values=100 * (most["accuracy"] - least["accuracy"]),
+            above=0,
+        ),
+        protocol.claim(
+            rows,
+            label="Fig. 7",
+            statement="Noise makes the top eigenvectors smoother",
+            measure="roughness, most noise ÷ least",
+            values=most["roughness"] / least["roughness"],
+            below=1,
+            note="The study judges by eye; this measure is jaxbil's.",
+        ),
+    ]

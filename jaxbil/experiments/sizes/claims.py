@@ -1,0 +1,46 @@
+"""The claims of the study's Figure 2."""
+
+import functools
+
+import pandas as pd
+
+from jaxbil.analysis.claims import Claim
+from jaxbil.experiments.protocol import Protocol, finished_seeds
+from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, KEPT
+
+_PAIR = ["first_seed", "second_seed"]
+
+
+def judge(table: pd.DataFrame, similarity: pd.DataFrame, protocol: Protocol) -> list[Claim]:
+    table = protocol.select(table)
+    rows = finished_seeds(table)
+    similarity = similarity[similarity[_PAIR].isin(set(rows["seed"])).all(axis=1)]
+    small = similarity[similarity["width"] == table["width"].min()]
+    large = similarity[similarity["width"] == table["width"].max()]
+    points_lost = 100 * (rows["accuracy"] - rows[ACCURACY_WHEN_TRUNCATED])
+    claim = functools.partial(protocol.claim, rows, note="The study plots it; the threshold is jaxbil's.")
+    return [
+        claim(
+            label="Fig. 2a",
+            statement="Seeds learn the same top eigenvectors",
+            measure="|cos| of the first pixel pictures at the largest width, by pair of seeds",
+            values=large[large["rank"] == 1].groupby(_PAIR)["cosine"].mean(),
+            pooled=True,
+            above=0.8,
+        ),
+        claim(
+            label="Fig. 2a",
+            statement="Larger models agree more",
+            measure=f"mean |cos| over the top {KEPT}, largest width minus smallest, by pair of seeds",
+            values=large.groupby(_PAIR)["cosine"].mean() - small.groupby(_PAIR)["cosine"].mean(),
+            pooled=True,
+            above=0,
+        ),
+        claim(
+            label="Fig. 2b",
+            statement=f"{KEPT} eigenvectors a class keep nearly the full accuracy at every size",
+            measure="points of accuracy lost, at the worst width",
+            values=points_lost.groupby(rows["seed"]).max(),
+            below=0.3,
+        ),
+    ]

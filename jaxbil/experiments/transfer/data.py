@@ -1,0 +1,34 @@
+"""The transfer study's four data sets, in one frame."""
+
+from collections.abc import Mapping
+
+from jaxbil.data.centring import centred
+from jaxbil.data.dataset import Dataset
+from jaxbil.data.loading import load_dataset
+from jaxbil.errors import DataError
+from jaxbil.experiments.transfer.config import TransferConfig
+from jaxbil.experiments.transfer.similarity import DISSIMILAR, SIMILAR
+
+_BOX = 20 / 28  # MNIST's digits fill a 20-pixel box in a 28-pixel frame
+
+
+def load_others(config: TransferConfig, main: Dataset) -> dict[str, Dataset]:
+    """The data sets beside the main one, by config key. All must have the classes that the claims name."""
+    others = {key: load_dataset(getattr(config, key)) for key in ("digits", "letters", "usps")}
+    digits = {pair[0] for pair in (*SIMILAR, *DISSIMILAR)}
+    letters = {pair[1] for pair in (*SIMILAR, *DISSIMILAR)}
+    for key, data in {"main": main, **others}.items():
+        needed = letters if key == "letters" else digits
+        is_grey = len(data.image_shape) == 2
+        labels_agree = key == "letters" or data.classes == main.classes
+        if not (is_grey and labels_agree and needed <= set(data.classes)):
+            raise DataError(f"{data.name} must hold grey images of the classes {', '.join(sorted(needed))}.")
+    return others
+
+
+def centred_sets(main: Dataset, others: Mapping[str, Dataset]) -> dict[str, Dataset]:
+    """Each set centred by its mass in the main set's frame. `usps_box` is USPS again, at the size of MNIST's digits."""
+    frame = main.image_shape
+    sets = {key: centred(data, frame) for key, data in {"main": main, **others}.items()}
+    sets["usps_box"] = centred(others["usps"], frame, tuple(round(_BOX * side) for side in frame))
+    return sets

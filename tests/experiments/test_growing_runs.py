@@ -1,0 +1,85 @@
+"""The same command with more seeds, regimes or grid values."""
+
+import shutil
+
+import pandas as pd
+import pytest
+from helpers import contents
+from toy_task import interrupted
+
+import jaxbil
+from jaxbil import StorageError
+from jaxbil.cli import main
+
+
+@pytest.fixture
+def copy(tiny_run, tmp_path):
+    return shutil.copytree(tiny_run.path, tmp_path / "run")
+
+
+def assert_same_models(old, new, keys):
+    for where in old.table[keys].to_dict("records"):
+        for name, weight in old.weights(**where).items():
+            assert new.weights(**where)[name].tobytes() == weight.tobytes()
+
+
+def test_more_seeds_and_regimes(tiny_config, tiny_run, copy, trained_members):
+    assert main(["report", str(copy), "--figures", "svg"]) == 0
+    (copy / "figures" / "mine.png").write_text("mine")
+    opened_before = jaxbil.load_runs(copy)
+    larger = tiny_config.replace(seeds=(0, 1, 2), regimes=["none", "wd", "full"])
+    grown = jaxbil.run_experiment(larger, copy)
+
+    assert sum(trained_members) == (9 - 4) * tiny_config.epochs
+    assert grown.table[["regime", "seed"]].values.tolist() == [[r, s] for r in larger.regimes for s in larger.seeds]
+    assert_same_models(opened_before, grown, ["regime", "seed"])
+    old_rows = grown.table.query("seed > 0 and regime != 'wd'").reset_index(drop=True)
+    unaffected = old_rows.columns.drop("seed_similarity")  # that one is a mean over the other seeds
+    pd.testing.assert_frame_equal(old_rows[unaffected], tiny_run.table[unaffected], check_exact=True)
+
+    assert len(pd.read_csv(copy / "runs.csv")) == 9
+    assert ">wd<" in (copy / "figures" / "spectra.svg").read_text()
+    assert [path.stem for path in copy.glob("figures/eigenvectors*full.png")] == ["eigenvectors_2_full"]
+    assert (copy / "figures" / "mine.png").read_text() == "mine"
+    before = contents(copy)
+    jaxbil.run_experiment(larger, copy)
+    assert contents(copy) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seeds": (1, 3)}, r"seeds is \[1, 2\] there and \[1, 3\] here"),
+        ({"regimes": ["full", "wd"]}, "regimes.none is"),
+        ({"seeds": (1, 2, 3), "regimes.full.noise": 0.4}, r"\(regimes.full.noise is 0.5 there and 0.4 here\)"),
+        ({"seeds": (1, 2, 3), "epochs": 7}, r"\(epochs is 6 there and 7 here\)"),
+    ],
+)
+def test_a_change_to_finished_numbers_is_refused(change, message, tiny_config, copy):
+    before = contents(copy)
+    with pytest.raises(StorageError, match=message):
+        jaxbil.run_experiment(tiny_config.replace(**change), copy)
+    assert contents(copy) == before
+
+
+def test_a_run_stays_finished_until_it_has_grown(tiny_config, tiny_run, copy):
+    larger = tiny_config.replace(seeds=(1, 2, 3))
+    with interrupted():
+        jaxbil.run_experiment(larger, copy)
+    assert jaxbil.run_experiment(tiny_config, copy).results == tiny_run.results
+    grown = jaxbil.run_experiment(larger, copy)
+    assert grown.results["resumed_from_step"] == tiny_run.results["steps"] + 6
+    assert_same_models(tiny_run, grown, ["regime", "seed"])
+
+
+def test_a_run_whose_weights_were_deleted_does_not_grow(tiny_config, copy):
+    shutil.rmtree(copy / "checkpoint")
+    with pytest.raises(StorageError, match="cannot grow"):
+        jaxbil.run_experiment(tiny_config.replace(seeds=(1, 2, 3)), copy)
+
+
+def test_overwrite_keeps_the_users_own_figures(tiny_config, copy):
+    (copy / "figures" / "mine.png").write_text("mine")
+    with interrupted():
+        jaxbil.run_experiment(tiny_config, copy, overwrite=True)
+    assert [path.name for path in copy.glob("figures/*")] == ["mine.png"]

@@ -1,0 +1,92 @@
+"""Every study judges its claims against the paper's protocol in one way, and on finished seeds alone."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxbil
+from jaxbil import sweep
+from jaxbil.experiments.challenge import claims as challenge
+from jaxbil.experiments.cp import claims as cp
+from jaxbil.experiments.masks import claims as masks
+from jaxbil.experiments.noise import claims as noise
+from jaxbil.experiments.protocol import Protocol
+from jaxbil.experiments.sizes import claims as sizes
+from jaxbil.experiments.transfer import claims as transfer
+from jaxbil.experiments.transfer.similarity import SIMILAR, rank_column
+
+
+def table_of(seeds, finished, measures, **axes):
+    """Each measure is 0.5, or NaN in the seeds after the first `finished`, which diverged."""
+    table = pd.DataFrame(sweep.grid(seed=seeds, **axes))
+    table["diverged"] = ~table["seed"].isin(seeds[:finished])
+    return table.assign(**dict.fromkeys(measures, np.where(table["diverged"], np.nan, 0.5)))
+
+
+def noise_claims(config, finished):
+    table = table_of(config.seeds, finished, ["accuracy", "effective_rank_embed", "roughness"], noise=config.noise)
+    table["accuracy"] += table["noise"].where(table["noise"] <= 0.5, -0.4)
+    return noise.judge(table, Protocol(config, jaxbil.NoiseConfig()))
+
+
+def size_claims(config, finished):
+    table = table_of(config.seeds, finished, ["accuracy", "accuracy_top20"], width=config.width)
+    seeds = config.seeds[:finished]
+    pairs = pd.DataFrame(sweep.grid(width=config.width, first_seed=seeds, second_seed=seeds, rank=[1], cosine=[0.9]))
+    return sizes.judge(table, pairs.query("first_seed < second_seed"), Protocol(config, jaxbil.SizeConfig()))
+
+
+def challenge_claims(config, finished):
+    table = table_of(config.seeds, finished, ["target_cosine", "effective_rank_embed"], regime=list(config.regimes))
+    return challenge.judge(table, Protocol(config, jaxbil.ChallengeConfig()))
+
+
+def mask_claims(config, finished):
+    table = table_of(config.seeds, finished, [], regime=list(masks.REGIMES))
+    axes = {"mask": ["weights", "random"], "method": ["study"], "strength": config.strengths, "accuracy": [0.5]}
+    effects = table[~table["diverged"]].merge(pd.DataFrame(sweep.grid(**axes)), how="cross")
+    return masks.judge(table, effects, Protocol(config, jaxbil.MaskConfig()))
+
+
+def cp_claims(config, finished):
+    measures = ["accuracy", "effective_rank_input", "localisation_factors", "localisation_eigenvectors"]
+    table = table_of(config.seeds, finished, measures, variant=["dense", *config.variants], rank=[256])
+    return cp.judge(table, 256, Protocol(config, jaxbil.CPConfig()))
+
+
+def transfer_claims(config, finished):
+    measures = ["on_main", "on_digits", "on_usps", *(f"{letter}_as_{digit}" for digit, letter in SIMILAR)]
+    table = table_of(config.seeds, finished, measures, source=["main", "digits"], regime=["none", "full"])
+    measures = ["similar", "dissimilar", "p_permutation", *map(rank_column, SIMILAR)]
+    tests = table_of(config.seeds, finished, measures, measure=["exact", "published", "cosine"]).dropna()
+    return transfer.judge(table, tests, Protocol(config, jaxbil.TransferConfig()), [])
+
+
+def verdicts(claims):
+    return {claim.record()["verdict"] for claim in claims}
+
+
+@pytest.mark.parametrize(
+    ("judge", "config"),
+    [
+        (noise_claims, jaxbil.NoiseConfig()),
+        (size_claims, jaxbil.SizeConfig()),
+        (challenge_claims, jaxbil.ChallengeConfig()),
+        (mask_claims, jaxbil.MaskConfig()),
+        (cp_claims, jaxbil.CPConfig()),
+        (transfer_claims, jaxbil.TransferConfig()),
+    ],
+)
+def test_only_finished_seeds_count(judge, config):
+    assert verdicts(judge(config, 5)) <= {"reproduced", "not reproduced"}
+    assert verdicts(judge(config.replace(seeds=range(7)), 5)) <= {"reproduced", "not reproduced"}
+    assert {claim.differences for claim in judge(config, 4)} == {("4 of the 5 seeds needed",)}
+    assert verdicts(judge(config, 1)) <= {"not comparable", "not tested"}
+    assert verdicts(judge(config.replace(epochs=3), 5)) == {"not comparable"}
+
+
+def test_further_grid_values_neither_spoil_a_claim_nor_enter_it():
+    paper = jaxbil.NoiseConfig()
+    accuracy = noise_claims(paper.replace(noise=(*paper.noise, 2.0)), 5)[1].record()
+    assert (accuracy["verdict"], accuracy["mean"]) == ("reproduced", pytest.approx(50))
+    assert verdicts(noise_claims(paper.replace(noise=(0.0, 0.5)), 5)) == {"not comparable"}
