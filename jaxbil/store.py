@@ -51,7 +51,8 @@ def save_arrays(folder: Path, groups: list[Arrays]) -> list[Description]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         if tree := _orbax_tree(groups):
-            with _checkpointer() as checkpointer, _plain_path(folder) as plain:
+            # The save goes on in the background until the checkpointer is closed, so the path must outlast that.
+            with _plain_path(folder) as plain, _checkpointer() as checkpointer:
                 checkpointer.save(plain / "arrays", tree)
     except Exception as error:  # tensorstore reports a full disk as a ValueError
         raise _as_os_error(error) from error
@@ -69,7 +70,7 @@ def load_arrays(folder: Path, descriptions: list[Description]) -> list[Arrays]:
             for description in descriptions
         ]
         if tree := _orbax_tree(groups):
-            with _checkpointer() as checkpointer, _plain_path(folder) as plain, _indexed(plain / "arrays") as arrays:
+            with _plain_path(folder) as plain, _indexed(plain / "arrays") as arrays, _checkpointer() as checkpointer:
                 for number, restored in checkpointer.restore(arrays, tree).items():
                     groups[int(number)].update(restored)
     except Exception as error:  # orbax raises a bare Exception for a damaged file

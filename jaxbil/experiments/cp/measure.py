@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -44,7 +45,7 @@ def measure(trained: Trained, data: Dataset, validation: Split | None, progress:
         model = stored_model(member).from_weights(weights)
         in_embed = model.interaction("embed")
         form = model.interaction()
-        spectrum, input_ranks = decompose_through(in_embed, model.embed[...])
+        spectrum, input_ranks = decompose_through(in_embed, jnp.asarray(weights["embed.weight"]))
         eigenvectors[index] = np.asarray(spectrum.vectors)[:, np.arange(SHOWN) % spectrum.k]
         factors[index] = leading_factors(form)
         measures[index] = {
