@@ -38,8 +38,10 @@ def training_precision(mixed: bool) -> Iterator[None]:
 def as_floats(name: str, value: Any, **axes: int | None) -> Array:
     """`value` as a float array. With `axes`, it must have those, of the sizes given; None is any size."""
     try:
-        array = jnp.asarray(value if isinstance(value, Array | list | tuple) else np.asarray(value))
-    except (TypeError, ValueError, RuntimeError) as error:
+        given = _gathered(value)
+        with np.errstate(over="ignore"):  # reported below
+            array = jnp.asarray(given)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InputError(f"{name} must be an array of numbers; got {type(value).__name__}: {error}") from error
     if jnp.iscomplexobj(array):
         raise InputError(f"{name} must be real; got {array.dtype}.")
@@ -49,13 +51,30 @@ def as_floats(name: str, value: Any, **axes: int | None) -> Array:
     if axes and not fits:
         shape = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
         raise InputError(f"{name} must have shape [{shape}], with no empty axis; got {list(array.shape)}.")
-    if isinstance(value, np.ndarray) and value.itemsize > array.itemsize and value.dtype.kind == "f" and value.size:
-        largest, limits = max(value.max(), -value.min()), jnp.finfo(array.dtype)
+    if isinstance(given, np.ndarray) and given.itemsize > array.itemsize and given.size:
+        largest = max(given.max(), -given.min())
+        limits = jnp.finfo(array.dtype)
         if 0 < largest < limits.tiny or limits.max < largest < np.inf:
             raise InputError(
                 f"{name} reaches {largest:.1e}, which float32 cannot hold. Rescale it, or set JAX_ENABLE_X64=1."
             )
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def _gathered(value: Any) -> np.ndarray | Array:
+    """One array, with wide integers already as floats: JAX would wrap them around to fit 32 bits."""
+    if isinstance(value, Array):
+        return value
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:  # a list of traced values
+        return jnp.asarray(value)
+    if array.dtype.kind in "iu" and array.itemsize > 4:
+        return array.astype(np.float32)
+    # NumPy keeps integers beyond 64 bits as objects.
+    if array.dtype == object and all(isinstance(item, numbers.Real) for item in array.flat):
+        return array.astype(np.float64)
+    return array
 
 
 def as_inputs(x: Any, width: int) -> Array:

@@ -5,7 +5,7 @@ import pytest
 from helpers import random_form, reference_matrices
 from numpy.testing import assert_allclose
 
-from jaxbil import InputError, Interaction
+from jaxbil import InputError, Interaction, decompose
 
 RNG = np.random.default_rng(1)
 X = RNG.standard_normal((2, 4, 7))
@@ -73,3 +73,29 @@ def test_bad_factors_are_named(change, message):
 def test_wrong_input_width():
     with pytest.raises(InputError, match=r"\[..., 7\]"):
         random_form()(np.ones((3, 8)))
+
+
+@pytest.mark.parametrize(
+    ("left", "expected"),
+    [
+        (np.array([[3_000_000_000, 0]]), 3e9),
+        (np.array([[2**63 + 2**62, 0]], np.uint64), 1.5 * 2.0**63),
+        (np.array([[3_000_000_000, 0]], np.uint32), 3e9),
+        ([[-3_000_000_000, 0]], -3e9),
+        ([np.array([3_000_000_000, 0])], 3e9),
+        ([[10**30, 0]], 1e30),
+    ],
+)
+def test_large_integers_keep_their_value(left, expected):
+    assert_allclose(decompose(Interaction(left, [[1, 0]], [[1]]), 1).values, [[expected]], rtol=1e-6)
+    assert_allclose(Interaction([[1, 0]], [[1, 0]], [[0]], linear=[[1, 0]])(np.array([3 * 10**9, 0])), [3e9])
+
+
+@pytest.mark.parametrize("value", [10**50, 1e50, 1e-50, 10**400], ids=["integer", "large", "small", "past float64"])
+def test_listed_numbers_beyond_float32_are_refused(value):
+    with pytest.raises(InputError, match="float32 cannot hold|too large"):
+        Interaction([[value, 0]], [[1, 0]], [[1]])
+
+
+def test_a_list_of_traced_values():
+    assert jax.grad(lambda a: Interaction([[a, 0]], [[1, 0]], [[1]])([3, 0])[0])(2.0) == 9
