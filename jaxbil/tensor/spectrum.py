@@ -101,8 +101,13 @@ def effective_rank(spectrum: Spectrum) -> Float[Array, " outputs"]:
             "Call decompose(form) without k."
         )
     sizes = jnp.abs(spectrum.values)
-    sizes /= sizes.max(-1, keepdims=True)  # so that squaring neither overflows nor vanishes
-    return sizes.sum(-1) ** 2 / (sizes**2).sum(-1)
+    # Scaled so that squaring neither overflows nor vanishes. The rank ignores scale, so the gradient may too.
+    largest = jax.lax.stop_gradient(sizes.max(-1, keepdims=True))
+    zero = largest == 0
+    # A zero output computes on ones: its 0 / 0 would put NaN into the gradient even where it is not used.
+    sizes = jnp.where(zero, 1, sizes / jnp.where(zero, 1, largest))
+    ranks = sizes.sum(-1) ** 2 / (sizes**2).sum(-1)
+    return jnp.where(zero[..., 0], jnp.nan, ranks)
 
 
 def with_fixed_signs(vectors: np.ndarray) -> np.ndarray:

@@ -1,9 +1,10 @@
+import jax
 import numpy as np
 import pytest
 from helpers import form_with_spectra, random_form, reference_matrices
 from numpy.testing import assert_allclose
 
-from jaxbil import InputError, Interaction, decompose, effective_rank
+from jaxbil import InputError, Interaction, Spectrum, decompose, effective_rank
 
 
 def test_a_product_has_two_opposite_eigenvalues():
@@ -35,3 +36,13 @@ def test_truncation_keeps_the_largest_of_either_sign():
     assert_allclose(
         reference_matrices(decompose(form, 2).interaction()), [np.diag([0, -3, 2]), np.diag([4, 0, 5])], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+def test_the_gradient_of_effective_rank_beside_a_zero_output(scale):
+    def first_rank(values):
+        return effective_rank(Spectrum(values, [np.eye(2)] * 2))[0]
+
+    gradient = jax.grad(first_rank)(scale * np.array([[3.0, -1.0], [0.0, 0.0]]))
+    # By hand, from (a - b)^2 / (a^2 + b^2).
+    assert_allclose(gradient * scale, [[-0.16, -0.48], [0, 0]], rtol=1e-5)
