@@ -2,6 +2,8 @@
 
 `tr(A @ B)` is `out_a @ K @ out_b`, where K[g, h] is the inner product of two hidden units' matrices.
 The sums cancel heavily when an output is a small difference of large terms, so they run in float64.
+They also square the terms, which spends half of the digits. An output that cancels too far for that is measured
+through its matrix instead.
 """
 
 from collections.abc import Iterator
@@ -16,6 +18,8 @@ from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
 _BLOCK = 1024
+# A squared norm below this share of its squared terms has fewer than six correct digits.
+_CANCELLED = 1e-9
 
 
 def similarity(a: Interaction, b: Interaction) -> Float[Array, "outputs_a outputs_b"]:
@@ -28,7 +32,8 @@ def similarity(a: Interaction, b: Interaction) -> Float[Array, "outputs_a output
     >>> similarity(square, negated).tolist()
     [[-1.0]]
     """
-    first, second = unit_factors(a, "a"), unit_factors(b, "b")
+    first = unit_factors(a, "a")
+    second = unit_factors(b, "b")
     if a.n_inputs != b.n_inputs:
         raise InputError(
             f"Similarity needs forms over the same inputs; got {a.n_inputs} and {b.n_inputs}. "
@@ -37,7 +42,15 @@ def similarity(a: Interaction, b: Interaction) -> Float[Array, "outputs_a output
     inner = np.zeros((a.n_outputs, b.n_outputs))
     for rows, units, product in _kernel_products(first, second):
         inner[rows] += product @ second.out[:, units].T
-    norms = np.outer(_unit_norms(first), _unit_norms(second))
+    first_norms, first_cancelled = _kernel_norms(first)
+    second_norms, second_cancelled = _kernel_norms(second)
+    for output, norm, products in _through_matrices(first, first_cancelled, second):
+        first_norms[output] = norm
+        inner[output] = products
+    for output, norm, products in _through_matrices(second, second_cancelled, first):
+        second_norms[output] = norm
+        inner[:, output] = products
+    norms = np.outer(first_norms, second_norms)
     cosines = np.divide(inner, norms, out=np.full_like(inner, np.nan), where=norms > 0)
     return jnp.asarray(np.clip(cosines, -1, 1).astype(first.out.dtype))
 
@@ -83,12 +96,41 @@ def _kernel_products(a: Factors, b: Factors) -> Iterator[tuple[slice, slice, np.
 
 
 def _unit_norms(factors: Factors) -> np.ndarray:
+    norms, cancelled = _kernel_norms(factors)
+    if cancelled.size:
+        [narrow] = _within_span(factors)
+        norms[cancelled] = [np.linalg.norm(narrow.matrix(output)) for output in cancelled]
+    return norms
+
+
+def _kernel_norms(factors: Factors) -> tuple[np.ndarray, np.ndarray]:
+    """Each output's norm, and the outputs that cancel too far for that norm to be trusted."""
     squares = np.zeros(len(factors.out))
     for rows, units, product in _kernel_products(factors, factors):
         squares[rows] += np.einsum("oh,oh->o", product, factors.out[rows, units])
-    # Terms that cancel exactly leave float64's rounding, which is no matrix.
-    rounding = 16 * np.finfo(np.float64).eps * np.einsum("oh,oh->o", factors.out, factors.out)
-    return np.sqrt(np.where(squares > rounding, squares, 0))
+    terms = np.einsum("oh,oh->o", factors.out, factors.out)
+    return np.sqrt(np.maximum(squares, 0)), np.flatnonzero(squares < _CANCELLED * terms)
+
+
+def _through_matrices(a: Factors, outputs: np.ndarray, b: Factors) -> Iterator[tuple[int, float, np.ndarray]]:
+    """For each of those outputs of `a`: its index, its norm, and its inner product with every output of `b`."""
+    if not outputs.size:
+        return
+    a, b = _within_span(a, b)
+    for output in outputs:
+        matrix = a.matrix(output)
+        per_unit = np.einsum("hi,hi->h", b.left @ matrix, b.right)
+        yield output, float(np.linalg.norm(matrix)), np.einsum("oh,h->o", b.out, per_unit)
+
+
+def _within_span(factors: Factors, *others: Factors) -> list[Factors]:
+    """All of them in a basis of the first one's rows, if that makes its matrices smaller."""
+    hidden, width = factors.left.shape
+    if 2 * hidden >= width:
+        return [factors, *others]
+    rows = np.concatenate([factors.left, factors.right], dtype=np.float64)
+    basis = np.linalg.qr(rows.T).Q
+    return [each._replace(left=each.left @ basis, right=each.right @ basis) for each in (factors, *others)]
 
 
 def _blocks(count: int) -> list[slice]:

@@ -7,13 +7,15 @@ import numpy as np
 
 from jaxbil.errors import InputError
 from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.twins import find_twins, merge_cancelling
 
 
 class Factors(NamedTuple):
     """Output `o` has the matrix `scale[o] * sym(left.T @ diag(out[o]) @ right)`.
 
     Rows of `left` and `right` have a norm from 0.5 to 1, and so has the largest entry in a row of `out`,
-    unless they are zero. Only powers of two were moved, so no digit is lost.
+    unless they are zero. Only powers of two were moved, so no digit is lost. Where units with the same
+    product cancel, one of them holds what remains.
     """
 
     left: np.ndarray
@@ -51,18 +53,29 @@ def unit_factors(form: Interaction, name: str = "form") -> Factors:
             "Pass model.interaction(), or Interaction(left, right, out)."
         )
     left, right, out = (finite_matrix(f"{name}.{part}", getattr(form, part)) for part in ("left", "right", "out"))
-    norms = [np.sqrt(np.einsum("hi,hi->h", side, side, dtype=np.float64)) for side in (left, right)]
-    powers = [np.frexp(norm)[1] for norm in norms]
-    gain = np.ldexp(((norms[0] > 0) & (norms[1] > 0)).astype(np.float64), powers[0] + powers[1])
     dtype = np.result_type(left, right, out)
-    unit, scale = np.empty(out.shape, dtype), np.empty(len(out))
+    left, left_norms, left_powers = _unit_rows(left, dtype)
+    right, right_norms, right_powers = _unit_rows(right, dtype)
+    sizes = left_norms * right_norms
+    gain = np.ldexp((sizes > 0).astype(np.float64), left_powers + right_powers)
+    all_twins = find_twins(left, right, sizes)
+
+    unit = np.empty(out.shape, dtype)
+    scale = np.empty(len(out))
     for start in range(0, len(out), _ROWS):
         rows = slice(start, start + _ROWS)
         weights = out[rows] * gain
+        for twins in all_twins:
+            merge_cancelling(weights, twins)
         scale[rows] = np.ldexp(1.0, np.frexp(np.abs(weights).max(1))[1])
         unit[rows] = weights / scale[rows, None]
-    left, right = (np.ldexp(s, -p[:, None], dtype=dtype) for s, p in zip((left, right), powers, strict=True))
     return Factors(left, right, unit, scale)
+
+
+def _unit_rows(side: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows with a power of two taken out of each, their new norms, and those powers."""
+    norms, powers = np.frexp(np.sqrt(np.einsum("hi,hi->h", side, side, dtype=np.float64)))
+    return np.ldexp(side, -powers[:, None], dtype=dtype), norms, powers
 
 
 def finite_matrix(name: str, array: jax.Array) -> np.ndarray:

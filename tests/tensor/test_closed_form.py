@@ -62,3 +62,48 @@ def test_mismatched_arguments():
         similarity(random_form(), np.eye(7))
     with pytest.raises(InputError, match="not a spectrum of"):
         jaxbil.explained_share(random_form(outputs=2), jaxbil.decompose(random_form()))
+
+
+@pytest.mark.parametrize("large", [1e4, 1e8, 1e20, 1e36])
+def test_units_that_cancel_leave_the_rest(large):
+    rows = [[1, 0], [1, 0], [0, 1]]
+    form = Interaction(rows, rows, [[large, -large, 1]])
+    assert jaxbil.frobenius_norm(form).tolist() == jaxbil.trace(form).tolist() == [1]
+    assert_allclose(similarity(form, form), [[1]])
+    assert_allclose(jaxbil.explained_share(form, jaxbil.decompose(form, 1)), [1])
+    assert jaxbil.strongest_interactions(form, 0, count=1, diagonal=True).values.tolist() == [1]
+
+
+def test_twins_cancel_whatever_their_order_sign_and_scale():
+    a, b = np.array([[3, 0, 4], [0, 0.1, 0.7]], np.float32)
+    form = Interaction([a, a, -2 * b], [b, b, a], [[2e20, 3, 1e20], [1, 1, 0]])
+    plain = Interaction([a], [b], [[3], [2]])
+    assert_allclose(jaxbil.trace(form), jaxbil.trace(plain), rtol=1e-6)
+    assert_allclose(jaxbil.frobenius_norm(form), jaxbil.frobenius_norm(plain), rtol=1e-6)
+    assert_allclose(jaxbil.decompose(form).values, jaxbil.decompose(plain).values, atol=1e-5)
+
+
+@pytest.mark.parametrize("inputs", [5, 200_000])  # no matrix of the wider one would fit in memory
+def test_different_units_that_cancel(inputs):
+    """(a + b)^2 - (a - b)^2 - 4ab is zero, which leaves the form `small`."""
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, inputs))
+    small = random_form(inputs=inputs, hidden=2, outputs=2)
+    zero = 2.0**24 * np.array([[1, -1, -4], [0, 0, 0]])
+    form = Interaction(
+        np.vstack([a + b, a - b, a, small.left]),
+        np.vstack([a + b, a - b, b, small.right]),
+        np.hstack([zero, small.out]),
+    )
+    other = random_form(1, inputs=inputs, hidden=2)
+    assert_allclose(jaxbil.frobenius_norm(form), jaxbil.frobenius_norm(small), rtol=1e-4)
+    assert_allclose(similarity(form, form), similarity(small, small), atol=1e-4)
+    assert_allclose(similarity(form, other), similarity(small, other), atol=1e-4)
+    assert_allclose(similarity(other, form), similarity(other, small), atol=1e-4)
+
+
+def test_ordinary_and_zero_outputs_build_no_matrix(monkeypatch):
+    monkeypatch.delattr("jaxbil.tensor.factors.Factors.matrix")
+    form = random_form()
+    twice = [np.tile(side, (2, 1)) for side in (form.left, form.right)]
+    assert_allclose(similarity(form, form), reference_similarity(form, form), atol=1e-6)
+    assert not jaxbil.frobenius_norm(Interaction(*twice, np.hstack([form.out, -form.out]))).any()
