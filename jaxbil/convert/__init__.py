@@ -1,1 +1,1 @@
-"""Other libraries' files in, our models out. Nothing here imports torch."""
+"""Between other libraries' files and our models. Nothing here imports torch."""

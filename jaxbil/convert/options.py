@@ -17,14 +17,19 @@ class Options:
     def __init__(self, path: Path, values: Any) -> None:
         if not isinstance(values, dict):
             raise unreadable(path, f"expected a JSON object, found {values!r}")
-        self.path, self.values = path, values
+        self.path = path
+        self.values = values
         self._read: set[str] = set()
 
     @classmethod
     def load(cls, path: Path) -> Self:
         check_contents(path)
+        return cls.parse(path, path.read_bytes())
+
+    @classmethod
+    def parse(cls, path: Path, text: str | bytes) -> Self:
         try:
-            values = json.loads(path.read_bytes())
+            values = json.loads(text)
         except ValueError as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}. Mend it there, or download it again.") from error
         return cls(path, values)
@@ -60,9 +65,11 @@ class Options:
 
     def warn_of_unknown(self, harmless: Collection[str]) -> None:
         """Name the settings that were neither read nor are known to leave the model's function alone."""
-        if unknown := [key for key, value in self.values.items() if value and key not in {*self._read, *harmless}]:
+        known = {*self._read, *harmless}
+        if unknown := [key for key in self.values if key not in known]:
             _log.warning(
                 "%s has settings that jaxbil does not know: %s. If they change what the model computes, "
                 "its results here are wrong.",
-                *(self.path, ", ".join(unknown)),
+                self.path,
+                ", ".join(unknown),
             )

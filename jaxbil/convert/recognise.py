@@ -3,23 +3,51 @@
 from pathlib import Path
 
 from jaxbil.convert import stored
+from jaxbil.convert.classifier import SETTINGS, is_classifier
 from jaxbil.convert.options import Options
-from jaxbil.convert.source import Source
-from jaxbil.convert.tensors import Tensors
+from jaxbil.convert.saes import gemma_scope, library_of
+from jaxbil.convert.source import Source, local_path
+from jaxbil.convert.tensors import Tensors, embedded_config
+
+_ENCODERS = {"W_enc", "w_enc.weight", "encoder.weight"}
+_TRANSFORMER_KEYS = {"n_layer", "d_hidden"}
 
 
 def recognise(place: str) -> str:
-    """One of "transformer", "sae", "bilinear_mlp", or "tensors" for a file that is none of them."""
-    source, file = Source.of(place), Path(place).expanduser()
-    if file.is_file() and file.suffix != ".json":
-        tensors = Tensors.open(file)
-        if "embed.weight" in tensors:
-            return "bilinear_mlp"
-        if file.suffix == ".npz":
-            return "sae" if "W_enc" in tensors else "tensors"
-        if not (source.find("cfg.json") or source.find("config.json")):
-            return "tensors"
+    """One of "transformer", "sae", "bilinear_mlp", or "tensors" for weights that are none of them."""
+    source = Source.of(place)
+    path = local_path(place)
+    if path.is_file() and path.suffix != ".json":
+        return _kind_of_file(path, source)
     if kind := stored.kind_of(source):
         return kind
+    if path.is_dir() and source.find("model.safetensors"):
+        options = _config_beside(source)
+        if options is None or options.values.keys() == SETTINGS:  # an export of plain arrays, or of a classifier
+            return _kind_of_file(path / "model.safetensors", source)
     config = source.require("config.json", "cfg.json", "params.npz")
     return "transformer" if config.name == "config.json" and "n_layer" in Options.load(config).values else "sae"
+
+
+def _kind_of_file(file: Path, source: Source) -> str:
+    """The tensors must agree with the config: a folder may also hold an optimiser's state, or unrelated weights."""
+    names = Tensors.open(file).shapes().keys()
+    if is_classifier(names):
+        return "bilinear_mlp"
+    if file.suffix == ".npz":
+        return "sae" if names == gemma_scope.TENSORS else "tensors"
+    like_sae = bool(names & _ENCODERS)
+    like_transformer = any(name.startswith(("transformer.", "lm_head.")) for name in names)
+    if not like_sae and not like_transformer:
+        return "tensors"
+    options = embedded_config(file) or _config_beside(source)
+    if options is None:
+        return "tensors"
+    if like_transformer and options.values.keys() >= _TRANSFORMER_KEYS:
+        return "transformer"
+    return "sae" if like_sae and library_of(options) else "tensors"
+
+
+def _config_beside(source: Source) -> Options | None:
+    path = source.find("cfg.json") or source.find("config.json")
+    return None if path is None else Options.load(path)

@@ -11,6 +11,7 @@ from jaxbil.errors import CheckpointError
 _USUAL_FILES = (
     "params.npz",
     "ae.pt",
+    "ae.safetensors",
     "cfg.json",
     "config.json",
     "model.safetensors",
@@ -30,9 +31,7 @@ class Source:
     @classmethod
     def of(cls, place: str | os.PathLike[str]) -> Self:
         """A path that exists, or else `owner/repo[/folder]`. A file stands for its folder."""
-        if not isinstance(place, str | os.PathLike):
-            raise CheckpointError(f"Expected a path or a Hub repo's name; got {type(place).__name__}.")
-        path = Path(place).expanduser()
+        path = local_path(place)
         if path.exists():
             return cls((path if path.is_dir() else path.parent).absolute())
         # A name that starts in a local folder is a mistyped path, which should not be sent to the Hub.
@@ -82,6 +81,18 @@ class Source:
             ) from error
         except Exception as error:  # the client's transport errors share no base class
             raise CheckpointError(f"Fetching {name} from {self} failed: {error}. Try again.") from error
+
+
+def local_path(place: str | os.PathLike[str]) -> Path:
+    """`place` as a path that can be looked up, whether or not something is there."""
+    if not isinstance(place, str | os.PathLike):
+        raise CheckpointError(f"Expected a path or a Hub repo's name; got {type(place).__name__}.")
+    try:
+        path = Path(place).expanduser()
+        path.exists()  # raises for a name that is too long, or a folder that may not be entered
+    except (OSError, RuntimeError) as error:
+        raise CheckpointError(f"Cannot read {place}: {getattr(error, 'strerror', error)}. Check the path.") from error
+    return path
 
 
 def check_contents(path: Path) -> None:

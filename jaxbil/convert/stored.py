@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,11 +9,13 @@ import jax.numpy as jnp
 
 from jaxbil import store
 from jaxbil.convert.source import Source
-from jaxbil.convert.tokenizer import LazyTokenizer
-from jaxbil.errors import CheckpointError, InputError, StorageError
-from jaxbil.files import PARTIAL_SUFFIX, read_json, write_json
+from jaxbil.convert.staging import destination, staged
+from jaxbil.convert.staging import refuse_occupied as refuse_occupied
+from jaxbil.convert.tokenizer import tokenizer_to_save
+from jaxbil.errors import CheckpointError, InputError
+from jaxbil.files import read_json, write_json
 from jaxbil.models.bilinear_mlp import BilinearMLP
-from jaxbil.models.sae import SAE
+from jaxbil.models.sae import SAE, Origin
 from jaxbil.models.transformer import Transformer
 
 _MANIFEST = "model.json"
@@ -24,26 +24,17 @@ _LOADERS = {"transformer": "load_transformer", "sae": "load_sae", "bilinear_mlp"
 
 def save_model(model: Transformer | SAE | BilinearMLP, folder: str | os.PathLike[str]) -> None:
     """Write a transformer, SAE or classifier into a new folder, whole or not at all. Its loader reads it back."""
-    folder = Path(folder).expanduser().absolute()
-    refuse_occupied(folder)
+    path = destination(folder)
     kind, settings, tokenizer = _describe(model)
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, folder.name + ".", folder.parent) as scratch:
-            staging = Path(scratch, "model")
-            [arrays] = store.save_arrays(staging, [jax.device_get(model.weights())])
-            manifest = {"format_version": store.FORMAT_VERSION, "kind": kind, "settings": settings, "arrays": arrays}
-            write_json(staging / _MANIFEST, manifest)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(staging)
-            staging.rename(folder)  # fails if something has filled the folder meanwhile
-    except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
-        raise StorageError(f"Cannot write {folder}: {error}. Free some space, or choose another folder.") from error
-
-
-def refuse_occupied(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise StorageError(f"{folder} already exists. Choose a new folder, or remove that one first.")
+    weights = jax.device_get(model.weights())
+    manifest = {"format_version": store.FORMAT_VERSION, "kind": kind, "settings": settings}
+    if isinstance(model, SAE) and model.origin is not None:
+        manifest["origin"] = dataclasses.asdict(model.origin)
+    with staged(path) as draft:
+        [manifest["arrays"]] = store.save_arrays(draft, [weights])
+        write_json(draft / _MANIFEST, manifest)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)
 
 
 def kind_of(source: Source) -> str | None:
@@ -70,14 +61,25 @@ def load(source: Source, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
     return manifest["settings"], {name: jnp.asarray(arrays.pop(name)) for name in list(arrays)}
 
 
+def origin_of(source: Source) -> Origin | None:
+    """Where a stored SAE came from, if it was converted and the folder records it."""
+    origin = read_json(source.folder / _MANIFEST).get("origin")
+    try:
+        return None if origin is None else Origin(**origin)
+    except TypeError as error:
+        raise store.damaged(source.folder, f"the origin in {_MANIFEST} is incomplete") from error
+
+
 def _describe(model: object) -> tuple[str, dict[str, Any], Any]:
     """The kind, the settings, and the tokenizer unless it is known by name alone."""
     if isinstance(model, Transformer):
-        lazy = model._tokenizer if isinstance(model._tokenizer, LazyTokenizer) else None
-        settings = {**dataclasses.asdict(model.config), "tokenizer": lazy and lazy.name}
-        return "transformer", settings, model.tokenizer if not lazy or lazy.beside.find("tokenizer.json") else None
+        name, tokenizer = tokenizer_to_save(model)
+        return "transformer", {**dataclasses.asdict(model.config), "tokenizer": name}, tokenizer
     if isinstance(model, SAE):
         return "sae", dataclasses.asdict(model.config), None
     if isinstance(model, BilinearMLP):
         return "bilinear_mlp", {"residual": model.residual, "gate": model.gate}, None
-    raise InputError(f"save_model takes a transformer, an SAE or a BilinearMLP; got {type(model).__name__}.")
+    raise InputError(
+        f"save_model takes a transformer, an SAE or a BilinearMLP; got {type(model).__name__}. "
+        "export_model writes the other kinds."
+    )

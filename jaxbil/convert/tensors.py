@@ -27,13 +27,17 @@ class Tensors:
     """A converter takes each tensor once; `finish` then refuses any that are left."""
 
     def __init__(self, path: Path, entries: dict[str, _Entry]) -> None:
-        self.path, self._entries = path, entries
+        self.path = path
+        self.dtypes: dict[str, str] = {}  # of the tensors that `floats` has read, before it widened them
+        self._entries = entries
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """A .safetensors, .npz or torch.save file."""
+        """A .safetensors, .npz or torch.save file, or a folder's model.safetensors."""
+        if path.is_dir():
+            path = path / "model.safetensors"
         check_contents(path)
-        if path.suffix == ".safetensors":
+        if path.suffix.lower() == ".safetensors":
             return cls(path, _safetensors(path))
         return cls.of(path, _npz(path) if path.suffix == ".npz" else load_torch(path))
 
@@ -103,6 +107,7 @@ class Tensors:
     def floats(self, name: str, *shape: int | None) -> np.ndarray:
         """As `take`, in float32 at least, for converters that do arithmetic."""
         array = self.take(name, *shape)
+        self.dtypes[name] = array.dtype.name
         return array.astype(jnp.promote_types(array.dtype, np.float32), copy=False)
 
     def finish(self) -> None:
@@ -115,19 +120,38 @@ class Tensors:
             )
 
 
+def embedded_config(path: Path) -> Options | None:
+    """The config in the header of a model that was exported as one file, under the name that its file would have."""
+    if path.suffix.lower() != ".safetensors" or not path.is_file():
+        return None
+    check_contents(path)
+    header = _open_safetensors(path).metadata() or {}
+    for name in ("cfg.json", "config.json"):
+        if name in header:
+            return Options.parse(path / name, header[name])
+    return None
+
+
+def _open_safetensors(path: Path) -> Any:
+    try:
+        # Not the default memory map, whose pages would count as a second copy of the model.
+        return safetensors.safe_open(path, framework="np", backend="pread")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise unreadable(path, f"its header does not match its {path.stat().st_size:,} bytes ({error})") from error
+
+
 def _safetensors(path: Path) -> dict[str, _Entry]:
+    file = _open_safetensors(path)
+
     def read(name: str) -> np.ndarray:
         try:
             return file.get_tensor(name)
         except (safetensors.SafetensorError, TypeError, AttributeError) as error:
             raise CheckpointError(f"Cannot read {name} in {path}: {error}. Save it as float32 or bfloat16.") from error
 
-    try:
-        # Not the default memory map, whose pages would count as a second copy of the model.
-        file = safetensors.safe_open(path, framework="np", backend="pread")
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError) as error:
-        raise unreadable(path, f"its header does not match its {path.stat().st_size:,} bytes ({error})") from error
+    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    if not shapes:
+        raise CheckpointError(f"{path} holds no tensors. Download or save it again.")
     return {name: _Entry(path, shape, functools.partial(read, name)) for name, shape in shapes.items()}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxbil.convert.source import Source, check_contents, unreadable
 from jaxbil.errors import CheckpointError, suggest
+from jaxbil.models.transformer import Transformer
 
 # By the config's name: the Hub repo, and the token that ends a text and pads it.
 _NAMED = {
@@ -27,7 +28,8 @@ class LazyTokenizer:
 
     @functools.cached_property
     def _loaded(self) -> Any:
-        source, (repo, end) = self.beside, _NAMED.get(self.name or "", (None, None))
+        source = self.beside
+        repo, end = _NAMED.get(self.name or "", (None, None))
         if source.find("tokenizer.json") is None:
             if repo is None:
                 raise CheckpointError(
@@ -51,3 +53,11 @@ class LazyTokenizer:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"  # the model has no padding mask; causal attention never looks right
         return tokenizer
+
+
+def tokenizer_to_save(lm: Transformer) -> tuple[str | None, Any]:
+    """The name in the model's config, and the tokenizer itself unless it is known by that name alone."""
+    lazy = lm._tokenizer
+    if not isinstance(lazy, LazyTokenizer):
+        return None, lm.tokenizer
+    return lazy.name, lm.tokenizer if lazy.beside.find("tokenizer.json") else None

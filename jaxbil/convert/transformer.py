@@ -1,22 +1,30 @@
 """Bilinear transformers as Pearce et al.'s code saves them."""
 
+import dataclasses
 import logging
 import os
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbil.convert import stored
+from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
-from jaxbil.convert.source import Source
-from jaxbil.convert.tensors import Tensors
-from jaxbil.convert.tokenizer import LazyTokenizer
+from jaxbil.convert.source import Source, local_path
+from jaxbil.convert.tensors import Tensors, embedded_config
+from jaxbil.convert.tokenizer import LazyTokenizer, tokenizer_to_save
 from jaxbil.errors import CheckpointError
 from jaxbil.models.bilinear import GATES
 from jaxbil.models.transformer import Transformer, TransformerConfig, rotary_frequencies
 
 _log = logging.getLogger(__name__)
-_HARMLESS = ("architectures", "transformers_version", "torch_dtype", "dtype", "model_type", "_name_or_path", "repo")
+# Beside `repo`, these are what transformers may write into any config. The original class reads none of them.
+_HARMLESS = (
+    *("repo", "architectures", "transformers_version", "torch_dtype", "dtype", "model_type", "_name_or_path"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "use_cache", "return_dict"),
+    *("output_attentions", "output_hidden_states", "torchscript", "_attn_implementation_autoset"),
+)
 
 
 def load_transformer(
@@ -30,19 +38,22 @@ def load_transformer(
         tokenizer: "ts-4096", "mistral" or "gpt2", for a model with no tokenizer files of its own.
     """
     source = Source.of(path_or_repo)
+    file = local_path(path_or_repo)
+    embedded = embedded_config(file)
     overrides: dict[str, Any] = {} if scale_attn is None else {"scale_attn": bool(scale_attn)}
-    if stored.kind_of(source):
+    if not embedded and stored.kind_of(source):
         settings, weights = stored.load(source, "transformer")
         name = settings.pop("tokenizer")
         config = TransformerConfig(**{**settings, **overrides})
         return Transformer(config, weights, LazyTokenizer(source, tokenizer or name))
 
-    options = Options.load(source.require("config.json"))
+    options = embedded or Options.load(source.require("config.json"))
     if source.repo == "tdooms/ts-medium" and "scale_attn" not in {**options.values, **overrides}:
         _log.warning("ts-medium seems to predate the attention scale. Compare lm.loss with scale_attn=False.")
-    settings, name = _settings(options), options.get("tokenizer", str, None)
+    settings = _settings(options)
+    name = options.get("tokenizer", str, None)
     options.warn_of_unknown(_HARMLESS)
-    tensors = Tensors.of_model(source)
+    tensors = Tensors.open(file) if embedded else Tensors.of_model(source)
     vocabulary, width = tensors.check("transformer.wte.weight", None, settings["d_model"])
     config = TransformerConfig(**{**settings, **overrides}, n_vocab=vocabulary)
 
@@ -70,3 +81,28 @@ def _settings(options: Options) -> dict[str, Any]:
     for key in ("bilinear", "bias", "normalization", "scale_attn"):
         settings[key] = options.get(key, bool, getattr(TransformerConfig, key))
     return {**settings, "gate": options.choice("gate", [False, *GATES], False) or None}
+
+
+def as_checkpoint(lm: Transformer) -> Checkpoint:
+    """The original class has one `d_hidden`, so after an edit every layer is padded to the widest."""
+    tensors: dict[str, Any] = lm.weights()
+    mlps = [f"transformer.h.{layer}.mlp." for layer in range(lm.config.n_layer)]
+    d_hidden = max(tensors[mlp + "p.weight"].shape[1] for mlp in mlps)
+    sides = 2 if lm.config.bilinear else 1
+    for mlp in mlps:
+        if missing := d_hidden - tensors[mlp + "p.weight"].shape[1]:
+            tensors[mlp + "p.weight"] = np.pad(tensors[mlp + "p.weight"], [(0, 0), (0, missing)])
+            for name in ("w.weight", "w.bias") if lm.config.bias else ("w.weight",):
+                tensors[mlp + name] = _with_zero_rows(np.asarray(tensors[mlp + name]), sides, missing)
+
+    tokenizer_name, tokenizer = tokenizer_to_save(lm)
+    config = {"architectures": ["Transformer"], **dataclasses.asdict(lm.config), "tokenizer": tokenizer_name}
+    config["d_hidden"] = d_hidden
+    del config["n_vocab"]  # the original class asks the tokenizer
+    return Checkpoint(tensors, config, tokenizer=tokenizer)
+
+
+def _with_zero_rows(array: np.ndarray, sides: int, count: int) -> np.ndarray:
+    """`count` more rows at the end of each side, so that left and right rows still pair up."""
+    zeros = np.zeros((count, *array.shape[1:]), array.dtype)
+    return np.concatenate([part for side in np.split(array, sides) for part in (side, zeros)])

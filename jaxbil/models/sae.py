@@ -44,6 +44,22 @@ class SAEConfig:
         object.__setattr__(self, "passthrough", tuple(self.passthrough))
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What an export needs to give an SAE back to the library that it came from. It has no part in the function.
+
+    Attributes:
+        config: that library's config, as JSON, since a static part of a pytree must be hashable.
+        dtypes: each tensor's dtype in the file, as JSON.
+        unused: the values of the tensors that only training reads, as JSON.
+    """
+
+    library: str
+    config: str = "{}"
+    dtypes: str = "{}"
+    unused: str = "{}"
+
+
 class SAE(nnx.Module):
     """`sae.encode(x)` gives dense latents in the file's own scale, and `sae(x)` the reconstruction.
 
@@ -51,8 +67,9 @@ class SAE(nnx.Module):
     where they apply `threshold` [latents] and `skip` [outputs, inputs].
     """
 
-    def __init__(self, config: SAEConfig, weights: Mapping[str, Any]) -> None:
+    def __init__(self, config: SAEConfig, weights: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.config = config
+        self.origin = origin
         self.params = nnx.Dict({name: nnx.Param(as_floats(name, array)) for name, array in weights.items()})
 
     def weights(self) -> dict[str, Array]:
@@ -98,13 +115,20 @@ class SAE(nnx.Module):
     def _normalized(self, x: Array) -> tuple[Array, Any, Any]:
         """The normalised input, and the scale and shift that undo it."""
         if self.config.normalize == "layer_norm":
-            mean, deviation = x.mean(-1, keepdims=True), x.std(-1, keepdims=True, ddof=1)
+            mean = x.mean(-1, keepdims=True)
+            deviation = _root(x.var(-1, keepdims=True, ddof=1))
             return (x - mean) / (deviation + 1e-5), deviation, mean
         if self.config.normalize == "constant_norm":
-            size = jnp.sqrt(jnp.mean(x**2, -1, keepdims=True))
+            size = _root(jnp.mean(x**2, -1, keepdims=True))
             size = jnp.where(size > 0, size, 1)
             return x / size, size, 0
         return x, 1, 0
+
+
+def _root(square: Array) -> Array:
+    """The square root, with a gradient of zero at zero, where `sqrt` would spread NaN."""
+    zero = square == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, square)))
 
 
 def sparse_codes(sae: SAE, x: Array) -> tuple[Array, Array]:

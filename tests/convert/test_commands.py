@@ -1,7 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 from helpers import FIXTURES, contents
 from numpy.testing import assert_allclose
+from safetensors.numpy import save_file
 from toy_transformer import TOKENS, write_tokenizer, write_transformer
 
 import jaxbil
@@ -74,3 +77,32 @@ def test_info_on_a_run_and_on_nothing(tiny_run, tmp_path, capsys):
     assert run("info", tiny_run.path) == 0
     assert "Rank (embedding)" in capsys.readouterr().out
     assert run("info", tmp_path) == run("info", tmp_path / "nowhere") == 2
+
+
+@pytest.mark.parametrize(
+    ("names", "config"),
+    [
+        (["embed.weight", "body.weight"], None),
+        (["embed.weight", "blocks.0.weight", "head.weight", "norm.weight"], None),
+        (["exp_avg"], {"n_layer": 2, "d_hidden": 6}),
+        (["transformer.wte.weight"], {"n_layer": 2, "n_embd": 8}),
+        (["encoder.weight"], {"learning_rate": 0.1}),
+    ],
+)
+def test_info_lists_tensors_that_only_resemble_a_model(tmp_path, capsys, names, config):
+    save_file({name: np.ones((2, 3), np.float32) for name in names}, tmp_path / "weights.safetensors")
+    if config:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    assert run("info", tmp_path / "weights.safetensors") == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == sorted(names)
+
+
+def test_info_lists_an_npz_that_only_resembles_an_sae(tmp_path, capsys):
+    np.savez(tmp_path / "params.npz", W_enc=np.ones((2, 3)))
+    assert run("info", tmp_path / "params.npz") == 0
+    assert capsys.readouterr().out.split(maxsplit=1) == ["W_enc", "[2, 3]\n"]
+
+
+def test_the_user_says_that_it_is_a_transcoder(tmp_path):
+    assert run("convert", FIXTURES / "saes" / "gemma-scope", tmp_path / "stored", "--transcoder") == 0
+    assert jaxbil.load_sae(tmp_path / "stored").config.transcoder

@@ -123,3 +123,123 @@ def test_an_npz_that_claims_more_than_it_holds(tmp_path):
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)})
     with pytest.raises(CheckpointError, match="params.npz .* more than it holds"):
         load_sae(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["saelens-standard", "sparsify-topk"])
+@pytest.mark.parametrize("value", [False, 0, "", [], None, 1])
+def test_an_unknown_setting_is_named_whatever_its_value(tmp_path, caplog, name, value):
+    load_sae(edited(tmp_path, name, use_bias=value))
+    assert "does not know: use_bias." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("place", "transcoder"),
+    [
+        ("my_transcoder/params.npz", True),
+        ("downloads/Transcoder-5.npz", True),
+        ("gemma-scope-2b-pt-transcoders/layer_3/width_16k/average_l0_54/params.npz", True),
+        (f"models--google--gemma-scope-2b-pt-transcoders/snapshots/{'a' * 40}/layer_3/copy/params.npz", True),
+        ("transcoder-project/gemma-scope-2b-pt-res/layer_3/width_16k/canonical/params.npz", False),
+        ("plain/params.npz", False),
+    ],
+)
+def test_a_gemma_scope_transcoder_is_known_from_its_name(tmp_path, place, transcoder):
+    path = tmp_path / place
+    path.parent.mkdir(parents=True)
+    shutil.copy(SAES / "gemma-scope" / "params.npz", path)
+    assert load_sae(path).config.transcoder == transcoder
+    assert load_sae(path, transcoder=not transcoder).config.transcoder != transcoder
+    if path.name == "params.npz":
+        assert load_sae(path.parent).config.transcoder == transcoder
+
+
+def test_a_transcoder_is_known_from_its_shape(tmp_path):
+    arrays = dict(np.load(SAES / "gemma-scope" / "params.npz"))
+    arrays.update(W_dec=arrays["W_dec"][:, :4], b_dec=arrays["b_dec"][:4])
+    (tmp_path / "plain").mkdir()
+    np.savez(tmp_path / "plain" / "params.npz", **arrays)
+    assert load_sae(tmp_path / "plain").config.transcoder
+    with pytest.raises(InputError, match="6 inputs to 4 outputs"):
+        load_sae(tmp_path / "plain", transcoder=False)
+
+
+def test_an_old_sparsify_transcoder_still_subtracts_its_bias(tmp_path):
+    folder = edited(tmp_path / "old", "sparsify-topk", transcode=None)
+    layer = shutil.copytree(folder, tmp_path / "skip-transcoder-64x" / "layers.3.mlp")
+    config = load_sae(layer).config
+    assert config.transcoder
+    assert config.center
+
+
+def test_files_that_say_what_they_are_overrule_the_name_and_the_user(tmp_path):
+    folder = shutil.copytree(SAES / "saelens-standard", tmp_path / "transcoder")
+    assert not load_sae(folder).config.transcoder
+    with pytest.raises(InputError, match="says that this is no transcoder"):
+        load_sae(folder, transcoder=True)
+    with pytest.raises(InputError, match="True, False or None"):
+        load_sae(folder, transcoder="yes")
+
+
+def centred(tmp_path, name, hook="blocks.2.hook_resid_pre", flat=False):
+    metadata = {"hook_name": hook, "model_from_pretrained_kwargs": {"center_writing_weights": True}}
+    return edited(tmp_path, name, **(metadata if flat else {"metadata": metadata}))
+
+
+@pytest.mark.parametrize(
+    "name", ["standard", "gated", "topk-rescaled", "square-uncentred", "skip_transcoder", "old-topk"]
+)
+def test_centred_writing_weights_take_the_inputs_mean_away(tmp_path, name):
+    x = np.load(SAES / f"saelens-{name}" / "expected.npz")["x"]
+    as_in_training = x - x.mean(1, keepdims=True)
+    plain = load_sae(SAES / f"saelens-{name}")
+    sae = load_sae(centred(tmp_path, f"saelens-{name}", flat=name.startswith("old")))
+    assert_allclose(sae.encode(x), plain.encode(as_in_training), atol=1e-5)
+    assert_allclose(sae(x), plain(as_in_training), atol=1e-5)
+
+
+def test_centring_applies_only_where_it_did_in_training(tmp_path):
+    expected = np.load(SAES / "saelens-standard" / "expected.npz")
+    sae = load_sae(centred(tmp_path / "heads", "saelens-standard", "blocks.2.attn.hook_z"))
+    assert_allclose(sae.encode(expected["x"]), expected["latents"], atol=1e-5)
+    with pytest.raises(CheckpointError, match="center_writing_weights.*Add its hook_name"):
+        load_sae(centred(tmp_path / "nowhere", "saelens-standard", None))
+    with pytest.raises(CheckpointError, match="center_writing_weights together with constant_norm_rescale"):
+        load_sae(centred(tmp_path, "saelens-constant_norm_rescale"))
+
+
+def with_scaler(tmp_path, **scaler):
+    folder = edited(tmp_path, "saelens-expected_average_only_in", l1_warm_up_steps=0, decoder_init_norm=0.1)
+    (folder / "activation_scaler.json").write_text(json.dumps(scaler))
+    return folder
+
+
+def test_the_scale_comes_from_the_scaler_file(tmp_path, caplog):
+    folder = with_scaler(tmp_path, scaling_factor=0.7, has_whitening=False)
+    expected = np.load(folder / "expected.npz")
+    for place in (folder, folder / "sae_weights.safetensors"):
+        assert_allclose(load_sae(place)(expected["x"]), expected["reconstruction"], atol=1e-4)
+    unscaled = load_file(folder / "sae_weights.safetensors")["W_dec"]
+    assert_allclose(load_sae(folder, input_scale=1).weights()["decoder"], unscaled)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("scaler", "message"),
+    [
+        ({"scaling_factor": None}, "Pass input_scale"),
+        ({"scaling_factor": 0}, "must be a positive number"),
+        ({"scaling_factor": True}, "must be a positive number"),
+        ({"scaling_factor": 2, "has_whitening": True}, "has_whitening"),
+    ],
+)
+def test_a_scaler_file_without_a_usable_scale(tmp_path, scaler, message):
+    with pytest.raises(CheckpointError, match=message):
+        load_sae(with_scaler(tmp_path, **scaler))
+
+
+@pytest.mark.parametrize("name", ["saelens-layer_norm", "saelens-constant_norm_rescale"])
+def test_a_zero_input_leaves_the_gradient_finite(name):
+    sae = load_sae(SAES / name)
+    gradient = jax.grad(lambda x: sae(x)[0].sum())(np.outer([1.0, 0.0], np.arange(6)))
+    assert np.isfinite(gradient).all()
+    assert gradient[0].any()

@@ -106,9 +106,9 @@ def test_bad_settings(tmp_path, options, message):
 
 
 def test_unknown_settings_and_tokenizers_are_named(tmp_path, caplog):
-    write_transformer(tmp_path, sliding_window=4, transformers_version="5")
+    write_transformer(tmp_path, sliding_window=4, rotary=False, use_cache=False, transformers_version="5")
     lm = load_transformer(tmp_path)
-    assert "does not know: sliding_window." in caplog.text
+    assert "does not know: sliding_window, rotary." in caplog.text
     with pytest.raises(CheckpointError, match="tokenizer 'letters' is unknown"):
         lm.generate("a")
 

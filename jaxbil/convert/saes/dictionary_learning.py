@@ -4,8 +4,18 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
-from jaxbil.convert.saes.parts import Weights, gate_as_threshold, matrices
+from jaxbil.convert.saes.parts import (
+    Config,
+    Weights,
+    as_matrices,
+    gate_as_threshold,
+    matrices,
+    origin,
+    remarks,
+    threshold_as_gate,
+)
 from jaxbil.convert.tensors import Tensors
 from jaxbil.convert.torch_file import load_torch
 from jaxbil.errors import CheckpointError
@@ -21,33 +31,73 @@ _CLASSES = {
     "MatryoshkaBatchTopKSAE": ("jumprelu", "b_dec", True),
     "JumpReluAutoEncoder": ("jumprelu", "b_dec", False),
 }
+_WITH_MATRICES = ("JumpReluAutoEncoder", "MatryoshkaBatchTopKSAE")  # the others hold nn.Linear modules
+_GATE = ("r_mag", "gate_bias", "mag_bias")
 
 
 def convert(options: Options, path: Path) -> SAE:
     trainer = Options(options.path, options.get("trainer", dict))
     name = trainer.choice("dict_class", _CLASSES)
     activation, bias_name, center = _CLASSES[name]
-    width, latents = trainer.count("activation_dim"), trainer.count("dict_size")
-    saved = load_torch(path)
-    interrupted = isinstance(saved, dict) and "ae" in saved
-    tensors = Tensors.of(path, saved["ae"] if interrupted else saved)
+    width = trainer.count("activation_dim")
+    latents = trainer.count("dict_size")
+    tensors, norm_factor = _open(path)
 
     weights = _weights(tensors, name, bias_name, width, latents)
+    unused = _unused(tensors, name)
     k = trainer.count("k", latents) if activation == "topk" else None
-    if "k" in tensors and (stored := int(tensors.take("k", integer=True))) != (k or stored):
-        raise CheckpointError(f"{path} has k={stored}, but {options.path} says {k}. Use the config saved with it.")
+    if k is not None and unused.get("k", k) != k:
+        raise CheckpointError(f"{path} has k={unused['k']}, but {options.path} says {k}. Use the config saved with it.")
     tensors.finish()
-    if interrupted:  # a finished run has its biases scaled back to the raw inputs already
-        factor = Options(path, saved).get("norm_factor", int | float, 1)
-        weights.update({n: weights[n] * factor for n in ("encoder_bias", "decoder_bias", "threshold") if n in weights})
+    for part in weights.keys() & {"encoder_bias", "decoder_bias", "threshold"}:
+        weights[part] = weights[part] * norm_factor
     layer = trainer.values.get("layer")
-    return SAE(
-        SAEConfig(activation=activation, k=k, center=center, layer=layer if type(layer) is int else None), weights
-    )
+    config = SAEConfig(activation=activation, k=k, center=center, layer=layer if type(layer) is int else None)
+    return SAE(config, weights, origin("dictionary_learning", options.values, tensors, unused))
+
+
+def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkpoint | None:
+    """Only for an SAE that came from this library: its config names the class."""
+    name = source.get("trainer", {}).get("dict_class")
+    if name not in _CLASSES:
+        return None
+    activation, bias_name, center = _CLASSES[name]
+    if config.activation != activation or config.center != center or config.k not in (None, source["trainer"].get("k")):
+        return None
+    if name in _WITH_MATRICES:
+        tensors = {**as_matrices(weights), "b_enc": weights["encoder_bias"]}
+    else:
+        tensors = {
+            "encoder.weight": weights["encoder"],
+            "decoder.weight": weights["decoder"].T,
+            bias_name: weights["decoder_bias"],
+        }
+        if name == "GatedAutoEncoder":
+            tensors.update(zip(_GATE, threshold_as_gate(weights), strict=True))
+        else:
+            tensors["encoder.bias"] = weights["encoder_bias"]
+
+    if name == "JumpReluAutoEncoder":
+        tensors["threshold"] = weights["threshold"]
+    elif name.endswith("BatchTopKSAE"):
+        if np.ptp(weights["threshold"]):  # these classes have one threshold for all latents
+            return None
+        tensors["threshold"] = np.asarray(weights["threshold"][0])
+    return Checkpoint(tensors, source | remarks(transcoder=config.transcoder), "ae.safetensors")
+
+
+def _open(path: Path) -> tuple[Tensors, float]:
+    """The tensors, and the factor that their biases lack. A finished run has applied it; an interrupted one has not."""
+    if path.suffix == ".safetensors":
+        return Tensors.open(path), 1
+    saved = load_torch(path)
+    if isinstance(saved, dict) and "ae" in saved:
+        return Tensors.of(path, saved["ae"]), Options(path, saved).get("norm_factor", int | float, 1)
+    return Tensors.of(path, saved), 1
 
 
 def _weights(tensors: Tensors, name: str, bias_name: str, width: int, latents: int) -> Weights:
-    if name in ("JumpReluAutoEncoder", "MatryoshkaBatchTopKSAE"):
+    if name in _WITH_MATRICES:
         weights = {**matrices(tensors, width, latents, width), "encoder_bias": tensors.floats("b_enc", latents)}
     else:
         weights = {
@@ -56,7 +106,7 @@ def _weights(tensors: Tensors, name: str, bias_name: str, width: int, latents: i
             "decoder_bias": tensors.floats(bias_name, width),
         }
         if name == "GatedAutoEncoder":
-            parts = (tensors.floats(part, latents) for part in ("r_mag", "gate_bias", "mag_bias"))
+            parts = (tensors.floats(part, latents) for part in _GATE)
             return {**weights, **gate_as_threshold(weights["encoder"], *parts)}
         weights["encoder_bias"] = tensors.floats("encoder.bias", latents)
 
@@ -64,8 +114,15 @@ def _weights(tensors: Tensors, name: str, bias_name: str, width: int, latents: i
         weights["threshold"] = tensors.floats("threshold", latents)
     elif name.endswith("BatchTopKSAE"):
         weights["threshold"] = np.full(latents, tensors.floats("threshold"))
-    elif name == "AutoEncoderTopK" and "threshold" in tensors:
-        tensors.take("threshold")  # tracked in training, and unused by top-k
-    if name == "MatryoshkaBatchTopKSAE":
-        tensors.take("group_sizes", None, integer=True)  # only the loss uses the groups
     return weights
+
+
+def _unused(tensors: Tensors, name: str) -> Weights:
+    unused = {}
+    if "k" in tensors:
+        unused["k"] = tensors.take("k", integer=True)
+    if name == "AutoEncoderTopK" and "threshold" in tensors:
+        unused["threshold"] = tensors.take("threshold")  # tracked in training, and unused by top-k
+    if name == "MatryoshkaBatchTopKSAE":
+        unused["group_sizes"] = tensors.take("group_sizes", None, integer=True)  # only the loss uses the groups
+    return unused

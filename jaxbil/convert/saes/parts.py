@@ -1,10 +1,18 @@
 """Layouts that several formats share."""
 
+import json
+from typing import Any
+
 import numpy as np
 
 from jaxbil.convert.tensors import Tensors
+from jaxbil.models.sae import Origin
 
 Weights = dict[str, np.ndarray]
+Config = dict[str, Any]
+
+# In an exported config, this key holds what the library has no key for. Every library ignores it.
+REMARKS = "jaxbil"
 
 
 def matrices(tensors: Tensors, inputs: int, latents: int, outputs: int) -> Weights:
@@ -20,3 +28,30 @@ def gate_as_threshold(encoder: np.ndarray, log_scale: np.ndarray, gate_bias: np.
     """A gated encoder is a JumpReLU: its gate opens exactly where its magnitude passes a fixed threshold."""
     scale = np.exp(log_scale)
     return {"encoder": encoder * scale[:, None], "encoder_bias": bias, "threshold": bias - scale * gate_bias}
+
+
+def threshold_as_gate(weights: Weights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The log scale, the gate's bias and the magnitude's bias of a gated encoder with the same latents."""
+    bias = weights["encoder_bias"]
+    return np.zeros_like(bias), bias - weights["threshold"], bias
+
+
+def as_matrices(weights: Weights) -> Weights:
+    """The inverse of `matrices`."""
+    return {"W_enc": weights["encoder"].T, "W_dec": weights["decoder"], "b_dec": weights["decoder_bias"]}
+
+
+def origin(library: str, config: Config, tensors: Tensors, unused: Weights | None = None) -> Origin:
+    """Call it once the tensors have been taken."""
+    unused = unused or {}
+    dtypes = {**tensors.dtypes, **{name: array.dtype.name for name, array in unused.items()}}
+    values = {name: array.tolist() for name, array in unused.items()}
+    own = {key: value for key, value in config.items() if key != REMARKS}
+    return Origin(library, json.dumps(own), json.dumps(dtypes), json.dumps(values))
+
+
+def remarks(*, point: str | None = None, layer: int | None = None, transcoder: bool = False) -> Config:
+    """The entry to add to a config for these facts, which is empty if there is nothing to say."""
+    facts = {"point": point, "layer": layer, "transcoder": transcoder or None}
+    known = {name: value for name, value in facts.items() if value is not None}
+    return {REMARKS: known} if known else {}

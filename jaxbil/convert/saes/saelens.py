@@ -2,13 +2,26 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
-from jaxbil.convert.saes.parts import Weights, gate_as_threshold, matrices
+from jaxbil.convert.saes import saelens_inputs
+from jaxbil.convert.saes.parts import (
+    Config,
+    Weights,
+    as_matrices,
+    gate_as_threshold,
+    matrices,
+    origin,
+    remarks,
+    threshold_as_gate,
+)
+from jaxbil.convert.source import Source
 from jaxbil.convert.tensors import Tensors
-from jaxbil.errors import CheckpointError, InputError
+from jaxbil.errors import CheckpointError
 from jaxbil.models.sae import SAE, SAEConfig
 
 _ACTIVATIONS = {
@@ -22,18 +35,26 @@ _ACTIVATIONS = {
     "jumprelu_transcoder": "jumprelu",
     "jumprelu_skip_transcoder": "jumprelu",
 }
-_PER_INPUT = {"layer_norm": "layer_norm", "constant_norm_rescale": "constant_norm"}
-_AVERAGE = "expected_average_only_in"
 _POINTS = r"blocks\.(\d+)\.hook_(resid_pre|resid_mid|resid_post|attn_out|mlp_out)"
+_GATE = ("r_mag", "b_gate", "b_mag")
+# Beside the first two, these are what a checkpoint from mid-training adds. They shape only the loss and the start.
+_HARMLESS = (
+    *("dtype", "device", "decoder_init_norm", "l1_coefficient", "lp_norm", "l1_warm_up_steps", "l0_coefficient"),
+    *("l0_warm_up_steps", "target_l0", "use_sparse_activations", "aux_loss_coefficient", "pre_act_loss_coefficient"),
+    *("jumprelu_init_threshold", "jumprelu_bandwidth", "jumprelu_sparsity_loss_mode", "jumprelu_tanh_scale"),
+    "jumprelu_ste_to_input",
+)
 
 
-def convert(options: Options, path: Path, input_scale: float | None) -> SAE:
+def convert(options: Options, path: Path, source: Source, input_scale: float | None) -> SAE:
     inputs = options.count("d_in")
     latents = options.get("d_sae", int, 0) or inputs * options.count("expansion_factor")
     architecture, k = _architecture(options, latents)
     transcoder = "transcoder" in architecture
-    normalize = _normalization(options, transcoder, input_scale)
-    point, layer = _place(options)
+    normalize, input_scale = saelens_inputs.normalization(options, source, transcoder, input_scale)
+    metadata = {**options.values, **options.get("metadata", dict, {})}  # older configs are flat
+    hook = _hook(metadata)
+    point, layer = _place(hook)
     config = SAEConfig(
         activation=_ACTIVATIONS[architecture],
         k=k,
@@ -48,17 +69,92 @@ def convert(options: Options, path: Path, input_scale: float | None) -> SAE:
     options.choice("finetuning_scaling_factor", [False], False)
     options.choice("reshape_activations", ["none", "hook_z"], "none")  # hook_z only flattens the heads
     if "metadata" in options.values:  # older configs hold the whole training set-up
-        options.warn_of_unknown(["dtype", "device"])
+        options.warn_of_unknown(_HARMLESS)
 
-    weights = _weights(Tensors.open(path), architecture, inputs, latents, outputs)
+    tensors = Tensors.open(path)
+    weights = _weights(tensors, architecture, inputs, latents, outputs)
     if rescale:
         norms = np.linalg.norm(weights["decoder"], axis=1, keepdims=True)
-        weights["encoder"], weights["encoder_bias"] = weights["encoder"] * norms, weights["encoder_bias"] * norms[:, 0]
+        weights["encoder"] = weights["encoder"] * norms
+        weights["encoder_bias"] = weights["encoder_bias"] * norms[:, 0]
         weights["decoder"] = weights["decoder"] / np.where(norms > 0, norms, 1)
     if input_scale is not None:
-        weights["encoder"] = weights["encoder"] * input_scale
-        weights.update({name: weights[name] / input_scale for name in ("decoder", "decoder_bias")})
-    return SAE(config, weights)
+        weights = saelens_inputs.with_scale(weights, input_scale)
+    if saelens_inputs.were_centred(Options(options.path, metadata), hook):
+        weights = saelens_inputs.with_centring(weights, config, options.path)
+    return SAE(config, weights, origin("saelens", options.values, tensors))
+
+
+def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkpoint | None:
+    architecture = _architecture_for(config, weights, source)
+    if architecture is None:
+        return None
+    tensors = as_matrices(weights)
+    if architecture == "gated":
+        tensors.update(zip(_GATE, threshold_as_gate(weights), strict=True))
+    else:
+        tensors["b_enc"] = weights["encoder_bias"]
+    if "jumprelu" in architecture:
+        tensors["threshold"] = weights["threshold"]
+    if "skip" in architecture:
+        tensors["W_skip"] = weights["skip"]
+
+    latents, inputs = weights["encoder"].shape
+    settings = {
+        **(source or _fresh_config(config)),
+        "architecture": architecture,
+        "d_in": inputs,
+        "d_sae": latents,
+        "apply_b_dec_to_input": config.center,
+        "normalize_activations": saelens_inputs.mode_of(config),
+    }
+    if "transcoder" in architecture:
+        settings["d_out"] = weights["decoder"].shape[1]
+    if architecture.endswith("topk"):
+        settings["k"] = config.k
+        settings["rescale_acts_by_decoder_norm"] = False  # loading folded it into the weights
+        if "activation_fn_kwargs" in source:
+            settings["activation_fn_kwargs"] = {"k": config.k}
+    has_place = _place(_hook({**settings, **(settings.get("metadata") or {})})) == (config.point, config.layer)
+    settings |= remarks(
+        point=None if has_place else config.point,
+        layer=None if has_place else config.layer,
+        transcoder=config.transcoder and "transcoder" not in architecture,
+    )
+    return Checkpoint(tensors, settings, "sae_weights.safetensors", "cfg.json")
+
+
+def _architecture_for(config: SAEConfig, weights: Weights, source: Config) -> str | None:
+    """The SAELens class that computes this SAE's function, if there is one."""
+    if config.bilinear or config.passthrough:
+        return None
+    thresholded = config.activation in ("relu", "jumprelu")
+    if thresholded and config.transcoder and not config.center and not config.normalize:
+        name = "skip_transcoder" if "skip" in weights else "transcoder"
+        return f"jumprelu_{name}" if "threshold" in weights else name
+    if "skip" in weights or weights["encoder"].shape != weights["decoder"].shape:
+        return None
+    if not thresholded:
+        return {"topk": "topk", "abs_topk": "abstopk"}.get(config.activation)
+    if "threshold" not in weights:
+        return "standard"
+    return "gated" if source.get("architecture") == "gated" else "jumprelu"
+
+
+def _fresh_config(config: SAEConfig) -> Config:
+    # Without a version, SAELens takes a config for the flat kind and drops its metadata.
+    metadata = {"sae_lens_version": "6.0.0", "sae_lens_training_version": None, "hook_name": _hook_name(config)}
+    return {"dtype": "float32", "device": "cpu", "metadata": metadata}
+
+
+def _hook_name(config: SAEConfig) -> str | None:
+    """The name that `_place` reads back. `mlp-in` has none: TransformerLens's `hook_mlp_in` is before the norm."""
+    if config.point is None:
+        return None
+    if config.point.startswith("blocks."):
+        return config.point
+    name = f"blocks.{config.layer}.hook_{config.point.replace('-', '_')}"
+    return name if re.fullmatch(_POINTS, name) else None
 
 
 def _architecture(options: Options, latents: int) -> tuple[str, int | None]:
@@ -74,22 +170,11 @@ def _architecture(options: Options, latents: int) -> tuple[str, int | None]:
     return architecture, (Options(options.path, arguments) if "k" in arguments else options).count("k", latents)
 
 
-def _normalization(options: Options, transcoder: bool, input_scale: float | None) -> str | None:
-    choices = ["none", False] if transcoder else ["none", False, True, _AVERAGE, *_PER_INPUT]
-    mode = options.choice("normalize_activations", choices, "none")
-    if mode in (True, _AVERAGE) and input_scale is None:
-        raise CheckpointError(
-            f"{options.path} sets normalize_activations to {_AVERAGE}, whose scale is in neither file. Pass "
-            "input_scale: sqrt(d_in) over the inputs' mean norm, or 1 if it was already folded into the weights."
-        )
-    if mode not in (True, _AVERAGE) and input_scale is not None:
-        raise InputError(f"{options.path} needs no input_scale. Leave it out.")
-    return _PER_INPUT.get(mode)
+def _hook(metadata: Config) -> Any:
+    return metadata.get("hook_name") or metadata.get("hook_point")
 
 
-def _place(options: Options) -> tuple[str | None, int | None]:
-    values = {**options.values, **options.get("metadata", dict, {})}
-    name = values.get("hook_name") or values.get("hook_point")
+def _place(name: Any) -> tuple[str | None, int | None]:
     if not isinstance(name, str):
         return None, None
     if match := re.fullmatch(_POINTS, name):
@@ -101,7 +186,7 @@ def _place(options: Options) -> tuple[str | None, int | None]:
 def _weights(tensors: Tensors, architecture: str, inputs: int, latents: int, outputs: int) -> Weights:
     weights = matrices(tensors, inputs, latents, outputs)
     if architecture == "gated":
-        parts = (tensors.floats(name, latents) for name in ("r_mag", "b_gate", "b_mag"))
+        parts = (tensors.floats(name, latents) for name in _GATE)
         weights.update(gate_as_threshold(weights["encoder"], *parts))
     else:
         weights["encoder_bias"] = tensors.floats("b_enc", latents)

@@ -2,20 +2,32 @@
 
 from pathlib import Path
 
+from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
+from jaxbil.convert.saes.parts import Config, Weights, origin, remarks
 from jaxbil.convert.tensors import Tensors
 from jaxbil.models.sae import SAE, SAEConfig
+
+_NAMES = {
+    "encoder": "encoder.weight",
+    "encoder_bias": "encoder.bias",
+    "decoder": "W_dec",
+    "decoder_bias": "b_dec",
+    "skip": "W_skip",
+}
 
 
 def convert(options: Options, path: Path) -> SAE:
     width = options.count("d_in")
     latents = options.get("num_latents", int, 0) or width * options.count("expansion_factor")
-    k, activation = options.count("k", latents), options.choice("activation", ["topk", "groupmax"], "topk")
+    k = options.count("k", latents)
+    activation = options.choice("activation", ["topk", "groupmax"], "topk")
     if activation == "groupmax" and latents % k:
         raise options.invalid("k", f"a divisor of the {latents} latents")
     if options.choice("signed", [False, True] if activation == "topk" else [False], False):
         activation = "abs_topk"
-    transcoder, skip = options.get("transcode", bool, False), options.get("skip_connection", bool, False)
+    transcoder = options.get("transcode", bool, False)
+    skip = options.get("skip_connection", bool, False)
     options.warn_of_unknown(["expansion_factor", "normalize_decoder", "multi_topk"])
 
     tensors = Tensors.open(path)
@@ -27,4 +39,24 @@ def convert(options: Options, path: Path) -> SAE:
         **({"skip": tensors.floats("W_skip", width, width)} if skip else {}),
     }
     tensors.finish()
-    return SAE(SAEConfig(activation=activation, k=k, center=not transcoder, transcoder=transcoder), weights)
+    config = SAEConfig(activation=activation, k=k, center=not transcoder, transcoder=transcoder)
+    return SAE(config, weights, origin("sparsify", options.values, tensors))
+
+
+def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkpoint | None:
+    latents, width = weights["encoder"].shape
+    signed = config.activation == "abs_topk" and source.get("signed")  # only old versions have it
+    if config.activation not in ("topk", "groupmax") and not signed:
+        return None
+    if config.bilinear or config.passthrough or config.normalize or weights["decoder"].shape[1] != width:
+        return None
+    settings = {**source, "d_in": width, "k": config.k, "activation": "topk" if signed else config.activation}
+    if source.get("num_latents") or source.get("expansion_factor", 0) * width != latents:
+        settings["num_latents"] = latents
+    settings["skip_connection"] = "skip" in weights
+    if not config.center or "transcode" in source:
+        settings["transcode"] = not config.center
+    # An old transcoder subtracts b_dec, which `transcode` would turn off.
+    settings |= remarks(point=config.point, layer=config.layer, transcoder=config.transcoder and config.center)
+    tensors = {_NAMES[name]: array for name, array in weights.items()}
+    return Checkpoint(tensors, settings, "sae.safetensors", "cfg.json")

@@ -5,18 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
+from jaxbil.convert.saes.parts import Config, Weights, origin, remarks
 from jaxbil.convert.source import Source
 from jaxbil.convert.tensors import Tensors
 from jaxbil.errors import CheckpointError, InputError
 from jaxbil.models.sae import SAE, SAEConfig
+from jaxbil.tensor.arrays import as_count
 
 _EXPANSIONS = {"tdooms/ts-medium-scope": 4, "tdooms/fw-small-scope": 4, "tdooms/fw-medium-scope": 8}
 _PUBLISHED_K = 30
-# `normalize` is among these because the original code stores it and never applies it.
+# `normalize` and `kwargs` are among these because the original code stores them and never applies them.
 _HARMLESS = (
     *("lr", "in_batch", "out_batch", "n_buffers", "n_batches", "n_ctx", "val_steps", "dead_thresh", "tag"),
-    *("normalize", "init_scale", "decoder_decay", "normalize_decoder"),
+    *("normalize", "init_scale", "decoder_decay", "normalize_decoder", "kwargs"),
 )
 
 
@@ -26,7 +29,10 @@ def locate(
     """The folder `{layer}-{point}-x{expansion}-k{k}[-{tag}]` in a model's collection."""
     if layer is None or not isinstance(point, str):
         raise InputError('Choosing an SAE needs both a layer and a point, as in layer=7, point="mlp-out".')
-    start, end = f"{layer}-{point.replace('_', '-')}", f"-{tag}" if tag else ""
+    expansion = None if expansion is None else as_count("expansion", expansion)
+    k = None if k is None else as_count("k", k)
+    start = f"{layer}-{point.replace('_', '-')}"
+    end = f"-{tag}" if tag else ""
     if source.repo is not None:
         repo = source.repo.removesuffix("-scope") + "-scope"
         expansion = expansion or (None if tag else _EXPANSIONS.get(repo))
@@ -50,7 +56,8 @@ def locate(
 def convert(options: Options, path: Path) -> SAE:
     width = options.count("d_model")
     latents = width * options.count("expansion")
-    bilinear, biased = options.get("bilinear_encoder", bool, False), options.get("encoder_bias", bool, False)
+    bilinear = options.get("bilinear_encoder", bool, False)
+    biased = options.get("encoder_bias", bool, False)
     options.choice("token_lookup", [False], False)
     place = options.get("point", list)
     if [type(item) for item in place] != [str, int]:
@@ -69,7 +76,8 @@ def convert(options: Options, path: Path) -> SAE:
     )
     options.warn_of_unknown(_HARMLESS)
 
-    tensors, rows = Tensors.open(path), latents * (2 if bilinear else 1)
+    tensors = Tensors.open(path)
+    rows = latents * (2 if bilinear else 1)
     weights = {
         "encoder": tensors.floats("w_enc.weight", rows, width),
         "encoder_bias": tensors.floats("w_enc.bias", rows) if biased else np.zeros(rows, np.float32),
@@ -77,4 +85,33 @@ def convert(options: Options, path: Path) -> SAE:
         "decoder_bias": tensors.floats("b_dec", width),
     }
     tensors.finish()
-    return SAE(config, weights)
+    return SAE(config, weights, origin("tdooms", options.values, tensors))
+
+
+def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkpoint | None:
+    latents, width = weights["decoder"].shape
+    if config.activation != "signed_topk" or not config.center or config.normalize or "skip" in weights:
+        return None
+    if latents % width or config.point is None or config.layer is None:
+        return None
+    tensors = {
+        "w_enc.weight": weights["encoder"],
+        "w_dec.weight": weights["decoder"].T,
+        "b_dec": weights["decoder_bias"],
+    }
+    biased = bool(source.get("encoder_bias") or weights["encoder_bias"].any())
+    if biased:
+        tensors["w_enc.bias"] = weights["encoder_bias"]
+    settings = {
+        "point": [config.point, config.layer],  # first, so that the source's spelling wins
+        **source,
+        "d_model": width,
+        "expansion": latents // width,
+        "k": config.k,
+        "bilinear_encoder": config.bilinear,
+        "encoder_bias": biased,
+        **remarks(transcoder=config.transcoder and not source.get("target")),
+    }
+    if config.passthrough:
+        settings.setdefault("passthrough", list(config.passthrough))
+    return Checkpoint(tensors, settings)

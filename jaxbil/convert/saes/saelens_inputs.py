@@ -1,0 +1,105 @@
+"""What SAELens and TransformerLens did to an SAE's inputs in training, folded into its weights where possible."""
+
+import logging
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxbil.convert.options import Options
+from jaxbil.convert.saes.parts import Weights
+from jaxbil.convert.source import Source
+from jaxbil.errors import CheckpointError, InputError
+from jaxbil.models.sae import SAEConfig
+
+_log = logging.getLogger(__name__)
+_PER_INPUT = {"layer_norm": "layer_norm", "constant_norm_rescale": "constant_norm"}
+_AVERAGE = "expected_average_only_in"
+_SCALER = "activation_scaler.json"
+# The residual stream, what is added to it, and the copies of it that a block reads.
+_STREAM_HOOKS = re.compile(r"hook_(resid_\w+|(attn|mlp)_(in|out)|[qkv]_input|(pos_)?embed)$")
+
+
+def normalization(
+    options: Options, source: Source, transcoder: bool, input_scale: float | None
+) -> tuple[str | None, float | None]:
+    """What is applied to each input, and the one scale of all inputs. An SAE has at most one of them."""
+    choices = ["none", False] if transcoder else ["none", False, True, _AVERAGE, *_PER_INPUT]
+    mode = options.choice("normalize_activations", choices, "none")
+    if mode not in (True, _AVERAGE):
+        if input_scale is not None:
+            raise InputError(f"{options.path} needs no input_scale. Leave it out.")
+        return _PER_INPUT.get(mode), None
+    if input_scale is None:
+        input_scale = _recorded_scale(source)
+    if input_scale is None:
+        raise CheckpointError(
+            f"{options.path} sets normalize_activations to {_AVERAGE}, and no {_SCALER} beside it has the scale. Pass "
+            "input_scale: sqrt(d_in) over the inputs' mean norm, or 1 if it was already folded into the weights."
+        )
+    return None, input_scale
+
+
+def mode_of(config: SAEConfig) -> str:
+    """`normalize_activations` for an SAE whose scale, if it had one, is in its weights."""
+    modes = {ours: theirs for theirs, ours in _PER_INPUT.items()}
+    return "none" if config.normalize is None else modes[config.normalize]
+
+
+def _recorded_scale(source: Source) -> float | None:
+    """A checkpoint from mid-training has the scale in a file of its own."""
+    path = source.find(_SCALER)
+    if path is None:
+        return None
+    scaler = Options.load(path)
+    scaler.choice("has_whitening", [False], False)
+    scale = scaler.get("scaling_factor", int | float, None)
+    if scale is not None and (isinstance(scale, bool) or not 0 < scale < math.inf):
+        raise scaler.invalid("scaling_factor", "a positive number")
+    scaler.warn_of_unknown([])
+    return scale
+
+
+def with_scale(weights: Weights, scale: float) -> Weights:
+    return {
+        **weights,
+        "encoder": weights["encoder"] * scale,
+        "decoder": weights["decoder"] / scale,
+        "decoder_bias": weights["decoder_bias"] / scale,
+    }
+
+
+def were_centred(metadata: Options, hook: Any) -> bool:
+    """Whether TransformerLens's `center_writing_weights` took each input's mean away in training."""
+    model = Options(metadata.path, metadata.get("model_from_pretrained_kwargs", dict, {}))
+    if not model.get("center_writing_weights", bool, False):
+        return False
+    if not isinstance(hook, str):
+        raise CheckpointError(
+            f"{metadata.path} sets center_writing_weights, which centres some hook points and not others, and does "
+            "not say which one this SAE reads. Add its hook_name there."
+        )
+    return _STREAM_HOOKS.search(hook) is not None
+
+
+def with_centring(weights: Weights, config: SAEConfig, path: Path) -> Weights:
+    """Weights that give for `x` what these give for `x - x.mean()`."""
+    if config.normalize == "layer_norm":  # it subtracts the mean itself
+        return weights
+    if config.normalize:
+        raise CheckpointError(
+            f"{path} sets center_writing_weights together with constant_norm_rescale, which jaxbil does not "
+            "implement. Set center_writing_weights to false there, and subtract each input's mean yourself."
+        )
+    _log.warning(
+        "%s sets center_writing_weights, so this SAE ignores each input's mean. TransformerLens skips that setting "
+        "for a model with RMSNorm: for such a model, set it to false there.",
+        path,
+    )
+    means = weights["encoder"].mean(1, keepdims=True)
+    centred = {**weights, "encoder": weights["encoder"] - means}
+    if config.center:  # the decoder's bias is subtracted after the centring, so its own mean still counts
+        centred["encoder_bias"] = weights["encoder_bias"] - means[:, 0] * weights["decoder_bias"].sum()
+    if "skip" in weights:
+        centred["skip"] = weights["skip"] - weights["skip"].mean(1, keepdims=True)
+    return centred
