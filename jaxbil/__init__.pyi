@@ -18,6 +18,8 @@ from .analysis.masks import adversarial_masks as adversarial_masks
 from .analysis.masks import mask_effect as mask_effect
 from .analysis.truncation import truncation_accuracy as truncation_accuracy
 from .convert.classifier import load_classifier as load_classifier
+from .convert.export import export_model as export_model
+from .convert.export import export_spectrum as export_spectrum
 from .convert.saes import load_sae as load_sae
 from .convert.stored import save_model as save_model
 from .convert.torch_file import load_torch as load_torch

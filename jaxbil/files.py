@@ -18,15 +18,18 @@ if TYPE_CHECKING:
 PARTIAL_SUFFIX = ".partial"
 
 _REMEDIES = {
-    errno.ENOSPC: "Free some space, then run again.",
-    errno.EDQUOT: "Free some space, then run again.",
     errno.ENAMETOOLONG: "Choose a shorter name.",
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space, then run again."),
+    **dict.fromkeys((errno.EEXIST, errno.ENOTEMPTY), "Choose another name."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Choose a place that you may write to."),
+    errno.ENOTDIR: "Choose a path whose parents are folders.",
 }
 
 
-def cannot_write(path: Path, error: OSError) -> StorageError:
-    remedy = _REMEDIES.get(error.errno or 0, "Check the permissions and the free space, or choose another folder.")
-    return StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}")
+def cannot_write(path: Path, error: Exception) -> StorageError:
+    cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
+    remedy = _REMEDIES.get(getattr(error, "errno", 0), "Free some space, or choose another place.")
+    return StorageError(f"Cannot write {path}: {cause}. {remedy}")
 
 
 @contextlib.contextmanager

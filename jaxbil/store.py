@@ -174,4 +174,4 @@ def _as_os_error(error: Exception) -> OSError:
     for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG):
         if os.strerror(number) in str(error):
             return OSError(number, os.strerror(number))
-    return OSError(errno.EIO, str(error).partition("\n")[0][:200])
+    return OSError(str(error))

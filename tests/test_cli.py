@@ -5,8 +5,11 @@ import sys
 import time
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
-from helpers import contents, write_images
+from helpers import contents, reference_matrices, write_images
+from numpy.testing import assert_allclose
+from safetensors.numpy import load_file
 
 import jaxbil
 from jaxbil.cli import main
@@ -145,3 +148,20 @@ STORAGE = {"orbax", "flax", "pydantic"}
 def test_an_import_loads_only_what_it_uses(code, unused):
     loaded = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
     assert unused & set(loaded.split()) == set()
+
+
+def test_export_writes_a_runs_model_and_its_spectrum(tiny_run, tmp_path, capsys):
+    command = ["export", str(tiny_run.path), "--where", "regime=full", "seed=2", "noise=.5"]
+    model, spectrum = (str(tmp_path / name) for name in ("model.safetensors", "spectrum.safetensors"))
+    assert main([*command[:2], model, *command[2:]]) == 0
+    weights = tiny_run.weights(regime="full", seed=2)
+    assert {name: array.tolist() for name, array in load_file(model).items()} == {
+        name: array.tolist() for name, array in weights.items()
+    }
+    assert main(["export", model, spectrum, "--spectrum", "--rank", "2"]) == 0
+    values = np.linalg.eigvalsh(reference_matrices(tiny_run.model(regime="full", seed=2).interaction()))
+    assert_allclose(np.abs(load_file(spectrum)["values"]), np.sort(np.abs(values))[:, :-3:-1], rtol=1e-3)
+
+    for flags, message in (([model], "already exists"), ([str(tmp_path / "new")], "Narrow it down by regime, seed")):
+        assert main([*command[:2], *flags]) == 2
+        assert message in capsys.readouterr().err

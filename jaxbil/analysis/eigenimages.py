@@ -35,7 +35,9 @@ def mapped_back(spectrum: Spectrum, embed: Any) -> Spectrum:
     pictures = einsum(
         "okw,wi->oki", spectrum.vectors, as_floats("embed", embed, width=spectrum.vectors.shape[-1], inputs=None)
     )
-    sizes = jnp.linalg.norm(pictures, axis=-1, keepdims=True)
+    # The norm of a zero picture has no gradient, so such a picture never reaches it.
+    is_zero = ~pictures.any(axis=-1, keepdims=True)
+    sizes = jnp.linalg.norm(jnp.where(is_zero, 1, pictures), axis=-1, keepdims=True)
     return Spectrum(spectrum.values, pictures / jnp.where(sizes > 0, sizes, 1))
 
 

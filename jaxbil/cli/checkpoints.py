@@ -1,18 +1,17 @@
 """The arguments that name a checkpoint, for the commands that take one."""
 
 import argparse
+from collections.abc import Collection
 from typing import Any
 
-from jaxbil.convert.classifier import load_classifier
-from jaxbil.convert.recognise import recognise
-from jaxbil.convert.saes import load_sae
-from jaxbil.convert.transformer import load_transformer
+import jaxbil
 from jaxbil.errors import CheckpointError, InputError
 
-_LOADERS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "transformer": (load_transformer, ("scale_attn", "tokenizer")),
-    "sae": (load_sae, ("layer", "point", "expansion", "k", "tag", "input_scale", "transcoder")),
-    "bilinear_mlp": (load_classifier, ("residual", "gate")),
+# For each kind of model, its loader and the options that it takes.
+_LOADERS = {
+    "transformer": ("load_transformer", ("scale_attn", "tokenizer")),
+    "sae": ("load_sae", ("layer", "point", "expansion", "k", "tag", "input_scale", "transcoder")),
+    "bilinear_mlp": ("load_classifier", ("residual", "gate")),
 }
 
 
@@ -33,6 +32,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def kind_of(place: str, options: argparse.Namespace) -> str:
+    from jaxbil.convert.recognise import recognise
+
     return "sae" if options.layer is not None or options.point is not None else recognise(place)
 
 
@@ -40,8 +41,13 @@ def load(place: str, kind: str, options: argparse.Namespace) -> Any:
     if kind not in _LOADERS:
         raise CheckpointError(f"{place} is no transformer, SAE or classifier. `jaxbil info` lists its tensors.")
     loader, names = _LOADERS[kind]
-    flags = [name for _, some in _LOADERS.values() for name in some]
+    return getattr(jaxbil, loader)(place, **given_options(options, place, kind, allowed=names))
+
+
+def given_options(options: argparse.Namespace, place: str, kind: str, allowed: Collection[str]) -> dict[str, Any]:
+    """The checkpoint options that the user set. Any but the `allowed` ones is a mistake."""
+    flags = [name for _, names in _LOADERS.values() for name in names]
     given = {name: getattr(options, name) for name in flags if getattr(options, name) is not None}
-    if stray := [name for name in given if name not in names]:
+    if stray := [name for name in given if name not in allowed]:
         raise InputError(f"--{stray[0].replace('_', '-')} does not apply to {place}, whose kind is {kind}.")
-    return loader(place, **given)
+    return given

@@ -19,7 +19,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from jaxbil.convert.stored import refuse_occupied
+    from jaxbil.convert.staging import refuse_occupied
     from jaxbil.experiments.circuits.compare import named_runs
     from jaxbil.experiments.circuits.comparison_page import comparison_page, comparison_tables
     from jaxbil.report.html import write_report

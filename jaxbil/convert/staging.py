@@ -1,24 +1,13 @@
 """A new file or folder that appears whole or not at all, and replaces nothing."""
 
 import contextlib
-import errno
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxbil.errors import InputError, StorageError
-from jaxbil.files import PARTIAL_SUFFIX
-
-_REMEDIES = {
-    errno.ENAMETOOLONG: "Choose a shorter name.",
-    errno.ENOTDIR: "Choose a path whose parents are folders.",
-    errno.EEXIST: "Choose another name.",
-    errno.ENOTEMPTY: "Choose another name.",
-    errno.EACCES: "Choose a place that you may write to.",
-    errno.EPERM: "Choose a place that you may write to.",
-    errno.EROFS: "Choose a place that you may write to.",
-}
+from jaxbil.files import PARTIAL_SUFFIX, cannot_write
 
 
 def destination(place: str | os.PathLike[str]) -> Path:
@@ -36,7 +25,7 @@ def refuse_occupied(folder: Path) -> None:
     try:
         occupied = path.exists() and (not path.is_dir() or any(path.iterdir()))
     except OSError as error:
-        raise _cannot_write(folder, error) from error
+        raise cannot_write(folder, error) from error
     if occupied:
         raise StorageError(f"{folder} already exists. Choose a new name, or remove it first.")
 
@@ -58,7 +47,7 @@ def staged(path: Path) -> Iterator[Path]:
     except StorageError as error:
         raise StorageError(str(error).replace(str(draft), str(path))) from error
     except Exception as error:  # for a full disk, safetensors has an error of its own and tokenizers a bare Exception
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
 
 
 def _is_utf8(path: Path) -> bool:
@@ -78,9 +67,3 @@ def _move(draft: Path, path: Path) -> None:
     if draft.is_file():
         path.touch(exist_ok=False)  # a rename alone would replace a file
     draft.replace(path)
-
-
-def _cannot_write(path: Path, error: Exception) -> StorageError:
-    cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
-    remedy = _REMEDIES.get(getattr(error, "errno", 0), "Free some space, or choose another place.")
-    return StorageError(f"Cannot write {path}: {cause}. {remedy}")

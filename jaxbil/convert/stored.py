@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxbil import store
 from jaxbil.convert.source import Source
 from jaxbil.convert.staging import destination, staged
-from jaxbil.convert.staging import refuse_occupied as refuse_occupied
 from jaxbil.convert.tokenizer import tokenizer_to_save
 from jaxbil.errors import CheckpointError, InputError
 from jaxbil.files import read_json, write_json
