@@ -95,9 +95,8 @@ def test_a_failing_disk_gives_one_message(tiny_config, tmp_path):
 
 @pytest.mark.parametrize("command", ["train --config vision.py:quick --out", "report", "info", "compare"])
 @pytest.mark.parametrize("parent", ["", "new/"])
-def test_a_name_that_is_too_long(command, parent, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    assert main([*command.split(), parent + "x" * 300]) == 2
+def test_a_name_that_is_too_long(command, parent, tmp_path, capsys):
+    assert main([*command.split(), str(tmp_path / parent / ("x" * 300))]) == 2
     assert capsys.readouterr().err.startswith("jaxbil: error: ")
 
 

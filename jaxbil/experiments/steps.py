@@ -1,4 +1,4 @@
-"""The two steps that most studies share: claiming the workspace, and training a sweep in it."""
+"""The steps that most studies share: claiming the workspace, and training a sweep in it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -54,10 +54,15 @@ def train(
         memory_budget=workspace.memory_budget,
         progress=workspace.progress,
     )
+    go_on_alone(workspace)
+    return trained
+
+
+def go_on_alone(workspace: Workspace) -> None:
+    """End the study on every host but the first, which alone measures and writes."""
     if not devices.is_lead():
         raise NothingToDo
     workspace.leave_other_hosts()
-    return trained
 
 
 def _require_finished_weights(workspace: Workspace) -> None:

@@ -1,5 +1,6 @@
 """The files of a run folder, and which of them jaxbil wrote. docs/formats.md describes them."""
 
+import base64
 import contextlib
 import dataclasses
 import os
@@ -18,6 +19,9 @@ from jaxbil.workspace.stage import Stage
 _STUDY_MARK = "jaxbil"
 _OWN_SWEEP_MARK = "jaxbil.sweep"
 _HEADER_KEYS = ("format_version", "written_by")
+_FORMAT_1_STUDIES = (
+    "vision", "noise", "sizes", "challenge", "masks", "transfer", "cp", "boolean", "classifier", "circuits", "language",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,29 +119,22 @@ class RunFolder:
 
     def written_paths(self, config: StoredConfig) -> list[Path]:
         """What the stored run wrote, in an order of removal that never leaves a part of it looking finished."""
+        views = [*self.views(), self._view_list]
         if config.own_sweep:
-            return [self.checkpoints, *self.views(), self._view_list]
-        views = self.views()
-        if not self._view_list.exists():  # Format 1 keeps no list, and its figures are all PNG.
-            views = sorted(self.figures.glob("*.png"))
+            return [self.checkpoints, *views]
         extras = [self.path / name for name in config.outputs]
-        return [
-            self.results,
-            self.checkpoints,
-            self.analysis,
-            self.table,
-            self.report,
-            *views,
-            *extras,
-            self._view_list,
-        ]
+        return [self.results, self.checkpoints, self.analysis, self.table, self.report, *extras, *views]
 
     def views(self) -> list[Path]:
         """The page, tables and figures that jaxbil last wrote here. Users' own files may lie among them."""
-        if not self._view_list.exists():
+        if self._view_list.exists():
+            paths = [self.path / name for name in read_json(self._view_list).get("files", [])]
+            return [path for path in paths if path.parent in (self.path, self.figures) and path.is_file()]
+        if not self.report.is_file() or self.read_config().own_sweep:
             return []
-        paths = [self.path / name for name in read_json(self._view_list).get("files", [])]
-        return [path for path in paths if path.parent in (self.path, self.figures) and path.is_file()]
+        # Format 1 keeps no list, but its page holds a copy of each of its figures.
+        page = self.report.read_bytes()
+        return [path for path in self.figures.glob("*.png") if base64.b64encode(path.read_bytes()) + b'"' in page]
 
     def list_views(self, paths: Iterable[Path]) -> None:
         write_json(self._view_list, {"files": sorted({path.relative_to(self.path).as_posix() for path in paths})})
@@ -154,4 +151,4 @@ class RunFolder:
 
 
 def _is_format_1_study(config: Mapping[str, Any]) -> bool:
-    return {"experiment", "data_fingerprint"} <= config.keys()
+    return config.get("experiment") in _FORMAT_1_STUDIES and "data_fingerprint" in config

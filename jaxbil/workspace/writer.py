@@ -82,6 +82,7 @@ class Workspace:
         self.begin()
         archive = io.BytesIO()
         np.savez(archive, allow_pickle=False, **arrays)
+        self.folder.list_views(self.folder.views())
         self.folder.remove([self.folder.report])  # so that no page ever shows numbers other than the stored ones
         write_together(
             {

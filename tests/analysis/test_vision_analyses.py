@@ -74,3 +74,10 @@ def test_cp_models_match_the_formula(variant, changes, scales):
     expected = (scales * (h @ a.T) * (h @ b.T)) @ w["out"].T @ w["head.weight"].T
     for found in (jax.jit(CPModel.__call__)(model, x), model.interaction()(x), model.interaction("embed")(h)):
         assert_allclose(found, expected, rtol=1e-3, atol=1e-5 * np.abs(expected).max())
+
+
+def test_a_picture_that_is_zero_spoils_no_gradient():
+    spectrum = decompose(Interaction(np.eye(2), np.eye(2), [[2, 1]]))
+    embed = np.array([[3, 4], [0, 0]], np.float32)
+    gradient = jax.grad(lambda embed: jaxbil.mapped_back(spectrum, embed).vectors[0, 0, 0])(embed)
+    assert_allclose(gradient, [[16 / 125, -12 / 125], [0, 0]], atol=1e-6)

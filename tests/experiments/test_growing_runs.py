@@ -83,3 +83,12 @@ def test_overwrite_keeps_the_users_own_figures(tiny_config, copy):
     with interrupted():
         jaxbil.run_experiment(tiny_config, copy, overwrite=True)
     assert [path.name for path in copy.glob("figures/*")] == ["mine.png"]
+
+
+def test_figures_are_told_apart_without_the_list_that_format_1_lacks(tiny_config, copy):
+    (copy / ".views.json").unlink()
+    (copy / "figures" / "mine.png").write_bytes(b"\x89PNG")
+    for _ in range(2):  # the second time, there is no page either
+        with interrupted():
+            jaxbil.run_experiment(tiny_config, copy, overwrite=True)
+        assert [path.name for path in copy.glob("figures/*")] == ["mine.png"]

@@ -31,6 +31,7 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
 
     fingerprints = {"data_fingerprint": data.fingerprint, "weights_fingerprint": fingerprint(model.weights())}
     steps.claim(workspace, config, fingerprints)
+    steps.go_on_alone(workspace)
     workspace.begin()
     copy = (workspace.stages / "model").path
     if not copy.exists():  # an interrupted run may have saved it, whole
