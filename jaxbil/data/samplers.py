@@ -8,12 +8,18 @@ import numpy as np
 
 from jaxbil.errors import InputError, suggest
 from jaxbil.logic.formula import Formula, as_formula, decided
+from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_count
 
 Rng = np.random.Generator
 
+MOST_COMPARISONS = 10**10  # of a row with a clause
+
 _REPAIRS = 12
 _IDLE_ROUNDS = 20
+_SMALLEST_ROUND = 64
+_LARGEST_ROUND = 50_000
+_BLOCK_COMPARISONS = 2**23  # held in memory at a time
 
 
 def sample(
@@ -31,16 +37,21 @@ def sample(
     >>> x.shape, int(y.sum())
     ((6, 3), 3)
     """
-    formula, rng = as_formula(formula), np.random.default_rng(seed)
+    formula = as_formula(formula)
     if sampler not in _PROPOSALS:
         raise InputError(f"Unknown sampler {sampler!r}. {suggest(sampler, _PROPOSALS)}")
     if not 0 < positives < 1:
         raise InputError(f"positives must be between 0 and 1; got {positives}.")
-    if not formula.clauses or formula == Formula([[]], formula.kind):
-        value = "true" if bool(formula.clauses) == (formula.kind == "dnf") else "false"
-        raise InputError(f"{formula} is always {value}, so there is nothing to learn.")
-    signs, y = formula.signs(n_inputs), rng.permutation(np.arange(as_count("count", count)) < round(positives * count))
-    x = np.empty((count, signs.shape[1]), bool)
+    count = as_count("count", count)
+    n_inputs = formula.n_inputs if n_inputs is None else as_count("n_inputs", n_inputs)
+    _check_size(count, len(formula.clauses), n_inputs)
+    if (value := formula.constant()) is not None:
+        raise InputError(f"{str(formula)[:200]} is always {str(value).lower()}, so there is nothing to learn.")
+
+    rng = np.random.default_rng(seed)
+    signs = formula.signs(n_inputs)
+    y = rng.permutation(np.arange(count) < round(positives * count))
+    x = np.empty((count, n_inputs), bool)
     for label in (False, True):
         hit = label ^ (formula.kind == "cnf")
         propose = functools.partial(_PROPOSALS[sampler], rng, signs, hit=hit)
@@ -50,16 +61,21 @@ def sample(
 
 def sample_outputs(formulas: Sequence[Formula], count: int, n_inputs: int, seed: Any) -> tuple[np.ndarray, np.ndarray]:
     """Appendix C: every combination of the DNFs' values is as likely, with 4 to 6 ones for each formula or fewer."""
-    rng, signs = np.random.default_rng(seed), [formula.signs(n_inputs) for formula in formulas]
-    y, x = rng.random((count, len(signs))) < 0.5, np.empty((count, n_inputs), bool)
+    _check_size(count, sum(len(formula.clauses) for formula in formulas), n_inputs)
+    rng = np.random.default_rng(seed)
+    all_signs = [formula.signs(n_inputs) for formula in formulas]
+
+    def propose(wanted: list[tuple[np.ndarray, bool]], size: int) -> np.ndarray:
+        planted = np.any([_planted(rng, signs, size, hit) > 0 for signs, hit in wanted], axis=0)
+        ones = 4 * len(formulas) + rng.integers(0, 3, size)
+        return _filled(rng, planted.astype(float), ones)
+
+    y = rng.random((count, len(formulas))) < 0.5
+    x = np.empty((count, n_inputs), bool)
     for labels in np.unique(y, axis=0):
-
-        def propose(size: int, labels: np.ndarray = labels) -> np.ndarray:
-            planted = [_planted(rng, own, size, hit) > 0 for own, hit in zip(signs, labels, strict=True)]
-            return _filled(rng, np.any(planted, axis=0) * 1.0, 4 * len(signs) + rng.integers(0, 3, size))
-
-        wanted = (y == labels).all(1)
-        x[wanted] = _accepted(propose, list(zip(signs, labels, strict=True)), wanted.sum(), "outputs")
+        wanted = list(zip(all_signs, labels, strict=True))
+        rows = (y == labels).all(1)
+        x[rows] = _accepted(functools.partial(propose, wanted), wanted, rows.sum(), "outputs")
     return x, y
 
 
@@ -74,17 +90,55 @@ def with_ones(rng: Rng, ones: np.ndarray, n_inputs: int) -> np.ndarray:
 
 def avoiding(rng: Rng, signs: np.ndarray, fixed: np.ndarray) -> np.ndarray:
     """Rows of any density that keep the literals in `fixed`, changed elsewhere to decide no clause if they can."""
-    x, rows = np.where(fixed == 0, any_density(rng, *fixed.shape), fixed > 0), np.arange(len(fixed))
+    x = np.where(fixed == 0, any_density(rng, *fixed.shape), fixed > 0)
+    rows = np.arange(len(fixed))
     for _ in range(_REPAIRS):
-        hits = decided(x[rows], signs)
-        rows, hits = rows[hits.any(1)], hits[hits.any(1)]
+        hits, involved = _decided_clauses(x[rows], signs)
+        rows = rows[hits > 0]
+        hits = hits[hits > 0]
         # Flip a free variable of a decided clause, by lot, and a second where there is much to undo.
-        lots = (hits @ np.abs(signs) > 0) * (fixed[rows] == 0) * rng.random((len(rows), x.shape[1]), np.float32)
+        lots = involved * (fixed[rows] == 0) * rng.random((len(rows), x.shape[1]), np.float32)
         for needed in (0, 4):
             chosen = lots.argmax(1)
-            x[rows, chosen] ^= (lots.max(1, initial=0) > 0) & (hits.sum(1) > needed)
+            x[rows, chosen] ^= (lots.max(1, initial=0) > 0) & (hits > needed)
             lots[np.arange(len(rows)), chosen] = 0
     return x
+
+
+def _check_size(count: int, clauses: int, n_inputs: int) -> None:
+    if count * clauses > MOST_COMPARISONS:
+        raise InputError(
+            f"{count:,} rows of a formula with {clauses:,} clauses are too many: rows times clauses may be at most "
+            f"{MOST_COMPARISONS:,}. Ask for fewer rows, or use fewer clauses."
+        )
+    # Bytes for each input: the result and its parts, the floats of one round, and the formula's signs.
+    round_rows = min(max(count // 2, _SMALLEST_ROUND), _LARGEST_ROUND)
+    per_input = 2 * count + 8 * round_rows + 4 * clauses
+    require_memory(
+        per_input * n_inputs + 8 * count,
+        f"Sampling {count:,} rows of {n_inputs:,} inputs",
+        "Ask for fewer rows or inputs.",
+    )
+
+
+def _blocks(x: np.ndarray, signs: np.ndarray) -> list[np.ndarray]:
+    """The rows in parts that are small enough to compare with every clause at once."""
+    return np.array_split(x, 1 + len(x) * len(signs) // _BLOCK_COMPARISONS)
+
+
+def _decides_any(x: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    return np.concatenate([decided(block, signs).any(1) for block in _blocks(x, signs)])
+
+
+def _decided_clauses(x: np.ndarray, signs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many clauses each row decides; and for each row that decides any, a mask of their variables."""
+    counts = []
+    masks = []
+    for block in _blocks(x, signs):
+        hits = decided(block, signs)
+        counts.append(hits.sum(1))
+        masks.append(hits[counts[-1] > 0] @ np.abs(signs) > 0)
+    return np.concatenate(counts), np.concatenate(masks)
 
 
 def _accepted(
@@ -92,12 +146,16 @@ def _accepted(
 ) -> np.ndarray:
     """`wanted` has, for each formula, its signs and whether a row must decide one of its clauses."""
     found: list[np.ndarray] = []
-    have, tried = 0, 0
+    have = 0
+    tried = 0
     while not found or have < count:
-        size = int(np.clip(1.1 * (count - have) * (tried + 1) / (have + 1), 64, 50_000))
+        expected_need = 1.1 * (count - have) * (tried + 1) / (have + 1)
+        size = int(np.clip(expected_need, _SMALLEST_ROUND, _LARGEST_ROUND))
         rows = propose(size)
-        found.append(rows[np.all([decided(rows, signs).any(1) == hit for signs, hit in wanted], axis=0)])
-        have, tried = have + len(found[-1]), tried + size
+        fitting = np.all([_decides_any(rows, signs) == hit for signs, hit in wanted], axis=0)
+        found.append(rows[fitting])
+        have += len(found[-1])
+        tried += size
         if len(found) >= _IDLE_ROUNDS and have < tried / 1000:
             raise InputError(
                 f"The {sampler} sampler finds almost no inputs of one label for this formula. "
@@ -110,7 +168,8 @@ def _planted(rng: Rng, signs: np.ndarray, count: int, hit: bool) -> np.ndarray:
     """A random clause's signs for each row. Unless `hit`, one literal is turned round: a near miss."""
     fixed = signs[rng.integers(len(signs), size=count)]
     if not hit:
-        fixed[np.arange(count), (np.abs(fixed) * (1 + rng.random(fixed.shape, np.float32))).argmax(1)] *= -1
+        lots = np.abs(fixed) * (1 + rng.random(fixed.shape, np.float32))
+        fixed[np.arange(count), lots.argmax(1)] *= -1
     return fixed
 
 
@@ -124,7 +183,8 @@ def _filled(rng: Rng, fixed: np.ndarray, ones: np.ndarray) -> np.ndarray:
 def _general(rng: Rng, signs: np.ndarray, count: int, hit: bool) -> np.ndarray:
     """A quarter is of any density. The rest decide one clause alone, or miss it by one literal."""
     fixed = _planted(rng, signs, count, hit)
-    x, loose = avoiding(rng, signs, fixed), rng.random(count) < 0.25
+    x = avoiding(rng, signs, fixed)
+    loose = rng.random(count) < 0.25
     x[loose] = any_density(rng, loose.sum(), signs.shape[1])
     return x
 
@@ -151,11 +211,10 @@ def _consecutive(rng: Rng, signs: np.ndarray, count: int, hit: bool) -> np.ndarr
     if signs.shape[1] < 8:
         raise InputError(f"The consecutive sampler needs at least 8 inputs; got {signs.shape[1]}.")
     runs = sum(np.eye(5, 8, shift, np.float32) for shift in range(4))
-    window, x = (
-        _filled(rng, _planted(rng, np.asarray(runs), count, hit), np.full(count, 6)),
-        np.zeros((count, signs.shape[1]), bool),
-    )
-    np.put_along_axis(x, rng.integers(0, signs.shape[1] - 7, (count, 1)) + np.arange(8), window, 1)
+    window = _filled(rng, _planted(rng, np.asarray(runs), count, hit), np.full(count, 6))
+    starts = rng.integers(0, signs.shape[1] - 7, (count, 1))
+    x = np.zeros((count, signs.shape[1]), bool)
+    np.put_along_axis(x, starts + np.arange(8), window, 1)
     return x
 
 

@@ -1,7 +1,10 @@
 """Exact reasoning about ORs of ANDs. A cube is an AND: a set of literals, each `(variable, wanted value)`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+
+from jaxbil.errors import InputError
 
 Literal = tuple[int, bool]
 Cube = frozenset[Literal]
@@ -17,9 +20,13 @@ def given(cubes: Iterable[Cube], facts: Cube) -> list[Cube]:
     return [cube - facts for cube in cubes if denied.isdisjoint(cube)]
 
 
-def always_true(cubes: Sequence[Cube]) -> bool:
-    """By splitting on variables. A variable of one sign needs no split: only its unwanted value can falsify."""
+def always_true(cubes: Sequence[Cube], most_steps: float = math.inf) -> bool:
+    """By splitting on variables. A variable of one sign needs no split: only its unwanted value can falsify.
+
+    That can take exponential time, so it gives up once it has looked at `most_steps` literals.
+    """
     waiting = [list(cubes)]
+    steps = 0
     while waiting:
         rest = waiting.pop()
         if frozenset() in rest:
@@ -27,6 +34,12 @@ def always_true(cubes: Sequence[Cube]) -> bool:
         if not rest:
             return False
         uses = Counter(literal for cube in rest for literal in cube)
+        steps += uses.total()
+        if steps > most_steps:
+            raise InputError(
+                f"Telling whether these {len(cubes):,} clauses make a constant takes over {most_steps:,} steps, "
+                "which is the limit. Use fewer clauses, or fewer negations."
+            )
         if one_sign := [(variable, value) for variable, value in uses if (variable, not value) not in uses]:
             waiting.append(given(rest, flipped(one_sign)))
         else:

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxbil.errors import InputError
+from jaxbil.logic.cubes import Literal
 from jaxbil.logic.formula import Formula
+from jaxbil.logic.parsing import MOST_VARIABLES
 from jaxbil.tensor.arrays import as_count
 
-_TRIES = 100
+MOST_DRAWN_LITERALS = 2_000_000  # about a gigabyte, and a minute
+_MOST_TRIES = 100
 
 
 def random_formula(
@@ -32,21 +35,39 @@ def random_formula(
     >>> random_formula(4, 2, 2, disjoint=True).n_inputs
     4
     """
-    widths = [as_count("width", w, as_count("n_inputs", n_inputs)) for w in np.atleast_1d(width)]
-    most = n_inputs // max(widths) if disjoint else sum(math.comb(n_inputs, w) for w in set(widths))
-    if as_count("clauses", clauses) > most:
+    n_inputs = as_count("n_inputs", n_inputs, MOST_VARIABLES)
+    clauses = as_count("clauses", clauses)
+    widths = [as_count("width", entry, n_inputs) for entry in np.atleast_1d(width)]
+    most = n_inputs // max(widths) if disjoint else sum(math.comb(n_inputs, size) for size in set(widths))
+    if clauses > most:
         raise InputError(f"{n_inputs} inputs make at most {most} such clauses; got {clauses}. Add inputs.")
+    literals = clauses * sum(widths) // len(widths)
+    if literals > MOST_DRAWN_LITERALS:
+        raise InputError(
+            f"{clauses:,} such clauses have {literals:,} literals, and a random formula has at most "
+            f"{MOST_DRAWN_LITERALS:,}. Use fewer or narrower clauses."
+        )
     if not 0 <= negated <= min(widths):
         raise InputError(f"negated must be a chance, or a count up to {min(widths)}; got {negated}.")
+
     rng = np.random.default_rng(seed)
-    for _ in range(_TRIES):
-        unused = rng.permutation(n_inputs).tolist()
-        chosen: dict[frozenset[int], list[Any]] = {}
-        while len(chosen) < clauses:
-            size = rng.choice(widths)
-            variables = [unused.pop() for _ in range(size)] if disjoint else rng.choice(n_inputs, size, replace=False)
-            values = rng.random(size) >= negated if negated < 1 else np.arange(size) >= negated
-            chosen[frozenset(variables)] = list(zip(variables, values, strict=True))
-        if (formula := Formula(chosen.values(), kind)) != Formula([[]], kind):
+    tries = min(_MOST_TRIES, MOST_DRAWN_LITERALS // literals)
+    for _ in range(tries):
+        formula = Formula(_draw_clauses(rng, n_inputs, clauses, widths, negated, disjoint), kind)
+        if formula.constant() is None:
             return formula
-    raise InputError(f"{_TRIES} such formulas in a row were constant. Use fewer or wider clauses.")
+    raise InputError(f"Every such formula was constant, in {tries} tries. Use fewer or wider clauses.")
+
+
+def _draw_clauses(
+    rng: np.random.Generator, n_inputs: int, count: int, widths: list[int], negated: float, disjoint: bool
+) -> list[list[Literal]]:
+    """No two of them have the same variables."""
+    unused = rng.permutation(n_inputs).tolist()
+    chosen: dict[frozenset[int], list[Literal]] = {}
+    while len(chosen) < count:
+        size = rng.choice(widths)
+        variables = [unused.pop() for _ in range(size)] if disjoint else rng.choice(n_inputs, size, replace=False)
+        values = rng.random(size) >= negated if negated < 1 else np.arange(size) >= negated
+        chosen[frozenset(variables)] = list(zip(variables, values, strict=True))
+    return list(chosen.values())

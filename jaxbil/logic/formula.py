@@ -10,6 +10,8 @@ from jaxbil.errors import InputError
 from jaxbil.logic import cubes, parsing
 from jaxbil.logic.cubes import Cube, Literal
 
+_MOST_STEPS = 100_000_000  # of the search for whether a formula is constant: about half a minute
+
 
 class Formula:
     """`clauses` are ANDs joined by OR if `kind` is "dnf", and ORs joined by AND if it is "cnf".
@@ -48,6 +50,14 @@ class Formula:
         """One more than the highest variable."""
         return 1 + max((variable for clause in self.clauses for variable, _ in clause), default=-1)
 
+    def constant(self) -> bool | None:
+        """The formula's value if it is the same for every input, and otherwise None."""
+        if not self.clauses:
+            return self.kind == "cnf"
+        if cubes.always_true(self._cubes(), _MOST_STEPS):
+            return self.kind == "dnf"
+        return None
+
     def signs(self, n_inputs: int | None = None) -> np.ndarray:
         """[clauses, inputs]: the input that decides each clause, with +1 for 1, -1 for 0, and 0 for either.
 
@@ -77,7 +87,8 @@ class Formula:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Formula):
             return NotImplemented
-        ours, theirs = self._cubes(), other._cubes()
+        ours = self._cubes()
+        theirs = other._cubes()
         if self.kind == other.kind:
             return cubes.implies(ours, theirs) and cubes.implies(theirs, ours)
         # One lists where it is true and the other where it is false: together all inputs, and none twice.
@@ -85,18 +96,22 @@ class Formula:
 
     def __hash__(self) -> int:
         densities = np.linspace(0, 1, 64)
-        return hash(self((np.random.default_rng(0).random((self.n_inputs, 64)) < densities).T).tobytes())
+        probes = np.random.default_rng(0).random((self.n_inputs, 64)) < densities
+        return hash(self(probes.T).tobytes())
 
     def __str__(self) -> str:
-        inner, outer, neutral, empty = (
-            (" & ", " | ", "true", "false") if self.kind == "dnf" else (" | ", " & ", "false", "true")
-        )
-        texts = [
-            inner.join(f"{'' if value else '~'}x{variable}" for variable, value in clause) for clause in self.clauses
-        ]
-        return (
-            outer.join(f"({text})" if inner in text and len(texts) > 1 else text or neutral for text in texts) or empty
-        )
+        is_dnf = self.kind == "dnf"
+        if not self.clauses:
+            return "false" if is_dnf else "true"
+        inner = " & " if is_dnf else " | "
+        outer = " | " if is_dnf else " & "
+        empty_clause = "true" if is_dnf else "false"
+        texts = []
+        for clause in self.clauses:
+            text = inner.join(f"x{variable}" if value else f"~x{variable}" for variable, value in clause)
+            needs_brackets = len(clause) > 1 and len(self.clauses) > 1
+            texts.append(f"({text})" if needs_brackets else text or empty_clause)
+        return outer.join(texts)
 
     def __repr__(self) -> str:
         return f"Formula.parse({str(self)!r})"

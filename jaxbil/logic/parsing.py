@@ -10,7 +10,10 @@ from jaxbil.logic.cubes import Cube
 
 MOST_VARIABLES = 4096
 MOST_CLAUSES = 4096
+MOST_LITERALS = 8 * MOST_CLAUSES
+MOST_CHARACTERS = 4_000_000
 _DEEPEST = 100
+_UNCOUNTED = 10**18  # exact sizes beyond this would be numbers with thousands of digits
 _TOKEN = re.compile(
     r"(?P<variable>x_?(?:[0-9]+|\{[0-9]+\}))(?!\w)"
     r"|(?P<and>&&?|[\N{LOGICAL AND}\N{N-ARY LOGICAL AND}]|and\b|\\(?:wedge|land)\b)"
@@ -32,11 +35,16 @@ def parse(text: str) -> tuple[list[Cube], str]:
     """The clauses, and "dnf" or "cnf". Any other shape is multiplied out into whichever is shorter."""
     if not isinstance(text, str):
         raise InputError(f"A formula is text, such as '(x0 & x3) | ~x1'; got {type(text).__name__}.")
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"A formula has at most {MOST_CHARACTERS:,} characters; got {len(text):,}. Simplify it.")
     tree = _Parser(text).whole()
-    outer = min(("or", "and"), key=lambda kind: _size(tree, kind))
-    if _size(tree, outer)[0] > MOST_CLAUSES * 8 or _size(tree, outer)[1] > MOST_CLAUSES:
+    sizes = {outer: _size(tree, outer) for outer in ("or", "and")}
+    outer = min(sizes, key=sizes.__getitem__)
+    literals, clauses = sizes[outer]
+    if literals > MOST_LITERALS or clauses > MOST_CLAUSES:
         raise InputError(
-            f"This formula has over {MOST_CLAUSES} clauses, or very long ones, as a DNF and as a CNF. Simplify it."
+            f"This formula has over {MOST_CLAUSES:,} clauses or {MOST_LITERALS:,} literals, as a DNF and as a CNF. "
+            "Simplify it."
         )
     return _clauses(tree, outer), "dnf" if outer == "or" else "cnf"
 
@@ -45,13 +53,16 @@ def _size(node: _Node, outer: str) -> tuple[int, int]:
     """Literals and clauses in the normal form whose clauses are joined by `outer`."""
     if node.kind == "literal":
         return 1, 1
-    literals, clauses = 0, int(node.kind != outer)
-    for more, count in (_size(part, outer) for part in node.parts):
-        literals, clauses = (
-            (literals + more, clauses + count)
-            if node.kind == outer
-            else (literals * count + more * clauses, clauses * count)
-        )
+    literals = 0
+    clauses = 0 if node.kind == outer else 1
+    for part in node.parts:
+        part_literals, part_clauses = _size(part, outer)
+        if node.kind == outer:
+            literals += part_literals
+            clauses += part_clauses
+        else:  # each clause so far is joined with each of the part's
+            literals = min(literals * part_clauses + part_literals * clauses, _UNCOUNTED)
+            clauses = min(clauses * part_clauses, _UNCOUNTED)
     return literals, clauses
 
 
