@@ -6,10 +6,10 @@ import pytest
 import jaxbil
 from jaxbil import Formula
 from jaxbil.cli import main
-from jaxbil.experiments.boolean import task
+from jaxbil.experiments.boolean import grid, task
 from jaxbil.experiments.boolean.gradient import shallow_logits
 from jaxbil.experiments.boolean.measure import measure
-from jaxbil.experiments.boolean.study import BooleanStudy
+from jaxbil.experiments.boolean.problems import Problem
 from jaxbil.experiments.boolean.topics import TOPICS
 
 SMALL = {"seeds": (0, 1), "examples": 4096, "epochs": 30, "learning_rate": 0.01, "batch_size": 64}
@@ -63,15 +63,17 @@ def test_every_claim_and_figure_names_what_is_measured():
         config = jaxbil.BooleanConfig(**topic.protocol, topic=name).replace(seeds=0, examples=2000, outputs=1)
         if config.model != ("relu",) or name == "recovery":
             continue
-        study = BooleanStudy(config.replace(clauses=config.clauses[0], positives=0.5))
-        member, n = study.members[0], study.members[0]["inputs"]
-        net = jaxbil.BooleanNet.from_weights(rng.normal(size=(4, n)), np.zeros(4), [1, 1, -1, -1], embedding=np.eye(n))
-        row = pd.DataFrame([{**member, **measure(net, study.problems[0], member["family"], False)}])
+        member = grid.members(config)[0]
+        w1 = rng.normal(size=(4, member["inputs"]))
+        net = jaxbil.BooleanNet.from_weights(w1, np.zeros(4), [1, 1, -1, -1])
+        measures = measure(net, Problem.of(config, member), {**member, "embedding": "hadamard"}, recover=False)
+        row = pd.DataFrame([{**member, **measures}])
         row = row.map(lambda value: value.item() if isinstance(value, np.ndarray) else value)
         row = row.assign(diverged=False, train_error=0, epoch=0, error=0, exact=False)
         assert {*topic.columns, *(column for plot in topic.plots for column in (plot.x, *plot.columns))} <= set(row)
         for check in topic.checks:
-            assert len(row.eval(check.value)) == len(row.eval(check.where)) == 1
+            assert len(row.eval(check.value)) == len(row.eval(check.where or "seed")) == 1
+            assert len(pd.DataFrame([member]).eval(check.nets or "seed")) == 1
 
 
 def test_the_short_gradient_matches_float64():
@@ -97,8 +99,7 @@ def test_the_cheap_shuffle_is_a_permutation(examples):
         ("formula=x0 & (x1", "column 9"),
         ("formula=x0 | ~x0", "always true"),
         ("batch_size=99999", "batch_size is 99999"),
-        ("examples=99999999999", "this machine has"),
-        ("clauses=99999", "at most 35960"),
+        ("clauses=30000", "at most 4,096"),
     ],
 )
 def test_mistakes_exit_with_2(flag, message, tmp_path, capsys):

@@ -1,10 +1,11 @@
 """The settings of a Boolean sweep. docs/boolean.md describes the keys."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from jaxbil.experiments.config import Axis, Seeds, Settings
+from jaxbil.logic.parsing import MOST_VARIABLES
 
 Family = Literal[
     "random", "negated", "mixed", "signed", "cnf", "disjoint", "pairs", "cnf_pairs", "or", "consecutive", "two_level"
@@ -14,6 +15,8 @@ Topic = Literal[
     "outputs", "and_or", "cnf", "consecutive", "bilinear", "cascade",
 ]  # fmt: skip
 
+AXES = ("family", "clauses", "outputs", "examples", "positives", "model", "hidden", "embedding")
+
 
 class BooleanConfig(Settings):
     """A net is trained for each seed and each combination of the listed values, on its own formula and data.
@@ -21,10 +24,14 @@ class BooleanConfig(Settings):
     With `formula`, every net learns that one, and `family` and `clauses` are not used.
     """
 
+    GROWING: ClassVar[tuple[str, ...]] = ("seeds", *AXES)
+    # The fingerprint covers the whole grid, so it changes as a run grows. The engine checks each cohort's data instead.
+    FREE: ClassVar[tuple[str, ...]] = ("data_fingerprint",)
+
     formula: str | None = None
     family: Axis[Family] = ("random",)
     clauses: Axis[PositiveInt] = (8,)
-    inputs: Annotated[int, Field(ge=1, le=4096)] | None = None
+    inputs: Annotated[int, Field(ge=1, le=MOST_VARIABLES)] | None = None
     outputs: Axis[Annotated[int, Field(ge=1, le=4)]] = (1,)
     sampler: Literal["general", "paper", "sparse", "consecutive", "rare", "dense"] | None = None
     examples: Axis[PositiveInt] = (20_000,)
@@ -38,4 +45,21 @@ class BooleanConfig(Settings):
     batch_size: PositiveInt = 64
     learning_rate: PositiveFloat = 3e-3
     mixed_precision: bool = False
+    wide_biases: bool | None = None
+    track_emergence: bool | None = None
     topic: Topic = "recovery"
+
+    def values_if_unset(self) -> dict[str, Any]:
+        """What these keys mean when they are None, or absent from a stored run.
+
+        Programs and runs of format 1 chose both by the topic alone. Nothing else in training reads the topic.
+        """
+        return {"wide_biases": self.topic == "consecutive", "track_emergence": self.topic == "emergence"}
+
+    def resolved(self) -> Self:
+        """A copy in which those keys are set."""
+        unset = {key: value for key, value in self.values_if_unset().items() if getattr(self, key) is None}
+        return self.replace(**unset)
+
+    def protocol_values(self) -> dict[str, Any]:
+        return self.resolved().model_dump()

@@ -22,7 +22,8 @@ def _backward(saved: tuple[Array, ...], errors: Array) -> tuple[Array, Array, Ar
     # An active neuron is linear, so w2's gradient follows from the same sums as the first layer's.
     w1, b1, w2, x, before = saved
     gated = jnp.where(before > 0, errors, 0)
-    by_input, total = einsum("hb,ib->hi", gated, x), gated.sum(1)
+    by_input = einsum("hb,ib->hi", gated, x)
+    total = gated.sum(1)
     return w2[:, None] * by_input, w2 * total, jnp.sum(w1 * by_input, 1) + b1 * total, None
 
 

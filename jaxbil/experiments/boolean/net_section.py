@@ -1,6 +1,8 @@
 """The report section that opens single nets: their weights, codes, traces and recovered formulas."""
 
 import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,143 +13,135 @@ from jaxbil.analysis.boolean.consecutive import decode
 from jaxbil.analysis.boolean.oracle import Oracle, execution_trace
 from jaxbil.data.samplers import sample
 from jaxbil.drawing import Figure, heatmap
-from jaxbil.experiments.boolean.problems import AXES
+from jaxbil.experiments.boolean.config import AXES
+from jaxbil.experiments.boolean.record import ShownNet
 from jaxbil.experiments.boolean.task import build
 from jaxbil.logic.formula import Formula, decided
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.models.boolean_net import BooleanNet
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, Text
-from jaxbil.runs import Runs
 
 _LISTED_CLAUSES = 16
+_FORMULA_LABELS = {"formula": "Formula", "recovered": "Recovered", "recovered_from_codes": "From the codes alone"}
 _SORTED = "Columns are sorted by clause, and rows by output weight: positive witnesses on top. Red is positive."
 
 
-def net_section(runs: Runs) -> Section:
-    table, shown = runs.table, runs.analysis["shown"]
-    keys = [*(key for key in AXES if table[key].nunique() > 1), "seed"]
-    names = [", ".join(f"{key} {table[key][index]}" for key in keys) for index in shown]
+def varied_axes(table: pd.DataFrame) -> list[str]:
+    return [key for key in AXES if table[key].nunique() > 1]
+
+
+def net_section(table: pd.DataFrame, shown: Sequence[ShownNet]) -> Section:
+    keys = [*varied_axes(table), "seed"]
+    names = []
+    parts: dict[tuple[int, ...], Sequence[Part]] = {}
+    for place, net in enumerate(shown):
+        row = table.loc[net.index]
+        names.append(", ".join(f"{key} {row[key]}" for key in keys))
+        parts[(place,)] = [*_formula_parts(net, row), *_weight_parts(net, row)]
     about = (
         "A clause's code is the positive witnesses whose weights have the signs of its literals. In a CNF it is the "
         "negative witnesses that match the negated clause."
     )
-    return Section(
-        "Inside the nets",
-        about,
-        [Chooser({"Net": names}, {(place,): _parts(runs, index) for place, index in enumerate(shown)})],
-    )
+    return Section("Inside the nets", about, [Chooser({"Net": names}, parts)])
 
 
-def _stored(runs: Runs, prefix: str) -> BooleanNet | BilinearMLP:
-    return build({key.removeprefix(prefix): array for key, array in runs.analysis.items() if key.startswith(prefix)})
+def _formula_parts(net: ShownNet, row: pd.Series) -> list[Part]:
+    parts: list[Part] = []
+    for column, label in _FORMULA_LABELS.items():
+        if isinstance(text := row.get(column), str):
+            parts.append(Text(f"{label}: {textwrap.shorten(text, 600)}"))
+    if net.agreement is not None:
+        in_percent = net.agreement.assign(agreement=net.agreement["agreement"].map("{:.1%}".format))
+        headings = ["Inputs", "Net and recovered formula agree", "The ones in an input where they differ"]
+        parts.append(Table(in_percent.set_axis(headings, axis=1)))
+    return parts
 
 
-def _parts(runs: Runs, index: int) -> list[Part]:
-    model, row = _stored(runs, f"net{index}/"), runs.table.loc[index]
-    formulas = [Formula.parse(text) for text in runs.analysis[f"formulas{index}"].tolist()]
-    texts = {
-        "Formula": row.formula,
-        "Recovered": row.get("recovered"),
-        "From the codes alone": row.get("recovered_from_codes"),
-    }
-    parts: list[Part] = [
-        Text(f"{label}: {textwrap.shorten(text, 600)}") for label, text in texts.items() if isinstance(text, str)
-    ]
-    if f"agreement{index}" in runs.tables:
-        agreement = runs.tables[f"agreement{index}"]
-        columns = ["Inputs", "Net and recovered formula agree", "The ones in an input where they differ"]
-        parts.append(
-            Table(agreement.assign(agreement=agreement["agreement"].map("{:.1%}".format)).set_axis(columns, axis=1))
-        )
+def _weight_parts(net: ShownNet, row: pd.Series) -> list[Part]:
+    model = build(row["model"], net.weights)
     if isinstance(model, BilinearMLP):
-        return [
-            *parts,
-            _matrices(
-                f"interactions_{index}",
-                {"Interaction matrix": model.interaction().matrices()[0]},
-                "Each pair shows as two red cells.",
-            ),
-        ]
-    weights = model.weights()
-    if "w_middle" in weights:
-        return [
-            *parts,
-            _matrices(
-                f"layers_{index}",
-                {"First layer": model.disentangled(), "Second layer": weights["w_middle"]},
-                "As trained.",
-            ),
-        ]
-    if "start/w1" in runs.analysis and index == runs.analysis["shown"][0]:
-        start = BooleanNet(_stored(runs, "start/").weights())
-        parts.append(Picture("start", plots.clause_weights(start, formulas[0], output=0), "Before training."))
-    for output, formula in enumerate(formulas):
-        parts.append(
-            Picture(
-                f"weights_{index}_{output}",
-                plots.clause_weights(model, formula, output=output),
-                f"Output {output}. {_SORTED}",
-            )
-        )
-    if "embedding" in weights:
-        raw = {"Embedding C0": weights["embedding"], "W1, as trained": weights["w1"], "W1 C0": model.disentangled()}
-        parts.append(_matrices(f"embedding_{index}", raw, "Unsorted."))
-    net = Oracle(model, 0)
-    if row.family == "consecutive":
-        matrices = {"Correlation of the columns": column_correlations(net.w1)}
-        return [
-            *parts,
-            _matrices(f"columns_{index}", matrices, "The paper's Figure 26."),
-            Table(_decoded(net, formulas[0])),
-        ]
-    return [*parts, Table(_codes(net, formulas[0])), _traces(model, formulas[0], net.n_inputs, index)]
+        matrices = {"Interaction matrix": model.interaction().matrices()[0]}
+        return [_matrices(f"interactions_{net.index}", matrices, "Each pair shows as two red cells.")]
+    if row["model"] == "deep":
+        matrices = {"First layer": model.disentangled(), "Second layer": net.weights["w_middle"]}
+        return [_matrices(f"layers_{net.index}", matrices, "As trained.")]
+    return [*_first_layer_parts(model, net, row), *_code_parts(model, net, row)]
 
 
-def _matrices(name: str, matrices: dict, caption: str) -> Picture:
+def _first_layer_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Part]:
+    parts: list[Part] = []
+    if net.start is not None:
+        figure = plots.clause_weights(BooleanNet(net.start), net.formulas[0], output=0)
+        parts.append(Picture("start", figure, "Before training."))
+    for output, formula in enumerate(net.formulas):
+        figure = plots.clause_weights(model, formula, output=output)
+        parts.append(Picture(f"weights_{net.index}_{output}", figure, f"Output {output}. {_SORTED}"))
+    if row["embedding"] != "identity":
+        matrices = {
+            "Embedding C0": net.weights["embedding"],
+            "W1, as trained": net.weights["w1"],
+            "W1 C0": model.disentangled(),
+        }
+        parts.append(_matrices(f"embedding_{net.index}", matrices, "Unsorted."))
+    return parts
+
+
+def _code_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Part]:
+    oracle = Oracle(model, 0)
+    formula = net.formulas[0]
+    if row["family"] == "consecutive":
+        matrices = {"Correlation of the columns": column_correlations(oracle.w1)}
+        return [_matrices(f"columns_{net.index}", matrices, "The paper's Figure 26."), Table(_decoded(oracle, formula))]
+    return [Table(_codes(oracle, formula)), _traces(model, formula, oracle.n_inputs, net.index)]
+
+
+def _matrices(name: str, matrices: Mapping[str, Any], caption: str) -> Picture:
     figure = Figure(1.4 + 3.2 * len(matrices), 3.6)
-    for axes, (title, matrix) in zip(
-        figure.subplots(1, len(matrices), squeeze=False)[0], matrices.items(), strict=True
-    ):
+    panels = figure.subplots(1, len(matrices), squeeze=False)[0]
+    for axes, (title, matrix) in zip(panels, matrices.items(), strict=True):
         heatmap(axes, np.asarray(matrix), title)
     return Picture(name, figure, caption)
 
 
 def _codes(net: Oracle, formula: Formula) -> pd.DataFrame:
-    listed = zip(formula.clauses[:_LISTED_CLAUSES], clause_codes(net.w1, net.w2, formula), strict=False)
+    clauses = formula.clauses[:_LISTED_CLAUSES]
+    codes = clause_codes(net.w1, net.w2, formula)[:_LISTED_CLAUSES]
     return pd.DataFrame(
         {
-            "Clause": str(Formula([clause], formula.kind)),
-            "Neurons of its code": " ".join(map(str, np.flatnonzero(code))) or "none",
+            "Clause": [str(Formula([clause], formula.kind)) for clause in clauses],
+            "Neurons of its code": [_positions(code) for code in codes],
         }
-        for clause, code in listed
     )
 
 
 def _traces(model: BooleanNet, formula: Formula, n_inputs: int, index: int) -> Picture:
     signs = formula.signs(n_inputs)[0]
-    hit, miss = signs > 0, (signs > 0) ^ (np.arange(n_inputs) == np.flatnonzero(signs)[np.argmin(signs[signs != 0])])
+    hit = signs > 0
+    variables = np.flatnonzero(signs)
+    miss = hit.copy()
+    miss[variables[signs[variables].argmin()]] ^= True  # a negated literal, if there is one
+
     figure = Figure(10, 4.2)
     for axes, x in zip(figure.subplots(1, 2), (hit, miss), strict=True):
         trace = execution_trace(model, x, 0).sort_values("w2", ascending=False)
         ones = " ".join(f"x{variable}" for variable in np.flatnonzero(x)[:8]) or "none"
-        heatmap(
-            axes,
-            trace.to_numpy(),
-            f"Ones: {ones}. Logit {trace['contribution'].sum():+.1f}",
-            trace.index if len(trace) <= 32 else (),
-            trace.columns,
-        )
-    return Picture(
-        f"traces_{index}",
-        figure,
-        "Execution traces, a neuron a row: the first clause decided, and missed by one literal.",
-    )
+        title = f"Ones: {ones}. Logit {trace['contribution'].sum():+.1f}"
+        neuron_labels = trace.index if len(trace) <= 32 else ()
+        heatmap(axes, trace.to_numpy(), title, neuron_labels, trace.columns)
+    caption = "Execution traces, a neuron a row: the first clause decided, and missed by one literal."
+    return Picture(f"traces_{index}", figure, caption)
 
 
 def _decoded(net: Oracle, formula: Formula) -> pd.DataFrame:
     """The paper's Table 3."""
-    x = sample(formula, 12, n_inputs=net.n_inputs, sampler="consecutive")[0]
-    columns = {"Runs start at": decided(x, formula.signs()), "The codes say": decode(net, x)}
+    x, _ = sample(formula, 12, n_inputs=net.n_inputs, sampler="consecutive")
     return pd.DataFrame(
-        {name: [" ".join(map(str, np.flatnonzero(row))) or "none" for row in rows] for name, rows in columns.items()}
+        {
+            "Runs start at": [_positions(starts) for starts in decided(x, formula.signs())],
+            "The codes say": [_positions(starts) for starts in decode(net, x)],
+        }
     )
+
+
+def _positions(mask: np.ndarray) -> str:
+    return " ".join(map(str, np.flatnonzero(mask))) or "none"

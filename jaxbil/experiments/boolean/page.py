@@ -1,10 +1,13 @@
 """The Boolean report."""
 
+from collections.abc import Sequence
+
 import pandas as pd
+from matplotlib.axes import Axes
 
 from jaxbil.drawing import Figure, colour, curves, legend, tidy
-from jaxbil.experiments.boolean.net_section import net_section
-from jaxbil.experiments.boolean.problems import AXES
+from jaxbil.experiments.boolean.net_section import net_section, varied_axes
+from jaxbil.experiments.boolean.record import BooleanRecord
 from jaxbil.experiments.boolean.topics import TOPICS
 from jaxbil.experiments.boolean.topics.parts import Plot
 from jaxbil.report.parts import Page, Picture, Section, Table, provenance, spread
@@ -15,32 +18,27 @@ _SOURCE = (
     "criteria are jaxbil's. A claim with one value is about the mean over nets."
 )
 _LISTED = 8
+_EPOCH_TICKS = (0, 1, 2, 3, 5, 10, 20, 50)
 
 
 def make_page(runs: Runs) -> Page:
-    config, table, topic = runs.config, runs.table, TOPICS[runs.config["topic"]]
-    tables = {"": table[~table["diverged"]], **runs.tables}
-    drawable = [
-        p
-        for p in topic.plots
-        if p.table in tables and {p.x, *p.columns} <= set(tables[p.table]) and tables[p.table][p.x].nunique() > 1
-    ]
-    pictures = [
-        Picture(f"{n}_{plot.title}", _figure(plot, tables[plot.table]), "Means over seeds, with their range.")
-        for n, plot in enumerate(drawable)
-    ]
+    config = runs.config
+    table = runs.table
+    topic = TOPICS[config["topic"]]
+    record = BooleanRecord.of(runs)
+    pictures = _pictures(topic.plots, table[~table["diverged"]], record.emergence)
     overview = Section(
         "Results", "Means and standard deviations over seeds. Rates run from 0 to 1.", [Table(summary(runs)), *pictures]
     )
+    trained_on = f" trained on {config['formula']}" if config["formula"] else ", each with its own formula and data."
     diverged = table["diverged"].sum()
     return Page(
         title=topic.title,
-        subtitle=f"{len(table)} nets"
-        + (f" trained on {config['formula']}" if config["formula"] else ", each with its own formula and data."),
+        subtitle=f"{len(table)} nets{trained_on}",
         warnings=[f"{diverged} nets diverged, and are left out. Try a lower learning rate."] if diverged else [],
         source=_SOURCE,
         claims=runs.results["claims"],
-        sections=[overview, net_section(runs)],
+        sections=[overview, net_section(table, record.shown)],
         facts={
             "Training": f"Adam at {config['learning_rate']:g}, batches of {config['batch_size']}",
             **provenance(runs.results),
@@ -50,26 +48,36 @@ def make_page(runs: Runs) -> Page:
 
 def summary(runs: Runs) -> pd.DataFrame:
     table = runs.table
-    keys = [key for key in AXES if table[key].nunique() > 1]
+    varied = varied_axes(table)
     if runs.config["formula"] and len(table) <= _LISTED:
-        rows = table.reindex(columns=[*keys, "seed", "accuracy", "recovered", "exact", "agreement"])
+        rows = table.reindex(columns=[*varied, "seed", "accuracy", "recovered", "exact", "agreement"])
         return rows.round(4).rename(columns=_heading)
-    columns = [column for column in ("accuracy", *TOPICS[runs.config["topic"]].columns) if column in table]
+    topic = TOPICS[runs.config["topic"]]
+    columns = [column for column in ("accuracy", *topic.columns) if column in table]
+    groups = table.groupby(varied or ["family"], sort=False)
+    return groups[columns].agg(_over_seeds).reset_index().rename(columns=_heading)
 
-    def cell(values: pd.Series) -> str:
-        known = values.dropna()
-        return (
-            f"{known.sum()} of {len(known)}"
-            if len(known) and known.map(type).eq(bool).all()
-            else spread(values.astype(float), 3)
-        )
 
-    groups = table.groupby(keys or ["family"], sort=False)
-    return groups[columns].agg(cell).reset_index().rename(columns=_heading)
+def _over_seeds(values: pd.Series) -> str:
+    known = values.dropna()
+    if len(known) and known.map(type).eq(bool).all():
+        return f"{known.sum()} of {len(known)}"
+    return spread(values.astype(float), 3)
 
 
 def _heading(column: str) -> str:
     return column[0].upper() + column[1:].replace("_", " ")
+
+
+def _pictures(plots: Sequence[Plot], nets: pd.DataFrame, emergence: pd.DataFrame | None) -> list[Picture]:
+    """Those of the plots for which this run has the columns, at more than one `x`."""
+    pictures: list[Picture] = []
+    for plot in plots:
+        table = emergence if plot.during_training else nets
+        if table is not None and {plot.x, *plot.columns} <= set(table) and table[plot.x].nunique() > 1:
+            name = f"{len(pictures)}_{plot.title}"
+            pictures.append(Picture(name, _figure(plot, table), "Means over seeds, with their range."))
+    return pictures
 
 
 def _figure(plot: Plot, table: pd.DataFrame) -> Figure:
@@ -80,25 +88,32 @@ def _figure(plot: Plot, table: pd.DataFrame) -> Figure:
     for axes, (value, rows) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         if single:
             curves(axes, rows, plot.x, plot.columns[0], plot.split)
-        for index, column in enumerate(() if single else plot.columns):
-            curves(axes, rows, plot.x, column, color=colour(index), label=_heading(column))
-            if plot.dots:
-                axes.scatter(rows[plot.x], rows[column], s=6, color=colour(index))
-        if plot.x in ("examples", "epoch"):
-            axes.set_xscale("log" if plot.x == "examples" else "asinh")
-            ticks = (
-                rows[plot.x].unique()
-                if plot.x == "examples"
-                else [t for t in (0, 1, 2, 3, 5, 10, 20, 50) if t <= rows[plot.x].max()]
-            )
-            axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-            axes.minorticks_off()
-        tidy(
-            axes,
-            "" if value is None else f"{plot.split} {value}",
-            _heading(plot.x),
-            _heading(plot.columns[0]) if single else "",
-        )
+        else:
+            _draw_columns(axes, rows, plot)
+        _scale_x(axes, rows[plot.x])
+        title = "" if value is None else f"{plot.split} {value}"
+        tidy(axes, title, _heading(plot.x), _heading(plot.columns[0]) if single else "")
     legend(axes, plot.split if single else None, loc="upper left", bbox_to_anchor=(1, 1))
     figure.suptitle(plot.title)
     return figure
+
+
+def _draw_columns(axes: Axes, rows: pd.DataFrame, plot: Plot) -> None:
+    for index, column in enumerate(plot.columns):
+        curves(axes, rows, plot.x, column, color=colour(index), label=_heading(column))
+        if plot.dots:
+            axes.scatter(rows[plot.x], rows[column], s=6, color=colour(index))
+
+
+def _scale_x(axes: Axes, x: pd.Series) -> None:
+    """Examples and epochs span orders of magnitude, and epochs start at zero."""
+    if x.name == "examples":
+        axes.set_xscale("log")
+        ticks = x.unique().tolist()
+    elif x.name == "epoch":
+        axes.set_xscale("asinh")
+        ticks = [tick for tick in _EPOCH_TICKS if tick <= x.max()]
+    else:
+        return
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.minorticks_off()

@@ -1,4 +1,4 @@
-"""Each member's formula and data."""
+"""What each member learns: its formulas, and the distribution of its data."""
 
 import dataclasses
 import itertools
@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxbil import sweep
 from jaxbil.analysis.boolean.consecutive import consecutive_formula
 from jaxbil.data.samplers import sample, sample_outputs
-from jaxbil.errors import ConfigError
 from jaxbil.experiments.boolean.config import BooleanConfig
 from jaxbil.logic.families import random_formula
 from jaxbil.logic.formula import Formula
 from jaxbil.sweep.task import Member
 
-AXES = ("family", "clauses", "outputs", "examples", "positives", "model", "hidden", "embedding")
+VALID_EXAMPLES = 1000
+TEST_EXAMPLES = 2000
 
 _MIXED = {"width": (1, 2, 3, 4)}
 _PAIRS = {"width": 2, "disjoint": True}
-_RANDOM: dict[str, dict[str, Any]] = {
+# The arguments of `random_formula`.
+RANDOM_FAMILIES: dict[str, dict[str, Any]] = {
     "random": {},
     "negated": {"negated": 1},
     "mixed": _MIXED,
@@ -31,32 +31,16 @@ _RANDOM: dict[str, dict[str, Any]] = {
     "cnf_pairs": {**_PAIRS, "kind": "cnf"},
     "two_level": _PAIRS,
 }
-_OWN_SAMPLERS = {"pairs": "sparse", "cnf_pairs": "dense", "or": "rare", "consecutive": "consecutive"}
-
-
-def members(config: BooleanConfig) -> list[Member]:
-    axes = {key: getattr(config, key) for key in AXES}
-    if config.formula is not None:
-        formula = Formula.parse(config.formula)
-        axes.update(family=["given"], clauses=[len(formula.clauses)])
-    if max(config.outputs) > 1 and (set(axes["family"]) - {"random", "disjoint"} or config.model != ("relu",)):
-        raise ConfigError("Several outputs need model=relu, and the family random or disjoint. Set outputs=1.")
-    if "bilinear" in config.model and config.embedding != ("identity",):
-        raise ConfigError("A bilinear net learns its own embedding. Set embedding=identity.")
-
-    def inputs(member: Member) -> int:
-        if member["family"] == "given":
-            return max(1, formula.n_inputs)
-        return 2 * member["clauses"] if member["family"] in ("pairs", "cnf_pairs", "or", "two_level") else 32
-
-    return [{**member, "inputs": config.inputs or inputs(member)} for member in sweep.grid(**axes, seed=config.seeds)]
+_FAMILY_SAMPLERS = {"pairs": "sparse", "cnf_pairs": "dense", "or": "rare", "consecutive": "consecutive"}
+# Each use of randomness appends its number to the problem's seed.
+_STREAMS = {"formula": 0, "train": 1, "valid": 2, "test": 3, "upper_level": 4}
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """What a member learns. Members that differ only in their nets get the same one."""
+    """Members that differ only in their nets get the same one. It never depends on the rest of the grid."""
 
-    formulas: list[Formula]
+    formulas: list[Formula]  # one for each output
     features: list[Formula]  # of a two-level circuit, as far as its formula uses them
     n_inputs: int
     sampler: str
@@ -65,26 +49,19 @@ class Problem:
 
     @classmethod
     def of(cls, config: BooleanConfig, member: Member) -> "Problem":
-        family, n, clauses = member["family"], member["inputs"], member["clauses"]
-        seed = [member["seed"], zlib.crc32(family.encode()), clauses]
+        family = member["family"]
+        seed = [member["seed"], zlib.crc32(family.encode()), member["clauses"]]
+        formulas = _formulas(config, member, seed)
         features: list[Formula] = []
-        if family in _RANDOM:
-            formulas = [
-                random_formula(n, clauses, seed=[*seed, 0, o], **_RANDOM[family]) for o in range(member["outputs"])
-            ]
-        elif family == "given":
-            formulas = [Formula.parse(config.formula or "")]
-        else:
-            formulas = [Formula([(v, True)] for v in range(n)) if family == "or" else consecutive_formula(n)]
         if family == "two_level":
-            formulas, features = _two_levels(formulas[0], [*seed, 4])
-        return cls(
-            formulas, features, n, config.sampler or _OWN_SAMPLERS.get(family, "general"), member["positives"], seed
-        )
+            formula, features = _two_levels(formulas[0], [*seed, _STREAMS["upper_level"]])
+            formulas = [formula]
+        sampler = config.sampler or _FAMILY_SAMPLERS.get(family, "general")
+        return cls(formulas, features, member["inputs"], sampler, member["positives"], seed)
 
     def draw(self, split: str, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Rows, and labels as [rows, outputs]."""
-        seed = [*self.seed, ("train", "valid", "test").index(split) + 1]
+        seed = [*self.seed, _STREAMS[split]]
         if len(self.formulas) > 1:
             return sample_outputs(self.formulas, count, self.n_inputs, seed)
         x, y = sample(
@@ -93,13 +70,29 @@ class Problem:
         return x, y[:, None]
 
 
-def _two_levels(pairs: Formula, seed: list[int]) -> tuple[list[Formula], list[Formula]]:
-    """An OR of terms `feature & ~other feature`, in which each feature is one of the pairs."""
+def _formulas(config: BooleanConfig, member: Member, seed: list[int]) -> list[Formula]:
+    family = member["family"]
+    inputs = member["inputs"]
+    if config.formula is not None:
+        return [Formula.parse(config.formula)]
+    if family == "or":
+        return [Formula([(variable, True)] for variable in range(inputs))]
+    if family == "consecutive":
+        return [consecutive_formula(inputs)]
+    return [
+        random_formula(inputs, member["clauses"], seed=[*seed, _STREAMS["formula"], output], **RANDOM_FAMILIES[family])
+        for output in range(member["outputs"])
+    ]
+
+
+def _two_levels(pairs: Formula, seed: list[int]) -> tuple[Formula, list[Formula]]:
+    """An OR of terms `feature & ~other feature`, in which each feature is one of the pairs, and the features used."""
     count = len(pairs.clauses)
     upper = random_formula(count, max(1, 3 * count // 4), 2, negated=1, seed=seed)
     clauses = []
-    for clause in upper.clauses:
-        off, on = (pairs.clauses[feature] for feature, _ in sorted(clause, key=lambda literal: literal[1]))
-        clauses += [[*on, (variable, False)] for variable, _ in off]
+    for term in upper.clauses:
+        pair_with_value = {value: pairs.clauses[feature] for feature, value in term}
+        # A pair is off when either of its variables is.
+        clauses += [[*pair_with_value[True], (variable, False)] for variable, _ in pair_with_value[False]]
     used = sorted({feature for feature, _ in itertools.chain(*upper.clauses)})
-    return [Formula(clauses)], [Formula([pairs.clauses[feature]]) for feature in used]
+    return Formula(clauses), [Formula([pairs.clauses[feature]]) for feature in used]

@@ -13,6 +13,7 @@ TOPICS = {
             "epochs": 20,
             "patience": None,
             "learning_rate": 0.01,
+            "wide_biases": True,
             "seeds": range(50),
         },
         ["coding_rows", "code_size", "code_overlap", "coding_share", "decoder_exact"],

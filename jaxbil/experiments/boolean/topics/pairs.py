@@ -1,10 +1,10 @@
 """The experiments on clauses of two variables."""
 
-from jaxbil.experiments.boolean.topics.parts import TEN, Check, Plot, Topic
+from jaxbil.experiments.boolean.topics.parts import TEN_SEEDS, Check, Plot, Topic
 
 # The paper gives no batch size for Figure 1.
 _FIGURE_1 = {
-    **TEN,
+    **TEN_SEEDS,
     "family": "pairs",
     "hidden": 16,
     "examples": 30_000,
@@ -43,7 +43,7 @@ TOPICS = {
     "pair_recovery": Topic(
         "Pairs from column correlation",
         {
-            **TEN,
+            **TEN_SEEDS,
             "family": "pairs",
             "clauses": (8, 16),
             "hidden": (16, 32),
@@ -57,7 +57,7 @@ TOPICS = {
                 "With low test error, the pairs are found",
                 "% of variables, in nets above 99%",
                 "100 * paired",
-                "accuracy > 0.99",
+                where="accuracy > 0.99",
                 above=95,
                 pooled=True,
             ),
@@ -66,7 +66,7 @@ TOPICS = {
                 "With high test error, they are not",
                 "% of variables, in nets below 90%",
                 "100 * paired",
-                "accuracy < 0.9",
+                where="accuracy < 0.9",
                 below=95,
                 pooled=True,
             ),
@@ -86,7 +86,7 @@ TOPICS = {
                 f"W1 C0 shows the pairs: {name}",
                 "% of variables paired",
                 "100 * paired",
-                f"embedding == '{name}'",
+                nets=f"embedding == '{name}'",
                 above=95,
                 pooled=True,
             )
@@ -103,8 +103,8 @@ TOPICS = {
                 "AND has a clearly negative bias",
                 "mean bias of positive witnesses",
                 "mean_bias",
-                "family == 'pairs'",
-                -0.61,
+                nets="family == 'pairs'",
+                published=-0.61,
                 below=-0.2,
             ),
             Check(
@@ -112,10 +112,10 @@ TOPICS = {
                 "OR has next to none",
                 "mean bias of positive witnesses",
                 "mean_bias",
-                "family == 'or'",
-                0.0079,
-                -0.1,
-                0.1,
+                nets="family == 'or'",
+                published=0.0079,
+                above=-0.1,
+                below=0.1,
             ),
         ],
     ),

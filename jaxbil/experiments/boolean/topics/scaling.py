@@ -1,19 +1,19 @@
 """The experiments on clauses of four variables."""
 
-from jaxbil.experiments.boolean.topics.parts import PER_CLAUSE, TEN, Check, Plot, Topic
+from jaxbil.experiments.boolean.topics.parts import PER_CLAUSE, TEN_SEEDS, Check, Plot, Topic
 
 
 def _patterns(side: str, suffix: str = "") -> list[str]:
     return [f"{side}_{name}{suffix}" for name in ("4P", "3P1N", "2P2N", "1P3N", "4N")]
 
 
-_D = {**TEN, "sampler": "paper", "learning_rate": 1e-3}  # appendix D
+_APPENDIX_D = {**TEN_SEEDS, "sampler": "paper", "learning_rate": 1e-3}
 _CLAUSES = (2, 4, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64)
 
 TOPICS = {
     "emergence": Topic(
         "Codes during training",
-        {**_D, "clauses": 4, "epochs": 20, "patience": None},
+        {**_APPENDIX_D, "clauses": 4, "epochs": 20, "patience": None, "track_emergence": True},
         ["positive_4P", "negative_1P3N", "negative_2P2N"],
         [
             Check(
@@ -21,21 +21,21 @@ TOPICS = {
                 "4P starts at chance",
                 PER_CLAUSE,
                 "positive_4P",
-                "epoch == 0",
-                1,
-                0.5,
-                1.5,
-                True,
-                "emergence",
+                where="epoch == 0",
+                published=1,
+                above=0.5,
+                below=1.5,
+                pooled=True,
+                during_training=True,
             ),
             Check(
                 "Fig. 4",
                 "4P is established by epoch 2",
                 "4P rows ÷ chance",
                 "positive_4P / positive_4P_by_chance",
-                "epoch == 2",
+                where="epoch == 2",
                 above=2,
-                table="emergence",
+                during_training=True,
             ),
             Check(
                 "Fig. 4",
@@ -46,14 +46,14 @@ TOPICS = {
             ),
         ],
         [
-            Plot(f"{side.capitalize()} witnesses", "epoch", _patterns(side), table="emergence")
+            Plot(f"{side.capitalize()} witnesses", "epoch", _patterns(side), during_training=True)
             for side in ("positive", "negative")
         ]
-        + [Plot("Test error", "epoch", ["error"], table="emergence")],
+        + [Plot("Test error", "epoch", ["error"], during_training=True)],
     ),
     "scaling": Topic(
         "Scaling with the number of clauses",
-        {**_D, "clauses": _CLAUSES, "hidden": (16, 32, 64)},
+        {**_APPENDIX_D, "clauses": _CLAUSES, "hidden": (16, 32, 64)},
         ["train_error", "positive_4P", "positive_4P_by_chance", "packing_bound", "uncoded", "code_overlap"],
         [
             Check(
@@ -61,7 +61,7 @@ TOPICS = {
                 "Two clauses get over 7 coding rows each",
                 f"4P {PER_CLAUSE}",
                 "positive_4P",
-                "hidden == 32 and clauses == 2",
+                nets="hidden == 32 and clauses == 2",
                 above=7,
                 pooled=True,
             ),
@@ -70,7 +70,7 @@ TOPICS = {
                 "4P stays above chance at 64 clauses",
                 "4P rows ÷ chance",
                 "positive_4P / positive_4P_by_chance",
-                "hidden == 32 and clauses == 64",
+                nets="hidden == 32 and clauses == 64",
                 above=1,
             ),
             Check(
@@ -78,18 +78,18 @@ TOPICS = {
                 "Codes saturate at the packing bound",
                 f"4P {PER_CLAUSE}, at 32 clauses and 32 neurons",
                 "positive_4P",
-                "hidden == 32 and clauses == 32",
-                2,
-                1.5,
-                2.5,
-                True,
+                nets="hidden == 32 and clauses == 32",
+                published=2,
+                above=1.5,
+                below=2.5,
+                pooled=True,
             ),
             Check(
                 "Fig. 12",
                 "There is no error with half as many clauses as neurons",
                 "training error, %",
                 "100 * train_error",
-                "2 * clauses <= hidden",
+                nets="2 * clauses <= hidden",
                 below=0.5,
                 pooled=True,
             ),
@@ -98,7 +98,7 @@ TOPICS = {
                 "Error sets in beyond as many clauses as neurons",
                 "training error, %",
                 "100 * train_error",
-                "clauses > hidden",
+                nets="clauses > hidden",
                 above=1,
                 pooled=True,
             ),
@@ -117,7 +117,7 @@ TOPICS = {
                 "With few clauses, positive rows have negative biases",
                 "%, up to 8 clauses",
                 "100 * negative_bias",
-                "clauses <= 8",
+                nets="clauses <= 8",
                 above=90,
                 pooled=True,
             ),
@@ -136,7 +136,7 @@ TOPICS = {
                 "With few clauses, negative rows favour 3N1P",
                 "rows ÷ chance, up to 4 clauses",
                 "negative_1P3N / negative_1P3N_by_chance",
-                "clauses <= 4",
+                nets="clauses <= 4",
                 above=1,
                 pooled=True,
             ),
@@ -145,7 +145,7 @@ TOPICS = {
                 "Nets with errors have clauses without codes",
                 "uncoded clauses, in nets above 2% error",
                 "uncoded",
-                "train_error > 0.02",
+                where="train_error > 0.02",
                 above=1,
                 pooled=True,
             ),
@@ -159,7 +159,13 @@ TOPICS = {
             Plot(
                 "Figure 16: share of positive weights",
                 "clauses",
-                ["positive_weights", *(f"{s}_rows_{k}" for s in ("positive", "negative") for k in ("used", "unused"))],
+                [
+                    "positive_weights",
+                    "positive_rows_used",
+                    "positive_rows_unused",
+                    "negative_rows_used",
+                    "negative_rows_unused",
+                ],
                 "hidden",
             ),
             Plot("Figure 17: negative witnesses", "clauses", _patterns("negative"), "hidden"),
@@ -170,7 +176,7 @@ TOPICS = {
     ),
     "width": Topic(
         "Scaling with the hidden layer",
-        {**_D, "clauses": 64, "hidden": (16, 32, 64, 128), "epochs": 50},
+        {**_APPENDIX_D, "clauses": 64, "hidden": (16, 32, 64, 128), "epochs": 50},
         ["train_error", "positive_4P", "positive_4P_by_chance", "negative_1P3N", "negative_1P3N_by_chance"],
         [
             Check(
@@ -199,7 +205,7 @@ TOPICS = {
     ),
     "balance": Topic(
         "The balance of the classes",
-        {**_D, "positives": (0.1, 0.3, 0.5, 0.7, 0.9)},
+        {**_APPENDIX_D, "positives": (0.1, 0.3, 0.5, 0.7, 0.9)},
         ["positive_rows", "positive_4P"],
         [
             Check(
@@ -207,7 +213,7 @@ TOPICS = {
                 "With 90% positive examples, very few rows are negative",
                 "% of rows",
                 "100 - 100 * positive_rows",
-                "positives == 0.9",
+                nets="positives == 0.9",
                 below=25,
                 pooled=True,
             )
@@ -216,7 +222,7 @@ TOPICS = {
     ),
     "negated": Topic(
         "Clauses with a negated variable",
-        {**_D, "family": "negated", "clauses": (2, 4, 8, 16, 32, 64), "hidden": 64},
+        {**_APPENDIX_D, "family": "negated", "clauses": (2, 4, 8, 16, 32, 64), "hidden": 64},
         ["train_error", "positive_aligned", "positive_aligned_by_chance", "positive_4P", "positive_4P_by_chance"],
         [
             Check(
@@ -261,19 +267,33 @@ TOPICS = {
         },
         ["train_error", "positive_4P", "positive_4P_by_chance", "uncoded"],
         [
-            Check("Fig. 10", "Two outputs are learnt", "both right, %", "100 * accuracy", "outputs == 2", 97.3, 95.3),
             Check(
-                "Fig. 11", "Three outputs are learnt", "all right, %", "100 * accuracy", "outputs == 3", 95.05, 93.05
+                "Fig. 10",
+                "Two outputs are learnt",
+                "both right, %",
+                "100 * accuracy",
+                nets="outputs == 2",
+                published=97.3,
+                above=95.3,
+            ),
+            Check(
+                "Fig. 11",
+                "Three outputs are learnt",
+                "all right, %",
+                "100 * accuracy",
+                nets="outputs == 3",
+                published=95.05,
+                above=93.05,
             ),
             Check(
                 "App. C",
                 "Four outputs fail about a third of the time",
                 "all right, %",
                 "100 * accuracy",
-                "outputs == 4",
-                66.7,
-                55,
-                80,
+                nets="outputs == 4",
+                published=66.7,
+                above=55,
+                below=80,
             ),
             Check(
                 "App. C",

@@ -1,0 +1,33 @@
+"""Choosing the nets that the page opens."""
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.analysis.boolean.recovery import agreement
+from jaxbil.experiments.boolean.config import AXES
+from jaxbil.experiments.boolean.data import SampledData
+from jaxbil.experiments.boolean.record import ShownNet
+from jaxbil.models.boolean_net import BooleanNet
+from jaxbil.sweep.engine import Trained
+
+_MOST_SHOWN = 6
+
+
+def shown_nets(trained: Trained, data: SampledData, table: pd.DataFrame) -> list[ShownNet]:
+    """The first finished seed at a few points of the grid, evenly spaced."""
+    candidates = table[~table["diverged"]].drop_duplicates(list(AXES)).index
+    places = np.linspace(0, len(candidates) - 1, _MOST_SHOWN).round().astype(int)
+    indices = candidates[np.unique(places)].tolist()
+
+    nets = []
+    for index in indices:
+        row = table.loc[index]
+        weights = trained.weights(index)
+        agreement_table = None
+        if pd.notna(row.get("agreement")):
+            agreement_table = agreement(BooleanNet(weights), row["recovered"], output=0)
+        start = None
+        if index == indices[0] and row["model"] == "relu":
+            start = {name: copies[0] for name, copies in trained.kept(index).items()} or None
+        nets.append(ShownNet(index, weights, data.problems[index].formulas, agreement_table, start))
+    return nets
