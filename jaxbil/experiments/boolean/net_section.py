@@ -60,7 +60,7 @@ def _formula_parts(net: ShownNet, row: pd.Series) -> list[Part]:
 def _weight_parts(net: ShownNet, row: pd.Series) -> list[Part]:
     model = build(row["model"], net.weights)
     if isinstance(model, BilinearMLP):
-        matrices = {"Interaction matrix": model.interaction().matrices()[0]}
+        matrices: dict[str, Any] = {"Interaction matrix": model.interaction().matrices()[0]}
         return [_matrices(f"interactions_{net.index}", matrices, "Each pair shows as two red cells.")]
     if row["model"] == "deep":
         matrices = {"First layer": model.disentangled(), "Second layer": net.weights["w_middle"]}
