@@ -57,7 +57,10 @@ SOURCES: Mapping[str, Source] = {
             "Boot",
         ),
         fingerprint="4b01d8a395976c8b95731d0d6b84d9a8b57a60962b24093204b0b58277c54454",
-        mirrors=("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",),
+        mirrors=(
+            "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+            "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+        ),
         md5s=(
             "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
             "25c81989df183df01b3e8a0aad5dffbe",
@@ -78,6 +81,7 @@ _EMNIST = {
     "emnist_digits": (_DIGITS, 0, [240_000, 40_000]),
     "emnist_letters": (tuple(string.ascii_uppercase), 1, [124_800, 20_800]),
 }
+_EMNIST_URL = "https://biometrics.nist.gov/cs_links/EMNIST/gzip.zip"
 _USPS_MIRRORS = ("https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/",)
 _USPS_MD5S = {"usps.bz2": "ec16c51db3855ca6c91edd34d0e9b197", "usps.t.bz2": "8ea070ee2aca1ac39742fdd1ef5ed118"}
 NAMES = (*SOURCES, *_EMNIST, "usps")
@@ -124,12 +128,13 @@ def _locate(name: str, source: Source) -> Path:
 
 
 def _emnist(name: str) -> Examples:
-    (classes, first, official), prefix = _EMNIST[name], name.replace("_", "-") + "-"
-    folders = [data_folder(folder) for folder in ("emnist", name, "emnist-subset")]
+    classes, first, official = _EMNIST[name]
+    prefix = name.replace("_", "-") + "-"
+    folders = [data_folder(folder) for folder in ("emnist", name, "emnist/gzip", "emnist-subset")]
     folder = next((folder for folder in folders if all(idx_folder.find(folder, prefix))), None)
     if folder is None:
         files = "".join(f"\n  {prefix}{file.replace('t10k', 'test')}" for file in IDX_FILES)
-        raise DataError(f"Get EMNIST's gzip.zip from NIST, and put these of its files in {folders[0]}:{files}")
+        raise DataError(f"Download {_EMNIST_URL} (562 MB), and put these of its files in {folders[0]}:{files}")
     examples = idx_folder.read(folder, prefix)
     train, test = (part._replace(y=part.y.astype(int) - first) for part in (examples.train, examples.test) if part)
     note = f"This is a subset, not the official splits: {len(train.y):,} training and {len(test.y):,} test images."

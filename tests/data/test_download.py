@@ -8,21 +8,24 @@ import pytest
 from helpers import write_images
 
 from jaxbil import DataError, load_dataset
+from jaxbil.data import download
 from jaxbil.data.catalog import IDX_FILES, SOURCES
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Serves /good/, /html/, /cut/ and /gone/ on loopback. `use` makes some of them MNIST's mirrors."""
+    """Serves /good/, /html/, /cut/, /gone/ and /busy/ on loopback. `use` makes some of them MNIST's mirrors."""
     served = tmp_path / "served"
     write_images(served)
+    monkeypatch.setattr(download, "_PAUSE_SECONDS", (0, 0, 0))
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             _, mode, name = self.path.split("/")
             running.requests.append(self.path)
             body = b"<html>Please log in</html>" if mode == "html" else (served / name).read_bytes()
-            self.send_response(404 if mode == "gone" else 200)
+            is_busy = mode == "busy" and running.requests.count(self.path) < 3
+            self.send_response(404 if mode == "gone" else 503 if is_busy else 200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body[:20] if mode == "cut" else body)
@@ -59,6 +62,20 @@ def test_a_bad_answer_leaves_nothing_and_the_next_mirror_serves(server, mode, ca
     assert list(server.folder.iterdir()) == []
     server.use(mode, "good")
     assert len(load_dataset("mnist").train.y) == 96
+
+
+def test_a_busy_server_is_asked_again_but_not_one_that_lacks_the_file(server):
+    server.use("gone", "busy")
+    assert len(load_dataset("mnist").train.y) == 96
+    modes = [request.split("/")[1] for request in server.requests if request.endswith(IDX_FILES[0])]
+    assert modes == ["gone", "busy", "busy", "busy"]
+
+
+def test_a_cut_transfer_is_tried_three_times(server):
+    server.use("cut")
+    with pytest.raises(DataError, match="broke"):
+        load_dataset("mnist")
+    assert len(server.requests) == 3
 
 
 def test_without_a_network_the_error_says_which_files_go_where(server):
