@@ -1,38 +1,51 @@
 """Documents, streamed from text files."""
 
-import codecs
-import gzip
 import hashlib
-import io
 import itertools
 import json
 import os
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxbil.data.formats import lines
+from jaxbil.data.unpacking import unpacked_size
 from jaxbil.errors import DataError, InputError
+from jaxbil.resources import require_memory
 
 Text = str | os.PathLike[str] | Iterable[str]
 
+# In characters. Analysis tokenizes only the start of a document, but training all of it, which takes gigabytes.
+LONGEST_DOCUMENT = 250_000_000
+LONGEST_TRAINING_DOCUMENT = 5_000_000
+
 _SUFFIXES = (".txt", ".jsonl", ".ndjson")
 _SEPARATOR = "<|endoftext|>"
-_PEEK = 1 << 16
 
 
 def documents(text: Text) -> Iterator[str]:
     """The documents in a file, a folder, or a list of strings. Blank ones are left out."""
     if isinstance(text, str | os.PathLike):
-        text = itertools.chain.from_iterable(map(_read, text_files(text)))
-    elif not isinstance(text, Iterable):
+        return _in_files(text_files(text), LONGEST_DOCUMENT)
+    if not isinstance(text, Iterable):
         raise InputError(f"text must be a path or a list of strings; got {type(text).__name__}.")
-    for document in text:
-        if not isinstance(document, str):
-            raise InputError(f"Each document must be a string; got {type(document).__name__}.")
-        if document.strip():
-            # JSON can spell half an emoji, which no tokenizer takes.
-            yield document.encode(errors="replace").decode()
+    return _usable(text)
+
+
+def training_files(place: str | os.PathLike[str]) -> list[Path]:
+    """As `text_files`, once it is known that their tokens fit in memory."""
+    files = text_files(place)
+    size = 0
+    for path in files:
+        size += unpacked_size(path)
+        # A token of 4 bytes stands for 2 to 4 bytes of text.
+        require_memory(2 * size, f"Holding the tokens of {place}", "Train on a part of the text.")
+    return files
+
+
+def training_documents(files: Sequence[Path]) -> Iterator[str]:
+    """The documents in some of the `training_files`, each short enough to tokenize whole."""
+    return _in_files(files, LONGEST_TRAINING_DOCUMENT)
 
 
 def text_files(place: str | os.PathLike[str]) -> list[Path]:
@@ -41,8 +54,8 @@ def text_files(place: str | os.PathLike[str]) -> list[Path]:
         raise DataError(
             f"{str(place)[:200]!r} does not exist. Give a .txt or .jsonl file, a folder, or a list of texts."
         )
-    visible = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
-    files = sorted(p for p in (visible if path.is_dir() else [path]) if p.is_file() and _suffix(p) in _SUFFIXES)
+    candidates = _visible(path) if path.is_dir() else [path]
+    files = sorted(file for file in candidates if file.is_file() and _suffix(file) in _SUFFIXES)
     if not files:
         raise DataError(f"Found no .txt or .jsonl file, plain or gzipped, at {path}. Save the text as one of those.")
     return files
@@ -50,62 +63,86 @@ def text_files(place: str | os.PathLike[str]) -> list[Path]:
 
 def survey(texts: Iterable[str], name: str) -> dict[str, Any]:
     """What a run records of its text. Reading all of it here finds a bad line before any long work."""
-    digest, count = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    count = 0
     for document in texts:
-        digest.update(document.encode() + b"\0")
+        digest.update(document.encode())
+        digest.update(b"\0")
         count += 1
     if not count:
         raise DataError(f"{name} holds no text. Check the file.")
     return {"name": name, "fingerprint": digest.hexdigest(), "documents": count}
 
 
+def _visible(folder: Path) -> Iterator[Path]:
+    for path in folder.rglob("*"):
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts):
+            yield path
+
+
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _read(path: Path) -> Iterator[str]:
-    try:
-        with path.open("rb") as raw:
-            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            start = file.read(_PEEK)
-            file.seek(0)
-            encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-            lines = _checked(path, io.TextIOWrapper(file, encoding, errors="surrogateescape"))
-            if _suffix(path) != ".txt":
-                yield from (_field(path, number, line) for number, line in enumerate(lines, 1) if line.strip())
-            elif _SEPARATOR in start.decode(encoding, "ignore"):
-                yield from _separated(lines)
-            else:
-                yield from (line.removesuffix("\n") for line in lines)
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise DataError(f"{path} is truncated or corrupt ({error}). Replace it with a good copy.") from error
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+def _usable(texts: Iterable[str]) -> Iterator[str]:
+    for document in texts:
+        if not isinstance(document, str):
+            raise InputError(f"Each document must be a string; got {type(document).__name__}.")
+        if document.strip():
+            # JSON can spell half an emoji, which no tokenizer takes.
+            yield document.encode(errors="replace").decode()
 
 
-def _checked(path: Path, lines: Iterable[str]) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
-        try:
-            is_text = b"\0" not in line.encode()
-        except UnicodeEncodeError:
-            is_text = False
-        if not is_text:
-            raise DataError(f"{path}, line {number}, is not UTF-8 text. Save the file as UTF-8.")
-        yield line
+def _in_files(files: Sequence[Path], longest: int) -> Iterator[str]:
+    return _usable(itertools.chain.from_iterable(_read(path, longest) for path in files))
 
 
-def _separated(lines: Iterable[str]) -> Iterator[str]:
+def _read(path: Path, longest: int) -> Iterator[str]:
+    if _suffix(path) != ".txt":
+        return _json_documents(path, longest)
+    # A first document that can be trained on ends within this reach. To look further would hold up a stream.
+    if _SEPARATOR in lines.start(path, LONGEST_TRAINING_DOCUMENT + len(_SEPARATOR)):
+        return _separated_documents(path, longest)
+    return _line_documents(path, longest)
+
+
+def _line_documents(path: Path, longest: int) -> Iterator[str]:
+    for _, line in lines.numbered(path, longest):
+        if _SEPARATOR in line:
+            lines.note_once(
+                f"{path} has no {_SEPARATOR} in its first {LONGEST_TRAINING_DOCUMENT:,} characters, so each line "
+                "was taken for a document. If the later ones separate documents, put one at the start of the file."
+            )
+        yield line.removesuffix("\n")
+
+
+def _separated_documents(path: Path, longest: int) -> Iterator[str]:
     pieces: list[str] = []
-    for line in lines:
-        *ends, rest = line.split(_SEPARATOR)
-        for end in ends:
-            yield "".join([*pieces, end]).strip()
-            pieces = []
-        pieces.append(rest)
+    length = 0
+    # A line may hold many documents, so it has the wider limit.
+    for number, line in lines.numbered(path, LONGEST_DOCUMENT):
+        for place, piece in enumerate(line.split(_SEPARATOR)):
+            if place > 0:
+                yield "".join(pieces).strip()
+                pieces = []
+                length = 0
+            pieces.append(piece)
+            length += len(piece)
+            if length > longest:
+                raise DataError(
+                    f"{path}, line {number}, is in a document of more than {longest:,} characters, which is the "
+                    f"limit. Split it with {_SEPARATOR}."
+                )
     yield "".join(pieces).strip()
 
 
-def _field(path: Path, number: int, line: str) -> str:
+def _json_documents(path: Path, longest: int) -> Iterator[str]:
+    for number, line in lines.numbered(path, longest):
+        if line.strip():
+            yield _text_field(path, number, line)
+
+
+def _text_field(path: Path, number: int, line: str) -> str:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_AT_ONCE = 256
+_TEXTS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 1_000_000
 _SHORTEST_ROW = 16
 
 
@@ -24,11 +25,43 @@ class Batch(NamedTuple):
 
 
 def encoded(texts: Iterable[str], tokenizer: Any) -> Iterator[tuple[list[int], list[int]]]:
-    """Each text's tokens, and which of them the tokenizer added."""
-    texts = iter(texts)
-    while some := list(itertools.islice(texts, _AT_ONCE)):
+    """Each text's tokens, and which of them only frame it: its BOS token, and any that the tokenizer added."""
+    for some in _in_groups(texts):
         rows = tokenizer(some, return_special_tokens_mask=True, verbose=False)
-        yield from zip(rows["input_ids"], rows["special_tokens_mask"], strict=True)
+        for tokens, added in zip(rows["input_ids"], rows["special_tokens_mask"], strict=True):
+            yield _framed_once(tokens, added, tokenizer.bos_token_id)
+
+
+def token_ids(text: str, tokenizer: Any) -> list[int]:
+    """One text's tokens, as `encoded` gives them."""
+    tokens, _ = next(encoded([text], tokenizer))
+    return tokens
+
+
+def _in_groups(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Enough texts to keep the tokenizer's threads busy, and few enough to bound its memory."""
+    group: list[str] = []
+    characters = 0
+    for text in texts:
+        group.append(text)
+        characters += len(text)
+        if len(group) == _TEXTS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
+            yield group
+            group = []
+            characters = 0
+    if group:
+        yield group
+
+
+def _framed_once(tokens: list[int], added: list[int], bos: int | None) -> tuple[list[int], list[int]]:
+    """A text may spell out the BOS or EOS token that the tokenizer adds. Then one of the two is enough."""
+    if len(tokens) > 1 and added[0] and not added[1] and tokens[0] == tokens[1]:
+        del tokens[1], added[1]
+    if len(tokens) > 1 and added[-1] and not added[-2] and tokens[-1] == tokens[-2]:
+        del tokens[-2], added[-2]
+    if tokens and tokens[0] == bos:  # also where the tokenizer adds none
+        added[0] = 1
+    return tokens, added
 
 
 def batches(
@@ -50,7 +83,9 @@ def batches(
     for tokens, added in encoded(texts, tokenizer):
         if len(rows) >= shape(max(longest, len(tokens)))[0]:
             yield _padded(rows, shape(longest), skip)
-            rows, longest, skip = [], 1, skip + len(rows)
+            skip += len(rows)
+            rows = []
+            longest = 1
         rows.append((tokens[:context], added))
         longest = max(longest, len(tokens))
     if rows:
@@ -58,7 +93,8 @@ def batches(
 
 
 def _padded(rows: Sequence[tuple[list[int], list[int]]], shape: tuple[int, int], first_document: int) -> Batch:
-    tokens, counted = np.zeros(shape, np.int32), np.zeros(shape, bool)
+    tokens = np.zeros(shape, np.int32)
+    counted = np.zeros(shape, bool)
     for row, (own, added) in enumerate(rows):
         tokens[row, : len(own)] = own
         counted[row, sum(added[:1]) : len(own)] = True

@@ -1,11 +1,16 @@
 import gzip
+import types
 
 import pytest
 from planted import planted, stories
+from tokenizers import processors
 
-from jaxbil import DataError
-from jaxbil.data.text import documents
-from jaxbil.data.tokens import batches
+from jaxbil import DataError, InputError
+from jaxbil.data import text, unpacking
+from jaxbil.data.formats import lines
+from jaxbil.data.text import documents, training_documents, training_files
+from jaxbil.data.tokens import batches, packed, token_ids
+from jaxbil.experiments.language.corpus import train_tokenizer
 
 DOCUMENTS = ["One, café.", "Two\u2028halves"]
 LINES = "\n".join(DOCUMENTS)
@@ -19,10 +24,11 @@ JSON = '{"id": 1, "text": "One, caf\\u00e9."}\n\n"Two\u2028halves"\n'
         ("a.TXT", ("\n \n" + LINES + "\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.txt", LINES.encode("utf-16")),
         ("a.txt", "\n<|endoftext|>\n".join([*DOCUMENTS, ""]).encode()),
+        ("a.txt", b"\n".join(line.encode("utf-8-sig") for line in DOCUMENTS)),
         ("a.jsonl", JSON.encode()),
         ("a.jsonl.gz", gzip.compress(JSON.encode())),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_every_way_of_saving_gives_the_same_documents(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -33,13 +39,14 @@ def test_every_way_of_saving_gives_the_same_documents(tmp_path, name, content):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "fine\ncafé".encode("latin-1"), "line 2, is not UTF-8"),
+        ("a.txt", b"fine\n" * 300_000 + "café".encode("latin-1"), "line 300001, is not UTF-8"),
+        ("a.txt", b"fine\nnot\0", "line 2, holds a NUL"),
         ("a.jsonl", b'"fine"\n{"story": "x"}', "line 2.*Its keys are: story"),
         ("a.jsonl", b'{"text": "cut', "line 1, is not JSON"),
         ("a.jsonl.gz", gzip.compress(JSON.encode())[:-9], "truncated"),
         ("a.pdf", b"", "no .txt or .jsonl"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_text_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -51,8 +58,90 @@ def test_batches_count_every_token_once_but_bos_and_padding(tmp_path):
     tokenizer, texts = planted(tmp_path)[0].tokenizer, [*stories(), "a " * 50, *stories(9)]
     every = list(batches(texts, tokenizer, 40, 100))
     assert [t for b in every for t in b.tokens[b.counted]] == [
-        t for text in texts for t in tokenizer(text)["input_ids"][1:40]
+        t for story in texts for t in tokenizer(story)["input_ids"][1:40]
     ]
     assert {b.tokens.shape for b in every} == {(6, 16), (3, 32), (2, 40)}
     resumed = batches(texts, tokenizer, 40, 100, skip=every[3].first_document)
     assert [b.tokens.tolist() for b in resumed] == [b.tokens.tolist() for b in every[3:]]
+
+
+def test_windows_text_is_read_with_one_note(tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes("BMW\ncafé\n".encode("cp1252"))
+    assert list(documents(tmp_path)) == list(documents(tmp_path)) == ["BMW", "café"]
+    assert caplog.text.count("read as windows-1252") == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("sample_bytes", range(16, 28, 2))
+def test_a_sample_that_ends_inside_a_character_gives_the_same_encoding(tmp_path, monkeypatch, encoding, sample_bytes):
+    monkeypatch.setattr(lines, "_SAMPLE_BYTES", sample_bytes)
+    story = "Once " + "😊猫é" * 9
+    (tmp_path / "a.txt").write_text(story, encoding)
+    assert list(documents(tmp_path)) == [story]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_file_has_no_documents(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("".encode(encoding))
+    assert list(documents(tmp_path)) == []
+
+
+def test_a_separator_after_a_long_first_document(tmp_path, monkeypatch, caplog):
+    first = "A line of a book.\n" * 9000
+    (tmp_path / "a.txt").write_text(f"{first}<|endoftext|>\nThe second.")
+    assert list(documents(tmp_path)) == [first.strip(), "The second."]
+    monkeypatch.setattr(text, "LONGEST_TRAINING_DOCUMENT", 1000)
+    assert len(list(documents(tmp_path))) == 9002
+    assert "each line was taken for a document" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "short\n" + "a" * 101),
+        ("a.txt", "<|endoftext|>" + "a" * 60 + "\n" + "a" * 60),
+        ("a.jsonl", f'"short"\n"{"a" * 101}"'),
+    ],
+    ids=range(3),
+)
+def test_a_long_document_is_refused_for_training_only(tmp_path, monkeypatch, name, content):
+    monkeypatch.setattr(text, "LONGEST_TRAINING_DOCUMENT", 100)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(DataError, match="line 2.*more than 100 characters"):
+        list(training_documents(training_files(tmp_path)))
+    assert max(map(len, documents(tmp_path))) > 100
+
+
+def test_text_that_unpacks_to_too_much_is_refused_for_training_only(tmp_path, monkeypatch):
+    monkeypatch.setattr(unpacking, "LARGEST_UNPACKED", 1000)
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"story\n" * 200))
+    with pytest.raises(DataError, match="unpacks to more than 1.0 kB"):
+        training_files(tmp_path)
+    assert len(list(documents(tmp_path))) == 200
+
+
+def test_training_text_must_fit_in_memory(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("story\n" * 200)
+    assert list(training_documents(training_files(tmp_path))) == ["story"] * 200
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=1000))
+    with pytest.raises(InputError, match="Train on a part"):
+        training_files(tmp_path)
+
+
+@pytest.mark.parametrize("framed", ["[BOS]a story", "a story[EOS]", "[BOS]a story[EOS]"])
+def test_a_text_that_spells_out_its_frame_gets_it_once(framed):
+    tokenizer = train_tokenizer(iter(["a story"]), 300)
+    expected = tokenizer("a story")["input_ids"]
+    (batch,) = batches([framed], tokenizer, 16, 16)
+    assert batch.tokens[batch.counted].tolist() == expected[1:]
+    assert token_ids(framed, tokenizer) == expected
+    assert packed([framed], tokenizer, 1).ravel().tolist() == expected
+
+
+def test_a_spelt_bos_is_not_counted_where_the_tokenizer_adds_none():
+    tokenizer = train_tokenizer(iter(["a story"]), 300)
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
+    expected = tokenizer("a story")["input_ids"]
+    (batch,) = batches(["[BOS]a story", "a story"], tokenizer, 16, 32)
+    assert batch.tokens[0, 0] == tokenizer.bos_token_id
+    assert batch.tokens[batch.counted].tolist() == expected * 2

@@ -1,46 +1,42 @@
 """IDX, the file format of MNIST and its relatives."""
 
-import gzip
 import math
-import zlib
 from pathlib import Path
 
 import numpy as np
 
+from jaxbil.data.unpacking import LARGEST_UNPACKED, unpacked, unpacked_size
 from jaxbil.errors import DataError
+from jaxbil.resources import require_memory
 
 _UNSIGNED_BYTE = 0x08
 _BLOCK = 1 << 24
 
 
 def read_idx(path: Path, axes: int) -> np.ndarray:
-    """An array of bytes with that many axes. Gzip is recognised by content, since browsers unpack quietly."""
+    """An array of bytes with that many axes."""
 
     def damaged(cause: str) -> DataError:
         return DataError(f"{path} {cause}. Replace it with a good copy.")
 
-    try:
-        with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            header = file.read(4 + 4 * axes)
-            if header.lstrip().startswith(b"<"):
-                raise damaged("is a web page, not an IDX file")
-            if len(header) < 4 + 4 * axes:
-                raise damaged("is truncated: it ends inside its header")
-            if header[:3] != bytes([0, 0, _UNSIGNED_BYTE]):
-                raise damaged(f"is not an IDX file of unsigned bytes: it starts with {header[:4].hex(' ')}")
-            if header[3] != axes:
-                raise damaged(f"has {header[3]} axes, not {axes} (are images and labels swapped?)")
-            shape = tuple(int(size) for size in np.frombuffer(header, ">u4", offset=4))
-            size = math.prod(shape)
-            # In blocks, so that a header which claims terabytes allocates nothing.
-            body = bytearray()
-            while len(body) <= size and (block := file.read(_BLOCK)):
-                body += block
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise damaged(f"is truncated or corrupt ({error})") from error
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+    with unpacked(path) as file:
+        header = file.read(4 + 4 * axes)
+        if header.lstrip().startswith(b"<"):
+            raise damaged("is a web page, not an IDX file")
+        if len(header) < 4 + 4 * axes:
+            raise damaged("is truncated: it ends inside its header")
+        if header[:3] != bytes([0, 0, _UNSIGNED_BYTE]):
+            raise damaged(f"is not an IDX file of unsigned bytes: it starts with {header[:4].hex(' ')}")
+        if header[3] != axes:
+            raise damaged(f"has {header[3]} axes, not {axes} (are images and labels swapped?)")
+        shape = tuple(int(size) for size in np.frombuffer(header, ">u4", offset=4))
+        size = math.prod(shape)
+        if size > LARGEST_UNPACKED:
+            require_memory(unpacked_size(path), f"Reading {path}", "Use fewer examples.")
+        # In blocks, so that a header which claims terabytes allocates nothing.
+        body = bytearray()
+        while len(body) <= size and (block := file.read(_BLOCK)):
+            body += block
     if size == 0:
         raise damaged(f"holds no examples: its shape is {list(shape)}")
     if len(body) < size:
