@@ -1,14 +1,17 @@
 """Image files in a folder per class."""
 
-import re
+import contextlib
 import struct
 from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from jaxbil.data.assemble import Examples, Part
+from jaxbil.data.names import HELD_OUT, TRAINING, best_named
 from jaxbil.errors import DataError
 from jaxbil.resources import require_memory
 
@@ -28,7 +31,15 @@ _SUFFIXES = (
     ".heic",
 )
 _LONGEST_SIDE = 64
-_SPLITS = (("train", "training"), ("test", "testing", "val", "valid", "validation", "eval"))
+_DEEP_MODES = {"I;16": "16-bit", "I": "32-bit", "F": "floating-point"}  # by how Pillow's name starts
+_LARGEST_CONTRAST = 8  # between the brightest pixels of two kinds of image
+
+
+class _Header(NamedTuple):
+    """What is known of an image before it is decoded. `size` is its upright width and height."""
+
+    size: tuple[int, int]
+    depth: str
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
@@ -42,37 +53,20 @@ def image_files(folder: Path) -> list[Path]:
 
 def read(folder: Path, size: int | None) -> Examples:
     """`folder/class/image`, or that under `train` and `test`."""
-    # A split has folders inside it; a class that happens to be called "train" has images.
-    inside = {path: re.split(r"[^a-z]+", name.lower()) for name, path in subfolders(folder).items() if subfolders(path)}
-    train, test = (
-        next((p for name in names for p, words in inside.items() if name in words), None) for names in _SPLITS
-    )
-    roots = [root for root in (train, test) if root] if train else [folder]
-    if (
-        len(inner := [set(subfolders(path)) for path in subfolders(roots[0]).values()])
-        and inner[0]
-        and inner.count(inner[0]) == len(inner)
-    ):
-        raise DataError(
-            f"Every folder in {roots[0]} holds the folders {', '.join(sorted(inner[0])[:5])}. "
-            "If those are the classes, give the folder just above them, or call the splits train and test."
-        )
-    listed = [[(path, name) for name, own in subfolders(root).items() for path in image_files(own)] for root in roots]
-    if empty := [root for root, files in zip(roots, listed, strict=True) if not files]:
-        raise DataError(
-            f"{empty[0]} has no images in a folder per class. Sort them as in {empty[0] / 'cat' / '1.png'}."
-        )
-
-    shapes = Counter(_opened(path, whole=False).size for path, _ in listed[0])
-    shape, notes = fitted(shapes, size, sum(map(len, listed)))
-    stacks = [np.stack([resized(_opened(path), shape) for path, _ in files]) for files in listed]
+    roots = _split_folders(folder)
+    _check_classes(roots[0])
+    listed = [_labelled_files(root) for root in roots]
+    headers = {path: _header(path) for files in listed for path, _ in files}
+    shapes = Counter(headers[path].size for path, _ in listed[0])
+    shape, notes = fitted(shapes, size, len(headers))
+    stacks = [np.stack([resized(_upright(path), shape) for path, _ in files]) for files in listed]
+    _check_depths(headers, stacks)
     if all((stack == stack[..., :1]).all() for stack in stacks):
         stacks = [stack[..., 0] for stack in stacks]
-    if loose := sum(
-        path.suffix.lower() in _SUFFIXES and not _hidden(path.name) for root in roots for path in root.iterdir()
-    ):
-        notes.append(f"{loose} images lie outside the class folders, and were left out.")
-    if unused := [path.name for path in subfolders(folder).values() if train and path not in roots]:
+    loose = [path for root in roots for path in root.iterdir() if _is_image(path)]
+    if loose:
+        notes.append(f"{len(loose)} images lie outside the class folders, and were left out.")
+    if roots != [folder] and (unused := [name for name, path in subfolders(folder).items() if path not in roots]):
         notes.append(f"Its folders {', '.join(unused)} were left out.")
     parts = [
         Part(stack, [name for _, name in files], str(root))
@@ -101,18 +95,88 @@ def resized(image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
     return np.asarray(image.convert("RGB").resize(shape, Image.Resampling.BILINEAR))
 
 
-def _opened(path: Path, whole: bool = True) -> Image.Image:
-    """The image upright; unless `whole`, only a blank of its size."""
-    try:
-        with Image.open(path) as image:
-            if whole:
-                return ImageOps.exif_transpose(image)
-            sideways = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-            return Image.new("1", (image.height, image.width) if sideways else image.size)
-    except (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError) as error:
+def _split_folders(folder: Path) -> list[Path]:
+    """The training folder, and the test folder if there is one."""
+    # A split has folders inside it; a class that happens to be called "train" has images.
+    names = [name for name, path in subfolders(folder).items() if subfolders(path)]
+    train = best_named(names, TRAINING)
+    if not train:
+        return [folder]
+    test = best_named([name for name in names if name != train[0]], HELD_OUT)
+    return [folder / name for name in train[:1] + test[:1]]
+
+
+def _check_classes(root: Path) -> None:
+    """Refuse folders that are one level above the classes, or are splits without classes."""
+    classes = subfolders(root)
+    inner = [set(subfolders(path)) for path in classes.values()]
+    if inner and inner[0] and inner.count(inner[0]) == len(inner):
         raise DataError(
-            f"Cannot read the image {path}: {error}. Save it again as PNG or JPEG, or remove it."
+            f"Every folder in {root} holds the folders {', '.join(sorted(inner[0])[:5])}. "
+            "If those are the classes, give the folder just above them, or call the splits train and test."
+        )
+    names = [name.lower() for name in classes]
+    if set(names) & set(TRAINING) and set(names) & set(HELD_OUT) and set(names) <= {*TRAINING, *HELD_OUT}:
+        raise DataError(
+            f"The folders {', '.join(classes)} in {root} are named as splits, but have no folder per class. "
+            f"Sort the images as in {root / 'train' / 'cat' / '1.png'}."
+        )
+
+
+def _labelled_files(root: Path) -> list[tuple[Path, str]]:
+    files = [(path, name) for name, folder in subfolders(root).items() for path in image_files(folder)]
+    if not files:
+        raise DataError(f"{root} has no images in a folder per class. Sort them as in {root / 'cat' / '1.png'}.")
+    return files
+
+
+def _check_depths(headers: Mapping[Path, _Header], stacks: Sequence[np.ndarray]) -> None:
+    """Images of different depths may have different whites, such as 1 and 255, which would turn some black."""
+    peaks = np.concatenate([stack.max((1, 2, 3)) for stack in stacks]).tolist()
+    brightest: dict[str, tuple[float, Path]] = {}  # by depth
+    for (path, header), peak in zip(headers.items(), peaks, strict=True):
+        if peak > brightest.get(header.depth, (0, path))[0]:
+            brightest[header.depth] = (peak, path)
+    if len(brightest) < 2:
+        return
+    low, dark = min(brightest.values())
+    high, bright = max(brightest.values())
+    if high > _LARGEST_CONTRAST * low:
+        raise DataError(
+            f"{dark} is {headers[dark].depth} and {bright} is {headers[bright].depth}, and images of the first kind "
+            f"would be {high / low:.0f} times darker. Save all the images with one depth and one range of values."
+        )
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        # Given a name instead of a file, Pillow maps a plain TIFF into memory, and scrambles one that lies sideways.
+        with path.open("rb") as file, Image.open(file) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError) as error:
+        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
+        raise DataError(
+            f"Cannot read the image {path}: {cause}. Save it again as PNG or JPEG, or remove it."
         ) from error
+
+
+def _upright(path: Path) -> Image.Image:
+    with _opened(path) as image:
+        return ImageOps.exif_transpose(image)
+
+
+def _header(path: Path) -> _Header:
+    with _opened(path) as image:
+        depth = next((name for mode, name in _DEEP_MODES.items() if image.mode.startswith(mode)), "8-bit")
+        sideways = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        if sideways and image.format != "TIFF":  # Pillow gives a TIFF's size upright already
+            return _Header((image.height, image.width), depth)
+        return _Header(image.size, depth)
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not _hidden(path.name)
 
 
 def _hidden(name: str) -> bool:

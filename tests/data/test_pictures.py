@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from PIL import ExifTags, Image
+
+from jaxbil import DataError, load_dataset
+
+PIXELS = np.linspace(0, 255, 24).astype(np.uint8).reshape(6, 4)
+
+
+def save(folder, pixels, suffix="tif", **options):
+    folder.mkdir(parents=True)
+    for number in range(2):
+        Image.fromarray(pixels).save(folder / f"{number}.{suffix}", **options)
+
+
+@pytest.mark.parametrize(("suffix", "options"), [("tif", {}), ("tif", {"compression": "tiff_lzw"}), ("png", {})])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, -1)])
+def test_an_image_stored_turned_comes_out_upright(tmp_path, suffix, options, orientation, turns):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    for name in "ab":
+        save(tmp_path / name, np.rot90(PIXELS, turns), suffix, exif=exif, **options)
+    data = load_dataset(tmp_path)
+    assert data.image_shape == (6, 4)
+    assert_allclose(data.train.x[0] * 255, PIXELS.ravel(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "deep", [PIXELS / np.float32(255), PIXELS.astype(np.uint16) * 16, PIXELS.astype(np.int32) * 257], ids=range(3)
+)
+def test_depths_with_different_whites_are_refused_by_name(tmp_path, deep):
+    save(tmp_path / "a", deep)
+    save(tmp_path / "b", PIXELS)
+    with pytest.raises(DataError, match="times darker") as caught:
+        load_dataset(tmp_path)
+    assert all(str(tmp_path / name / "0.tif") in str(caught.value) for name in "ab")
+
+
+def test_depths_with_one_white_may_be_mixed(tmp_path):
+    save(tmp_path / "a", PIXELS.astype(np.float32))
+    save(tmp_path / "b", PIXELS)
+    assert_allclose(load_dataset(tmp_path).train.x * 255, [PIXELS.ravel()] * 2, atol=1e-4)
+
+
+def test_a_folder_is_never_in_both_splits(tmp_path):
+    for name in "ab":
+        save(tmp_path / "train_val" / name, PIXELS)
+    data = load_dataset(tmp_path)
+    assert len(data.train.y) + len(data.test.y) == 4
+
+
+def test_splits_without_classes_are_not_taken_for_classes(tmp_path):
+    for name in ("train", "test"):
+        save(tmp_path / name, PIXELS)
+    with pytest.raises(DataError, match="named as splits"):
+        load_dataset(tmp_path)
+
+
+def test_a_table_beside_classes_of_images_gets_a_note(tmp_path):
+    for name in "ab":
+        save(tmp_path / name, PIXELS)
+    (tmp_path / "train.csv").write_text("file,label\n")
+    data = load_dataset(tmp_path)
+    assert data.classes == ("a", "b")
+    assert "train.csv was left out" in data.notes[0]
