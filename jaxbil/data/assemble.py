@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxbil.data.dataset import Dataset, Split
 from jaxbil.data.labels import doubts, numbered
@@ -35,30 +37,33 @@ class Examples:
 
 def assemble(name: str, examples: Examples) -> Dataset:
     parts = [_checked(part) for part in (examples.train, examples.test) if part is not None]
+    origin = parts[0].origin
     notes = list(examples.notes)
     if parts[0].x.shape[1:] != parts[-1].x.shape[1:]:
         raise DataError(
-            f"{parts[0].origin} has {parts[0].x.shape[1:]} pixels or features but {parts[-1].origin} "
+            f"{origin} has {parts[0].x.shape[1:]} pixels or features but {parts[-1].origin} "
             f"{parts[-1].x.shape[1:]}. Use files of one data set."
         )
     classes, labels = numbered([part.y for part in parts], [part.origin for part in parts], examples.classes)
     notes += doubts(classes, labels[0])
-    features, inputs = examples.features, [part.x for part in parts]
+    inputs = [part.x for part in parts]
+    features = examples.features
     if features is None and inputs[0].ndim == 2 and not flat_images(inputs[0]):
         features = [f"x{column}" for column in range(inputs[0].shape[1])]
     if features is None:
-        inputs = _as_pixels(inputs, parts[0].origin, notes)
+        inputs = _as_pixels(inputs, origin, notes)
     if len(parts) == 1:
-        held = held_out(labels[0], _TEST_SHARE, parts[0].origin)
-        inputs, labels = [inputs[0][~held], inputs[0][held]], [labels[0][~held], labels[0][held]]
+        held = held_out(labels[0], _TEST_SHARE, origin)
+        inputs = [inputs[0][~held], inputs[0][held]]
+        labels = [labels[0][~held], labels[0][held]]
         notes.append(
             f"It has no test split, so a fifth of each class was held out, with seed 0: {held.sum():,} examples."
         )
     standardisation = None
     if features is not None:
-        mean, deviation = inputs[0].mean(0, dtype=np.float64), inputs[0].std(0, dtype=np.float64)
-        standardisation = mean, np.where(np.ptp(inputs[0], axis=0) > 0, deviation, 1)
-        inputs = [(x - mean) / standardisation[1] for x in inputs]
+        standardisation = _standardisation(inputs[0], features, origin)
+        mean, deviation = standardisation
+        inputs = [(x - mean) / deviation for x in inputs]
     train, test = (
         Split(np.ascontiguousarray(x.reshape(len(x), -1), np.float32), y) for x, y in zip(inputs, labels, strict=True)
     )
@@ -76,18 +81,37 @@ def assemble(name: str, examples: Examples) -> Dataset:
 
 def held_out(labels: np.ndarray, share: float, origin: str) -> np.ndarray:
     """A seeded mask over that share of each class, which leaves every class an example."""
-    held, order = np.zeros(len(labels), bool), np.random.default_rng(0).permutation(len(labels))
+    held = np.zeros(len(labels), bool)
+    order = np.random.default_rng(0).permutation(len(labels))
     for label in np.unique(labels):
-        own = order[labels[order] == label]
-        held[own[: min(len(own) - 1, max(1, round(share * len(own))))]] = True
+        members = order[labels[order] == label]
+        count = max(1, round(share * len(members)))
+        held[members[: min(len(members) - 1, count)]] = True
     if not held.any():
         raise DataError(f"{origin} has one example of each class, so none can be held out. Are those the labels?")
     return held
 
 
+def _standardisation(x: np.ndarray, features: Sequence[str], origin: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's mean and deviation. A constant feature has the deviation 1."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = x.mean(0, dtype=np.float64)
+        deviation = x.std(0, dtype=np.float64)
+    varies = x.max(0) > x.min(0)  # their difference may overflow
+    deviation = np.where(varies, deviation, 1)
+    if (extreme := np.flatnonzero(~np.isfinite(mean + deviation) | (deviation == 0))).size:
+        values = x[:, extreme[0]]
+        raise DataError(
+            f"The feature {features[extreme[0]]!r} in {origin} runs from {values.min():g} to {values.max():g}, "
+            "which is too large or too small to standardise. Rescale it."
+        )
+    return mean, deviation
+
+
 def _checked(part: Part) -> Part:
     try:
-        x, y = np.asarray(part.x), np.asarray(part.y)
+        x = _as_array(part.x)
+        y = np.asarray(part.y)
     except (TypeError, ValueError) as error:
         raise DataError(f"{part.origin} is not a regular array ({error}). Give all examples one shape.") from error
     y = y[:, 0] if y.shape[1:] == (1,) else y
@@ -106,6 +130,16 @@ def _checked(part: Part) -> Part:
                 f"{part.origin} has a missing or infinite value in {what} {place[0]}, at {place}. Fill or drop it."
             )
     return Part(x.astype(np.uint8) if x.dtype.kind == "b" else x, y, part.origin)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    """A DataFrame of mixed or nullable numbers gives an array of objects, which is turned into floats."""
+    array = np.asarray(values)
+    if array.dtype != object:
+        return array
+    filled = np.where(pd.isna(array), np.nan, array)
+    is_numeric = all(isinstance(value, numbers.Real | np.bool_) for value in filled.flat)
+    return filled.astype(np.float64) if is_numeric else array
 
 
 def flat_images(x: np.ndarray) -> bool:
@@ -130,7 +164,9 @@ def _as_pixels(inputs: list[np.ndarray], origin: str, notes: list[str]) -> list[
             raise DataError(f"{origin} has images of {list(shape)}. Give 1, 3 or 4 channels, first or last.")
         inputs = [x if shape[2] in (1, 3, 4) else np.moveaxis(x, 1, -1) for x in inputs]
         inputs = [x[..., 0] if x.shape[-1] == 1 else x for x in inputs]
-    low, high, test_high = float(inputs[0].min()), float(inputs[0].max()), float(inputs[-1].max())
+    low = float(inputs[0].min())
+    high = float(inputs[0].max())
+    test_high = float(inputs[-1].max())
     if low == high:
         raise DataError(f"Every pixel in {origin} is {low:g}. Check how the images were saved.")
     if low >= 0 and not high / 20 < test_high < 20 * high:

@@ -1,5 +1,6 @@
 """From labels as they were written to numbered classes."""
 
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxbil.data.names import lookalikes
 from jaxbil.errors import DataError
 
 _MOST_CLASSES = 1000
+_MISSING = ("na", "nan", "null")  # in any case, where the other labels are numbers
+_LEADING_ZEROS = re.compile(r"\s*[-+]?(0*)\d")
 
 
 def numbered(
@@ -34,9 +38,8 @@ def numbered(
 
 def doubts(classes: Sequence[str], y: np.ndarray) -> list[str]:
     """Notes on classes that look like slips."""
-    folded = [name.casefold() for name in classes]
     odd: Mapping[str, list[str]] = {
-        "differ only in case, and were kept apart": [n for n in classes if folded.count(n.casefold()) > 1],
+        "differ only in case or form, and were kept apart": lookalikes(classes),
         "have one example each, as a row of totals or a typing slip would": [
             classes[i] for i in np.flatnonzero(np.bincount(y) == 1).tolist()
         ],
@@ -58,10 +61,31 @@ def _plain(y: np.ndarray, origin: str) -> np.ndarray:
 
 
 def _comparable(labels: list[np.ndarray], origin: str) -> list[np.ndarray]:
-    """As numbers if all are, unless that would merge two that were written apart, such as 1.1 and 1.10."""
-    texts = np.unique(np.concatenate([np.unique(y).astype(str) for y in labels]))
-    values = pd.to_numeric(pd.Series(texts), errors="coerce").replace([np.inf, -np.inf], np.nan)
-    if texts[values.isna()].tolist() == ["NA"] and len(texts) > 1:
-        raise DataError(f"{origin} has the missing label NA among its numbers. Fill or drop those rows.")
-    merges = values[values % 1 != 0].duplicated().any()
-    return [y.astype(str if values.isna().any() or merges else np.float64) for y in labels]
+    """As numbers if all are, unless that would merge two that were written apart."""
+    spellings = [np.unique(y).astype(str) for y in labels]
+    texts = np.unique(np.concatenate(spellings))
+    values = pd.to_numeric(pd.Series(texts, index=texts), errors="coerce").replace([np.inf, -np.inf], np.nan)
+    words = texts[values.isna()].tolist()
+    if len(words) == 1 and len(texts) > 1 and words[0].lower() in _MISSING:
+        raise DataError(f"{origin} has the missing label {words[0]} among its numbers. Fill or drop those rows.")
+    as_text = bool(words) or _would_merge(values.astype(np.float64), spellings)
+    return [y.astype(str if as_text else np.float64) for y in labels]
+
+
+def _would_merge(values: pd.Series, spellings: Sequence[np.ndarray]) -> bool:
+    """`values` is indexed by the labels' texts, and `spellings` has those of each split. 1 and 1.0 are one class."""
+    if values[values % 1 != 0].duplicated().any():  # 1.1 and 1.10
+        return True
+    if values.map(_spelt).nunique() < values.nunique() or values[values.abs() >= 2**53].duplicated().any():
+        return True  # codes too long for a float
+    for texts in spellings:  # 01 and 1
+        in_split = values.loc[texts]
+        padded = {(value, _leading_zeros(text)) for text, value in in_split.items()}
+        if len(padded) > in_split.nunique():
+            return True
+    return False
+
+
+def _leading_zeros(text: str) -> int:
+    match = _LEADING_ZEROS.match(text)
+    return len(match[1]) if match else 0

@@ -1,9 +1,10 @@
 """`load_dataset`: tell what the user has, and hand it to its reader."""
 
+import dataclasses
 import logging
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxbil.data import catalog
 from jaxbil.data.assemble import Examples, assemble
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.formats import arrays, idx_folder, pictures, table, tfds
-from jaxbil.errors import DataError, suggest
+from jaxbil.errors import DataError, InputError, suggest
 from jaxbil.tensor.arrays import as_count
 
 _log = logging.getLogger(__name__)
@@ -19,29 +20,41 @@ _log = logging.getLogger(__name__)
 Data = str | os.PathLike[str] | tuple[Any, Any] | Mapping[str, Any] | Dataset
 
 
-def load_dataset(name: Data, *, label: str | None = None, image_size: int | None = None) -> Dataset:
+def load_dataset(
+    name: Data,
+    *,
+    label: str | None = None,
+    image_size: int | None = None,
+    drop_columns: str | Iterable[str] | None = None,
+    encoding: str | None = None,
+) -> Dataset:
     """A named data set, "tfds:NAME", a path, or arrays as `(x, y)` or a dict. docs/data.md has the details.
 
     Args:
         label: the column of classes in a CSV file, or the feature in a TFDS set; by default "label".
         image_size: the longer side to which image files and TFDS images are resized; by default at most 64.
+        drop_columns: the columns of a CSV file or a DataFrame to leave out.
+        encoding: a CSV file's encoding, such as "cp1251"; by default UTF-8, UTF-16 or Windows-1252.
 
     >>> load_dataset("mnist_sample").train.x.shape
     (10000, 784)
     """
+    options = table.Options(label or "label", _column_names(drop_columns), encoding)
     if isinstance(name, Dataset):
+        _refuse_columns(name.name, options)
         return name
     if isinstance(name, tuple | list) and len(name) == 2:
         name = {"x": name[0], "y": name[1]}
     if isinstance(name, Mapping):
-        data = assemble("arrays", arrays.read(name, "the arrays"))
+        data = assemble("arrays", arrays.read(name, "the arrays", options.drop_columns))
     elif not isinstance(name, str | os.PathLike):
         raise DataError(f"Expected a name, a path, (x, y) or a dict of arrays; got {type(name).__name__}.")
     elif isinstance(name, str) and name in catalog.NAMES:
+        _refuse_columns(name, options)
         data = catalog.load(name)
     else:
         size = None if image_size is None else as_count("image_size", image_size)
-        data = assemble(os.fspath(name), _read(os.fspath(name), label or "label", size))
+        data = assemble(os.fspath(name), _read(os.fspath(name), options, size))
     for note in data.notes:
         _log.warning("%s: %s", data.name, note)
     return data
@@ -52,41 +65,61 @@ def is_dataset(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
         has_model = any((path / file).exists() for file in ("config.json", "cfg.json", "model.json"))
-        return not has_model and bool(any(idx_folder.find(path)) or _sheets(path) or pictures.image_files(path))
+        return not has_model and bool(any(idx_folder.find(path)) or table.files(path) or pictures.image_files(path))
     if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             return "W_enc.npy" not in archive.namelist() and arrays.has_labels(archive.namelist())
     return name in catalog.NAMES or name.startswith("tfds:") or name.lower().endswith(table.SUFFIXES)
 
 
-def _read(name: str, label: str, size: int | None) -> Examples:
-    path = Path(name).expanduser()
+def _column_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names, Iterable):
+        raise InputError(f"drop_columns must be a list of column names; got {names!r}.")
+    return tuple(map(str, names))
+
+
+def _refuse_columns(name: str, options: table.Options) -> None:
+    if options.drop_columns:
+        raise InputError(f"drop_columns applies to a CSV file or a DataFrame, and {name} is neither. Leave it out.")
+
+
+def _read(name: str, options: table.Options, size: int | None) -> Examples:
     if name.startswith("tfds:"):
-        return tfds.read(name.removeprefix("tfds:"), label, size)
-    if not path.exists():
+        _refuse_columns(name, options)
+        return tfds.read(name.removeprefix("tfds:"), options.label, size)
+    path = Path(name).expanduser()
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists fails on a name that is too long)
         raise DataError(f"{name!r} is neither a named data set nor a file or folder. {suggest(name, catalog.NAMES)}")
     if path.is_dir():
-        return _read_folder(path, label, size)
-    if path.suffix.lower() == ".npz":
-        return arrays.read_npz(path)
+        return _read_folder(path, options, size)
     if path.name.lower().endswith((*table.SUFFIXES, ".txt")):
-        return table.read(path, None, label)
+        return table.read([path], options)
+    if path.suffix.lower() == ".npz":
+        _refuse_columns(name, options)
+        return arrays.read_npz(path)
     raise DataError(f"{path} is no .csv or .npz file. Save a sheet as CSV; for images or IDX files, give their folder.")
 
 
-def _read_folder(folder: Path, label: str, size: int | None) -> Examples:
+def _read_folder(folder: Path, options: table.Options, size: int | None) -> Examples:
     if any(idx_folder.find(folder)):
+        _refuse_columns(str(folder), options)
         return idx_folder.read(folder)
-    if pictures.image_files(folder):
-        return pictures.read(folder, size)
-    train, test = ([path for path in _sheets(folder) if word in path.name.lower()] for word in ("train", "test"))
-    if len(train) == 1 and len(test) <= 1:
-        return table.read(train[0], test[0] if test else None, label)
-    raise DataError(
-        f"{folder} has no images in class folders and no train.csv, and lacks {idx_folder.IDX_FILES[0]} and its "
-        "labels. Give a folder with one of those, or a .csv or .npz file itself."
-    )
-
-
-def _sheets(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(table.SUFFIXES))
+    images = pictures.image_files(folder)
+    tables = table.training_names(folder)
+    # Images that cannot be two classes, such as plot.png or figures/plot.png, only lie beside a table.
+    class_folders = {path.parent for path in images} - {folder}
+    if tables and len(class_folders) < 2:
+        return table.read_folder(folder, options)
+    if not images:
+        raise DataError(
+            f"{folder} has no images in class folders and no train.csv, and lacks {idx_folder.IDX_FILES[0]} and its "
+            "labels. Give a folder with one of those, or a .csv or .npz file itself."
+        )
+    _refuse_columns(f"the folder of images {folder}", options)
+    examples = pictures.read(folder, size)
+    notes = [f"Its images were read, and {name} was left out. For that table, give the file itself." for name in tables]
+    return dataclasses.replace(examples, notes=[*examples.notes, *notes])

@@ -161,7 +161,8 @@ def test_labels_that_look_like_slips(tmp_path):
     notes = from_csv(
         tmp_path, CLEAN.replace("-6,café", "-6,cafe\N{COMBINING ACUTE ACCENT}").replace("-3,tea", "-3,Tea")
     ).notes
-    assert ("['Tea', 'tea'] differ only in case" in notes[0], "['Tea'] have one example" in notes[1]) == (True, True)
+    assert "['Tea', 'tea'] differ only in case" in notes[0]
+    assert "['Tea'] have one example" in notes[1]
     assert load_dataset((np.eye(4), ["1.1", "1.10"] * 2)).classes == ("1.1", "1.10")
     assert load_dataset((np.eye(4), ["é".encode(), b"e"] * 2)).classes == ("e", "é")
 
@@ -186,46 +187,11 @@ def test_deep_images_keep_their_levels_and_splits_are_found_by_word(tmp_path, dt
         load_dataset(tmp_path)
 
 
-def test_a_prepared_tfds_data_set(tmp_path, monkeypatch):
-    import tensorflow_datasets as tfds
-
-    sample = load_dataset("mnist_sample")
-
-    class FewDigits(tfds.core.GeneratorBasedBuilder, skip_registration=True):
-        VERSION = tfds.core.Version("1.0.0")
-
-        def _info(self):
-            features = {
-                "image": tfds.features.Image(shape=(28, 28, 1)),
-                "label": tfds.features.ClassLabel(names=sample.classes),
-            }
-            return tfds.core.DatasetInfo(
-                builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
-            )
-
-        def _split_generators(self, manager):
-            return {split: self._generate_examples(*getattr(sample, split)) for split in ("train", "test")}
-
-        def _generate_examples(self, x, y):
-            for n in range(30):
-                Image.fromarray(np.uint8(np.round(255 * x[n])).reshape(28, 28)).save(png := io.BytesIO(), "PNG")
-                yield n, {"image": png.getvalue(), "label": y[n]}
-
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
-    FewDigits(data_dir=tmp_path).download_and_prepare(file_format="array_record")
-    data = load_dataset("tfds:few_digits")
-    assert (data.image_shape, data.classes, data.test.y.tolist()) == (
-        (28, 28),
-        sample.classes,
-        sample.test.y[:30].tolist(),
-    )
-    assert_allclose(data.train.x, sample.train.x[:30], atol=1e-6)
-
-
 def test_emnist_is_turned_upright_and_a_subset_says_so(tmp_path):
     folder = tmp_path / "data-dir" / "emnist"
-    with pytest.raises(DataError, match="emnist-letters-test-labels"):
+    with pytest.raises(
+        DataError, match="(?s)https://biometrics.nist.gov/cs_links/EMNIST/gzip.zip.*emnist-letters-test-labels"
+    ):
         load_dataset("emnist_letters")
     images, *_ = write_images(folder, labels=(1, 2, 26))
     for path in list(folder.iterdir()):

@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,10 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.data.assemble import Examples, Part
-from jaxbil.errors import DataError
+from jaxbil.data.formats import columns
+from jaxbil.data.formats.cells import Table
+from jaxbil.errors import DataError, InputError
+from jaxbil.resources import require_memory
 
 _HELD_OUT = ("test", "val", "valid", "validation")  # the first that is there is the test split
 _ROLES = {
@@ -20,28 +23,26 @@ _ROLES = {
 }
 
 
-def read(arrays: Mapping[str, Any], origin: str) -> Examples:
-    found: dict[tuple[str, str], str] = {}
-    for key in arrays:
-        words = re.split(r"[-_ ]", str(key).lower())
-        roles, splits = [_ROLES[w] for w in words if w in _ROLES], [w for w in words if w not in _ROLES]
-        if len(roles) == 1 and splits in ([], ["train"], *([name] for name in _HELD_OUT)):
-            place = (roles[0], "".join(splits) or "train")
-            if found.setdefault(place, key) != key:
-                raise DataError(f"{origin} has both {found[place]} and {key}. Keep one of them.")
-    splits = ["train", *(name for name in _HELD_OUT if ("x", name) in found or ("y", name) in found)][:2]
-    if any((role, split) not in found for role in "xy" for split in splits):
+def read(arrays: Mapping[str, Any], origin: str, drop_columns: Sequence[str] = ()) -> Examples:
+    keys = _keys(arrays, origin)
+    held_out = [split for split in _HELD_OUT if ("x", split) in keys or ("y", split) in keys]
+    splits = ["train", *held_out[:1]]
+    if any((role, split) not in keys for role in "xy" for split in splits):
         raise DataError(
             f"{origin} holds {', '.join(map(str, arrays)) or 'nothing'}. Name the arrays x and y, or x_train, "
             "y_train, x_test and y_test."
         )
-    parts = [Part(arrays[found["x", s]], arrays[found["y", s]], f"{found['x', s]} in {origin}") for s in splits]
-    features = list(map(str, parts[0].x.columns)) if isinstance(parts[0].x, pd.DataFrame) else None
-    if features and isinstance(parts[-1].x, pd.DataFrame) and list(map(str, parts[-1].x.columns)) != features:
-        raise DataError(
-            f"The training and test tables in {origin} have different columns. Give both the same, in order."
-        )
-    return Examples(parts[0], parts[1] if len(parts) > 1 else None, features)
+    parts = [Part(arrays[keys["x", s]], arrays[keys["y", s]], f"{keys['x', s]} in {origin}") for s in splits]
+    notes = [f"Its {split} split was left out, since it has a {held_out[0]} split." for split in held_out[1:]]
+    names = None
+    if isinstance(parts[0].x, pd.DataFrame) and not parts[0].x.empty:
+        found = _features(parts, drop_columns)
+        parts = [part._replace(x=x) for part, x in zip(parts, found.values, strict=True)]
+        names = found.names
+        notes += found.notes + columns.identifier_notes(names, parts[0].x)
+    elif drop_columns:
+        raise InputError(f"drop_columns needs named columns, and {parts[0].origin} has none. Give a DataFrame.")
+    return Examples(parts[0], parts[1] if len(parts) > 1 else None, names, notes=notes)
 
 
 def has_labels(names: list[str]) -> bool:
@@ -55,8 +56,50 @@ def read_npz(path: Path) -> Examples:
                 raise zipfile.BadZipFile("it is no zip archive, or is cut short")
             file.seek(0)
             with np.load(file) as arrays:
+                size = sum(member.file_size for member in arrays.zip.infolist())
+                require_memory(size, f"Unpacking {path}", "Use fewer examples.")
                 return read(arrays, str(path))
+    except InputError:
+        raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(
             f"Cannot read {path}: {error}. Save plain arrays of numbers or text with numpy.savez."
         ) from error
+
+
+def _keys(arrays: Mapping[str, Any], origin: str) -> dict[tuple[str, str], str]:
+    """The key of each array that has a role, "x" or "y", by that role and its split."""
+    found: dict[tuple[str, str], str] = {}
+    for key in arrays:
+        words = re.split(r"[-_ ]", str(key).lower())
+        roles = [_ROLES[word] for word in words if word in _ROLES]
+        others = [word for word in words if word not in _ROLES] or ["train"]
+        if len(roles) == 1 and len(others) == 1 and others[0] in ("train", *_HELD_OUT):
+            place = (roles[0], others[0])
+            if found.setdefault(place, key) != key:
+                raise DataError(f"{origin} has both {found[place]} and {key}. Keep one of them.")
+    return found
+
+
+def _features(parts: Sequence[Part], drop_columns: Sequence[str]) -> columns.Features:
+    names = list(map(str, parts[0].x.columns))
+    tables = columns.aligned(columns.dropped([_table(part, names) for part in parts], drop_columns))
+    frames = [table.frame for table in tables]
+    values = [np.asarray(frame) for frame in frames]
+    if all(x.size and x.dtype.kind in "biuf" and np.isfinite(x).all() for x in values):
+        return columns.Features(list(frames[0].columns), values, [])  # plain numbers, which need no copy
+    return columns.features(tables)
+
+
+def _table(part: Part, names: list[str]) -> Table:
+    """Test inputs that are no DataFrame take the `names` of the training columns."""
+    try:
+        frame = part.x if isinstance(part.x, pd.DataFrame) else pd.DataFrame(np.asarray(part.x), columns=names)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{part.origin} does not fit the training columns ({error}). Give both the same.") from error
+    if frame.empty:
+        raise DataError(f"{part.origin} holds no examples. Fill it, or leave it out.")
+    frame = frame.copy(deep=False)
+    frame.index = pd.RangeIndex(len(frame))
+    frame.columns = list(map(str, frame.columns))
+    return Table(frame, part.origin)

@@ -1,0 +1,193 @@
+"""From the columns of a training table and its test table to features, which are numbers."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.data.formats import categories, numerals
+from jaxbil.data.formats.cells import Column, Table, check_filled, text_column
+from jaxbil.data.names import words
+from jaxbil.errors import DataError, suggest
+
+_IDENTIFIER_WORDS = {"id", "uid", "uuid", "guid"}
+_SHORTEST_COUNT = 30  # fewer rows may count up by chance, or by design
+_FAULTS_SHOWN = 8
+_DROP = "set `drop_columns`, or pass --drop-columns to `jaxbil info`"
+
+
+class Features(NamedTuple):
+    """`values` has an array of [rows, names] for each table. `written` is the text that numbers were read from."""
+
+    names: list[str]
+    values: list[np.ndarray]
+    notes: list[str]
+    written: Sequence[Column] = ()
+
+
+def dropped(tables: Sequence[Table], names: Sequence[str]) -> list[Table]:
+    """The tables without those columns, whatever their case."""
+    known = [name for table in tables for name in table.frame.columns]
+    unwanted = set()
+    for name in names:
+        matches = [name] if name in known else [other for other in known if other.casefold() == name.casefold()]
+        if not matches:
+            choices = list(dict.fromkeys(known))[:30]
+            raise DataError(f"{tables[0].origin} has no column {name!r} to drop. {suggest(name, choices)}")
+        unwanted.update(matches)
+    if not unwanted:
+        return list(tables)
+    return [table._replace(frame=table.frame.drop(columns=list(unwanted), errors="ignore")) for table in tables]
+
+
+def aligned(tables: Sequence[Table]) -> list[Table]:
+    """The tables with their columns in the order of the first."""
+    train = tables[0]
+    test = tables[-1]
+    names = list(train.frame.columns)
+    if list(test.frame.columns) == names:
+        return list(tables)
+    if sorted(test.frame.columns) != sorted(names) or not test.frame.columns.is_unique:
+        unshared = sorted(set(names) ^ set(test.frame.columns))
+        raise DataError(
+            f"{train.origin} and {test.origin} have different columns: only one has {unshared[:10]}. "
+            f"Give both the same, or {_DROP}."
+        )
+    return [train, test._replace(frame=test.frame[names])]
+
+
+def features(tables: Sequence[Table]) -> Features:
+    """The features in `aligned` tables. One error lists every column that cannot be read."""
+    names = tables[0].frame.columns
+    if not names.is_unique:
+        raise DataError(f"{tables[0].origin} has two columns named {names[names.duplicated()][0]!r}. Rename one.")
+    blocks = []
+    faults = {}
+    for name in names:
+        try:
+            blocks.append(_column_features(tables, name))
+        except DataError as error:
+            faults[name] = str(error)
+    if faults:
+        raise DataError(_listed(faults))
+    if not any(block.names for block in blocks):
+        raise DataError(f"{tables[0].origin} has no columns to learn from. Add the inputs.")
+
+    if mark := numerals.thousands_mark(_written(blocks)):
+        blocks = [_without_thousands(block, mark) for block in blocks]
+    notes = numerals.check_marks(_written(blocks))
+    return Features(
+        [name for block in blocks for name in block.names],
+        [np.ascontiguousarray(np.hstack([block.values[place] for block in blocks])) for place in range(len(tables))],
+        notes + [note for block in blocks for note in block.notes],
+    )
+
+
+def identifier_notes(names: Sequence[str], x: np.ndarray) -> list[str]:
+    """A note on the features in `x`, [rows, names], that seem to tell the rows apart rather than describe them."""
+    found = [name for name, values in zip(names, x.T, strict=True) if _is_identifier(name, values)]
+    if not found:
+        return []
+    return [f"Its columns {found[:10]} look like identifiers, but were used as features. To leave them out, {_DROP}."]
+
+
+def _is_identifier(name: str, values: np.ndarray) -> bool:
+    counts_rows = values[0] in (0, 1) and (values == values[0] + np.arange(len(values))).all()
+    if counts_rows and len(values) >= _SHORTEST_COUNT:
+        return True
+    if "id" not in name.lower() or (values % 1).any():
+        return False
+    distinct = len(np.unique(values))
+    if _named_as_identifier(name):
+        return distinct > 2  # two values are a flag, such as has_id
+    return name.lower().endswith("id") and distinct == len(values)  # userid, but not paid
+
+
+def _named_as_identifier(name: str) -> bool:
+    return not _IDENTIFIER_WORDS.isdisjoint(words(name))
+
+
+def _column_features(tables: Sequence[Table], name: str) -> Features:
+    dtypes = [table.frame[name].dtype for table in tables]
+    if all(map(_holds_numbers, dtypes)):
+        return Features([name], [_stored_numbers(table, name)[:, None] for table in tables], [])
+    columns = [text_column(table, name) for table in tables]
+    for column in columns:
+        check_filled(column)
+    if isinstance(dtypes[0], pd.CategoricalDtype):
+        return Features(*categories.one_hot(columns))
+
+    values = [numerals.numbers(column) for column in columns]
+    if np.isnan(np.concatenate(values)).any():
+        columns = numerals.ungrouped(columns)
+        values = [numerals.numbers(column) for column in columns]
+    is_number = ~np.isnan(np.concatenate(values))
+    if is_number.all():
+        return _read_numbers(columns, values)
+    if _named_as_identifier(name) and categories.too_many(columns[0]):
+        nothing = [np.empty((len(table.frame), 0), np.float32) for table in tables]
+        return Features([], nothing, [f"Its column {name!r} holds identifiers as text, and was left out."])
+    texts = [text for column in columns for text in column.texts]
+    # Beside other words, true and false are categories too.
+    if any(not text.isalpha() for text in itertools.compress(texts, is_number)):
+        raise _text_among_numbers(columns, values)
+    categories.check_categories(columns[0])
+    return Features(*categories.one_hot(columns))
+
+
+def _holds_numbers(dtype: object) -> bool:
+    if isinstance(dtype, pd.CategoricalDtype):
+        dtype = dtype.categories.dtype
+    return pd.api.types.is_numeric_dtype(dtype) and not pd.api.types.is_complex_dtype(dtype)
+
+
+def _stored_numbers(table: Table, name: str) -> np.ndarray:
+    values = table.frame[name].astype(np.float64).to_numpy()
+    if (rows := np.flatnonzero(~np.isfinite(values))).size:
+        raise DataError(
+            f"{table.place(rows[0])} has a missing or infinite value in column {name!r}. Fill it in, or drop the row."
+        )
+    return values
+
+
+def _read_numbers(columns: Sequence[Column], values: Sequence[np.ndarray]) -> Features:
+    """`values` are the numbers in the columns' distinct texts."""
+    by_row = [_compact(own)[column.codes, None] for own, column in zip(values, columns, strict=True)]
+    return Features([columns[0].name], by_row, [], columns)
+
+
+def _written(blocks: Sequence[Features]) -> list[Column]:
+    return [column for block in blocks for column in block.written]
+
+
+def _without_thousands(block: Features, mark: str) -> Features:
+    if not any(numerals.has(mark, column) for column in block.written):
+        return block
+    columns = numerals.without(mark, block.written)
+    note = f"The {mark!r} in its column {block.names[0]!r} was taken to mark thousands, since decimals have another."
+    return _read_numbers(columns, [numerals.numbers(column) for column in columns])._replace(notes=[note])
+
+
+def _compact(values: np.ndarray) -> np.ndarray:
+    """Whole pixels are exact in float32, at half the memory."""
+    exact = np.abs(values).max() <= 2**24 and not (values % 1).any()
+    return values.astype(np.float32) if exact else values
+
+
+def _text_among_numbers(columns: Sequence[Column], values: Sequence[np.ndarray]) -> DataError:
+    place = next(place for place, own in enumerate(values) if np.isnan(own).any())
+    column = columns[place]
+    text = column.texts[np.isnan(values[place]).argmax()]
+    return DataError(
+        f"{column.place_of(text)} has {text!r} in column {column.name!r}, which is no plain number, in a column "
+        "that has numbers. Make it a number, or if the column holds categories, put a letter before its numbers."
+    )
+
+
+def _listed(faults: dict[str, str]) -> str:
+    lines = list(faults.values())[:_FAULTS_SHOWN]
+    if len(faults) > _FAULTS_SHOWN:
+        lines.append(f"{len(faults) - _FAULTS_SHOWN:,} more columns cannot be read.")
+    return "\n".join([*lines, f"To leave out {list(faults)[:_FAULTS_SHOWN]} instead, {_DROP}."])
