@@ -165,3 +165,16 @@ def test_export_writes_a_runs_model_and_its_spectrum(tiny_run, tmp_path, capsys)
     for flags, message in (([model], "already exists"), ([str(tmp_path / "new")], "Narrow it down by regime, seed")):
         assert main([*command[:2], *flags]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_tables_columns_and_encoding_are_config_keys(tmp_path, capsys):
+    rows = [f"{number},{number % 7},{number % 5},{'да' if number % 2 else 'нет'}" for number in range(40)]
+    table = tmp_path / "table.csv"
+    table.write_text("\n".join(["2020,weight (kg),x,label", *rows]), encoding="cp1251")
+    assert main(["info", str(table), "--drop-columns", "2020", "--encoding", "cp1251"]) == 0
+    assert "['weight (kg)', 'x']" in capsys.readouterr().out
+    settings = ["regimes=none", "seeds=1", "epochs=1", "batch_size=8", "width=2", "encoding=cp1251", f"dataset={table}"]
+    flags = [f"--config.{setting}" for setting in (*settings, "drop_columns=2020,weight (kg)")]
+    assert main(["train", "--config", "vision.py", *flags, "--out", str(tmp_path / "run")]) == 0
+    data = jaxbil.load_runs(tmp_path / "run").results["data"]
+    assert (data["features"], data["classes"]) == (["x"], ["да", "нет"])

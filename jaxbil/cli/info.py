@@ -19,6 +19,8 @@ def add_to(commands: Any) -> None:
     parser.add_argument("path", metavar="PATH", help="a file, a folder, a Hub repo or a data set's name")
     parser.add_argument("--text", help="a transformer's loss on this text, with and without the attention scale")
     parser.add_argument("--label", help="a CSV file's column of classes (default: label)")
+    parser.add_argument("--drop-columns", nargs="+", metavar="NAME", help="a CSV file's columns to leave out")
+    parser.add_argument("--encoding", help="a CSV file's encoding, such as cp1251")
     checkpoints.add_options(parser)
     parser.set_defaults(run=run)
 
@@ -32,7 +34,8 @@ def run(options: argparse.Namespace) -> None:
     if RunFolder(options.path).holds_run:
         _show_run(options.path)
     elif is_dataset(options.path):
-        _show({"kind": "data set", **describe(load_dataset(options.path, label=options.label))})
+        reading = {name: getattr(options, name) for name in ("label", "drop_columns", "encoding")}
+        _show({"kind": "data set", **describe(load_dataset(options.path, **reading))})
     elif (kind := checkpoints.kind_of(options.path, options)) == "tensors":
         _show({name: list(shape) for name, shape in Tensors.open(Path(options.path).expanduser()).shapes().items()})
     else:
@@ -67,11 +70,12 @@ def _model(model: Any) -> Facts:
 
 
 def _losses(model: Any, text: str) -> Facts:
+    from jaxbil.data.tokens import token_ids
     from jaxbil.models.transformer import Transformer
 
     if not isinstance(model, Transformer):
         raise InputError("--text applies only to a transformer.")
-    tokens = model.tokenizer(text, truncation=True, max_length=model.config.n_ctx)["input_ids"]
+    tokens = token_ids(text, model.tokenizer)[: model.config.n_ctx]
     losses = {}
     for scale_attn in (True, False):
         model.config = dataclasses.replace(model.config, scale_attn=scale_attn)

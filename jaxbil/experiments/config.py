@@ -54,6 +54,10 @@ class Settings(pydantic.BaseModel):
         """The values to compare with a paper's. Two spellings of one protocol must give the same."""
         return self.model_dump()
 
+    def values_if_absent(self) -> dict[str, Any]:
+        """What each key means in a run that was stored before the key existed."""
+        return type(self).model_construct().model_dump()
+
     @pydantic.field_validator("*")
     @classmethod
     def _countable(cls, value: Any) -> Any:
@@ -94,7 +98,16 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 def comma_separated(value: Any) -> Any:
     """Text such as "a, b" or "(a,b)" as a list. Anything else stays as it is."""
-    return [part.strip() for part in value.strip("()[]").split(",")] if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    inside = value.strip("()[]") if value.startswith(("(", "[")) else value
+    return [part.strip() for part in inside.split(",")]
+
+
+def _names(value: Any) -> tuple[Any, ...]:
+    """The command line reads a name such as 2020 as a number."""
+    names = _as_tuple(comma_separated(value))
+    return tuple(str(name) if type(name) is int else name for name in names)
 
 
 def _grid_values(value: Any) -> tuple[Any, ...]:
@@ -127,6 +140,6 @@ def _seed_tuple(value: Any) -> tuple[Any, ...]:
 T = TypeVar("T")
 Several = Annotated[tuple[T, ...], pydantic.BeforeValidator(_as_tuple)]
 Axis = Annotated[tuple[T, ...], pydantic.BeforeValidator(_axis)]  # of a sweep's grid
-Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(lambda value: _as_tuple(comma_separated(value)))]
+Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)]
 PathText = Annotated[str, pydantic.BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Seeds = Annotated[tuple[Annotated[int, pydantic.Field(ge=0, lt=2**32)], ...], pydantic.BeforeValidator(_seed_tuple)]

@@ -27,8 +27,7 @@ def claim(
     values = {"experiment": study_of(config), **config.model_dump(), **fingerprints}
     if outputs:
         values["outputs"] = outputs
-    defaults = type(config).model_construct().model_dump()
-    workspace.claim(Identity(as_json(values), config.GROWING, config.FREE, as_json(defaults)))
+    workspace.claim(Identity(as_json(values), config.GROWING, config.FREE, as_json(config.values_if_absent())))
     if workspace.finished:
         raise NothingToDo
 

@@ -122,8 +122,11 @@ class Transformer(nnx.Module):
             raise InputError(f"prompt must be text; got {type(prompt).__name__}.")
         if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
             raise InputError(f"temperature must be 0 or more; got {temperature!r}.")
-        config, tokenizer = self.config, self.tokenizer
+        config = self.config
+        tokenizer = self.tokenizer
         tokens = list(tokenizer(prompt)["input_ids"]) or [tokenizer.eos_token_id]
+        if tokens[:2] == [tokenizer.bos_token_id] * 2:
+            tokens.pop(0)  # the prompt spells out the token that the tokenizer adds
         if len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id:
             tokens.pop()  # some tokenizers close every text
         fresh = self._tokens([tokens])

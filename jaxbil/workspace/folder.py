@@ -35,7 +35,8 @@ class StoredConfig:
     def outputs(self) -> list[str]:
         """The names of the files and folders that this study writes beyond the usual ones."""
         names = [] if self.own_sweep else self.values.get("outputs", [])
-        return [name for name in names if name == Path(name).name and name.strip(".")]
+        # The Boolean study has a setting of this name, which holds numbers.
+        return [name for name in names if isinstance(name, str) and name == Path(name).name and name.strip(".")]
 
     def text(self) -> str:
         mark = _OWN_SWEEP_MARK if self.own_sweep else _STUDY_MARK

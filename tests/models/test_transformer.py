@@ -66,6 +66,7 @@ def test_cached_generation_equals_repeated_forward_passes(toy):
     assert len(tokens) > 6
     assert lm.generate("c a", 99, temperature=0) == " ".join(WORDS[token] for token in tokens if token > 2)
     assert lm.generate("c a", seed=1) == lm.generate("c a", seed=1) != lm.generate("c a", seed=2)
+    assert lm.generate(f"{WORDS[1]} c a", 99, temperature=0) == lm.generate("c a", 99, temperature=0)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class BooleanConfig(Settings):
     track_emergence: bool | None = None
     topic: Topic = "recovery"
 
-    def values_if_unset(self) -> dict[str, Any]:
+    def _values_if_unset(self) -> dict[str, Any]:
         """What these keys mean when they are None, or absent from a stored run.
 
         Programs and runs of format 1 chose both by the topic alone. Nothing else in training reads the topic.
@@ -58,8 +58,11 @@ class BooleanConfig(Settings):
 
     def resolved(self) -> Self:
         """A copy in which those keys are set."""
-        unset = {key: value for key, value in self.values_if_unset().items() if getattr(self, key) is None}
+        unset = {key: value for key, value in self._values_if_unset().items() if getattr(self, key) is None}
         return self.replace(**unset)
+
+    def values_if_absent(self) -> dict[str, Any]:
+        return {**super().values_if_absent(), **self._values_if_unset()}
 
     def protocol_values(self) -> dict[str, Any]:
         return self.resolved().model_dump()

@@ -13,7 +13,6 @@ from jaxbil.experiments.boolean.record import BooleanRecord
 from jaxbil.experiments.boolean.shown import shown_nets
 from jaxbil.experiments.boolean.tables import emergence_table, net_table
 from jaxbil.experiments.findings import Findings, Work
-from jaxbil.workspace.identity import Identity, as_json
 from jaxbil.workspace.writer import Workspace
 
 _log = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ def run(config: BooleanConfig, workspace: Workspace) -> Findings:
     limits.check(config, members)
     data = sample_data(config, members, workspace.progress)
 
-    _claim(workspace, config, data.fingerprint)
+    steps.claim(workspace, config, {"data_fingerprint": data.fingerprint})
     _log.info("%d nets", len(members))
     make_task = functools.partial(task.make_task, config)
     trained = steps.train(workspace, make_task, members, None, shapes=task.SHAPES, member_data=data.splits)
@@ -42,12 +41,3 @@ def run(config: BooleanConfig, workspace: Workspace) -> Findings:
         claims=judge(config, table, emergence),
         work=Work.of(trained),
     )
-
-
-def _claim(workspace: Workspace, config: BooleanConfig, data_fingerprint: str) -> None:
-    """As `steps.claim`, except that the keys which a stored run lacks follow its topic."""
-    values = {"experiment": "boolean", **config.model_dump(), "data_fingerprint": data_fingerprint}
-    defaults = {**BooleanConfig().model_dump(), **config.values_if_unset()}
-    workspace.claim(Identity(as_json(values), config.GROWING, config.FREE, as_json(defaults)))
-    if workspace.finished:
-        raise steps.NothingToDo

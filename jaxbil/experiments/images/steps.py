@@ -27,7 +27,13 @@ NOT_MNIST = "the data is not the full MNIST"
 
 def load_examples(config: C, given: Data | None, *, allow_table: bool = False) -> tuple[C, Dataset]:
     """The config's data set, or the one `given` in its place, with a config that names the one in use."""
-    data = load_dataset(config.dataset if given is None else given, label=config.label, image_size=config.image_size)
+    data = load_dataset(
+        config.dataset if given is None else given,
+        label=config.label,
+        image_size=config.image_size,
+        drop_columns=config.drop_columns,
+        encoding=config.encoding,
+    )
     if len(data.classes) < 2:
         raise DataError(f"{data.name} has a single class. A classifier needs at least two.")
     if data.features and not allow_table:

@@ -10,12 +10,13 @@ from typing import Any
 
 from jaxbil.data import negation
 from jaxbil.data.download import data_folder
-from jaxbil.data.text import documents, text_files
+from jaxbil.data.text import training_documents, training_files
 from jaxbil.errors import DataError
 
 Stream = Callable[[], Iterator[str]]
 
 _HELD_OUT = 20
+_HELD_OUT_WORDS = {"val", "valid", "validation", "test"}
 _GENERATED = {"train": (8000, 0), "valid": (1000, 1)}  # how many sentences, and their seed
 
 
@@ -35,17 +36,19 @@ def open_corpus(dataset: str) -> Corpus:
         raise DataError(
             f"Put TinyStories' .txt or .jsonl files in {place}, or give your own text with --config.dataset=PATH."
         )
-    files = text_files(place)
-    held = [
-        file for file in files if {"val", "valid", "validation", "test"} & set(re.split(r"[^a-z]", file.name.lower()))
-    ]
+    files = training_files(place)
+    held = [file for file in files if _HELD_OUT_WORDS & set(re.split(r"[^a-z]", file.name.lower()))]
     if 0 < len(held) < len(files):
         rest = [file for file in files if file not in held]
-        return Corpus(functools.partial(_read, rest), functools.partial(_read, held), ", ".join(f.name for f in held))
+        return Corpus(
+            train=functools.partial(training_documents, rest),
+            valid=functools.partial(training_documents, held),
+            split=", ".join(file.name for file in held),
+        )
     return Corpus(
-        lambda: (text for number, text in enumerate(_read(files)) if number % _HELD_OUT),
-        lambda: itertools.islice(_read(files), 0, None, _HELD_OUT),
-        f"every {_HELD_OUT}th document",
+        train=lambda: (text for number, text in enumerate(training_documents(files)) if number % _HELD_OUT),
+        valid=lambda: itertools.islice(training_documents(files), 0, None, _HELD_OUT),
+        split=f"every {_HELD_OUT}th document",
     )
 
 
@@ -55,7 +58,8 @@ def train_tokenizer(texts: Iterator[str], vocabulary: int) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocabulary,
         special_tokens=["[BOS]", "[EOS]"],
@@ -67,7 +71,3 @@ def train_tokenizer(texts: Iterator[str], vocabulary: int) -> Any:
         "[BOS] $A [EOS]", special_tokens=[("[BOS]", 0), ("[EOS]", 1)]
     )
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="[BOS]", eos_token="[EOS]", pad_token="[EOS]")
-
-
-def _read(files: list[Path]) -> Iterator[str]:
-    return itertools.chain.from_iterable(map(documents, files))
