@@ -70,8 +70,8 @@ def _model(model: Any) -> Facts:
 
 
 def _losses(model: Any, text: str) -> Facts:
-    from jaxbil.data.tokens import token_ids
     from jaxbil.models.transformer import Transformer
+    from jaxbil.tokenizing import token_ids
 
     if not isinstance(model, Transformer):
         raise InputError("--text applies only to a transformer.")

@@ -18,6 +18,7 @@ from jaxbil.errors import InputError, NotQuadraticError, suggest
 from jaxbil.models.bilinear import gated, layer_interaction
 from jaxbil.tensor.arrays import as_count, as_floats, einsum
 from jaxbil.tensor.interaction import Interaction
+from jaxbil.tokenizing import token_ids
 
 POINTS = ("resid-pre", "attn-out", "resid-mid", "mlp-in", "mlp-out", "resid-post")
 
@@ -124,9 +125,7 @@ class Transformer(nnx.Module):
             raise InputError(f"temperature must be 0 or more; got {temperature!r}.")
         config = self.config
         tokenizer = self.tokenizer
-        tokens = list(tokenizer(prompt)["input_ids"]) or [tokenizer.eos_token_id]
-        if tokens[:2] == [tokenizer.bos_token_id] * 2:
-            tokens.pop(0)  # the prompt spells out the token that the tokenizer adds
+        tokens = token_ids(prompt, tokenizer) or [tokenizer.eos_token_id]
         if len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id:
             tokens.pop()  # some tokenizers close every text
         fresh = self._tokens([tokens])

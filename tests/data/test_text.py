@@ -9,8 +9,9 @@ from jaxbil import DataError, InputError
 from jaxbil.data import text, unpacking
 from jaxbil.data.formats import lines
 from jaxbil.data.text import documents, training_documents, training_files
-from jaxbil.data.tokens import batches, packed, token_ids
+from jaxbil.data.tokens import batches, packed
 from jaxbil.experiments.language.corpus import train_tokenizer
+from jaxbil.tokenizing import token_ids
 
 DOCUMENTS = ["One, café.", "Two\u2028halves"]
 LINES = "\n".join(DOCUMENTS)
