@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from jaxbil.analysis.circuits.circuit import Circuit
+from jaxbil.analysis.circuits.ranks import r_column, ranks_in
 from jaxbil.drawing import SIGNED, Figure, colour, tidy, verbatim
 from jaxbil.errors import InputError
 
@@ -17,29 +18,27 @@ def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
     Takes a table from `Circuits.correlation` or features.csv, or several by name.
     """
     tables = features if isinstance(features, Mapping) else {"": features}
-    if not all(isinstance(t, pd.DataFrame) and {"count", "r_rank_2"} <= set(t) for t in tables.values()):
+    r = r_column(2)
+    if not all(isinstance(table, pd.DataFrame) and {"count", r} <= set(table) for table in tables.values()):
         raise InputError(
-            'Expected tables with count and r_rank_2. Pass circuits.correlation(text) or runs.tables["features"].'
+            f'Expected tables with count and {r}. Pass circuits.correlation(text) or runs.tables["features"].'
         )
-    figure = Figure(10.5, 3.4 + 0.3 * (len(tables) > 1))
+    several = len(tables) > 1
+    figure = Figure(10.5, 3.4 + 0.3 * several)
     by_rank, spread, by_count = figure.subplots(1, 3)
     lines = []
     for index, table in enumerate(tables.values()):
-        means = table.filter(regex=r"^r_rank_\d+$").mean().rename(lambda name: int(name.removeprefix("r_rank_")))
-        lines += by_rank.plot(means.index, means, marker="o", color=colour(index))
-        rows = table.dropna(subset="r_rank_2")
-        spread.hist(rows["r_rank_2"], np.linspace(-1, 1, 41), histtype="step", linewidth=1.6, color=colour(index))
-        if len(tables) == 1:
-            by_count.scatter(
-                rows["count"],
-                rows["r_rank_2"],
-                s=4 if len(rows) > 200 else 14,
-                alpha=0.35,
-                color=colour(0),
-                linewidths=0,
-            )
-        bins = rows.groupby(np.log2(rows["count"].astype(float)).round())[["count", "r_rank_2"]].median()
-        by_count.plot(bins["count"], bins["r_rank_2"], marker=".", color=colour(index) if len(tables) > 1 else "black")
+        ranks = ranks_in(table)
+        means = [table[r_column(rank)].mean() for rank in ranks]
+        lines += by_rank.plot(ranks, means, marker="o", color=colour(index))
+        rows = table.dropna(subset=r)
+        spread.hist(rows[r], np.linspace(-1, 1, 41), histtype="step", linewidth=1.6, color=colour(index))
+        if not several:
+            size = 4 if len(rows) > 200 else 14
+            by_count.scatter(rows["count"], rows[r], s=size, alpha=0.35, color=colour(0), linewidths=0)
+        octaves = np.log2(rows["count"].astype(float)).round()
+        medians = rows.groupby(octaves)[["count", r]].median()
+        by_count.plot(medians["count"], medians[r], marker=".", color=colour(index) if several else "black")
     by_rank.set_xscale("log", base=2)
     by_rank.xaxis.set_major_formatter("{x:g}")
     by_count.set_xscale("symlog", linthresh=1)
@@ -47,7 +46,7 @@ def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
     tidy(by_rank, "Against rank", "Eigenpairs kept", "Mean r")
     tidy(spread, "At rank 2", "r", "Features")
     tidy(by_count, "Against count, with the median", "Active tokens", "r at rank 2")
-    if len(tables) > 1:
+    if several:
         figure.legend(
             lines, map(verbatim, tables), loc="outside lower center", ncols=min(5, len(tables)), frameon=False
         )
@@ -62,7 +61,11 @@ def circuit(circuit: Circuit, *, names: Sequence[str] | Mapping[int, str] | None
     if not isinstance(circuit, Circuit):
         raise InputError(f"Expected a Circuit; got {type(circuit).__name__}. Pass circuits.circuit(feature).")
     samples = circuit.samples if circuit.samples is not None else pd.DataFrame()
-    widths = [1.25] * bool(len(circuit.inputs)) + [1.1] + [0.9] * bool(len(samples))
+    widths = [1.1]
+    if len(circuit.inputs):
+        widths.insert(0, 1.25)
+    if len(samples):
+        widths.append(0.9)
     figure = Figure(3.6 * sum(widths), 4.1)
     panels = list(figure.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0])
     if len(circuit.inputs):
@@ -76,7 +79,8 @@ def circuit(circuit: Circuit, *, names: Sequence[str] | Mapping[int, str] | None
 
 
 def _matrix(axes: Axes, circuit: Circuit, names: Sequence[str] | Mapping[int, str] | None) -> None:
-    ids, limit = circuit.inputs["input"].tolist(), np.abs(circuit.matrix).max() or 1
+    ids = circuit.inputs["input"].tolist()
+    limit = np.abs(circuit.matrix).max() or 1
     known = names if isinstance(names, Mapping) else dict(enumerate(names or ()))
     image = axes.imshow(circuit.matrix, cmap=SIGNED, vmin=-limit, vmax=limit)
     axes.set_xticks(range(len(ids)), map(str, ids), rotation=90, fontsize=7)

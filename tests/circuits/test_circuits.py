@@ -86,7 +86,8 @@ def test_correlations_match_float64(tmp_path, kind):
 
 
 def test_moments_survive_a_huge_mean_and_mask_what_has_no_r():
-    rng, moments = np.random.default_rng(0), Moments(3, 1)
+    rng = np.random.default_rng(0)
+    moments = Moments.empty(3, 1)
     true = 1e5 + rng.standard_normal(400)
     predicted = true + rng.standard_normal(400)
     for rows in np.array_split(np.arange(400), 7):

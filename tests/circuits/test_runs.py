@@ -12,6 +12,7 @@ from jaxbil.analysis.circuits import site
 from jaxbil.analysis.circuits.correlation import Tally
 from jaxbil.analysis.circuits.examples import BEFORE
 from jaxbil.cli import main
+from jaxbil.experiments.circuits import spectra
 
 HOSTILE = "</script><script>window.ran=1</script>"
 TEXTS = [text.replace("q", HOSTILE) for text in stories()]
@@ -82,17 +83,18 @@ def test_the_command_writes_the_features_and_their_contexts(run, config):
 
 def test_an_interrupted_pass_resumes(run, config, tmp_path, monkeypatch):
     monkeypatch.setattr(site, "BATCH_TOKENS", 200)
-    add, config = Tally.add, config.replace(ablations=0)
+    config = config.replace(ablations=0)
+    add = Tally.add
+
+    def add_only_the_first(tally, batch):
+        if batch.first_document:
+            raise KeyboardInterrupt
+        add(tally, batch)
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            Tally,
-            "add",
-            lambda self, batch: (
-                add(self, batch) if not batch.first_document else (_ for _ in ()).throw(KeyboardInterrupt)
-            ),
-        )
+        patch.setattr(Tally, "add", add_only_the_first)
         jaxbil.run_experiment(config, tmp_path)
-    monkeypatch.setattr("jaxbil.experiments.circuits.scan.decompose", lambda *a, **k: pytest.fail("decomposed again"))
+    monkeypatch.setattr(spectra, "decompose", lambda *_, **__: pytest.fail("decomposed again"))
     resumed = jaxbil.run_experiment(config, tmp_path)
     assert resumed.results["resumed_from_step"] == 16
     pd.testing.assert_frame_equal(resumed.tables["features"], run.tables["features"], atol=1e-4)

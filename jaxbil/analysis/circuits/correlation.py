@@ -1,6 +1,6 @@
 """How well a feature's leading eigenpairs predict it on real text."""
 
-from collections.abc import Iterable
+import dataclasses
 
 import numpy as np
 import pandas as pd
@@ -9,23 +9,41 @@ from jaxbil import devices
 from jaxbil.analysis.circuits.examples import Contexts, Samples
 from jaxbil.analysis.circuits.moments import Moments
 from jaxbil.analysis.circuits.prediction import Predictor
+from jaxbil.analysis.circuits.ranks import r_column, ranks_in
 from jaxbil.analysis.circuits.site import Site, active
 from jaxbil.data.tokens import Batch
-from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.spectrum import Spectrum
 
 THRESHOLDS = (0.4, 0.5, 0.6, 0.75)
+_STATISTICS = ("mean", "median", *(f"above {threshold}" for threshold in THRESHOLDS))
 _RESAMPLES = 1000
 
 
-def checked_ranks(ranks: Iterable[int], width: int) -> tuple[int, ...]:
-    """Ascending, with 1 and 2 always among them, and none above the width."""
-    ranks = ranks if isinstance(ranks, Iterable) else [ranks]
-    return tuple(sorted({1, 2, *(min(as_count("A rank", rank), width) for rank in ranks)}))
+@dataclasses.dataclass(frozen=True)
+class TallyState:
+    """All that one pass over the text collects. Its size does not grow with the text.
+
+    `tokens` holds one number, the count so far. The contexts and samples are None unless examples were asked for.
+    """
+
+    tokens: np.ndarray
+    moments: Moments
+    contexts_out: Contexts | None
+    contexts_in: Contexts | None
+    samples: Samples | None
+
+    @property
+    def alive_inputs(self) -> np.ndarray | None:
+        """The input features that fired. A dead one's decoder was never trained, and says nothing of the model."""
+        return None if self.contexts_in is None else self.contexts_in.fired
+
+    def table(self, features: np.ndarray, ranks: tuple[int, ...]) -> pd.DataFrame:
+        correlations = pd.DataFrame(self.moments.correlations(), columns=[r_column(rank) for rank in ranks])
+        return pd.DataFrame({"feature": features, "count": self.moments.count}).join(correlations)
 
 
 class Tally:
-    """All that one pass over the text collects. Its size does not grow with the text.
+    """Adds batches of text to its `state`, which a saved one may replace.
 
     `spectrum` has an output for each of `features`, which ascend. `examples` adds contexts and samples.
     """
@@ -33,58 +51,60 @@ class Tally:
     def __init__(
         self, site: Site, spectrum: Spectrum, ranks: tuple[int, ...], features: np.ndarray, examples: bool
     ) -> None:
-        self.site, self.ranks, self.features = site, ranks, features
-        self.predict = Predictor(spectrum, ranks)
-        self.moments, self.tokens = Moments(len(features), len(ranks)), np.zeros(1, np.int64)
-        self.samples = Samples(len(features)) if examples else None
-        self.contexts = {"out": Contexts(len(features))} if examples else {}
+        self.site = site
+        self.ranks = ranks
+        self.features = features
+        contexts_in = None
         if examples and site.sae_in is not None:
-            self.contexts["in"] = Contexts(len(site.sae_in.weights()["decoder"]))
+            contexts_in = Contexts.empty(len(site.sae_in.weights()["decoder"]))
+        self.state = TallyState(
+            tokens=np.zeros(1, np.int64),
+            moments=Moments.empty(len(features), len(ranks)),
+            contexts_out=Contexts.empty(len(features)) if examples else None,
+            contexts_in=contexts_in,
+            samples=Samples.empty(len(features)) if examples else None,
+        )
+        self._predict = Predictor(spectrum, ranks)
         self._places = np.full(site.form.n_outputs, -1)
         self._places[features] = np.arange(len(features))
-        self._sae_out, self._sae_in = devices.place((site.sae_out, site.sae_in), devices.WHOLE)
+        self._sae_out = devices.place(site.sae_out, devices.WHOLE)
+        self._sae_in = devices.place(site.sae_in, devices.WHOLE)
 
     def add(self, batch: Batch) -> None:
+        state = self.state
         reading = self.site.read(batch)
         pairs = active(self._sae_out, reading.mlp_out, batch)
         pairs = pairs._replace(feature=self._places[pairs.feature])
         pairs = pairs.only(pairs.feature >= 0)
-        predicted = self.predict(reading.mlp_in, pairs)
-        self.moments.add(pairs.feature, pairs.value, predicted)
-        self.tokens += batch.counted.sum()
-        if self.samples is not None:
-            self.samples.add(batch, pairs, predicted[:, self.ranks.index(2)])
-            self.contexts["out"].add(batch, pairs)
-        if self.samples is not None and self._sae_in is not None:
-            self.contexts["in"].add(batch, active(self._sae_in, reading.source, batch))
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The whole state. Writing into these arrays restores it."""
-        parts = {"moments": vars(self.moments), **{f"contexts_{side}": c.arrays for side, c in self.contexts.items()}}
-        parts.update({"samples": self.samples.arrays} if self.samples else {})
-        return {
-            "tokens": self.tokens,
-            **{f"{part}_{n}": a for part, arrays in parts.items() for n, a in arrays.items()},
-        }
+        predicted = self._predict(reading.mlp_in, pairs)
+        state.moments.add(pairs.feature, pairs.value, predicted)
+        state.tokens[0] += batch.counted.sum()
+        if state.samples is not None:
+            state.samples.add(batch, pairs, predicted[:, self.ranks.index(2)])
+        if state.contexts_out is not None:
+            state.contexts_out.add(batch, pairs)
+        if state.contexts_in is not None and self._sae_in is not None:
+            state.contexts_in.add(batch, active(self._sae_in, reading.source, batch))
 
     def table(self) -> pd.DataFrame:
-        columns = dict(zip((f"r_rank_{rank}" for rank in self.ranks), self.moments.correlations().T, strict=True))
-        return pd.DataFrame({"feature": self.features, "count": self.moments.count, **columns})
+        return self.state.table(self.features, self.ranks)
 
 
 def threshold_table(features: pd.DataFrame) -> pd.DataFrame:
     """Per rank and statistic of r: its `value`, and a 95% bootstrap interval over the `features` that have an r."""
-    names, rows = ["mean", "median", *(f"above {threshold}" for threshold in THRESHOLDS)], []
-    for column in features.filter(regex=r"^r_rank_\d+$"):
-        r = features[column].dropna().to_numpy()
-        estimates = np.full((1 + _RESAMPLES, len(names)), np.nan)
+    tables = []
+    for rank in ranks_in(features):
+        r = features[r_column(rank)].dropna().to_numpy()
         rng = np.random.default_rng(0)
-        for draw in range(len(estimates) if len(r) else 0):
-            sample = rng.choice(r, len(r)) if draw else r
-            estimates[draw] = [sample.mean(), np.median(sample), *(np.mean(sample > t) for t in THRESHOLDS)]
-        about = {"rank": int(column.removeprefix("r_rank_")), "features": len(r)}
-        for name, value, low, high in zip(
-            names, estimates[0], *np.quantile(estimates[1:], [0.025, 0.975], 0), strict=True
-        ):
-            rows.append({**about, "statistic": name, "value": value, "low": low, "high": high})
-    return pd.DataFrame(rows)
+        resampled = [_statistics(rng.choice(r, len(r))) for _ in range(_RESAMPLES)]
+        low, high = np.quantile(resampled, [0.025, 0.975], 0)
+        about = {"rank": rank, "features": len(r), "statistic": _STATISTICS}
+        tables.append(pd.DataFrame({**about, "value": _statistics(r), "low": low, "high": high}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _statistics(r: np.ndarray) -> list[float]:
+    if not len(r):
+        return [np.nan] * len(_STATISTICS)
+    shares = [float(np.mean(r > threshold)) for threshold in THRESHOLDS]
+    return [float(r.mean()), float(np.median(r)), *shares]

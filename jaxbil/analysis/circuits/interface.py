@@ -13,9 +13,9 @@ import pandas as pd
 
 from jaxbil.analysis.circuits import causal, probes
 from jaxbil.analysis.circuits.circuit import Circuit, describe
-from jaxbil.analysis.circuits.correlation import Tally, checked_ranks
-from jaxbil.analysis.circuits.examples import alive_inputs, samples_of
+from jaxbil.analysis.circuits.correlation import Tally
 from jaxbil.analysis.circuits.faithfulness import faithfulness
+from jaxbil.analysis.circuits.ranks import checked_ranks
 from jaxbil.analysis.circuits.search import products, scores
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.text import Text, documents
@@ -61,7 +61,7 @@ class Circuits:
 
     def faithfulness(self, text: Text) -> dict[str, float]:
         """How exactly the eigenpairs, and how nearly the SAEs, reproduce the model on `text`."""
-        return faithfulness(self._site, _some(text))
+        return faithfulness(self._site, _some(text)).as_dict()
 
     def circuit(
         self, feature: int, *, inputs: int = 15, directions: Mapping[str, Any] | None = None, text: Text | None = None
@@ -74,8 +74,9 @@ class Circuits:
         )
         if text is None:
             return described()
-        examples = self._tally(text, [2], [feature], examples=True).arrays()
-        return dataclasses.replace(described(alive_inputs(examples)), samples=samples_of(examples, 0))
+        tally = self._tally(text, [2], [feature], examples=True).state
+        assert tally.samples is not None
+        return dataclasses.replace(described(tally.alive_inputs), samples=tally.samples.table(0))
 
     def unembedding(self, word: str, minus: str | None = None) -> np.ndarray:
         """The direction that raises the logit of `word`, less that of `minus`."""
@@ -101,14 +102,17 @@ class Circuits:
         self, feature: int, text: Text, *, pairs: int = 2, scale: float = 0.0, controls: int = 5
     ) -> pd.DataFrame:
         """The feature and the loss before and after that edit, and after `controls` edits in random directions."""
-        feature, controls = self._site.feature(feature), 0 if controls == 0 else as_count("controls", controls)
+        feature = self._site.feature(feature)
+        controls = 0 if controls == 0 else as_count("controls", controls)
         return causal.effects(self._site, feature, _some(text), pairs, _finite(scale), controls)
 
     def _tally(self, text: Text, ranks: Iterable[int], features: Iterable[int] | None, examples: bool) -> Tally:
-        site, ranks = self._site, checked_ranks(ranks, self.form.n_inputs)
+        site = self._site
+        ranks = checked_ranks(ranks, self.form.n_inputs)
         chosen = np.arange(self.form.n_outputs)
         if features is not None:
-            chosen = np.unique([site.feature(f) for f in (features if isinstance(features, Iterable) else [features])])
+            features = features if isinstance(features, Iterable) else [features]
+            chosen = np.unique([site.feature(feature) for feature in features])
         tally = Tally(site, decompose(self.form.select(chosen), ranks[-1]), ranks, chosen, examples)
         for batch in site.batches(_some(text)):
             tally.add(batch)

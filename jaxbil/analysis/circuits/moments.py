@@ -1,19 +1,30 @@
 """Pearson correlations for many features, from a stream."""
 
+import dataclasses
+from typing import Self
+
 import numpy as np
 
 FEWEST_TOKENS = 5
 
 
+@dataclasses.dataclass(frozen=True)
 class Moments:
     """Per feature, centred sums for a true value and several predictions of it, merged as by Chan et al.
 
     Raw sums of squares would lose a feature whose mean is large beside its spread.
+    All but `count` are [features, 1 + predictions], with the true value first.
     """
 
-    def __init__(self, features: int, predictions: int) -> None:
-        self.count = np.zeros(features, np.int64)
-        self.mean, self.squares, self.cross = np.zeros((3, features, 1 + predictions))
+    count: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray
+    cross: np.ndarray
+
+    @classmethod
+    def empty(cls, features: int, predictions: int) -> Self:
+        shape = (features, 1 + predictions)
+        return cls(np.zeros(features, np.int64), np.zeros(shape), np.zeros(shape), np.zeros(shape))
 
     def add(self, feature: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> None:
         """`feature` is sorted, and `predicted` is [pairs, predictions]."""
@@ -23,17 +34,19 @@ class Moments:
         values = np.column_stack([true, predicted]).astype(np.float64)
         mean = np.add.reduceat(values, starts) / counts[:, None]
         values -= mean.repeat(counts, 0)
-        step, share = mean - self.mean[seen], (counts / (self.count[seen] + counts))[:, None]
-        between = step * share * self.count[seen, None]
-        self.squares[seen] += np.add.reduceat(values**2, starts) + between * step
-        self.cross[seen] += np.add.reduceat(values * values[:, :1], starts) + between * step[:, :1]
-        self.mean[seen] += step * share
+        shift = mean - self.mean[seen]
+        new_share = (counts / (self.count[seen] + counts))[:, None]
+        between = shift * new_share * self.count[seen, None]
+        self.squares[seen] += np.add.reduceat(values**2, starts) + between * shift
+        self.cross[seen] += np.add.reduceat(values * values[:, :1], starts) + between * shift[:, :1]
+        self.mean[seen] += shift * new_share
         self.count[seen] += counts
 
     def correlations(self) -> np.ndarray:
         """[features, predictions]. NaN with too few tokens, or where a side varies only by float32's rounding."""
-        varies = (self.squares > 1e-11 * self.count[:, None] * self.mean**2) & (self.count[:, None] >= FEWEST_TOKENS)
-        spread = np.sqrt(np.where(varies, self.squares, np.nan))
+        count = self.count[:, None]
+        varies = self.squares > 1e-11 * count * self.mean**2
+        spread = np.sqrt(np.where(varies & (count >= FEWEST_TOKENS), self.squares, np.nan))
         return np.clip(self.cross / spread / spread[:, :1], -1, 1)[:, 1:]
 
     def unexplained(self) -> np.ndarray:

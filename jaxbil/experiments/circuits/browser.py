@@ -5,10 +5,13 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from jaxbil.analysis.circuits.circuit import Circuit
 from jaxbil.analysis.circuits.examples import BEFORE
+from jaxbil.analysis.circuits.ranks import r_column
+from jaxbil.experiments.circuits.record import CircuitAnalysis, TopContexts
 from jaxbil.report.parts import Browser
-from jaxbil.runs import Runs
 
 _COLUMNS = {
     "feature": "Feature",
@@ -18,60 +21,66 @@ _COLUMNS = {
     "strength": "Strength",
     "and_score": "AND",
     "product_score": "Product",
-    "r_rank_1": "r, rank 1",
-    "r_rank_2": "r, rank 2",
+    r_column(1): "r, rank 1",
+    r_column(2): "r, rank 2",
 }
 _EIGENVALUES = 16
 _BRIEF = 2  # contexts of a feature outside the leading circuits, which keeps the page small
 
 
-def favourite_words(runs: Runs, side: str) -> list[str]:
+def favourite_words(contexts: TopContexts, words: np.ndarray) -> list[str]:
     """For each feature, the tokens at the peaks of its contexts, commonest first."""
-    words = [word.strip() or repr(word) for word in runs.analysis["words"].tolist()]
-    peaks = runs.analysis[f"contexts_{side}_tokens"][..., BEFORE].tolist()
-    return [" ".join(word for word, _ in Counter(words[t] for t in row if t).most_common()) for row in peaks]
+    visible = [word.strip() or repr(word) for word in words.tolist()]
+    favourites = []
+    for peaks in contexts.tokens[..., BEFORE].tolist():
+        counts = Counter(visible[token] for token in peaks if token)
+        favourites.append(" ".join(word for word, _ in counts.most_common()))
+    return favourites
 
 
-def browser(runs: Runs) -> Browser:
-    tables = runs.tables
-    full = {"out": set(tables["leading"]["feature"]), "in": set(tables["inputs"]["input"])}
-
-    def rows(name: str, feature: int, *columns: str) -> list[Any]:
-        return _rounded(tables[name].loc[tables[name]["feature"] == feature, list(columns)].to_numpy(float).tolist())
-
-    sides = [side for side in full if f"contexts_{side}_tokens" in runs.analysis]
+def browser(analysis: CircuitAnalysis) -> Browser:
+    in_a_circuit = {"out": set(analysis.leading["feature"]), "in": set(analysis.inputs["input"])}
+    sides = {"out": analysis.contexts_out}
+    if analysis.contexts_in is not None:
+        sides["in"] = analysis.contexts_in
     return Browser(
         {
             "columns": list(_COLUMNS.values()),
-            "rows": _rounded(tables["features"][list(_COLUMNS)].to_numpy(float).tolist()),
-            "values": _rounded(runs.analysis["values"][:, :_EIGENVALUES].tolist()),
-            "words": runs.analysis["words"].tolist(),
-            "peaks": {side: favourite_words(runs, side) for side in sides},
-            "contexts": {side: _contexts(runs, side, full[side]) for side in sides},
-            "circuits": {
-                int(feature): {
-                    "inputs": rows("inputs", feature, "input", "cluster"),
-                    "matrix": [value for [value] in rows("interactions", feature, "value")],
-                    "related": rows("related", feature, "other", "cosine"),
-                }
-                for feature in sorted(full["out"])
-            },
+            "rows": _rows(analysis.features, *_COLUMNS),
+            "values": _rounded(analysis.values[:, :_EIGENVALUES].tolist()),
+            "words": analysis.words.tolist(),
+            "peaks": {side: favourite_words(contexts, analysis.words) for side, contexts in sides.items()},
+            "contexts": {side: _contexts(contexts, in_a_circuit[side]) for side, contexts in sides.items()},
+            "circuits": {int(feature): _circuit(analysis.circuit(feature)) for feature in sorted(in_a_circuit["out"])},
         }
     )
 
 
-def _contexts(runs: Runs, side: str, full: set[int]) -> list[Any]:
+def _circuit(circuit: Circuit) -> dict[str, Any]:
+    return {
+        "inputs": _rows(circuit.inputs, "input", "cluster"),
+        "matrix": _rounded(circuit.matrix.ravel().tolist()),
+        "related": _rows(circuit.related, "other", "cosine"),
+    }
+
+
+def _contexts(contexts: TopContexts, in_a_circuit: set[int]) -> list[Any]:
     """For each feature and context: its peak value, its tokens, and their activations as digits, 9 at the top."""
-    tokens, values = (runs.analysis[f"contexts_{side}_{part}"] for part in ("tokens", "values"))
-    levels = np.ceil(9 * values / np.maximum(values.max((1, 2), keepdims=True), 1e-30)).clip(0, 9).astype(int)
-    return [
-        [
-            [_rounded(float(peak)), tokens[feature, place].tolist(), "".join(map(str, levels[feature, place].tolist()))]
-            for place, peak in enumerate(peaks if feature in full else peaks[:_BRIEF])
-            if peak > 0
-        ]
-        for feature, peaks in enumerate(values[..., BEFORE])
-    ]
+    highest = np.maximum(contexts.values.max((1, 2), keepdims=True), 1e-30)
+    levels = np.ceil(9 * contexts.values / highest).clip(0, 9).astype(int)
+    by_feature = []
+    for feature, peaks in enumerate(contexts.values[..., BEFORE]):
+        shown = peaks if feature in in_a_circuit else peaks[:_BRIEF]
+        entries = []
+        for place in np.flatnonzero(shown > 0):
+            digits = "".join(map(str, levels[feature, place].tolist()))
+            entries.append([_rounded(float(peaks[place])), contexts.tokens[feature, place].tolist(), digits])
+        by_feature.append(entries)
+    return by_feature
+
+
+def _rows(table: pd.DataFrame, *columns: str) -> list[Any]:
+    return _rounded(table[list(columns)].to_numpy(float).tolist())
 
 
 def _rounded(value: Any) -> Any:

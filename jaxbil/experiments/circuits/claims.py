@@ -1,9 +1,10 @@
 """The language claims of the study's Table 1."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxbil.analysis.claims import Claim
-from jaxbil.experiments.circuits.analyse import Analysis
+from jaxbil.experiments.circuits.measure import share_well_predicted
+from jaxbil.experiments.circuits.record import CircuitAnalysis
 
 # Table 3's per cent of features above 0.75, by output SAE.
 _PUBLISHED = {
@@ -15,11 +16,20 @@ _STRONGEST = 8
 _NEGATION = "tdooms/fw-medium-scope/7-mlp-out-x8-k30"
 
 
-def judge(analyses: Sequence[Analysis], sae_out: str = "") -> list[Claim]:
-    """An analysis per seed. Only the SAEs that the study used make a claim comparable."""
-    other = ("the model and SAEs are not those of the study",)
-    strongest = [a.tables["features"].nlargest(2, "strength") for a in analyses]
-    leading = [a.tables["leading"].merge(a.tables["features"]).nlargest(_STRONGEST, "strength") for a in analyses]
+def judge(analyses: Sequence[CircuitAnalysis], sae_out: str = "", diverged: int = 0) -> list[Claim]:
+    """An analysis for each seed that finished, beside the number of seeds that `diverged`.
+
+    A claim is comparable only with the SAEs that the study used for it, and only if no seed was lost.
+    """
+
+    def differences(published_saes: Collection[str]) -> tuple[str, ...]:
+        found = []
+        if sae_out not in published_saes:
+            found.append("the model and SAEs are not those of the study")
+        if diverged:
+            found.append(f"{diverged} of the {diverged + len(analyses)} seeds diverged")
+        return tuple(found)
+
     return [
         Claim(
             label="L1",
@@ -32,27 +42,27 @@ def judge(analyses: Sequence[Analysis], sae_out: str = "") -> list[Claim]:
             statement="The strongest circuits are AND gates",
             measure="how many of the two strongest features have top eigenvalues of opposite sign",
             published=2,
-            values=[(top["and_score"] > 0).sum() for top in strongest],
+            values=map(_and_gates, analyses),
             above=1.5,
-            differences=() if sae_out == _NEGATION else other,
+            differences=differences([_NEGATION]),
         ),
         Claim(
             label="L3",
             statement="Most features are well described at rank 2",
             measure="% of features with r above 0.75",
             published=_PUBLISHED.get(sae_out),
-            values=[100 * a.row["share_above_0.75"] for a in analyses],
+            values=[100 * share_well_predicted(analysis.features) for analysis in analyses],
             above=50,
-            differences=() if sae_out in _PUBLISHED else other,
+            differences=differences(_PUBLISHED),
             note="The study has 32, 65 and 45 for its three models, counting padding, which is left out here.",
         ),
         Claim(
             label="L4",
             statement="Interactions are sparse",
             measure="the top 100 pairs' share of the squared interactions ÷ chance; median of the strongest features",
-            values=[(rows["share"] / rows["chance_share"]).median() for rows in leading],
+            values=map(_sparsity, analyses),
             above=2,
-            differences=() if sae_out == _NEGATION else other,
+            differences=differences([_NEGATION]),
             note="The study judges by eye; this measure and its threshold are jaxbil's. It needs an input SAE.",
         ),
         Claim(
@@ -62,3 +72,13 @@ def judge(analyses: Sequence[Analysis], sae_out: str = "") -> list[Claim]:
             note="Set several runs side by side with `jaxbil compare`.",
         ),
     ]
+
+
+def _and_gates(analysis: CircuitAnalysis) -> int:
+    strongest = analysis.features.nlargest(2, "strength")
+    return int((strongest["and_score"] > 0).sum())
+
+
+def _sparsity(analysis: CircuitAnalysis) -> float:
+    strongest = analysis.leading.merge(analysis.features).nlargest(_STRONGEST, "strength")
+    return float((strongest["share"] / strongest["chance_share"]).median())

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from jaxbil import plots
+from jaxbil.analysis.circuits.ranks import r_column
 from jaxbil.experiments.circuits.compare import compare_circuits
+from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import interval_table
 from jaxbil.report.parts import Page, Part, Picture, Section, Table, number
 from jaxbil.runs import Runs
@@ -15,14 +17,21 @@ def comparison_tables(runs: dict[str, Runs], features: Sequence[int]) -> list[pd
     tables = [interval_table(compare_circuits(runs).query("rank == 2"), "run")]
     if features:
         rows = compare_circuits(runs, features)
-        change = rows["r_rank_2"] - rows.groupby("feature")["r_rank_2"].transform(lambda r: r.iloc[0])
-        cells = {"r at rank 2": rows["r_rank_2"].map(number), "Change": change.map(lambda v: number(v, "+.3f"))}
-        tables.append(pd.DataFrame({"Feature": rows["feature"], "Run": rows["run"], "Tokens": rows["count"], **cells}))
+        r = rows[r_column(2)]
+        in_first_run = r.groupby(rows["feature"]).transform(lambda by_run: by_run.iloc[0])
+        columns = {
+            "Feature": rows["feature"],
+            "Run": rows["run"],
+            "Tokens": rows["count"],
+            "r at rank 2": r.map(number),
+            "Change": (r - in_first_run).map(lambda change: number(change, "+.3f")),
+        }
+        tables.append(pd.DataFrame(columns))
     return tables
 
 
 def comparison_page(runs: dict[str, Runs], features: Sequence[int]) -> Page:
-    figure = plots.correlation({name: run.tables["features"] for name, run in runs.items()})
+    figure = plots.correlation({name: run.record(CircuitAnalysis).features for name, run in runs.items()})
     parts: list[Part] = [
         *map(Table, comparison_tables(runs, features)),
         Picture("comparison", figure, "Features with an r."),

@@ -6,9 +6,13 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from jaxbil.experiments.config import PathText, Settings, Several
 
+FEATURES_FILE = "features.csv"
+
 
 class CircuitSettings(Settings):
     """The keys that `CircuitsConfig` and `LanguageConfig` share. docs/language.md describes them."""
+
+    FREE = ("leading", "ablations", "features", "prompts", "against", "unembed", "inputs_at")
 
     ranks: Several[PositiveInt] = (1, 2, 4, 8, 16, 32, 60)
     documents: PositiveInt | None = None

@@ -1,13 +1,16 @@
 """The report sections on one layer's circuits, wherever the model was trained."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import pandas as pd
 
 from jaxbil import plots
-from jaxbil.analysis.circuits.circuit import Circuit
 from jaxbil.analysis.circuits.faithfulness import EXACT_ENOUGH
+from jaxbil.analysis.circuits.ranks import r_column
 from jaxbil.experiments.circuits.browser import browser, favourite_words
+from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, number
-from jaxbil.runs import Runs
 
 _PICTURED = 6
 _CHECKS = {
@@ -23,8 +26,8 @@ _CHECKS = {
 }
 
 
-def warnings(runs: Runs) -> list[str]:
-    row, notes = runs.table.iloc[0], []
+def warnings(analysis: CircuitAnalysis, row: pd.Series) -> list[str]:
+    notes = []
     if row.eigenpair_error > EXACT_ENOUGH:
         notes.append(f"The eigenpairs miss the true pre-activations by {row.eigenpair_error:.1e}. Distrust this page.")
     for side, share in (("output", row.unexplained_out), ("input", row.unexplained_in)):
@@ -32,14 +35,17 @@ def warnings(runs: Runs) -> list[str]:
             notes.append(
                 f"The {side} SAE leaves {share:.0%} of the variance unexplained. Is it of this model and layer?"
             )
-    if unsolved := int((~runs.tables["features"]["converged"]).sum()):
+    if unsolved := int((~analysis.features["converged"]).sum()):
         notes.append(f"The eigenpairs of {unsolved} features did not converge; features.csv marks them.")
     return notes
 
 
-def circuit_sections(runs: Runs) -> list[Section]:
-    row, tables = runs.table.iloc[0], runs.tables
-    checks = [(what, unit, number(row[key], spec)) for key, (what, unit, spec) in _CHECKS.items() if pd.notna(row[key])]
+def circuit_sections(analysis: CircuitAnalysis, row: pd.Series, config: Mapping[str, Any]) -> list[Section]:
+    """`row` is the analysed model's, in the run's table."""
+    checks = []
+    for column, (what, unit, spec) in _CHECKS.items():
+        if pd.notna(row[column]):
+            checks.append((what, unit, number(row[column], spec)))
     sections = [
         Section(
             "Faithfulness",
@@ -52,8 +58,8 @@ def circuit_sections(runs: Runs) -> list[Section]:
             "is active. A feature needs five of them. Padding and BOS are left out. Brackets hold 95% bootstrap "
             "intervals over features.",
             [
-                Table(interval_table(tables["thresholds"], "rank")),
-                Picture("correlation", plots.correlation(tables["features"]), "Features with an r."),
+                Table(interval_table(analysis.thresholds, "rank")),
+                Picture("correlation", plots.correlation(analysis.features), "Features with an r."),
             ],
         ),
         Section(
@@ -61,18 +67,18 @@ def circuit_sections(runs: Runs) -> list[Section]:
             "Strength is |λ1| + |λ2|. The AND score is the study's Eq. 9, which peaks at rank one. The product score "
             "is 1 only for a product of two orthogonal directions. These are the leaders by each among the features "
             "with five active tokens, after any that you asked for or found by a contrast.",
-            [Table(_leading(runs)), *_contrast(runs), _pictures(runs)],
+            [Table(_leading(analysis)), *_contrast(analysis.contrast, config), _pictures(analysis)],
         ),
     ]
-    if "ablations" in tables:
+    if analysis.ablations is not None:
         about = (
             "The top two eigenpairs are removed from the weights, along the feature's decoder. The controls subtract "
             "the same eigenvalues in random directions; their range is given. All are measured on some documents in "
             "which the feature is active."
         )
-        sections.append(Section("Ablations", about, [Table(_ablations(tables["ablations"]))]))
+        sections.append(Section("Ablations", about, [Table(_ablations(analysis.ablations))]))
     about = "Sort by a column, or search by number or by the tokens on which a feature peaks. Choose a row to open it."
-    return [*sections, Section("Feature browser", about, [browser(runs)])]
+    return [*sections, Section("Feature browser", about, [browser(analysis)])]
 
 
 def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
@@ -83,31 +89,15 @@ def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
             return f"{number(row.value, '.1%')} [{number(100 * row.low, '.0f')}, {number(100 * row.high, '.0f')}]"
         return f"{number(row.value)} [{number(row.low, '.2f')}, {number(row.high, '.2f')}]"
 
-    return pd.DataFrame(
-        {
-            by.capitalize(): key,
-            "n": rows["features"].iloc[0],
-            **{r.statistic.capitalize(): cell(r) for _, r in rows.iterrows()},
-        }
-        for key, rows in thresholds.groupby(by, sort=False)
-    )
+    lines = []
+    for key, rows in thresholds.groupby(by, sort=False):
+        cells = {row.statistic.capitalize(): cell(row) for _, row in rows.iterrows()}
+        lines.append({by.capitalize(): key, "n": rows["features"].iloc[0], **cells})
+    return pd.DataFrame(lines)
 
 
-def stored_circuit(runs: Runs, feature: int) -> Circuit:
-    def own(name: str) -> pd.DataFrame:
-        table = runs.tables[name]
-        return table[table["feature"] == feature].drop(columns="feature").reset_index(drop=True)
-
-    inputs, row = own("inputs"), own("leading").iloc[0]
-    matrix = own("interactions")["value"].to_numpy().reshape(len(inputs), len(inputs))
-    values = runs.analysis["values"][feature]
-    return Circuit(
-        feature, values, inputs, matrix, own("directions"), own("related"), row.share, row.chance_share, own("samples")
-    )
-
-
-def _leading(runs: Runs) -> pd.DataFrame:
-    words = favourite_words(runs, "out")
+def _leading(analysis: CircuitAnalysis) -> pd.DataFrame:
+    words = favourite_words(analysis.contexts_out, analysis.words)
     return pd.DataFrame(
         {
             "Feature": row.feature,
@@ -118,43 +108,44 @@ def _leading(runs: Runs) -> pd.DataFrame:
             "λ2": number(row.lambda_2, "+.3g"),
             "AND": number(row.and_score, ".2f"),
             "Product": number(row.product_score, ".2f"),
-            "r at rank 2": number(row.r_rank_2, ".2f"),
+            "r at rank 2": number(getattr(row, r_column(2)), ".2f"),
             "Top 100 pairs (chance)": f"{row.share:.2%} ({row.chance_share:.2%})" if pd.notna(row.share) else "",
         }
-        for row in runs.tables["leading"].merge(runs.tables["features"]).itertuples()
+        for row in analysis.leading.merge(analysis.features).itertuples()
     )
 
 
-def _contrast(runs: Runs) -> list[Part]:
-    if "contrast" not in runs.tables:
+def _contrast(contrast: pd.DataFrame | None, config: Mapping[str, Any]) -> list[Part]:
+    if contrast is None:
         return []
-    table = runs.tables["contrast"]
-    columns = {
-        f"Mean at “{runs.config[key][0][:40]}”…": table[key].map("{:.3g}".format) for key in ("prompts", "against")
-    }
-    return [Table(pd.DataFrame({"Contrast: feature": table["feature"], **columns}))]
+    columns = {"Contrast: feature": contrast["feature"]}
+    for key in ("prompts", "against"):
+        first_prompt = config[key][0]
+        columns[f"Mean at “{first_prompt[:40]}”…"] = contrast[key].map("{:.3g}".format)
+    return [Table(pd.DataFrame(columns))]
 
 
-def _pictures(runs: Runs) -> Chooser:
-    features = runs.tables["leading"]["feature"][:_PICTURED].tolist()
-    names = favourite_words(runs, "in") if "contexts_in_tokens" in runs.analysis else None
+def _pictures(analysis: CircuitAnalysis) -> Chooser:
+    features = analysis.leading["feature"][:_PICTURED].tolist()
+    names = None if analysis.contexts_in is None else favourite_words(analysis.contexts_in, analysis.words)
     caption = "Red raises the feature and blue lowers it. Token directions are drawn at one length."
-    pictures = [Picture(f"circuit_{f}", plots.circuit(stored_circuit(runs, f), names=names), caption) for f in features]
-    return Chooser({"Feature": list(map(str, features))}, {(place,): [p] for place, p in enumerate(pictures)})
+    panels: dict[tuple[int, ...], list[Part]] = {}
+    for place, feature in enumerate(features):
+        figure = plots.circuit(analysis.circuit(feature), names=names)
+        panels[(place,)] = [Picture(f"circuit_{feature}", figure, caption)]
+    return Chooser({"Feature": list(map(str, features))}, panels)
 
 
 def _ablations(table: pd.DataFrame) -> pd.DataFrame:
-    names = {"activation": "Mean activation", "loss_active": "Loss where active", "loss_elsewhere": "Loss elsewhere"}
+    labels = {"activation": "Mean activation", "loss_active": "Loss where active", "loss_elsewhere": "Loss elsewhere"}
 
-    def cell(values: pd.Series) -> str:
-        return " to ".join(dict.fromkeys(number(end, ".3f") for end in (values.min(), values.max())))
+    def span(values: pd.Series) -> str:
+        low = number(values.min())
+        high = number(values.max())
+        return low if low == high else f"{low} to {high}"
 
-    return pd.DataFrame(
-        {
-            "Feature": feature,
-            "Active tokens": rows["active_tokens"].iloc[0],
-            "Edit": edit,
-            **{label: cell(rows[key]) for key, label in names.items()},
-        }
-        for (feature, edit), rows in table.groupby(["feature", "edit"], sort=False)
-    )
+    lines = []
+    for (feature, edit), rows in table.groupby(["feature", "edit"], sort=False):
+        spans = {label: span(rows[column]) for column, label in labels.items()}
+        lines.append({"Feature": feature, "Active tokens": rows["active_tokens"].iloc[0], "Edit": edit, **spans})
+    return pd.DataFrame(lines)

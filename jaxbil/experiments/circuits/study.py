@@ -2,57 +2,66 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import pandas as pd
 
 from jaxbil import devices
+from jaxbil.analysis.circuits.ranks import checked_ranks
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.convert.saes import load_sae
 from jaxbil.convert.transformer import load_transformer
 from jaxbil.data.text import documents, survey
 from jaxbil.errors import ConfigError
-from jaxbil.experiments.circuits.analyse import Job
+from jaxbil.experiments import steps
+from jaxbil.experiments.circuits import format_1
 from jaxbil.experiments.circuits.claims import judge
-from jaxbil.experiments.circuits.config import CircuitsConfig
-from jaxbil.experiments.study import Findings
-from jaxbil.sweep.engine import Trained
-from jaxbil.sweep.folder import RunFolder
+from jaxbil.experiments.circuits.config import FEATURES_FILE, CircuitsConfig
+from jaxbil.experiments.circuits.describe import describe_layer, site_fingerprints
+from jaxbil.experiments.circuits.measure import measure_layer
+from jaxbil.experiments.circuits.request import checked_request
+from jaxbil.experiments.circuits.spectra import check_size
+from jaxbil.experiments.circuits.text import AnalysedText
+from jaxbil.experiments.findings import Findings, Work
+from jaxbil.runs.models import EXTERNAL, StoredModel
+from jaxbil.workspace.writer import Workspace
 
 
-class CircuitsStudy:
-    def __init__(self, config: CircuitsConfig) -> None:
-        if devices.several_hosts():
-            raise ConfigError("The circuit analysis uses the devices of one host. Start it as a single process.")
-        if not config.dataset:
-            raise ConfigError("Give the text to analyse, as in --config.dataset=stories.jsonl.")
-        self.config = config
-        self.data_record = survey(self._texts(), config.dataset)
-        lm, sae_out = load_transformer(config.model, scale_attn=config.scale_attn), load_sae(config.sae_out)
-        sae_in = None if config.sae_in is None else load_sae(config.sae_in)
-        site = Site(lm, config.layer, sae_out, sae_in, config.point_in)
-        self.job = Job(site, config, self._texts, self.data_record["documents"])
-        self.model_record: dict[str, Any] = {"kind": "external", "warnings": site.warnings}
-        self.identity = {
-            "data_fingerprint": self.data_record["fingerprint"],
-            **self.job.fingerprints,
-            "outputs": ["features.csv"],
-        }
+def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
+    if devices.several_hosts():
+        raise ConfigError("The circuit analysis uses the devices of one host. Start it as a single process.")
+    if not config.dataset:
+        raise ConfigError("Give the text to analyse, as in --config.dataset=stories.jsonl.")
 
-    def train(self, folder: RunFolder, memory_budget: float | None, progress: bool) -> Trained:
-        """Nothing is trained. The steps that resume are documents."""
-        config = self.config
-        folder.refuse_to_replace(filter(None, (config.model, config.sae_out, config.sae_in, config.dataset)))
-        folder.begin()
-        self.analysis = self.job.run(folder.checkpoints, progress)
-        resumed, used = self.analysis.resumed_from, jax.local_device_count()
-        return Trained([], {}, [], self.job.total, 0.0, resumed_from_step=resumed, devices=used)
+    def stream() -> Iterator[str]:
+        return itertools.islice(documents(config.dataset), config.documents)
 
-    def measure(self, trained: Trained, progress: bool) -> Findings:
-        analysis = self.analysis
-        table = pd.DataFrame([{"model": self.config.model, **analysis.row}])
-        return Findings(table, analysis.arrays, judge([analysis], self.config.sae_out), analysis.tables)
+    data_facts = survey(stream(), config.dataset)
+    text = AnalysedText(stream, data_facts["documents"])
+    site = _load_site(config)
+    ranks = checked_ranks(config.ranks, site.form.n_inputs)
+    check_size(site.form.n_outputs, ranks[-1], site.form.n_inputs)
+    request = checked_request(site, config)
 
-    def _texts(self) -> Iterator[str]:
-        return itertools.islice(documents(self.config.dataset), self.config.documents)
+    fingerprints = {"data_fingerprint": data_facts["fingerprint"], **site_fingerprints(site)}
+    steps.claim(workspace, config, fingerprints, outputs=[FEATURES_FILE])
+    format_1.adopt_stages(workspace)
+    measured = measure_layer(site, ranks, text, workspace.stages, workspace.progress)
+    analysis = describe_layer(measured, request, text, fingerprints, workspace.progress)
+
+    return Findings(
+        table=pd.DataFrame([{"model": config.model, **measured.row()}]),
+        models=[StoredModel(EXTERNAL)],
+        record=analysis,
+        data_facts=data_facts,
+        model_facts={"kind": EXTERNAL, "warnings": site.warnings},
+        claims=judge([analysis], config.sae_out),
+        work=Work(steps=text.documents, resumed_from_step=measured.resumed_from, devices=jax.local_device_count()),
+    )
+
+
+def _load_site(config: CircuitsConfig) -> Site:
+    lm = load_transformer(config.model, scale_attn=config.scale_attn)
+    sae_out = load_sae(config.sae_out)
+    sae_in = None if config.sae_in is None else load_sae(config.sae_in)
+    return Site(lm, config.layer, sae_out, sae_in, config.point_in)

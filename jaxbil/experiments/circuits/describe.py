@@ -1,0 +1,142 @@
+"""The circuits of the features that were asked for or found. This is quick, so it is no stage."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from jaxbil.analysis.circuits import causal, probes
+from jaxbil.analysis.circuits.circuit import Circuit, describe
+from jaxbil.analysis.circuits.correlation import TallyState, threshold_table
+from jaxbil.analysis.circuits.examples import NO_TOKEN, Contexts
+from jaxbil.analysis.circuits.moments import FEWEST_TOKENS
+from jaxbil.analysis.circuits.search import SCORES
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.data.tokens import spellings
+from jaxbil.experiments.circuits.config import CircuitSettings
+from jaxbil.experiments.circuits.measure import Measurements
+from jaxbil.experiments.circuits.record import CircuitAnalysis, TopContexts
+from jaxbil.experiments.circuits.request import Request
+from jaxbil.experiments.circuits.text import AnalysedText
+from jaxbil.tensor.spectrum import Spectrum
+from jaxbil.workspace.fingerprints import fingerprint
+
+_ABLATED_TOKENS = 4096
+_CONTROLS = 5
+_CONTRAST_ROWS = 10
+_CONTRASTS_DESCRIBED = 3
+_INPUTS = 15
+
+
+def site_fingerprints(site: Site) -> dict[str, str | None]:
+    sae_in = site.sae_in
+    return {
+        "weights_fingerprint": fingerprint(site.lm.weights(), site.lm.config),
+        "sae_out_fingerprint": fingerprint(site.sae_out.weights(), site.sae_out.config),
+        "sae_in_fingerprint": None if sae_in is None else fingerprint(sae_in.weights(), sae_in.config),
+        "tokenizer_fingerprint": fingerprint({}, sorted(site.lm.tokenizer.get_vocab().items())),
+    }
+
+
+def describe_layer(
+    measured: Measurements, request: Request, text: AnalysedText, fingerprints: Mapping[str, str | None], progress: bool
+) -> CircuitAnalysis:
+    """`fingerprints` are the `site_fingerprints`."""
+    site = measured.site
+    tally = measured.tally
+    assert tally.contexts_out is not None
+    contrast = _contrast(site, request.settings)
+    leading = _leading(measured.features, request, contrast)
+    bar = tqdm(leading["feature"].tolist(), "Circuits", unit="feature", delay=2, disable=not progress)
+    circuits = [_circuit(measured, feature, request) for feature in bar]
+    leading["share"] = [circuit.share for circuit in circuits]
+    leading["chance_share"] = [circuit.chance_share for circuit in circuits]
+    used_tokens = _used_tokens(tally)
+
+    def stacked(part: Callable[[Circuit], pd.DataFrame | None]) -> pd.DataFrame:
+        tables = [pd.DataFrame(part(circuit)).assign(feature=circuit.feature) for circuit in circuits]
+        return pd.concat(tables, ignore_index=True)
+
+    return CircuitAnalysis(
+        site=np.array([fingerprints["weights_fingerprint"], str(site.layer), fingerprints["sae_out_fingerprint"]]),
+        values=np.asarray(measured.spectrum.values),
+        contexts_out=_renumbered(tally.contexts_out, used_tokens),
+        contexts_in=None if tally.contexts_in is None else _renumbered(tally.contexts_in, used_tokens),
+        words=np.array(["", *spellings(site.lm.tokenizer, used_tokens[1:])]),
+        features=measured.features,
+        thresholds=threshold_table(measured.features),
+        contrast=contrast,
+        leading=leading,
+        inputs=stacked(lambda circuit: circuit.inputs),
+        interactions=stacked(lambda circuit: pd.DataFrame({"value": circuit.matrix.ravel()})),
+        directions=stacked(lambda circuit: circuit.directions),
+        related=stacked(lambda circuit: circuit.related),
+        samples=stacked(lambda circuit: circuit.samples),
+        ablations=_ablations(site, circuits, request.settings.ablations, text, progress),
+    )
+
+
+def _contrast(site: Site, settings: CircuitSettings) -> pd.DataFrame | None:
+    if not settings.prompts:
+        return None
+    contrast = probes.contrast(site, settings.prompts, settings.against, "out")
+    return contrast[contrast["difference"] > 0].head(_CONTRAST_ROWS)
+
+
+def _leading(features: pd.DataFrame, request: Request, contrast: pd.DataFrame | None) -> pd.DataFrame:
+    """The features to describe, with the `reason`: those asked for, then the searches' finds in turn."""
+    chosen = list(request.features)
+    if contrast is not None:
+        chosen += [(feature, "contrast") for feature in contrast["feature"][:_CONTRASTS_DESCRIBED]]
+    alive = features[features["count"] >= FEWEST_TOKENS]
+    candidates = alive if len(alive) else features
+    rankings = []
+    for score in SCORES:
+        best = candidates.nlargest(request.settings.leading, score)["feature"]
+        rankings.append([(feature, score) for feature in best])
+    for same_place in itertools.zip_longest(*rankings):
+        chosen += filter(None, same_place)
+    return pd.DataFrame(chosen, columns=["feature", "reason"]).drop_duplicates("feature", ignore_index=True)
+
+
+def _circuit(measured: Measurements, feature: int, request: Request) -> Circuit:
+    tally = measured.tally
+    assert tally.samples is not None
+    eigenpairs = Spectrum(measured.spectrum.values[feature][None], measured.spectrum.vectors[feature][None])
+    circuit = describe(measured.site, feature, eigenpairs, _INPUTS, request.directions, tally.alive_inputs)
+    return dataclasses.replace(circuit, samples=tally.samples.table(feature))
+
+
+def _ablations(
+    site: Site, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
+) -> pd.DataFrame | None:
+    """Of the first `count` features that can be edited, each on some documents in which it is active."""
+    most_documents = max(1, _ABLATED_TOKENS // site.lm.config.n_ctx)
+    numbers_by_feature: dict[int, list[int]] = {}
+    for circuit in circuits:
+        assert circuit.samples is not None
+        if len(numbers_by_feature) < count and len(circuit.samples) and causal.can_edit(site, circuit.feature):
+            numbers_by_feature[circuit.feature] = sorted(circuit.samples["document"].unique()[:most_documents])
+    if not numbers_by_feature:
+        return None
+
+    documents = text.pick(set().union(*numbers_by_feature.values()))
+    tables = []
+    for feature, numbers in tqdm(numbers_by_feature.items(), "Ablating", unit="feature", delay=2, disable=not progress):
+        texts = [documents[number] for number in numbers]
+        effects = causal.effects(site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS)
+        tables.append(effects.assign(feature=feature))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _used_tokens(tally: TallyState) -> np.ndarray:
+    """Those in any context, ascending from `NO_TOKEN`."""
+    sides = [contexts.tokens.ravel() for contexts in (tally.contexts_out, tally.contexts_in) if contexts is not None]
+    return np.unique(np.concatenate([[NO_TOKEN], *sides]))
+
+
+def _renumbered(contexts: Contexts, used_tokens: np.ndarray) -> TopContexts:
+    return TopContexts(np.searchsorted(used_tokens, contexts.tokens).astype(np.int32), contexts.values)

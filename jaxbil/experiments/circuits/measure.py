@@ -1,0 +1,114 @@
+"""The long stages of one layer's analysis. None depends on the config's FREE keys, so each is computed once."""
+
+import dataclasses
+import logging
+import time
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from jaxbil.analysis.circuits.correlation import Tally, TallyState
+from jaxbil.analysis.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, faithfulness
+from jaxbil.analysis.circuits.ranks import r_column, ranks_in
+from jaxbil.analysis.circuits.search import SCORES, scores
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.experiments.circuits.spectra import decompose_in_stages
+from jaxbil.experiments.circuits.text import AnalysedText
+from jaxbil.resources import release_free_memory
+from jaxbil.tensor.spectrum import Spectrum
+from jaxbil.workspace.stage import Stage
+
+_log = logging.getLogger(__name__)
+
+FAITHFULNESS_STAGE = "faithfulness"
+FEATURES_STAGE = "features"
+_TALLY_STAGE = "tally"
+_SAVE_SECONDS = 20.0
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureTable:
+    features: pd.DataFrame
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurements:
+    """`features` is features.csv. `resumed_from` is the number of documents that earlier processes had read."""
+
+    site: Site
+    checks: Faithfulness
+    spectrum: Spectrum
+    tally: TallyState
+    features: pd.DataFrame
+    resumed_from: int
+
+    def row(self) -> dict[str, Any]:
+        """The layer's columns of runs.csv."""
+        features = self.features
+        means = {mean_r_column(rank): features[r_column(rank)].mean() for rank in ranks_in(features)}
+        return {
+            "layer": self.site.layer,
+            "tokens": int(self.tally.tokens[0]),
+            "features": len(features),
+            "features_with_r": int(features[r_column(2)].count()),
+            **means,
+            "share_above_0.75": share_well_predicted(features),
+            **self.checks.as_dict(),
+        }
+
+
+def mean_r_column(rank: int) -> str:
+    return f"mean_{r_column(rank)}"
+
+
+def share_well_predicted(features: pd.DataFrame) -> float:
+    """Of the features that have an r at rank 2, the share above the study's threshold of 0.75."""
+    return float((features[r_column(2)].dropna() > 0.75).mean())
+
+
+def measure_layer(
+    site: Site, ranks: tuple[int, ...], text: AnalysedText, stages: Stage, progress: bool
+) -> Measurements:
+    checks = (stages / FAITHFULNESS_STAGE).once(Faithfulness, lambda: faithfulness(site, text.sample(site.lm)))
+    if checks.eigenpair_error > EXACT_ENOUGH:
+        _log.warning("The eigenpairs miss the true pre-activations by %.1e.", checks.eigenpair_error)
+    spectrum = decompose_in_stages(site.form, ranks[-1], stages, progress)
+    resumed_from, tally = _read_text(site, spectrum, ranks, text, stages / _TALLY_STAGE, progress)
+    table = (stages / FEATURES_STAGE).once(FeatureTable, lambda: _feature_table(site, spectrum, ranks, tally))
+    return Measurements(site, checks, spectrum, tally, table.features, resumed_from)
+
+
+def _read_text(
+    site: Site, spectrum: Spectrum, ranks: tuple[int, ...], text: AnalysedText, stage: Stage, progress: bool
+) -> tuple[int, TallyState]:
+    """The number of the document at which this call took over, and the tally of the whole text."""
+    start, saved = stage.latest_record(TallyState) or (0, None)
+    total = text.documents
+    if saved is not None and start == total:
+        _log.info("Reusing the pass over the text in %s.", stage.path)
+        return start, saved
+
+    tally = Tally(site, spectrum, ranks, np.arange(site.form.n_outputs), examples=True)
+    if saved is not None:
+        _log.info("Resuming from document %d.", start)
+        tally.state = saved
+    next_save = 0.0
+    with tqdm(desc="Reading", total=total, initial=start, unit="document", delay=2, disable=not progress) as bar:
+        for batch in site.batches(text.stream(), skip=start):
+            tally.add(batch)
+            bar.update(batch.documents)
+            done = batch.first_document + batch.documents
+            if done == total or time.monotonic() >= next_save:
+                stage.save_record(tally.state, step=done)
+                release_free_memory()
+                next_save = time.monotonic() + _SAVE_SECONDS
+    return start, tally.state
+
+
+def _feature_table(site: Site, spectrum: Spectrum, ranks: tuple[int, ...], tally: TallyState) -> FeatureTable:
+    correlations = tally.table(np.arange(site.form.n_outputs), ranks)
+    features = correlations.merge(scores(site.form, spectrum))
+    first = ["feature", "count", "lambda_1", "lambda_2", *SCORES]
+    return FeatureTable(features[[*first, *features.columns.drop(first)]])

@@ -1,0 +1,65 @@
+"""What a run stores of one layer's circuits, in analysis.npz."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.analysis.circuits.circuit import Circuit
+
+
+@dataclasses.dataclass(frozen=True)
+class TopContexts:
+    """Where each feature is most active. Both are [features, contexts, tokens], and `tokens` index the `words`."""
+
+    tokens: np.ndarray
+    values: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CircuitAnalysis:
+    """The numbers behind the page.
+
+    Attributes:
+        site: the model's fingerprint, the layer, and the output SAE's fingerprint.
+        values: every output feature's eigenvalues.
+        words: the spellings of the contexts' tokens. The first is empty, and stands for no token.
+        leading: the features that are described as circuits, each with the `reason` for choosing it.
+        inputs, interactions, directions, related, samples: the parts of their `Circuit`s, by `feature`.
+    """
+
+    site: np.ndarray
+    values: np.ndarray
+    contexts_out: TopContexts
+    contexts_in: TopContexts | None
+    words: np.ndarray
+    features: pd.DataFrame
+    thresholds: pd.DataFrame
+    contrast: pd.DataFrame | None
+    leading: pd.DataFrame
+    inputs: pd.DataFrame
+    interactions: pd.DataFrame
+    directions: pd.DataFrame
+    related: pd.DataFrame
+    samples: pd.DataFrame
+    ablations: pd.DataFrame | None
+
+    def circuit(self, feature: int) -> Circuit:
+        """That of one of the `leading` features."""
+
+        def rows_of(table: pd.DataFrame) -> pd.DataFrame:
+            return table[table["feature"] == feature].drop(columns="feature").reset_index(drop=True)
+
+        inputs = rows_of(self.inputs)
+        shares = rows_of(self.leading).iloc[0]
+        return Circuit(
+            feature=feature,
+            values=self.values[feature],
+            inputs=inputs,
+            matrix=rows_of(self.interactions)["value"].to_numpy().reshape(len(inputs), len(inputs)),
+            directions=rows_of(self.directions),
+            related=rows_of(self.related),
+            share=shares["share"],
+            chance_share=shares["chance_share"],
+            samples=rows_of(self.samples),
+        )

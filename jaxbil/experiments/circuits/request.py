@@ -1,0 +1,40 @@
+"""What the config's FREE keys ask of a layer, checked against the model before any long work."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxbil.analysis.circuits import probes
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.errors import ConfigError
+from jaxbil.experiments.circuits.config import CircuitSettings
+from jaxbil.models.transformer import Transformer
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """`features` are described first, each with the reason for it. `directions` are drawn, by label."""
+
+    settings: CircuitSettings
+    features: list[tuple[int, str]]
+    directions: dict[str, np.ndarray]
+
+
+def checked_request(site: Site, settings: CircuitSettings) -> Request:
+    features = [(site.feature(feature), "asked for") for feature in settings.features]
+    return Request(settings, features, check_words(site.lm, site.layer, settings))
+
+
+def check_words(lm: Transformer, layer: int, settings: CircuitSettings) -> dict[str, np.ndarray]:
+    """Refuse bad words and prompts, and return the directions that the settings name, by label."""
+    if bool(settings.prompts) != bool(settings.against):
+        raise ConfigError('A contrast needs both prompts and against, such as "it was not good" and "it was good".')
+    if settings.prompts:
+        probes.at_last_word(lm, [*settings.prompts, *settings.against], "mlp-in", layer)
+    directions = {}
+    for words in settings.unembed:
+        word, _, minus = words.partition(" - ")
+        directions[f"unembed {words}"] = probes.unembedding(lm, word, minus or None)
+    for prompt in settings.inputs_at:
+        directions[f"input at “{prompt}”"] = probes.at_last_word(lm, prompt, "mlp-in", layer)[0]
+    return directions

@@ -1,0 +1,164 @@
+"""What a circuit run reuses, on a finished and an interrupted run of format 1 and on their inputs."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import FIXTURES, contents
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxbil
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.cli import main
+from jaxbil.experiments.circuits import spectra, study
+from jaxbil.experiments.circuits.spectra import stored_spectrum
+from jaxbil.workspace.fingerprints import fingerprint
+
+STORED = FIXTURES / "format-1" / "circuit-stages"
+CONFIG = jaxbil.CircuitsConfig(
+    model=STORED.parent / "transformer",
+    layer=0,
+    sae_out=STORED / "sae-out",
+    sae_in=STORED / "sae-in",
+    dataset=STORED / "text.txt",
+    ranks=2,
+    leading=1,
+    ablations=0,
+)
+OTHER_QUESTIONS = CONFIG.replace(
+    features=(9, 0, 1), prompts="a b", against="b", unembed="a - b", inputs_at="c", leading=2, ablations=1
+)
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    return jaxbil.run_experiment(OTHER_QUESTIONS, tmp_path_factory.mktemp("fresh"))
+
+
+@pytest.fixture
+def no_decomposing(fresh, monkeypatch):
+    monkeypatch.setattr(spectra, "decompose", lambda *_, **__: pytest.fail("decomposed again"))
+
+
+@pytest.fixture
+def readings(no_decomposing, monkeypatch):
+    """Fails on any pass of the model over the text, and lists each time that the text is opened."""
+    monkeypatch.setattr(Site, "batches", lambda *_, **__: pytest.fail("passed over the text again"))
+    opened = []
+    documents = study.documents
+
+    def counted(path):
+        opened.append(path)
+        return documents(path)
+
+    monkeypatch.setattr(study, "documents", counted)
+    return opened
+
+
+def figures(runs):
+    return {path.name for path in (runs.path / "figures").iterdir()}
+
+
+def test_other_questions_reuse_every_stage(fresh, readings, tmp_path):
+    folder = shutil.copytree(fresh.path, tmp_path / "run")
+    stages = contents(folder / "checkpoint")
+
+    plain = jaxbil.run_experiment(CONFIG, folder)
+    assert len(readings) == 1  # for the fingerprint
+    assert plain.tables["leading"]["feature"].tolist() == (
+        jaxbil.load_runs(STORED / "finished").tables["leading"]["feature"].tolist()
+    )
+    assert not {"contrast", "ablations"} & plain.tables.keys()
+    assert figures(plain) == {"correlation.png", *(f"circuit_{f}.png" for f in plain.tables["leading"]["feature"])}
+    assert figures(fresh) - figures(plain)
+
+    again = jaxbil.run_experiment(OTHER_QUESTIONS, folder)
+    assert len(readings) == 3  # for the fingerprint, and for the ablation's documents
+    assert again.results["runs"] == fresh.results["runs"]
+    assert again.analysis.keys() == fresh.analysis.keys()
+    for name, array in fresh.analysis.items():
+        assert_array_equal(again.analysis[name], array, name, strict=True)
+    assert contents(folder / "checkpoint") == stages
+
+
+def test_a_finished_run_of_format_1_takes_other_features(fresh, readings, tmp_path):
+    folder = shutil.copytree(STORED / "finished", tmp_path / "run")
+    (folder / "figures").mkdir()
+    (folder / "figures" / "circuit_99.png").touch()
+    before = jaxbil.load_runs(STORED / "finished")
+
+    after = jaxbil.run_experiment(OTHER_QUESTIONS, folder)
+    assert after.tables["leading"]["feature"].tolist() == fresh.tables["leading"]["feature"].tolist()
+    assert figures(after) == figures(fresh)
+    assert (folder / "features.csv").read_text() == (before.path / "features.csv").read_text()
+    pd.testing.assert_frame_equal(
+        after.table.drop(columns="model"), before.table.drop(columns="model"), check_exact=True
+    )
+    assert before.analysis.keys() < after.analysis.keys()
+
+
+def test_an_interrupted_run_of_format_1_resumes(no_decomposing, tmp_path):
+    resumed = jaxbil.run_experiment(CONFIG, shutil.copytree(STORED / "interrupted", tmp_path / "run"))
+    finished = jaxbil.load_runs(STORED / "finished")
+    assert resumed.results["resumed_from_step"] == 16
+    assert resumed.analysis.keys() == finished.analysis.keys()
+    pd.testing.assert_frame_equal(resumed.tables["features"], finished.tables["features"], atol=1e-4)
+    assert_allclose(resumed.analysis["contexts_in_values"], finished.analysis["contexts_in_values"], atol=1e-4)
+
+
+@pytest.mark.parametrize("change", [{"ranks": 4}, {"documents": 5}, {"sae_in": None}, {"dataset": "other.txt"}])
+def test_a_change_to_what_was_measured_is_refused(change, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.txt").write_text("a b c\n")
+    folder = shutil.copytree(STORED / "finished", tmp_path / "run")
+    (folder / ".lock").touch()
+    before = contents(folder)
+    with pytest.raises(jaxbil.StorageError, match=f"another config .*{next(iter(change))} is"):
+        jaxbil.run_experiment(OTHER_QUESTIONS.replace(**change), folder)
+    assert contents(folder) == before
+
+
+def test_a_run_of_format_1_is_compared_with_a_new_one(fresh, capsys):
+    old = jaxbil.load_runs(STORED / "finished")
+    assert main(["compare", str(old.path), str(fresh.path), "--features", "9"]) == 0
+    expected = old.tables["features"]["r_rank_2"][9]
+    assert capsys.readouterr().out.count(f" {expected:.3f} ") >= 2
+    assert_allclose(jaxbil.compare_circuits([old, fresh], [9])["r_rank_2"], [expected] * 2, atol=1e-4)
+
+
+def test_fingerprints_are_those_of_format_1():
+    lm = jaxbil.load_transformer(CONFIG.model)
+    sae = jaxbil.load_sae(CONFIG.sae_out)
+    assert fingerprint(lm.weights(), lm.config) == "c08a430a45f6d8bf09afabaad16732417b8766920941049725122929dd6e2c9f"
+    assert fingerprint(sae.weights(), sae.config) == "246bc611fcb5736e65bf34dc3b31472af66dd41ccdd2ee9ec0477fff5c2ddc88"
+
+
+def test_the_spectrum_is_read_from_the_stages(fresh, caplog):
+    form = jaxbil.Circuits(jaxbil.load_transformer(CONFIG.model), 0, jaxbil.load_sae(CONFIG.sae_out)).form
+    x = np.random.default_rng(0).standard_normal((5, form.n_inputs))
+    spectrum = stored_spectrum(fresh)
+    assert_array_equal(spectrum.values, fresh.analysis["values"])
+    assert_allclose(spectrum(x), jaxbil.decompose(form, 2)(x), atol=1e-3)
+
+    old = stored_spectrum(jaxbil.load_runs(STORED / "finished"))
+    assert_allclose(old.vectors, spectrum.vectors, atol=1e-3)
+    assert "without the features' linear and constant terms" in caplog.text
+
+
+def test_the_blocks_of_a_spectrum_are_joined_in_order(fresh, tmp_path, monkeypatch):
+    monkeypatch.setattr(spectra, "_BLOCK", 6)
+    runs = jaxbil.run_experiment(CONFIG, tmp_path)
+    assert_allclose(stored_spectrum(runs).values, fresh.analysis["values"], atol=1e-4)
+    shutil.rmtree(tmp_path / "checkpoint" / "spectrum-6")
+    with pytest.raises(jaxbil.StorageError, match="spectrum-6 were deleted"):
+        stored_spectrum(runs)
+
+
+@pytest.mark.parametrize(
+    ("run", "seed", "message"),
+    [("circuits", 0, "has no seeds"), ("language", 5, r"not one of its seeds. Choose from: \[0\]"), ("cp", None, "cp")],
+)
+def test_a_spectrum_that_no_stage_holds_is_refused(run, seed, message):
+    with pytest.raises(jaxbil.InputError, match=message):
+        stored_spectrum(jaxbil.load_runs(STORED.parent / "runs" / run), seed)
