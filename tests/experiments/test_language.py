@@ -1,9 +1,21 @@
+import shutil
+
 import numpy as np
 import pytest
+from helpers import FIXTURES, contents
+from numpy.testing import assert_array_equal
 from planted import stories
 
 import jaxbil
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.experiments.circuits.claims import judge
+from jaxbil.experiments.circuits.record import CircuitAnalysis
+from jaxbil.experiments.circuits.spectra import stored_spectrum
+from jaxbil.experiments.language import measure, sae_task
 from jaxbil.experiments.language.corpus import open_corpus, train_tokenizer
+from jaxbil.sweep.snapshot import Snapshot
+
+FORMAT_1_RUNS = FIXTURES / "format-1" / "runs"
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +57,77 @@ def test_a_saved_model_is_analysed_on_another_corpus_but_never_over_itself(run, 
     assert len(jaxbil.compare_circuits([run, jaxbil.run_experiment(config, tmp_path / "run")], [0])) == 2
 
 
+def config_of(runs):
+    return jaxbil.LanguageConfig(**{key: runs.config[key] for key in jaxbil.LanguageConfig.model_fields})
+
+
+def recorded(monkeypatch, owner, name):
+    """The first argument of each call."""
+    calls = []
+    function = getattr(owner, name)
+
+    def record(first, *others, **options):
+        calls.append(first)
+        return function(first, *others, **options)
+
+    monkeypatch.setattr(owner, name, record)
+    return calls
+
+
+def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monkeypatch):
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    before = {**contents(folder / "models"), **contents(folder / "checkpoint")}
+    activations = recorded(monkeypatch, sae_task, "Activations")
+    losses = recorded(monkeypatch, measure, "validation_loss")
+    passes = recorded(monkeypatch, Site, "batches")
+
+    grown = jaxbil.run_experiment(config_of(run).replace(seeds=(0, 1)), folder)
+    [added] = activations
+    assert losses == [added]
+    assert [site.lm for site in passes] == [added, added]  # for faithfulness and for the tally
+    assert_array_equal(grown.weights(seed=1)["lm_head.weight"], added.weights()["lm_head.weight"])
+    assert grown.results["runs"][0] == run.results["runs"][0]
+    assert grown.table["loss"][1] == pytest.approx(run.table["loss"][0], abs=0.05)
+    assert {path: path.read_bytes() for path in before} == before
+    for name, array in run.analysis.items():
+        assert_array_equal(grown.analysis[name], array, name)
+    assert_array_equal(stored_spectrum(grown).values, run.analysis["values"])
+    form = jaxbil.Circuits(added, 0, jaxbil.load_sae(folder / "models" / "seed-1" / "sae-out")).form
+    assert np.allclose(stored_spectrum(grown, seed=1).values, jaxbil.decompose(form, 8).values, atol=1e-3)
+
+    # The engine's own flag for divergence is tested with the engine.
+    monkeypatch.setattr(Snapshot, "diverged", lambda self, index: self.members[index]["seed"] == 1)
+    lost = jaxbil.run_experiment(config_of(grown).replace(seeds=(1, 0), features=5, ablations=0), folder)
+    assert (len(activations), len(passes)) == (1, 2)
+    assert lost.table["diverged"].tolist() == [True, False]
+    assert lost.tables["leading"]["feature"][0] == 5
+    claim = lost.results["claims"][2]
+    assert claim["values"] == [100 * run.table["share_above_0.75"][0]]
+    assert "1 of the 2 seeds diverged" in claim["differences"]
+    with pytest.raises(jaxbil.InputError, match="seed 1, which diverged"):
+        stored_spectrum(lost, seed=1)
+
+
+def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(tmp_path, monkeypatch):
+    before = jaxbil.load_runs(FORMAT_1_RUNS / "language")
+    folder = shutil.copytree(before.path, tmp_path / "run")
+    for name in ("validation_loss", "sae_training"):
+        monkeypatch.setattr(measure, name, lambda *_: pytest.fail("measured again"))
+    after = jaxbil.run_experiment(config_of(before).replace(features=6), folder)
+    assert after.tables["leading"].loc[0, ["feature", "reason"]].tolist() == [6, "asked for"]
+    assert after.results["runs"] == before.results["runs"]
+    assert after.analysis.keys() == before.analysis.keys()
+    for name in ("features", "sae_training", "negation"):
+        assert after.tables[name].equals(before.tables[name])
+
+
+def test_no_claim_is_reproduced_by_the_seeds_that_are_left():
+    analysis = jaxbil.load_runs(FORMAT_1_RUNS / "language").record(CircuitAnalysis)
+    published = "tdooms/fw-small-scope/8-mlp-out-x4-k30"
+    assert judge([analysis], published)[2].record()["verdict"] == "reproduced"
+    assert judge([analysis], published, diverged=4)[2].record()["verdict"] == "not comparable"
+
+
 def test_validation_text_is_held_out(tmp_path):
     (tmp_path / "interval.txt").write_text("\n".join(map(str, range(40))))
     corpus = open_corpus(str(tmp_path))
@@ -70,6 +153,13 @@ def test_the_tokenizer_is_the_same_each_time_and_loses_nothing():
         ({"unembed": "zebra"}, "not one token"),
         ({"prompts": "not"}, "both prompts and against"),
         ({"dataset": "tinystories"}, "Put TinyStories"),
+        ({"width": 10**15}, "Lower width"),
+        ({"layers": 10**15}, "too many to compile"),
+        ({"context": 10**15}, "Lower context"),
+        ({"vocabulary": 10**15}, "Lower vocabulary"),
+        ({"sae_expansion": 10**15}, "Lower sae_expansion"),
+        ({"epochs": 10**15}, "^epochs makes"),
+        ({"sae_epochs": 10**15}, "sae_epochs makes"),
     ],
 )
 def test_mistakes_are_named_before_training(change, message, tmp_path):

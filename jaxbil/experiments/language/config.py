@@ -6,13 +6,18 @@ from jaxbil.errors import ConfigError
 from jaxbil.experiments.circuits.config import CircuitSettings
 from jaxbil.experiments.config import PathText, Seeds
 
+SMALLEST_VOCABULARY = 258  # every byte, BOS and EOS
+_MOST_LAYERS = 1000  # each is compiled on its own
+
 
 class LanguageConfig(CircuitSettings):
     """A transformer and its SAEs are trained for each seed. docs/language.md describes the keys."""
 
+    GROWING = ("seeds",)
+
     dataset: PathText = "tinystories"
     seeds: Seeds = (0,)
-    vocabulary: int = Field(default=2048, ge=258)  # every byte, BOS and EOS
+    vocabulary: int = Field(default=2048, ge=SMALLEST_VOCABULARY)
     context: int = Field(default=128, ge=3)
     layers: PositiveInt = 3
     width: PositiveInt = 128
@@ -35,9 +40,15 @@ class LanguageConfig(CircuitSettings):
         """By default two thirds of the way up, as in the study."""
         return round(2 * (self.layers - 1) / 3) if self.layer is None else self.layer
 
+    @property
+    def sae_latents(self) -> int:
+        return self.width * self.sae_expansion
+
     def check(self) -> None:
         """The rules that tie keys together."""
-        latents = self.width * self.sae_expansion
+        latents = self.sae_latents
+        if self.layers > _MOST_LAYERS:
+            raise ConfigError(f"layers is {self.layers:,}, too many to compile. Give at most {_MOST_LAYERS:,}.")
         if self.width % (2 * self.heads):
             raise ConfigError(f"width ({self.width}) must split into heads ({self.heads}) of even width.")
         if self.sae_layer >= self.layers:

@@ -1,5 +1,7 @@
 """On the generated corpus the truth is known: is there a product of "not" and sentiment, and does it matter?"""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 
@@ -10,52 +12,69 @@ from jaxbil.data import negation
 from jaxbil.models.transformer import Transformer
 
 _SENTENCES = 400
-_SEARCH_SEED, _TEST_SEED = 2, 3
+_SEARCH_SEED = 2
+_TEST_SEED = 3
 _CONTROLS = 5
 _FOUND = 2
+_PRODUCT = "the product of negation and sentiment"
+_FIRST_EDITS = ("none", _PRODUCT, *["the product of two random directions"] * _CONTROLS)
 
 
+@dataclasses.dataclass(frozen=True)
 class NegationCheck:
-    """`found` are the features with the largest product of the two directions, of those active before the ending."""
+    """The features that compute the product, and what removing it does.
 
-    def __init__(self, site: Site) -> None:
-        sentences = negation.sentences(_SENTENCES, _SEARCH_SEED)
-        x, y = (
-            probes.at_last_word(site.lm, sentences["prompt"].tolist(), p, site.layer) for p in ("mlp-in", "mlp-out")
-        )
-        bad, good, not_bad, not_good = (
-            pd.DataFrame(x).groupby([sentences["negated"], sentences["positive"]]).mean().to_numpy()
-        )
-        self.site, self.rest = site, (good + bad) / 2
-        self.directions = np.stack([(not_good + not_bad) / 2 - self.rest, (good - bad + not_good - not_bad) / 4])
-        ranked = products(site.form, *self.directions)["feature"]
-        self.found = ranked[np.asarray(site.sae_out.encode(y)).max(0)[ranked] > 0].tolist()[:_FOUND]
+    Attributes:
+        found: the features with the largest product of the two directions, of those active before the ending.
+        edited: those of them whose eigenpairs can be removed.
+        negated, plain: after each edit, the share of such fresh sentences whose ending is still right.
+    """
+
+    found: np.ndarray
+    edited: np.ndarray
+    negated: np.ndarray
+    plain: np.ndarray
 
     def table(self) -> pd.DataFrame:
-        """After each edit: the share of fresh `negated` and `plain` sentences whose ending is still right."""
-        site, sentences = self.site, negation.sentences(_SENTENCES, _TEST_SEED)
+        edits = [*_FIRST_EDITS, *(f"the top two eigenpairs of feature {feature}" for feature in self.edited)]
+        return pd.DataFrame({"edit": edits, "negated": self.negated, "plain": self.plain})
 
-        def scored(edit: str, lm: Transformer) -> dict[str, object]:
-            last = probes.at_last_word(lm, sentences["prompt"].tolist(), "resid-post", lm.config.n_layer - 1)
-            right = sentences["ending"] == np.take(
-                negation.ENDINGS, last @ probes.unembedding(lm, *negation.ENDINGS[::-1]) > 0
-            )
-            return {
-                "edit": edit,
-                "negated": right[sentences["negated"]].mean(),
-                "plain": right[~sentences["negated"]].mean(),
-            }
+    def row(self) -> dict[str, float]:
+        """Its columns of runs.csv."""
+        place = _FIRST_EDITS.index(_PRODUCT)
+        return {"negated_after_ablation": self.negated[place], "plain_after_ablation": self.plain[place]}
 
-        def without(directions: np.ndarray) -> Transformer:
-            return causal.without_product(site, directions[0], directions[1], [self.rest])
 
-        random = np.random.default_rng(0).standard_normal((_CONTROLS, *self.directions.shape))
-        editable = [feature for feature in self.found if causal.can_edit(site, feature)]
-        return pd.DataFrame(
-            [
-                scored("none", site.lm),
-                scored("the product of negation and sentiment", without(self.directions)),
-                *(scored("the product of two random directions", without(pair)) for pair in random),
-                *(scored(f"the top two eigenpairs of feature {f}", causal.edited(site, f, 2, 0.0)) for f in editable),
-            ]
-        )
+def check_negation(site: Site) -> NegationCheck:
+    sentences = negation.sentences(_SENTENCES, _SEARCH_SEED)
+    prompts = sentences["prompt"].tolist()
+    mlp_in = pd.DataFrame(probes.at_last_word(site.lm, prompts, "mlp-in", site.layer))
+    bad, good, not_bad, not_good = mlp_in.groupby([sentences["negated"], sentences["positive"]]).mean().to_numpy()
+    neutral = (good + bad) / 2
+    negating = (not_good + not_bad) / 2 - neutral
+    sentiment = (good - bad + not_good - not_bad) / 4
+
+    mlp_out = probes.at_last_word(site.lm, prompts, "mlp-out", site.layer)
+    fired = np.asarray(site.sae_out.encode(mlp_out)).max(0) > 0
+    ranked = products(site.form, negating, sentiment)["feature"].to_numpy()
+    found = ranked[fired[ranked]][:_FOUND]
+    edited = [feature for feature in found.tolist() if causal.can_edit(site, feature)]
+
+    random_pairs = np.random.default_rng(0).standard_normal((_CONTROLS, 2, len(neutral)))
+    shares = [_right_endings(site.lm)]
+    for first, second in [(negating, sentiment), *random_pairs]:
+        shares.append(_right_endings(causal.without_product(site, first, second, [neutral])))
+    for feature in edited:
+        shares.append(_right_endings(causal.edited(site, feature, pairs=2, scale=0.0)))
+    negated, plain = np.transpose(shares)
+    return NegationCheck(found, np.array(edited, np.int64), negated, plain)
+
+
+def _right_endings(lm: Transformer) -> tuple[float, float]:
+    """Their share among the negated test sentences, and among the others."""
+    sentences = negation.sentences(_SENTENCES, _TEST_SEED)
+    last = probes.at_last_word(lm, sentences["prompt"].tolist(), "resid-post", lm.config.n_layer - 1)
+    first_ending, second_ending = negation.ENDINGS
+    prefers_second = last @ probes.unembedding(lm, second_ending, first_ending) > 0
+    right = sentences["ending"] == np.where(prefers_second, second_ending, first_ending)
+    return right[sentences["negated"]].mean(), right[~sentences["negated"]].mean()

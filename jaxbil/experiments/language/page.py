@@ -1,14 +1,16 @@
 """The language report: training, then the circuits of the first seed."""
 
-import copy
-
 import numpy as np
 import pandas as pd
 
 from jaxbil import plots
+from jaxbil.analysis.circuits.ranks import r_column
 from jaxbil.drawing import Figure, colour, tidy
+from jaxbil.experiments.circuits.config import FEATURES_FILE
+from jaxbil.experiments.circuits.measure import mean_r_column, share_well_predicted
 from jaxbil.experiments.circuits.sections import circuit_sections, warnings
-from jaxbil.experiments.language.sae_task import STAGES
+from jaxbil.experiments.language.record import LanguageAnalysis
+from jaxbil.experiments.language.sae_task import KEPT_SIXTEENTHS, PARTS
 from jaxbil.report.parts import STUDY, Page, Part, Picture, Section, Table, number, provenance
 from jaxbil.runs import Runs
 
@@ -16,68 +18,74 @@ _COLUMNS = {
     "loss": "Validation loss",
     "unexplained_in": "Input SAE, unexplained",
     "unexplained_out": "Output SAE, unexplained",
-    "mean_r_rank_2": "Mean r, rank 2",
+    mean_r_column(2): "Mean r, rank 2",
 }
 
 
 def make_page(runs: Runs) -> Page:
-    config, data, shown = runs.config, runs.results["data"], copy.copy(runs)
-    shown.table = runs.table[~runs.table["diverged"]]
-    row, diverged = shown.table.iloc[0], runs.table.loc[runs.table["diverged"], "seed"]
+    config = runs.config
+    data = runs.results["data"]
+    analysis = runs.record(LanguageAnalysis)
+    table = runs.stored_table()
+    shown = table[~table["diverged"]].iloc[0]
+    diverged = table.loc[table["diverged"], "seed"]
     training: list[Part] = [
         Table(summary(runs)),
-        Picture("training", _curves(runs), f"Seed {row.seed}, as is all that follows."),
+        Picture("training", _curves(analysis.history, config["epochs"]), f"Seed {shown.seed}, as is all that follows."),
     ]
+    sections = [
+        Section("Training", "The loss is in nats a token, on packed rows.", training),
+        _sae_training(analysis.sae_training),
+    ]
+    if analysis.negation is not None:
+        sections.append(_negation(analysis.negation))
     return Page(
         title=f"A bilinear transformer on {data['name']}",
         subtitle=(
             f"{config['layers']} layers of width {config['width']}, trained on {config['epochs']} x "
-            f"{data['train_tokens']:,} tokens. Layer {row.layer:.0f} is analysed on {row.tokens:,.0f} tokens."
+            f"{data['train_tokens']:,} tokens. Layer {shown.layer:.0f} is analysed on {shown.tokens:,.0f} tokens."
         ),
-        warnings=[*(f"Seed {seed} diverged. Try a lower learning rate." for seed in diverged), *warnings(shown)],
+        warnings=[
+            *(f"Seed {seed} diverged. Try a lower learning rate." for seed in diverged),
+            *warnings(analysis.circuits, shown),
+        ],
         source=STUDY,
         claims=runs.results["claims"],
-        sections=[
-            Section("Training", "The loss is in nats a token, on packed rows.", training),
-            _sae_training(runs),
-            *([_negation(runs.tables["negation"])] if "negation" in runs.tables else []),
-            *circuit_sections(shown),
-        ],
+        sections=[*sections, *circuit_sections(analysis.circuits, shown, config)],
         facts={"Validation text": data["validation"], **provenance(runs.results)},
+        csv_files={FEATURES_FILE: analysis.circuits.features},
     )
 
 
 def summary(runs: Runs) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"Seed": runs.table["seed"], **{name: runs.table[key].map(number) for key, name in _COLUMNS.items()}}
-    )
+    measures = {label: runs.table[column].map(number) for column, label in _COLUMNS.items()}
+    return pd.DataFrame({"Seed": runs.table["seed"], **measures})
 
 
-def _curves(runs: Runs) -> Figure:
+def _curves(history: dict[str, np.ndarray], epochs: int) -> Figure:
     figure = Figure(6, 3)
     axes = figure.subplots()
     for index, (key, label) in enumerate({"loss": "training", "valid_loss": "some validation rows"}.items()):
-        curve = runs.analysis[f"history_{key}"]
-        axes.plot(
-            np.arange(1, len(curve) + 1) * runs.config["epochs"] / len(curve), curve, color=colour(index), label=label
-        )
+        curve = history[key]
+        epochs_done = np.arange(1, len(curve) + 1) * epochs / len(curve)
+        axes.plot(epochs_done, curve, color=colour(index), label=label)
     axes.legend(frameon=False)
     tidy(axes, "", "Epoch", "Loss")
     return figure
 
 
-def _sae_training(runs: Runs) -> Section:
-    stages = {f"v{version}": rows for version, rows in runs.tables["sae_training"].groupby("version")}
+def _sae_training(features: pd.DataFrame) -> Section:
+    versions = {f"v{version}": rows for version, rows in features.groupby("version")}
     table = pd.DataFrame(
         {
             "Checkpoint": name,
-            "Share of training": f"{stage / STAGES[-1]:.0%}",
+            "Share of training": f"{sixteenths / PARTS:.0%}",
             "Unexplained variance": number(rows["unexplained"].iloc[0]),
-            "Features with an r": rows["r_rank_2"].count(),
-            "Mean r, rank 2": number(rows["r_rank_2"].mean()),
-            "Above 0.75": number((rows["r_rank_2"].dropna() > 0.75).mean(), ".1%"),
+            "Features with an r": rows[r_column(2)].count(),
+            "Mean r, rank 2": number(rows[r_column(2)].mean()),
+            "Above 0.75": number(share_well_predicted(rows), ".1%"),
         }
-        for stage, (name, rows) in zip(STAGES, stages.items(), strict=True)
+        for sixteenths, (name, rows) in zip(KEPT_SIXTEENTHS, versions.items(), strict=True)
     )
     about = (
         "Each checkpoint of the output SAE trained twice as long as the last. In the study's Figure 15, mean r at "
@@ -86,7 +94,7 @@ def _sae_training(runs: Runs) -> Section:
     return Section(
         "Correlation as the SAE trains",
         about,
-        [Table(table), Picture("sae_training", plots.correlation(stages), "By checkpoint.")],
+        [Table(table), Picture("sae_training", plots.correlation(versions), "By checkpoint.")],
     )
 
 

@@ -17,41 +17,49 @@ from jaxbil.models.transformer import Transformer
 from jaxbil.sweep.task import Hyper, Task, Weights
 
 POINTS = ("mlp-in", "mlp-out")
-STAGES = (1, 2, 4, 8, 16)  # sixteenths of the training after which an SAE is kept
+KEPT_SIXTEENTHS = (1, 2, 4, 8, 16)  # of the training, after which a version of each SAE is kept
+PARTS = KEPT_SIXTEENTHS[-1]  # of a pass over the activations
 
 
 class Activations:
     """`unit` is [points, tokens, width], centred and scaled to a mean square of 1, as the SAEs train on it."""
 
     def __init__(self, lm: Transformer, layer: int, texts: Iterable[str], tokens: int) -> None:
-        unit, filled = np.empty((len(POINTS), tokens, lm.config.d_model), np.float32), 0
+        raw = np.empty((len(POINTS), tokens, lm.config.d_model), np.float32)
+        filled = 0
         for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 4096):
-            fresh = np.stack(lm._activations(batch.tokens, POINTS, layer))[:, batch.counted][:, : tokens - filled]
-            unit[:, filled : filled + fresh.shape[1]] = fresh
-            if (filled := filled + fresh.shape[1]) == tokens:
+            counted = np.stack(lm._activations(batch.tokens, POINTS, layer))[:, batch.counted]
+            taken = min(counted.shape[1], tokens - filled)
+            raw[:, filled : filled + taken] = counted[:, :taken]
+            filled += taken
+            if filled == tokens:
                 break
-        self.unit = unit[:, :filled]
+        self.unit = raw[:, :filled]
         self.mean = self.unit.mean(1, dtype=np.float64).astype(np.float32)
         self.unit -= self.mean[:, None]
         self.scale = np.sqrt(np.einsum("ptw,ptw->p", self.unit, self.unit, dtype=np.float64) / self.unit[0].size)
         self.unit /= self.scale[:, None, None].astype(np.float32)
 
 
+def fewest_tokens(config: LanguageConfig) -> int:
+    return PARTS * config.sae_batch_size
+
+
 def require_tokens(config: LanguageConfig, tokens: int) -> None:
-    if min(tokens, config.sae_tokens) < (needed := STAGES[-1] * config.sae_batch_size):
+    available = min(tokens, config.sae_tokens)
+    if available < fewest_tokens(config):
         raise DataError(
-            f"The SAEs need {needed:,} tokens, {STAGES[-1]} batches, and would get {min(tokens, config.sae_tokens):,}. "
+            f"The SAEs need {fewest_tokens(config):,} tokens, {PARTS} batches, and would get {available:,}. "
             "Give more text, raise sae_tokens or lower sae_batch_size."
         )
 
 
 def make_task(config: LanguageConfig, tokens: int) -> Task:
     """The engine's data is `Activations.unit`, and a member's `point` is its place in `POINTS`."""
-    parts = STAGES[-1]
-    steps = tokens // config.sae_batch_size // parts * parts * config.sae_epochs
+    steps = tokens // config.sae_batch_size // PARTS * PARTS * config.sae_epochs
 
     def init(key: Array, hyper: Hyper) -> Weights:
-        directions = _unit_rows(jax.random.normal(key, (config.width * config.sae_expansion, config.width)))
+        directions = _unit_rows(jax.random.normal(key, (config.sae_latents, config.width)))
         return {"encoder": directions / 2, "decoder": directions, "decoder_bias": jnp.zeros(config.width)}
 
     def loss(weights: Weights, both: Array, hyper: Hyper) -> Array:
@@ -59,7 +67,8 @@ def make_task(config: LanguageConfig, tokens: int) -> Task:
         winners = jax.lax.top_k(jax.lax.stop_gradient(x @ weights["encoder"].T), config.sae_k)[1]
         # From here on only the winners' rows are touched, also by the gradient.
         values = jax.nn.relu(jnp.sum(weights["encoder"][winners] * x[:, None], -1))
-        return jnp.mean((jnp.sum(values[..., None] * _unit_rows(weights["decoder"])[winners], 1) - x) ** 2)
+        rebuilt = jnp.sum(values[..., None] * _unit_rows(weights["decoder"])[winners], 1)
+        return jnp.mean((rebuilt - x) ** 2)
 
     return Task(
         init=init,
@@ -68,9 +77,9 @@ def make_task(config: LanguageConfig, tokens: int) -> Task:
         optimizer=lambda hyper: optax.adam(trapezoid(config.sae_learning_rate, steps)),
         examples=tokens,
         batch_size=config.sae_batch_size,
-        epochs=config.sae_epochs * parts,
-        parts=parts,
-        keep=[config.sae_epochs * stage for stage in STAGES],
+        epochs=config.sae_epochs * PARTS,
+        parts=PARTS,
+        keep=[config.sae_epochs * sixteenths for sixteenths in KEPT_SIXTEENTHS],
         mixed_precision=config.mixed_precision,
     )
 

@@ -1,5 +1,6 @@
 """The transformer as a task for the sweep engine."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,15 @@ def architecture(config: LanguageConfig, vocabulary: int) -> TransformerConfig:
     )
 
 
+def weight_count(shape: TransformerConfig) -> int:
+    in_a_layer = sum(math.prod(size) for size in _trained_layer_shapes(shape).values())
+    return shape.n_layer * in_a_layer + 2 * shape.n_vocab * shape.d_model
+
+
+def _trained_layer_shapes(shape: TransformerConfig) -> dict[str, tuple[int, ...]]:
+    return {name: size for name, size in shape.layer_shapes().items() if "rotary" not in name}
+
+
 def build(shape: TransformerConfig, weights: Mapping[str, Any], tokenizer: Any = None) -> Transformer:
     """The model from its trained weights, which leave out the rotary frequencies."""
     frequencies = rotary_frequencies(shape.d_model // shape.n_head // 2)
@@ -46,7 +56,7 @@ def make_task(config: LanguageConfig, shape: TransformerConfig, rows: int) -> Ta
     """The engine's data is `(training rows, validation rows)` of tokens."""
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys((_EMBEDDING, "lm_head.weight"), (shape.n_vocab, shape.d_model))
     for layer in range(shape.n_layer):
-        shapes.update({f"transformer.h.{layer}.{n}": s for n, s in shape.layer_shapes().items() if "rotary" not in n})
+        shapes.update({f"transformer.h.{layer}.{name}": size for name, size in _trained_layer_shapes(shape).items()})
     steps = rows // config.batch_size
     parts = max(1, steps // _STEPS_A_PART)
 

@@ -1,0 +1,76 @@
+"""The stage that trains one seed's SAEs, and saves them beside its transformer."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from jaxbil.convert.saes import load_sae
+from jaxbil.convert.stored import save_model
+from jaxbil.errors import InputError
+from jaxbil.experiments.circuits.spectra import seed_stages
+from jaxbil.experiments.language import sae_task
+from jaxbil.experiments.language.config import LanguageConfig
+from jaxbil.experiments.language.inputs import Inputs
+from jaxbil.models.sae import SAE
+from jaxbil.models.transformer import Transformer
+from jaxbil.sweep.engine import train_stage
+from jaxbil.sweep.task import grid
+from jaxbil.workspace.writer import Workspace
+
+_log = logging.getLogger(__name__)
+
+_INPUT = sae_task.POINTS.index("mlp-in")
+_OUTPUT = sae_task.POINTS.index("mlp-out")
+_EARLY_VERSIONS = len(sae_task.KEPT_SIXTEENTHS) - 1
+_FOLDERS = ("sae-in", *(f"sae-out-v{version}" for version in range(_EARLY_VERSIONS)), "sae-out")
+
+
+@dataclasses.dataclass(frozen=True)
+class SeedSAEs:
+    """`versions` are the output SAE as it trained. The last is the finished one."""
+
+    sae_in: SAE
+    versions: list[SAE]
+
+
+def models_folder(workspace: Workspace, seed: int) -> Path:
+    return workspace.folder.models / f"seed-{seed}"
+
+
+def save_once(model: Transformer | SAE, folder: Path) -> None:
+    if not folder.exists():  # an earlier process may have saved it, whole
+        save_model(model, folder)
+
+
+def trained_saes(config: LanguageConfig, inputs: Inputs, lm: Transformer, seed: int, workspace: Workspace) -> SeedSAEs:
+    """They are always read from the run's models, so that those that are analysed are those that are saved."""
+    folders = [models_folder(workspace, seed) / name for name in _FOLDERS]
+    if not all(folder.exists() for folder in folders):
+        for sae, folder in zip(_train(config, inputs, lm, seed, workspace), folders, strict=True):
+            save_once(sae, folder)
+    sae_in, *versions = map(load_sae, folders)
+    return SeedSAEs(sae_in, versions)
+
+
+def _train(config: LanguageConfig, inputs: Inputs, lm: Transformer, seed: int, workspace: Workspace) -> list[SAE]:
+    """The input SAE, then each version of the output SAE."""
+    _log.info("SAEs around layer %d, seed %d", config.sae_layer, seed)
+    activations = sae_task.Activations(lm, config.sae_layer, inputs.corpus.train(), inputs.sae_tokens)
+    trained = train_stage(
+        seed_stages(workspace.stages, seed) / "saes" / "checkpoint",  # where format 1 has it
+        sae_task.make_task(config, activations.unit.shape[1]),
+        grid(seed=[seed], point=[_INPUT, _OUTPUT]),
+        activations.unit,
+        check_data=False,
+        memory_budget=workspace.memory_budget,
+        progress=workspace.progress,
+    )
+    if trained.diverged(_INPUT) or trained.diverged(_OUTPUT):
+        raise InputError(f"An SAE of seed {seed} diverged. Lower sae_learning_rate, and pass --overwrite.")
+
+    saes = [sae_task.build(config, trained.weights(_INPUT), activations, _INPUT)]
+    kept = trained.kept(_OUTPUT)
+    for version in range(len(sae_task.KEPT_SIXTEENTHS)):
+        weights = {name: stack[version] for name, stack in kept.items()}
+        saes.append(sae_task.build(config, weights, activations, _OUTPUT))
+    return saes
