@@ -55,7 +55,7 @@ def _from_checkpoint(options: argparse.Namespace) -> Any:
 
 
 def _from_run(options: argparse.Namespace) -> Any:
-    from jaxbil.experiments.circuits.stored import stored_spectrum
+    from jaxbil.experiments.circuits.spectra import stored_spectrum
 
     checkpoints.given_options(options, options.source, "run", allowed=())
     runs = jaxbil.load_runs(options.source)
@@ -64,7 +64,9 @@ def _from_run(options: argparse.Namespace) -> Any:
         return runs.model(**where)
     if runs.results["experiment"] not in ("circuits", "language"):
         return _decomposed(runs.model(**where), options.rank)
-    spectrum = stored_spectrum(runs, **where)
+    if stray := where.keys() - {"seed"}:
+        raise InputError(f"A stored spectrum is chosen by its seed alone. Leave out {', '.join(stray)}.")
+    spectrum = stored_spectrum(runs, where.get("seed"))
     return spectrum if options.rank is None else spectrum.truncate(options.rank)
 
 

@@ -126,7 +126,7 @@ class Stage:
         return zlib.crc32(manifest.read_bytes()) if manifest.is_file() else None
 
     def save_record(self, record: Any, step: int = 0) -> None:
-        """Save a typed result of `jaxbil.records`."""
+        """Save a typed result of `jaxbil.records`. It may hold no text, and its scalars come back as arrays."""
         self.save(Checkpoint(step, [ArrayGroup(records.to_arrays(record))]))
 
     def latest_record(self, kind: type[R]) -> tuple[int, R] | None:

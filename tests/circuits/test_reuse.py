@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from helpers import FIXTURES, contents
 from numpy.testing import assert_allclose, assert_array_equal
+from safetensors.numpy import load_file
 
 import jaxbil
 from jaxbil.analysis.circuits.site import Site
@@ -85,7 +86,8 @@ def test_other_questions_reuse_every_stage(fresh, readings, tmp_path):
 def test_a_finished_run_of_format_1_takes_other_features(fresh, readings, tmp_path):
     folder = shutil.copytree(STORED / "finished", tmp_path / "run")
     (folder / "figures").mkdir()
-    (folder / "figures" / "circuit_99.png").touch()
+    (folder / "figures" / "circuit_99.png").write_bytes(b"PNG")  # of other features, and copied into their page
+    (folder / "report.html").write_text('<img src="data:image/png;base64,UE5H">')
     before = jaxbil.load_runs(STORED / "finished")
 
     after = jaxbil.run_experiment(OTHER_QUESTIONS, folder)
@@ -134,12 +136,15 @@ def test_fingerprints_are_those_of_format_1():
     assert fingerprint(sae.weights(), sae.config) == "246bc611fcb5736e65bf34dc3b31472af66dd41ccdd2ee9ec0477fff5c2ddc88"
 
 
-def test_the_spectrum_is_read_from_the_stages(fresh, caplog):
+def test_the_spectrum_is_read_from_the_stages(fresh, caplog, tmp_path):
     form = jaxbil.Circuits(jaxbil.load_transformer(CONFIG.model), 0, jaxbil.load_sae(CONFIG.sae_out)).form
     x = np.random.default_rng(0).standard_normal((5, form.n_inputs))
     spectrum = stored_spectrum(fresh)
     assert_array_equal(spectrum.values, fresh.analysis["values"])
     assert_allclose(spectrum(x), jaxbil.decompose(form, 2)(x), atol=1e-3)
+
+    assert main(["export", str(fresh.path), str(tmp_path / "top.safetensors"), "--spectrum", "--rank", "1"]) == 0
+    assert_array_equal(load_file(tmp_path / "top.safetensors")["vectors"], spectrum.vectors[:, :1])
 
     old = stored_spectrum(jaxbil.load_runs(STORED / "finished"))
     assert_allclose(old.vectors, spectrum.vectors, atol=1e-3)

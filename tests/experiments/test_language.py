@@ -103,7 +103,9 @@ def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monke
     assert lost.tables["leading"]["feature"][0] == 5
     claim = lost.results["claims"][2]
     assert claim["values"] == [100 * run.table["share_above_0.75"][0]]
-    assert "1 of the 2 seeds diverged" in claim["differences"]
+    assert claim["verdict"] == "not comparable"
+    with pytest.raises(jaxbil.InputError, match="diverged, so it was not saved"):
+        lost.model(seed=1)
     with pytest.raises(jaxbil.InputError, match="seed 1, which diverged"):
         stored_spectrum(lost, seed=1)
 
@@ -125,7 +127,7 @@ def test_no_claim_is_reproduced_by_the_seeds_that_are_left():
     analysis = jaxbil.load_runs(FORMAT_1_RUNS / "language").record(CircuitAnalysis)
     published = "tdooms/fw-small-scope/8-mlp-out-x4-k30"
     assert judge([analysis], published)[2].record()["verdict"] == "reproduced"
-    assert judge([analysis], published, diverged=4)[2].record()["verdict"] == "not comparable"
+    assert judge([analysis])[2].record()["verdict"] == "not comparable"
 
 
 def test_validation_text_is_held_out(tmp_path):

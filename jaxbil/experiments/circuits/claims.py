@@ -16,19 +16,14 @@ _STRONGEST = 8
 _NEGATION = "tdooms/fw-medium-scope/7-mlp-out-x8-k30"
 
 
-def judge(analyses: Sequence[CircuitAnalysis], sae_out: str = "", diverged: int = 0) -> list[Claim]:
-    """An analysis for each seed that finished, beside the number of seeds that `diverged`.
+def judge(analyses: Sequence[CircuitAnalysis], sae_out: str = "") -> list[Claim]:
+    """An analysis for each seed that finished.
 
-    A claim is comparable only with the SAEs that the study used for it, and only if no seed was lost.
+    The study trains nothing for these claims, so there is no `Protocol` to compare: only its own SAEs count.
     """
 
     def differences(published_saes: Collection[str]) -> tuple[str, ...]:
-        found = []
-        if sae_out not in published_saes:
-            found.append("the model and SAEs are not those of the study")
-        if diverged:
-            found.append(f"{diverged} of the {diverged + len(analyses)} seeds diverged")
-        return tuple(found)
+        return () if sae_out in published_saes else ("the model and SAEs are not those of the study",)
 
     return [
         Claim(

@@ -10,25 +10,18 @@ from jaxbil.analysis.circuits.faithfulness import Faithfulness
 from jaxbil.errors import StorageError
 from jaxbil.experiments.circuits.measure import FAITHFULNESS_STAGE, FEATURES_STAGE, FeatureTable
 from jaxbil.runs import Runs, load_runs
-from jaxbil.workspace.folder import RunFolder
 from jaxbil.workspace.stage import Stage
 from jaxbil.workspace.writer import Workspace
 
 
 def earlier_run(workspace: Workspace) -> Runs | None:
-    """The finished run that this one extends, if it is of format 1 and can be read. Its figures get listed."""
+    """The finished run that this one extends, if it is of format 1 and can be read."""
     if workspace.begun:
         with contextlib.suppress(StorageError):  # unfinished or damaged, so its numbers are computed again
             runs = load_runs(workspace.path)
             if runs.results["format_version"] == 1 and runs.tables:
-                _list_figures(workspace.folder)
                 return runs
     return None
-
-
-def _list_figures(folder: RunFolder) -> None:
-    """Format 1 has no list of its views, and without one the figures of other features would stay."""
-    folder.list_views([*folder.views(), *folder.figures.glob("*.png")])
 
 
 def adopt_stages(workspace: Workspace) -> None:

@@ -68,7 +68,7 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
         record=seeds[shown].record,
         data_facts=inputs.data_facts,
         model_facts={"kind": _TRANSFORMER},
-        claims=judge([found.circuits for found in seeds.values()], diverged=len(config.seeds) - len(finished)),
+        claims=judge([found.circuits for found in seeds.values()]),
         work=Work.of(trained),
     )
 
