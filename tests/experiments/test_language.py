@@ -123,7 +123,7 @@ def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(tmp_pa
         assert after.tables[name].equals(before.tables[name])
 
 
-def test_no_claim_is_reproduced_by_the_seeds_that_are_left():
+def test_only_the_studys_own_saes_can_reproduce_a_claim():
     analysis = jaxbil.load_runs(FORMAT_1_RUNS / "language").record(CircuitAnalysis)
     published = "tdooms/fw-small-scope/8-mlp-out-x4-k30"
     assert judge([analysis], published)[2].record()["verdict"] == "reproduced"
