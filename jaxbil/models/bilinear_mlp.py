@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError, NotQuadraticError, suggest
 from jaxbil.models.bilinear import check_gate, gated, layer_interaction
-from jaxbil.tensor.arrays import as_count, as_floats, as_inputs
+from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum
 from jaxbil.tensor.interaction import Interaction
 
 
@@ -107,7 +107,7 @@ class BilinearMLP(nnx.Module):
     def __call__(self, x: Any) -> Float[Array, "... outputs"]:
         x = as_inputs(x, self.embed.shape[1])
         # Examples run along the last axis, so that no gradient needs a transposed activation.
-        h = jnp.einsum("wi,bi->wb", self.embed[...], x.reshape(-1, x.shape[-1]))
+        h = einsum("wi,bi->wb", self.embed[...], x.reshape(-1, x.shape[-1]))
         for block in self.blocks:
             both = _matmul(block.weight[...], h)
             left, right = jnp.split(both if block.bias is None else both + block.bias[...][:, None], 2)
@@ -141,7 +141,7 @@ class _Block(nnx.Module):
 
 @jax.custom_jvp
 def _matmul(weight: Array, h: Array) -> Array:
-    return weight @ h
+    return einsum("oi,ib->ob", weight, h)
 
 
 @_matmul.defjvp
@@ -150,4 +150,5 @@ def _matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     # The barrier makes XLA transpose the small weight in memory instead.
     (weight, h), (d_weight, d_h) = primals, tangents
     transposed = jax.lax.optimization_barrier(weight.T)
-    return weight @ h, d_weight @ h + jnp.einsum("io,ib->ob", transposed, d_h)
+    product = einsum("oi,ib->ob", weight, h)
+    return product, einsum("oi,ib->ob", d_weight, h) + einsum("io,ib->ob", transposed, d_h)

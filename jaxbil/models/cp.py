@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jaxbil.errors import InputError, suggest
-from jaxbil.tensor.arrays import as_count, as_floats, as_inputs
+from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum
 from jaxbil.tensor.interaction import Interaction
 
 VARIANTS = ("fixed", "lambda", "gated")
@@ -91,8 +91,10 @@ class CPModel(nnx.Module):
         weights = self.weights()
         x = as_inputs(x, weights["embed.weight"].shape[1])
         # The embedding folds into the few factors first, which spares multiplying the whole batch by it.
-        both = jnp.einsum("ri,bi->rb", self._sides() @ weights["embed.weight"], x.reshape(-1, x.shape[-1]))
-        logits = (weights["head.weight"] @ weights["out"] * self.scales()) @ jnp.multiply(*jnp.split(both, 2))
+        sides = einsum("rw,wi->ri", self._sides(), weights["embed.weight"])
+        both = einsum("ri,bi->rb", sides, x.reshape(-1, x.shape[-1]))
+        out = einsum("ow,wr->or", weights["head.weight"], weights["out"]) * self.scales()
+        logits = einsum("or,rb->ob", out, jnp.multiply(*jnp.split(both, 2)))
         return logits.T.reshape(*x.shape[:-1], -1)
 
     def interaction(self, basis: str = "input") -> Interaction:

@@ -18,6 +18,9 @@ from jaxbil.tensor.arrays import training_precision
 
 _INIT, _SHUFFLE, _DRAW = range(3)
 
+# A task's own products, such as `x @ w`, would otherwise be TF32 on a GPU and bfloat16 on a TPU.
+_FULL_PRECISION = "highest"
+
 
 class State(NamedTuple):
     """All that a member carries from epoch to epoch.
@@ -46,7 +49,8 @@ def with_own(shared: Any, own: Any) -> Any:
 
 
 def initial_state(task: Task, seed: Array, hyper: Hyper, data: Any) -> State:
-    weights = task.init(_key(seed, _INIT), hyper)
+    with jax.default_matmul_precision(_FULL_PRECISION):
+        weights = task.init(_key(seed, _INIT), hyper)
     if not isinstance(weights, dict) or not all(isinstance(w, Array) for w in weights.values()):
         raise InputError("Task.init must return a flat dict of JAX arrays, by name.")
     metrics = jax.eval_shape(task.evaluate, weights, data, hyper)
@@ -117,7 +121,8 @@ def make_program(task: Task, vectorize: bool) -> Callable[..., State]:
         def row(state: State, seed: Array, hyper: Hyper, own: Any) -> State:
             return train_row(state, seed, hyper, with_own(shared, own), start, stop)
 
-        return _over_rows(row, state, seeds, hyper, own)
+        with jax.default_matmul_precision(_FULL_PRECISION):
+            return _over_rows(row, state, seeds, hyper, own)
 
     return program
 

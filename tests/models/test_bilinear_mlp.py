@@ -5,7 +5,7 @@ from flax import nnx
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
-from jaxbil import BilinearMLP, InputError, NotQuadraticError
+from jaxbil import BilinearMLP, CPModel, InputError, NotQuadraticError
 
 X = np.random.default_rng(0).standard_normal((2, 3, 6)).astype(np.float32)
 
@@ -46,6 +46,16 @@ def test_derivatives_in_both_modes():
     model = make(bias=True)
     check_grads(lambda w, x: BilinearMLP.from_weights(w)(x), (model.weights(), X), order=1, eps=1e-2)
     assert_allclose(jax.hessian(model)(X[0, 0]), 2 * model.interaction().matrices(), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["MLP", "CP"])
+def test_products_and_their_gradients_are_never_tf32(kind):
+    model = make(layers=2) if kind == "MLP" else CPModel(6, 3, rank=2, width=4, rngs=nnx.Rngs(0))
+    # From the program's text, since a CPU multiplies in float32 whatever it is asked.
+    program = jax.jit(jax.value_and_grad(lambda m: m(X).sum())).lower(model).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
 
 
 def test_is_a_pytree_and_round_trips_its_weights():
