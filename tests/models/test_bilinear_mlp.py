@@ -31,7 +31,7 @@ def test_form_equals_the_forward_pass(bias, residual):
     expected = reference(model.weights(), X, residual=residual, bias=bias)
     assert_allclose(model(X), expected, atol=1e-6)
     assert_allclose(model.interaction()(X), expected, atol=1e-6)
-    assert_allclose(model.interaction("embed")(X @ model.embed[...].T), expected, atol=1e-6)
+    assert_allclose(model.interaction("embed")(X @ np.asarray(model.embed[...]).T), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("options", "name"), [({"layers": 2}, "2 bilinear layers"), ({"gate": "relu"}, "relu gate")])

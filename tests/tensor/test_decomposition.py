@@ -218,6 +218,7 @@ def test_values_past_float32_and_tracing_are_refused():
         jax.jit(decompose)(random_form())
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU calls LAPACK")
 def test_the_dense_solver_gives_lapack_one_matrix_at_a_time():
     """Batched calls from several threads deadlock in XLA's thread pool."""
     form = random_form()
