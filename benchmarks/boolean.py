@@ -8,21 +8,28 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from measure import hardware, in_turns, peak_bytes, seconds, target, torch_device
+from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, torch_device
 from torch import nn
+from torch_batched import boolean_sweep
 
 import jaxbil
 from jaxbil.experiments.boolean import task
+from jaxbil.experiments.boolean.problems import Problem
 from jaxbil.experiments.boolean.study import BooleanStudy
 from jaxbil.resources import resolve_budget
 from jaxbil.sweep.group import Group
 
 EPOCHS = 5  # a round
+GPU_EPOCHS = 20  # for all models at once. A loop over one model is no faster on a GPU, so it keeps to EPOCHS.
+
+
+def splits(config: jaxbil.BooleanConfig, problem: Problem) -> tuple[np.ndarray, ...]:
+    return (*problem.draw("train", config.examples[0]), *problem.draw("valid", 1000))
 
 
 def torch_epochs(config: jaxbil.BooleanConfig, study: BooleanStudy) -> Callable[[], object]:
     """One model. Like the engine, it scores the validation rows after each epoch."""
-    arrays = (*study.problems[0].draw("train", config.examples[0]), *study.problems[0].draw("valid", 1000))
+    arrays = splits(config, study.problems[0])
     x, y, valid_x, valid_y = (torch.as_tensor(array.astype(np.float32), device=torch_device()) for array in arrays)
     net = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1, bias=False)).to(x.device)
     optimizer, loss = torch.optim.Adam(net.parameters(), config.learning_rate, fused=True), nn.BCEWithLogitsLoss()
@@ -43,16 +50,31 @@ def torch_epochs(config: jaxbil.BooleanConfig, study: BooleanStudy) -> Callable[
 
 def compare(models: int, rounds: int) -> None:
     config = jaxbil.load_config("boolean:scaling", clauses=16, hidden=32, seeds=range(models), patience=None)
+    epochs = GPU_EPOCHS if on_gpu() else EPOCHS
+    config = config.replace(epochs=max(config.epochs, (rounds + 1) * epochs))
     study = BooleanStudy(config)
     group = Group(study.task(*(study.members[0][key] for key in task.SHAPES)), study.members, [], None, study.data)
     compile_seconds = seconds(lambda: group.compile(resolve_budget(None)))
-    times = in_turns({"jaxbil": lambda: group.advance(EPOCHS), "torch": torch_epochs(config, study)}, rounds + 1)
-    ours, theirs = (
-        statistics.median(times[name][1:]) / EPOCHS / count for name, count in (("jaxbil", models), ("torch", 1))
-    )
-    print(f"\nPer model and epoch: PyTorch {theirs * 1e3:.1f} ms, jaxbil {ours * 1e3:.2f} ms over {models} models")
+    # Each contender, with how many model-epochs of work it does in a round.
+    contenders = {
+        "jaxbil": (lambda: group.advance(epochs), models * epochs),
+        "loop": (torch_epochs(config, study), EPOCHS),
+    }
+    losses: list[torch.Tensor] = []
+    if on_gpu():
+        batched = boolean_sweep(config, [splits(config, problem) for problem in study.problems], epochs)
+        contenders["batched"] = (lambda: losses.append(batched()), models * epochs)
+    times = in_turns({name: work for name, (work, _) in contenders.items()}, rounds + 1)
+    each = {name: statistics.median(times[name][1:]) / count for name, (_, count) in contenders.items()}
+    ours, theirs = each["jaxbil"], each["loop"]
+    print(f"\nPer model and epoch: PyTorch {theirs * 1e3:.1f} ms, jaxbil {ours * 1e3:.3f} ms over {models} models")
     print(f"Compiling, once and not counted above: {compile_seconds:.1f} s")
     target("Against a PyTorch loop", f"{theirs / ours:.0f}x", "60x", theirs / ours >= 60)
+    if losses:
+        our_loss = np.median(group.state.history["valid_loss"][:, group.epochs_done - 1])
+        print(f"Batched PyTorch: {each['batched'] * 1e3:.3f} ms per model and epoch")
+        print(f"Median validation loss at the end: jaxbil {our_loss:.3f}, batched PyTorch {losses[-1].median():.3f}")
+        target("Against batched PyTorch", f"{each['batched'] / ours:.1f}x", None, True)
 
 
 def scaling(out: str) -> None:

@@ -2,11 +2,12 @@
 
 import argparse
 import functools
+import math
 import statistics
 
 import jax
 import numpy as np
-from measure import hardware, in_turns, target
+from measure import hardware, in_turns, on_gpu, target
 
 import jaxbil
 from jaxbil.experiments.cp.task import make_task
@@ -31,26 +32,29 @@ def main() -> None:
     }.items():
         groups[name] = Group(make_task(config, data, *shape), [MEMBER], list(MEMBER)[1:], splits)
         groups[name].compile(resolve_budget(None))
-    times = in_turns({name: functools.partial(group.advance, 1) for name, group in groups.items()}, options.epochs)
+    # On a GPU, moving a model there and back takes a good part of an epoch, so a round has several.
+    span = math.gcd(options.epochs, 5) if on_gpu() else 1
+    rounds = options.epochs // span
+    times = in_turns({name: functools.partial(group.advance, span) for name, group in groups.items()}, rounds)
 
     print(f"{hardware()}; one model at a time, {options.epochs} epochs. A step includes its share of the test pass.")
     print(
         f"\n{'':<11}{'ms a step':>10}{'parameters':>12}{'working MB':>12}{'accuracy':>10}",
         *(f"s to {g:.0%}" for g in GOALS),
     )
-    epoch = {name: statistics.median(took) for name, took in times.items()}
+    epoch = {name: statistics.median(took) / span for name, took in times.items()}
     for name, group in groups.items():
         accuracy, working = (
             group.state.history["accuracy"][0],
             group._programs[jax.devices()[0]].memory_analysis().temp_size_in_bytes,
         )
         reached = [
-            f"{(np.argmax(accuracy >= goal) + 1) * epoch[name]:8.1f}" if accuracy.max() >= goal else f"{'never':>8}"
+            f"{(np.argmax(accuracy >= goal) + 1) * epoch[name]:8.2f}" if accuracy.max() >= goal else f"{'never':>8}"
             for goal in GOALS
         ]
         parameters = sum(weight.size for weight in group.state.weights.values())
         step = epoch[name] / group.task.steps_per_epoch * 1e3
-        print(f"{name:<11}{step:10.1f}{parameters:12,}{working / 1e6:12.0f}{accuracy[-1]:10.2%}", *reached)
+        print(f"{name:<11}{step:10.2f}{parameters:12,}{working / 1e6:12.0f}{accuracy[-1]:10.2%}", *reached)
     print()
     for name in list(groups)[1:]:
         target(f"A step of {name} against a dense one", f"{epoch['dense'] / epoch[name]:.1f}x", None, True)

@@ -5,10 +5,12 @@ import functools
 import statistics
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from eigen_forms import HIDDEN, WIDTH, gaussian, spiked, trained
-from measure import hardware, in_turns, peak_bytes, seconds, target, torch_device
+from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, to_torch
 from scipy.linalg import eigvalsh
 
 import jaxbil
@@ -17,6 +19,7 @@ from jaxbil import Interaction
 OUTPUTS = 768
 DENSE_OUTPUTS = 16  # the dense time per output does not depend on how many there are
 BATCH = 8
+GPU_BATCH = 64  # a GPU needs more matrices at once to be busy
 HASTY = 0.01  # a risk at which the residuals alone decide when to stop
 ALL_OUTPUTS = 8192
 
@@ -26,14 +29,27 @@ def torch_dense(form: Interaction, k: int) -> np.ndarray:
 
 
 def torch_eigenpairs(form: Interaction, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    left, right, out = (torch.tensor(np.array(a), device=torch_device()) for a in (form.left, form.right, form.out))
+    left, right, out = (to_torch(array) for array in (form.left, form.right, form.out))
     columns, kept = left.T.contiguous(), []
-    for weights in out.split(BATCH):
+    for weights in out.split(GPU_BATCH if on_gpu() else BATCH):
         matrices = torch.stack([(columns * row) @ right for row in weights])
         values, vectors = torch.linalg.eigh((matrices + matrices.mT) / 2)
         order = values.abs().argsort(descending=True)[:, :k]
         kept.append((values.take_along_dim(order, 1), vectors.take_along_dim(order[:, None], 2)))
     return torch.cat([values for values, _ in kept]), torch.cat([vectors.mT for _, vectors in kept])
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def jax_eigenpairs(form: Interaction, k: int) -> tuple[jax.Array, jax.Array]:
+    """The dense method again, for a GPU: JAX hands cuSOLVER the whole batch, and PyTorch one matrix at a time."""
+    matrices = jax.lax.map(lambda row: (form.left.T * row) @ form.right, form.out)
+    values, vectors = jnp.linalg.eigh(matrices)
+    order = jnp.argsort(-jnp.abs(values))[:, :k]
+    return jnp.take_along_axis(values, order, 1), jnp.take_along_axis(vectors.mT, order[..., None], 1)
+
+
+def dense_outputs() -> int:
+    return GPU_BATCH if on_gpu() else DENSE_OUTPUTS
 
 
 def exact_values(form: Interaction, outputs: int) -> np.ndarray:
@@ -53,7 +69,7 @@ def worst_error(found: np.ndarray, exact: np.ndarray) -> float:
 
 
 def race(name: str, form: Interaction, k: int, goal: float | None, checked: int, rounds: int) -> None:
-    few = form.select(slice(DENSE_OUTPUTS))
+    few = form.select(slice(dense_outputs()))
     ours = functools.partial(jaxbil.decompose, form, k, progress=False)
     spectra: list[jaxbil.Spectrum] = []
     first_call = seconds(lambda: spectra.append(ours()))
@@ -61,15 +77,20 @@ def race(name: str, form: Interaction, k: int, goal: float | None, checked: int,
     contenders = {"jaxbil": ours, "torch": lambda: torch_dense(few, k)}
     if k < WIDTH:
         contenders["hasty"] = lambda: spectra.append(ours(risk=HASTY))
+    if on_gpu():
+        contenders["batched"] = functools.partial(jax_eigenpairs, few, k)
+        batched_values = np.asarray(jax_eigenpairs(few, k)[0])  # also compiles
     times = in_turns(contenders, rounds)
-    each = {name: statistics.median(times[name]) / form.n_outputs for name in times}
-    each["torch"] *= form.n_outputs / DENSE_OUTPUTS
+    outputs = {"torch": few.n_outputs, "batched": few.n_outputs}
+    each = {name: statistics.median(times[name]) / outputs.get(name, form.n_outputs) for name in times}
 
     exact = exact_values(form, max(checked, DENSE_OUTPUTS))
     error, sizes = worst_error(np.asarray(spectra[0].values), exact), -np.sort(-np.abs(exact))
     shape = ", ".join(f"{size:.2f}" for size in (sizes / sizes[:, :1]).mean(0)[:4])
     print(f"\n{name}, k={k}, {form.n_outputs} outputs; mean spectrum {shape}")
     print(f"  PyTorch {each['torch'] * 1e3:8.2f} ms an output, error {worst_error(baseline, exact):.1e}")
+    if on_gpu():
+        print(f"  JAX eigh{each['batched'] * 1e3:8.2f} ms an output, error {worst_error(batched_values, exact):.1e}")
     print(f"  jaxbil  {each['jaxbil'] * 1e3:8.2f} ms an output, error {error:.1e}")
     if "hasty" in each:
         missed = worst_error(np.asarray(spectra[-1].values), exact)
@@ -78,6 +99,8 @@ def race(name: str, form: Interaction, k: int, goal: float | None, checked: int,
     print(f"  The first call, which may compile, took {first_call / form.n_outputs * 1e3:.2f} ms an output.")
     ratio = each["torch"] / each["jaxbil"]
     target(f"  {name}: speed-up", f"{ratio:.1f}x", f"{goal}x" if goal else None, ratio >= (goal or 0))
+    if on_gpu():
+        target(f"  {name}: against batched cuSOLVER", f"{each['batched'] / each['jaxbil']:.1f}x", None, True)
     target(f"  {name}: worst error over {len(exact)} outputs", f"{error:.1e}", "1e-3", error <= 1e-3)
 
 
@@ -85,7 +108,7 @@ def scale() -> None:
     sizes = (OUTPUTS, ALL_OUTPUTS)
     peak, printed = peak_bytes([str(Path(__file__).with_name("eigen_forms.py")), *map(str, sizes)])
     small, large = (float(took) / size for took, size in zip(printed.split(), sizes, strict=True))
-    print(f"\nGaussian, k=2: {small * 1e3:.1f} ms an output for {sizes[0]}, {large * 1e3:.1f} ms for {sizes[1]}")
+    print(f"\nGaussian, k=2: {small * 1e3:.2f} ms an output for {sizes[0]}, {large * 1e3:.2f} ms for {sizes[1]}")
     target("  Time per output, many against few", f"{large / small:.2f}x", "under 1.2x", large < 1.2 * small)
     target(f"  Peak host memory, {ALL_OUTPUTS} outputs", f"{peak / 1e9:.2f} GB", "under 2 GB", peak < 2e9)
 
@@ -130,7 +153,7 @@ def main() -> None:
     if "trained" in options.only:
         run("Trained weights", trained(OUTPUTS), 2, None)
     if "whole" in options.only:
-        run("Whole spectra", gaussian(DENSE_OUTPUTS), WIDTH, 1)
+        run("Whole spectra", gaussian(dense_outputs()), WIDTH, 1)
     if "misses" in options.only:
         misses()
     if "extras" in options.only:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from eigen import torch_eigenpairs
 from language_layer import CONTEXT, WIDTH, K, random_site, rank_2_tally, texts
-from measure import hardware, in_turns, peak_bytes, seconds, target, torch_device
+from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, to_torch
 from transformer import torch_block
 
 from jaxbil import decompose
@@ -35,7 +35,7 @@ def overhead(site: Site, rounds: int) -> None:
         "contexts": lambda: fill(site, full),
     }
     took = {name: statistics.median(times[1:]) for name, times in in_turns(contenders, rounds + 1).items()}
-    print(f"\n{TOKENS} tokens: the forward pass and SAE encoding take {took['forward']:.2f} s")
+    print(f"\n{TOKENS} tokens: the forward pass and SAE encoding take {took['forward']:.3f} s")
     ratio = took["correlation"] / took["forward"]
     target("Rank-2 pass against forward pass and encoding", f"{ratio:.2f}x", "1.25x or less", ratio <= 1.25)
     target("The same with the input SAE and all contexts", f"{took['contexts'] / took['forward']:.2f}x", None, True)
@@ -52,8 +52,8 @@ def memory() -> None:
 @torch.inference_mode()
 def torch_pass(site: Site, values: torch.Tensor, vectors: torch.Tensor) -> np.ndarray:
     """r at rank 2 for the first features, from float64 sums over their active tokens."""
-    weights = {name: torch.tensor(np.array(w), device=torch_device()) for name, w in site.lm.weights().items()}
-    encoder = torch.tensor(np.array(site.sae_out.weights()["encoder"]), device=torch_device())
+    weights = {name: to_torch(weight) for name, weight in site.lm.weights().items()}
+    encoder = to_torch(site.sae_out.weights()["encoder"])
     sums = torch.zeros(len(values), 6, dtype=torch.float64, device=encoder.device)
     for batch in site.batches(texts(TOKENS)):
         _, x, y = torch_block(weights, 0, weights["transformer.wte.weight"][batch.tokens], n_layer=1)
@@ -77,13 +77,15 @@ def whole(site: Site) -> None:
     tally = Tally(site, found["spectrum"], (1, 2), np.arange(FEW_FEATURES), examples=False)
     fill(site, Tally(site, found["spectrum"], (1, 2), np.arange(FEW_FEATURES), examples=False))  # compiles
     ours.append(seconds(lambda: fill(site, tally)))
+    if on_gpu():
+        torch_pass(site, *torch_eigenpairs(form.select(slice(2)), 2))  # loads its kernels
     theirs = [seconds(lambda: found.update(pairs=torch_eigenpairs(form, 2)))]
     theirs.append(seconds(lambda: found.update(r=torch_pass(site, *found["pairs"]))))
     gaps = np.abs(tally.table()["r_rank_2"] - found["r"])
     print(f"\nThe whole rank-2 analysis of {FEW_FEATURES} features on {TOKENS} tokens")
     for name, (solving, reading) in (("PyTorch", theirs), ("jaxbil", ours)):
         scaled = (solving * FEATURES / FEW_FEATURES + reading * STUDY_TOKENS / TOKENS) / 60
-        print(f"  {name:8} eigenpairs {solving:5.1f} s, text {reading:4.1f} s; {scaled:.0f} min at the study's size")
+        print(f"  {name:8} eigenpairs {solving:6.2f} s, text {reading:6.3f} s; {scaled:.1f} min at the study's size")
     print(f"  Difference in r: median {gaps.median():.0e}, largest {gaps.max():.0e}")
     target("  Whole analysis against dense `eigh` in PyTorch", f"{sum(theirs) / sum(ours):.1f}x", None, True)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jax
+import numpy as np
 import torch
 
 from jaxbil.resources import cpu_cores
@@ -17,15 +18,27 @@ TABLE = "JAXBIL_BENCHMARK_TABLE"  # names the file in which all.py collects its 
 
 # Where PyTorch shares the GPU, JAX must not take most of it at the start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Both libraries multiply in float32. On a GPU, JAX's default is TF32.
+torch.set_float32_matmul_precision("highest")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
 
 
 def torch_device() -> str:
     """PyTorch runs on the same kind of device as JAX, or a ratio would compare hardware."""
     if jax.default_backend() == "cpu":
         return "cpu"
-    if jax.default_backend() != "gpu" or not torch.cuda.is_available():
+    if not on_gpu() or not torch.cuda.is_available():
         sys.exit(f"JAX runs on {jax.default_backend()} and PyTorch cannot. Set JAX_PLATFORMS=cpu to compare there.")
     return "cuda"
+
+
+def to_torch(array: jax.Array) -> torch.Tensor:
+    """On a GPU the tensor shares the array's memory, so that no baseline pays for a trip through the host."""
+    return torch.from_dlpack(array) if on_gpu() else torch.tensor(np.array(array), device=torch_device())
 
 
 def hardware() -> str:
@@ -40,7 +53,7 @@ def hardware() -> str:
 def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     jax.block_until_ready(work())
-    if torch.cuda.is_available():
+    if on_gpu() and torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - started
 
@@ -50,7 +63,8 @@ def in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dic
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
-            time.sleep(0.3)  # the previous library's threads spin for a while
+            if not on_gpu():
+                time.sleep(0.3)  # the previous library's threads spin for a while
             times[name].append(seconds(work))
     return times
 

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 import torch
-from measure import hardware, in_turns, peak_bytes, seconds, target, torch_device
+from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, torch_device
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torch_batched import vision_sweep
 
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import load_dataset
@@ -25,6 +26,9 @@ from jaxbil.sweep.group import Group
 
 Work = Callable[[], object]
 MATMUL_SHAPES = [(2048, 784, 256), (2048, 784, 1024), (2048, 2048, 2048)]
+GPU_MATMUL_SHAPES = [(40960, 784, 256), (8192, 8192, 8192)]  # the others would not fill it
+# The engine leaves a sweep on the device for seconds at a time, which on a GPU is many epochs.
+GPU_EPOCHS = 20
 
 
 class TorchMLP(nn.Module):
@@ -69,9 +73,13 @@ def torch_epoch(config: VisionConfig, data: Dataset, regime: Regime, tuned: bool
     return epoch
 
 
-def torch_regimes(config: VisionConfig, data: Dataset, tuned: bool) -> Work:
-    epochs = [torch_epoch(config, data, regime, tuned) for regime in config.regimes.values()]
-    return lambda: [epoch() for epoch in epochs]
+def torch_regimes(config: VisionConfig, data: Dataset, tuned: bool, epochs: int = 1) -> Work:
+    models = [torch_epoch(config, data, regime, tuned) for regime in config.regimes.values()]
+    return lambda: [epoch() for epoch in models for _ in range(epochs)]
+
+
+def epochs_a_round() -> int:
+    return GPU_EPOCHS if on_gpu() else 1
 
 
 def compiled_sweep(config: VisionConfig, data: Dataset, count: int) -> tuple[Group, float]:
@@ -101,12 +109,12 @@ def matmuls(flops: float) -> dict[str, Work]:
         return multiply()
 
     work: dict[str, Work] = {}
-    for m, k, n in MATMUL_SHAPES:
+    for m, k, n in GPU_MATMUL_SHAPES if on_gpu() else MATMUL_SHAPES:
         count = round(flops / (2 * m * k * n))
         k = round(flops / (2 * m * n * count))  # so that every entry does the same arithmetic
         a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((m, k), (k, n)))
         on_jax = functools.partial(jax.jit(jax.numpy.matmul), *jax.device_put((a, b)))
-        tensors = [torch.as_tensor(array, device=torch_device()) for array in (a, b, a @ b)]
+        tensors = [torch.as_tensor(array, device=torch_device()) for array in (a, b, np.zeros((m, n), np.float32))]
         on_torch = functools.partial(torch.matmul, *tensors[:2], out=tensors[2])
         work[f"matmul, jax {m}x{k}x{n}"] = functools.partial(repeat, on_jax, count)
         work[f"matmul, torch {m}x{k}x{n}"] = functools.partial(repeat, on_torch, count)
@@ -115,38 +123,51 @@ def matmuls(flops: float) -> dict[str, Work]:
 
 def compare(config: VisionConfig, data: Dataset, rounds: int) -> None:
     regimes, flops = len(config.regimes), epoch_flops(config, data)
-    models = regimes * len(config.seeds)
+    models, epochs = regimes * len(config.seeds), epochs_a_round()
+    config = config.replace(epochs=max(config.epochs, (rounds + 1) * epochs))
     group, compile_seconds = compiled_sweep(config, data, models)
     # Each contender, with how many model-epochs of work it does in a round.
     contenders = {
-        "jaxbil": (lambda: group.advance(1), models),
-        "PyTorch, tuned": (torch_regimes(config, data, tuned=True), regimes),
+        "jaxbil": (lambda: group.advance(epochs), models * epochs),
+        "PyTorch, tuned": (torch_regimes(config, data, tuned=True, epochs=epochs), regimes * epochs),
         "PyTorch, DataLoader": (torch_regimes(config, data, tuned=False), regimes),
-        **{name: (work, regimes) for name, work in matmuls(regimes * flops).items()},
+        **{name: (work, regimes * epochs) for name, work in matmuls(regimes * epochs * flops).items()},
     }
+    goals: dict[str, float | None] = {"PyTorch, DataLoader": 1.6, "PyTorch, tuned": 1.1}
+    accuracies: list[torch.Tensor] = []
+    if on_gpu():
+        batched = vision_sweep(config, data, epochs)
+        contenders["PyTorch, batched"] = (lambda: accuracies.append(batched()), models * epochs)
+        goals["PyTorch, batched"] = None
     times = in_turns({name: work for name, (work, _) in contenders.items()}, rounds + 1)
     each = {name: [took / contenders[name][1] for took in times[name][1:]] for name in times}
     median = {name: statistics.median(values) for name, values in each.items()}
 
-    print(f"\nSeconds per model and epoch over {rounds} rounds, after one to warm up")
+    print(f"\nMilliseconds per model and epoch over {rounds} rounds, after one to warm up")
     print(f"{'':<32}{'median':>8}{'best':>8}{'worst':>8}{'GFLOP/s':>9}")
     for name, values in each.items():
-        print(f"{name:<32}{median[name]:8.3f}{min(values):8.3f}{max(values):8.3f}{flops / median[name] / 1e9:9.0f}")
+        columns = "".join(f"{took * 1e3:8.2f}" for took in (median[name], min(values), max(values)))
+        print(f"{name:<32}{columns}{flops / median[name] / 1e9:9.0f}")
+    if accuracies:
+        ours = group.state.history["accuracy"][:, group.epochs_done - 1].mean()
+        print(f"Mean test accuracy at the end: jaxbil {ours:.2%}, batched PyTorch {accuracies[-1].mean():.2%}")
     print(f"Compiling the {models}-model sweep, once and not counted above: {compile_seconds:.1f} s\n")
-    for name, goal in (("PyTorch, DataLoader", 1.6), ("PyTorch, tuned", 1.1)):
+    for name, goal in goals.items():
         ratio = median[name] / median["jaxbil"]
-        target(f"Against {name}", f"{ratio:.2f}x", f"{goal}x", ratio >= goal)
+        target(f"Against {name}", f"{ratio:.2f}x", f"{goal}x" if goal else None, ratio >= (goal or 0))
     share = min(took for name, took in median.items() if name.startswith("matmul")) / median["jaxbil"]
     target("Share of the best matmul rate", f"{share:.0%}", "80%", share >= 0.8)
 
 
-def scale(config: VisionConfig, data: Dataset) -> None:
+def scale(config: VisionConfig, data: Dataset, counts: list[int]) -> None:
     print(f"\n{'members':>8}{'model-epochs/s':>16}{'compile, s':>12}")
-    for count in (1, 4, 8, 20, 40, 80):
+    epochs = epochs_a_round()
+    for count in counts:
         group, compile_seconds = compiled_sweep(config, data, count)
-        epoch = functools.partial(group.advance, 1)
-        took = statistics.median(seconds(epoch) for _ in range(max(1, 20 // count)))
-        print(f"{count:8}{count / took:16.2f}{compile_seconds:12.1f}", flush=True)
+        rounds = 3 if on_gpu() else max(1, 20 // count)
+        visit = functools.partial(group.advance, epochs)
+        took = statistics.median(seconds(visit) for _ in range(rounds))
+        print(f"{count:8}{count * epochs / took:16.2f}{compile_seconds:12.1f}", flush=True)
 
 
 def memory(dataset: str) -> None:
@@ -161,6 +182,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dataset", default="mnist")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--members", type=int, nargs="+", default=[1, 4, 8, 20, 40, 80], help="the sizes for scale")
     parser.add_argument("--only", choices=["compare", "scale", "memory"])
     options = parser.parse_args()
     print(hardware())
@@ -170,7 +192,7 @@ def main() -> None:
     if options.only in (None, "compare"):
         compare(config, data, options.rounds)
     if options.only in (None, "scale"):
-        scale(config, data)
+        scale(config, data, options.members)
 
 
 if __name__ == "__main__":

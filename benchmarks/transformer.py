@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measure import hardware, in_turns, peak_bytes, seconds, target, torch_device
+from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, torch_device
 from safetensors.torch import save_file
 from torch.nn import functional
 
@@ -17,6 +17,8 @@ import jaxbil
 from jaxbil.models.transformer import TransformerConfig
 
 CONFIG = TransformerConfig(n_layer=16, n_head=16, n_ctx=512, d_model=1024, d_hidden=4096, n_vocab=32_000)
+BATCHES = [(1, 128), (2, 512)]  # rows and tokens a row
+GPU_BATCHES = [(1, 128), (8, 512)]
 Weights = dict[str, torch.Tensor]
 
 
@@ -77,6 +79,15 @@ def memory(label: str, folder: Path, size: int, imports: int) -> None:
     target(f"Peak to load {size / 1e9:.2f} GB, {label}", f"{extra / size:.2f}x", "under 2x", extra < 2 * size)
 
 
+def memories(folder: Path, weights: Weights, size: int) -> None:
+    halved = write(folder.with_name("bfloat16"), {name: weight.bfloat16() for name, weight in weights.items()})
+    imports = peak_bytes(["-c", "import jax, jaxbil; jax.devices()"])[0]
+    memory("float32", folder, size, imports)
+    memory("bfloat16", halved, size // 2, imports)
+    jaxbil.save_model(jaxbil.load_transformer(folder), folder.with_name("converted"))
+    memory("converted", folder.with_name("converted"), size, imports)
+
+
 def race(folder: Path, weights: Weights, rows: int, length: int, rounds: int) -> None:
     lm, tokens = jaxbil.load_transformer(folder), np.random.default_rng(0).integers(0, CONFIG.n_vocab, (rows, length))
     on_device = torch.as_tensor(tokens, device=torch_device())
@@ -84,9 +95,8 @@ def race(folder: Path, weights: Weights, rows: int, length: int, rounds: int) ->
     difference = np.abs(np.asarray(lm(tokens)) - torch_forward(weights, on_device).cpu().numpy()).max()
     times = in_turns({"jaxbil": lambda: lm(tokens), "torch": lambda: torch_forward(weights, on_device)}, rounds)
     ours, theirs = (statistics.median(took) for took in times.values())
-    print(
-        f"\n{rows} x {length} tokens: PyTorch {theirs:.2f} s, jaxbil {ours:.2f} s ({first_call:.1f} s with compiling)"
-    )
+    print(f"\n{rows} x {length} tokens: PyTorch {theirs * 1e3:.1f} ms, jaxbil {ours * 1e3:.1f} ms")
+    print(f"  The first call, which compiles, took {first_call:.1f} s")
     print(f"  Largest difference between the logits: {difference:.1e}")
     target(f"  Forward pass of {rows} x {length} tokens: speed-up", f"{theirs / ours:.2f}x", "1x", ours <= theirs)
 
@@ -94,21 +104,19 @@ def race(folder: Path, weights: Weights, rows: int, length: int, rounds: int) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--only", choices=["memory", "forward"])
+    options = parser.parse_args()
     weights = random_weights()
     size = sum(weight.nbytes for weight in weights.values())
     print(f"{hardware()}; {size / 4e6:.0f}M parameters\n")
     with tempfile.TemporaryDirectory() as scratch:
         folder = write(Path(scratch, "float32"), weights)
-        halved = write(Path(scratch, "bfloat16"), {name: weight.bfloat16() for name, weight in weights.items()})
-        imports = peak_bytes(["-c", "import jax, jaxbil; jax.devices()"])[0]
-        memory("float32", folder, size, imports)
-        memory("bfloat16", halved, size // 2, imports)
-        jaxbil.save_model(jaxbil.load_transformer(folder), Path(scratch, "converted"))
-        memory("converted", Path(scratch, "converted"), size, imports)
-        weights = {name: weight.to(torch_device()) for name, weight in weights.items()}
-        for rows, length in ((1, 128), (2, 512)):
-            race(folder, weights, rows, length, rounds)
+        if options.only != "forward":
+            memories(folder, weights, size)
+        if options.only != "memory":
+            weights = {name: weight.to(torch_device()) for name, weight in weights.items()}
+            for rows, length in GPU_BATCHES if on_gpu() else BATCHES:
+                race(folder, weights, rows, length, options.rounds)
 
 
 if __name__ == "__main__":
