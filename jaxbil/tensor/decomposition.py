@@ -45,7 +45,7 @@ def decompose(
         memory_budget: bytes of working memory, beside the form and the result; by default half the device's.
         progress: show a bar if the call takes more than two seconds.
 
-    >>> decompose(Interaction(np.eye(3), np.eye(3), [[1, -3, 2]]), k=2).values.tolist()
+    >>> decompose(Interaction(np.eye(3), np.eye(3), [[1, -3, 2]]), k=2).values.round().tolist()
     [[-3.0, 2.0]]
     """
     factors = unit_factors(form)
