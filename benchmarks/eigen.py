@@ -41,7 +41,7 @@ def torch_eigenpairs(form: Interaction, k: int) -> tuple[torch.Tensor, torch.Ten
 
 @functools.partial(jax.jit, static_argnames="k")
 def jax_eigenpairs(form: Interaction, k: int) -> tuple[jax.Array, jax.Array]:
-    """The dense method again, for a GPU: JAX hands cuSOLVER the whole batch, and PyTorch one matrix at a time."""
+    """The dense method again, through JAX's batched `eigh`, which on a GPU is the faster of the two."""
     matrices = jax.lax.map(lambda row: (form.left.T * row) @ form.right, form.out)
     values, vectors = jnp.linalg.eigh(matrices)
     order = jnp.argsort(-jnp.abs(values))[:, :k]

@@ -26,7 +26,7 @@ from jaxbil.sweep.group import Group
 
 Work = Callable[[], object]
 MATMUL_SHAPES = [(2048, 784, 256), (2048, 784, 1024), (2048, 2048, 2048)]
-GPU_MATMUL_SHAPES = [(40960, 784, 256), (8192, 8192, 8192)]  # the others would not fill it
+GPU_MATMUL_SHAPES = [(40960, 784, 256), (4096, 4096, 4096)]  # the others would not fill it
 # The engine leaves a sweep on the device for seconds at a time, which on a GPU is many epochs.
 GPU_EPOCHS = 20
 
@@ -126,6 +126,7 @@ def compare(config: VisionConfig, data: Dataset, rounds: int) -> None:
     models, epochs = regimes * len(config.seeds), epochs_a_round()
     config = config.replace(epochs=max(config.epochs, (rounds + 1) * epochs))
     group, compile_seconds = compiled_sweep(config, data, models)
+    print(f"Compiling the {models}-model sweep, once and not counted below: {compile_seconds:.1f} s", flush=True)
     # Each contender, with how many model-epochs of work it does in a round.
     contenders = {
         "jaxbil": (lambda: group.advance(epochs), models * epochs),
@@ -151,7 +152,7 @@ def compare(config: VisionConfig, data: Dataset, rounds: int) -> None:
     if accuracies:
         ours = group.state.history["accuracy"][:, group.epochs_done - 1].mean()
         print(f"Mean test accuracy at the end: jaxbil {ours:.2%}, batched PyTorch {accuracies[-1].mean():.2%}")
-    print(f"Compiling the {models}-model sweep, once and not counted above: {compile_seconds:.1f} s\n")
+    print()
     for name, goal in goals.items():
         ratio = median[name] / median["jaxbil"]
         target(f"Against {name}", f"{ratio:.2f}x", f"{goal}x" if goal else None, ratio >= (goal or 0))
