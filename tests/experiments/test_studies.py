@@ -50,7 +50,8 @@ def test_sizes(small, tmp_path):
     tops = []
     for seed in (1, 2):
         model = run.model(width=8, seed=seed)
-        pictures = np.asarray(jaxbil.decompose(model.interaction("embed")).vectors[:, 0] @ model.embed[...])
+        vectors = jaxbil.decompose(model.interaction("embed")).vectors[:, 0]
+        pictures = np.asarray(vectors) @ np.asarray(model.embed[...])
         tops.append(pictures / np.linalg.norm(pictures, axis=1, keepdims=True))
     assert claims(run)[0] == pytest.approx(np.abs(np.sum(tops[0] * tops[1], 1)).mean(), abs=1e-4)
     assert claims(run)[2] == pytest.approx(0, abs=1e-4)  # 20 eigenvectors are all of them

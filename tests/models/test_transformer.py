@@ -44,7 +44,8 @@ def test_every_hook_point_and_the_interaction(toy):
 def test_activations_run_nothing_above_them(toy):
     def matmuls(point, layer):
         program = jax.jit(lambda lm, tokens: lm.activations(tokens, point, layer))
-        return program.lower(toy[1], TOKENS).cost_analysis()["flops"]
+        on_cpu = jax.device_put(toy[1], jax.devices("cpu")[0])  # a GPU gives no cost before compiling
+        return program.lower(on_cpu, TOKENS).cost_analysis()["flops"]
 
     assert matmuls("mlp-in", 0) < matmuls("mlp-out", 0) < matmuls("mlp-in", 1) < matmuls("mlp-out", 1)
 

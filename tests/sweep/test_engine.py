@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -56,7 +57,8 @@ def test_ragged_members_and_shape_groups(solos):
 def test_a_tight_budget_cuts_chunks_and_changes_nothing(solos, monkeypatch):
     layouts, within = [], Layout.within
     monkeypatch.setattr(Layout, "within", lambda *a: layouts.append(within(*a)) or layouts[-1])
-    trained = train(GRID, memory_budget=16_000)
+    budget = 16_000 if jax.default_backend() == "cpu" else 8_000  # a GPU's program needs less
+    trained = train(GRID, memory_budget=budget)
     assert layouts[0].rows * layouts[0].columns * layouts[0].workers < len(GRID) / 2
     assert_same(trained, 11, solos[11])
     with pytest.raises(InputError, match="One member needs .* over the memory budget of 2.0 kB"):

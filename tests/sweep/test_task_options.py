@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -56,9 +57,10 @@ def test_a_member_with_its_own_data_equals_its_solo_run():
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_mixed_precision_applies_to_the_loss_alone(mixed):
+@pytest.mark.parametrize("multiply", [functools.partial(einsum, "ij,jk->ik"), jnp.matmul], ids=["ours", "a user's"])
+def test_mixed_precision_applies_to_the_loss_alone(mixed, multiply):
     def product(weights, x):
-        return einsum("ij,jk->ik", x, weights["w"]).mean()
+        return multiply(x, weights["w"]).mean()
 
     task = sweep.Task(
         init=lambda key, hyper: {"w": jnp.ones((8, 8))},
@@ -82,6 +84,7 @@ def test_mixed_precision_applies_to_the_loss_alone(mixed):
     assert sorted(("bf16" in line, "HIGHEST" in line) for line in dots) == [(False, True), *[(mixed, not mixed)] * 2]
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU calls LAPACK")
 def test_programs_that_call_lapack_run_one_at_a_time(monkeypatch):
     monkeypatch.setattr("jaxbil.sweep.layout.cpu_cores", lambda: 2)
     plain, workers = toy_task(epochs=1), []

@@ -24,7 +24,8 @@ def test_call_and_matrices_match_float64():
 def test_composition_on_both_sides(affine):
     form = random_form(affine=affine)
     before, after, z = RNG.standard_normal((7, 4)), RNG.standard_normal((6, 3)), RNG.standard_normal((5, 4))
-    assert_allclose(form.compose(before=before, after=after)(z), form(z @ before.T) @ after.T, rtol=1e-4, atol=1e-3)
+    expected = np.asarray(form(z @ before.T)) @ after.T
+    assert_allclose(form.compose(before=before, after=after)(z), expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("affine", [False, True])
