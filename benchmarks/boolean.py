@@ -13,9 +13,9 @@ from torch import nn
 from torch_batched import boolean_sweep
 
 import jaxbil
-from jaxbil.experiments.boolean import task
+from jaxbil.experiments.boolean import grid, task
+from jaxbil.experiments.boolean.data import sample_data
 from jaxbil.experiments.boolean.problems import Problem
-from jaxbil.experiments.boolean.study import BooleanStudy
 from jaxbil.resources import resolve_budget
 from jaxbil.sweep.group import Group
 
@@ -27,9 +27,9 @@ def splits(config: jaxbil.BooleanConfig, problem: Problem) -> tuple[np.ndarray, 
     return (*problem.draw("train", config.examples[0]), *problem.draw("valid", 1000))
 
 
-def torch_epochs(config: jaxbil.BooleanConfig, study: BooleanStudy) -> Callable[[], object]:
+def torch_epochs(config: jaxbil.BooleanConfig, problem: Problem) -> Callable[[], object]:
     """One model. Like the engine, it scores the validation rows after each epoch."""
-    arrays = splits(config, study.problems[0])
+    arrays = splits(config, problem)
     x, y, valid_x, valid_y = (torch.as_tensor(array.astype(np.float32), device=torch_device()) for array in arrays)
     net = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1, bias=False)).to(x.device)
     optimizer, loss = torch.optim.Adam(net.parameters(), config.learning_rate, fused=True), nn.BCEWithLogitsLoss()
@@ -52,17 +52,19 @@ def compare(models: int, rounds: int) -> None:
     config = jaxbil.load_config("boolean:scaling", clauses=16, hidden=32, seeds=range(models), patience=None)
     epochs = GPU_EPOCHS if on_gpu() else EPOCHS
     config = config.replace(epochs=max(config.epochs, (rounds + 1) * epochs))
-    study = BooleanStudy(config)
-    group = Group(study.task(*(study.members[0][key] for key in task.SHAPES)), study.members, [], None, study.data)
+    config = config.resolved()
+    members = grid.members(config)
+    data = sample_data(config, members, progress=False)
+    group = Group(task.make_task(config, *(members[0][key] for key in task.SHAPES)), members, [], None, data.splits)
     compile_seconds = seconds(lambda: group.compile(resolve_budget(None)))
     # Each contender, with how many model-epochs of work it does in a round.
     contenders = {
         "jaxbil": (lambda: group.advance(epochs), models * epochs),
-        "loop": (torch_epochs(config, study), EPOCHS),
+        "loop": (torch_epochs(config, data.problems[0]), EPOCHS),
     }
     losses: list[torch.Tensor] = []
     if on_gpu():
-        batched = boolean_sweep(config, [splits(config, problem) for problem in study.problems], epochs)
+        batched = boolean_sweep(config, [splits(config, problem) for problem in data.problems], epochs)
         contenders["batched"] = (lambda: losses.append(batched()), models * epochs)
     times = in_turns({name: work for name, (work, _) in contenders.items()}, rounds + 1)
     each = {name: statistics.median(times[name][1:]) / count for name, (_, count) in contenders.items()}

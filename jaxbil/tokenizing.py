@@ -5,6 +5,7 @@ from typing import Any
 
 _TEXTS_AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1_000_000
+_END_CHARACTERS = 200
 
 
 def encoded(texts: Iterable[str], tokenizer: Any) -> Iterator[tuple[list[int], list[int]]]:
@@ -19,6 +20,29 @@ def token_ids(text: str, tokenizer: Any) -> list[int]:
     """One text's tokens, as `encoded` gives them."""
     tokens, _ = next(encoded([text], tokenizer))
     return tokens
+
+
+class FrameWatch:
+    """Notes whether any text that passes through it spells out a BOS or EOS token, so that `encoded` mends it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.seen = False
+        self._tokenizer = tokenizer
+        added = tokenizer.convert_ids_to_tokens(tokenizer("")["input_ids"])
+        self._frames = tuple(filter(None, [*added, tokenizer.bos_token]))
+
+    def watch(self, texts: Iterable[str]) -> Iterator[str]:
+        for text in texts:
+            self.seen = self.seen or self._is_mended(text)
+            yield text
+
+    def _is_mended(self, text: str) -> bool:
+        stripped = text.strip()
+        if not (stripped.startswith(self._frames) or stripped.endswith(self._frames)):
+            return False
+        ends = f"{text[:_END_CHARACTERS]} {text[-_END_CHARACTERS:]}"
+        plain = self._tokenizer(ends, return_special_tokens_mask=True, verbose=False)
+        return next(encoded([ends], self._tokenizer)) != (plain["input_ids"], plain["special_tokens_mask"])
 
 
 def _in_groups(texts: Iterable[str]) -> Iterator[list[str]]:

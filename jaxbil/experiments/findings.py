@@ -1,7 +1,7 @@
 """What a study returns."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import pandas as pd
@@ -23,6 +23,7 @@ class Work:
     compile_seconds: float = 0.0
     earlier_seconds: float = 0.0  # of training, by the processes that this one took over from
     cohorts: Sequence[CohortRecord] = ()
+    machine: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # if an earlier process did all the training
 
     @classmethod
     def of(cls, trained: Trained) -> Self:
@@ -34,6 +35,7 @@ class Work:
             compile_seconds=trained.compile_seconds,
             earlier_seconds=trained.resumed_from_seconds,
             cohorts=trained.cohorts,
+            machine=trained.machine if trained.resumed_from_step == trained.step else {},
         )
 
 
@@ -54,4 +56,4 @@ class Findings:
     data_facts: dict[str, Any]
     model_facts: dict[str, Any]
     claims: Sequence[Claim] = ()
-    work: Work = Work()
+    work: Work = dataclasses.field(default_factory=Work)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
@@ -26,6 +26,10 @@ class Protocol:
     paper: Settings
     ignored: Collection[str] = ()
     other_differences: Sequence[str] = ()
+
+    def without(self, *keys: str) -> Self:
+        """For a claim that does not depend on these keys."""
+        return dataclasses.replace(self, ignored=(*self.ignored, *keys))
 
     def differences(self) -> list[str]:
         found = list(self.other_differences)

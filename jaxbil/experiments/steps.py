@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxbil import devices, sweep
-from jaxbil.errors import StorageError
 from jaxbil.experiments.config import Settings
 from jaxbil.experiments.studies import study_of
+from jaxbil.runs.loading import finished_runs
+from jaxbil.sweep.engine import train_stage
 from jaxbil.sweep.task import Member
 from jaxbil.workspace.identity import Identity, as_json
 from jaxbil.workspace.writer import Workspace
@@ -16,18 +17,18 @@ class NothingToDo(Exception):
     """Ends a study early, as no failure: its results are stored already, or they are another host's to compute."""
 
 
-def claim(
-    workspace: Workspace, config: Settings, fingerprints: Mapping[str, str | None], outputs: Sequence[str] = ()
-) -> None:
+def claim(workspace: Workspace, config: Settings, fingerprints: Mapping[str, Any], outputs: Sequence[str] = ()) -> None:
     """Lock the folder for this run, or end the study if the folder has its results. Make every check before this.
 
     `fingerprints` identify the files that the config only names, under keys such as "data_fingerprint".
     `outputs` are the names of the files or folders that this study writes beyond the usual ones.
     """
     values = {"experiment": study_of(config), **config.model_dump(), **fingerprints}
-    if outputs:
+    if outputs:  # part of the config since format 1
         values["outputs"] = outputs
-    workspace.claim(Identity(as_json(values), config.GROWING, config.FREE, as_json(config.values_if_absent())))
+    workspace.claim(
+        Identity(as_json(values), config.GROWING, config.FREE, as_json(config.values_if_absent())), outputs=outputs
+    )
     if workspace.finished:
         raise NothingToDo
 
@@ -40,16 +41,21 @@ def train(
     *,
     shapes: Sequence[str] = (),
     member_data: Sequence[Any] | None = None,
+    check_data: bool = False,
 ) -> sweep.Trained:
-    """Train the members that the workspace lacks, on all hosts. The study then goes on on the first host alone."""
-    devices.from_lead(lambda: _require_finished_weights(workspace))
-    trained = sweep.train(
+    """Train the members that the workspace lacks, on all hosts. The study then goes on on the first host alone.
+
+    Set `check_data` if the run's fingerprints do not settle the data. It must then be the same on any hardware.
+    """
+    trained = train_stage(
+        workspace.stages,
         task,
         members,
         data,
         shapes=shapes,
         member_data=member_data,
-        folder=workspace,
+        reported_steps=devices.from_lead(lambda: _reported_steps(workspace)),
+        check_data=check_data,
         memory_budget=workspace.memory_budget,
         progress=workspace.progress,
     )
@@ -64,9 +70,7 @@ def go_on_alone(workspace: Workspace) -> None:
     workspace.leave_other_hosts()
 
 
-def _require_finished_weights(workspace: Workspace) -> None:
-    if workspace.begun and workspace.folder.results.exists() and not workspace.stages.steps():
-        raise StorageError(
-            f"{workspace.path} cannot grow, since the weights in {workspace.folder.checkpoints} are gone. "
-            "Restore them, choose another folder with --out, or train everything again with --overwrite."
-        )
+def _reported_steps(workspace: Workspace) -> list[int]:
+    """The last step of each cohort in the finished run that this one extends, if there is one."""
+    earlier = finished_runs(workspace.path) if workspace.begun else None
+    return [] if earlier is None else [cohort["step"] for cohort in earlier.results["cohorts"]]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from pathlib import Path
 from types import ModuleType
 
 import pandas as pd
@@ -42,8 +43,7 @@ def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
     tables = {folder.table: runs.table, **{folder.path / name: table for name, table in page.csv_files.items()}}
     paths = [*figures, *tables, folder.report]
 
-    if runs.results["experiment"] == OWN_SWEEP and (theirs := [p for p in paths if p.exists() and p not in earlier]):
-        raise StorageError(f"jaxbil did not write {theirs[0]}, and the report would replace it. Move or rename it.")
+    _refuse_to_replace(runs, [path for path in paths if path.exists() and path not in earlier])
     folder.list_views([*earlier, *paths])  # first, so that an interruption leaves no file unlisted
     for path, content in figures.items():
         write_atomically(path, content)
@@ -52,6 +52,14 @@ def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
     write_atomically(folder.report, html)
     folder.remove(set(earlier) - set(paths))
     folder.list_views(paths)
+
+
+def _refuse_to_replace(runs: Runs, unlisted: list[Path]) -> None:
+    if runs.results["experiment"] != OWN_SWEEP:
+        # A study of format 1 wrote its page, tables and PNG files without listing them.
+        unlisted = [path for path in unlisted if path.suffix not in (".html", ".csv", ".png")]
+    if unlisted:
+        raise StorageError(f"jaxbil did not write {unlisted[0]}, and the report would replace it. Move or rename it.")
 
 
 def _page_module(runs: Runs) -> ModuleType:

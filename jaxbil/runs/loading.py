@@ -38,4 +38,9 @@ def finished_runs(path: str | os.PathLike[str]) -> Runs | None:
     needed = _RESULT_KEYS if results["format_version"] == 1 else {*_RESULT_KEYS, "cohorts", "models"}
     if missing := sorted(needed - results.keys()):
         raise StorageError(f"{folder.results} lacks {', '.join(missing)}. Delete it and repeat the training command.")
-    return Runs(folder.path, config.values, results)
+    try:
+        return Runs(folder.path, config.values, results)
+    except (KeyError, TypeError) as error:
+        raise StorageError(
+            f"{folder.results} is damaged ({error}). Delete it and repeat the training command."
+        ) from error

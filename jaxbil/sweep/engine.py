@@ -57,17 +57,20 @@ def train(
     """
     if folder is not None and not (isinstance(folder, Workspace) and folder.open_to_training):
         raise InputError("folder must come from `with sweep.claim(path, config) as folder`, and serves one sweep.")
-    return train_stage(
+    trained = train_stage(
         None if folder is None else folder.stages,
         task,
         members,
         data,
         shapes=shapes,
         member_data=member_data,
-        check_data=folder is None or not folder.identity.fixes_the_data,
+        check_data=folder is None or "data_fingerprint" not in folder.identity.values,
         memory_budget=memory_budget,
         progress=progress,
     )
+    if folder is not None and trained.step > trained.resumed_from_step:
+        devices.from_lead(lambda: folder.folder.remove(folder.folder.views()))  # they lack the new members
+    return trained
 
 
 def train_stage(
@@ -78,6 +81,7 @@ def train_stage(
     *,
     shapes: Sequence[str] = (),
     member_data: Sequence[Any] | None = None,
+    reported_steps: Sequence[int] = (),
     check_data: bool,
     memory_budget: float | None,
     progress: bool,
@@ -85,6 +89,7 @@ def train_stage(
     """`train`, as any stage of a run.
 
     Turn `check_data` off for data computed from fingerprinted files, which may round otherwise on other hardware.
+    `reported_steps` are the last steps of the cohorts on which the run's finished results rest.
     """
     if isinstance(task, Task) == bool(shapes):
         raise InputError("Pass a Task and no shapes, or shapes and a function that makes a Task from those settings.")
@@ -96,8 +101,11 @@ def train_stage(
     budget = devices.from_lead(lambda: resolve_budget(memory_budget))
 
     started = time.perf_counter()
-    saved = [] if stage is None else devices.from_lead(lambda: growth.saved_cohorts(stage))
-    places = growth.cohort_places(wanted, saved, stage)
+    saved: list[Snapshot] = []
+    places = [list(range(len(wanted)))]
+    if stage is not None:
+        saved = devices.from_lead(lambda: growth.saved_cohorts(stage, reported_steps))
+        places = growth.cohort_places(wanted, saved, stage, len(reported_steps))
     data = devices.place(data, devices.WHOLE)
     cohorts = [
         Cohort(

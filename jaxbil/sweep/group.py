@@ -16,7 +16,7 @@ from jaxbil.resources import cpu_cores, in_threads, require_memory
 from jaxbil.store import Arrays
 from jaxbil.sweep.layout import Layout
 from jaxbil.sweep.optimizer_keys import with_raw_keys
-from jaxbil.sweep.program import State, initial_state, make_program, step_flops, with_own
+from jaxbil.sweep.program import State, initial_state, make_program, step_flops, task_data
 from jaxbil.sweep.snapshot import SavedGroup
 from jaxbil.sweep.task import Member, Task
 
@@ -50,7 +50,7 @@ class Group:
 
         # Only the data's shapes matter at the start, and those cost nothing to pass.
         first_data = None if member_data is None else member_data[0]
-        self._data_shapes = jax.eval_shape(lambda *both: with_own(*both), data, first_data)
+        self._data_shapes = jax.eval_shape(lambda *both: task_data(*both), data, first_data)
         self._initial_state = jax.jit(functools.partial(initial_state, self.task, data=self._data_shapes))
         shapes = jax.eval_shape(self._initial_state, *self._settings(0))
         member_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))

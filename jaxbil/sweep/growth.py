@@ -9,9 +9,12 @@ import itertools
 from collections.abc import Sequence
 
 from jaxbil.errors import StorageError
+from jaxbil.store import NewerFormatError
 from jaxbil.sweep.snapshot import Snapshot, from_checkpoint
 from jaxbil.sweep.task import Member
 from jaxbil.workspace.stage import Stage
+
+_ADDED = "added-"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,19 +26,42 @@ class CohortRecord:
 
 
 def cohort_stage(stage: Stage, number: int) -> Stage:
-    return stage / f"added-{number}" if number else stage
+    return stage / f"{_ADDED}{number}" if number else stage
 
 
-def saved_cohorts(stage: Stage) -> list[Snapshot]:
-    """Each cohort's latest checkpoint, oldest cohort first."""
-    cohorts: list[Snapshot] = []
+def saved_cohorts(stage: Stage, reported_steps: Sequence[int] = ()) -> list[Snapshot]:
+    """Each cohort's latest checkpoint, oldest cohort first.
+
+    `reported_steps` are the last steps of the cohorts that finished results rest on. Those are never trained again.
+    """
+    try:
+        cohorts = [
+            cohort_stage(stage, number).read(step, from_checkpoint) for number, step in enumerate(reported_steps)
+        ]
+    except NewerFormatError:
+        raise
+    except StorageError as error:
+        raise StorageError(
+            f"The run cannot grow, since its finished weights cannot be read. {error} "
+            "To train what is missing again, delete the run's results.json."
+        ) from error
     while (snapshot := cohort_stage(stage, len(cohorts)).latest(from_checkpoint)) is not None:
         cohorts.append(snapshot)
+
+    expected = {cohort_stage(stage, number).path.name for number in range(1, len(cohorts))}
+    if stranded := [name for name in stage.names() if name.startswith(_ADDED) and name not in expected]:
+        raise StorageError(
+            f"{cohort_stage(stage, len(cohorts)).path} has no checkpoint, though the later {stranded[0]} has. "
+            "Restore it from a copy, or number the later folders without a gap."
+        )
     return cohorts
 
 
-def cohort_places(members: Sequence[Member], saved: Sequence[Snapshot], stage: Stage | None) -> list[list[int]]:
-    """The places in `members` of each saved cohort, and last of the new members, if there are any."""
+def cohort_places(members: Sequence[Member], saved: Sequence[Snapshot], stage: Stage, reported: int) -> list[list[int]]:
+    """The places in `members` of each saved cohort, and last of the new members, if there are any.
+
+    Finished results rest on the first `reported` cohorts.
+    """
     # A sweep may list one member twice, each time with other data.
     unclaimed: dict[frozenset, collections.deque[int]] = collections.defaultdict(collections.deque)
     for place, member in enumerate(members):
@@ -46,16 +72,15 @@ def cohort_places(members: Sequence[Member], saved: Sequence[Snapshot], stage: S
         places.append([])
         for member in cohort.members:
             if not (candidates := unclaimed[frozenset(member.items())]):
-                assert stage is not None
-                raise _dropped(member, cohort, stage, number)
+                is_pending = number > 0 and (not cohort.finished or 0 < reported <= number)
+                raise _dropped(member, stage, cohort_stage(stage, number) if is_pending else None)
             places[-1].append(candidates.popleft())
     new = sorted(itertools.chain.from_iterable(unclaimed.values()))
     return [*places, new] if new else places
 
 
-def _dropped(member: Member, cohort: Snapshot, stage: Stage, number: int) -> StorageError:
+def _dropped(member: Member, stage: Stage, pending: Stage | None) -> StorageError:
     remedy = "List them again, choose another folder, or overwrite that run."
-    if number and not cohort.finished:
-        path = cohort_stage(stage, number).path
-        remedy = f"List them again, or give up their unfinished training by deleting {path}."
+    if pending is not None:
+        remedy = f"They were added but never finished. List them again, or give them up by deleting {pending.path}."
     return StorageError(f"{stage.path} has other members, which this sweep lacks, such as {member}. {remedy}")

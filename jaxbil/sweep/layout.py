@@ -19,7 +19,7 @@ _CPU_MEMBERS = 40  # side by side on one core: more would fall out of its cache
 class Layout:
     """Chunks of `rows` rows are dealt to `devices`, each of which runs `workers` at once.
 
-    A row has `columns` members of one team: the members that draw the same batches.
+    A row has `columns` members of one stream: the members that draw the same batches.
     """
 
     rows: int
@@ -29,12 +29,12 @@ class Layout:
     devices: int = 1
 
     @classmethod
-    def fastest(cls, teams: np.ndarray, platform: str, step_flops: float, devices: int = 1) -> Self:
+    def fastest(cls, streams: np.ndarray, platform: str, step_flops: float, devices: int = 1) -> Self:
         """The layout that would be best with unlimited memory."""
-        team = math.gcd(*np.unique(teams, return_counts=True)[1].tolist())
+        sharing = math.gcd(*np.unique(streams, return_counts=True)[1].tolist())
         # Of the widths that finish soonest on these devices, the widest shares the most drawing.
-        columns = min(_divisors(team), key=lambda n: (n * math.ceil(len(teams) / n / devices), -n))
-        rows = math.ceil(len(teams) / columns / devices)
+        columns = min(_divisors(sharing), key=lambda n: (n * math.ceil(len(streams) / n / devices), -n))
+        rows = math.ceil(len(streams) / columns / devices)
         if platform != "cpu":
             return cls(rows, columns, vectorize=True, devices=devices)
         # Several chunks in flight keep every core busy during each other's serial stretches.
@@ -47,7 +47,8 @@ class Layout:
 
     def within(self, budget: int, members: int, data_bytes: int, chunk_bytes: Callable[[Self], int]) -> Self:
         """This layout, shrunk until the data and the chunks in flight fit in each device's `budget`."""
-        layout, room = self, budget - data_bytes
+        layout = self
+        room = budget - data_bytes
         while (needed := chunk_bytes(layout)) > room:
             size = layout.rows * layout.columns
             if size == 1:
@@ -64,12 +65,12 @@ class Layout:
             layout = dataclasses.replace(layout, rows=rows, columns=columns)
         return dataclasses.replace(layout, workers=min(self.workers, room // needed))
 
-    def chunks(self, teams: np.ndarray, running: np.ndarray | None = None) -> np.ndarray:
+    def chunks(self, streams: np.ndarray, running: np.ndarray | None = None) -> np.ndarray:
         """Member indices, [chunks, rows, columns], of the rows in which some member is `running`.
 
         The last chunk is filled with copies of its last row.
         """
-        rows = np.argsort(teams, kind="stable").reshape(-1, self.columns)
+        rows = np.argsort(streams, kind="stable").reshape(-1, self.columns)
         rows = rows if running is None else rows[running[rows].any(1)]
         return np.concatenate([rows, rows[-1:].repeat(-len(rows) % self.rows, 0)]).reshape(-1, self.rows, self.columns)
 

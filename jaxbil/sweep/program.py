@@ -43,9 +43,9 @@ def _key(seed: Array, purpose: int, count: Array | int = 0) -> Array:
     return jax.random.fold_in(jax.random.fold_in(root, purpose), count)
 
 
-def with_own(shared: Any, own: Any) -> Any:
+def task_data(shared: Any, member_data: Any) -> Any:
     """The `data` that a task's functions get."""
-    return shared if own is None else (shared, own)
+    return shared if member_data is None else (shared, member_data)
 
 
 def initial_state(task: Task, seed: Array, hyper: Hyper, data: Any) -> State:
@@ -58,10 +58,6 @@ def initial_state(task: Task, seed: Array, hyper: Hyper, data: Any) -> State:
         raise InputError("Task.evaluate must return scalars, and none named 'loss', which is the training loss.")
     history = {name: jnp.full(task.epochs, jnp.nan, jnp.float32) for name in ("loss", *metrics)}
     optimizer = task.optimizer(hyper).init(weights)
-    if any(jax.dtypes.issubdtype(jnp.asarray(a).dtype, jax.dtypes.prng_key) for a in jax.tree.leaves(optimizer)):
-        raise InputError(
-            "The optimiser's state holds a random key. Draw the noise in Task.draw, from the member's seed."
-        )
     kept = {name: jnp.stack([weight] * len(task.keep)) for name, weight in weights.items() if task.keep}
     return State(weights, optimizer, history, jnp.float32(jnp.nan), kept, None if task.stop is None else jnp.int32(0))
 
@@ -76,7 +72,7 @@ def step_flops(task: Task, seed: Array, hyper: Hyper, data: Any) -> float:
 
 
 def make_program(task: Task, vectorize: bool) -> Callable[..., State]:
-    """`(state, seeds, hyper, own, shared, start, stop) -> state`, which trains epochs `start` to `stop`.
+    """`(state, seeds, hyper, member_data, shared, start, stop) -> state`, which trains epochs `start` to `stop`.
 
     The members of a row run side by side if `vectorize`, and otherwise in turn.
     """
@@ -101,7 +97,8 @@ def make_program(task: Task, vectorize: bool) -> Callable[..., State]:
             return each(update, *carry, hyper)
 
         def epoch(carry: tuple[Array, State]) -> tuple[Array, State]:
-            (index, state), steps = carry, task.steps_per_epoch
+            index, state = carry
+            steps = task.steps_per_epoch
             order = task.shuffle(_key(seed, _SHUFFLE, index // task.parts), task.examples)
             batches = order[: task.parts * steps * task.batch_size].reshape(task.parts, steps, task.batch_size)
             schedule = (index * steps + jnp.arange(steps), batches[index % task.parts])
@@ -117,12 +114,14 @@ def make_program(task: Task, vectorize: bool) -> Callable[..., State]:
 
         return lax.while_loop(running, epoch, (start, state))[1]
 
-    def program(state: State, seeds: Array, hyper: Hyper, own: Any, shared: Any, start: Array, stop: Array) -> State:
-        def row(state: State, seed: Array, hyper: Hyper, own: Any) -> State:
-            return train_row(state, seed, hyper, with_own(shared, own), start, stop)
+    def program(
+        state: State, seeds: Array, hyper: Hyper, member_data: Any, shared: Any, start: Array, stop: Array
+    ) -> State:
+        def row(state: State, seed: Array, hyper: Hyper, member_data: Any) -> State:
+            return train_row(state, seed, hyper, task_data(shared, member_data), start, stop)
 
         with jax.default_matmul_precision(_FULL_PRECISION):
-            return _over_rows(row, state, seeds, hyper, own)
+            return _over_rows(row, state, seeds, hyper, member_data)
 
     return program
 

@@ -107,9 +107,6 @@ class Snapshot:
         group, row = self._places[index]
         return bool(group.diverged[row])
 
-    def group_of(self, index: int) -> SavedGroup:
-        return self._places[index][0]
-
     @functools.cached_property
     def _places(self) -> list[tuple[SavedGroup, int]]:
         places = {index: (group, row) for group in self.groups for row, index in enumerate(group.indices)}
@@ -124,6 +121,8 @@ def to_checkpoint(snapshot: Snapshot) -> Checkpoint:
 def from_checkpoint(checkpoint: Checkpoint) -> Snapshot:
     facts = checkpoint.facts
     groups = [SavedGroup.from_stored(group) for group in checkpoint.groups]
+    if sorted(index for group in groups for index in group.indices) != list(range(len(facts["members"]))):
+        raise IndexError("its groups do not cover its members")
     machine = facts.get("machine", {})
     return Snapshot(facts["members"], facts["setup"], groups, checkpoint.step, facts["seconds"], machine=machine)
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from jaxbil.files import cannot_write, json_text, read_json, write_json
 from jaxbil.store import FORMAT_VERSION, check_version
 from jaxbil.workspace.stage import Stage
 
-_STUDY_MARK = "jaxbil"
-_OWN_SWEEP_MARK = "jaxbil.sweep"
-_HEADER_KEYS = ("format_version", "written_by")
+_MARK = "_jaxbil"  # a key that no other tool, and no user's config, has
+_HEADER_KEYS = ("format_version", _MARK)
+_FORMAT_1_OUTPUTS = {"circuits": ("features.csv",), "language": ("features.csv", "models")}
 _FORMAT_1_STUDIES = (
     "vision", "noise", "sizes", "challenge", "masks", "transfer", "cp", "boolean", "classifier", "circuits", "language",
 )  # fmt: skip
@@ -26,21 +26,20 @@ _FORMAT_1_STUDIES = (
 
 @dataclasses.dataclass(frozen=True)
 class StoredConfig:
-    """A config.json. `own_sweep` is true for a user's own task, whose `values` are whatever they chose."""
+    """A config.json.
+
+    Attributes:
+        own_sweep: whether the run is of a user's own task, whose `values` are whatever they chose.
+        outputs: the names of the files and folders that the run writes beyond the usual ones.
+    """
 
     values: dict[str, Any]
     own_sweep: bool
-
-    @property
-    def outputs(self) -> list[str]:
-        """The names of the files and folders that this study writes beyond the usual ones."""
-        names = [] if self.own_sweep else self.values.get("outputs", [])
-        # The Boolean study has a setting of this name, which holds numbers.
-        return [name for name in names if isinstance(name, str) and name == Path(name).name and name.strip(".")]
+    outputs: Sequence[str] = ()
 
     def text(self) -> str:
-        mark = _OWN_SWEEP_MARK if self.own_sweep else _STUDY_MARK
-        return json_text({"format_version": FORMAT_VERSION, "written_by": mark, **without_header(self.values)})
+        mark = {"own_sweep": self.own_sweep, "outputs": self.outputs}
+        return json_text({"format_version": FORMAT_VERSION, _MARK: mark, **without_header(self.values)})
 
 
 def without_header(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,7 +80,7 @@ class RunFolder:
             return False
         if "format_version" not in config:
             return False
-        if config.get("written_by") in (_STUDY_MARK, _OWN_SWEEP_MARK):
+        if isinstance(config.get(_MARK), dict):
             return True
         # Format 1 has no mark.
         return _is_format_1_study(config) or any(self.checkpoints.glob("*/checkpoint.json"))
@@ -91,9 +90,13 @@ class RunFolder:
             raise StorageError(f"{self.path} is not a run folder: it has no config.json. Check the path.")
         config = read_json(self.config)
         check_version(config, self.config)
-        mark = config.get("written_by")
-        own_sweep = mark == _OWN_SWEEP_MARK or (mark != _STUDY_MARK and not _is_format_1_study(config))
-        return StoredConfig(without_header(config), own_sweep)
+        values = without_header(config)
+        if isinstance(mark := config.get(_MARK), dict):
+            inside = [name for name in mark.get("outputs", ()) if name == Path(name).name and name.strip(".")]
+            return StoredConfig(values, bool(mark.get("own_sweep")), inside)
+        if _is_format_1_study(config):
+            return StoredConfig(values, own_sweep=False, outputs=_FORMAT_1_OUTPUTS.get(config["experiment"], ()))
+        return StoredConfig(values, own_sweep=True)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -128,7 +131,7 @@ class RunFolder:
 
     def views(self) -> list[Path]:
         """The page, tables and figures that jaxbil last wrote here. Users' own files may lie among them."""
-        if self._view_list.exists():
+        with contextlib.suppress(StorageError):  # the list is missing or damaged
             paths = [self.path / name for name in read_json(self._view_list).get("files", [])]
             return [path for path in paths if path.parent in (self.path, self.figures) and path.is_file()]
         if not self.report.is_file() or self.read_config().own_sweep:

@@ -35,10 +35,6 @@ class Identity:
         """The values that name files. Only their fingerprints count, however the path is spelt."""
         return {key: value for key, value in self.values.items() if _fingerprint_key(key) in self.values}
 
-    @property
-    def fixes_the_data(self) -> bool:
-        return "data_fingerprint" in self.values and "data_fingerprint" not in self.free
-
     def equals(self, saved: Mapping[str, Any]) -> bool:
         return not any(_changes(self._completed(saved), self.values))
 

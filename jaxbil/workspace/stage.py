@@ -1,6 +1,7 @@
 """A stage: one step of a run, which is saved as it goes, resumed after an interruption, and reused."""
 
 import dataclasses
+import itertools
 import logging
 import shutil
 import zlib
@@ -65,6 +66,10 @@ class Stage:
             return []
         return sorted((int(path.name) for path in self.path.glob("*") if path.name.isdecimal()), reverse=True)
 
+    def names(self) -> list[str]:
+        """Those of the further stages that hold a checkpoint."""
+        return sorted(path.name for path in self.path.glob("*") if (self / path.name).steps())
+
     def save(self, checkpoint: Checkpoint) -> None:
         """Add a checkpoint in one rename, once it has been read back, and keep the one before it."""
         self.begin()
@@ -75,10 +80,12 @@ class Stage:
                 shutil.rmtree(staging, ignore_errors=True)
                 _write(staging, checkpoint)
                 self.path.mkdir(exist_ok=True)
-                # Only a checkpoint that failed to load can be at or past this step.
-                self._remove([step for step in self.steps() if step >= checkpoint.step])
+                for step in self.steps():
+                    if step >= checkpoint.step:
+                        self._set_aside(step)
                 staging.rename(target)
-                self._remove(self.steps()[_CHECKPOINTS_KEPT:])
+                for step in self.steps()[_CHECKPOINTS_KEPT:]:
+                    shutil.rmtree(self.path / str(step))
             except OSError as error:
                 raise cannot_write(target, error) from error
             finally:
@@ -150,9 +157,10 @@ class Stage:
         self.save_record(record)
         return record
 
-    def _remove(self, steps: list[int]) -> None:
-        for step in steps:
-            shutil.rmtree(self.path / str(step))
+    def _set_aside(self, step: int) -> None:
+        """A checkpoint is redone only after it failed to load. That failure may pass, so it is not deleted."""
+        names = (self.path / f"{step}.unreadable-{number}" for number in itertools.count(1))
+        (self.path / str(step)).rename(next(name for name in names if not name.exists()))
 
 
 def _write(folder: Path, checkpoint: Checkpoint) -> None:

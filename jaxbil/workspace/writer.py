@@ -3,9 +3,9 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -52,15 +52,21 @@ class Workspace:
         self.open_to_training = False
         self._exits.close()
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Released programs read the folder's paths, such as `figures`, from what `sweep.claim` yields."""
+            return getattr(object.__getattribute__(self, "folder"), name)
+
     @property
     def stages(self) -> Stage:
         """Training saves here, and every other stage under its name, as in `workspace.stages / "tally"`."""
         return Stage(self.folder.checkpoints, self)
 
-    def claim(self, identity: Identity, *, own_sweep: bool = False) -> None:
+    def claim(self, identity: Identity, *, own_sweep: bool = False, outputs: Sequence[str] = ()) -> None:
         """Lock the folder, which must be new, or hold this run or one that this one extends. Nothing changes yet."""
         self.identity = identity
-        self._config = StoredConfig(identity.values, own_sweep)
+        self._config = StoredConfig(identity.values, own_sweep, outputs)
         settings = {key: value for key, value in identity.values.items() if key not in identity.paths}
         devices.require_same(settings, "settings or data")
         self.begun, self.finished = devices.from_lead(self._lock_and_compare)

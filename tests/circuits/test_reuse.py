@@ -1,5 +1,6 @@
 """What a circuit run reuses, on a finished and an interrupted run of format 1 and on their inputs."""
 
+import json
 import shutil
 
 import numpy as np
@@ -167,3 +168,18 @@ def test_the_blocks_of_a_spectrum_are_joined_in_order(fresh, tmp_path, monkeypat
 def test_a_spectrum_that_no_stage_holds_is_refused(run, seed, message):
     with pytest.raises(jaxbil.InputError, match=message):
         stored_spectrum(jaxbil.load_runs(STORED.parent / "runs" / run), seed)
+
+
+def test_text_that_spells_its_bos_token_is_not_continued_from_format_1(fresh, tmp_path):
+    (tmp_path / "text.txt").write_text(
+        "".join(f"[BOS] {line}" for line in (STORED / "text.txt").read_text().splitlines(True))
+    )
+    config = CONFIG.replace(dataset=tmp_path / "text.txt")
+    runs = jaxbil.run_experiment(config, tmp_path / "run")
+    assert runs.tables["features"]["count"].tolist() == fresh.tables["features"]["count"].tolist()
+    assert "text_spells_bos_or_eos" not in fresh.config
+
+    as_format_1 = {key: value for key, value in runs.config.items() if key != "text_spells_bos_or_eos"}
+    (runs.path / "config.json").write_text(json.dumps({"format_version": 1, **as_format_1}))
+    with pytest.raises(jaxbil.StorageError, match="text_spells_bos_or_eos"):
+        jaxbil.run_experiment(config.replace(features=1), runs.path)

@@ -92,3 +92,37 @@ def test_figures_are_told_apart_without_the_list_that_format_1_lacks(tiny_config
         with interrupted():
             jaxbil.run_experiment(tiny_config, copy, overwrite=True)
         assert [path.name for path in copy.glob("figures/*")] == ["mine.png"]
+
+
+def test_finished_weights_that_cannot_be_read_are_not_trained_again(tiny_config, tiny_run, copy):
+    (copy / "checkpoint" / str(tiny_run.results["steps"]) / "checkpoint.json").write_text("")
+    before = contents(copy)
+    with pytest.raises(StorageError, match="cannot grow.*delete the run's results.json"):
+        jaxbil.run_experiment(tiny_config.replace(seeds=(1, 2, 3)), copy)
+    assert contents(copy) == before
+
+
+def test_a_growth_that_was_never_measured_can_be_given_up(tiny_config, copy, monkeypatch):
+    monkeypatch.setattr("jaxbil.experiments.vision.study.measure_sweep", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        jaxbil.run_experiment(tiny_config.replace(seeds=(1, 2, 3)), copy)
+    with pytest.raises(StorageError, match="give them up by deleting .*added-1"):
+        jaxbil.run_experiment(tiny_config.replace(seeds=(1, 2, 4)), copy)
+
+
+def test_the_users_own_pdf_is_not_replaced(copy, capsys):
+    (copy / "figures" / "spectra.pdf").write_text("mine")
+    assert main(["report", str(copy), "--figures", "pdf"]) == 2
+    assert "did not write" in capsys.readouterr().err
+    assert (copy / "figures" / "spectra.pdf").read_text() == "mine"
+
+
+def test_a_config_key_named_outputs_names_no_files(tiny_config, tmp_path):
+    class WithOutputs(jaxbil.VisionConfig):
+        outputs: tuple[str, ...] = ("paper",)
+
+    (tmp_path / "paper").write_text("mine")
+    for _ in range(2):
+        with interrupted():
+            jaxbil.run_experiment(WithOutputs(**tiny_config.model_dump()), tmp_path, overwrite=True)
+    assert (tmp_path / "paper").read_text() == "mine"

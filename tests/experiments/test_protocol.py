@@ -50,8 +50,11 @@ def mask_claims(config, finished):
 
 def cp_claims(config, finished):
     measures = ["accuracy", "effective_rank_input", "localisation_factors", "localisation_eigenvectors"]
-    table = table_of(config.seeds, finished, measures, variant=["dense", *config.variants], rank=[256])
-    return cp.judge(table, 256, Protocol(config, jaxbil.CPConfig()))
+    dense = table_of(config.seeds, finished, measures, variant=["dense"], rank=[256], weight_decay=config.dense)
+    factored = table_of(
+        config.seeds, finished, measures, variant=config.variants, rank=config.ranks, weight_decay=[0.1]
+    )
+    return cp.judge(pd.concat([dense, factored], ignore_index=True), Protocol(config, jaxbil.CPConfig()))
 
 
 def transfer_claims(config, finished):
@@ -90,3 +93,12 @@ def test_further_grid_values_neither_spoil_a_claim_nor_enter_it():
     accuracy = noise_claims(paper.replace(noise=(*paper.noise, 2.0)), 5)[1].record()
     assert (accuracy["verdict"], accuracy["mean"]) == ("reproduced", pytest.approx(50))
     assert verdicts(noise_claims(paper.replace(noise=(0.0, 0.5)), 5)) == {"not comparable"}
+
+
+def test_each_cp_claim_needs_the_ranks_and_baselines_that_it_is_about():
+    def comparable(**changes):
+        return [(claim.label, not claim.differences) for claim in cp_claims(jaxbil.CPConfig(**changes), 5)]
+
+    assert comparable(ranks=(32, 64, 128, 256, 512)) == comparable()
+    assert comparable(ranks=32, variants="fixed") == [("Table 13", True), ("§6.2", False), ("§6.3", False)]
+    assert comparable(dense=1000.0)[-2:] == [("§6.2", True), ("§6.3", False)]

@@ -1,6 +1,7 @@
 """A sweep with more members trains only those, and leaves the others as they were."""
 
 import dataclasses
+import shutil
 
 import numpy as np
 import optax
@@ -11,6 +12,8 @@ from toy_task import DATA, interrupted, toy_task, train
 
 import jaxbil
 from jaxbil import StorageError, sweep
+from jaxbil.sweep.snapshot import from_checkpoint
+from jaxbil.workspace.stage import Stage
 
 
 def members(seeds=(0, 1), rates=(0.05,), widths=(2,)):
@@ -113,3 +116,26 @@ def test_an_optimiser_that_holds_a_key_follows_optax_and_resumes(tmp_path):
         weights = optax.apply_updates(weights, updates)
     assert_allclose(resumed.weights(1)["w"], weights["w"], atol=1e-5)
     assert np.abs(resumed.weights(1)["w"] - resumed.kept(1)["w"][0]).max() > 0.05
+
+
+def test_a_checkpoint_that_fails_to_load_once_is_not_lost(tmp_path):
+    first = run(tmp_path, members())
+    manifest = tmp_path / "checkpoint" / "16" / "checkpoint.json"
+    text = manifest.read_text()
+    manifest.write_text("")
+    with interrupted():
+        run(tmp_path, members(seeds=(0, 1, 2)))
+    [aside] = tmp_path.glob("checkpoint/16.unreadable-*")
+    (aside / "checkpoint.json").write_text(text)
+    assert (
+        from_checkpoint(Stage(aside.parent).load(aside.name)).weights(1)["w"].tolist() == first.weights(1)["w"].tolist()
+    )
+
+
+def test_a_missing_cohort_is_named(tmp_path):
+    for seeds in ([0], [0, 1], [0, 1, 2]):
+        run(tmp_path, members(seeds))
+    shutil.rmtree(tmp_path / "checkpoint" / "added-1")
+    for use in (lambda: jaxbil.load_runs(tmp_path), lambda: run(tmp_path, members([0, 1, 2]))):
+        with pytest.raises(StorageError, match="added-1 has no checkpoint, though the later added-2 has"):
+            use()

@@ -27,7 +27,9 @@ def run(config: BooleanConfig, workspace: Workspace) -> Findings:
     steps.claim(workspace, config, {"data_fingerprint": data.fingerprint})
     _log.info("%d nets", len(members))
     make_task = functools.partial(task.make_task, config)
-    trained = steps.train(workspace, make_task, members, None, shapes=task.SHAPES, member_data=data.splits)
+    trained = steps.train(
+        workspace, make_task, members, None, shapes=task.SHAPES, member_data=data.splits, check_data=True
+    )
 
     table = net_table(config, trained, data, workspace.progress)
     emergence = emergence_table(config, trained, data)

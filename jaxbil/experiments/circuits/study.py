@@ -11,7 +11,7 @@ from jaxbil.analysis.circuits.ranks import checked_ranks
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.convert.saes import load_sae
 from jaxbil.convert.transformer import load_transformer
-from jaxbil.data.text import documents, survey
+from jaxbil.data.text import documents, survey, text_files
 from jaxbil.errors import ConfigError
 from jaxbil.experiments import steps
 from jaxbil.experiments.circuits import format_1
@@ -24,6 +24,7 @@ from jaxbil.experiments.circuits.spectra import check_size
 from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.experiments.findings import Findings, Work
 from jaxbil.runs.models import EXTERNAL, StoredModel
+from jaxbil.tokenizing import FrameWatch
 from jaxbil.workspace.writer import Workspace
 
 
@@ -36,15 +37,19 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     def stream() -> Iterator[str]:
         return itertools.islice(documents(config.dataset), config.documents)
 
-    data_facts = survey(stream(), config.dataset)
-    text = AnalysedText(stream, data_facts["documents"])
+    text_files(config.dataset)  # refuses a missing text before a long download
     site = _load_site(config)
+    frames = FrameWatch(site.lm.tokenizer)
+    data_facts = survey(frames.watch(stream()), config.dataset)
+    text = AnalysedText(stream, data_facts["documents"])
     ranks = checked_ranks(config.ranks, site.form.n_inputs)
     check_size(site.form.n_outputs, ranks[-1], site.form.n_inputs)
     request = checked_request(site, config)
 
     fingerprints = {"data_fingerprint": data_facts["fingerprint"], **site_fingerprints(site)}
-    steps.claim(workspace, config, fingerprints, outputs=[FEATURES_FILE])
+    # Format 1 counted such a token twice, so its stages must not be reused for this text.
+    framing = {"text_spells_bos_or_eos": True} if frames.seen else {}
+    steps.claim(workspace, config, {**fingerprints, **framing}, outputs=[FEATURES_FILE])
     format_1.adopt_stages(workspace)
     measured = measure_layer(site, ranks, text, workspace.stages, workspace.progress)
     analysis = describe_layer(measured, request, text, fingerprints, workspace.progress)

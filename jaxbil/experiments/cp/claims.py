@@ -13,15 +13,20 @@ PUBLISHED = {
 }
 
 
-def judge(table: pd.DataFrame, rank: int, protocol: Protocol) -> list[Claim]:
-    """`rank` is the largest that was trained."""
-    dense = table[table["variant"] == "dense"]
-    factored = protocol.select(table[table["variant"] != "dense"])
+def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
+    dense = protocol.without("penalty", "noise", "weight_decay").select(
+        table[table["variant"] == "dense"], {"dense": "weight_decay"}
+    )
+    factored = protocol.select(table[table["variant"] != "dense"], {"ranks": "rank"})
+    rank = factored["rank"].max()
     widest = factored[factored["rank"] == rank]
+    # An accuracy is of one variant and rank, so it needs no others.
+    published_rank = factored["rank"].where(factored["rank"].isin(PUBLISHED["fixed"])).max()
     accuracies = [
-        _accuracy(finished_seeds(rows), str(variant), rank, protocol)
-        for variant, rows in widest.groupby("variant", sort=False)
-        if rank in PUBLISHED[str(variant)]
+        _accuracy(
+            finished_seeds(rows), str(variant), int(published_rank), protocol.without("variants", "ranks", "dense")
+        )
+        for variant, rows in factored[factored["rank"] == published_rank].groupby("variant", sort=False)
     ]
     fixed = finished_seeds(factored[factored["variant"] == "fixed"])
     both = finished_seeds(pd.concat([dense, widest]))
@@ -29,7 +34,7 @@ def judge(table: pd.DataFrame, rank: int, protocol: Protocol) -> list[Claim]:
     eigenvectors = both[both["variant"] == "dense"].groupby("seed")["localisation_eigenvectors"].max()
     return [
         *accuracies,
-        protocol.claim(
+        protocol.without("variants", "dense").claim(
             fixed,
             label="§6.2",
             statement="Fixed CP stays at a low effective rank, whatever its capacity",

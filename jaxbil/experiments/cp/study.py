@@ -29,15 +29,13 @@ def run(config: CPConfig, workspace: Workspace, data: Data | None = None) -> Fin
     trained = steps.train(workspace, task, members, (training.train, training.test), shapes=["variant", "rank"])
 
     table, record = measure(trained, examples, validation, workspace.progress)
-    # Each claim is about one variant and rank, so it needs no others.
-    protocol = mnist_protocol(config, CPConfig(), examples, "variants", "ranks", "dense")
     return Findings(
         table=table,
         models=[stored_model(member) for member in members],
         record=record,
         data_facts=describe(examples),
         model_facts={"kind": "cp"},
-        claims=judge(table, max(config.ranks), protocol),
+        claims=judge(table, mnist_protocol(config, CPConfig(), examples)),
         work=Work.of(trained),
     )
 

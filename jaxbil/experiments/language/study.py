@@ -49,7 +49,9 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     steps.claim(workspace, config, {"data_fingerprint": inputs.data_facts["fingerprint"]}, outputs)
 
     _log.info("A transformer on %s tokens of %s", f"{inputs.train_rows.size:,}", config.dataset)
-    trained = steps.train(workspace, inputs.task, sweep.grid(seed=config.seeds), (inputs.train_rows, inputs.valid_rows))
+    rows_of_tokens = (inputs.train_rows, inputs.valid_rows)
+    # The tokenizer is trained anew each time, so the text's fingerprint does not settle the tokens.
+    trained = steps.train(workspace, inputs.task, sweep.grid(seed=config.seeds), rows_of_tokens, check_data=True)
     finished = [index for index in range(len(config.seeds)) if not trained.diverged(index)]
     if not finished:
         raise InputError("Every transformer diverged. Lower learning_rate, and pass --overwrite.")
