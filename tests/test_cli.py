@@ -178,3 +178,10 @@ def test_a_tables_columns_and_encoding_are_config_keys(tmp_path, capsys):
     assert main(["train", "--config", "vision.py", *flags, "--out", str(tmp_path / "run")]) == 0
     data = jaxbil.load_runs(tmp_path / "run").results["data"]
     assert (data["features"], data["classes"]) == (["x"], ["да", "нет"])
+
+
+def test_info_counts_the_documents_of_a_text(tmp_path, capsys):
+    (tmp_path / "stories.txt").write_text("one\nstill one\n<|endoftext|>\ntwo\n")
+    for path in (tmp_path, tmp_path / "stories.txt"):
+        assert main(["info", str(path)]) == 0
+        assert ["documents", "2"] in [line.split() for line in capsys.readouterr().out.splitlines()]

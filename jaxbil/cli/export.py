@@ -67,7 +67,11 @@ def _from_run(options: argparse.Namespace) -> Any:
     if stray := where.keys() - {"seed"}:
         raise InputError(f"A stored spectrum is chosen by its seed alone. Leave out {', '.join(stray)}.")
     spectrum = stored_spectrum(runs, where.get("seed"))
-    return spectrum if options.rank is None else spectrum.truncate(options.rank)
+    if options.rank is None:
+        return spectrum
+    if not 1 <= options.rank <= spectrum.k:
+        raise InputError(f"The run stored {spectrum.k} eigenpairs of each feature. Give a --rank from 1 to that.")
+    return spectrum.truncate(options.rank)
 
 
 def _decomposed(model: Any, rank: int | None) -> "Spectrum":

@@ -14,7 +14,7 @@ Facts = dict[str, Any]
 
 
 def add_to(commands: Any) -> None:
-    about = "show what a checkpoint, run or data set holds"
+    about = "show what a checkpoint, run, data set or text holds"
     parser = commands.add_parser("info", help=about, description=about.capitalize() + ".", allow_abbrev=False)
     parser.add_argument("path", metavar="PATH", help="a file, a folder, a Hub repo or a data set's name")
     parser.add_argument("--text", help="a transformer's loss on this text, with and without the attention scale")
@@ -29,6 +29,7 @@ def run(options: argparse.Namespace) -> None:
     from jaxbil.convert.tensors import Tensors
     from jaxbil.data.catalog import describe
     from jaxbil.data.loading import is_dataset, load_dataset
+    from jaxbil.data.text import documents, is_text, survey
     from jaxbil.workspace.folder import RunFolder
 
     if RunFolder(options.path).holds_run:
@@ -36,6 +37,8 @@ def run(options: argparse.Namespace) -> None:
     elif is_dataset(options.path):
         reading = {name: getattr(options, name) for name in ("label", "drop_columns", "encoding")}
         _show({"kind": "data set", **describe(load_dataset(options.path, **reading))})
+    elif is_text(options.path):
+        _show({"kind": "text", **survey(documents(options.path), options.path)})
     elif (kind := checkpoints.kind_of(options.path, options)) == "tensors":
         _show({name: list(shape) for name, shape in Tensors.open(Path(options.path).expanduser()).shapes().items()})
     else:

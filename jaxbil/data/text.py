@@ -48,6 +48,13 @@ def training_documents(files: Sequence[Path]) -> Iterator[str]:
     return _in_files(files, LONGEST_TRAINING_DOCUMENT)
 
 
+def is_text(place: str | os.PathLike[str]) -> bool:
+    """Whether this is a file of text, or a folder that holds such files and no other."""
+    path = Path(place).expanduser()
+    files = [file for file in (_visible(path) if path.is_dir() else [path]) if file.is_file()]
+    return bool(files) and all(_suffix(file) in _SUFFIXES for file in files)
+
+
 def text_files(place: str | os.PathLike[str]) -> list[Path]:
     path = Path(place).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists fails on a long text passed by mistake)

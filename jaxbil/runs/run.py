@@ -155,6 +155,7 @@ class Runs:
             rows = rows[rows[column] == value]
         if len(rows) > 1:
             open_keys = [column for column in self.snapshot.members[0] if rows[column].nunique() > 1]
-            remedy = f"Narrow it down by {', '.join(open_keys) or 'a measure in the table'}."
-            raise InputError(f"{len(rows)} models match {where}. {remedy}")
+            keys = ", ".join(open_keys) or "a measure in the table"
+            remedy = f"Narrow it down by {keys}; for `jaxbil export`, with --where KEY=VALUE."
+            raise InputError(f"{len(rows)} models match {where or 'when none is chosen'}. {remedy}")
         return int(rows.index[0])

@@ -109,7 +109,9 @@ class Workspace:
             self._refuse_to_delete_inputs(stored)
             return False, False
         if conflicts := self.identity.conflicts(stored.values):
-            growth = f" A run can only gain {', '.join(self.identity.growing)}." if self.identity.growing else ""
+            growth = (
+                f" You may only add to these keys: {', '.join(self.identity.growing)}." if self.identity.growing else ""
+            )
             raise StorageError(
                 f"{self.path} holds a run with another config ({'; '.join(conflicts)}).{growth} "
                 "Choose another folder with --out, or replace that run with --overwrite."

@@ -71,6 +71,7 @@ def test_other_questions_reuse_every_stage(fresh, readings, tmp_path):
     assert plain.tables["leading"]["feature"].tolist() == (
         jaxbil.load_runs(STORED / "finished").tables["leading"]["feature"].tolist()
     )
+    assert plain.results["claims"] == fresh.results["claims"]
     assert not {"contrast", "ablations"} & plain.tables.keys()
     assert figures(plain) == {"correlation.png", *(f"circuit_{f}.png" for f in plain.tables["leading"]["feature"])}
     assert figures(fresh) - figures(plain)

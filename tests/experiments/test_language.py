@@ -118,7 +118,7 @@ def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(tmp_pa
     after = jaxbil.run_experiment(config_of(before).replace(features=6), folder)
     assert after.tables["leading"].loc[0, ["feature", "reason"]].tolist() == [6, "asked for"]
     assert after.results["runs"] == before.results["runs"]
-    assert after.analysis.keys() == before.analysis.keys()
+    assert after.analysis.keys() >= before.analysis.keys()
     for name in ("features", "sae_training", "negation"):
         assert after.tables[name].equals(before.tables[name])
 

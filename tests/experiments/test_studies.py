@@ -138,3 +138,18 @@ def test_a_table_reports_which_features_interact(browser, tmp_path):
     page, trouble = open_alone(browser, run, tmp_path)
     assert f"dose \N{MULTIPLICATION SIGN} {names[1]}" in page.inner_text("body")
     assert trouble == []
+
+
+def test_the_categories_of_one_column_do_not_interact(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"port": rng.choice(list("CQSS"), 200), "age": rng.normal(size=200)})
+    data = jaxbil.load_dataset((table, ((table["port"] == "C") == (table["age"] > 0)).to_numpy()))
+    run = jaxbil.run_experiment(jaxbil.VisionConfig(**{**SMALL, "seeds": 1}, regimes="wd"), tmp_path, data=data)
+    terms = run.tables["interactions"].query("`class` == @data.classes[0]")
+    assert not (terms["first"].str.startswith("port") & terms["second"].str.startswith("port")).any()
+
+    # The terms that remain still add up to the logit, but for a constant.
+    z = pd.DataFrame(data.test.x, columns=data.features).assign(**{"": 1.0})
+    total = sum(term.value * z[term.first] * z[term.second] for term in terms.itertuples())
+    logits = np.asarray(run.model()(data.test.x))
+    assert np.ptp(logits[:, 0] - logits.mean(1) - total) < 1e-3 < np.ptp(total)

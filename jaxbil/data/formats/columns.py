@@ -15,7 +15,7 @@ from jaxbil.errors import DataError, suggest
 _IDENTIFIER_WORDS = {"id", "uid", "uuid", "guid"}
 _SHORTEST_COUNT = 30  # fewer rows may count up by chance, or by design
 _FAULTS_SHOWN = 8
-_DROP = "set `drop_columns`, or pass --drop-columns to `jaxbil info`"
+_DROP = "set drop_columns, as in --config.drop_columns=A,B (for `jaxbil info`, --drop-columns A B)"
 
 
 class Features(NamedTuple):

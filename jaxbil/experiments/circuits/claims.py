@@ -1,5 +1,6 @@
 """The language claims of the study's Table 1."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from jaxbil.analysis.claims import Claim
@@ -12,7 +13,6 @@ _PUBLISHED = {
     "tdooms/fw-small-scope/8-mlp-out-x4-k30": 64.5,
     "tdooms/fw-medium-scope/10-mlp-out-x8-k30": 44.5,
 }
-_STRONGEST = 8
 _NEGATION = "tdooms/fw-medium-scope/7-mlp-out-x8-k30"
 
 
@@ -75,5 +75,6 @@ def _and_gates(analysis: CircuitAnalysis) -> int:
 
 
 def _sparsity(analysis: CircuitAnalysis) -> float:
-    strongest = analysis.leading.merge(analysis.features).nlargest(_STRONGEST, "strength")
-    return float((strongest["share"] / strongest["chance_share"]).median())
+    if analysis.strongest is None:
+        return math.nan
+    return float((analysis.strongest["share"] / analysis.strongest["chance_share"]).median())

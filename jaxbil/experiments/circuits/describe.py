@@ -29,6 +29,7 @@ _CONTROLS = 5
 _CONTRAST_ROWS = 10
 _CONTRASTS_DESCRIBED = 3
 _INPUTS = 15
+_STRONGEST = 8
 
 
 def site_fingerprints(site: Site) -> dict[str, str | None]:
@@ -70,6 +71,7 @@ def describe_layer(
         thresholds=threshold_table(measured.features),
         contrast=contrast,
         leading=leading,
+        strongest=None if site.sae_in is None else _strongest(measured, request, circuits),
         inputs=stacked(lambda circuit: circuit.inputs),
         interactions=stacked(lambda circuit: pd.DataFrame({"value": circuit.matrix.ravel()})),
         directions=stacked(lambda circuit: circuit.directions),
@@ -91,8 +93,7 @@ def _leading(features: pd.DataFrame, request: Request, contrast: pd.DataFrame | 
     chosen = list(request.features)
     if contrast is not None:
         chosen += [(feature, "contrast") for feature in contrast["feature"][:_CONTRASTS_DESCRIBED]]
-    alive = features[features["count"] >= FEWEST_TOKENS]
-    candidates = alive if len(alive) else features
+    candidates = _candidates(features)
     rankings = []
     for score in SCORES:
         best = candidates.nlargest(request.settings.leading, score)["feature"]
@@ -100,6 +101,20 @@ def _leading(features: pd.DataFrame, request: Request, contrast: pd.DataFrame | 
     for same_place in itertools.zip_longest(*rankings):
         chosen += filter(None, same_place)
     return pd.DataFrame(chosen, columns=["feature", "reason"]).drop_duplicates("feature", ignore_index=True)
+
+
+def _candidates(features: pd.DataFrame) -> pd.DataFrame:
+    alive = features[features["count"] >= FEWEST_TOKENS]
+    return alive if len(alive) else features
+
+
+def _strongest(measured: Measurements, request: Request, described: list[Circuit]) -> pd.DataFrame:
+    """A claim rests on these features, so they must not depend on which ones were asked about."""
+    known = {circuit.feature: circuit for circuit in described}
+    features = _candidates(measured.features).nlargest(_STRONGEST, "strength")["feature"].tolist()
+    circuits = [known.get(feature) or _circuit(measured, feature, request) for feature in features]
+    rows = [(circuit.feature, circuit.share, circuit.chance_share) for circuit in circuits]
+    return pd.DataFrame(rows, columns=["feature", "share", "chance_share"])
 
 
 def _circuit(measured: Measurements, feature: int, request: Request) -> Circuit:

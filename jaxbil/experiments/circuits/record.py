@@ -25,6 +25,7 @@ class CircuitAnalysis:
         values: every output feature's eigenvalues.
         words: the spellings of the contexts' tokens. The first is empty, and stands for no token.
         leading: the features that are described as circuits, each with the `reason` for choosing it.
+        strongest: how sparse the strongest features' interactions are. It needs an input SAE.
         inputs, interactions, directions, related, samples: the parts of their `Circuit`s, by `feature`.
     """
 
@@ -37,6 +38,7 @@ class CircuitAnalysis:
     thresholds: pd.DataFrame
     contrast: pd.DataFrame | None
     leading: pd.DataFrame
+    strongest: pd.DataFrame | None
     inputs: pd.DataFrame
     interactions: pd.DataFrame
     directions: pd.DataFrame

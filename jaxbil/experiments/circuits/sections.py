@@ -126,7 +126,8 @@ def _contrast(contrast: pd.DataFrame | None, config: Mapping[str, Any]) -> list[
 
 
 def _pictures(analysis: CircuitAnalysis) -> Chooser:
-    features = analysis.leading["feature"][:_PICTURED].tolist()
+    asked_for = int((analysis.leading["reason"] == "asked for").sum())  # they come first, and each gets a picture
+    features = analysis.leading["feature"][: max(_PICTURED, asked_for)].tolist()
     names = None if analysis.contexts_in is None else favourite_words(analysis.contexts_in, analysis.words)
     caption = "Red raises the feature and blue lowers it. Token directions are drawn at one length."
     panels: dict[tuple[int, ...], list[Part]] = {}

@@ -30,7 +30,8 @@ def feature_section(table: pd.DataFrame, data: Mapping[str, Any]) -> Section:
     about = (
         "Each class's logit, less the mean logit, is exactly a constant plus terms in single features and in pairs. "
         "Features are standardised, so the coefficients compare. A product means that one feature's effect depends "
-        "on the other. Features that are correlated in the data can stand in for one another."
+        "on the other. Features that are correlated in the data can stand in for one another. In particular, "
+        "the features of one column's categories share that column's effect among them."
     )
     return Section("Which features interact", about, [Chooser({"Regime": regimes, "Class": data["classes"]}, panels)])
 
