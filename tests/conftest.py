@@ -5,11 +5,15 @@ import tempfile
 import hypothesis
 import jax
 import pytest
+from filelock import FileLock
 from helpers import unavailable, write_images
 from playwright.sync_api import sync_playwright
 
 import jaxbil
+from jaxbil.drawing import Figure
 from jaxbil.sweep.group import Group
+
+DRAW = Figure.encoded
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -77,12 +81,33 @@ def browser():
         yield playwright.chromium.launch(executable_path=path)
 
 
+@pytest.fixture(autouse=True)
+def blank_figures(request, monkeypatch):
+    """Drawing takes most of a small run's time. Figures are still built, but drawn only under the marker `draws`."""
+    if not any(map(request.node.get_closest_marker, ("draws", "browser"))):
+        monkeypatch.setattr(Figure, "encoded", lambda figure, file_format: b"blank")
+
+
 @pytest.fixture(scope="session")
-def tiny_config(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("images")
-    write_images(folder)
+def shared(tmp_path_factory):
+    """A folder that all the workers see, so that each run below is made once. Tests copy a run before changing it."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+def run_once(config, out):
+    with FileLock(f"{out}.lock"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Figure, "encoded", DRAW)  # even if the first test to ask for it draws nothing
+        return jaxbil.load_runs(out) if out.exists() else jaxbil.run_experiment(config, out)
+
+
+@pytest.fixture(scope="session")
+def tiny_config(shared):
+    with FileLock(shared / "images.lock"):
+        if not (shared / "images").exists():
+            write_images(shared / "images")
     return jaxbil.VisionConfig(
-        dataset=folder,
+        dataset=shared / "images",
         regimes=["none", "full"],
         seeds=(1, 2),
         epochs=6,
@@ -93,16 +118,15 @@ def tiny_config(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_run(tiny_config, tmp_path_factory):
-    return jaxbil.run_experiment(tiny_config, tmp_path_factory.mktemp("tiny"))
+def tiny_run(tiny_config, shared):
+    return run_once(tiny_config, shared / "tiny")
 
 
 @pytest.fixture(scope="session")
-def quick_run(tmp_path_factory):
-    out = tmp_path_factory.mktemp("quick") / "runs" / "vision-quick"
-    return jaxbil.run_experiment(jaxbil.load_config("vision.py:quick"), out)
+def quick_run(shared):
+    return run_once(jaxbil.load_config("vision.py:quick"), shared / "vision-quick")
 
 
 @pytest.fixture(scope="session")
-def language_run(tmp_path_factory):
-    return jaxbil.run_experiment(jaxbil.load_config("language.py:quick"), tmp_path_factory.mktemp("language"))
+def language_run(shared):
+    return run_once(jaxbil.load_config("language.py:quick"), shared / "language-quick")

@@ -67,7 +67,9 @@ def test_a_finished_run_is_left_alone(flags, tiny_run, tmp_path, monkeypatch, ca
     assert contents(out) == before
     (out / "report.html").unlink()
     assert main([*flags, f"--config.dataset={flags[4]}/"]) == 0
-    assert contents(out) == before
+    assert contents(out).keys() == before.keys()
+    numbers = {path: content for path, content in before.items() if path.suffix not in (".png", ".html")}
+    assert numbers.items() <= contents(out).items()
 
     stale = jaxbil.load_runs(out)
     assert main([*flags, "--config.regimes=full", "--overwrite", "--memory-budget=1GiB"]) == 0
@@ -85,6 +87,7 @@ def test_changed_data_is_another_run(tiny_config, tiny_run, tmp_path):
         jaxbil.run_experiment(tiny_config.replace(dataset=tmp_path / "other"), out)
 
 
+@pytest.mark.draws
 def test_report_needs_only_the_saved_numbers(tiny_run, tmp_path, capsys):
     out = shutil.copytree(
         tiny_run.path, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoint", "figures", "*.html")
@@ -121,6 +124,7 @@ def test_after_kill_9_the_same_command_ends_with_the_same_weights(flags, tmp_pat
             assert resumed.model(seed=seed).weights()[name].tolist() == weight.tolist()
 
 
+@pytest.mark.draws
 def test_figures_for_papers_keep_their_text(tiny_run, tmp_path):
     out = shutil.copytree(tiny_run.path, tmp_path / "out")
     assert main(["report", "--figures", "svg", str(out), "--figures", "pdf"]) == 0

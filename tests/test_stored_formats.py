@@ -91,6 +91,7 @@ def test_converted_models_open(stored):
 @pytest.mark.parametrize(
     "path", sorted(FIXTURES.glob("format-*/runs/*")), ids=lambda path: f"{path.parts[-3]}-{path.name}"
 )
+@pytest.mark.draws
 def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
     run = shutil.copytree(path, tmp_path / "run")
     assert main(["report", str(run)]) == 0

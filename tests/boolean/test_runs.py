@@ -48,6 +48,7 @@ def test_trained_nets_of_each_family_and_of_the_papers_sampler_are_recovered(tmp
         ("cascade", {"clauses": 4}, "variables_grouped > features_by_chance"),
     ],
 )
+@pytest.mark.draws
 def test_topics(topic, settings, check, tmp_path):
     run = jaxbil.run_experiment(jaxbil.load_config(f"boolean.py:{topic}", **{**SMALL, **settings}), tmp_path)
     assert run.table.eval(check).all()

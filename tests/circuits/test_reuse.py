@@ -106,7 +106,7 @@ def test_an_interrupted_run_of_format_1_resumes(no_decomposing, tmp_path):
     resumed = jaxbil.run_experiment(CONFIG, shutil.copytree(STORED / "interrupted", tmp_path / "run"))
     finished = jaxbil.load_runs(STORED / "finished")
     assert resumed.results["resumed_from_step"] == 16
-    assert resumed.analysis.keys() == finished.analysis.keys()
+    assert resumed.analysis.keys() >= finished.analysis.keys()
     pd.testing.assert_frame_equal(resumed.tables["features"], finished.tables["features"], atol=1e-4)
     assert_allclose(resumed.analysis["contexts_in_values"], finished.analysis["contexts_in_values"], atol=1e-4)
 

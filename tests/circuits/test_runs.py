@@ -122,6 +122,7 @@ def test_a_run_is_known_by_its_models_not_by_their_paths(config, run, tmp_path):
         jaxbil.run_experiment(same.replace(sae_out=tmp_path / "other-k"), run.path)
 
 
+@pytest.mark.draws
 def test_runs_are_compared_on_two_corpora(run, config, tmp_path, capsys):
     other = jaxbil.run_experiment(config.replace(documents=30, sae_in=None, ablations=0), tmp_path / "other")
     rows = jaxbil.compare_circuits({"all": run, "half": other}, [FEATURE])

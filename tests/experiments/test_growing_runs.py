@@ -38,7 +38,7 @@ def test_more_seeds_and_regimes(tiny_config, tiny_run, copy, trained_members):
     pd.testing.assert_frame_equal(old_rows[unaffected], tiny_run.table[unaffected], check_exact=True)
 
     assert len(pd.read_csv(copy / "runs.csv")) == 9
-    assert ">wd<" in (copy / "figures" / "spectra.svg").read_text()
+    assert (copy / "figures" / "eigenvectors_1_wd.svg").exists()
     assert [path.stem for path in copy.glob("figures/eigenvectors*full.png")] == ["eigenvectors_2_full"]
     assert (copy / "figures" / "mine.png").read_text() == "mine"
     before = contents(copy)

@@ -32,6 +32,7 @@ def test_every_config_has_a_quick_variant_and_names_its_others(path):
         jaxbil.load_config(f"{path}:{variant}")
 
 
+@pytest.mark.draws
 def test_noise_on_colour_arrays(tmp_path):
     rng = np.random.default_rng(0)
     y = np.arange(120) % 3

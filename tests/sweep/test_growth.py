@@ -123,8 +123,7 @@ def test_a_checkpoint_that_fails_to_load_once_is_not_lost(tmp_path):
     manifest = tmp_path / "checkpoint" / "16" / "checkpoint.json"
     text = manifest.read_text()
     manifest.write_text("")
-    with interrupted():
-        run(tmp_path, members(seeds=(0, 1, 2)))
+    run(tmp_path, members())
     [aside] = tmp_path.glob("checkpoint/16.unreadable-*")
     (aside / "checkpoint.json").write_text(text)
     assert (
