@@ -54,12 +54,14 @@ def test_users_text_stays_text_in_files(odd_run):
     assert {path.suffix for path in (odd_run.path / "figures").iterdir()} == {".png"}
 
 
+@pytest.mark.draws
 def test_a_run_in_which_everything_diverged_still_reports(tiny_config, tmp_path):
     runs = jaxbil.run_experiment(tiny_config.replace(learning_rate=1e12, seeds=1), tmp_path)
     assert runs.table.diverged.all()
     assert "Try a lower learning rate" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.draws
 def test_notebook_plots_show_the_runs_numbers(tiny_run):
     runs = jaxbil.load_runs(tiny_run.path)
     runs.table = runs.table.sort_values("seed", ascending=False).reset_index(drop=True)
