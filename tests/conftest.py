@@ -25,6 +25,15 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
+# Compiling takes most of the tests' time, and these settings more than halve it. CI compiles as users do.
+# XLA aborts on a flag that it does not know, so they are set only for the version that is known to have them.
+if not os.environ.get("JAXBIL_TEST_EVERYTHING") and jax.__version_info__[:2] == (0, 10):
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_optimization_level=1",
+    )
+
 
 @pytest.fixture(autouse=True)
 def no_real_downloads(request, monkeypatch, tmp_path):

@@ -61,6 +61,7 @@ def run(config, tmp_path_factory):
     return jaxbil.load_runs(out)
 
 
+@pytest.mark.draws  # the page that it rebuilds is opened below
 def test_the_command_writes_the_features_and_their_contexts(run, config):
     written = (run.path / "features.csv").read_text()
     assert {"feature", "count", "lambda_1", "lambda_2", "and_score", "r_rank_1", "r_rank_2"} <= set(
