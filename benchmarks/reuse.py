@@ -42,7 +42,7 @@ def other_features(out: Path) -> None:
         return
     saes = [part for side in ("in", "out") for part in (f"--sae-{side}", model / "scope" / f"2-mlp-{side}-x8-k16")]
     text = data_folder("tinystories") / "train.jsonl.gz"
-    circuits = ["circuits", model / "model", "--layer", 2, *saes, "--text", text, "--out", out]
+    circuits = ["circuits", model / "model", "--layer", 2, *saes, "--text", text, "--documents", 4000, "--out", out]
     first = seconds(lambda: command(*circuits))
     second = seconds(lambda: command(*circuits, "--features", 500, 951))
     print(f"jaxbil circuits: {first:.0f} s, then {second:.0f} s with other features")
