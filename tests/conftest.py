@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -31,8 +32,14 @@ if not os.environ.get("JAXBIL_TEST_EVERYTHING") and jax.__version_info__[:2] == 
     os.environ.setdefault(
         "XLA_FLAGS",
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-        "--xla_backend_optimization_level=1",
+        "--xla_backend_optimization_level=0",
     )
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk through all the loaded libraries again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)

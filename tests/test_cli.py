@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import contents, reference_matrices, write_images
+from helpers import FIXTURES, contents, reference_matrices, write_images
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
@@ -125,14 +125,14 @@ def test_after_kill_9_the_same_command_ends_with_the_same_weights(flags, tmp_pat
 
 
 @pytest.mark.draws
-def test_figures_for_papers_keep_their_text(tiny_run, tmp_path):
-    out = shutil.copytree(tiny_run.path, tmp_path / "out")
+def test_figures_for_papers_keep_their_text(tmp_path):
+    out = shutil.copytree(FIXTURES / "format-1" / "runs" / "sizes", tmp_path / "out")
     assert main(["report", "--figures", "svg", str(out), "--figures", "pdf"]) == 0
     stems = [{path.stem for path in out.glob(f"figures/*.{suffix}")} for suffix in ("png", "svg", "pdf")]
-    assert stems[0] == stems[1] == stems[2]
-    texts = ElementTree.parse(out / "figures" / "truncation.svg").iterfind(".//{*}text")
+    assert stems == [{"sizes"}] * 3
+    texts = ElementTree.parse(out / "figures" / "sizes.svg").iterfind(".//{*}text")
     assert "Eigenvectors kept per class" in [text.text for text in texts]
-    pdf = (out / "figures" / "truncation.pdf").read_bytes()
+    pdf = (out / "figures" / "sizes.pdf").read_bytes()
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf  # TrueType, which editors and publishers accept
 
 

@@ -26,6 +26,7 @@ from helpers import assert_eigenpairs, random_form
 from jaxbil.tensor.solvers import lanczos
 from planted import planted, stories
 
+jaxbil.drawing.Figure.encoded = lambda figure, file_format: b"blank"  # as in conftest.py
 form, step, used = random_form(inputs=48, hidden=40, outputs=7), lanczos._step, set()
 lanczos._step = lambda *arguments: (result := step(*arguments), used.update(result[0].devices()))[0]
 for method in ("dense", "iterative"):
