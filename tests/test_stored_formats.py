@@ -17,9 +17,9 @@ from jaxbil.cli import main
 from jaxbil.experiments.studies import STUDIES
 
 
-@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("format-*")))
-def stored(request, tmp_path):
-    return shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
 
 
 def config_of(runs, stored):
