@@ -32,7 +32,7 @@ if not os.environ.get("JAXBIL_TEST_EVERYTHING") and jax.__version_info__[:2] == 
     os.environ.setdefault(
         "XLA_FLAGS",
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-        "--xla_backend_optimization_level=0",
+        "--xla_backend_optimization_level=1",
     )
 
 
