@@ -85,8 +85,9 @@ sys.exit(main(sys.argv[1:]))
 def test_a_failing_disk_gives_one_message(tiny_config, tmp_path):
     flags = ["--config.dataset", tiny_config.dataset, "--config.width=64", "--config.batch_size=16", "--config.seeds=1"]
     command = [sys.executable, "-B", "-c", WITH_SMALL_FILES, "train", "--config", "vision.py", *flags]
-    no_cache = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    done = subprocess.run([*command, "--out", tmp_path], env=no_cache, capture_output=True, text=True)
+    # The cache, and a GPU's compiler, would run into the limit first.
+    no_other_files = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([*command, "--out", tmp_path], env=no_other_files, capture_output=True, text=True)
     lines = [line for line in done.stderr.splitlines() if line and not line.startswith("Training")]
     assert (done.returncode, len(lines)) == (2, 1), done.stderr
     assert lines[0].startswith("jaxbil: error: Cannot write") and "File too large" in lines[0]
