@@ -10,8 +10,8 @@ from jaxbil.analysis.circuits.correlation import Tally
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.experiments.language.corpus import train_tokenizer
 from jaxbil.experiments.language.transformer_task import build
+from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.models.sae import SAE, SAEConfig
-from jaxbil.models.transformer import TransformerConfig
 
 WIDTH, CONTEXT, K = 1024, 256, 30
 

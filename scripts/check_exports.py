@@ -21,7 +21,7 @@ from torch.nn import functional
 
 import jaxbil
 from jaxbil.convert.export import export_model
-from jaxbil.models.transformer import with_added_units
+from jaxbil.lm.transformer import with_added_units
 
 DICTIONARY_MODULES = {
     "AutoEncoderTopK": "trainers.top_k",

@@ -6,8 +6,9 @@ from toy_transformer import write_tokenizer
 import jaxbil
 from jaxbil.convert.source import Source
 from jaxbil.convert.tokenizer import LazyTokenizer
+from jaxbil.lm.bilinear import TransformerConfig
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE, SAEConfig
-from jaxbil.models.transformer import Transformer, TransformerConfig
 
 WIDTH, FEATURE, GROUPS = 24, 7, ([3, 11, 20, 31], [5, 14, 27, 38])
 

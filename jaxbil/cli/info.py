@@ -73,7 +73,7 @@ def _model(model: Any) -> Facts:
 
 
 def _losses(model: Any, text: str) -> Facts:
-    from jaxbil.models.transformer import Transformer
+    from jaxbil.lm.transformer import Transformer
     from jaxbil.tokenizing import token_ids
 
     if not isinstance(model, Transformer):

@@ -15,11 +15,11 @@ from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.saes import writing
 from jaxbil.convert.staging import destination, staged
 from jaxbil.errors import InputError
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.models.boolean_net import BooleanNet
 from jaxbil.models.cp import CPModel
 from jaxbil.models.sae import SAE
-from jaxbil.models.transformer import Transformer
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
 Model = Transformer | SAE | BilinearMLP | CPModel | BooleanNet | Mapping[str, Any]

@@ -13,9 +13,9 @@ from jaxbil.convert.staging import destination, staged
 from jaxbil.convert.tokenizer import tokenizer_to_save
 from jaxbil.errors import CheckpointError, InputError
 from jaxbil.files import read_json, write_json
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.models.sae import SAE, Origin
-from jaxbil.models.transformer import Transformer
 
 _MANIFEST = "model.json"
 _LOADERS = {"transformer": "load_transformer", "sae": "load_sae", "bilinear_mlp": "load_classifier"}

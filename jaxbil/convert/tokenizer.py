@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxbil.convert.source import Source, check_contents, unreadable
 from jaxbil.errors import CheckpointError, suggest
-from jaxbil.models.transformer import Transformer
+from jaxbil.lm.transformer import Transformer
 
 # By the config's name: the Hub repo, and the token that ends a text and pads it.
 _NAMED = {

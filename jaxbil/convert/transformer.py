@@ -15,8 +15,9 @@ from jaxbil.convert.source import Source, local_path
 from jaxbil.convert.tensors import Tensors, embedded_config
 from jaxbil.convert.tokenizer import LazyTokenizer, tokenizer_to_save
 from jaxbil.errors import CheckpointError
+from jaxbil.lm.bilinear import TransformerConfig, rotary_frequencies
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.bilinear import GATES
-from jaxbil.models.transformer import Transformer, TransformerConfig, rotary_frequencies
 
 _log = logging.getLogger(__name__)
 # Beside `repo`, these are what transformers may write into any config. The original class reads none of them.
@@ -48,6 +49,13 @@ def load_transformer(
         return Transformer(config, weights, LazyTokenizer(source, tokenizer or name))
 
     options = embedded or Options.load(source.require("config.json"))
+    if options.values.get("model_type") == "llama":
+        from jaxbil.convert.families import llama
+
+        model = llama.config(options)
+        tensors = Tensors.of_model(source)
+        weights = {name: jnp.asarray(tensors.take(name, *shape)) for name, shape in model.layout.shapes().items()}
+        return Transformer(model, weights, LazyTokenizer(source, tokenizer))
     if source.repo == "tdooms/ts-medium" and "scale_attn" not in {**options.values, **overrides}:
         _log.warning("ts-medium seems to predate the attention scale. Compare lm.loss with scale_attn=False.")
     settings = _settings(options)

@@ -2,19 +2,13 @@
 
 from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxbil.errors import InputError, NotQuadraticError, suggest
-from jaxbil.tensor.arrays import as_floats, einsum
-from jaxbil.tensor.interaction import Interaction
+from jaxbil.lm.parts import ACTIVATIONS
+from jaxbil.tensor.interaction import Interaction, product_of_affine
 
-GATES: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
-}
+GATES: dict[str, Callable[[Array], Array]] = {name: ACTIVATIONS[name] for name in ("relu", "silu", "gelu")}
 
 
 def check_gate(gate: str | None) -> None:
@@ -32,9 +26,4 @@ def layer_interaction(weight: Array, bias: Array | None, out: Array, gate: str |
         raise NotQuadraticError(
             f"This model has a {gate} gate, so it is not quadratic. Only a model with gate=None has an interaction."
         )
-    left, right = jnp.split(weight, 2)
-    if bias is None:
-        return Interaction(left, right, out)
-    left_bias, right_bias = jnp.split(as_floats("bias", bias), 2)
-    linear = einsum("oh,hi->oi", out, right_bias[:, None] * left + left_bias[:, None] * right)
-    return Interaction(left, right, out, linear, einsum("oh,h->o", out, left_bias * right_bias))
+    return product_of_affine(weight, bias, out)

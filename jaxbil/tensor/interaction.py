@@ -110,6 +110,16 @@ class Interaction:
         )
 
 
+def product_of_affine(weight: Array, bias: Array | None, out: Array) -> Interaction:
+    """The form of `out @ (left * right)`, where `weight @ x + bias` is left over right."""
+    left, right = jnp.split(weight, 2)
+    if bias is None:
+        return Interaction(left, right, out)
+    left_bias, right_bias = jnp.split(as_floats("bias", bias), 2)
+    linear = einsum("oh,hi->oi", out, right_bias[:, None] * left + left_bias[:, None] * right)
+    return Interaction(left, right, out, linear, einsum("oh,h->o", out, left_bias * right_bias))
+
+
 def plus_affine(y: Array, x: Array, linear: Array | None, constant: Array | None) -> Array:
     y = y if linear is None else y + einsum("oi,...i->...o", linear, x)
     return y if constant is None else y + constant

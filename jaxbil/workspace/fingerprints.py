@@ -32,7 +32,7 @@ def _as_text(settings: Any) -> str:
         return str(settings)
     kind = type(settings).__name__
     always = _FORMAT_1_FIELDS.get(kind, ())
-    later = [field for field in dataclasses.fields(settings) if field.name not in always]
+    later = [field for field in dataclasses.fields(settings) if field.name not in always and field.compare]
     changed = sorted(field.name for field in later if getattr(settings, field.name) != _default(field))
     values = ", ".join(f"{name}={getattr(settings, name)!r}" for name in (*always, *changed))
     return f"{kind}({values})"

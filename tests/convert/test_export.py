@@ -16,8 +16,8 @@ from jaxbil import InputError, StorageError, load_sae, load_transformer
 from jaxbil.convert.export import export_model, export_spectrum
 from jaxbil.convert.recognise import recognise
 from jaxbil.convert.tensors import Tensors
+from jaxbil.lm.transformer import with_added_units
 from jaxbil.models.sae import SAE, SAEConfig
-from jaxbil.models.transformer import with_added_units
 
 SAES = FIXTURES / "saes"
 FOLDED = ("gated", "Gated", "rescaled", "expected_average", "interrupted")

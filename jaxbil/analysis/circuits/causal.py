@@ -14,8 +14,8 @@ from jaxbil.analysis.circuits.search import product_terms
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import Batch, batches
 from jaxbil.errors import InputError
+from jaxbil.lm.transformer import Transformer, with_added_units
 from jaxbil.models.sae import SAE
-from jaxbil.models.transformer import Transformer, with_added_units
 from jaxbil.tensor.arrays import as_floats
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction

@@ -20,8 +20,8 @@ from jaxbil.analysis.circuits.search import products, scores
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.text import Text, documents
 from jaxbil.errors import InputError
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE
-from jaxbil.models.transformer import Transformer
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction

@@ -9,7 +9,7 @@ from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.text import documents
 from jaxbil.data.tokens import batches, encoded, spellings
 from jaxbil.errors import InputError
-from jaxbil.models.transformer import Transformer
+from jaxbil.lm.transformer import Transformer
 
 Prompts = str | Sequence[str]
 

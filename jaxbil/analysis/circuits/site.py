@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbil import devices
+from jaxbil.analysis.passes import Reader
 from jaxbil.data.tokens import Batch, batches
 from jaxbil.errors import InputError, NotQuadraticError, suggest
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE, sparse_codes
-from jaxbil.models.transformer import Transformer
 from jaxbil.tensor.arrays import as_python, einsum
 from jaxbil.tensor.factors import finite_matrix
 from jaxbil.tensor.interaction import Interaction
@@ -60,7 +60,7 @@ class Site:
         self.form = _encoded(mlp, sae_out)
         finite_matrix("The MLP's weight", self.form.left + self.form.right)
         finite_matrix("The MLP's projection", mlp.out)
-        self._placed = devices.place(lm, devices.WHOLE)
+        self._reader = Reader(lm)
 
     def feature(self, index: Any) -> int:
         index = as_python(index)
@@ -73,9 +73,7 @@ class Site:
         return batches(texts, self.lm.tokenizer, self.lm.config.n_ctx, BATCH_TOKENS * count, skip=skip, multiple=count)
 
     def read(self, batch: Batch) -> Reading:
-        tokens = devices.place(batch.tokens, devices.SPLIT)
-        values = self._placed._activations(tokens, ("mlp-in", "mlp-out", self.point_in), self.layer)
-        return Reading(*(value.reshape(batch.tokens.size, -1) for value in values))
+        return Reading(*self._reader.padded(batch, self.layer, ("mlp-in", "mlp-out", self.point_in)))
 
     def _check(self, role: str, sae: SAE, points: tuple[str, ...]) -> str:
         """Returns the hook point that the SAE reads."""

@@ -8,7 +8,7 @@ from jaxbil.analysis.circuits import probes
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.errors import ConfigError
 from jaxbil.experiments.circuits.config import CircuitSettings
-from jaxbil.models.transformer import Transformer
+from jaxbil.lm.transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True)

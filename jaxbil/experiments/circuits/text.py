@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from jaxbil.data.tokens import batches
-from jaxbil.models.transformer import Transformer
+from jaxbil.lm.transformer import Transformer
 
 _SAMPLED_TOKENS = 32_768
 _DOCUMENTS_FOR_LENGTH = 256

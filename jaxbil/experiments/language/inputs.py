@@ -17,7 +17,7 @@ from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.experiments.language import sae_task, transformer_task
 from jaxbil.experiments.language.config import SMALLEST_VOCABULARY, LanguageConfig
 from jaxbil.experiments.language.corpus import Corpus, open_corpus, train_tokenizer
-from jaxbil.models.transformer import TransformerConfig
+from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.resources import require_memory
 from jaxbil.sweep.task import Task
 

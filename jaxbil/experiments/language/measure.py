@@ -12,8 +12,8 @@ from jaxbil.analysis.circuits.ranks import r_column
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.experiments.circuits.measure import Measurements
 from jaxbil.experiments.circuits.text import AnalysedText
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE
-from jaxbil.models.transformer import Transformer
 
 LOSS_STAGE = "loss"
 SAE_TRAINING_STAGE = "sae-training"

@@ -9,7 +9,7 @@ from jaxbil.analysis.circuits import causal, probes
 from jaxbil.analysis.circuits.search import products
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data import negation
-from jaxbil.models.transformer import Transformer
+from jaxbil.lm.transformer import Transformer
 
 _SENTENCES = 400
 _SEARCH_SEED = 2

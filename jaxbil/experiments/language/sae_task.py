@@ -8,12 +8,13 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxbil.analysis.passes import Reader
 from jaxbil.data.tokens import batches
 from jaxbil.errors import DataError
 from jaxbil.experiments.language.config import LanguageConfig
 from jaxbil.experiments.language.transformer_task import trapezoid
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE, SAEConfig
-from jaxbil.models.transformer import Transformer
 from jaxbil.sweep.task import Hyper, Task, Weights
 
 POINTS = ("mlp-in", "mlp-out")
@@ -27,8 +28,9 @@ class Activations:
     def __init__(self, lm: Transformer, layer: int, texts: Iterable[str], tokens: int) -> None:
         raw = np.empty((len(POINTS), tokens, lm.config.d_model), np.float32)
         filled = 0
-        for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 4096):
-            counted = np.stack(lm._activations(batch.tokens, POINTS, layer))[:, batch.counted]
+        reader = Reader(lm)
+        for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 4096, multiple=jax.local_device_count()):
+            counted = np.stack(reader.padded(batch, layer, POINTS))[:, batch.counted.ravel()]
             taken = min(counted.shape[1], tokens - filled)
             raw[:, filled : filled + taken] = counted[:, :taken]
             filled += taken

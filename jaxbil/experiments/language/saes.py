@@ -11,8 +11,8 @@ from jaxbil.experiments.circuits.spectra import seed_stages
 from jaxbil.experiments.language import sae_task
 from jaxbil.experiments.language.config import LanguageConfig
 from jaxbil.experiments.language.inputs import Inputs
+from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE
-from jaxbil.models.transformer import Transformer
 from jaxbil.sweep.engine import train_stage
 from jaxbil.sweep.task import grid
 from jaxbil.workspace.writer import Workspace

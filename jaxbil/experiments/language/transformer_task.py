@@ -10,7 +10,8 @@ import optax
 from jax import Array
 
 from jaxbil.experiments.language.config import LanguageConfig
-from jaxbil.models.transformer import Transformer, TransformerConfig, rotary_frequencies
+from jaxbil.lm.bilinear import TransformerConfig, rotary_frequencies
+from jaxbil.lm.transformer import Transformer
 from jaxbil.sweep.task import Hyper, Task, Weights
 
 _EMBEDDING = "transformer.wte.weight"

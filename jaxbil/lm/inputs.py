@@ -1,0 +1,48 @@
+"""Tokens and padding masks as a user passes them, checked against the model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbil.errors import InputError
+from jaxbil.lm.bilinear import TransformerConfig
+from jaxbil.lm.layout import ModelConfig
+from jaxbil.tensor.arrays import as_floats
+
+
+def checked_tokens(tokens: Any, config: TransformerConfig | ModelConfig) -> Array:
+    placed = tokens if isinstance(tokens, Array) else None  # it may be spread over devices
+    try:
+        tokens = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
+    except ValueError as error:
+        raise InputError("Rows of tokens must have one length. Tokenize with padding=True.") from error
+    if not jnp.issubdtype(tokens.dtype, jnp.integer) or not tokens.ndim or not tokens.size:
+        raise InputError(
+            f"tokens must be integers, [..., positions]; got {tokens.dtype} of {list(tokens.shape)}. "
+            'For text, pass lm.tokenizer(text, return_tensors="np")["input_ids"].'
+        )
+    if tokens.shape[-1] > config.n_ctx:
+        raise InputError(f"{tokens.shape[-1]} tokens exceed the context of {config.n_ctx}. Cut the text.")
+    if isinstance(tokens, np.ndarray) and not 0 <= tokens.min() <= tokens.max() < config.n_vocab:
+        raise InputError(
+            f"Tokens run from {tokens.min()} to {tokens.max()}, outside the vocabulary of {config.n_vocab}. "
+            "Use the model's own tokenizer."
+        )
+    return jnp.asarray(tokens) if placed is None else placed
+
+
+def positions_of(shape: tuple[int, ...], mask: Any) -> Array:
+    """[rows or 1, tokens]: each token's place in its text. A padding token is a text of its own."""
+    if mask is None:
+        return jnp.asarray(np.arange(shape[-1], dtype=np.int32)[None])
+    text = as_floats("mask", mask) != 0
+    if text.shape != shape:
+        raise InputError(f"The mask must have the tokens' shape, {list(shape)}; got {list(text.shape)}.")
+    text = text.reshape(-1, shape[-1])
+    starts = jnp.diff(text, prepend=False) & text
+    if not isinstance(text, jax.core.Tracer) and (starts.sum(-1) > 1).any():
+        raise InputError("The mask has padding in the middle of a text. Pad only before it or after it.")
+    return jnp.where(text, jnp.cumsum(text, -1, jnp.int32) - 1, 0)
