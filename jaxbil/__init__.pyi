@@ -16,6 +16,9 @@ from .analysis.likeness import permutation_test as permutation_test
 from .analysis.likeness import spectrum_similarity as spectrum_similarity
 from .analysis.masks import adversarial_masks as adversarial_masks
 from .analysis.masks import mask_effect as mask_effect
+from .analysis.quadratic.fit import QuadraticFit as QuadraticFit
+from .analysis.quadratic.fit import fit_quadratic as fit_quadratic
+from .analysis.quadratic.plain import MLP as MLP
 from .analysis.truncation import truncation_accuracy as truncation_accuracy
 from .convert.classifier import load_classifier as load_classifier
 from .convert.export import export_model as export_model
@@ -44,6 +47,8 @@ from .experiments.cp.config import CPConfig as CPConfig
 from .experiments.language.config import LanguageConfig as LanguageConfig
 from .experiments.masks.config import MaskConfig as MaskConfig
 from .experiments.noise.config import NoiseConfig as NoiseConfig
+from .experiments.quadratic.config import QuadraticConfig as QuadraticConfig
+from .experiments.quadratic.stored import load_quadratic as load_quadratic
 from .experiments.run import run_experiment as run_experiment
 from .experiments.sizes.config import SizeConfig as SizeConfig
 from .experiments.transfer.config import TransferConfig as TransferConfig

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxbil
-from jaxbil.cli.output import print_summary
+from jaxbil.cli.output import run_and_summarise
 
 
 def add_to(commands: Any) -> None:
@@ -39,7 +39,4 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    keys = jaxbil.CircuitsConfig.model_fields
-    given = {key: value for key, value in vars(options).items() if key in keys and value is not None}
-    runs = jaxbil.run_experiment(jaxbil.CircuitsConfig(**given), options.out, overwrite=options.overwrite)
-    print_summary(runs, options.out)
+    run_and_summarise(jaxbil.CircuitsConfig, options)

@@ -2,7 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import jaxbil
 
 if TYPE_CHECKING:
     from jaxbil import Runs
@@ -16,6 +18,13 @@ def add_figures_option(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="also write the figures in this format, with text that stays text; may be repeated",
     )
+
+
+def run_and_summarise(config_class: Any, options: argparse.Namespace) -> None:
+    """For a command whose options are the keys of that config."""
+    keys = config_class.model_fields
+    given = {key: value for key, value in vars(options).items() if key in keys and value is not None}
+    print_summary(jaxbil.run_experiment(config_class(**given), options.out, overwrite=options.overwrite), options.out)
 
 
 def print_summary(runs: "Runs", out: Path | None = None) -> None:

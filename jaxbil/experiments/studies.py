@@ -22,6 +22,7 @@ STUDIES = {
     "cp": "CPConfig",
     "boolean": "BooleanConfig",
     "classifier": "ClassifierConfig",
+    "quadratic": "QuadraticConfig",
     "circuits": "CircuitsConfig",
     "language": "LanguageConfig",
 }

@@ -8,8 +8,11 @@ from matplotlib.axes import Axes
 
 from jaxbil.analysis.circuits.circuit import Circuit
 from jaxbil.analysis.circuits.ranks import r_column, ranks_in
+from jaxbil.analysis.quadratic.approximation import STAND_INS
 from jaxbil.drawing import SIGNED, Figure, colour, tidy, verbatim
 from jaxbil.errors import InputError
+
+_ROUNDING = 1e-7  # an exact fit is drawn here, since a logarithmic axis has no zero
 
 
 def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
@@ -50,6 +53,22 @@ def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
         figure.legend(
             lines, map(verbatim, tables), loc="outside lower center", ncols=min(5, len(tables)), frameon=False
         )
+    return figure
+
+
+def fit_errors(layers: pd.DataFrame) -> Figure:
+    """By layer, the unexplained variance and the KL divergence of the quadratic fit and of its baselines."""
+    figure = Figure(10.5, 3.6)
+    variance, divergence = figure.subplots(1, 2)
+    for axes, measure in ((variance, "unexplained"), (divergence, "kl")):
+        for index, (name, ending) in enumerate(STAND_INS.items()):
+            values = layers[measure + ending].clip(lower=_ROUNDING)
+            axes.plot(layers["layer"], values, marker="o", markersize=4, color=colour(index), label=name)
+        axes.set_yscale("log")
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    tidy(variance, "The MLP's output", "Layer", "Unexplained variance")
+    tidy(divergence, "The model's predictions", "Layer", "KL divergence, nats a token")
+    figure.legend(*variance.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

@@ -119,6 +119,15 @@ class Stage:
             raise failure
         return None
 
+    def latest_or_none(self, read: Callable[[Checkpoint], R]) -> R | None:
+        """As `latest`, for what can be computed again: damage counts as nothing saved."""
+        try:
+            return self.latest(read)
+        except store.NewerFormatError:
+            raise
+        except StorageError:
+            return None
+
     def read(self, step: int, read: Callable[[Checkpoint], R]) -> R:
         """What `read` makes of that checkpoint. If it misses a fact or an array, the checkpoint is damaged."""
         checkpoint = self.load(step)
@@ -142,12 +151,7 @@ class Stage:
         def read(checkpoint: Checkpoint) -> tuple[int, R]:
             return checkpoint.step, records.from_arrays(kind, checkpoint.groups[0].arrays)
 
-        try:
-            return self.latest(read)
-        except store.NewerFormatError:
-            raise
-        except StorageError:
-            return None
+        return self.latest_or_none(read)
 
     def once(self, kind: type[R], compute: Callable[[], R]) -> R:
         """The saved record, or else the one that `compute` returns, which is then saved."""

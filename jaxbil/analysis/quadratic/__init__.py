@@ -1,0 +1,1 @@
+"""Ordinary MLPs as factored quadratic forms, fitted on their inputs."""

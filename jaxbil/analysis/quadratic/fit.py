@@ -1,0 +1,150 @@
+"""`fit_quadratic`, the way in from Python, and the fit that it returns."""
+
+import dataclasses
+import logging
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxbil.analysis.passes import Reader, checked_context
+from jaxbil.analysis.quadratic import errors, fitting, plain
+from jaxbil.analysis.quadratic.approximation import STAND_INS, Affine, Approximation, replacing
+from jaxbil.analysis.quadratic.plain import MLP
+from jaxbil.data.packing import Rows
+from jaxbil.data.sampling import Sample, draw
+from jaxbil.data.text import Text, documents
+from jaxbil.errors import InputError, suggest
+from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
+from jaxbil.tensor.arrays import as_count
+from jaxbil.tensor.interaction import Interaction
+
+_log = logging.getLogger(__name__)
+
+_KEPT_TOKENS_PER_INPUT = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class FitText:
+    """What a fit remembers of its text.
+
+    Attributes:
+        lots: of all its documents, so that they can be kept out of any measurement.
+        rows: some of its tokens, on which the linear term of a truncated fit is fitted again.
+    """
+
+    tokens: int
+    lots: np.ndarray
+    rows: Rows
+
+    @classmethod
+    def of(cls, sample: Sample, width: int) -> "FitText":
+        return cls(sample.tokens, sample.lots, sample.split(_KEPT_TOKENS_PER_INPUT * width)[0].rows())
+
+    @property
+    def context(self) -> int:
+        return self.rows.tokens.shape[1]
+
+
+class QuadraticFit:
+    """An MLP as a quadratic form, from `fit_quadratic` or `load_quadratic`.
+
+    Attributes:
+        form: an `Interaction` from the MLP's input to its output, before any norm that follows it.
+        linear: the baseline, the best linear map on the same tokens. Call it, or read its `weight` and `constant`.
+        layer: the MLP's layer, or None for plain weights.
+        tokens: how many it was fitted on.
+    """
+
+    def __init__(
+        self, model: Transformer | MLP | None, layer: int | None, approximation: Approximation, text: FitText | int
+    ) -> None:
+        self.form: Interaction = approximation.form
+        self.linear: Affine = approximation.linear
+        self.layer = layer
+        self.tokens = int(text.tokens if isinstance(text, FitText) else text)
+        self._model = model
+        self._approximation = approximation
+        self._text = text if isinstance(text, FitText) else None
+
+    def __repr__(self) -> str:
+        return f"QuadraticFit(layer={self.layer}, tokens={self.tokens}, form={self.form})"
+
+    def error(
+        self, text: Any, *, tokens: int = errors.UNEXPLAINED_TOKENS, kl_tokens: int = errors.DIVERGENCE_TOKENS
+    ) -> dict[str, float]:
+        """How far the fit is from the real MLP on `text`, which should be new to it.
+
+        "unexplained" is the share of the output's variance that the fit misses, on a sample of that many `tokens`.
+        "kl" is the divergence of the model's predictions with the fit in the MLP's place, on `kl_tokens`.
+        Each also has a "_linear" and a "_mean" baseline. A fit of plain weights takes activations, and has no KL.
+        """
+        if isinstance(self._model, MLP):
+            no_model = {f"kl{ending}": math.nan for ending in STAND_INS.values()}
+            return {**plain.unexplained_on(self._model, self._approximation, text), **no_model}
+        lm, layer, fit_text = self._in_model("An error")
+        sample = draw(documents(text), lm.tokenizer, fit_text.context, as_count("tokens", tokens))
+        if sample.tokens < 2:
+            raise InputError("The text is too short for an error. Give documents of several tokens.")
+        if seen := np.isin(sample.lots, fit_text.lots).sum():
+            _log.warning("The fit has seen %d of these %d documents, so its error is too low.", seen, len(sample.lots))
+        reader = Reader(lm)
+        comparison = errors.Comparison(reader, sample.split(as_count("kl_tokens", kl_tokens))[0].rows())
+        return {
+            **errors.unexplained(reader, {layer: self._approximation}, sample.rows())[layer],
+            **comparison.divergences(layer, self._approximation),
+            "tokens": sample.tokens,
+        }
+
+    def replaced(self, by: str = "quadratic") -> Transformer:
+        """A copy of the model with the "quadratic" fit, the "linear" one or the "mean" in place of the MLP."""
+        lm, layer, _ = self._in_model("Replacing an MLP")
+        if not isinstance(by, str) or by not in STAND_INS:
+            raise InputError(f"An MLP cannot be replaced by {by!r}. {suggest(by, STAND_INS)}")
+        edit = replacing(self._approximation.stand_in(by))
+        return lm.with_edit(edit.point, layer, edit.change)
+
+    def _in_model(self, job: str) -> tuple[Transformer, int, FitText]:
+        if not isinstance(self._model, Transformer) or self.layer is None or self._text is None:
+            raise InputError(
+                f"{job} needs the fit's language model. Use fit_quadratic(lm, layer, text), or "
+                "load_quadratic(path, layer, lm)."
+            )
+        return self._model, self.layer, self._text
+
+
+def fit_quadratic(
+    lm: Transformer | MLP,
+    layer: int | None = None,
+    text: Text | None = None,
+    *,
+    activations: Any = None,
+    tokens: int | None = None,
+    context: int | None = None,
+    progress: bool = True,
+) -> QuadraticFit:
+    """Fit a quadratic form to that layer's MLP on `text`, or to a plain `MLP` on `activations`.
+
+    A bilinear MLP's fit is its own form. `jaxbil quadratic` fits many layers at once, resumes, and saves them.
+
+    Args:
+        text: a .txt or .jsonl file, a folder of them, or a list of strings.
+        activations: the MLP's inputs: an array of [..., width], which may be memory-mapped, or an iterable of such
+            arrays in random order. Leave out padding and each text's first token.
+        tokens: the most to use, from documents all over the text. By default, 32 for each input and hidden unit.
+        context: how many tokens of each document to read. By default 512, or a bilinear model's own context.
+    """
+    if isinstance(lm, MLP):
+        if activations is None or any(other is not None for other in (layer, text, tokens, context)):
+            raise InputError("Fit plain weights on activations alone: fit_quadratic(mlp, activations=x).")
+        return QuadraticFit(lm, None, *plain.fit_activations(lm, activations))
+    if not isinstance(lm, Transformer):
+        raise InputError(f"Expected a transformer from load_transformer, or a jaxbil.MLP; got {type(lm).__name__}.")
+    if text is None or activations is not None:
+        raise InputError("Fit a language model on text: fit_quadratic(lm, layer, text).")
+    layer = checked_layer(lm, layer)
+    wanted = fitting.usual_tokens(parts_of(lm).block(layer).mlp) if tokens is None else as_count("tokens", tokens)
+    sample = draw(documents(text), lm.tokenizer, checked_context(lm, context), wanted)
+    fitting.check_fit(lm, [layer], sample, "Give more text." if sample.tokens < wanted else "Raise tokens.")
+    approximation = fitting.fit_layers(lm, [layer], sample, progress=progress)[layer]
+    return QuadraticFit(lm, layer, approximation, FitText.of(sample, lm.config.d_model))

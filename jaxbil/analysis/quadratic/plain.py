@@ -1,0 +1,136 @@
+"""An MLP given as plain weights, and its fit on activations, for models that run elsewhere."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbil.analysis.quadratic import regression, units
+from jaxbil.analysis.quadratic.approximation import Approximation, ErrorSums
+from jaxbil.analysis.quadratic.fitting import require_tokens
+from jaxbil.errors import InputError, suggest
+from jaxbil.lm.parts import ACTIVATIONS, Feedforward, Linear
+from jaxbil.tensor.arrays import as_floats, as_inputs
+from jaxbil.tensor.interaction import Interaction, product_of_affine
+
+_BATCH_TOKENS = 1024
+_REMEDY = "Give more rows of activations."
+
+
+class MLP:
+    """`down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`.
+
+    Each matrix is [outputs, inputs], as in PyTorch's `Linear`. `activation` is "silu", "gelu", "gelu_tanh", "relu"
+    or "identity".
+
+    >>> MLP(up=[[1.0], [-1.0]], down=[[1.0, 1.0]], activation="relu")([-3.0]).tolist()
+    [3.0]
+    """
+
+    def __init__(
+        self,
+        *,
+        up: Any,
+        down: Any,
+        activation: str,
+        gate: Any = None,
+        up_bias: Any = None,
+        down_bias: Any = None,
+        gate_bias: Any = None,
+    ) -> None:
+        if not isinstance(activation, str) or activation not in ACTIVATIONS:
+            raise InputError(f"Unknown activation {activation!r}. {suggest(activation, ACTIVATIONS)}")
+        if gate is None and gate_bias is not None:
+            raise InputError("gate_bias was given without a gate. An MLP with one projection calls it up.")
+        projections = [_linear("up", up, up_bias, hidden=None, inputs=None)]
+        hidden, self.n_inputs = projections[0].weight.shape
+        if gate is not None:
+            projections.insert(0, _linear("gate", gate, gate_bias, hidden=hidden, inputs=self.n_inputs))
+        last = _linear("down", down, down_bias, outputs=None, hidden=hidden)
+        self._parts = Feedforward(tuple(projections), last, activation, gated=gate is not None)
+
+    def __call__(self, x: Any) -> Array:
+        return self._parts(as_inputs(x, self.n_inputs))
+
+
+def _linear(name: str, weight: Any, bias: Any, **axes: int | None) -> Linear:
+    weight = as_floats(name, weight, **axes)
+    return Linear(
+        weight, jnp.zeros_like(weight[:, 0]) if bias is None else as_floats(f"{name}_bias", bias, rows=len(weight))
+    )
+
+
+def fit_activations(mlp: MLP, activations: Any) -> tuple[Approximation, int]:
+    """The fit, and the number of its tokens. The activations are read once."""
+    parts = mlp._parts
+    batches = _batches(mlp, activations)
+    first = [batch for _, batch in zip(range(units.TOKENS // _BATCH_TOKENS), batches, strict=False)]
+    if not first:
+        require_tokens(parts, 0, _REMEDY)
+    sums = regression.empty_sums(parts, units.fit_units(parts, np.concatenate([x[counted] for x, counted in first])))
+    tokens = 0
+    for some in (first, batches):
+        for x, counted in some:
+            y, *sides = _forward(parts, x)
+            sums = jax.block_until_ready(regression.add_tokens(sums, counted, x, y, *sides))
+            tokens += int(counted.sum())
+    require_tokens(parts, tokens, _REMEDY)
+    return regression.solve(parts, sums, _exact_form(parts) if parts.is_quadratic else None), tokens
+
+
+def unexplained_on(mlp: MLP, approximation: Approximation, activations: Any) -> dict[str, float]:
+    sums = ErrorSums(approximation)
+    for x, counted in _batches(mlp, activations):
+        sums.add(x, _forward(mlp._parts, x)[0], counted)
+    if sums.tokens < 2:
+        raise InputError(f"An error needs at least two tokens; got {sums.tokens}. {_REMEDY}")
+    return {**sums.unexplained(), "tokens": sums.tokens}
+
+
+@jax.jit
+def _forward(mlp: Feedforward, x: Array) -> tuple[Any, ...]:
+    """The output, and the preactivations that a fit needs."""
+    sides = mlp.preactivations(x)
+    return mlp.down(mlp.hidden(*sides)), *(() if mlp.is_quadratic else sides)
+
+
+def _exact_form(mlp: Feedforward) -> Interaction:
+    weight = jnp.concatenate([side.weight for side in mlp.inputs])
+    form = product_of_affine(weight, jnp.concatenate([side.bias for side in mlp.inputs]), mlp.down.weight)
+    return Interaction(form.left, form.right, form.out, form.linear, form.constant + mlp.down.bias)
+
+
+def _batches(mlp: MLP, activations: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows of one size, so that one shape compiles, and which of them are no padding."""
+    waiting = np.zeros((0, mlp.n_inputs), np.float32)
+    for rows in _pieces(mlp, activations):
+        waiting = np.concatenate([waiting, rows])
+        if len(waiting) >= _BATCH_TOKENS:
+            yield waiting[:_BATCH_TOKENS], np.ones(_BATCH_TOKENS, bool)
+            waiting = waiting[_BATCH_TOKENS:]
+    if len(waiting):
+        yield np.pad(waiting, ((0, _BATCH_TOKENS - len(waiting)), (0, 0))), np.arange(_BATCH_TOKENS) < len(waiting)
+
+
+def _pieces(mlp: MLP, activations: Any) -> Iterator[np.ndarray]:
+    """At most a batch each. An array is read in strides, so that its first pieces come from all over it."""
+    if isinstance(activations, str) or not isinstance(activations, Iterable):
+        raise InputError(
+            f"activations must be an array of [..., {mlp.n_inputs}], or an iterable of such arrays; "
+            f"got {type(activations).__name__}."
+        )
+    for array in [activations] if hasattr(activations, "shape") else activations:
+        if np.shape(array)[-1:] != (mlp.n_inputs,):
+            raise InputError(
+                f"activations must be the MLP's inputs, [..., {mlp.n_inputs}]; got {list(np.shape(array))}."
+            )
+        rows = np.reshape(array, (-1, mlp.n_inputs))
+        stride = -(-len(rows) // _BATCH_TOKENS)
+        for start in range(stride):
+            piece = np.asarray(as_floats("activations", rows[start::stride]))
+            if not np.isfinite(piece).all():
+                raise InputError("The activations hold NaN or infinity. Leave those tokens out.")
+            yield piece

@@ -1,0 +1,154 @@
+"""The second step of a fit: the MLP's output regressed on all units' quadratic terms and on its input at once.
+
+The tokens pass once, and leave only sums of products, whose size does not depend on their number.
+"""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import Array
+
+from jaxbil.analysis.quadratic.approximation import Affine, Approximation
+from jaxbil.analysis.quadratic.units import Units
+from jaxbil.errors import InputError
+from jaxbil.lm.parts import Feedforward, part
+from jaxbil.tensor.arrays import einsum
+from jaxbil.tensor.interaction import Interaction
+
+_BAND_ROWS = 512
+# As shares of each regressor's variance. The quadratic's shrinks as the tokens grow, down to what float32 sums allow.
+_RIDGE = 2.0
+_LEAST_RIDGE = 1e-5
+
+
+@part
+class Sums:
+    """Products of the columns [terms, inputs, 1, outputs], in `bands` of rows that start at the diagonal.
+
+    The bands skip most of the symmetric half, and have no rows for the outputs.
+    """
+
+    units: Units
+    bands: dict[str, Array]
+
+
+def unknowns(mlp: Feedforward) -> int:
+    """How many numbers are fitted for each output."""
+    inputs, hidden, _ = _sizes(mlp)
+    return hidden + inputs + 1
+
+
+def sums_bytes(mlp: Feedforward) -> int:
+    return 4 * sum(rows * columns for rows, columns in _band_shapes(mlp).values())
+
+
+def empty_sums(mlp: Feedforward, units: Units) -> Sums:
+    return Sums(units, {name: jnp.zeros(shape, units.square.dtype) for name, shape in _band_shapes(mlp).items()})
+
+
+def add_tokens(
+    sums: Sums, counted: Array, x: Array, y: Array, gate: Array | None = None, up: Array | None = None
+) -> Sums:
+    """The given `sums` are used up. A quadratic MLP needs no `gate` or `up`, since only its baselines are fitted."""
+    return Sums(sums.units, _add(sums.bands, sums.units, counted, x, y, gate, up))
+
+
+@functools.partial(jax.jit, donate_argnames="bands")
+def _add(
+    bands: dict[str, Array], units: Units, counted: Array, x: Array, y: Array, gate: Array | None, up: Array | None
+) -> dict[str, Array]:
+    terms = [] if gate is None else [units.terms(gate, up) - units.term_mean]
+    columns = jnp.concatenate([*terms, x - units.input_mean, jnp.ones_like(x[..., :1]), y - units.output_mean], -1)
+    columns = jnp.where(counted[..., None], columns, 0).reshape(counted.size, -1).T
+    return {
+        start: band + einsum("it,jt->ij", columns[int(start) :][: len(band)], columns[int(start) :])
+        for start, band in bands.items()
+    }
+
+
+def solve(mlp: Feedforward, sums: Sums, exact: Interaction | None = None) -> Approximation:
+    """With the `exact` form of a quadratic MLP, only the baselines are solved for."""
+    inputs, hidden, _ = _sizes(mlp)
+    units = jax.tree.map(lambda array: np.asarray(array, np.float64), sums.units)
+    tokens, means, covariance = _centred(sums)
+    regressors = hidden + inputs
+    linear_only = slice(hidden, regressors)
+    input_mean = units.input_mean + means[linear_only]
+    output_mean = units.output_mean + means[regressors:]
+    dtype = sums.units.square.dtype
+
+    weight = _ridge(covariance[linear_only, linear_only], covariance[linear_only, regressors:], _LEAST_RIDGE).T
+    linear = Affine(jnp.asarray(weight, dtype), jnp.asarray(output_mean - weight @ input_mean, dtype))
+    if exact is not None:
+        return Approximation(exact, linear, jnp.asarray(output_mean, dtype))
+
+    gate, up = (0.0 if side is None else np.asarray(side, np.float64) for side in mlp.matrices())
+    down = np.asarray(mlp.down.matrix, np.float64)
+    # The ridge pulls towards the model's own down projection, which holds on any text, and not towards zero.
+    prior = np.hstack([down, down @ (units.gate_slope[:, None] * gate + units.up_slope[:, None] * up)]).T
+    among_regressors = covariance[:, :regressors]
+    missed = covariance[:, regressors:] - among_regressors @ prior
+    weights = prior + _ridge(among_regressors, missed, max(_LEAST_RIDGE, _RIDGE * regressors / tokens))
+    out = weights[:hidden].T
+    slope = weights[hidden:].T
+
+    # So far the terms are those of x less its rough mean. Multiplied out, they are a form of x itself.
+    right = units.square[:, None] * gate + units.product[:, None] * up
+    left_shift = gate @ units.input_mean
+    right_shift = right @ units.input_mean
+    shifted = slope - out @ (right_shift[:, None] * gate + left_shift[:, None] * right)
+    constant = output_mean - slope @ input_mean + out @ (left_shift * right_shift - units.term_mean - means[:hidden])
+    form = Interaction(*(jnp.asarray(array, dtype) for array in (gate, right, out, shifted, constant)))
+    return Approximation(form, linear, jnp.asarray(output_mean, dtype))
+
+
+def _centred(sums: Sums) -> tuple[float, np.ndarray, np.ndarray]:
+    """The number of tokens, every column's mean, and the covariance of the regressors with every column."""
+    rows = sum(map(len, sums.bands.values()))
+    products = np.empty((rows, sums.bands["0"].shape[1]))
+    for name, band in sums.bands.items():
+        start = int(name)
+        end = start + len(band)
+        products[start:end, start:] = band
+        products[end:, start:end] = products[start:end, end:rows].T
+    if not np.isfinite(products).all():
+        raise InputError("The MLP's activations hold NaN or infinity, or are too large to square. Check its weights.")
+    ones = rows - 1
+    tokens = products[ones, ones]
+    means = np.delete(products[ones], ones) / tokens
+    covariance = np.delete(products[:ones], ones, axis=1)
+    covariance /= tokens
+    covariance -= np.outer(means[:ones], means)
+    return tokens, means, covariance
+
+
+def _ridge(covariance: np.ndarray, with_outputs: np.ndarray, strength: float) -> np.ndarray:
+    """[regressors, outputs]. A regressor that never varies gets no weight."""
+    variances = covariance.diagonal()
+    damped = covariance.copy()
+    np.fill_diagonal(damped, np.where(variances > 0, variances * (1 + strength), 1))
+    try:
+        return scipy.linalg.cho_solve(scipy.linalg.cho_factor(damped, overwrite_a=True), with_outputs)
+    except scipy.linalg.LinAlgError:  # rounding in the sums outweighs the ridge where regressors are collinear
+        if strength > 1:
+            raise
+        return _ridge(covariance, with_outputs, 10 * strength)
+
+
+def _sizes(mlp: Feedforward) -> tuple[int, int, int]:
+    """The inputs, the units whose terms are fitted, and the outputs."""
+    outputs, hidden = mlp.down.weight.shape[:: -1 if mlp.down.transposed else 1]
+    first = mlp.inputs[0]
+    return first.weight.shape[0 if first.transposed else 1], 0 if mlp.is_quadratic else hidden, outputs
+
+
+def _band_shapes(mlp: Feedforward) -> dict[str, tuple[int, int]]:
+    """By each band's first row."""
+    rows = unknowns(mlp)
+    columns = rows + _sizes(mlp)[2]
+    edges = np.linspace(0, rows, min(8, max(1, rows // _BAND_ROWS)) + 1).astype(int).tolist()
+    return {str(start): (end - start, columns - start) for start, end in itertools.pairwise(edges)}

@@ -1,0 +1,103 @@
+"""The report on a model's fits."""
+
+import pandas as pd
+
+from jaxbil.experiments.quadratic.config import LAYERS_FILE
+from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
+from jaxbil.plots.language import fit_errors
+from jaxbil.report.parts import Page, Picture, Section, Table, number, provenance
+from jaxbil.runs import Runs
+
+POOR_FIT = 0.25  # of the variance, unexplained
+
+_HEADINGS = {
+    "unexplained": ("Unexplained: quadratic", ".3f"),
+    "unexplained_linear": ("Unexplained: linear", ".3f"),
+    "unexplained_mean": ("Unexplained: mean", ".3f"),
+    "kl": ("KL: quadratic", ".4f"),
+    "kl_linear": ("KL: linear", ".4f"),
+    "kl_mean": ("KL: mean", ".4f"),
+}
+
+
+def make_page(runs: Runs) -> Page:
+    config = runs.config
+    analysis = runs.record(QuadraticAnalysis)
+    tokens = runs.results["data"]["tokens"]
+    layers = analysis.held_out.layers
+    sections = [
+        Section(
+            "Each layer on held-out text",
+            "Each MLP is compared with three stand-ins: its quadratic fit, the best linear map, and its mean output. "
+            f"“Unexplained” is the share of the MLP's output variance that a stand-in misses, on {tokens['held_out']:,} "
+            "tokens of documents that the fit has not seen. “KL” is how far the model's next-token probabilities "
+            f"move when the stand-in replaces that one MLP, in nats a token, on about {config['kl_tokens']:,} of those "
+            "tokens at most. Lower is better. Each document's first token is left out, and is never replaced.",
+            [Picture("layers", fit_errors(layers), "The vertical axes are logarithmic."), Table(_by_layer(layers))],
+        ),
+        _losses("Several layers at once", analysis.held_out),
+    ]
+    csv_files = {LAYERS_FILE: layers}
+    if (other := analysis.other) is not None:
+        about = (
+            f"A fit belongs to its text. These are the same fits on {tokens['other']:,} tokens of "
+            f"{config['other_text']}. {_finding(other.layers)}"
+        )
+        picture = Picture("other_text", fit_errors(other.layers), "The vertical axes are logarithmic.")
+        sections.append(Section("Each layer on the other text", about, [picture, Table(_by_layer(other.layers))]))
+        sections.append(_losses("Several layers at once, on the other text", other))
+        csv_files[LAYERS_FILE] = layers.merge(other.layers.set_index("layer").add_prefix("other_").reset_index())
+    return Page(
+        title=f"The MLPs of {config['model']} as quadratic forms",
+        subtitle=f"{_finding(layers)} Fitted on {tokens['fit']:,} tokens of {runs.results['data']['name']}.",
+        warnings=_warnings(layers),
+        sections=sections,
+        facts=provenance(runs.results),
+        csv_files=csv_files,
+    )
+
+
+def summary(runs: Runs) -> pd.DataFrame:
+    return _by_layer(runs.record(QuadraticAnalysis).held_out.layers).drop(columns="Unexplained: mean")
+
+
+def _finding(layers: pd.DataFrame) -> str:
+    where = f"In layer {layers['layer'][0]}" if len(layers) == 1 else f"At the median of {len(layers)} layers"
+    return (
+        f"{where}, the quadratic fit leaves {number(layers['unexplained'].median(), '.1%')} of the MLP's output "
+        f"variance unexplained, and the best linear map {number(layers['unexplained_linear'].median(), '.1%')}."
+    )
+
+
+def _warnings(layers: pd.DataFrame) -> list[str]:
+    poor = layers["layer"][~(layers["unexplained"] <= POOR_FIT)].tolist()
+    if not poor:
+        return []
+    return [
+        f"The fit misses more than {POOR_FIT:.0%} of the variance in these layers: {', '.join(map(str, poor))}. "
+        "Whatever is read from it there is a rough account."
+    ]
+
+
+def _by_layer(layers: pd.DataFrame) -> pd.DataFrame:
+    cells = {title: [number(value, spec) for value in layers[column]] for column, (title, spec) in _HEADINGS.items()}
+    return pd.DataFrame({"Layer": layers["layer"], **cells})
+
+
+def _losses(title: str, errors: FitErrors) -> Section:
+    lines = []
+    for (count, layers), rows in errors.losses.groupby(["replaced", "layers"], sort=False):
+        cells = {f"Loss: {row.stand_in}": number(row.loss) for row in rows.itertuples()}
+        cells.update({f"KL: {row.stand_in}": number(row.kl) for row in rows.itertuples()})
+        lines.append({"MLPs replaced": count, "Layers": layers if count <= 3 else _shortened(layers), **cells})
+    about = (
+        f"The real model's next-token loss on these tokens is {number(errors.losses['real_loss'][0])}. Here one, half "
+        "and all of the fitted MLPs are replaced together. Each was fitted on the real model's inputs, so errors "
+        "compound, and a quadratic can grow without bound on inputs that it has not seen: n/a means that it overflowed."
+    )
+    return Section(title, about, [Table(pd.DataFrame(lines))])
+
+
+def _shortened(layers: str) -> str:
+    first, second, *_, last = layers.split()
+    return f"{first} {second} … {last}"

@@ -1,0 +1,72 @@
+"""The stage that holds a run's fits: writing it, and reading it from a run of any study."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+
+from jaxbil.analysis.quadratic.approximation import Approximation
+from jaxbil.analysis.quadratic.fit import FitText, QuadraticFit
+from jaxbil.analysis.quadratic.fitting import fit_layers, layer_stage
+from jaxbil.data.sampling import Sample
+from jaxbil.errors import InputError, StorageError
+from jaxbil.lm.transformer import Transformer, checked_layer, has_edits, require_transformer
+from jaxbil.runs import Runs
+from jaxbil.tensor.arrays import as_python
+from jaxbil.workspace.fingerprints import fingerprint
+from jaxbil.workspace.folder import RunFolder
+from jaxbil.workspace.writer import Workspace
+
+_FIT = "fit"
+_TEXT = "text"
+
+
+def fit_in_stages(
+    workspace: Workspace, lm: Transformer, layers: Sequence[int], sample: Sample
+) -> dict[int, QuadraticFit]:
+    stage = workspace.stages / _FIT
+    text = (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model))
+    approximations = fit_layers(lm, layers, sample, stage, workspace.progress)
+    return {layer: QuadraticFit(lm, layer, approximation, text) for layer, approximation in approximations.items()}
+
+
+def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transformer | None = None) -> QuadraticFit:
+    """That layer's fit, from a run of `jaxbil quadratic` or `jaxbil circuits`.
+
+    Its `form` needs no model. Pass the one that was fitted as `lm` to measure errors, or to use it in `Circuits`.
+    """
+    folder = RunFolder(path.path if isinstance(path, Runs) else path)
+    stage = folder.stages / _FIT
+    layers = sorted(int(name.removeprefix("layer-")) for name in stage.names() if name.startswith("layer-"))
+    if not folder.holds_run or not layers:
+        raise InputError(f"{folder.path} holds no finished fit. Give the --out folder of `jaxbil quadratic`.")
+    layer = as_python(layer)
+    if layer not in layers:
+        raise InputError(
+            f"{folder.path} has no fit of layer {layer!r}, but of: {', '.join(map(str, layers))}. "
+            "Repeat `jaxbil quadratic` with that layer added."
+        )
+    if lm is not None:
+        require_transformer(lm)
+        if has_edits(lm) or weights_fingerprint(lm) != folder.read_config().values["weights_fingerprint"]:
+            raise InputError(f"The fit in {folder.path} is of another model, or of other weights. Fit this one anew.")
+        checked_layer(lm, layer)
+    text = (stage / _TEXT).latest_record(FitText)
+    approximation = layer_stage(stage, layer).latest_record(Approximation)
+    if text is None or approximation is None:
+        raise StorageError(
+            f"The fit in {stage.path} is damaged. To compute it again, delete {folder.results} and repeat the "
+            "command that made the run."
+        )
+    return QuadraticFit(lm, layer, jax.device_put(approximation[1]), text[1])
+
+
+def weights_fingerprint(lm: Transformer) -> str:
+    return fingerprint(lm.weights(), lm.config)
+
+
+def model_fingerprints(lm: Transformer) -> dict[str, str]:
+    return {
+        "weights_fingerprint": weights_fingerprint(lm),
+        "tokenizer_fingerprint": fingerprint({}, sorted(lm.tokenizer.get_vocab().items())),
+    }

@@ -1,0 +1,119 @@
+"""The stages of `jaxbil quadratic`."""
+
+import dataclasses
+import functools
+import zlib
+
+import jax
+import pandas as pd
+from tqdm import tqdm
+
+from jaxbil import devices
+from jaxbil.analysis.passes import Reader, checked_context
+from jaxbil.analysis.quadratic import errors, fitting
+from jaxbil.convert.transformer import load_transformer
+from jaxbil.data.sampling import Sample, draw, unseen
+from jaxbil.data.text import documents, survey, text_files
+from jaxbil.errors import ConfigError, DataError
+from jaxbil.experiments import steps
+from jaxbil.experiments.findings import Findings, Work
+from jaxbil.experiments.quadratic.config import LAYERS_FILE, QuadraticConfig
+from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
+from jaxbil.experiments.quadratic.stored import fit_in_stages, model_fingerprints
+from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
+from jaxbil.runs.models import EXTERNAL, StoredModel
+from jaxbil.workspace.stage import Stage
+from jaxbil.workspace.writer import Workspace
+
+_HELD_OUT_SHARE = 0.2  # at most, of a short text
+_COLUMNS = ["layer", "unexplained", "unexplained_linear", "kl", "kl_linear", "kl_mean", "unexplained_mean"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    rows: pd.DataFrame
+
+
+def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
+    if devices.several_hosts():
+        raise ConfigError("The fit uses the devices of one host. Start it as a single process.")
+    if not config.dataset:
+        raise ConfigError("Give the text to fit on, as in --config.dataset=stories.jsonl.")
+    for text in filter(None, (config.dataset, config.other_text)):
+        text_files(text)  # refuses a missing text before a long download
+    lm = load_transformer(config.model)
+    layers = sorted({checked_layer(lm, layer) for layer in config.layers or range(lm.config.n_layer)})
+    data_facts = survey(documents(config.dataset), config.dataset)
+    held_out, training = _split(lm, layers, config)
+    other, other_fingerprint = _other_text(lm, config, training)
+
+    fingerprints = {"data_fingerprint": data_facts["fingerprint"], "other_text_fingerprint": other_fingerprint}
+    # With the layers spelt out, a run of some layers can grow into one of all.
+    explicit = config.replace(layers=layers, context=training.context)
+    steps.claim(workspace, explicit, {**fingerprints, **model_fingerprints(lm)}, outputs=[LAYERS_FILE])
+    fits = {layer: fit._approximation for layer, fit in fit_in_stages(workspace, lm, layers, training).items()}
+
+    measure = functools.partial(_measure, Reader(lm), fits, config.kl_tokens, workspace.progress)
+    analysis = QuadraticAnalysis(
+        held_out=measure(held_out, workspace.stages / "held-out"),
+        other=None if other is None else measure(other, workspace.stages / f"text-{other_fingerprint[:16]}"),
+    )
+    tokens = {"fit": training.tokens, "held_out": held_out.tokens, "other": None if other is None else other.tokens}
+    return Findings(
+        table=analysis.held_out.layers,
+        models=[StoredModel(EXTERNAL)] * len(layers),
+        record=analysis,
+        data_facts={**data_facts, "tokens": tokens},
+        model_facts={"kind": EXTERNAL, "layers": lm.config.n_layer},
+        work=Work(steps=training.tokens, devices=jax.local_device_count()),
+    )
+
+
+def _split(lm: Transformer, layers: list[int], config: QuadraticConfig) -> tuple[Sample, Sample]:
+    """The held-out documents, and those for the fit."""
+    wanted = config.fit_tokens or fitting.usual_tokens(parts_of(lm).block(layers[0]).mlp)
+    context = checked_context(lm, config.context)
+    sample = draw(documents(config.dataset), lm.tokenizer, context, wanted + errors.UNEXPLAINED_TOKENS + context)
+    held_out, rest = sample.split(min(errors.UNEXPLAINED_TOKENS, _HELD_OUT_SHARE * sample.tokens))
+    training = rest.split(wanted)[0]
+    remedy = "Give more text; a fifth of it is held out." if training.tokens < wanted else "Raise --fit-tokens."
+    fitting.check_fit(lm, layers, training, remedy)
+    return held_out, training
+
+
+def _other_text(lm: Transformer, config: QuadraticConfig, training: Sample) -> tuple[Sample | None, str]:
+    """Its documents that the fit has not seen, and its fingerprint."""
+    if config.other_text is None:
+        return None, ""
+    fingerprint = survey(documents(config.other_text), config.other_text)["fingerprint"]
+    new = unseen(documents(config.other_text), training.lots)
+    sample = draw(new, lm.tokenizer, training.context, errors.UNEXPLAINED_TOKENS)
+    if sample.tokens < 2:
+        raise DataError(f"{config.other_text} has no text that the fit has not seen. Give another --other-text.")
+    return sample, fingerprint
+
+
+def _measure(
+    reader: Reader, fits: errors.Fits, kl_tokens: int, progress: bool, sample: Sample, stage: Stage
+) -> FitErrors:
+    @functools.cache
+    def comparison() -> errors.Comparison:
+        return errors.Comparison(reader, sample.split(kl_tokens)[0].rows())
+
+    def unexplained() -> _Table:
+        by_layer = errors.unexplained(reader, fits, sample.rows())
+        return _Table(pd.DataFrame([{"layer": layer, **shares} for layer, shares in by_layer.items()]))
+
+    def divergences(layer: int) -> _Table:
+        return _Table(pd.DataFrame([{"layer": layer, **comparison().divergences(layer, fits[layer])}]))
+
+    def losses() -> _Table:
+        return _Table(errors.replaced_losses(comparison(), fits))
+
+    these_layers = zlib.crc32(repr(sorted(fits)).encode())
+    table = (stage / f"unexplained-{these_layers:08x}").once(_Table, unexplained).rows
+    stage = stage / f"kl-{kl_tokens}"
+    bar = tqdm(sorted(fits), "Replacing", unit="layer", delay=2, disable=not progress)
+    rows = [(stage / f"layer-{layer}").once(_Table, functools.partial(divergences, layer)).rows for layer in bar]
+    replaced = (stage / f"losses-{these_layers:08x}").once(_Table, losses).rows
+    return FitErrors(table.merge(pd.concat(rows))[_COLUMNS], errors.labelled_losses(replaced, sorted(fits)))
