@@ -3,22 +3,24 @@
 import dataclasses
 import os
 import re
+import urllib.parse
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from jaxbil.errors import CheckpointError
+from jaxbil.errors import CheckpointError, InputError
 
-_USUAL_FILES = (
-    "params.npz",
-    "ae.pt",
-    "ae.safetensors",
-    "cfg.json",
-    "config.json",
-    "model.safetensors",
-    "sae.safetensors",
-    "sae_weights.safetensors",
+_FILE = re.compile(r".+\.(json|npz|pt|safetensors)")
+# A revision ends at the next slash, except in the Hub's own references, such as refs/pr/1.
+_HUB_NAME = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>refs/(pr|convert)/\w+|[^/@\s]+))?(?P<inside>(/\w[\w.:-]*)*)/?"
 )
-_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.-]*)*/?")
+
+
+@dataclasses.dataclass
+class _Connection:
+    """The Hub's client retries for half a minute before it gives up on a file. Once is enough for one checkpoint."""
+
+    lost: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,26 +29,45 @@ class Source:
 
     folder: Path
     repo: str | None = None
+    revision: str | None = None
+    _connection: _Connection = dataclasses.field(default_factory=_Connection, compare=False, repr=False)
 
     @classmethod
-    def of(cls, place: str | os.PathLike[str]) -> Self:
-        """A path that exists, or else `owner/repo[/folder]`. A file stands for its folder."""
+    def of(cls, place: str | os.PathLike[str], revision: str | None = None) -> Self:
+        """A path that exists, or else `owner/repo[@revision][/folder]`. A file stands for its folder."""
+        if revision is not None and not (isinstance(revision, str) and revision.strip()):
+            raise InputError(f"revision must name a branch, a tag or a commit; got {revision!r}.")
         path = local_path(place)
         if path.exists():
+            if revision is not None:
+                raise _no_revisions(place)
             return cls((path if path.is_dir() else path.parent).absolute())
+        before, at, _ = str(path).rpartition("@")
+        if at and Path(before).name and not before.endswith(os.sep) and Path(before).exists():
+            raise _no_revisions(before)
+
+        name = _HUB_NAME.fullmatch(place) if isinstance(place, str) else None
         # A name that starts in a local folder is a mistyped path, which should not be sent to the Hub.
-        if isinstance(place, str) and _REPO.fullmatch(place) and not Path(path.parts[0]).is_dir():
-            inside = Path(*path.parts[2:])
-            return cls(inside.parent if inside.name in _USUAL_FILES else inside, "/".join(path.parts[:2]))
-        raise CheckpointError(f"{place} does not exist. Give a path, or a Hub repo as owner/name.")
+        if name is None or Path(path.parts[0]).is_dir():
+            example = ", such as openai-community/gpt2" if len(path.parts) == 1 else ""
+            raise CheckpointError(f"{place} does not exist. Give a path, or a Hub repo as owner/name{example}.")
+        named = name["revision"] and urllib.parse.unquote(name["revision"])
+        if named and revision not in (None, named):
+            raise InputError(f"{place} names the revision {named}, but revision is {revision!r}. Give only one.")
+        inside = Path(name["inside"].lstrip("/"))
+        return cls(inside.parent if _FILE.fullmatch(inside.name) else inside, name["repo"], named or revision)
 
     def __str__(self) -> str:
-        return str(self.folder) if self.repo is None else Path(self.repo, self.folder).as_posix()
+        if self.repo is None:
+            return str(self.folder)
+        at = "" if self.revision is None else "@" + urllib.parse.quote(self.revision, safe="")
+        return Path(self.repo + at, self.folder).as_posix()
 
     def __truediv__(self, name: str) -> Self:
         return dataclasses.replace(self, folder=self.folder / name)
 
     def find(self, name: str) -> Path | None:
+        """The file, if it is there. When the Hub cannot be reached, the cache stands for the repo."""
         path = self.folder / name if self.repo is None else self._download(self.repo, name)
         return path if path is not None and path.is_file() else None
 
@@ -55,32 +76,61 @@ class Source:
         for name in names:
             if path := self.find(name):
                 return path
-        raise CheckpointError(f"{self} has no {' or '.join(names)}. Check the name, and that the copy is complete.")
+        raise self.missing(*names)
+
+    def missing(self, *names: str) -> CheckpointError:
+        """The error for needed files that `find` did not find."""
+        if uncached := [name for name in names if self._may_be_on_the_hub(name)]:
+            return CheckpointError(
+                f"{self} is no local path, the Hub cannot be reached, and {' or '.join(uncached)} is not cached. "
+                "Download the files elsewhere, and pass their folder."
+            )
+        return CheckpointError(f"{self} has no {' or '.join(names)}. Check the name, and that the copy is complete.")
+
+    def _may_be_on_the_hub(self, name: str) -> bool:
+        if self.repo is None or not self._connection.lost:
+            return False
+        import huggingface_hub
+
+        # The cache gives a marker, and not None, for a file that it knows the repo to lack.
+        file = (self.folder / name).as_posix()
+        return huggingface_hub.try_to_load_from_cache(self.repo, file, revision=self.revision) is None
 
     def _download(self, repo: str, name: str) -> Path | None:
         import huggingface_hub
         from huggingface_hub import errors
 
+        options: dict[str, Any] = {} if self.revision is None else {"revision": self.revision}
+        if self._connection.lost:
+            options["local_files_only"] = True
         try:
-            return Path(huggingface_hub.hf_hub_download(repo, (self.folder / name).as_posix()))
-        except errors.LocalEntryNotFoundError as error:
-            # Offline, a file that the repo lacks fails in the same way. The cache remembers which those are.
-            known = huggingface_hub.try_to_load_from_cache(repo, (self.folder / name).as_posix())
-            if known is huggingface_hub._CACHED_NO_EXIST:
-                return None
-            raise CheckpointError(
-                f"{self} is no local path, the Hub cannot be reached, and {name} is not cached. "
-                "Download the files elsewhere, and pass their folder."
-            ) from error
+            return Path(huggingface_hub.hf_hub_download(repo, (self.folder / name).as_posix(), **options))
+        except errors.LocalEntryNotFoundError:
+            self._connection.lost = True
+            return None
         except errors.EntryNotFoundError:
             return None
+        except errors.RevisionNotFoundError as error:
+            raise CheckpointError(
+                f"The Hub repo {repo} has no revision {self.revision or 'main'}. "
+                "Give one of the branches, tags or commits that its page lists."
+            ) from error
+        except errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"The Hub repo {repo} is gated. Accept its terms on its page, "
+                "then log in to that account with `hf auth login`, or set HF_TOKEN."
+            ) from error
         except errors.RepositoryNotFoundError as error:
             raise CheckpointError(
                 f"{self} is no local path, and the Hub has no repo {repo} that you can read. "
-                "Check the name; for a private or gated repo, log in with `hf auth login`."
+                "Check the name; for a private repo, log in with `hf auth login`."
             ) from error
         except Exception as error:  # the client's transport errors share no base class
             raise CheckpointError(f"Fetching {name} from {self} failed: {error}. Try again.") from error
+
+
+def _no_revisions(path: str | os.PathLike[str]) -> InputError:
+    return InputError(f"{path} is a local path, and only a Hub repo has revisions. Leave the revision out.")
 
 
 def local_path(place: str | os.PathLike[str]) -> Path:

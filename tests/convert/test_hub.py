@@ -3,28 +3,39 @@ import hashlib
 import http.server
 import shutil
 import threading
+import urllib.parse
 
 import pytest
 from helpers import FIXTURES
 from huggingface_hub import hf_hub_download
 from toy_transformer import write_tokenizer, write_transformer
 
-from jaxbil import CheckpointError, load_sae, load_transformer
+from jaxbil import CheckpointError, InputError, load_sae, load_transformer
+from jaxbil.convert.source import Source
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A stand-in for the Hub on loopback, which serves `hub.root/owner/repo` to the real client."""
+    """A stand-in for the Hub on loopback, which serves `hub.root/owner/repo[@revision]` to the real client."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            repo, _, name = self.path[1:].partition("/resolve/main/")
-            path = server.root / repo / name
+            repo, _, rest = self.path[1:].partition("/resolve/")
+            revision, name = map(urllib.parse.unquote, rest.split("/", 1))
+            tree = server.root / (repo if revision == "main" else f"{repo}@{revision}")
+            path = tree / name
             body = path.read_bytes() if path.is_file() else b""
-            self.send_response(200 if path.is_file() else 404)
-            if not path.is_file():
-                self.send_header("X-Error-Code", "EntryNotFound" if (server.root / repo).is_dir() else "RepoNotFound")
-            self.send_header("X-Repo-Commit", "0" * 40)
+            failures = {
+                "GatedRepo": repo.startswith("gated/"),
+                "RepoNotFound": not (server.root / repo).is_dir(),
+                "RevisionNotFound": not tree.is_dir(),
+                "EntryNotFound": not path.is_file(),
+            }
+            failure = next((code for code, applies in failures.items() if applies), None)
+            self.send_response({None: 200, "GatedRepo": 401}.get(failure, 404))
+            if failure:
+                self.send_header("X-Error-Code", failure)
+            self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
             self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -41,6 +52,7 @@ def hub(tmp_path, monkeypatch):
         server.root, server.fetched = tmp_path / "hub", []
         endpoint = f"http://127.0.0.1:{server.server_port}"
         client = functools.partial(hf_hub_download, endpoint=endpoint, token=False)
+        server.download = client
         server.go_offline = lambda: client.keywords.update(local_files_only=True)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr("huggingface_hub.hf_hub_download", client)
@@ -100,3 +112,67 @@ def test_wrong_names(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(CheckpointError, match="hub/typo does not exist"):
         load_transformer("hub/typo")
+    with pytest.raises(CheckpointError, match="gpt2 does not exist.* as owner/name, such as openai-community/gpt2"):
+        load_transformer("gpt2")
+    with pytest.raises(CheckpointError, match="gated/model is gated. Accept its terms"):
+        load_transformer("gated/model")
+
+
+@pytest.mark.parametrize(
+    ("place", "revision", "expected"),
+    [
+        ("owner/repo/sae:v1", None, "main"),
+        ("owner/repo/sae:v1", "step9", "step9"),
+        ("owner/repo@step9/sae:v1/cfg.json", None, "step9"),
+        ("owner/repo@refs/pr/1/sae:v1", "refs/pr/1", "refs/pr/1"),
+    ],
+)
+def test_revisions(hub, place, revision, expected):
+    tree = "owner/repo" if expected == "main" else f"owner/repo@{expected}"
+    for folder in {"owner/repo", tree}:
+        (hub.root / folder / "sae:v1").mkdir(parents=True)
+        (hub.root / folder / "sae:v1/cfg.json").write_text(folder)
+    source = Source.of(place, revision)
+    assert source.require("cfg.json").read_text() == tree
+    assert Source.of(str(source)) == source
+
+
+def test_wrong_revisions(hub):
+    (hub.root / "owner/repo").mkdir(parents=True)
+    with pytest.raises(CheckpointError, match="owner/repo has no revision step8"):
+        load_sae("owner/repo@step8")
+    with pytest.raises(InputError, match="Give only one"):
+        Source.of("owner/repo@step8", "step9")
+    with pytest.raises(InputError, match="a branch, a tag or a commit; got 9"):
+        Source.of("owner/repo", 9)
+    for arguments in ((hub.root, "step9"), (f"{hub.root}@step9",)):
+        with pytest.raises(InputError, match="hub is a local path, and only a Hub repo has revisions"):
+            Source.of(*arguments)
+
+
+def test_a_cache_that_another_tool_filled_loads_offline(hub):
+    shutil.copytree(FIXTURES / "saes/gemma-scope", hub.root / "owner/repo/whole")
+    shutil.copytree(FIXTURES / "saes/sparsify-topk", hub.root / "owner/repo/partial")
+    for name in ("whole/params.npz", "partial/cfg.json"):
+        hub.download("owner/repo", name)
+    assert Source.of("owner/repo/whole").find("absent.json") is None
+    hub.go_offline()
+    assert load_sae("owner/repo/whole").config.activation == "jumprelu"
+    with pytest.raises(CheckpointError, match="cannot be reached, and sae.safetensors is not cached"):
+        load_sae("owner/repo/partial")
+    with pytest.raises(CheckpointError, match="whole has no absent.json"):
+        Source.of("owner/repo/whole").require("absent.json")
+
+
+def test_an_unreachable_hub_is_waited_for_once(hub, monkeypatch):
+    waited = []
+
+    def unreachable(repo, name, local_files_only=False):
+        if not local_files_only:
+            waited.append(name)
+        return hub.download(repo, name, local_files_only=True)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    with pytest.raises(CheckpointError, match="cannot be reached"):
+        load_sae("owner/repo")
+    assert waited == ["cfg.json"]

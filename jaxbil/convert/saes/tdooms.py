@@ -1,5 +1,6 @@
 """The SAEs of Pearce et al., and the names under which they are published."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def locate(
         expansion = expansion or (None if tag else _EXPANSIONS.get(repo))
         if expansion is None:
             raise InputError(f"Give the expansion of this SAE in {repo}, as in expansion=16.")
-        return Source(source.folder / f"{start}-x{expansion}-k{k or _PUBLISHED_K}{end}", repo)
+        return dataclasses.replace(source, repo=repo) / f"{start}-x{expansion}-k{k or _PUBLISHED_K}{end}"
 
     scope = source.folder.with_name(source.folder.name + "-scope")
     folder = scope if scope.is_dir() else source.folder
