@@ -1,8 +1,8 @@
-"""Write tests/fixtures/saes and tests/fixtures/torch with the libraries that own those formats.
+"""Write the missing ones of tests/fixtures/saes, torch and releases, with the libraries that own those formats.
 
 In an environment of its own:
 
-    pip install torch==2.13.0 sae-lens eai-sparsify && pip install --no-deps dictionary-learning
+    pip install torch==2.13.0 sae-lens eai-sparsify wandb && pip install --no-deps dictionary-learning
 
 Every parameter is random. Each SAE's expected.npz has inputs, and the library's latents and reconstruction.
 """
@@ -11,7 +11,6 @@ import argparse
 import importlib
 import importlib.machinery
 import json
-import shutil
 import sys
 import types
 from pathlib import Path
@@ -22,12 +21,15 @@ import numpy as np
 import sae_lens
 import sparsify
 import torch
+import transformers
 from sae_lens.loading import pretrained_sae_loaders
 from sae_lens.registry import get_sae_class
+from safetensors.torch import save_file
 from torch import nn
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 WIDTH, LATENTS, K = 6, 12, 3
+RELEASES = FIXTURES / "releases"  # laid out as published, since their paths say what their files do not
 X = torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(0)) * 2 + 0.5
 
 
@@ -170,10 +172,132 @@ def torch_files() -> None:
     np.savez(folder / "classifier.npz", x=x.numpy(), logits=model.head(model.embed(x) + left * right).numpy())
 
 
+def load_with_saelens(loader: Any, repo: str, folder: str, **overrides: Any) -> None:
+    """Record what one of SAELens's loaders makes of a release, with the fixtures standing for the Hub."""
+
+    def download(repo_id: str, filename: str, subfolder: str = "", **_: Any) -> Path:
+        return RELEASES / repo_id / subfolder / filename
+
+    shapes = {"w_enc": [WIDTH, LATENTS], "w_dec": [LATENTS, WIDTH]}
+    with (
+        mock.patch.object(pretrained_sae_loaders, "hf_hub_download", download),
+        mock.patch.object(pretrained_sae_loaders, "get_safetensors_tensor_shapes", return_value=shapes),
+    ):
+        config, state, _ = loader(repo, folder, cfg_overrides=overrides)
+    sae = sae_lens.SAE.from_dict(pretrained_sae_loaders.handle_config_defaulting(config))
+    sae.load_state_dict(state)
+    reconstruction = sae(X)
+    record(RELEASES / repo / folder, sae.encode(X), reconstruction)
+
+
+def gemma_tensors() -> dict[str, torch.Tensor]:
+    shapes = {"w_enc": (WIDTH, LATENTS), "w_dec": (LATENTS, WIDTH), "b_dec": WIDTH, "b_enc": LATENTS}
+    return {name: torch.randn(shape) for name, shape in shapes.items()} | {"threshold": torch.rand(LATENTS)}
+
+
+def gemma_scope_releases() -> None:
+    """No library writes these files, so they follow the published ones, and SAELens reads them."""
+    repo = "google/gemma-scope-2b-pt-mlp"
+    folder = "layer_3/width_16k/average_l0_9"
+    (RELEASES / repo / folder).mkdir(parents=True)
+    np.savez(RELEASES / repo / folder / "params.npz", **gemma_tensors())
+    load_with_saelens(pretrained_sae_loaders.gemma_2_sae_huggingface_loader, repo, folder, d_in=WIDTH, d_sae=LATENTS)
+
+    repo = "google/gemma-scope-2-270m-pt"
+    for folder in ("mlp_out/layer_5_width_16k_l0_big", "transcoder/layer_5_width_16k_l0_big_affine"):
+        transcoder = folder.startswith("transcoder")
+        config = {
+            "hf_hook_point_in": f"model.layers.5.{'pre' if transcoder else 'post'}_feedforward_layernorm.output",
+            "hf_hook_point_out": "model.layers.5.post_feedforward_layernorm.output",
+            "width": LATENTS,
+            "model_name": "google/gemma-3-270m-pt",
+            "architecture": "jump_relu",
+            "l0": 6,
+            "affine_connection": transcoder,
+            "type": "transcoder" if transcoder else "sae",
+        }
+        skip = {"affine_skip_connection": torch.randn(WIDTH, WIDTH)} if transcoder else {}
+        (RELEASES / repo / folder).mkdir(parents=True)
+        (RELEASES / repo / folder / "config.json").write_text(json.dumps(config))
+        save_file(gemma_tensors() | skip, RELEASES / repo / folder / "params.safetensors")
+        load_with_saelens(pretrained_sae_loaders.gemma_3_sae_huggingface_loader, repo, folder)
+
+
+def normalised_release() -> None:
+    """A top-k SAE behind a layer norm, with the flat config of OpenAI's SAEs for GPT-2."""
+    repo = "jbloom/gpt2-mlp-out"
+    folder = "v5_32k_layer_2"
+    randomize(sae_lens.TopKSAE(sae_lens.TopKSAEConfig(d_in=WIDTH, d_sae=LATENTS, k=K))).save_model(
+        RELEASES / repo / folder
+    )
+    config = {
+        "architecture": "standard",
+        "d_in": WIDTH,
+        "d_sae": LATENTS,
+        "dtype": "float32",
+        "model_name": "gpt2-small",
+        "hook_name": "blocks.2.hook_mlp_out",
+        "activation_fn_str": "topk",
+        "activation_fn_kwargs": {"k": K},
+        "normalize_activations": "layer_norm",
+        "sae_lens_training_version": None,
+    }
+    (RELEASES / repo / folder / "cfg.json").write_text(json.dumps(config))
+    sae = sae_lens.SAE.load_from_disk(RELEASES / repo / folder)
+    reconstruction = sae(X)
+    record(RELEASES / repo / folder, sae.encode(X), reconstruction)
+
+
+def sparsify_releases() -> None:
+    """sparsify's trainer names the folders, after the modules of an untrained model."""
+    sizes = {"vocab_size": 8, "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 1}
+    models = {
+        "sae-llama": (transformers.LlamaConfig(**sizes, intermediate_size=8), ["layers.*.mlp", "layers.1"]),
+        "skip-transcoder-gpt2": (transformers.GPT2Config(**sizes), ["h.1.mlp"]),
+    }
+    for name, (model_config, hookpoints) in models.items():
+        transcode = "transcoder" in name
+        coder = sparsify.SparseCoderConfig(num_latents=LATENTS, k=K, transcode=transcode, skip_connection=transcode)
+        config = sparsify.TrainConfig(coder, hookpoints=hookpoints, log_to_wandb=False)
+        trainer = sparsify.Trainer(config, range(64), transformers.AutoModel.from_config(model_config))
+        root = RELEASES / "EleutherAI" / name
+        for hookpoint, sae in trainer.saes.items():
+            randomize(sae).save_to_disk(root / hookpoint)
+            output = sae(X)
+            latents = torch.zeros(len(X), LATENTS).scatter(1, output.latent_indices, output.latent_acts)
+            record(root / hookpoint, latents, output.sae_out)
+        config.save_json(root / "config.json")
+
+
+def dictionary_learning_run() -> None:
+    class Buffer(list[torch.Tensor]):
+        config = {"io": "out"}  # noqa: RUF012
+
+    trainer = {
+        "trainer": dictionary_class("trainers.top_k", "TopKTrainer"),
+        **{"activation_dim": WIDTH, "dict_size": LATENTS, "k": K, "steps": 4, "warmup_steps": 1, "lr": 0.1},
+        **{"layer": 2, "lm_name": "toy", "submodule_name": "mlp_out_layer_2", "device": "cpu"},
+    }
+    root = RELEASES / "dictionary_learning" / "run"
+    sys.modules["dictionary_learning.evaluation"] = mock.Mock()  # unused here, and it imports nnsight
+    train = dictionary_class("training", "trainSAE")
+    with torch.enable_grad():
+        train(Buffer([X] * 4), [trainer], steps=4, save_steps=[2], save_dir=str(root), device="cpu")
+    folder = root / "trainer_0" / "checkpoints"
+    sae = dictionary_class("trainers.top_k", "AutoEncoderTopK").from_pretrained(folder / "ae_2.pt")
+    record(folder, sae.encode(X), sae(X))
+
+
+MAKERS = {
+    "saes": (saelens_saes, gemma_scope, sparsify_saes, dictionary_learning_saes),
+    "torch": (torch_files,),
+    "releases": (gemma_scope_releases, normalised_release, sparsify_releases, dictionary_learning_run),
+}
+
 if __name__ == "__main__":
-    for kind in ("saes", "torch"):
-        shutil.rmtree(FIXTURES / kind, ignore_errors=True)
     torch.manual_seed(0)
     with torch.no_grad():
-        for make in (saelens_saes, gemma_scope, sparsify_saes, dictionary_learning_saes, torch_files):
-            make()
+        for kind, makers in MAKERS.items():
+            if not (FIXTURES / kind).exists():
+                for make in makers:
+                    make()

@@ -5,7 +5,7 @@ from pathlib import Path
 from jaxbil.convert import stored
 from jaxbil.convert.classifier import SETTINGS, is_classifier
 from jaxbil.convert.options import Options
-from jaxbil.convert.saes import gemma_scope, library_of
+from jaxbil.convert.saes import config_source, gemma_scope, library_of
 from jaxbil.convert.source import Source, local_path
 from jaxbil.convert.tensors import Tensors, embedded_config
 
@@ -15,7 +15,7 @@ _TRANSFORMER_KEYS = {"n_layer", "d_hidden"}
 
 def recognise(place: str) -> str:
     """One of "transformer", "sae", "bilinear_mlp", or "tensors" for weights that are none of them."""
-    source = Source.of(place)
+    source = config_source(Source.of(place))
     path = local_path(place)
     if path.is_file() and path.suffix != ".json":
         return _kind_of_file(path, source)
@@ -25,7 +25,7 @@ def recognise(place: str) -> str:
         options = _config_beside(source)
         if options is None or options.values.keys() == SETTINGS:  # an export of plain arrays, or of a classifier
             return _kind_of_file(path / "model.safetensors", source)
-    config = source.require("config.json", "cfg.json", "params.npz")
+    config = source.require("config.json", "cfg.json", *gemma_scope.FILES)
     return "transformer" if config.name == "config.json" and "n_layer" in Options.load(config).values else "sae"
 
 
@@ -34,8 +34,10 @@ def _kind_of_file(file: Path, source: Source) -> str:
     names = Tensors.open(file).shapes().keys()
     if is_classifier(names):
         return "bilinear_mlp"
+    if gemma_scope.needs_no_config(file) and gemma_scope.is_sae(names):
+        return "sae"
     if file.suffix == ".npz":
-        return "sae" if names == gemma_scope.TENSORS else "tensors"
+        return "tensors"
     like_sae = bool(names & _ENCODERS)
     like_transformer = any(name.startswith(("transformer.", "lm_head.")) for name in names)
     if not like_sae and not like_transformer:

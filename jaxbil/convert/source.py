@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from jaxbil.errors import CheckpointError, InputError
 
-_FILE = re.compile(r".+\.(json|npz|pt|safetensors)")
+# Only the usual names count as files on the Hub, where some folders have names such as layer_0.pt.
+_FILE = re.compile(r"(cfg|config)\.json|params\.npz|ae(_\d+)?\.pt|(ae|model|params|sae|sae_weights)\.safetensors")
 # A revision ends at the next slash, except in the Hub's own references, such as refs/pr/1.
 _HUB_NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>refs/(pr|convert)/\w+|[^/@\s]+))?(?P<inside>(/\w[\w.:-]*)*)/?"
@@ -87,8 +88,20 @@ class Source:
             )
         return CheckpointError(f"{self} has no {' or '.join(names)}. Check the name, and that the copy is complete.")
 
+    def named_file(self, place: str | os.PathLike[str]) -> Path | None:
+        """The file that `place` names, if this source was made from a file's name."""
+        path = local_path(place)
+        if self.repo is None:
+            return path if path.is_file() else None
+        inside = len(path.parts) > 2
+        return self.require(path.name) if inside and _FILE.fullmatch(path.name) else None
+
+    def is_out_of_reach(self) -> bool:
+        """Whether the Hub has failed to answer, so that `find` sees the cache alone."""
+        return self._connection.lost
+
     def _may_be_on_the_hub(self, name: str) -> bool:
-        if self.repo is None or not self._connection.lost:
+        if self.repo is None or not self.is_out_of_reach():
             return False
         import huggingface_hub
 

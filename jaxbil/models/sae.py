@@ -12,6 +12,7 @@ from jax import Array
 from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum
 
+POINTS = ("resid-pre", "attn-out", "resid-mid", "mlp-normed", "mlp-in", "mlp-out", "resid-post")
 _THRESHOLDED = ("relu", "jumprelu")
 
 
@@ -27,7 +28,13 @@ class SAEConfig:
         bilinear: whether the encoder has twice the rows, whose halves are multiplied.
         passthrough: input coordinates that are added to the reconstruction.
         transcoder: whether it predicts something other than its input.
-        point, layer: the hook point that it reads, if its files say.
+        point, layer: the hook point that it reads, if its files or their path say. It is one of `POINTS`, or else
+            its library's name for a point that jaxbil lacks. "mlp-normed" is after the norm's scaling, and before
+            its gain and bias.
+        raw_output: whether it reads, or as a transcoder writes, the output of the MLP or attention module itself,
+            before the norm that Gemma applies to it.
+        centred: whether it was trained on a model whose writing weights TransformerLens had centred. On a model with
+            LayerNorm, it then expects the residual stream, and what is added to it, less its mean over the width.
     """
 
     activation: str
@@ -39,6 +46,8 @@ class SAEConfig:
     transcoder: bool = False
     point: str | None = None
     layer: int | None = None
+    raw_output: bool = False
+    centred: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "passthrough", tuple(self.passthrough))

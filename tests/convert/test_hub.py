@@ -11,6 +11,8 @@ from huggingface_hub import hf_hub_download
 from toy_transformer import write_tokenizer, write_transformer
 
 from jaxbil import CheckpointError, InputError, load_sae, load_transformer
+from jaxbil.convert.recognise import recognise
+from jaxbil.convert.saes import load_sae_for
 from jaxbil.convert.source import Source
 
 
@@ -176,3 +178,26 @@ def test_an_unreachable_hub_is_waited_for_once(hub, monkeypatch):
     with pytest.raises(CheckpointError, match="cannot be reached"):
         load_sae("owner/repo")
     assert waited == ["cfg.json"]
+
+
+def test_a_layer_is_chosen_from_a_repo_and_then_from_its_cache(hub):
+    shutil.copytree(FIXTURES / "releases/EleutherAI/sae-llama", hub.root / "owner/saes@v2")
+    (hub.root / "owner/saes").mkdir()
+    config = load_sae_for("owner/saes@v2", 1, "mlp-out").config
+    assert (config.point, config.layer) == ("mlp-out", 1)
+    assert hub.fetched[1:] == ["owner/saes/layers.1.mlp/cfg.json", "owner/saes/layers.1.mlp/sae.safetensors"]
+    with pytest.raises(CheckpointError, match="has no SAE for mlp-out at layer 2"):
+        load_sae_for("owner/saes@v2", 2, "mlp-out")
+    hub.go_offline()
+    assert load_sae("owner/saes@v2", layer=1).config == config
+    with pytest.raises(CheckpointError, match="cannot be reached, and layers.0.mlp/cfg.json is not cached"):
+        load_sae("owner/saes@v2", layer=0)
+
+
+def test_a_checkpoint_is_a_file_and_another_name_in_pt_a_folder(hub):
+    shutil.copytree(FIXTURES / "releases/dictionary_learning/run", hub.root / "owner/repo")
+    shutil.copytree(FIXTURES / "saes/saelens-standard", hub.root / "owner/repo/layer_0.pt")
+    assert recognise("owner/repo/trainer_0/checkpoints/ae_2.pt") == "sae"
+    load_sae("owner/repo/trainer_0/checkpoints/ae_2.pt")
+    assert hub.fetched == ["owner/repo/trainer_0/config.json", "owner/repo/trainer_0/checkpoints/ae_2.pt"]
+    assert load_sae("owner/repo/layer_0.pt").config.activation == "relu"

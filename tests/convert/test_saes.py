@@ -203,8 +203,10 @@ def test_centring_applies_only_where_it_did_in_training(tmp_path):
     assert_allclose(sae.encode(expected["x"]), expected["latents"], atol=1e-5)
     with pytest.raises(CheckpointError, match="center_writing_weights.*Add its hook_name"):
         load_sae(centred(tmp_path / "nowhere", "saelens-standard", None))
-    with pytest.raises(CheckpointError, match="center_writing_weights together with constant_norm_rescale"):
-        load_sae(centred(tmp_path, "saelens-constant_norm_rescale"))
+    assert not sae.config.centred
+    sae = load_sae(centred(tmp_path, "saelens-constant_norm_rescale"))
+    assert sae.config.centred
+    assert_allclose(sae.weights()["encoder"], load_sae(SAES / "saelens-constant_norm_rescale").weights()["encoder"])
 
 
 def with_scaler(tmp_path, **scaler):

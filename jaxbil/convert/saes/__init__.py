@@ -3,14 +3,14 @@
 import dataclasses
 import numbers
 import os
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from jaxbil.convert import stored
 from jaxbil.convert.options import Options
-from jaxbil.convert.saes import dictionary_learning, gemma_scope, saelens, sparsify, tdooms
-from jaxbil.convert.saes.naming import names_a_transcoder
-from jaxbil.convert.saes.parts import REMARKS
-from jaxbil.convert.source import Source, local_path
+from jaxbil.convert.saes import collection, dictionary_learning, gemma_scope, naming, saelens, sparsify, tdooms
+from jaxbil.convert.saes.parts import REMARKS, with_remarks
+from jaxbil.convert.saes.places import Place
+from jaxbil.convert.source import Source
 from jaxbil.convert.tensors import embedded_config
 from jaxbil.errors import CheckpointError, InputError
 from jaxbil.models.sae import SAE, SAEConfig
@@ -20,7 +20,9 @@ _WEIGHTS_FILES = {
     "sparsify": ("sae.safetensors",),
     "dictionary_learning": ("ae.pt", "ae.safetensors"),
     "tdooms": ("model.safetensors",),
+    "gemma_scope": gemma_scope.FILES,
 }
+_CONFIG_FILES = ("cfg.json", "config.json")
 
 
 def load_sae(
@@ -34,11 +36,12 @@ def load_sae(
     input_scale: float | None = None,
     transcoder: bool | None = None,
 ) -> SAE:
-    """An SAE from a folder, or from `owner/repo/folder` on the Hub. The files tell the format.
+    """An SAE from a folder, or from `owner/repo[@revision]/folder` on the Hub. The files tell the format.
 
     Args:
-        layer, point, expansion, k, tag: choose from a collection of Pearce et al.'s SAEs, as in
-            `load_sae("tdooms/fw-medium", layer=7, point="mlp-out")`.
+        layer, point: choose from a collection, as in `load_sae("EleutherAI/sae-pythia-70m-32k", layer=3)`. With no
+            point, the MLP's output comes first. Pearce et al.'s collections need both.
+        expansion, k, tag: choose among Pearce et al.'s SAEs of one layer and point.
         input_scale: what the inputs were multiplied by in training, for an SAELens SAE that was saved with
             `expected_average_only_in` and has no `activation_scaler.json` to record it.
         transcoder: whether it predicts another point than it reads, for files that do not say: Gemma Scope's,
@@ -49,13 +52,38 @@ def load_sae(
     if not isinstance(transcoder, bool | None):
         raise InputError(f"transcoder must be True, False or None; got {transcoder!r}.")
     source = Source.of(path_or_repo)
-    if any(choice is not None for choice in (layer, point, expansion, k, tag)):
-        source = tdooms.locate(source, layer, point, expansion, k, tag)
+    if all(choice is None for choice in (layer, point, expansion, k, tag)):
+        return _load(source, source.named_file(path_or_repo), input_scale, transcoder)
+    chosen = collection.locate(source, layer, point, expansion, k, tag)
+    sae = _load(chosen, None, input_scale, transcoder)
+    collection.check_choice(sae.config, point, chosen)
+    return sae
 
+
+def load_sae_for(name: str | os.PathLike[str], layer: int, point: str | None) -> SAE:
+    """`name` itself if it is one SAE, wherever that belongs; or else its collection's SAE of that layer and point.
+
+    The point "mlp-out" also finds a transcoder, which writes it.
+    """
+    source = Source.of(name)
+    file = source.named_file(name)
+    if file or _is_one_sae(source):
+        return _load(source, file, None, None)
+    return load_sae(name, layer=layer, point=point)
+
+
+def _is_one_sae(source: Source) -> bool:
+    """A collection may have a config too: that of its training, or of its language model."""
+    if stored.kind_of(source) == "sae":
+        return True
+    path = next(filter(None, map(config_source(source).find, (*_CONFIG_FILES, *gemma_scope.FILES))), None)
+    return path is not None and library_of(_options(path)) is not None
+
+
+def _load(source: Source, file: Path | None, input_scale: float | None, transcoder: bool | None) -> SAE:
     # A file that the user names wins over its neighbours: a folder may hold several checkpoints.
-    file = local_path(path_or_repo)
-    named = file if file.is_file() and file.suffix != ".json" else None
-    if not embedded_config(file) and stored.kind_of(source):
+    named = None if file is None or file.suffix == ".json" else file
+    if not (named and embedded_config(named)) and stored.kind_of(source):
         settings, weights = stored.load(source, "sae")
         _no_scale(source, input_scale)
         sae = SAE(SAEConfig(**settings), weights, stored.origin_of(source))
@@ -66,40 +94,66 @@ def load_sae(
 def _load_foreign(source: Source, named: Path | None, input_scale: float | None, transcoder: bool | None) -> SAE:
     options = _config(source, named)
     path = options.path
-    remarks = Options(path, options.get(REMARKS, dict, {}))
+    options.get(REMARKS, dict, {})  # so that no converter calls it unknown
     library = library_of(options)
     if library is None:
         raise CheckpointError(
-            f"{path} is not the config of an SAE from tdooms, SAELens, sparsify or dictionary_learning. "
+            f"{path} is not the config of an SAE from tdooms, SAELens, sparsify, dictionary_learning or Gemma Scope. "
             "Give the SAE's own folder, or choose one of a model's SAEs with layer= and point=."
         )
     sae = _convert(library, options, source, named, input_scale)
-    files_say = library in ("saelens", "tdooms") or options.values.get("transcode") is not None
+    files_say = _says_whether_transcoder(library, options)
     if files_say and transcoder not in (None, sae.config.transcoder):
         raise InputError(f"{path} says that this is {'no' if transcoder else 'a'} transcoder. Leave transcoder out.")
-    sae.config = dataclasses.replace(
-        sae.config,
-        point=remarks.get("point", str, sae.config.point),
-        layer=remarks.get("layer", int, sae.config.layer),
-        transcoder=remarks.get("transcoder", bool, sae.config.transcoder),
-    )
-    if transcoder is None and not files_say and names_a_transcoder(Path(str(source), (named or path).name)):
+    sae.config = with_remarks(sae.config, options)
+
+    name = PurePath(os.path.normpath(str(source)), (named or path).name)
+    # Only a transcoder has a use for a skip connection: an SAE would learn the identity.
+    if transcoder is None and not files_say and (naming.names_a_transcoder(name) or "skip" in sae.weights()):
         transcoder = True
-    return _marked(sae, transcoder, source)
+    sae = _marked(sae, transcoder, source)
+    if Place.of(sae.config) == Place():
+        sae.config = _place_by_name(library, name, sae.config.transcoder).given_to(sae.config)
+    return sae
+
+
+def _says_whether_transcoder(library: str, options: Options) -> bool:
+    key = "type" if library == "gemma_scope" else "transcode"
+    return library in ("saelens", "tdooms") or options.values.get(key) is not None
+
+
+def _place_by_name(library: str, name: PurePath, transcoder: bool) -> Place:
+    if library == "sparsify":
+        return naming.sparsify_place(name, transcoder)
+    return naming.gemma_scope_place(name) if library == "gemma_scope" else Place()
 
 
 def _config(source: Source, named: Path | None) -> Options:
-    """An .npz file has no config, and stands for an empty one."""
     if named and (embedded := embedded_config(named)):
         return embedded
-    path = named if named and named.suffix == ".npz" else source.require("cfg.json", "config.json", "params.npz")
-    return Options(path, {}) if path.suffix == ".npz" else Options.load(path)
+    if named and named.suffix == ".npz":
+        return _options(named)
+    return _options(config_source(source).require(*_CONFIG_FILES, *gemma_scope.FILES))
+
+
+def _options(path: Path) -> Options:
+    """Gemma Scope's weights stand for an empty config."""
+    return Options(path, {}) if gemma_scope.needs_no_config(path) else Options.load(path)
+
+
+def config_source(source: Source) -> Source:
+    """The folder with the config. dictionary_learning keeps that of its `checkpoints` one folder up."""
+    if source.folder.name != "checkpoints" or any(map(source.find, _CONFIG_FILES)):
+        return source
+    above = dataclasses.replace(source, folder=source.folder.parent)
+    path = above.find("config.json")
+    return above if path and library_of(Options.load(path)) == "dictionary_learning" else source
 
 
 def library_of(options: Options) -> str | None:
     """Whose SAE this config describes, if anyone's."""
     keys = options.values.keys()
-    if options.path.suffix == ".npz":
+    if gemma_scope.needs_no_config(options.path) or "hf_hook_point_in" in keys:
         return "gemma_scope"
     if keys & {"d_sae", "hook_point", "hook_name"}:
         return "saelens"
@@ -114,7 +168,10 @@ def _convert(library: str, options: Options, source: Source, named: Path | None,
     if library != "saelens":
         _no_scale(source, input_scale)
     if library == "gemma_scope":
-        return gemma_scope.convert(options.path)
+        gemma_scope.check_config(options)
+        return gemma_scope.convert(options, named or source.require(*_WEIGHTS_FILES[library]))
+    if library == "dictionary_learning" and named is None and config_source(source) != source:
+        raise CheckpointError(f"{source} holds a run's checkpoints. Name one of them, as in {source / 'ae_1000.pt'}.")
     path = named or source.require(*_WEIGHTS_FILES[library])
     if library == "saelens":
         return saelens.convert(options, path, source, input_scale)

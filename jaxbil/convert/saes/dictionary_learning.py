@@ -1,5 +1,6 @@
 """dictionary_learning. Latents keep the file's scale, where that library's loader may normalise the decoder."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxbil.convert.saes.parts import (
     remarks,
     threshold_as_gate,
 )
+from jaxbil.convert.saes.places import Place
 from jaxbil.convert.tensors import Tensors
 from jaxbil.convert.torch_file import load_torch
 from jaxbil.errors import CheckpointError
@@ -51,8 +53,7 @@ def convert(options: Options, path: Path) -> SAE:
     tensors.finish()
     for part in weights.keys() & {"encoder_bias", "decoder_bias", "threshold"}:
         weights[part] = weights[part] * norm_factor
-    layer = trainer.values.get("layer")
-    config = SAEConfig(activation=activation, k=k, center=center, layer=layer if type(layer) is int else None)
+    config = _place(options.values).given_to(SAEConfig(activation=activation, k=k, center=center))
     return SAE(config, weights, origin("dictionary_learning", options.values, tensors, unused))
 
 
@@ -83,7 +84,18 @@ def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkp
         if np.ptp(weights["threshold"]):  # these classes have one threshold for all latents
             return None
         tensors["threshold"] = np.asarray(weights["threshold"][0])
-    return Checkpoint(tensors, source | remarks(transcoder=config.transcoder), "ae.safetensors")
+    return Checkpoint(tensors, source | remarks(config, _place(source), transcoder=config.transcoder), "ae.safetensors")
+
+
+def _place(settings: Config) -> Place:
+    """`submodule_name` is free text, so only its customary forms count, and only where the output was read."""
+    trainer = settings["trainer"]
+    layer = trainer["layer"] if type(trainer.get("layer")) is int else None
+    buffer = settings.get("buffer")
+    name = re.fullmatch(r"(resid_post|mlp_out)_layer_?\d+", str(trainer.get("submodule_name")))
+    if name is None or not isinstance(buffer, dict) or buffer.get("io") != "out":
+        return Place(layer=layer)
+    return Place(name[1].replace("_", "-"), layer, raw_output=name[1] == "mlp_out")
 
 
 def _open(path: Path) -> tuple[Tensors, float]:

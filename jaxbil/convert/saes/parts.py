@@ -1,12 +1,15 @@
 """Layouts that several formats share."""
 
+import dataclasses
 import json
 from typing import Any
 
 import numpy as np
 
+from jaxbil.convert.options import Options
+from jaxbil.convert.saes.places import Place
 from jaxbil.convert.tensors import Tensors
-from jaxbil.models.sae import Origin
+from jaxbil.models.sae import Origin, SAEConfig
 
 Weights = dict[str, np.ndarray]
 Config = dict[str, Any]
@@ -50,8 +53,19 @@ def origin(library: str, config: Config, tensors: Tensors, unused: Weights | Non
     return Origin(library, json.dumps(own), json.dumps(dtypes), json.dumps(values))
 
 
-def remarks(*, point: str | None = None, layer: int | None = None, transcoder: bool = False) -> Config:
-    """The entry to add to a config for these facts, which is empty if there is nothing to say."""
-    facts = {"point": point, "layer": layer, "transcoder": transcoder or None}
-    known = {name: value for name, value in facts.items() if value is not None}
-    return {REMARKS: known} if known else {}
+def remarks(config: SAEConfig, implied: Place, *, transcoder: bool) -> Config:
+    """The entry to add to a library's config, which by itself says `implied`. It is empty if that is all."""
+    facts = dataclasses.asdict(Place.of(config))
+    unsaid = {name: value for name, value in facts.items() if value not in (None, getattr(implied, name))}
+    if transcoder:
+        unsaid["transcoder"] = True
+    return {REMARKS: unsaid} if unsaid else {}
+
+
+def with_remarks(config: SAEConfig, options: Options) -> SAEConfig:
+    """The inverse of `remarks`."""
+    said = Options(options.path, options.get(REMARKS, dict, {}))
+    kinds = {"point": str, "layer": int, "raw_output": bool, "centred": bool, "transcoder": bool}
+    return dataclasses.replace(
+        config, **{key: said.get(key, kind, getattr(config, key)) for key, kind in kinds.items()}
+    )

@@ -1,14 +1,12 @@
 """SAELens, with the flat configs before version 6 and the nested ones since."""
 
-import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
-from jaxbil.convert.saes import saelens_inputs
+from jaxbil.convert.saes import saelens_inputs, saelens_place
 from jaxbil.convert.saes.parts import (
     Config,
     Weights,
@@ -35,7 +33,7 @@ _ACTIVATIONS = {
     "jumprelu_transcoder": "jumprelu",
     "jumprelu_skip_transcoder": "jumprelu",
 }
-_POINTS = r"blocks\.(\d+)\.hook_(resid_pre|resid_mid|resid_post|attn_out|mlp_out)"
+_NAMED_POINTS = ("resid-pre", "attn-out", "resid-mid", "mlp-out", "resid-post")
 _GATE = ("r_mag", "b_gate", "b_mag")
 # Beside the first two, these are what a checkpoint from mid-training adds. They shape only the loss and the start.
 _HARMLESS = (
@@ -52,18 +50,16 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
     architecture, k = _architecture(options, latents)
     transcoder = "transcoder" in architecture
     normalize, input_scale = saelens_inputs.normalization(options, source, transcoder, input_scale)
-    metadata = {**options.values, **options.get("metadata", dict, {})}  # older configs are flat
-    hook = _hook(metadata)
-    point, layer = _place(hook)
+    metadata = saelens_place.metadata_of(options)
     config = SAEConfig(
         activation=_ACTIVATIONS[architecture],
         k=k,
         center=options.get("apply_b_dec_to_input", bool, True) and not transcoder,
         normalize=normalize,
         transcoder=transcoder,
-        point=point,
-        layer=layer,
     )
+    config = saelens_place.place_of(metadata, transcoder).given_to(config)
+    saelens_place.warn_if_unsure(metadata)
     outputs = options.count("d_out") if transcoder else inputs
     rescale = options.choice("rescale_acts_by_decoder_norm", [False, True] if k else [False], False)
     options.choice("finetuning_scaling_factor", [False], False)
@@ -80,7 +76,7 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
         weights["decoder"] = weights["decoder"] / np.where(norms > 0, norms, 1)
     if input_scale is not None:
         weights = saelens_inputs.with_scale(weights, input_scale)
-    if saelens_inputs.were_centred(Options(options.path, metadata), hook):
+    if saelens_place.states_centred_input(metadata):
         weights = saelens_inputs.with_centring(weights, config, options.path)
     return SAE(config, weights, origin("saelens", options.values, tensors))
 
@@ -115,12 +111,9 @@ def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkp
         settings["rescale_acts_by_decoder_norm"] = False  # loading folded it into the weights
         if "activation_fn_kwargs" in source:
             settings["activation_fn_kwargs"] = {"k": config.k}
-    has_place = _place(_hook({**settings, **(settings.get("metadata") or {})})) == (config.point, config.layer)
-    settings |= remarks(
-        point=None if has_place else config.point,
-        layer=None if has_place else config.layer,
-        transcoder=config.transcoder and "transcoder" not in architecture,
-    )
+    transcodes = "transcoder" in architecture
+    implied = saelens_place.place_of(saelens_place.metadata_of(Options(Path("cfg.json"), settings)), transcodes)
+    settings |= remarks(config, implied, transcoder=config.transcoder and not transcodes)
     return Checkpoint(tensors, settings, "sae_weights.safetensors", "cfg.json")
 
 
@@ -148,13 +141,12 @@ def _fresh_config(config: SAEConfig) -> Config:
 
 
 def _hook_name(config: SAEConfig) -> str | None:
-    """The name that `_place` reads back. `mlp-in` has none: TransformerLens's `hook_mlp_in` is before the norm."""
-    if config.point is None:
-        return None
-    if config.point.startswith("blocks."):
+    """TransformerLens's name for the point. Those within the norm have none that means the same in every version."""
+    if config.point is not None and config.point.startswith("blocks."):
         return config.point
-    name = f"blocks.{config.layer}.hook_{config.point.replace('-', '_')}"
-    return name if re.fullmatch(_POINTS, name) else None
+    if config.point not in _NAMED_POINTS or config.layer is None:
+        return None
+    return f"blocks.{config.layer}.hook_{config.point.replace('-', '_')}"
 
 
 def _architecture(options: Options, latents: int) -> tuple[str, int | None]:
@@ -168,19 +160,6 @@ def _architecture(options: Options, latents: int) -> tuple[str, int | None]:
         return architecture, None
     arguments = options.get("activation_fn_kwargs", dict, {})
     return architecture, (Options(options.path, arguments) if "k" in arguments else options).count("k", latents)
-
-
-def _hook(metadata: Config) -> Any:
-    return metadata.get("hook_name") or metadata.get("hook_point")
-
-
-def _place(name: Any) -> tuple[str | None, int | None]:
-    if not isinstance(name, str):
-        return None, None
-    if match := re.fullmatch(_POINTS, name):
-        return match[2].replace("_", "-"), int(match[1])
-    match = re.match(r"blocks\.(\d+)\.", name)
-    return name, int(match[1]) if match else None
 
 
 def _weights(tensors: Tensors, architecture: str, inputs: int, latents: int, outputs: int) -> Weights:

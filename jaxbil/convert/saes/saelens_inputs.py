@@ -2,9 +2,7 @@
 
 import logging
 import math
-import re
 from pathlib import Path
-from typing import Any
 
 from jaxbil.convert.options import Options
 from jaxbil.convert.saes.parts import Weights
@@ -16,8 +14,6 @@ _log = logging.getLogger(__name__)
 _PER_INPUT = {"layer_norm": "layer_norm", "constant_norm_rescale": "constant_norm"}
 _AVERAGE = "expected_average_only_in"
 _SCALER = "activation_scaler.json"
-# The residual stream, what is added to it, and the copies of it that a block reads.
-_STREAM_HOOKS = re.compile(r"hook_(resid_\w+|(attn|mlp)_(in|out)|[qkv]_input|(pos_)?embed)$")
 
 
 def normalization(
@@ -35,7 +31,8 @@ def normalization(
     if input_scale is None:
         raise CheckpointError(
             f"{options.path} sets normalize_activations to {_AVERAGE}, and no {_SCALER} beside it has the scale. Pass "
-            "input_scale: sqrt(d_in) over the inputs' mean norm, or 1 if it was already folded into the weights."
+            "input_scale: sqrt(d_in) over the inputs' mean norm, or 1 if it was already folded into the weights. "
+            "For a published SAE, SAELens's pretrained_saes.yaml gives it as norm_scaling_factor."
         )
     return None, input_scale
 
@@ -69,28 +66,11 @@ def with_scale(weights: Weights, scale: float) -> Weights:
     }
 
 
-def were_centred(metadata: Options, hook: Any) -> bool:
-    """Whether TransformerLens's `center_writing_weights` took each input's mean away in training."""
-    model = Options(metadata.path, metadata.get("model_from_pretrained_kwargs", dict, {}))
-    if not model.get("center_writing_weights", bool, False):
-        return False
-    if not isinstance(hook, str):
-        raise CheckpointError(
-            f"{metadata.path} sets center_writing_weights, which centres some hook points and not others, and does "
-            "not say which one this SAE reads. Add its hook_name there."
-        )
-    return _STREAM_HOOKS.search(hook) is not None
-
-
 def with_centring(weights: Weights, config: SAEConfig, path: Path) -> Weights:
     """Weights that give for `x` what these give for `x - x.mean()`."""
-    if config.normalize == "layer_norm":  # it subtracts the mean itself
-        return weights
+    # layer_norm subtracts the mean itself. No weights can do so before constant_norm: that is left to the caller.
     if config.normalize:
-        raise CheckpointError(
-            f"{path} sets center_writing_weights together with constant_norm_rescale, which jaxbil does not "
-            "implement. Set center_writing_weights to false there, and subtract each input's mean yourself."
-        )
+        return weights
     _log.warning(
         "%s sets center_writing_weights, so this SAE ignores each input's mean. TransformerLens skips that setting "
         "for a model with RMSNorm: for such a model, set it to false there.",

@@ -5,6 +5,7 @@ from pathlib import Path
 from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
 from jaxbil.convert.saes.parts import Config, Weights, origin, remarks
+from jaxbil.convert.saes.places import Place
 from jaxbil.convert.tensors import Tensors
 from jaxbil.models.sae import SAE, SAEConfig
 
@@ -54,9 +55,10 @@ def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkp
     if source.get("num_latents") or source.get("expansion_factor", 0) * width != latents:
         settings["num_latents"] = latents
     settings["skip_connection"] = "skip" in weights
-    if not config.center or "transcode" in source:
+    would_pass_for_a_transcoder = "skip" in weights and not config.transcoder
+    if not config.center or "transcode" in source or would_pass_for_a_transcoder:
         settings["transcode"] = not config.center
     # An old transcoder subtracts b_dec, which `transcode` would turn off.
-    settings |= remarks(point=config.point, layer=config.layer, transcoder=config.transcoder and config.center)
+    settings |= remarks(config, Place(), transcoder=config.transcoder and config.center)
     tensors = {_NAMES[name]: array for name, array in weights.items()}
     return Checkpoint(tensors, settings, "sae.safetensors", "cfg.json")

@@ -9,6 +9,7 @@ import numpy as np
 from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
 from jaxbil.convert.saes.parts import Config, Weights, origin, remarks
+from jaxbil.convert.saes.places import Place
 from jaxbil.convert.source import Source
 from jaxbil.convert.tensors import Tensors
 from jaxbil.errors import CheckpointError, InputError
@@ -17,11 +18,23 @@ from jaxbil.tensor.arrays import as_count
 
 _EXPANSIONS = {"tdooms/ts-medium-scope": 4, "tdooms/fw-small-scope": 4, "tdooms/fw-medium-scope": 8}
 _PUBLISHED_K = 30
+_FOLDER = re.compile(r"\d+-[a-z-]+-x\d+-k\d+")
 # `normalize` and `kwargs` are among these because the original code stores them and never applies them.
 _HARMLESS = (
     *("lr", "in_batch", "out_batch", "n_buffers", "n_batches", "n_ctx", "val_steps", "dead_thresh", "tag"),
     *("normalize", "init_scale", "decoder_decay", "normalize_decoder", "kwargs"),
 )
+
+
+def is_collection(source: Source) -> bool:
+    if source.repo is not None:
+        return source.repo.startswith("tdooms/")
+    return any(_FOLDER.match(path.name) for path in _local_collection(source).iterdir())
+
+
+def _local_collection(source: Source) -> Path:
+    scope = source.folder.parent / f"{source.folder.name}-scope"
+    return scope if scope.is_dir() else source.folder
 
 
 def locate(
@@ -41,8 +54,7 @@ def locate(
             raise InputError(f"Give the expansion of this SAE in {repo}, as in expansion=16.")
         return dataclasses.replace(source, repo=repo) / f"{start}-x{expansion}-k{k or _PUBLISHED_K}{end}"
 
-    scope = source.folder.with_name(source.folder.name + "-scope")
-    folder = scope if scope.is_dir() else source.folder
+    folder = _local_collection(source)
     names = sorted(path.name for path in folder.iterdir() if path.is_dir())
     pattern = f"{re.escape(start)}-x{expansion or '[0-9]+'}-k{k or '[0-9]+'}{re.escape(end)}"
     matches = [name for name in names if re.fullmatch(pattern, name)]
@@ -111,7 +123,7 @@ def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkp
         "k": config.k,
         "bilinear_encoder": config.bilinear,
         "encoder_bias": biased,
-        **remarks(transcoder=config.transcoder and not source.get("target")),
+        **remarks(config, Place(config.point, config.layer), transcoder=config.transcoder and not source.get("target")),
     }
     if config.passthrough:
         settings.setdefault("passthrough", list(config.passthrough))
