@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
@@ -44,8 +45,19 @@ class Options:
             raise self.invalid(key, f"of type {getattr(kind, '__name__', kind)}")
         return default if value is None else value
 
-    def count(self, key: str, most: int | None = None) -> int:
-        value = self.get(key, int)
+    def is_null(self, key: str) -> bool:
+        """Whether the key is there and null, which for some settings means "off" where absence means the default."""
+        self._read.add(key)
+        return key in self.values and self.values[key] is None
+
+    def positive(self, key: str, default: Any = _REQUIRED) -> float:
+        value = self.get(key, int | float, default)
+        if isinstance(value, bool) or not 0 < value < math.inf:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def count(self, key: str, most: int | None = None, default: Any = _REQUIRED) -> int:
+        value = self.get(key, int, default)
         if value < 1 or (most is not None and value > most):
             raise self.invalid(key, "at least 1" if most is None else f"from 1 to {most}")
         return value
@@ -63,10 +75,16 @@ class Options:
     def invalid(self, key: str, rule: str) -> CheckpointError:
         return CheckpointError(f"In {self.path}, {key} must be {rule}; got {self.values.get(key)!r}.")
 
+    def ignore(self, *keys: str) -> None:
+        """Count these settings as known."""
+        self._read.update(keys)
+
+    def unread(self) -> list[str]:
+        return [key for key in self.values if key not in self._read]
+
     def warn_of_unknown(self, harmless: Collection[str]) -> None:
         """Name the settings that were neither read nor are known to leave the model's function alone."""
-        known = {*self._read, *harmless}
-        if unknown := [key for key in self.values if key not in known]:
+        if unknown := [key for key in self.unread() if key not in harmless]:
             _log.warning(
                 "%s has settings that jaxbil does not know: %s. If they change what the model computes, "
                 "its results here are wrong.",

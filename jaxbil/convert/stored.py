@@ -1,6 +1,7 @@
 """Single models in jaxbil's own format. docs/formats.md describes it."""
 
 import dataclasses
+import json
 import os
 from typing import Any
 
@@ -13,7 +14,8 @@ from jaxbil.convert.staging import destination, staged
 from jaxbil.convert.tokenizer import tokenizer_to_save
 from jaxbil.errors import CheckpointError, InputError
 from jaxbil.files import read_json, write_json
-from jaxbil.lm.transformer import Transformer
+from jaxbil.lm.layout import ModelConfig
+from jaxbil.lm.transformer import Transformer, has_edits
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.models.sae import SAE, Origin
 
@@ -69,10 +71,21 @@ def origin_of(source: Source) -> Origin | None:
         raise store.damaged(source.folder, f"the origin in {_MANIFEST} is incomplete") from error
 
 
+def refuse_edits(lm: Transformer) -> None:
+    if has_edits(lm):
+        raise InputError(
+            "This model has an edit at a hook point, which is no part of its weights and would be lost. "
+            "Write the model without the edit, and call with_edit again after loading it."
+        )
+
+
 def _describe(model: object) -> tuple[str, dict[str, Any], Any]:
     """The kind, the settings, and the tokenizer unless it is known by name alone."""
     if isinstance(model, Transformer):
+        refuse_edits(model)
         name, tokenizer = tokenizer_to_save(model)
+        if isinstance(model.config, ModelConfig):
+            return "transformer", {"config": json.loads(model.config.original), "tokenizer": name}, tokenizer
         return "transformer", {**dataclasses.asdict(model.config), "tokenizer": name}, tokenizer
     if isinstance(model, SAE):
         return "sae", dataclasses.asdict(model.config), None

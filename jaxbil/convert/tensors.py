@@ -82,6 +82,17 @@ class Tensors:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self._entries.items()}
 
+    def rename(self, new_name: Callable[[str], str | None]) -> None:
+        """Give each tensor its `new_name`, and drop those for which that is None."""
+        entries: dict[str, _Entry] = {}
+        for old, entry in self._entries.items():
+            name = new_name(old)
+            if name in entries:
+                raise CheckpointError(f"{entry.path} holds {name} twice, once as {old}. Save the model again.")
+            if name is not None:
+                entries[name] = entry
+        self._entries = entries
+
     def check(self, name: str, *shape: int | None) -> tuple[int, ...]:
         """The tensor's shape, which must match; None stands for any size."""
         if name not in self._entries:

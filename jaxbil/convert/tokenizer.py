@@ -50,6 +50,8 @@ class LazyTokenizer:
             raise unreadable(path, error) from error
         if tokenizer.eos_token is None and end in tokenizer.get_vocab():
             tokenizer.eos_token = end
+        if tokenizer.eos_token is None and "<|endoftext|>" in tokenizer.get_vocab():
+            tokenizer.bos_token = tokenizer.eos_token = "<|endoftext|>"  # GPT-2's files name neither
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"  # the model has no padding mask; causal attention never looks right
         return tokenizer

@@ -1,1 +1,1 @@
-"""A converter for each family of Hugging Face models."""
+"""A converter for each family of language models. `catalog` chooses among those of Hugging Face."""

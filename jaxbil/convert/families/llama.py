@@ -1,58 +1,43 @@
-"""Llama, and SmolLM2, which shares its architecture."""
+"""Llama, which includes SmolLM2, and Mistral, which adds a sliding window."""
 
-import json
+import dataclasses
 
-import numpy as np
-
+from jaxbil.convert.families.decoder import Decoder, read_decoder, read_window, with_attention_bias, with_window
+from jaxbil.convert.families.family import Family
 from jaxbil.convert.options import Options
-from jaxbil.lm.attention import Attention
-from jaxbil.lm.block import Block
-from jaxbil.lm.layout import Fixed, Layout, ModelConfig, Stored
-from jaxbil.lm.parts import Embedding, Feedforward, Head, Linear, Norm
+
+_LLAMA_DEFAULTS = {
+    "vocab_size": 32_000,
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "hidden_act": "silu",
+}
+_MISTRAL_DEFAULTS = {
+    **_LLAMA_DEFAULTS,
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+}
 
 
-def config(options: Options) -> ModelConfig:
-    width = options.count("hidden_size")
-    hidden = options.count("intermediate_size")
-    heads = options.count("num_attention_heads")
-    key_heads = options.get("num_key_value_heads", int, heads)
-    head_width = width // heads
-    layers = options.count("num_hidden_layers")
-    vocabulary = options.count("vocab_size")
-    frequencies = options.get("rope_theta", int | float) ** -(np.arange(0, head_width, 2) / head_width)
+def _read_llama(options: Options) -> Decoder:
+    # Left by the code that trained some models. transformers reads neither, so only these values are safe.
+    options.choice("rope_interleaved", [False], False)
+    options.choice("sliding_window", [None], None)
+    options.ignore("max_sequence_length")  # the first Llama's name for the context
+    decoder = with_attention_bias(read_decoder(options, _LLAMA_DEFAULTS), options)
+    return dataclasses.replace(decoder, mlp_bias=options.get("mlp_bias", bool, False))
 
-    def norm(name: str) -> Norm:
-        return Norm("rms", options.get("rms_norm_eps", float), Stored(f"{name}.weight", (width,)))
 
-    def block(prefix: str) -> Block:
-        def linear(name: str, outputs: int, inputs: int) -> Linear:
-            return Linear(Stored(f"{prefix}.{name}.weight", (outputs, inputs)))
+def _read_mistral(options: Options) -> Decoder:
+    for key in ("attention_bias", "mlp_bias"):
+        options.choice(key, [False], False)
+    decoder = read_decoder(options, _MISTRAL_DEFAULTS)
+    return with_window(decoder, read_window(options), range(decoder.layers))
 
-        sizes = {"q": heads, "k": key_heads, "v": key_heads}
-        attention = Attention(
-            tuple(linear(f"self_attn.{name}_proj", count * head_width, width) for name, count in sizes.items()),
-            linear("self_attn.o_proj", width, heads * head_width),
-            heads=heads,
-            key_heads=key_heads,
-            head_width=head_width,
-            score_scale=head_width**-0.5,
-            frequencies=Fixed(tuple(frequencies)),
-        )
-        inputs = (linear("mlp.gate_proj", hidden, width), linear("mlp.up_proj", hidden, width))
-        mlp = Feedforward(inputs, linear("mlp.down_proj", width, hidden), "silu", gated=True)
-        return Block(norm(f"{prefix}.input_layernorm"), attention, norm(f"{prefix}.post_attention_layernorm"), mlp)
 
-    table = Stored("model.embed_tokens.weight", (vocabulary, width))
-    blocks = tuple(block(f"model.layers.{layer}") for layer in range(layers))
-    return ModelConfig(
-        family="llama",
-        n_layer=layers,
-        n_head=heads,
-        n_ctx=options.count("max_position_embeddings"),
-        d_model=width,
-        d_hidden=hidden,
-        n_vocab=vocabulary,
-        settings="{}",
-        original=json.dumps(options.values),
-        layout=Layout(Embedding(table), blocks, Head(norm("model.norm"), Linear(table))),
-    )
+LLAMA = Family(_read_llama, "LlamaForCausalLM")
+MISTRAL = Family(_read_mistral, "MistralForCausalLM")

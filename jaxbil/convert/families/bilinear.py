@@ -1,0 +1,79 @@
+"""Bilinear transformers as Pearce et al.'s code saves them."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbil.convert.checkpoint import Checkpoint
+from jaxbil.convert.options import Options
+from jaxbil.convert.tensors import Tensors
+from jaxbil.errors import CheckpointError
+from jaxbil.lm.bilinear import TransformerConfig, rotary_frequencies
+from jaxbil.models.bilinear import GATES
+
+# Beside `repo`, these are what transformers may write into any config. The original class reads none of them.
+_HARMLESS = (
+    *("repo", "architectures", "transformers_version", "torch_dtype", "dtype", "model_type", "_name_or_path"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "use_cache", "return_dict"),
+    *("output_attentions", "output_hidden_states", "torchscript", "_attn_implementation_autoset"),
+)
+
+
+def read_settings(options: Options) -> dict[str, Any]:
+    """The fields of a `TransformerConfig` but for `n_vocab`, which only the weights show."""
+    settings: dict[str, Any] = {
+        key: options.count(key) for key in ("n_layer", "n_head", "n_ctx", "d_model", "d_hidden")
+    }
+    if settings["d_model"] % (2 * settings["n_head"]):
+        raise CheckpointError(
+            f"In {options.path}, d_model ({settings['d_model']}) must split into n_head ({settings['n_head']}) "
+            "heads of even width."
+        )
+    options.choice("attention2", [False], False)
+    for key in ("bilinear", "bias", "normalization", "scale_attn"):
+        settings[key] = options.get(key, bool, getattr(TransformerConfig, key))
+    settings["gate"] = options.choice("gate", [False, *GATES], False) or None
+    options.warn_of_unknown(_HARMLESS)
+    return settings
+
+
+def read_weights(tensors: Tensors, settings: dict[str, Any]) -> tuple[TransformerConfig, dict[str, Array]]:
+    vocabulary, width = tensors.check("transformer.wte.weight", None, settings["d_model"])
+    config = TransformerConfig(**settings, n_vocab=vocabulary)
+
+    # One at a time onto the device, so that the peak is the model and one tensor.
+    weights = {n: jnp.asarray(tensors.take(n, vocabulary, width)) for n in ("transformer.wte.weight", "lm_head.weight")}
+    for layer in range(config.n_layer):
+        for part, shape in config.layer_shapes().items():
+            key = f"transformer.h.{layer}.{part}"
+            derived = part == "attn.rotary.inv_freq" and key not in tensors
+            weights[key] = jnp.asarray(rotary_frequencies(*shape) if derived else tensors.take(key, *shape))
+    tensors.finish()
+    return config, weights
+
+
+def as_checkpoint(config: TransformerConfig, weights: dict[str, Array], tokenizer_name: str | None) -> Checkpoint:
+    """The original class has one `d_hidden`, so after an edit every layer is padded to the widest."""
+    tensors: dict[str, Any] = dict(weights)
+    mlps = [f"transformer.h.{layer}.mlp." for layer in range(config.n_layer)]
+    d_hidden = max(tensors[mlp + "p.weight"].shape[1] for mlp in mlps)
+    sides = 2 if config.bilinear else 1
+    for mlp in mlps:
+        if missing := d_hidden - tensors[mlp + "p.weight"].shape[1]:
+            tensors[mlp + "p.weight"] = np.pad(tensors[mlp + "p.weight"], [(0, 0), (0, missing)])
+            for name in ("w.weight", "w.bias") if config.bias else ("w.weight",):
+                tensors[mlp + name] = _with_zero_rows(np.asarray(tensors[mlp + name]), sides, missing)
+
+    options = {"architectures": ["Transformer"], **dataclasses.asdict(config), "tokenizer": tokenizer_name}
+    options["d_hidden"] = d_hidden
+    del options["n_vocab"]  # the original class asks the tokenizer
+    return Checkpoint(tensors, options)
+
+
+def _with_zero_rows(array: np.ndarray, sides: int, count: int) -> np.ndarray:
+    """`count` more rows at the end of each side, so that left and right rows still pair up."""
+    zeros = np.zeros((count, *array.shape[1:]), array.dtype)
+    return np.concatenate([part for side in np.split(array, sides) for part in (side, zeros)])
