@@ -12,6 +12,7 @@ import numpy as np
 from jaxbil import devices
 from jaxbil.errors import StorageError
 from jaxbil.resources import release_free_memory
+from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.group import Group
 from jaxbil.sweep.snapshot import Snapshot, to_checkpoint
 from jaxbil.sweep.task import Member, Task
@@ -24,20 +25,21 @@ _SAVE_SHARE = 0.02  # saves thin out if they would take more of the time than th
 
 
 class Cohort:
-    """`data` is on the devices already. Without a `stage`, nothing is saved."""
+    """Without a `stage`, nothing is saved."""
 
     def __init__(
         self,
         make_task: Callable[..., Task],
         shapes: Sequence[str],
         members: list[Member],
-        data: Any,
+        feed: Feed,
         member_data: Sequence[Any] | None,
         stage: Stage | None,
     ) -> None:
         self.members = members
         self.stage = stage
         self.seconds = 0.0
+        self._feed = feed
         self._next_save = 0.0
         self._machine: dict[str, Any] = {}
 
@@ -52,12 +54,12 @@ class Cohort:
                 make_task(**dict(zip(shapes, shape, strict=True))),
                 [members[index] for index in indices],
                 hyper_keys,
-                data,
+                feed.first,
                 None if member_data is None else [member_data[index] for index in indices],
             )
             for shape, indices in by_shape.items()
         ]
-        self._data_arrays = jax.tree.leaves((data, [group.member_data for group in self.groups]))
+        self._data_arrays = jax.tree.leaves((feed.first, [group.member_data for group in self.groups]))
 
     @property
     def step(self) -> int:
@@ -109,9 +111,9 @@ class Cohort:
     def _finish(self, group: Group, on_progress: Callable[[int], object]) -> None:
         epochs = 1  # so the first checkpoint follows the first epoch
         while group.epochs_left:
-            epochs = min(epochs, group.epochs_left)
+            epochs = 1 if self._feed.varies else min(epochs, group.epochs_left)
             started = time.perf_counter()
-            group.advance(epochs, on_progress)
+            group.advance(epochs, on_progress, self._feed.at(group.epochs_done))
             seconds, save_is_due = devices.from_lead(functools.partial(self._read_clock, started))
             self.seconds += seconds
             if self.stage is not None and (save_is_due or not group.epochs_left):

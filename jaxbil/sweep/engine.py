@@ -13,6 +13,7 @@ from jaxbil.errors import InputError
 from jaxbil.resources import resolve_budget
 from jaxbil.sweep import growth
 from jaxbil.sweep.cohort import Cohort
+from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.snapshot import Snapshot, merged
 from jaxbil.sweep.task import Task, check_members
 from jaxbil.workspace.stage import Stage
@@ -49,7 +50,8 @@ def train(
 
     Args:
         task: the Task, or with `shapes` a function that takes those settings by name and returns one.
-        data: any pytree of arrays. It is moved to each device once.
+        data: any pytree of arrays. It is moved to each device once. Or a function `epoch -> pytree`, for data
+            that is too large to hold: it is called as each epoch starts, and must keep the same shapes.
         shapes: the settings that change array shapes. Members that agree on them share one program.
         member_data: a pytree for each member. The task's `data` is then `(data, that member's)`.
         folder: from `claim`, to save checkpoints in. The members that it holds are resumed or reused.
@@ -106,13 +108,13 @@ def train_stage(
     if stage is not None:
         saved = devices.from_lead(lambda: growth.saved_cohorts(stage, reported_steps))
         places = growth.cohort_places(wanted, saved, stage, len(reported_steps))
-    data = devices.place(data, devices.WHOLE)
+    feed = Feed(data)
     cohorts = [
         Cohort(
             make_task,
             shapes,
             [wanted[index] for index in indices],
-            data,
+            feed,
             None if member_data is None else [member_data[index] for index in indices],
             None if stage is None else growth.cohort_stage(stage, number),
         )

@@ -101,8 +101,11 @@ class Group:
             for index in range(len(self.seeds)):
                 self._store(index, jax.device_get(self._initial_state(*self._settings(index))))
 
-    def advance(self, epochs: int, on_chunk: Callable[[int], object] = lambda done: None) -> None:
-        """Train every member for `epochs` more. `on_chunk` hears each chunk's model-epochs."""
+    def advance(self, epochs: int, on_chunk: Callable[[int], object] = lambda done: None, data: Any = None) -> None:
+        """Train every member for `epochs` more. `on_chunk` hears each chunk's model-epochs.
+
+        `data`, which is on the devices already, stands in for the group's during these epochs.
+        """
         stop = self.epochs_done + epochs
         running = None if self.state.stopped_at is None else self.state.stopped_at == 0
         dealt = zip(self.layout.chunks(self.streams, running), itertools.cycle(self.devices))
@@ -112,7 +115,8 @@ class Group:
         def run(job: tuple[np.ndarray, Any]) -> int:
             chunk, device = job
             with turns[device]:  # the memory budget allows each device only so many chunks
-                self._store(chunk, jax.device_get(self._programs[device](*self._arguments(chunk, stop, device))))
+                arguments = self._arguments(chunk, stop, device, data)
+                self._store(chunk, jax.device_get(self._programs[device](*arguments)))
             return len(np.unique(chunk))
 
         trained = np.unique([chunk for chunk, _ in local_jobs]).astype(np.int32)
@@ -161,13 +165,13 @@ class Group:
         for stacked, leaf in zip(jax.tree.leaves(self.state), jax.tree.leaves(state), strict=True):
             stacked[index] = leaf
 
-    def _arguments(self, chunk: np.ndarray, stop: int, device: Any) -> tuple[Any, ...]:
+    def _arguments(self, chunk: np.ndarray, stop: int, device: Any, data: Any = None) -> tuple[Any, ...]:
         seeds, hyper = self._settings(chunk)
         state = jax.tree.map(lambda leaf: leaf[chunk], self.state)
         member_data = jax.tree.map(lambda leaf: leaf[chunk[:, 0]], self.member_data)
         return (
             *jax.device_put((state, seeds[:, 0], hyper, member_data), device),
-            devices.copy_on(device, self.data),
+            devices.copy_on(device, self.data if data is None else data),
             np.int32(self.epochs_done),
             np.int32(stop),
         )
