@@ -12,12 +12,12 @@ from jaxbil.analysis.passes import Reader
 from jaxbil.data.tokens import batches
 from jaxbil.errors import DataError
 from jaxbil.experiments.language.config import LanguageConfig
-from jaxbil.experiments.language.transformer_task import trapezoid
+from jaxbil.experiments.saes.weights import POINTS, as_sae, initial_weights, unit_rows
 from jaxbil.lm.transformer import Transformer
-from jaxbil.models.sae import SAE, SAEConfig
+from jaxbil.models.sae import SAE
+from jaxbil.sweep.schedules import trapezoid
 from jaxbil.sweep.task import Hyper, Task, Weights
 
-POINTS = ("mlp-in", "mlp-out")
 KEPT_SIXTEENTHS = (1, 2, 4, 8, 16)  # of the training, after which a version of each SAE is kept
 PARTS = KEPT_SIXTEENTHS[-1]  # of a pass over the activations
 
@@ -61,15 +61,15 @@ def make_task(config: LanguageConfig, tokens: int) -> Task:
     steps = tokens // config.sae_batch_size // PARTS * PARTS * config.sae_epochs
 
     def init(key: Array, hyper: Hyper) -> Weights:
-        directions = _unit_rows(jax.random.normal(key, (config.sae_latents, config.width)))
-        return {"encoder": directions / 2, "decoder": directions, "decoder_bias": jnp.zeros(config.width)}
+        return initial_weights(key, config.sae_latents, config.width, encoder_length=0.5)
 
     def loss(weights: Weights, both: Array, hyper: Hyper) -> Array:
         x = both[hyper["point"].astype(int)] - weights["decoder_bias"]
         winners = jax.lax.top_k(jax.lax.stop_gradient(x @ weights["encoder"].T), config.sae_k)[1]
         # From here on only the winners' rows are touched, also by the gradient.
+        # `saes.sparse` adds in another order, which would change the rounding of this study's runs.
         values = jax.nn.relu(jnp.sum(weights["encoder"][winners] * x[:, None], -1))
-        rebuilt = jnp.sum(values[..., None] * _unit_rows(weights["decoder"])[winners], 1)
+        rebuilt = jnp.sum(values[..., None] * unit_rows(weights["decoder"])[winners], 1)
         return jnp.mean((rebuilt - x) ** 2)
 
     return Task(
@@ -87,15 +87,6 @@ def make_task(config: LanguageConfig, tokens: int) -> Task:
 
 
 def build(config: LanguageConfig, weights: Mapping[str, np.ndarray], data: Activations, point: int) -> SAE:
-    """The SAE for raw activations. Top-k commutes with scaling, so only the bias changes."""
-    arrays = {
-        "encoder": weights["encoder"],
-        "encoder_bias": np.zeros(len(weights["encoder"]), np.float32),
-        "decoder": _unit_rows(jnp.asarray(weights["decoder"])),
-        "decoder_bias": data.mean[point] + np.float32(data.scale[point]) * weights["decoder_bias"],
-    }
-    return SAE(SAEConfig(activation="topk", k=config.sae_k, point=POINTS[point], layer=config.sae_layer), arrays)
-
-
-def _unit_rows(matrix: Array) -> Array:
-    return matrix / jnp.linalg.norm(matrix, axis=1, keepdims=True)
+    return as_sae(
+        weights, data.mean[point], data.scale[point], k=config.sae_k, point=POINTS[point], layer=config.sae_layer
+    )

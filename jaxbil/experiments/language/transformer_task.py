@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxbil.experiments.language.config import LanguageConfig
 from jaxbil.lm.bilinear import TransformerConfig, rotary_frequencies
 from jaxbil.lm.transformer import Transformer
+from jaxbil.sweep.schedules import trapezoid
 from jaxbil.sweep.task import Hyper, Task, Weights
 
 _EMBEDDING = "transformer.wte.weight"
@@ -46,11 +46,6 @@ def build(shape: TransformerConfig, weights: Mapping[str, Any], tokenizer: Any =
         f"transformer.h.{layer}.attn.rotary.inv_freq": frequencies for layer in range(shape.n_layer)
     }
     return Transformer(shape, {**weights, **fixed}, lambda: tokenizer)
-
-
-def trapezoid(peak: float, steps: int) -> optax.Schedule:
-    """Up over the first twentieth of the steps, and down to zero over the last third."""
-    return lambda step: peak * jnp.minimum(1, jnp.minimum(20 * (step + 1) / steps, 3 * (1 - step / steps)))
 
 
 def make_task(config: LanguageConfig, shape: TransformerConfig, rows: int) -> Task:
