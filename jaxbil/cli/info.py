@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from jaxbil.errors import InputError
 
 Facts = dict[str, Any]
 
+_LAYER = re.compile(r"\.(h|layers)\.\d+\.")
+
 
 def add_to(commands: Any) -> None:
     about = "show what a checkpoint, run, data set or text holds"
     parser = commands.add_parser("info", help=about, description=about.capitalize() + ".", allow_abbrev=False)
     parser.add_argument("path", metavar="PATH", help="a file, a folder, a Hub repo or a data set's name")
-    parser.add_argument("--text", help="a transformer's loss on this text, with and without the attention scale")
+    parser.add_argument("--text", help="a transformer's loss on this text; a bilinear one's at both attention scales")
     parser.add_argument("--label", help="a CSV file's column of classes (default: label)")
     parser.add_argument("--drop-columns", nargs="+", metavar="NAME", help="a CSV file's columns to leave out")
     parser.add_argument("--encoding", help="a CSV file's encoding, such as cp1251")
@@ -65,20 +68,33 @@ def _show(facts: Facts) -> None:
 
 
 def _model(model: Any) -> Facts:
-    has_config = hasattr(model, "config")
-    settings = dataclasses.asdict(model.config) if has_config else {"residual": model.residual, "gate": model.gate}
     weights = model.weights()
-    shapes = {re.sub(r"\.h\.\d+\.", ".h.N.", name): f"{list(w.shape)} {w.dtype}" for name, w in weights.items()}
-    return {**settings, "parameters": f"{sum(w.size for w in weights.values()):,}", **shapes}
+    shapes = {_LAYER.sub(r".\1.N.", name): f"{list(w.shape)} {w.dtype}" for name, w in weights.items()}
+    return {**_settings(model), "parameters": f"{sum(w.size for w in weights.values()):,}", **shapes}
+
+
+def _settings(model: Any) -> Facts:
+    from jaxbil.lm.layout import ModelConfig
+
+    if not hasattr(model, "config"):
+        return {"residual": model.residual, "gate": model.gate}
+    if isinstance(model.config, ModelConfig):
+        return {"family": model.config.family, **json.loads(model.config.settings)}
+    return dataclasses.asdict(model.config)
 
 
 def _losses(model: Any, text: str) -> Facts:
+    from jaxbil.lm.layout import ModelConfig
     from jaxbil.lm.transformer import Transformer
     from jaxbil.tokenizing import token_ids
 
     if not isinstance(model, Transformer):
         raise InputError("--text applies only to a transformer.")
     tokens = token_ids(text, model.tokenizer)[: model.config.n_ctx]
+    if len(tokens) < 2:
+        raise InputError(f"A loss needs at least two tokens, and --text has {len(tokens)}. Give a longer text.")
+    if isinstance(model.config, ModelConfig):
+        return {"loss": f"{model.loss(tokens):.3f}"}
     losses = {}
     for scale_attn in (True, False):
         model.config = dataclasses.replace(model.config, scale_attn=scale_attn)

@@ -4,12 +4,14 @@ from pathlib import Path
 
 from jaxbil.convert import stored
 from jaxbil.convert.classifier import SETTINGS, is_classifier
+from jaxbil.convert.families import catalog
 from jaxbil.convert.options import Options
 from jaxbil.convert.saes import config_source, gemma_scope, library_of
 from jaxbil.convert.source import Source, local_path
 from jaxbil.convert.tensors import Tensors, embedded_config
 
 _ENCODERS = {"W_enc", "w_enc.weight", "encoder.weight"}
+_EMBEDDINGS = ("embed_tokens.weight", "embed_in.weight", "wte.weight")
 _TRANSFORMER_KEYS = {"n_layer", "d_hidden"}
 
 
@@ -26,7 +28,12 @@ def recognise(place: str) -> str:
         if options is None or options.values.keys() == SETTINGS:  # an export of plain arrays, or of a classifier
             return _kind_of_file(path / "model.safetensors", source)
     config = source.require("config.json", "cfg.json", *gemma_scope.FILES)
-    return "transformer" if config.name == "config.json" and "n_layer" in Options.load(config).values else "sae"
+    return "transformer" if config.name == "config.json" and _is_transformer(Options.load(config)) else "sae"
+
+
+def _is_transformer(options: Options) -> bool:
+    """Of any architecture, so that `load_transformer` can refuse an unknown one by its name."""
+    return "n_layer" in options.values or (catalog.is_ordinary(options) and not library_of(options))
 
 
 def _kind_of_file(file: Path, source: Source) -> str:
@@ -39,13 +46,15 @@ def _kind_of_file(file: Path, source: Source) -> str:
     if file.suffix == ".npz":
         return "tensors"
     like_sae = bool(names & _ENCODERS)
-    like_transformer = any(name.startswith(("transformer.", "lm_head.")) for name in names)
+    like_transformer = any(
+        name.startswith(("transformer.", "lm_head.")) or name.endswith(_EMBEDDINGS) for name in names
+    )
     if not like_sae and not like_transformer:
         return "tensors"
     options = embedded_config(file) or _config_beside(source)
     if options is None:
         return "tensors"
-    if like_transformer and options.values.keys() >= _TRANSFORMER_KEYS:
+    if like_transformer and (options.values.keys() >= _TRANSFORMER_KEYS or catalog.is_ordinary(options)):
         return "transformer"
     return "sae" if like_sae and library_of(options) else "tensors"
 

@@ -31,6 +31,11 @@ class LazyTokenizer:
         source = self.beside
         repo, end = _NAMED.get(self.name or "", (None, None))
         if source.find("tokenizer.json") is None:
+            if self.name is None:
+                raise CheckpointError(
+                    f"{source} has no tokenizer.json. Put the tokenizer's files beside the weights, "
+                    f"or pass tokenizer=NAME, one of {', '.join(_NAMED)}."
+                )
             if repo is None:
                 raise CheckpointError(
                     f"{source} has no tokenizer.json, and its tokenizer {self.name!r} is unknown. Put the tokenizer's "
@@ -53,7 +58,7 @@ class LazyTokenizer:
         if tokenizer.eos_token is None and "<|endoftext|>" in tokenizer.get_vocab():
             tokenizer.bos_token = tokenizer.eos_token = "<|endoftext|>"  # GPT-2's files name neither
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        tokenizer.padding_side = "right"  # the model has no padding mask; causal attention never looks right
+        tokenizer.padding_side = "right"  # it needs no mask, since causal attention never looks right
         return tokenizer
 
 
