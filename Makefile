@@ -2,13 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test models lint bench
 
 demo: .venv/installed
 	$(BIN)/python -m jaxbil.train --config vision.py:quick
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Into the Hugging Face cache, for the tests marked real_models.
+models: .venv/installed
+	xargs -I MODEL $(BIN)/jaxbil info MODEL --text "Once upon a time" < tests/real-models.txt
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -3,11 +3,12 @@ import os
 import shutil
 import tempfile
 
+import huggingface_hub
 import hypothesis
 import jax
 import pytest
 from filelock import FileLock
-from helpers import unavailable, write_images
+from helpers import REAL_MODELS, unavailable, write_images
 from playwright.sync_api import sync_playwright
 
 import jaxbil
@@ -42,6 +43,23 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 20)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Real models come from the cache alone, also in subprocesses and in fixtures that outlast the test."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("real_models"):
+            patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+            patch.setenv("HF_HUB_OFFLINE", "1")
+        return (yield)
+
+
+def pytest_runtest_setup(item):
+    for repo in REAL_MODELS if item.get_closest_marker("real_models") else ():
+        for file in ("config.json", "model.safetensors", "tokenizer.json"):
+            if not isinstance(huggingface_hub.try_to_load_from_cache(repo, file), str):
+                unavailable(f"{repo} is not cached. `make models` downloads it")
+
+
 @pytest.fixture(autouse=True)
 def no_real_downloads(request, monkeypatch, tmp_path):
     """Only loopback is reachable, and only tests marked real_data see the user's data folder."""
@@ -54,9 +72,10 @@ def no_real_downloads(request, monkeypatch, tmp_path):
         return retrieve(url, *args, **kwargs)
 
     monkeypatch.setattr(pooch, "retrieve", loopback_only)
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *names: pytest.fail(f"a test asked the Hub for {names}")
-    )
+    if not request.node.get_closest_marker("real_models"):
+        monkeypatch.setattr(
+            "huggingface_hub.hf_hub_download", lambda *names, **_: pytest.fail(f"a test asked the Hub for {names}")
+        )
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     if not request.node.get_closest_marker("real_data"):
         monkeypatch.setitem(os.environ, "JAXBIL_DATA_DIR", str(tmp_path / "data-dir"))

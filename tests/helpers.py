@@ -12,6 +12,7 @@ from jaxbil import Interaction
 from jaxbil.data.catalog import IDX_FILES
 
 FIXTURES = Path(__file__).parent / "fixtures"
+REAL_MODELS = (Path(__file__).parent / "real-models.txt").read_text().split()
 
 
 def random_form(seed=0, inputs=7, hidden=5, outputs=3, affine=False):
