@@ -32,7 +32,12 @@ class Edit:
     first_token: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def __call__(self, value: Array, earlier: Mapping[str, Array], positions: Array) -> Array:
-        changed = jnp.asarray(self.change(value, earlier), value.dtype)
+        try:
+            changed = jnp.asarray(self.change(value, earlier), value.dtype)
+        except KeyError as error:
+            raise InputError(
+                f"The edit of {self.point} asked for {error}. The points that come before it are {list(earlier)}."
+            ) from error
         if changed.shape != value.shape:
             raise InputError(
                 f"The edit of {self.point} returned the shape {list(changed.shape)}. "

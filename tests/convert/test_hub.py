@@ -6,6 +6,7 @@ import threading
 import urllib.parse
 
 import pytest
+from families import TINY, altered
 from helpers import FIXTURES
 from huggingface_hub import hf_hub_download
 from toy_transformer import write_tokenizer, write_transformer
@@ -137,6 +138,17 @@ def test_revisions(hub, place, revision, expected):
     source = Source.of(place, revision)
     assert source.require("cfg.json").read_text() == tree
     assert Source.of(str(source)) == source
+
+
+def test_a_revision_holds_for_the_config_the_shards_and_the_tokenizer(hub):
+    altered("llama", hub.root / "owner/lm")
+    write_tokenizer(altered("llama-tied-bfloat16-sharded", hub.root / "owner/lm@step9"))
+    expected = load_transformer(TINY / "llama-tied-bfloat16-sharded").config
+    for lm in (load_transformer("owner/lm", revision="step9"), load_transformer("owner/lm@step9")):
+        assert lm.config == expected != load_transformer("owner/lm").config
+        assert lm.tokenizer("a")["input_ids"] == [1, 3, 2]
+    with pytest.raises(CheckpointError, match="has no revision step8"):
+        load_transformer("owner/lm", revision="step8")
 
 
 def test_wrong_revisions(hub):

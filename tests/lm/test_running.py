@@ -1,0 +1,135 @@
+"""Padding, packing, generation and edits, in models with windows, rotary positions or learned ones."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from families import TINY, altered, expected_of, values_of
+from numpy.testing import assert_allclose
+from scipy.special import log_softmax
+from toy_transformer import WORDS, write_tokenizer
+
+from jaxbil import InputError, NotQuadraticError, load_transformer
+from jaxbil.data.packing import pack
+
+NEOX = "neox-parallel-float16-pickled"
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return load_transformer(TINY / "llama"), *expected_of("llama")
+
+
+@pytest.mark.parametrize("case", ["mistral", "gpt2"])
+def test_padding_on_either_side_changes_nothing_under_a_mask(case):
+    lm = load_transformer(TINY / case)
+    [text], expected = expected_of(case)
+    tokens = np.array([np.pad(text, (3, 0)), np.pad(text, (1, 2))])
+    logits = np.asarray(lm(tokens, mask=tokens != 0))
+    assert np.isfinite(logits).all()
+    assert_allclose(logits[tokens != 0], np.tile(expected["logits"][0], (2, 1)), atol=1e-4)
+    assert np.abs(np.asarray(lm(tokens))[0, 3:] - expected["logits"][0]).max() > 0.01
+
+
+def test_activations_follow_the_mask_and_bad_masks_are_refused(llama):
+    lm, [text], expected = llama
+    tokens = np.pad(text, (2, 0))
+    assert_allclose(lm.activations(tokens, "mlp_hidden", 0, tokens != 0)[2:], expected["mlp-hidden.0"][0], atol=1e-4)
+    with pytest.raises(InputError, match="padding in the middle"):
+        lm(tokens, np.arange(12) != 5)
+    with pytest.raises(InputError, match=r"tokens' shape, \[12\]"):
+        lm(tokens, np.ones(11))
+
+
+def test_the_loss_is_that_of_the_logits_of_transformers(llama):
+    lm, tokens, expected = llama
+    losses = -log_softmax(expected["logits"][0], axis=1)[np.arange(9), tokens[0, 1:]]
+    assert lm.loss(tokens) == pytest.approx(losses.mean(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("case", "length"), [("mistral", 140), ("llama", 140), ("gpt2", 16)])
+def test_packed_documents_equal_separate_ones(case, length):
+    """In the long rows, a document straddles two spans of attention."""
+    [text], expected = expected_of(case)
+    documents = [text[:6], *[text] * 13]
+    rows, starts = pack(documents, length)
+    assert (rows.positions[0] == 0).sum() > 1
+    logits = values_of(load_transformer(TINY / case), rows.tokens, ["logits"], rows.positions)["logits"]
+    for document, start in zip(documents, starts, strict=True):
+        its_logits = logits.reshape(-1, len(WORDS))[start : start + len(document)]
+        assert_allclose(its_logits, expected["logits"][0, : len(document)], atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["mistral", "gpt2"])
+def test_cached_generation_equals_sampling_from_whole_passes(tmp_path, case):
+    """Sampled, since a random model's likeliest token hardly depends on the text."""
+    write_tokenizer(altered(case, tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "[NEVER]"}')
+    lm = load_transformer(tmp_path)
+    rng = np.random.default_rng(1)
+    tokens = np.zeros((2, 13), int)
+    tokens[0, :4] = lm.tokenizer("c a")["input_ids"]
+    for place in range(4, 13):
+        tokens[0, place] = np.argmax(np.asarray(lm(tokens))[0, place - 1] + 0.5 * rng.gumbel(size=len(WORDS)))
+    expected = " ".join(WORDS[token] for token in tokens[0] if token > 2)
+    assert lm.generate("c a", 9, temperature=0.5, seed=1) == expected
+
+
+def test_an_edit_changes_what_follows_it_and_spares_the_first_token(llama):
+    lm, tokens, expected = llama
+    edited = lm.with_edit("mlp-out", 1, lambda value, earlier: 2 * value + earlier["mlp-in"])
+    values = values_of(edited, tokens, expected)
+    added = expected["mlp-out.1"] + expected["mlp-in.1"]
+    added[:, 0] = 0
+    assert_allclose(values["resid-post.1"], expected["resid-post.1"] + added, atol=1e-4)
+    assert_allclose(values["mlp-raw.1"], expected["mlp-raw.1"], atol=1e-4)
+    assert_allclose(values_of(lm, tokens, expected)["logits"], expected["logits"], atol=1e-4)
+
+
+def test_edits_apply_in_order_and_may_include_the_first_token(llama):
+    lm, tokens, expected = llama
+    for change in (lambda value, _: value + 1, lambda value, _: 3 * value):
+        lm = lm.with_edit("resid-pre", 0, change, first_token=True)
+    assert_allclose(lm.activations(tokens, "resid-pre", 0), 3 * (expected["resid-pre.0"] + 1), atol=1e-5)
+
+
+def test_an_edit_spares_the_first_token_after_padding_too(llama):
+    lm, tokens, _ = llama
+    zeroed = lm.with_edit("resid-pre", 0, lambda value, _: 0 * value)
+    value = np.asarray(zeroed.activations(tokens, "resid-pre", 0, np.arange(10)[None] > 1))
+    assert value[0, 2].all() and not value[0, 3:].any()
+
+
+def test_an_edit_of_gemmas_raw_output_comes_before_its_norm():
+    tokens, expected = expected_of("gemma2")
+    lm = load_transformer(TINY / "gemma2").with_edit("mlp-raw", 0, lambda value, _: 100 * value)
+    assert_allclose(lm.activations(tokens, "mlp-out", 0), expected["mlp-out.0"], rtol=0.1)
+
+
+def test_edits_that_differ_only_in_their_arrays_compile_once(llama, compilations):
+    lm, tokens, expected = llama
+
+    def shifted(shift, value, earlier):
+        return value + shift
+
+    for shift in (1.0, 2.0):
+        edited = lm.with_edit("resid-pre", 0, jax.tree_util.Partial(shifted, jnp.float32(shift)), first_token=True)
+        assert_allclose(edited.activations(tokens, "resid-pre", 0), expected["resid-pre.0"] + shift, atol=1e-5)
+    assert compilations.count("run_block") == 1
+
+
+def test_bad_edits_and_absent_points(llama):
+    lm, tokens, _ = llama
+    with pytest.raises(InputError, match="An edit is a function"):
+        lm.with_edit("mlp-out", 0, np.zeros(12))
+    with pytest.raises(InputError, match=r"must keep the shape that it is given, \[1, 10, 12\]"):
+        lm.with_edit("mlp-out", 0, lambda value, _: value[0])(tokens)
+    with pytest.raises(InputError, match="mlp-in asked for 'resid-post'.* before it are .*resid-mid"):
+        lm.with_edit("mlp-in", 0, lambda _, earlier: earlier["resid-post"])(tokens)
+    with pytest.raises(NotQuadraticError, match="silu gate.*fit_quadratic"):
+        lm.interaction(0)
+    neox = load_transformer(TINY / NEOX)
+    with pytest.raises(InputError, match="no resid-mid. Use resid-pre"):
+        neox.activations(tokens, "resid-mid", 0)
+    with pytest.raises(InputError, match="not gated, so it has no mlp-up"):
+        neox.with_edit("mlp-up", 0, lambda value, _: value)
