@@ -29,8 +29,9 @@ def fill(site: Site, tally: Tally) -> None:
 def overhead(site: Site, rounds: int) -> None:
     rows = [batch.tokens for batch in site.batches(texts(TOKENS))]
     plain, full = rank_2_tally(site), rank_2_tally(site, examples=True)
+    sae_out = site.dictionaries[0].sae
     contenders = {
-        "forward": lambda: [sparse_codes(site.sae_out, site.lm.activations(tokens, "mlp-out", 0)) for tokens in rows],
+        "forward": lambda: [sparse_codes(sae_out, site.lm.activations(tokens, "mlp-out", 0)) for tokens in rows],
         "correlation": lambda: fill(site, plain),
         "contexts": lambda: fill(site, full),
     }
@@ -53,7 +54,7 @@ def memory() -> None:
 def torch_pass(site: Site, values: torch.Tensor, vectors: torch.Tensor) -> np.ndarray:
     """r at rank 2 for the first features, from float64 sums over their active tokens."""
     weights = {name: to_torch(weight) for name, weight in site.lm.weights().items()}
-    encoder = to_torch(site.sae_out.weights()["encoder"])
+    encoder = to_torch(site.outputs.readout)
     sums = torch.zeros(len(values), 6, dtype=torch.float64, device=encoder.device)
     for batch in site.batches(texts(TOKENS)):
         _, x, y = torch_block(weights, 0, weights["transformer.wte.weight"][batch.tokens], n_layer=1)

@@ -35,7 +35,7 @@ assert len(used) == 3, used
 
 lm, sae, *_ = planted(Path("tokenizer"))
 circuits = jaxbil.Circuits(lm, 0, sae)
-assert len(circuits._site.read(next(circuits._site.batches(stories()))).mlp_out.devices()) == 3
+assert len(circuits._site.read(next(circuits._site.batches(stories())))["mlp-out"].devices()) == 3
 circuits.correlation(stories()).to_csv("correlation.csv")
 
 settings = jaxbil.load_runs("stored/finished").config

@@ -1,6 +1,7 @@
 """Passes of a language model over rows of packed documents, on all the devices of this host."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +51,8 @@ class Reader:
                 f"The tokenizer gave the token {highest}, outside the vocabulary of {self._vocabulary}. "
                 "Use the model's own tokenizer."
             )
-        return Stream.embed(self.parts, *devices.place(batch, devices.SPLIT))
+        placed: Any = devices.place(batch, devices.SPLIT)
+        return Stream.embed(self.parts, placed.tokens, placed.positions)
 
     def counted(self, rows: Rows, layer: int, points: Sequence[str]) -> Iterator[list[np.ndarray]]:
         """Batch by batch, the values at that layer's `points` on the counted tokens, each [tokens, width]."""
@@ -70,4 +72,5 @@ class Reader:
         places = np.zeros((rows, length), int)  # padding repeats some token, and is never counted
         places[: batch.documents] = starts[:, None] + np.minimum(np.arange(length), batch.lengths[:, None] - 1)
         joined = (np.concatenate(by_batch) for by_batch in zip(*pieces, strict=True))
-        return [devices.place(value.reshape(-1, value.shape[-1])[places.ravel()], devices.SPLIT) for value in joined]
+        unpacked: list[Any] = [value.reshape(-1, value.shape[-1])[places.ravel()] for value in joined]
+        return devices.place(unpacked, devices.SPLIT)

@@ -7,35 +7,71 @@ from typing import Any
 import jaxbil
 from jaxbil.cli.output import run_and_summarise
 
+_MANY = {"nargs": "+", "action": "extend"}
+
 
 def add_to(commands: Any) -> None:
-    about = "find the circuits in a transformer's MLP, and check them on text"
+    about = "find the circuits in a language model's MLP, and check them on text"
     description = (
-        f"F{about[1:]}. Repeat the command to resume. Repeat it with other features, prompts, directions or "
-        "ablations to reuse its decomposition and its pass over the text."
+        f"F{about[1:]}. Repeat the command to resume. Repeat it with other features, prompts or ablations to reuse "
+        "its decomposition and its pass over the text, or with other tokens to reuse its fit."
     )
     parser = commands.add_parser("circuits", help=about, description=description, allow_abbrev=False)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hub repo")
+    add("model", metavar="MODEL", help="a folder, or a Hub repo as owner/name or owner/name@revision")
     add("--layer", type=int, required=True, metavar="N", help="counted from 0")
-    add("--sae-out", required=True, metavar="SAE", help="an SAE of that layer's mlp-out")
-    add("--sae-in", metavar="SAE", help="an SAE of its mlp-in or resid-mid")
-    add("--point-in", choices=("mlp-in", "resid-mid"), help="which of those, if its files do not say")
-    add("--scale-attn", action=argparse.BooleanOptionalAction, help="override the attention scale")
+    add("--scale-attn", action=argparse.BooleanOptionalAction, help="override a bilinear model's attention scale")
     add("--text", dest="dataset", required=True, metavar="FILE", help=".txt or .jsonl, gzipped or not, or a folder")
-    add("--documents", type=int, metavar="N", help="read only the first N")
+    add("--documents", type=int, metavar="N", help="analyse only the first N")
+    add(
+        "--context", type=int, metavar="N", help="tokens to read of each document (default: 512, or a bilinear model's)"
+    )
     add("--out", type=Path, metavar="DIR", default=Path("runs/circuits"), help="the run folder (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace the run that is in the folder")
+    _add_outputs(parser.add_argument_group("what to explain", "Give tokens and directions, or one of the others."))
+    _add_inputs(parser.add_argument_group("input features"))
+    _add_training(parser.add_argument_group("the quadratic fit, and trained SAEs"))
+    _add_description(parser.add_argument_group("what to measure and describe"))
+    parser.set_defaults(run=run)
+
+
+def _add_outputs(group: Any) -> None:
+    add = group.add_argument
+    add("--tokens", metavar="WORD", help='logits, each with its space: " not", or a difference " bad - good"', **_MANY)
+    add("--directions", metavar="FILE", help="vectors of mlp-out, in a .npy, .npz, .safetensors or .pt file")
+    add("--sae-out", metavar="SAE", help="an SAE of that layer's mlp-out, a transcoder, or a collection of either")
+    add("--train-saes", action="store_true", help="train top-k SAEs of the MLP's input and output")
+
+
+def _add_inputs(group: Any) -> None:
+    points = ("mlp-in", "mlp-normed", "resid-mid", "resid-pre")
+    group.add_argument("--sae-in", metavar="SAE", help="an SAE of the MLP's input, before or after its norm")
+    group.add_argument("--point-in", choices=points, help="the hook point that it reads, if its files do not say")
+
+
+def _add_training(group: Any) -> None:
+    add = group.add_argument
+    add("--fit", metavar="DIR", help="reuse the fit in this run of `jaxbil quadratic` or `jaxbil circuits`")
+    add("--train-text", metavar="FILE", help="fit and train on this (default: on at most half of --text)")
+    add("--fit-tokens", type=int, metavar="N", help="the most to fit on (default: 32 for each input and hidden unit)")
+    add("--sae-tokens", type=int, metavar="N", help="the most to train the SAEs on (default: 250000)")
+    add("--sae-expansion", type=int, metavar="N", help="latents for each dimension of the model (default: 4)")
+    add("--sae-k", type=int, metavar="N", help="latents that are active on a token (default: 32)")
+    add("--sae-epochs", type=int, metavar="N", help="default: 4")
+    add("--sae-batch-size", type=int, metavar="N", help="in tokens (default: 512)")
+    add("--sae-learning-rate", type=float, metavar="RATE", help="default: 0.004")
+
+
+def _add_description(group: Any) -> None:
+    add = group.add_argument
     add("--ranks", type=int, nargs="+", metavar="K", help="default: 1 2 4 8 16 32 60; `--ranks 2` is far quicker")
     add("--leading", type=int, metavar="N", help="features to describe for each score (default: 8)")
     add("--ablations", type=int, metavar="N", help="how many of them to ablate (default: 3)")
-    many = {"nargs": "+", "action": "extend"}
-    add("--features", type=int, metavar="F", help="describe these output features first", **many)
-    add("--prompts", metavar="TEXT", help="find features that are active at the end of these", **many)
-    add("--against", metavar="TEXT", help="and not at the end of these", **many)
-    add("--unembed", metavar="WORDS", help='a direction to draw, as in "bad - good"', **many)
-    add("--inputs-at", metavar="TEXT", help="draw the MLP's input at the end of this text", **many)
-    parser.set_defaults(run=run)
+    add("--features", type=int, metavar="F", help="describe these output features first", **_MANY)
+    add("--prompts", metavar="TEXT", help="find features that are active at the end of these", **_MANY)
+    add("--against", metavar="TEXT", help="and not at the end of these", **_MANY)
+    add("--unembed", metavar="WORDS", help='a direction to draw, as in "bad - good"', **_MANY)
+    add("--inputs-at", metavar="TEXT", help="draw the MLP's input at the end of this text", **_MANY)
 
 
 def run(options: argparse.Namespace) -> None:

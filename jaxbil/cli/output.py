@@ -1,6 +1,7 @@
 """What several commands print, and the option that chooses their figures' formats."""
 
 import argparse
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,8 @@ import jaxbil
 
 if TYPE_CHECKING:
     from jaxbil import Runs
+
+_LINE_WIDTH = 100
 
 
 def add_figures_option(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +32,10 @@ def run_and_summarise(config_class: Any, options: argparse.Namespace) -> None:
 
 def print_summary(runs: "Runs", out: Path | None = None) -> None:
     """The run's main figures, and with `out` where its page is."""
-    from jaxbil.experiments.views import summary
+    from jaxbil.experiments.views import findings, summary
 
     print(f"\n{summary(runs).to_string(index=False)}")
+    for paragraph in findings(runs):
+        print(f"\n{textwrap.fill(paragraph, _LINE_WIDTH)}")
     if out is not None:
         print(f"\nReport: {out / 'report.html'}")

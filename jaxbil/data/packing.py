@@ -31,7 +31,7 @@ class Rows(NamedTuple):
             yield Rows(*(np.pad(array[start : start + rows], ((0, missing), (0, 0))) for array in self))
 
 
-def pack(documents: Sequence[Sequence[int]], length: int) -> tuple[Rows, np.ndarray]:
+def pack(documents: Sequence[Sequence[int] | np.ndarray], length: int) -> tuple[Rows, np.ndarray]:
     """The documents, of at most `length` tokens, in few rows; and where each begins in the flattened rows."""
     sizes = np.array([len(document) for document in documents])
     starts = _starts(sizes, length)

@@ -7,6 +7,7 @@ document is drawn once, and the lots tell later which documents a fit or an SAE 
 import dataclasses
 import hashlib
 import heapq
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ import numpy as np
 
 from jaxbil.data.packing import Rows, pack
 from jaxbil.tokenizing import encoded
+
+_log = logging.getLogger(__name__)
 
 # Upper bounds. A text with longer tokens only gives a smaller sample.
 _CHARACTERS_A_TOKEN = 16
@@ -28,6 +31,17 @@ def unseen(texts: Iterable[str], lots: np.ndarray) -> Iterator[str]:
     """The documents that have none of these lots."""
     seen = set(lots.tolist())
     return (document for document in texts if lot(document) not in seen)
+
+
+def warn_if_seen(texts: Iterable[str], lots: np.ndarray) -> Iterator[str]:
+    """All the documents. A warning follows the last if a fit with these lots has seen some."""
+    seen = set(lots.tolist())
+    repeated = 0
+    for document in texts:
+        repeated += lot(document) in seen
+        yield document
+    if repeated:
+        _log.warning("The fit has seen %d of these documents, so it looks more exact than it is.", repeated)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 - `config.py` has its config, a `Settings`.
 - `study.py` has `run(config, workspace) -> Findings`, and takes `data` too if callers may pass their own.
-- `page.py` has `make_page(runs) -> Page` and `summary(runs) -> DataFrame`.
+- `page.py` has `make_page(runs) -> Page` and `summary(runs) -> DataFrame`, and may add `findings(runs) -> list[str]`.
 """
 
 import importlib

@@ -20,6 +20,12 @@ def summary(runs: Runs) -> pd.DataFrame:
     return _page_module(runs).summary(runs)
 
 
+def findings(runs: Runs) -> list[str]:
+    """Paragraphs that follow the summary, from the studies that have any."""
+    module = _page_module(runs)
+    return module.findings(runs) if hasattr(module, "findings") else []
+
+
 def rebuild_report(path: str | os.PathLike[str], figure_formats: Collection[str] = ()) -> Runs:
     """Write the views again."""
     folder = RunFolder(path)

@@ -14,6 +14,7 @@ from jaxbil.tensor.arrays import as_floats, as_inputs, einsum
 
 POINTS = ("resid-pre", "attn-out", "resid-mid", "mlp-normed", "mlp-in", "mlp-out", "resid-post")
 _THRESHOLDED = ("relu", "jumprelu")
+_LAYER_NORM_EPSILON = 1e-5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,12 +127,18 @@ class SAE(nnx.Module):
         if self.config.normalize == "layer_norm":
             mean = x.mean(-1, keepdims=True)
             deviation = _root(x.var(-1, keepdims=True, ddof=1))
-            return (x - mean) / (deviation + 1e-5), deviation, mean
+            return (x - mean) / (deviation + _LAYER_NORM_EPSILON), deviation, mean
         if self.config.normalize == "constant_norm":
             size = _root(jnp.mean(x**2, -1, keepdims=True))
             size = jnp.where(size > 0, size, 1)
             return x / size, size, 0
         return x, 1, 0
+
+
+def input_scale(sae: SAE, x: Array) -> Array:
+    """[..., 1]: what its encoder multiplies each input by, once that is centred."""
+    size = sae._normalized(x)[1] * jnp.ones_like(x[..., :1])
+    return 1 / (size + _LAYER_NORM_EPSILON if sae.config.normalize == "layer_norm" else size)
 
 
 def _root(square: Array) -> Array:

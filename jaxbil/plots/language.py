@@ -5,20 +5,23 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from jaxbil.analysis.circuits.circuit import Circuit
-from jaxbil.analysis.circuits.ranks import r_column, ranks_in
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.analysis.quadratic.approximation import STAND_INS
 from jaxbil.drawing import SIGNED, Figure, colour, tidy, verbatim
 from jaxbil.errors import InputError
 
+_R_BINS = np.linspace(-1, 1, 41)
 _ROUNDING = 1e-7  # an exact fit is drawn here, since a logarithmic axis has no zero
 
 
 def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
     """r against rank, its distribution at rank 2, and that against the number of active tokens.
 
-    Takes a table from `Circuits.correlation` or features.csv, or several by name.
+    Takes a table from `Circuits.correlation` or features.csv, or several by name. With a fit, the best linear map
+    is drawn beside them, and the whole fit too.
     """
     tables = features if isinstance(features, Mapping) else {"": features}
     r = r_column(2)
@@ -35,15 +38,17 @@ def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
         means = [table[r_column(rank)].mean() for rank in ranks]
         lines += by_rank.plot(ranks, means, marker="o", color=colour(index))
         rows = table.dropna(subset=r)
-        spread.hist(rows[r], np.linspace(-1, 1, 41), histtype="step", linewidth=1.6, color=colour(index))
+        spread.hist(rows[r], _R_BINS, histtype="step", linewidth=1.6, color=colour(index))
+        if R_LINEAR in table:
+            _baselines(by_rank, table[R_LINEAR].mean(), table[R_FIT].mean(), colour(index))
+            spread.hist(rows[R_LINEAR].dropna(), _R_BINS, histtype="step", linestyle="--", color=colour(index))
         if not several:
             size = 4 if len(rows) > 200 else 14
             by_count.scatter(rows["count"], rows[r], s=size, alpha=0.35, color=colour(0), linewidths=0)
         octaves = np.log2(rows["count"].astype(float)).round()
         medians = rows.groupby(octaves)[["count", r]].median()
         by_count.plot(medians["count"], medians[r], marker=".", color=colour(index) if several else "black")
-    by_rank.set_xscale("log", base=2)
-    by_rank.xaxis.set_major_formatter("{x:g}")
+    _rank_axis(by_rank)
     by_count.set_xscale("symlog", linthresh=1)
     spread.axvline(0.75, color="grey", linestyle=":")
     tidy(by_rank, "Against rank", "Eigenpairs kept", "Mean r")
@@ -54,6 +59,35 @@ def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
             lines, map(verbatim, tables), loc="outside lower center", ncols=min(5, len(tables)), frameon=False
         )
     return figure
+
+
+def r_by_rank(features: pd.DataFrame) -> Figure:
+    """For each labelled token or direction, r against rank, between its linear baseline and its whole fit."""
+    figure = Figure(7.5, 3.8)
+    axes = figure.subplots()
+    ranks = ranks_in(features)
+    lines = []
+    for index, (_, row) in enumerate(features.iterrows()):
+        lines += axes.plot(ranks, [row[r_column(rank)] for rank in ranks], marker="o", color=colour(index))
+        _baselines(axes, row[R_LINEAR], row[R_FIT], colour(index))
+    _rank_axis(axes)
+    tidy(axes, "", "Eigenpairs kept", "r with the real MLP")
+    figure.legend(
+        lines, [verbatim(label[:32]) for label in features["label"]], loc="outside right center", frameon=False
+    )
+    return figure
+
+
+def _rank_axis(axes: Axes) -> None:
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+
+
+def _baselines(axes: Axes, linear: float, whole: float, shade: str) -> None:
+    axes.axhline(linear, linestyle="--", linewidth=1, color=shade)
+    axes.axhline(whole, linestyle=":", linewidth=1.4, color=shade)
+    keys = [Line2D([], [], color="black", linestyle=style, linewidth=1) for style in (":", "--")]
+    axes.legend(keys, ["whole fit", "best linear map"], loc="center right", frameon=False, fontsize=8)
 
 
 def fit_errors(layers: pd.DataFrame) -> Figure:
@@ -93,7 +127,10 @@ def circuit(circuit: Circuit, *, names: Sequence[str] | Mapping[int, str] | None
     if len(samples):
         panels[0].scatter(samples["predicted"], samples["true"], s=12, alpha=0.6, color=colour(0))
         tidy(panels[0], f"{len(samples)} active tokens", "Rank-2 prediction", "True activation")
-    figure.suptitle(f"Output feature {circuit.feature}")
+    title = f"Output feature {circuit.feature}"
+    if circuit.r_fit is not None:
+        title += f": the whole fit has r = {circuit.r_fit:.2f}, the best linear map {circuit.r_linear:.2f}"
+    figure.suptitle(title)
     return figure
 
 

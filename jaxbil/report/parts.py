@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -42,6 +42,33 @@ class Table:
     rows: pd.DataFrame
 
 
+class Passage(NamedTuple):
+    """A marked `word` in its context, after a `label`."""
+
+    label: str
+    before: str
+    word: str
+    after: str
+
+
+@dataclasses.dataclass(frozen=True)
+class End:
+    """One end of a direction: the `words` that lie farthest out on average, and the farthest `passages`."""
+
+    title: str
+    words: Sequence[str]
+    passages: Sequence[Passage]
+
+
+@dataclasses.dataclass(frozen=True)
+class BothEnds:
+    """A titled direction, with its ends side by side."""
+
+    title: str
+    text: str
+    ends: Sequence[End]
+
+
 @dataclasses.dataclass(frozen=True)
 class Chooser:
     """Menus, and the parts to show for each combination of positions in them."""
@@ -57,7 +84,7 @@ class Browser:
     data: Mapping[str, Any]
 
 
-Part = Picture | Tiles | Text | Table | Chooser | Browser
+Part = Picture | Tiles | Text | Table | BothEnds | Chooser | Browser
 
 
 @dataclasses.dataclass(frozen=True)

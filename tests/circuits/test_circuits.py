@@ -165,7 +165,6 @@ def test_prompts_are_read_at_their_last_word(circuits, parts):
         (2, {"point": "mlp-out"}, InputError, "mlp-in or resid-mid"),
         (2, {"transcoder": True}, InputError, "transcoder"),
         (1, {"bilinear": True}, NotQuadraticError, "not affine"),
-        (1, {"normalize": "layer_norm"}, NotQuadraticError, "not affine"),
     ],
 )
 def test_saes_that_do_not_belong_are_refused(parts, side, change, error, message):

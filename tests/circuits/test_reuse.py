@@ -47,7 +47,7 @@ def no_decomposing(fresh, monkeypatch):
 @pytest.fixture
 def readings(no_decomposing, monkeypatch):
     """Fails on any pass of the model over the text, and lists each time that the text is opened."""
-    monkeypatch.setattr(Site, "batches", lambda *_, **__: pytest.fail("passed over the text again"))
+    monkeypatch.setattr(Site, "read", lambda *_, **__: pytest.fail("passed over the text again"))
     opened = []
     documents = study.documents
 

@@ -34,6 +34,7 @@ class Circuit:
         share: how much of all squared interactions between different input features the strongest 100 pairs hold.
         chance_share: that share with the dictionary's coordinates shuffled, which keeps both spectra.
         samples: `true` and rank-2 `predicted` activations on some active tokens, if there was text.
+        r_fit, r_linear: with a fit and text, how well the whole fit and the best linear map predict the feature.
     """
 
     feature: int
@@ -45,6 +46,8 @@ class Circuit:
     share: float
     chance_share: float
     samples: pd.DataFrame | None = None
+    r_fit: float | None = None
+    r_linear: float | None = None
 
     def __repr__(self) -> str:
         return f"Circuit(feature={self.feature}, inputs={self.inputs['input'].tolist()})"
@@ -59,8 +62,9 @@ def describe(
     alive: np.ndarray | None = None,
 ) -> Circuit:
     """`spectrum` is that of the one feature. `alive` masks the input features to consider."""
-    form, plane = site.form.select(feature), np.asarray(spectrum.vectors[0, :2], np.float64)
-    decoder = np.zeros((0, form.n_inputs)) if site.sae_in is None else np.asarray(site.sae_in.weights()["decoder"])
+    form = site.form.select(feature)
+    plane = np.asarray(spectrum.vectors[0, :2], np.float64)
+    decoder = site.input_decoder
     candidates = np.arange(len(decoder)) if alive is None else np.flatnonzero(alive)
     chosen, matrix, shares = np.zeros(0, int), np.zeros((0, 0)), (math.nan, math.nan)
     if len(candidates) > 1:
@@ -74,7 +78,7 @@ def describe(
         pd.DataFrame({"input": inputs, "cluster": clusters, **_projected(decoder[inputs], plane)}),
         matrix[np.ix_(order, order)],
         pd.DataFrame({"label": pd.Series(list(directions), dtype=str), **_projected(units, plane)}),
-        _related(_unit(site.sae_out.weights()["decoder"], plane), feature),
+        _related(_unit(site.outputs.decoder, plane), feature),
         *shares,
     )
 

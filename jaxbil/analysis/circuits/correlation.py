@@ -5,12 +5,14 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from jaxbil import devices
+from jaxbil.analysis.circuits.ends import Ends, Signals
 from jaxbil.analysis.circuits.examples import Contexts, Samples
 from jaxbil.analysis.circuits.moments import Moments
+from jaxbil.analysis.circuits.outputs import Directions
 from jaxbil.analysis.circuits.prediction import Predictor
-from jaxbil.analysis.circuits.ranks import r_column, ranks_in
-from jaxbil.analysis.circuits.site import Site, active
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.analysis.circuits.refit import Refit
+from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import Batch
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -23,7 +25,8 @@ _RESAMPLES = 1000
 class TallyState:
     """All that one pass over the text collects. Its size does not grow with the text.
 
-    `tokens` holds one number, the count so far. The contexts and samples are None unless examples were asked for.
+    `tokens` holds one number, the count so far. The contexts and samples are None unless examples were asked for,
+    and the `ends` unless the outputs are directions too.
     """
 
     tokens: np.ndarray
@@ -31,6 +34,7 @@ class TallyState:
     contexts_out: Contexts | None
     contexts_in: Contexts | None
     samples: Samples | None
+    ends: Ends | None = None
 
     @property
     def alive_inputs(self) -> np.ndarray | None:
@@ -38,60 +42,77 @@ class TallyState:
         return None if self.contexts_in is None else self.contexts_in.fired
 
     def table(self, features: np.ndarray, ranks: tuple[int, ...]) -> pd.DataFrame:
-        correlations = pd.DataFrame(self.moments.correlations(), columns=[r_column(rank) for rank in ranks])
+        r = self.moments.correlations()
+        correlations = pd.DataFrame(r, columns=[*map(r_column, ranks), R_LINEAR, R_FIT][: r.shape[1]])
         return pd.DataFrame({"feature": features, "count": self.moments.count}).join(correlations)
 
 
 class Tally:
     """Adds batches of text to its `state`, which a saved one may replace.
 
-    `spectrum` has an output for each of `features`, which ascend. `examples` adds contexts and samples.
+    `spectrum` has an output for each of `features`, which ascend. A site with a fit needs its `refit`.
+    `examples` adds contexts and samples.
     """
 
     def __init__(
-        self, site: Site, spectrum: Spectrum, ranks: tuple[int, ...], features: np.ndarray, examples: bool
+        self,
+        site: Site,
+        spectrum: Spectrum,
+        ranks: tuple[int, ...],
+        features: np.ndarray,
+        examples: bool,
+        refit: Refit | None = None,
     ) -> None:
         self.site = site
         self.ranks = ranks
         self.features = features
-        contexts_in = None
-        if examples and site.sae_in is not None:
-            contexts_in = Contexts.empty(len(site.sae_in.weights()["decoder"]))
+        with_inputs = examples and site.inputs is not None
+        with_ends = examples and isinstance(site.outputs, Directions) and site.fit is not None
+        self._signals = Signals(site, spectrum, features) if with_ends else None
         self.state = TallyState(
             tokens=np.zeros(1, np.int64),
-            moments=Moments.empty(len(features), len(ranks)),
+            moments=Moments.empty(len(features), len(ranks) + (0 if site.fit is None else len((R_LINEAR, R_FIT)))),
             contexts_out=Contexts.empty(len(features)) if examples else None,
-            contexts_in=contexts_in,
+            contexts_in=Contexts.empty(len(site.input_decoder)) if with_inputs else None,
             samples=Samples.empty(len(features)) if examples else None,
+            ends=None if self._signals is None else Ends.empty(self._signals.shape, site.lm.config.n_vocab),
         )
-        self._predict = Predictor(spectrum, ranks)
+        self._predict = Predictor(site, spectrum, ranks, features, refit)
         self._places = np.full(site.form.n_outputs, -1)
         self._places[features] = np.arange(len(features))
-        self._sae_out = devices.place(site.sae_out, devices.WHOLE)
-        self._sae_in = devices.place(site.sae_in, devices.WHOLE)
 
     def add(self, batch: Batch) -> None:
+        site = self.site
         state = self.state
-        reading = self.site.read(batch)
-        pairs = active(self._sae_out, reading.mlp_out, batch)
+        reading = site.read(batch)
+        pairs = site.outputs.active(reading, batch)
+        pairs = pairs.only(self._places[pairs.feature] >= 0)
+        true = site.outputs.true_values(reading, pairs)
         pairs = pairs._replace(feature=self._places[pairs.feature])
-        pairs = pairs.only(pairs.feature >= 0)
-        predicted = self._predict(reading.mlp_in, pairs)
-        state.moments.add(pairs.feature, pairs.value, predicted)
+        predicted = self._predict(reading, pairs)
+        state.moments.add(pairs.feature, true, predicted)
         state.tokens[0] += batch.counted.sum()
         if state.samples is not None:
-            state.samples.add(batch, pairs, predicted[:, self.ranks.index(2)])
+            state.samples.add(batch, pairs._replace(value=true), predicted[:, self.ranks.index(2)])
         if state.contexts_out is not None:
             state.contexts_out.add(batch, pairs)
-        if state.contexts_in is not None and self._sae_in is not None:
-            state.contexts_in.add(batch, active(self._sae_in, reading.source, batch))
+        if state.contexts_in is not None and site.inputs is not None:
+            state.contexts_in.add(batch, site.inputs.active(reading, batch))
+        if state.ends is not None and self._signals is not None:
+            state.ends.add(batch, self._signals(reading))
 
     def table(self) -> pd.DataFrame:
         return self.state.table(self.features, self.ranks)
 
 
 def threshold_table(features: pd.DataFrame) -> pd.DataFrame:
-    """Per rank and statistic of r: its `value`, and a 95% bootstrap interval over the `features` that have an r."""
+    """Per rank and statistic of r: its `value`, and a 95% bootstrap interval over the `features` that have an r.
+
+    With a fit, the same statistic follows for the linear baseline and for the whole fit.
+    """
+    baselines = {
+        name: _statistics(features[name].dropna().to_numpy()) for name in (R_LINEAR, R_FIT) if name in features
+    }
     tables = []
     for rank in ranks_in(features):
         r = features[r_column(rank)].dropna().to_numpy()
@@ -99,7 +120,7 @@ def threshold_table(features: pd.DataFrame) -> pd.DataFrame:
         resampled = [_statistics(rng.choice(r, len(r))) for _ in range(_RESAMPLES)]
         low, high = np.quantile(resampled, [0.025, 0.975], 0)
         about = {"rank": rank, "features": len(r), "statistic": _STATISTICS}
-        tables.append(pd.DataFrame({**about, "value": _statistics(r), "low": low, "high": high}))
+        tables.append(pd.DataFrame({**about, "value": _statistics(r), "low": low, "high": high, **baselines}))
     return pd.concat(tables, ignore_index=True)
 
 

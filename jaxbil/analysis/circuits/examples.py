@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from jaxbil.analysis.circuits.site import Active
+from jaxbil.analysis.circuits.active import Active
 from jaxbil.data.tokens import Batch
 
 BEFORE = 15  # tokens before a context's peak

@@ -1,18 +1,22 @@
 """Checks that the interaction matrices and the SAEs describe the model that runs."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbil.analysis.circuits.dictionaries import Reading, mlp_in_from
 from jaxbil.analysis.circuits.moments import Moments
-from jaxbil.analysis.circuits.site import Reading, Site, active
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.quadratic import errors
+from jaxbil.data.sampling import draw
+from jaxbil.lm.block import Block
 from jaxbil.models.sae import SAE
 from jaxbil.tensor.decomposition import decompose
-from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.spectrum import Spectrum
 
 EXACT_ENOUGH = 1e-3
 _FEATURES = 8
@@ -20,7 +24,7 @@ _FEATURES = 8
 
 @dataclasses.dataclass(frozen=True)
 class Faithfulness:
-    """docs/language.md describes these measures. Those about the input SAE are NaN without one."""
+    """docs/language.md describes these measures. Those about an SAE are NaN without it."""
 
     eigenpair_error: float
     unexplained_out: float
@@ -32,11 +36,33 @@ class Faithfulness:
         return {name: float(value) for name, value in vars(self).items()}
 
 
+@dataclasses.dataclass(frozen=True)
+class FitCheck:
+    """A fit's errors on the text that is analysed, as `QuadraticFit.error` names them."""
+
+    unexplained: float
+    unexplained_linear: float
+    kl: float
+    kl_linear: float
+    kl_mean: float
+
+    def as_dict(self) -> dict[str, float]:
+        return {f"fit_{name}": float(value) for name, value in vars(self).items()}
+
+
+def fit_check(site: Site, texts: list[str]) -> FitCheck:
+    """On all of `texts`, as `faithfulness` is, so that a transcoder's error and the fit's can be compared."""
+    assert site.fit is not None
+    sample = draw(texts, site.lm.tokenizer, site.context, len(texts) * site.context)
+    found = errors.of_one_layer(site.reader, site.layer, site.fit._approximation, sample, errors.DIVERGENCE_TOKENS)
+    return FitCheck(*(found[field.name] for field in dataclasses.fields(FitCheck)))
+
+
 def faithfulness(site: Site, texts: Iterable[str]) -> Faithfulness:
+    outputs = site.outputs
     features = site.form.n_outputs
     sampled = np.random.default_rng(0).choice(features, min(_FEATURES, features), replace=False)
     spectrum = decompose(site.form.select(sampled), progress=False)
-    mlp = site.lm.interaction(site.layer)
     eigenpairs = Moments.empty(len(sampled), 1)
     rebuilt_in = Moments.empty(site.form.n_inputs, 1)
     rebuilt_out = Moments.empty(site.form.n_inputs, 1)
@@ -44,15 +70,18 @@ def faithfulness(site: Site, texts: Iterable[str]) -> Faithfulness:
     for batch in site.batches(texts):
         reading = site.read(batch)
         counted = batch.counted.ravel()
-        true, rebuilt = _through_sae(site.sae_out, reading.mlp_out, sampled)
-        _add_columns(eigenpairs, true, spectrum(reading.mlp_in), counted)
-        _add_columns(rebuilt_out, reading.mlp_out, rebuilt, counted)
-        if site.sae_in is not None:
-            rebuilt, preactivations = _through_input_sae(site.sae_in, site.sae_out, mlp, reading)
-            _add_columns(rebuilt_in, reading.source, rebuilt, counted)
-            pairs = active(site.sae_out, reading.mlp_out, batch)
-            predicted = np.asarray(preactivations)[pairs.token, pairs.feature, None]
-            through_input.add(pairs.feature, pairs.value, predicted)
+        _add_columns(eigenpairs, *_exact_and_from_eigenpairs(site, reading, spectrum, sampled), counted)
+        if (dictionary := outputs.dictionary) is not None:
+            rebuilt = _rebuilt(dictionary.on_devices, dictionary.input(reading))
+            _add_columns(rebuilt_out, dictionary.target(reading), rebuilt, counted)
+        if site.inputs is not None:
+            source = site.inputs.input(reading)
+            rebuilt = _rebuilt(site.inputs.on_devices, source)
+            _add_columns(rebuilt_in, source, rebuilt, counted)
+            raw = _through_mlp(site.block, rebuilt, source, site.inputs.reads)
+            pairs = outputs.active(reading, batch)
+            predicted = np.asarray(outputs.values(site.with_raw_output(reading, raw)))[pairs.token, pairs.feature]
+            through_input.add(pairs.feature, outputs.true_values(reading, pairs), predicted[:, None])
     r = through_input.correlations()
     return Faithfulness(
         eigenpair_error=float(np.sqrt(np.abs(eigenpairs.unexplained()[0]))),
@@ -63,6 +92,19 @@ def faithfulness(site: Site, texts: Iterable[str]) -> Faithfulness:
     )
 
 
+def _exact_and_from_eigenpairs(
+    site: Site, reading: Reading, spectrum: Spectrum, features: np.ndarray
+) -> tuple[Array, Array]:
+    """With a fit, "exact" is the fit's value: its distance from the real MLP is measured apart."""
+    x = reading["mlp-in"]
+    if site.fit is not None:
+        reading = site.with_raw_output(reading, site.mlp(x))
+    predicted = spectrum(x)
+    if site.is_scaled:
+        predicted = site.scale(reading) * predicted + site.outputs.offset[features]
+    return site.outputs.values(reading)[:, features], predicted
+
+
 def _add_columns(moments: Moments, true: Array, predicted: Array, counted: np.ndarray) -> None:
     """Each column of these [tokens, columns] arrays counts as a feature."""
     true_columns = np.asarray(true)[counted].T
@@ -71,16 +113,10 @@ def _add_columns(moments: Moments, true: Array, predicted: Array, counted: np.nd
     moments.add(np.arange(columns).repeat(tokens), true_columns.ravel(), predicted_columns.reshape(-1, 1))
 
 
-@jax.jit
-def _through_sae(sae: SAE, x: Array, sampled: Array) -> tuple[Array, Array]:
-    return sae._preactivations(x)[:, sampled], sae(x)
+_rebuilt = jax.jit(SAE.__call__)
 
 
-@jax.jit
-def _through_input_sae(sae_in: SAE, sae_out: SAE, mlp: Interaction, reading: Reading) -> tuple[Array, Array]:
-    """The input SAE's reconstruction, and the output pre-activations that follow from it."""
-    rebuilt = sae_in(reading.source)
-    # The norm's true scale for each token: 1 if the SAE sits after it.
-    normed = jnp.linalg.norm(reading.mlp_in, axis=-1, keepdims=True)
-    raw = jnp.linalg.norm(reading.source, axis=-1, keepdims=True)
-    return rebuilt, sae_out._preactivations(mlp(rebuilt * normed / jnp.where(raw > 0, raw, 1)))
+@functools.partial(jax.jit, static_argnames="point")
+def _through_mlp(block: Block, rebuilt: Array, source: Array, point: str) -> Array:
+    """The real MLP's output from an input SAE's reconstruction."""
+    return block.mlp(mlp_in_from(rebuilt, source, point, block))

@@ -11,16 +11,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxbil.analysis.circuits import causal, probes
+from jaxbil.analysis.circuits import causal, edits, probes, words
 from jaxbil.analysis.circuits.circuit import Circuit, describe
 from jaxbil.analysis.circuits.correlation import Tally
-from jaxbil.analysis.circuits.faithfulness import faithfulness
-from jaxbil.analysis.circuits.ranks import checked_ranks
+from jaxbil.analysis.circuits.faithfulness import faithfulness, fit_check
+from jaxbil.analysis.circuits.outputs import directions_of
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, checked_ranks
+from jaxbil.analysis.circuits.refit import refit
 from jaxbil.analysis.circuits.search import products, scores
 from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.quadratic.fit import QuadraticFit, text_of
+from jaxbil.data.sampling import warn_if_seen
 from jaxbil.data.text import Text, documents
 from jaxbil.errors import InputError
-from jaxbil.lm.transformer import Transformer
+from jaxbil.lm.transformer import Transformer, require_transformer
 from jaxbil.models.sae import SAE
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.decomposition import decompose
@@ -28,20 +32,43 @@ from jaxbil.tensor.interaction import Interaction
 
 
 class Circuits:
-    """One MLP of `lm`, an SAE of its output, and optionally one of `mlp-in` or `resid-mid`.
+    """One MLP of `lm`, the outputs to explain, and optionally an SAE of its input.
 
-    `point_in` says which of those two an input SAE reads, if its files do not.
-    A `text` is a .txt or .jsonl file, a folder of them, or a list of strings.
+    The outputs are called features, and are numbered from 0. They are either the latents of `sae_out`, which may be
+    a transcoder, or the `tokens` followed by the `directions`. A `text` is a .txt or .jsonl file, a folder of them,
+    or a list of strings.
+
+    Args:
+        point_in: the hook point that the input SAE reads, if its files do not say.
+        tokens: each is spelt with its space, as in " not". For a difference of two, write " bad - good".
+        directions: vectors of `mlp-out`, as the rows of a matrix or by label.
+        fit: from `fit_quadratic` or `load_quadratic`. Every MLP needs one but a bilinear one.
     """
 
     def __init__(
-        self, lm: Transformer, layer: int, sae_out: SAE, sae_in: SAE | None = None, *, point_in: str | None = None
+        self,
+        lm: Transformer,
+        layer: int,
+        sae_out: SAE | None = None,
+        sae_in: SAE | None = None,
+        *,
+        point_in: str | None = None,
+        tokens: str | Iterable[str] | None = None,
+        directions: Any = None,
+        fit: QuadraticFit | None = None,
     ) -> None:
-        self._site = Site(lm, layer, sae_out, sae_in, point_in)
+        require_transformer(lm)
+        if (sae_out is None) == (tokens is None and directions is None):
+            raise InputError('Give one kind of output: either sae_out, or tokens=[" not"] and directions.')
+        outputs = directions_of(lm, tokens, directions) if sae_out is None else sae_out
+        self._site = Site(lm, layer, outputs, sae_in, point_in, fit=fit)
 
     @property
     def form(self) -> Interaction:
-        """From the MLP's input to every output feature's pre-activation."""
+        """From the MLP's input to every output feature's pre-activation.
+
+        Behind a norm, the pre-activation is this times a scale for each token, plus the encoder's bias.
+        """
         return self._site.form
 
     def search(self) -> pd.DataFrame:
@@ -56,12 +83,22 @@ class Circuits:
     def correlation(
         self, text: Text, ranks: Iterable[int] = (1, 2), features: Iterable[int] | None = None
     ) -> pd.DataFrame:
-        """Per feature: its `count` of active tokens, and on those Pearson's r with the prediction at each rank."""
+        """Per feature: its `count` of active tokens, and on those Pearson's r with the prediction at each rank.
+
+        With a fit, `r_linear` is that of the best linear map, and `r_fit` that of the whole fit.
+        """
         return self._tally(text, ranks, features, examples=False).table()
 
     def faithfulness(self, text: Text) -> dict[str, float]:
-        """How exactly the eigenpairs, and how nearly the SAEs, reproduce the model on `text`."""
-        return faithfulness(self._site, _some(text)).as_dict()
+        """How exactly the eigenpairs, and how nearly the SAEs, reproduce the model on `text`.
+
+        With a fit, its errors on that text follow, as in `fit_unexplained` and `fit_kl_linear`.
+        """
+        site = self._site
+        if site.fit is None:
+            return faithfulness(site, self._some(text)).as_dict()
+        texts = list(self._some(text))
+        return {**faithfulness(site, texts).as_dict(), **fit_check(site, texts).as_dict()}
 
     def circuit(
         self, feature: int, *, inputs: int = 15, directions: Mapping[str, Any] | None = None, text: Text | None = None
@@ -74,13 +111,16 @@ class Circuits:
         )
         if text is None:
             return described()
-        tally = self._tally(text, [2], [feature], examples=True).state
-        assert tally.samples is not None
-        return dataclasses.replace(described(tally.alive_inputs), samples=tally.samples.table(0))
+        tally = self._tally(text, [2], [feature], examples=True)
+        samples = tally.state.samples
+        assert samples is not None
+        r = tally.table().iloc[0]
+        circuit = described(tally.state.alive_inputs)
+        return dataclasses.replace(circuit, samples=samples.table(0), r_fit=r.get(R_FIT), r_linear=r.get(R_LINEAR))
 
     def unembedding(self, word: str, minus: str | None = None) -> np.ndarray:
         """The direction that raises the logit of `word`, less that of `minus`."""
-        return probes.unembedding(self._site.lm, word, minus)
+        return words.unembedding(self._site.lm, word, minus)
 
     def input_direction(self, prompts: probes.Prompts) -> np.ndarray:
         """The MLP's mean input at the last word of the prompts."""
@@ -92,19 +132,23 @@ class Circuits:
 
     def edited(self, feature: int, *, pairs: int = 2, scale: float = 0.0) -> Transformer:
         """A copy of the model in which the feature's leading eigenpairs are multiplied by `scale`."""
-        return causal.edited(self._site, self._site.feature(feature), pairs, _finite(scale))
+        [edit] = edits.scaling_eigenpairs(self._site, self._site.feature(feature), pairs, _finite(scale))
+        return edits.applied(self._site, edit)
 
     def without_product(self, a: Any, b: Any, keep: Iterable[Any] = ()) -> Transformer:
         """A copy of the model whose MLP does not multiply `a` by `b`. Inputs along `keep` count as having neither."""
-        return causal.without_product(self._site, a, b, keep)
+        return edits.applied(self._site, edits.removing_product(self._site, a, b, keep))
 
     def ablate(
         self, feature: int, text: Text, *, pairs: int = 2, scale: float = 0.0, controls: int = 5
     ) -> pd.DataFrame:
-        """The feature and the loss before and after that edit, and after `controls` edits in random directions."""
+        """The feature and the loss before and after that edit, and after `controls` edits in random directions.
+
+        With a fit, the same follows for all that the fit says of the feature. A token adds its `log_probability`.
+        """
         feature = self._site.feature(feature)
         controls = 0 if controls == 0 else as_count("controls", controls)
-        return causal.effects(self._site, feature, _some(text), pairs, _finite(scale), controls)
+        return causal.effects(self._site, feature, self._some(text), pairs, _finite(scale), controls)
 
     def _tally(self, text: Text, ranks: Iterable[int], features: Iterable[int] | None, examples: bool) -> Tally:
         site = self._site
@@ -113,17 +157,20 @@ class Circuits:
         if features is not None:
             features = features if isinstance(features, Iterable) else [features]
             chosen = np.unique([site.feature(feature) for feature in features])
-        tally = Tally(site, decompose(self.form.select(chosen), ranks[-1]), ranks, chosen, examples)
-        for batch in site.batches(_some(text)):
+        texts = self._some(text)
+        spectrum = decompose(self.form.select(chosen), ranks[-1])
+        linear_terms = None if site.fit is None else refit(spectrum, ranks, site.fit_inputs, progress=True)
+        tally = Tally(site, spectrum, ranks, chosen, examples, linear_terms)
+        for batch in site.batches(texts):
             tally.add(batch)
         return tally
 
-
-def _some(text: Text) -> Iterable[str]:
-    texts = documents(text)
-    if (first := next(texts, None)) is None:
-        raise InputError("The text is empty. Give at least one document.")
-    return itertools.chain([first], texts)
+    def _some(self, text: Text) -> Iterable[str]:
+        texts = documents(text)
+        if (first := next(texts, None)) is None:
+            raise InputError("The text is empty. Give at least one document.")
+        texts = itertools.chain([first], texts)
+        return texts if self._site.fit is None else warn_if_seen(texts, text_of(self._site.fit).lots)
 
 
 def _finite(scale: float) -> float:

@@ -8,48 +8,88 @@ import numpy as np
 from jax import Array
 
 from jaxbil import devices
-from jaxbil.analysis.circuits.site import Active
+from jaxbil.analysis.circuits.active import Active, along, numbers_a_call
+from jaxbil.analysis.circuits.dictionaries import Reading
+from jaxbil.analysis.circuits.refit import Refit, within_rank
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.quadratic.approximation import Affine
 from jaxbil.tensor.arrays import einsum
+from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum
 
 # A tile is some tokens of one feature, so that its eigenvectors are fetched once for all of them.
 _TILE = 16
-_NUMBERS = {"cpu": 2**20}  # gathered in one call; on a CPU they should stay in cache
-_DEFAULT_NUMBERS = 2**27
+
+# Per feature: eigenvalues, eigenvectors, and the linear and constant terms for each rank or for all ranks.
+_Terms = tuple[Array, Array, Array | None, Array | None]
 
 
 class Predictor:
-    def __init__(self, spectrum: Spectrum, ranks: tuple[int, ...]) -> None:
-        self.ranks = ranks
-        self.spectrum = devices.place(spectrum, devices.WHOLE)
-        numbers_a_tile = (_TILE + spectrum.k) * spectrum.vectors.shape[-1]
-        numbers_a_call = _NUMBERS.get(jax.default_backend(), _DEFAULT_NUMBERS)
-        self.tiles = max(1, numbers_a_call // numbers_a_tile) * jax.local_device_count()
+    """`spectrum` has an output for each of `features`. A site with a fit needs the `refit` of that spectrum."""
 
-    def __call__(self, x: Array, pairs: Active) -> np.ndarray:
-        """[pairs, ranks]: the leading eigenpairs' terms plus the affine ones. Features index the spectrum."""
+    def __init__(
+        self, site: Site, spectrum: Spectrum, ranks: tuple[int, ...], features: np.ndarray, refit: Refit | None
+    ) -> None:
+        self._site = site
+        self._ranks = ranks
+        self._refit = refit
+        if refit is None:
+            affine = jax.tree.map(lambda term: term[:, None], (spectrum.linear, spectrum.constant))
+        else:
+            affine = (-refit.slope, -refit.mean)
+        self._terms = devices.place((spectrum.values, spectrum.vectors, *affine), devices.WHOLE)
+        self._readout = None if refit is None else devices.place(site.raw_readout[features], devices.WHOLE)
+        self._offset = np.asarray(site.outputs.offset)[features, None]
+        numbers_a_tile = (_TILE + spectrum.k) * spectrum.vectors.shape[-1]
+        self._tiles = max(1, numbers_a_call() // numbers_a_tile) * jax.local_device_count()
+
+    def __call__(self, reading: Reading, pairs: Active) -> np.ndarray:
+        """[pairs, ranks], and with a fit two more columns: the linear baseline, and the whole fit.
+
+        The pairs' features index the spectrum.
+        """
+        site = self._site
+        x = reading["mlp-in"]
+        if site.fit is None:
+            predicted = self._by_rank(x, pairs)
+            if not site.is_scaled:
+                return predicted  # the spectrum's constant holds the offset
+        else:
+            assert self._refit is not None
+            assert self._readout is not None
+            linear = along(self._readout, _apply(site.fit.linear, x), pairs)
+            whole = along(self._readout, _apply(site.fit.form, x), pairs)
+            by_rank = linear[:, None] + self._by_rank(x - self._refit.centre, pairs)
+            predicted = np.column_stack([by_rank, linear, whole])
+        return site.scale(reading)[pairs.token] * predicted + self._offset[pairs.feature]
+
+    def _by_rank(self, x: Array, pairs: Active) -> np.ndarray:
         seen, starts, counts = np.unique(pairs.feature, return_index=True, return_counts=True)
         tiles = -(-counts // _TILE)
         first_slots = (np.cumsum(tiles) - tiles) * _TILE
         slot = np.arange(len(pairs.feature)) + (first_slots - starts).repeat(counts)
-        calls = max(1, -(-tiles.sum() // self.tiles))
-        features = np.zeros((calls, self.tiles), np.int32)
+        calls = max(1, -(-tiles.sum() // self._tiles))
+        features = np.zeros((calls, self._tiles), np.int32)
         features.flat[: tiles.sum()] = seen.repeat(tiles)
-        tokens = np.zeros((calls, self.tiles, _TILE), np.int32)
+        tokens = np.zeros((calls, self._tiles, _TILE), np.int32)
         tokens.flat[slot] = pairs.token
         x = devices.place(x, devices.WHOLE)
         placed = (devices.place(part, devices.SPLIT) for part in zip(features, tokens, strict=True))
-        sums = jax.device_get([_partial_sums(self.spectrum, x, *part, self.ranks) for part in placed])
-        return np.concatenate(sums).reshape(-1, len(self.ranks))[slot]
+        sums = jax.device_get([_partial_sums(self._terms, x, *part, self._ranks) for part in placed])
+        return np.concatenate(sums).reshape(-1, len(self._ranks))[slot]
+
+
+@jax.jit
+def _apply(function: Interaction | Affine, x: Array) -> Array:
+    return function(x)
 
 
 @functools.partial(jax.jit, static_argnames="ranks")
-def _partial_sums(spectrum: Spectrum, x: Array, features: Array, tokens: Array, ranks: tuple[int, ...]) -> Array:
-    by_tile = jax.tree.map(lambda leaf: leaf[features], spectrum)
+def _partial_sums(terms: _Terms, x: Array, features: Array, tokens: Array, ranks: tuple[int, ...]) -> Array:
+    values, vectors, linear, constant = jax.tree.map(lambda leaf: leaf[features], terms)
     x = x[tokens]
-    terms = by_tile.values[:, None] * einsum("tpi,tki->tpk", x, by_tile.vectors) ** 2
-    within_rank = jnp.arange(spectrum.k)[:, None] < jnp.array(ranks)
-    sums = einsum("tpk,kr->tpr", terms, within_rank.astype(terms.dtype))
-    if by_tile.linear is not None:
-        sums += einsum("tpi,ti->tp", x, by_tile.linear)[..., None]
-    return sums if by_tile.constant is None else sums + by_tile.constant[:, None, None]
+    squares = values[:, None] * einsum("tpi,tki->tpk", x, vectors) ** 2
+    sums = einsum("tpk,kr->tpr", squares, jnp.asarray(within_rank(values.shape[1], ranks), squares.dtype))
+    if linear is not None:
+        sums += einsum("tpi,tri->tpr", x, linear)
+    return sums if constant is None else sums + constant[:, None]

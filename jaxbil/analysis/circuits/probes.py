@@ -1,34 +1,19 @@
-"""Directions and features that the user names by words."""
+"""Activations and features at the last word of the user's prompts."""
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.text import documents
-from jaxbil.data.tokens import batches, encoded, spellings
+from jaxbil.data.tokens import batches, encoded
 from jaxbil.errors import InputError
+from jaxbil.lm.layout import ModelConfig
 from jaxbil.lm.transformer import Transformer
 
 Prompts = str | Sequence[str]
-
-
-def token_of(lm: Transformer, word: str) -> int:
-    """The one token for `word` in the middle of a text."""
-    if not isinstance(word, str):
-        raise InputError(f"Expected a word; got {word!r}.")
-    options = [lm.tokenizer(text, add_special_tokens=False)["input_ids"] for text in (" " + word.strip(), word)]
-    for tokens in options:
-        if len(tokens) == 1 and spellings(lm.tokenizer, tokens)[0].strip().lower() == word.strip().lower():
-            return tokens[0]
-    raise InputError(f"{word!r} is not one token, but {spellings(lm.tokenizer, options[0])}. Choose a commoner word.")
-
-
-def unembedding(lm: Transformer, word: str, minus: str | None) -> np.ndarray:
-    head = lm.weights()["lm_head.weight"]
-    direction = np.asarray(head[token_of(lm, word)], np.float32)
-    return direction if minus is None else direction - np.asarray(head[token_of(lm, minus)], np.float32)
 
 
 def at_last_word(lm: Transformer, prompts: Prompts, point: str, layer: int) -> np.ndarray:
@@ -37,6 +22,11 @@ def at_last_word(lm: Transformer, prompts: Prompts, point: str, layer: int) -> n
     lasts = [max(np.flatnonzero(np.equal(added, 0)), default=-1) for _, added in encoded(texts, lm.tokenizer)]
     if not texts or not 0 <= min(lasts) <= max(lasts) < lm.config.n_ctx:
         raise InputError(f"Give one or more prompts, each of 1 to {lm.config.n_ctx} tokens.")
+    if isinstance(lm.config, ModelConfig) and min(lasts) == 0:
+        raise InputError(
+            f"The prompt {texts[lasts.index(0)]!r} is a single token, and a text's first token has activations unlike "
+            "all others. Put some words before it."
+        )
     rows = []
     for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 512):
         places = np.array(lasts[batch.first_document :][: batch.documents])
@@ -45,12 +35,18 @@ def at_last_word(lm: Transformer, prompts: Prompts, point: str, layer: int) -> n
 
 
 def contrast(site: Site, prompts: Prompts, against: Prompts, side: str) -> pd.DataFrame:
-    if side not in ("out", "in") or (sae := site.sae_out if side == "out" else site.sae_in) is None:
-        raise InputError(f'side must be "out", or "in" if there is an input SAE; got {side!r}.')
-    point = "mlp-out" if side == "out" else site.point_in
-    first, second = (
-        np.asarray(sae.encode(at_last_word(site.lm, p, point, site.layer))).mean(0) for p in (prompts, against)
-    )
+    dictionary = {"out": site.outputs.dictionary, "in": site.inputs}.get(side)
+    if dictionary is None:
+        raise InputError(
+            f'side must be "out" if there is an output SAE, or "in" if there is an input SAE; got {side!r}.'
+        )
+
+    def mean_latents(some: Prompts) -> np.ndarray:
+        reading = {dictionary.reads: jnp.asarray(at_last_word(site.lm, some, dictionary.reads, site.layer))}
+        return np.asarray(dictionary.sae.encode(dictionary.input(reading))).mean(0)
+
+    first = mean_latents(prompts)
+    second = mean_latents(against)
     table = pd.DataFrame({"feature": np.arange(len(first)), "prompts": first, "against": second})
     return table.assign(difference=first - second).sort_values(
         "difference", ascending=False, kind="stable", ignore_index=True

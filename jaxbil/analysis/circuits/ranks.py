@@ -9,6 +9,10 @@ from jaxbil.tensor.arrays import as_count
 
 _PREFIX = "r_rank_"
 
+# With a fit: the columns of r for the best linear map, and for the whole fit.
+R_LINEAR = "r_linear"
+R_FIT = "r_fit"
+
 
 def checked_ranks(ranks: Iterable[int], width: int) -> tuple[int, ...]:
     """Ascending, with 1 and 2 always among them, and none above the width."""

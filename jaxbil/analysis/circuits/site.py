@@ -1,124 +1,151 @@
-"""One MLP with its SAEs, checked to belong together."""
+"""One MLP with its quadratic form, its outputs and its input SAE, checked to belong together."""
 
+import dataclasses
+import functools
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxbil.analysis.passes import Reader
+from jaxbil.analysis.circuits import dictionaries
+from jaxbil.analysis.circuits.dictionaries import Dictionary, Reading
+from jaxbil.analysis.circuits.outputs import Directions, Outputs, features_of
+from jaxbil.analysis.passes import Reader, checked_context
+from jaxbil.analysis.quadratic.fit import QuadraticFit, text_of
 from jaxbil.data.tokens import Batch, batches
-from jaxbil.errors import InputError, NotQuadraticError, suggest
-from jaxbil.lm.transformer import Transformer
-from jaxbil.models.sae import SAE, sparse_codes
-from jaxbil.tensor.arrays import as_python, einsum
+from jaxbil.errors import InputError, NotQuadraticError
+from jaxbil.lm.transformer import Transformer, checked_layer, parts_of, require_transformer, why_not_quadratic
+from jaxbil.models.sae import SAE
+from jaxbil.tensor.arrays import as_python
 from jaxbil.tensor.factors import finite_matrix
 from jaxbil.tensor.interaction import Interaction
 
 _log = logging.getLogger(__name__)
 
-INPUT_POINTS = ("mlp-in", "resid-mid")
 BATCH_TOKENS = 4096
 
 
-class Reading(NamedTuple):
-    """A batch's activations, each [tokens, width]. `source` is what the input SAE reads."""
-
-    mlp_in: Array
-    mlp_out: Array
-    source: Array
-
-
-class Active(NamedTuple):
-    """The latents above zero, sorted by feature and then by the token's place in the flattened batch."""
-
-    feature: np.ndarray
-    token: np.ndarray
-    value: np.ndarray
-
-    def only(self, wanted: np.ndarray) -> "Active":
-        return Active(*(column[wanted] for column in self))
-
-
 class Site:
-    """`form` maps the MLP's input to every output feature's pre-activation."""
+    """`mlp` is the MLP as a quadratic form: its own if it is bilinear, or else the `fit`.
 
-    def __init__(self, lm: Transformer, layer: int, sae_out: SAE, sae_in: SAE | None, point_in: str | None) -> None:
-        if not isinstance(lm, Transformer):
-            raise InputError(f"Expected a transformer from load_transformer; got {type(lm).__name__}.")
-        mlp = lm.interaction(layer)
-        self.warnings: list[str] = []
-        self.lm, self.layer, self.sae_out, self.sae_in = lm, layer, sae_out, sae_in
-        if point_in is not None and point_in not in INPUT_POINTS:
-            raise InputError(f"An input SAE cannot read {point_in!r}. {suggest(point_in, INPUT_POINTS)}")
-        self._check("output", sae_out, ("mlp-out",))
-        self.point_in = "mlp-in"
-        if sae_in is not None:
-            self.point_in = self._check("input", sae_in, (point_in,) if point_in else INPUT_POINTS)
-        self.form = _encoded(mlp, sae_out)
+    `form` maps the MLP's input to every output. Behind a norm, an output is `scale * form(x) + offset`, with a
+    scale for each token.
+    """
+
+    def __init__(
+        self,
+        lm: Transformer,
+        layer: int,
+        outputs: SAE | Directions,
+        sae_in: SAE | None = None,
+        point_in: str | None = None,
+        *,
+        fit: QuadraticFit | None = None,
+        context: int | None = None,
+    ) -> None:
+        require_transformer(lm)
+        self.lm = lm
+        self.layer = checked_layer(lm, layer)
+        self.block = parts_of(lm).block(self.layer)
+        self.fit = fit
+        self.mlp = _quadratic_form(lm, self.layer, fit)
+        self.context = checked_context(lm, context) if fit is None else text_of(fit).context
+        self.outputs, self.inputs = checked_sides(lm, self.layer, outputs, sae_in, point_in)
+        self.warnings = [one.warning for one in self.dictionaries if one.warning is not None]
+        for warning in self.warnings:
+            _log.warning(warning)
+
+        self.raw_point = dictionaries.raw_point(self.block)
+        self.is_behind_norm = self.outputs.point != self.raw_point
+        self.is_scaled = self.is_behind_norm or self.outputs.is_scaled
+        readout = self.outputs.readout
+        self.raw_readout = self.block.after_mlp.gained(readout) if self.is_behind_norm else readout
+        self.form = self.mlp.compose(after=self.raw_readout)
+        if not self.is_scaled:
+            constant = self.outputs.offset + (0 if self.form.constant is None else self.form.constant)
+            self.form = dataclasses.replace(self.form, constant=constant)
         finite_matrix("The MLP's weight", self.form.left + self.form.right)
-        finite_matrix("The MLP's projection", mlp.out)
-        self._reader = Reader(lm)
+        finite_matrix("The MLP's projection", self.mlp.out)
+
+        read_by_saes = [one.reads for one in self.dictionaries]
+        self.points = tuple(dict.fromkeys(["mlp-in", self.raw_point, self.outputs.point, *read_by_saes]))
+        self.reader = Reader(lm)
+
+    @property
+    def dictionaries(self) -> list[Dictionary]:
+        return [one for one in (self.outputs.dictionary, self.inputs) if one is not None]
+
+    @functools.cached_property
+    def input_decoder(self) -> np.ndarray:
+        """The input features as directions of the MLP's input. There are none without an input SAE."""
+        if self.inputs is None:
+            return np.zeros((0, self.form.n_inputs))
+        return dictionaries.decoder_at_mlp_in(self.inputs, self.block)
+
+    @functools.cached_property
+    def fit_inputs(self) -> np.ndarray:
+        """[tokens, width]: the MLP's input on some of the fit's own text."""
+        assert self.fit is not None
+        return np.concatenate([x for [x] in self.reader.counted(text_of(self.fit).rows, self.layer, ["mlp-in"])])
 
     def feature(self, index: Any) -> int:
-        index = as_python(index)
-        if type(index) is not int or not 0 <= index < self.form.n_outputs:
-            raise InputError(f"The output SAE has features 0 to {self.form.n_outputs - 1}; got {index!r}.")
-        return index
+        return checked_feature(index, self.form.n_outputs)
 
     def batches(self, texts: Iterable[str], skip: int = 0) -> Iterator[Batch]:
         count = jax.local_device_count()
-        return batches(texts, self.lm.tokenizer, self.lm.config.n_ctx, BATCH_TOKENS * count, skip=skip, multiple=count)
+        for batch in batches(texts, self.lm.tokenizer, self.context, BATCH_TOKENS * count, skip=skip, multiple=count):
+            if self.fit is not None:
+                batch.counted[:, 0] = False  # a fit leaves out each text's first token, be it a BOS or not
+            yield batch
 
     def read(self, batch: Batch) -> Reading:
-        return Reading(*self._reader.padded(batch, self.layer, ("mlp-in", "mlp-out", self.point_in)))
+        return dict(zip(self.points, self.reader.padded(batch, self.layer, self.points), strict=True))
 
-    def _check(self, role: str, sae: SAE, points: tuple[str, ...]) -> str:
-        """Returns the hook point that the SAE reads."""
-        if not isinstance(sae, SAE):
-            raise InputError(f"The {role} SAE must come from load_sae; got {type(sae).__name__}.")
-        config, wanted = sae.config, f"Give an SAE of {' or '.join(points)} at layer {self.layer}."
-        if config.transcoder:
-            raise InputError(f"The {role} SAE is a transcoder, so it does not describe its own input. {wanted}")
-        if (width := sae.weights()["encoder"].shape[1]) != self.lm.config.d_model:
-            raise InputError(f"The {role} SAE has width {width}, and the model {self.lm.config.d_model}. {wanted}")
-        if config.point not in (None, *points) or config.layer not in (None, self.layer):
-            place = f"{config.point or 'some hook point'} at layer {'?' if config.layer is None else config.layer}"
-            raise InputError(f"The {role} SAE was trained on {place}. {wanted}")
-        for name in ("encoder", "decoder"):
-            finite_matrix(f"The {role} SAE's {name}", sae.weights()[name])
-        point = config.point or points[0]
-        if config.point is None or config.layer is None:
-            self.warnings.append(
-                f"The {role} SAE's files do not say where it was trained. It is taken to read {point} at layer "
-                f"{self.layer}; a high unexplained variance would show that it does not."
+    def with_raw_output(self, reading: Reading, raw: Array) -> Reading:
+        """The reading as it would be if the MLP had given `raw`."""
+        return {**reading, self.raw_point: raw, "mlp-out": self.block.after_mlp(raw)}
+
+    def scale(self, reading: Reading) -> np.ndarray:
+        """[tokens, 1]."""
+        scale = self.outputs.scale(reading)
+        return np.asarray(scale * self.block.after_mlp.scale(reading["mlp-raw"]) if self.is_behind_norm else scale)
+
+
+def checked_feature(index: Any, count: int) -> int:
+    index = as_python(index)
+    if type(index) is not int or not 0 <= index < count:
+        raise InputError(f"The outputs are features 0 to {count - 1}; got {index!r}.")
+    return index
+
+
+def checked_sides(
+    lm: Transformer, layer: int, outputs: SAE | Directions, sae_in: SAE | None, point_in: str | None
+) -> tuple[Outputs, Dictionary | None]:
+    """The outputs and the input SAE. This needs no fit, so it can refuse them before one is made."""
+    if point_in is not None:
+        dictionaries.checked_point_in(lm.config.layout.blocks[layer], point_in)
+    inputs = None if sae_in is None else dictionaries.input_dictionary(lm, layer, sae_in, point_in)
+    if isinstance(outputs, Directions):
+        return outputs, inputs
+    return features_of(dictionaries.output_dictionary(lm, layer, outputs)), inputs
+
+
+def _quadratic_form(lm: Transformer, layer: int, fit: QuadraticFit | None) -> Interaction:
+    if fit is None:
+        if (cause := why_not_quadratic(lm, layer)) is not None:
+            raise NotQuadraticError(
+                f"{cause}, so the MLP is not exactly quadratic. Pass fit=jaxbil.fit_quadratic(lm, layer, text)."
             )
-            _log.warning(self.warnings[-1])
-        return point
-
-
-def active(sae: SAE, x: Array, batch: Batch) -> Active:
-    values, features = jax.device_get(sparse_codes(sae, x))
-    counted = batch.counted.reshape(-1, 1)
-    if not np.isfinite(values[counted[:, 0]]).all():
-        raise InputError("The model's activations hold NaN or infinity. Check its weights and its attention scale.")
-    token, slot = np.nonzero((values > 0) & counted)
-    order = np.argsort(features[token, slot], kind="stable")
-    return Active(features[token, slot], token, values[token, slot]).only(order)
-
-
-def _encoded(mlp: Interaction, sae: SAE) -> Interaction:
-    config, weights = sae.config, sae.weights()
-    if config.bilinear or config.normalize:
-        cause = "multiplies two halves" if config.bilinear else f"applies {config.normalize} to each input"
-        raise NotQuadraticError(
-            f"The output SAE's encoder {cause}, so it is not affine and its features are not quadratic in the "
-            "MLP's input. Use an SAE with a plain encoder."
-        )
-    form = mlp.compose(after=weights["encoder"])
-    constant = weights["encoder_bias"] + (0 if form.constant is None else form.constant)
-    if config.center:
-        constant -= einsum("fi,i->f", weights["encoder"], weights["decoder_bias"])
-    return Interaction(form.left, form.right, form.out, form.linear, constant)
+        return lm.interaction(layer)
+    if not isinstance(fit, QuadraticFit):
+        raise InputError(f"fit must come from fit_quadratic or load_quadratic; got {type(fit).__name__}.")
+    if fit.layer is None:
+        raise InputError("That fit is of plain weights. Fit the model itself, with fit_quadratic(lm, layer, text).")
+    # A fit keeps the MLP's gate as its left factor.
+    if fit.layer != layer or not np.array_equal(fit.form.left, parts_of(lm).block(layer).mlp.matrices()[0]):
+        other = f"layer {fit.layer}" if fit.layer != layer else "another model"
+        raise InputError(f"That fit is of {other}. Give one of this model's layer {layer}.")
+    return fit.form

@@ -12,6 +12,8 @@ from jaxbil.analysis.passes import Reader
 from jaxbil.analysis.quadratic.approximation import STAND_INS, Approximation, ErrorSums, replacing
 from jaxbil.analysis.quadratic.fitting import at_layers
 from jaxbil.data.packing import Rows
+from jaxbil.data.sampling import Sample
+from jaxbil.errors import InputError
 from jaxbil.lm.block import Edit
 from jaxbil.lm.stream import Stream
 
@@ -31,6 +33,14 @@ def unexplained(reader: Reader, fits: Fits, rows: Rows) -> dict[int, dict[str, f
         for layer, [x, y] in at_layers(reader, batch, sorted(fits), ("mlp-in", "mlp-raw")):
             sums[layer].add(x, y, batch.counted)
     return {layer: one.unexplained() for layer, one in sums.items()}
+
+
+def of_one_layer(reader: Reader, layer: int, fit: Approximation, sample: Sample, kl_tokens: int) -> dict[str, float]:
+    """The unexplained variance on the whole sample, and the divergence on its first `kl_tokens`."""
+    if sample.tokens < 2:
+        raise InputError("The text is too short to measure the fit on. Give documents of several tokens.")
+    comparison = Comparison(reader, sample.split(kl_tokens)[0].rows())
+    return {**unexplained(reader, {layer: fit}, sample.rows())[layer], **comparison.divergences(layer, fit)}
 
 
 class Comparison:

@@ -84,17 +84,10 @@ class QuadraticFit:
             return {**plain.unexplained_on(self._model, self._approximation, text), **no_model}
         lm, layer, fit_text = self._in_model("An error")
         sample = draw(documents(text), lm.tokenizer, fit_text.context, as_count("tokens", tokens))
-        if sample.tokens < 2:
-            raise InputError("The text is too short for an error. Give documents of several tokens.")
         if seen := np.isin(sample.lots, fit_text.lots).sum():
             _log.warning("The fit has seen %d of these %d documents, so its error is too low.", seen, len(sample.lots))
-        reader = Reader(lm)
-        comparison = errors.Comparison(reader, sample.split(as_count("kl_tokens", kl_tokens))[0].rows())
-        return {
-            **errors.unexplained(reader, {layer: self._approximation}, sample.rows())[layer],
-            **comparison.divergences(layer, self._approximation),
-            "tokens": sample.tokens,
-        }
+        found = errors.of_one_layer(Reader(lm), layer, self._approximation, sample, as_count("kl_tokens", kl_tokens))
+        return {**found, "tokens": sample.tokens}
 
     def replaced(self, by: str = "quadratic") -> Transformer:
         """A copy of the model with the "quadratic" fit, the "linear" one or the "mean" in place of the MLP."""
@@ -111,6 +104,12 @@ class QuadraticFit:
                 "load_quadratic(path, layer, lm)."
             )
         return self._model, self.layer, self._text
+
+
+def text_of(fit: QuadraticFit) -> FitText:
+    """Of a language model's fit."""
+    assert fit._text is not None
+    return fit._text
 
 
 def fit_quadratic(

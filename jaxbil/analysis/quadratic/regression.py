@@ -22,7 +22,7 @@ from jaxbil.tensor.interaction import Interaction
 _BAND_ROWS = 512
 # As shares of each regressor's variance. The quadratic's shrinks as the tokens grow, down to what float32 sums allow.
 _RIDGE = 2.0
-_LEAST_RIDGE = 1e-5
+LEAST_RIDGE = 1e-5
 
 
 @part
@@ -81,7 +81,7 @@ def solve(mlp: Feedforward, sums: Sums, exact: Interaction | None = None) -> App
     output_mean = units.output_mean + means[regressors:]
     dtype = sums.units.square.dtype
 
-    weight = _ridge(covariance[linear_only, linear_only], covariance[linear_only, regressors:], _LEAST_RIDGE).T
+    weight = ridge(covariance[linear_only, linear_only], covariance[linear_only, regressors:], LEAST_RIDGE).T
     linear = Affine(jnp.asarray(weight, dtype), jnp.asarray(output_mean - weight @ input_mean, dtype))
     if exact is not None:
         return Approximation(exact, linear, jnp.asarray(output_mean, dtype))
@@ -92,7 +92,7 @@ def solve(mlp: Feedforward, sums: Sums, exact: Interaction | None = None) -> App
     prior = np.hstack([down, down @ (units.gate_slope[:, None] * gate + units.up_slope[:, None] * up)]).T
     among_regressors = covariance[:, :regressors]
     missed = covariance[:, regressors:] - among_regressors @ prior
-    weights = prior + _ridge(among_regressors, missed, max(_LEAST_RIDGE, _RIDGE * regressors / tokens))
+    weights = prior + ridge(among_regressors, missed, max(LEAST_RIDGE, _RIDGE * regressors / tokens))
     out = weights[:hidden].T
     slope = weights[hidden:].T
 
@@ -126,7 +126,7 @@ def _centred(sums: Sums) -> tuple[float, np.ndarray, np.ndarray]:
     return tokens, means, covariance
 
 
-def _ridge(covariance: np.ndarray, with_outputs: np.ndarray, strength: float) -> np.ndarray:
+def ridge(covariance: np.ndarray, with_outputs: np.ndarray, strength: float) -> np.ndarray:
     """[regressors, outputs]. A regressor that never varies gets no weight."""
     variances = covariance.diagonal()
     damped = covariance.copy()
@@ -136,7 +136,7 @@ def _ridge(covariance: np.ndarray, with_outputs: np.ndarray, strength: float) ->
     except scipy.linalg.LinAlgError:  # rounding in the sums outweighs the ridge where regressors are collinear
         if strength > 1:
             raise
-        return _ridge(covariance, with_outputs, 10 * strength)
+        return ridge(covariance, with_outputs, 10 * strength)
 
 
 def _sizes(mlp: Feedforward) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxbil.analysis.circuits.circuit import Circuit
 from jaxbil.analysis.circuits.examples import BEFORE
-from jaxbil.analysis.circuits.ranks import r_column
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column
 from jaxbil.experiments.circuits.record import CircuitAnalysis, TopContexts
 from jaxbil.report.parts import Browser
 
@@ -23,6 +23,8 @@ _COLUMNS = {
     "product_score": "Product",
     r_column(1): "r, rank 1",
     r_column(2): "r, rank 2",
+    R_LINEAR: "r, linear",
+    R_FIT: "r, fit",
 }
 _EIGENVALUES = 16
 _BRIEF = 2  # contexts of a feature outside the leading circuits, which keeps the page small
@@ -43,10 +45,11 @@ def browser(analysis: CircuitAnalysis) -> Browser:
     sides = {"out": analysis.contexts_out}
     if analysis.contexts_in is not None:
         sides["in"] = analysis.contexts_in
+    columns = {column: title for column, title in _COLUMNS.items() if column in analysis.features}
     return Browser(
         {
-            "columns": list(_COLUMNS.values()),
-            "rows": _rows(analysis.features, *_COLUMNS),
+            "columns": list(columns.values()),
+            "rows": _rows(analysis.features, *columns),
             "values": _rounded(analysis.values[:, :_EIGENVALUES].tolist()),
             "words": analysis.words.tolist(),
             "peaks": {side: favourite_words(contexts, analysis.words) for side, contexts in sides.items()},

@@ -41,11 +41,11 @@ def compare_circuits(
         return pd.concat(tables, ignore_index=True)
     if len({tuple(analysis.site) for analysis in analyses.values()}) > 1:
         raise InputError(
-            "These runs differ in model, layer or output SAE, so their features do not match. Name no features."
+            "These runs differ in model, layer or outputs, so their features do not match. Name no features."
         )
     wanted = list(features)
     count = len(next(iter(analyses.values())).features)
     if unknown := [feature for feature in wanted if feature not in range(count)]:
-        raise InputError(f"The output SAE has features 0 to {count - 1}; got {unknown[0]!r}.")
+        raise InputError(f"The outputs are features 0 to {count - 1}; got {unknown[0]!r}.")
     tables = [analysis.features.iloc[wanted].assign(run=name) for name, analysis in analyses.items()]
     return pd.concat(tables).sort_values("feature", kind="stable", ignore_index=True)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import pandas as pd
 
 from jaxbil import plots
-from jaxbil.analysis.circuits.ranks import r_column
+from jaxbil.analysis.circuits.ranks import R_LINEAR, r_column
+from jaxbil.experiments.circuits.checks import fit_note
 from jaxbil.experiments.circuits.compare import compare_circuits
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import interval_table
-from jaxbil.report.parts import Page, Part, Picture, Section, Table, number
+from jaxbil.report.parts import Page, Part, Picture, Section, Table, Text, number
 from jaxbil.runs import Runs
 
 
@@ -26,6 +27,8 @@ def comparison_tables(runs: dict[str, Runs], features: Sequence[int]) -> list[pd
             "r at rank 2": r.map(number),
             "Change": (r - in_first_run).map(lambda change: number(change, "+.3f")),
         }
+        if R_LINEAR in rows:
+            columns["Linear r"] = rows[R_LINEAR].map(number)
         tables.append(pd.DataFrame(columns))
     return tables
 
@@ -35,6 +38,7 @@ def comparison_page(runs: dict[str, Runs], features: Sequence[int]) -> Page:
     parts: list[Part] = [
         *map(Table, comparison_tables(runs, features)),
         Picture("comparison", figure, "Features with an r."),
+        *(Text(f"{name}: {note}") for name, run in runs.items() if (note := fit_note(run.table.iloc[0]))),
     ]
     about = "Pearson's r at rank 2. Brackets hold 95% bootstrap intervals over features."
     return Page(

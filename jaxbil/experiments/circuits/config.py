@@ -1,10 +1,11 @@
 """What to analyse, and how."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from jaxbil.experiments.config import PathText, Settings, Several
+from jaxbil.experiments.saes.config import SAESettings
 
 FEATURES_FILE = "features.csv"
 
@@ -12,7 +13,7 @@ FEATURES_FILE = "features.csv"
 class CircuitSettings(Settings):
     """The keys that `CircuitsConfig` and `LanguageConfig` share. docs/language.md describes them."""
 
-    FREE = ("leading", "ablations", "features", "prompts", "against", "unembed", "inputs_at")
+    FREE: ClassVar[tuple[str, ...]] = ("leading", "ablations", "features", "prompts", "against", "unembed", "inputs_at")
 
     ranks: Several[PositiveInt] = (1, 2, 4, 8, 16, 32, 60)
     documents: PositiveInt | None = None
@@ -25,13 +26,30 @@ class CircuitSettings(Settings):
     inputs_at: Several[str] = ()
 
 
-class CircuitsConfig(CircuitSettings):
-    """`model`, `sae_out` and `sae_in` are folders or Hub names, and `dataset` is the text."""
+class CircuitsConfig(CircuitSettings, SAESettings):
+    """`model`, `sae_out` and `sae_in` are folders or Hub names, and `dataset` is the text.
+
+    The outputs are the features of `sae_out`, those of SAEs that the run trains, or `tokens` and a file of
+    `directions`. docs/language-models.md describes these keys, and those of the fit.
+    """
+
+    FREE = (*CircuitSettings.FREE, "tokens", "directions", "directions_fingerprint")
 
     model: PathText
     layer: NonNegativeInt
-    sae_out: PathText
+    sae_out: PathText | None = None
     sae_in: PathText | None = None
-    point_in: Literal["mlp-in", "resid-mid"] | None = None
+    point_in: Literal["mlp-in", "mlp-normed", "resid-mid", "resid-pre"] | None = None
     scale_attn: bool | None = None
     dataset: PathText = ""
+    tokens: Several[str] = ()
+    directions: PathText | None = None
+    train_saes: bool = False
+    fit: PathText | None = None
+    train_text: PathText | None = None
+    fit_tokens: PositiveInt | None = None
+    context: PositiveInt | None = None
+
+    @property
+    def has_directions(self) -> bool:
+        return bool(self.tokens) or self.directions is not None

@@ -2,27 +2,29 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from jaxbil.analysis.circuits import causal, probes
+from jaxbil.analysis.circuits import causal, edits, probes
 from jaxbil.analysis.circuits.circuit import Circuit, describe
 from jaxbil.analysis.circuits.correlation import TallyState, threshold_table
+from jaxbil.analysis.circuits.ends import MOST_OUTPUTS
 from jaxbil.analysis.circuits.examples import NO_TOKEN, Contexts
 from jaxbil.analysis.circuits.moments import FEWEST_TOKENS
 from jaxbil.analysis.circuits.search import SCORES
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import spellings
 from jaxbil.experiments.circuits.config import CircuitSettings
+from jaxbil.experiments.circuits.ends import spelt_ends
 from jaxbil.experiments.circuits.measure import Measurements
 from jaxbil.experiments.circuits.record import CircuitAnalysis, TopContexts
 from jaxbil.experiments.circuits.request import Request
+from jaxbil.experiments.circuits.sides import outputs_fingerprint
 from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.tensor.spectrum import Spectrum
-from jaxbil.workspace.fingerprints import fingerprint
 
 _ABLATED_TOKENS = 4096
 _CONTROLS = 5
@@ -32,20 +34,9 @@ _INPUTS = 15
 _STRONGEST = 8
 
 
-def site_fingerprints(site: Site) -> dict[str, str | None]:
-    sae_in = site.sae_in
-    return {
-        "weights_fingerprint": fingerprint(site.lm.weights(), site.lm.config),
-        "sae_out_fingerprint": fingerprint(site.sae_out.weights(), site.sae_out.config),
-        "sae_in_fingerprint": None if sae_in is None else fingerprint(sae_in.weights(), sae_in.config),
-        "tokenizer_fingerprint": fingerprint({}, sorted(site.lm.tokenizer.get_vocab().items())),
-    }
-
-
 def describe_layer(
-    measured: Measurements, request: Request, text: AnalysedText, fingerprints: Mapping[str, str | None], progress: bool
+    measured: Measurements, request: Request, text: AnalysedText, weights_fingerprint: str, progress: bool
 ) -> CircuitAnalysis:
-    """`fingerprints` are the `site_fingerprints`."""
     site = measured.site
     tally = measured.tally
     assert tally.contexts_out is not None
@@ -62,7 +53,7 @@ def describe_layer(
         return pd.concat(tables, ignore_index=True)
 
     return CircuitAnalysis(
-        site=np.array([fingerprints["weights_fingerprint"], str(site.layer), fingerprints["sae_out_fingerprint"]]),
+        site=np.array([weights_fingerprint, str(site.layer), outputs_fingerprint(site.outputs)]),
         values=np.asarray(measured.spectrum.values),
         contexts_out=_renumbered(tally.contexts_out, used_tokens),
         contexts_in=None if tally.contexts_in is None else _renumbered(tally.contexts_in, used_tokens),
@@ -71,13 +62,14 @@ def describe_layer(
         thresholds=threshold_table(measured.features),
         contrast=contrast,
         leading=leading,
-        strongest=None if site.sae_in is None else _strongest(measured, request, circuits),
+        strongest=None if site.inputs is None else _strongest(measured, request, circuits),
         inputs=stacked(lambda circuit: circuit.inputs),
         interactions=stacked(lambda circuit: pd.DataFrame({"value": circuit.matrix.ravel()})),
         directions=stacked(lambda circuit: circuit.directions),
         related=stacked(lambda circuit: circuit.related),
         samples=stacked(lambda circuit: circuit.samples),
         ablations=_ablations(site, circuits, request.settings.ablations, text, progress),
+        ends=None if tally.ends is None else spelt_ends(tally.ends, site.lm.tokenizer),
     )
 
 
@@ -91,6 +83,8 @@ def _contrast(site: Site, settings: CircuitSettings) -> pd.DataFrame | None:
 def _leading(features: pd.DataFrame, request: Request, contrast: pd.DataFrame | None) -> pd.DataFrame:
     """The features to describe, with the `reason`: those asked for, then the searches' finds in turn."""
     chosen = list(request.features)
+    if "label" in features:  # every token or direction was asked for
+        chosen += [(feature, "asked for") for feature in features["feature"][:MOST_OUTPUTS]]
     if contrast is not None:
         chosen += [(feature, "contrast") for feature in contrast["feature"][:_CONTRASTS_DESCRIBED]]
     candidates = _candidates(features)
@@ -129,11 +123,11 @@ def _ablations(
     site: Site, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
 ) -> pd.DataFrame | None:
     """Of the first `count` features that can be edited, each on some documents in which it is active."""
-    most_documents = max(1, _ABLATED_TOKENS // site.lm.config.n_ctx)
+    most_documents = max(1, _ABLATED_TOKENS // site.context)
     numbers_by_feature: dict[int, list[int]] = {}
     for circuit in circuits:
         assert circuit.samples is not None
-        if len(numbers_by_feature) < count and len(circuit.samples) and causal.can_edit(site, circuit.feature):
+        if len(numbers_by_feature) < count and len(circuit.samples) and edits.can_edit(site, circuit.feature):
             numbers_by_feature[circuit.feature] = sorted(circuit.samples["document"].unique()[:most_documents])
     if not numbers_by_feature:
         return None

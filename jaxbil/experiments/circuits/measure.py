@@ -1,6 +1,7 @@
 """The long stages of one layer's analysis. None depends on the config's FREE keys, so each is computed once."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from typing import Any
@@ -10,8 +11,10 @@ import pandas as pd
 from tqdm import tqdm
 
 from jaxbil.analysis.circuits.correlation import Tally, TallyState
-from jaxbil.analysis.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, faithfulness
-from jaxbil.analysis.circuits.ranks import r_column, ranks_in
+from jaxbil.analysis.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, FitCheck, faithfulness, fit_check
+from jaxbil.analysis.circuits.outputs import Directions
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.analysis.circuits.refit import Refit, refit
 from jaxbil.analysis.circuits.search import SCORES, scores
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.experiments.circuits.spectra import decompose_in_stages
@@ -25,7 +28,10 @@ _log = logging.getLogger(__name__)
 FAITHFULNESS_STAGE = "faithfulness"
 FEATURES_STAGE = "features"
 _TALLY_STAGE = "tally"
+_FIT_CHECK_STAGE = "fit-check"
+_REFIT_STAGE = "refit"
 _SAVE_SECONDS = 20.0
+_DOCUMENTS_WITHOUT_SAES = 8  # then only the eigenpairs are checked, and any tokens show a fault in them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Measurements:
         """The layer's columns of runs.csv."""
         features = self.features
         means = {mean_r_column(rank): features[r_column(rank)].mean() for rank in ranks_in(features)}
+        means.update({f"mean_{column}": features[column].mean() for column in (R_LINEAR, R_FIT) if column in features})
         return {
             "layer": self.site.layer,
             "tokens": int(self.tally.tokens[0]),
@@ -68,29 +75,49 @@ def share_well_predicted(features: pd.DataFrame) -> float:
     return float((features[r_column(2)].dropna() > 0.75).mean())
 
 
+def measure_fit(site: Site, text: AnalysedText, stages: Stage) -> dict[str, float]:
+    """The fit's columns of runs.csv, if there is a fit. They do not depend on the outputs."""
+    if site.fit is None:
+        return {}
+    check = (stages / _FIT_CHECK_STAGE).once(FitCheck, lambda: fit_check(site, list(text.sample(site))))
+    return {"fit_tokens": site.fit.tokens, **check.as_dict()}
+
+
 def measure_layer(
     site: Site, ranks: tuple[int, ...], text: AnalysedText, stages: Stage, progress: bool
 ) -> Measurements:
-    checks = (stages / FAITHFULNESS_STAGE).once(Faithfulness, lambda: faithfulness(site, text.sample(site.lm)))
+    checks = (stages / FAITHFULNESS_STAGE).once(Faithfulness, lambda: _faithfulness(site, text))
     if checks.eigenpair_error > EXACT_ENOUGH:
         _log.warning("The eigenpairs miss the true pre-activations by %.1e.", checks.eigenpair_error)
     spectrum = decompose_in_stages(site.form, ranks[-1], stages, progress)
-    resumed_from, tally = _read_text(site, spectrum, ranks, text, stages / _TALLY_STAGE, progress)
+    resumed_from, tally = _read_text(site, spectrum, ranks, text, stages, progress)
     table = (stages / FEATURES_STAGE).once(FeatureTable, lambda: _feature_table(site, spectrum, ranks, tally))
-    return Measurements(site, checks, spectrum, tally, table.features, resumed_from)
+    features = table.features
+    if isinstance(site.outputs, Directions):
+        features.insert(1, "label", site.outputs.labels)
+    return Measurements(site, checks, spectrum, tally, features, resumed_from)
+
+
+def _faithfulness(site: Site, text: AnalysedText) -> Faithfulness:
+    most = None if site.dictionaries else _DOCUMENTS_WITHOUT_SAES
+    return faithfulness(site, itertools.islice(text.sample(site), most))
 
 
 def _read_text(
-    site: Site, spectrum: Spectrum, ranks: tuple[int, ...], text: AnalysedText, stage: Stage, progress: bool
+    site: Site, spectrum: Spectrum, ranks: tuple[int, ...], text: AnalysedText, stages: Stage, progress: bool
 ) -> tuple[int, TallyState]:
     """The number of the document at which this call took over, and the tally of the whole text."""
+    stage = stages / _TALLY_STAGE
     start, saved = stage.latest_record(TallyState) or (0, None)
     total = text.documents
     if saved is not None and start == total:
         _log.info("Reusing the pass over the text in %s.", stage.path)
         return start, saved
 
-    tally = Tally(site, spectrum, ranks, np.arange(site.form.n_outputs), examples=True)
+    linear_terms = None
+    if site.fit is not None:
+        linear_terms = (stages / _REFIT_STAGE).once(Refit, lambda: refit(spectrum, ranks, site.fit_inputs, progress))
+    tally = Tally(site, spectrum, ranks, np.arange(site.form.n_outputs), examples=True, refit=linear_terms)
     if saved is not None:
         _log.info("Resuming from document %d.", start)
         tally.state = saved

@@ -2,9 +2,13 @@
 
 import pandas as pd
 
+from jaxbil.analysis.circuits.ends import MOST_OUTPUTS
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR
+from jaxbil.experiments.circuits.checks import fit_note, warnings
 from jaxbil.experiments.circuits.config import FEATURES_FILE
+from jaxbil.experiments.circuits.direction_sections import direction_sections, finding, r_table
 from jaxbil.experiments.circuits.record import CircuitAnalysis
-from jaxbil.experiments.circuits.sections import circuit_sections, warnings
+from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.report.parts import STUDY, Page, provenance
 from jaxbil.runs import Runs
 
@@ -13,20 +17,48 @@ def make_page(runs: Runs) -> Page:
     config = runs.config
     analysis = runs.record(CircuitAnalysis)
     row = runs.table.iloc[0]
+    model = runs.results["model"]
+    read = f"on {row.tokens:,} tokens of {runs.results['data']['name']}."
+    if analysis.ends is None:
+        subtitle = f"{row.features:,} output features, {read} {fit_note(row)}".strip()
+        sections = circuit_sections(analysis, row, config, model.get("transcoder", False))
+    else:
+        subtitle = f"Measured {read}"
+        sections = direction_sections(analysis, row)
     return Page(
         title=f"Circuits in layer {config['layer']} of {config['model']}",
-        subtitle=f"{row.features:,} output features, on {row.tokens:,} tokens of {runs.results['data']['name']}.",
-        warnings=[*runs.results["model"]["warnings"], *warnings(analysis, row)],
+        subtitle=subtitle,
+        warnings=[*model["warnings"], *warnings(analysis, row)],
         source=STUDY,
         claims=runs.results["claims"],
-        sections=circuit_sections(analysis, row, config),
-        facts={"Output SAE": config["sae_out"], "Input SAE": config["sae_in"] or "none", **provenance(runs.results)},
+        sections=sections,
+        facts={**_sae_facts(runs), **provenance(runs.results)},
         csv_files={FEATURES_FILE: analysis.features},
     )
 
 
 def summary(runs: Runs) -> pd.DataFrame:
-    thresholds = runs.record(CircuitAnalysis).thresholds
+    analysis = runs.record(CircuitAnalysis)
+    if analysis.ends is not None:
+        return r_table(analysis.features)
+    thresholds = analysis.thresholds
     by_rank = thresholds.pivot(index=["rank", "features"], columns="statistic", values="value")
-    cells = by_rank[["mean", "median", "above 0.75"]].map("{:.3f}".format)
-    return cells.rename(columns={"mean": "mean r"}).reset_index()
+    cells = by_rank[["mean", "median", "above 0.75"]].rename(columns={"mean": "mean r"})
+    if R_LINEAR in thresholds:
+        cells["linear map"] = analysis.features[R_LINEAR].mean()
+        cells["whole fit"] = analysis.features[R_FIT].mean()
+    return cells.map("{:.3f}".format).reset_index()
+
+
+def findings(runs: Runs) -> list[str]:
+    analysis = runs.record(CircuitAnalysis)
+    described = [] if analysis.ends is None else analysis.features["feature"][:MOST_OUTPUTS]
+    note = fit_note(runs.table.iloc[0])
+    return [*(finding(analysis, feature) for feature in described), *([note] if note else [])]
+
+
+def _sae_facts(runs: Runs) -> dict[str, str]:
+    config = runs.config
+    if config.get("train_saes"):
+        return {"SAEs": "trained by this run, and saved in its models folder"}
+    return {"Output SAE": config["sae_out"] or "none", "Input SAE": config["sae_in"] or "none"}

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.circuits.circuit import Circuit
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,17 +17,29 @@ class TopContexts:
     values: np.ndarray
 
 
+@dataclasses.dataclass(frozen=True)
+class SpeltEnds:
+    """By `feature`, `signal` and `end`, as in analysis/circuits/ends.py. Values are distances from the signal's mean.
+
+    `tokens` has each `word` and its `mean`. `passages` has a `word`, its `value`, and the text `before` and `after`.
+    """
+
+    tokens: pd.DataFrame
+    passages: pd.DataFrame
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CircuitAnalysis:
     """The numbers behind the page.
 
     Attributes:
-        site: the model's fingerprint, the layer, and the output SAE's fingerprint.
+        site: the model's fingerprint, the layer, and the outputs' fingerprint.
         values: every output feature's eigenvalues.
         words: the spellings of the contexts' tokens. The first is empty, and stands for no token.
         leading: the features that are described as circuits, each with the `reason` for choosing it.
         strongest: how sparse the strongest features' interactions are. It needs an input SAE.
         inputs, interactions, directions, related, samples: the parts of their `Circuit`s, by `feature`.
+        ends: what lies at both ends of the outputs, if they are tokens or directions.
     """
 
     site: np.ndarray
@@ -45,6 +58,11 @@ class CircuitAnalysis:
     related: pd.DataFrame
     samples: pd.DataFrame
     ablations: pd.DataFrame | None
+    ends: SpeltEnds | None = None
+
+    def name(self, feature: int) -> str:
+        """A token's or direction's label, or else the feature's number."""
+        return str(self.features.get("label", self.features["feature"])[feature])
 
     def circuit(self, feature: int) -> Circuit:
         """That of one of the `leading` features."""
@@ -54,6 +72,7 @@ class CircuitAnalysis:
 
         inputs = rows_of(self.inputs)
         shares = rows_of(self.leading).iloc[0]
+        scores = self.features.iloc[feature]
         return Circuit(
             feature=feature,
             values=self.values[feature],
@@ -64,4 +83,6 @@ class CircuitAnalysis:
             share=shares["share"],
             chance_share=shares["chance_share"],
             samples=rows_of(self.samples),
+            r_linear=scores.get(R_LINEAR),
+            r_fit=scores.get(R_FIT),
         )

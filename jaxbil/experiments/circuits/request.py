@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 
 from jaxbil.analysis.circuits import probes
-from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.circuits.site import checked_feature
+from jaxbil.analysis.circuits.words import unembedding
 from jaxbil.errors import ConfigError
 from jaxbil.experiments.circuits.config import CircuitSettings
 from jaxbil.lm.transformer import Transformer
@@ -20,9 +21,9 @@ class Request:
     directions: dict[str, np.ndarray]
 
 
-def checked_request(site: Site, settings: CircuitSettings) -> Request:
-    features = [(site.feature(feature), "asked for") for feature in settings.features]
-    return Request(settings, features, check_words(site.lm, site.layer, settings))
+def checked_request(lm: Transformer, layer: int, outputs: int, settings: CircuitSettings) -> Request:
+    features = [(checked_feature(feature, outputs), "asked for") for feature in settings.features]
+    return Request(settings, features, check_words(lm, layer, settings))
 
 
 def check_words(lm: Transformer, layer: int, settings: CircuitSettings) -> dict[str, np.ndarray]:
@@ -34,7 +35,7 @@ def check_words(lm: Transformer, layer: int, settings: CircuitSettings) -> dict[
     directions = {}
     for words in settings.unembed:
         word, _, minus = words.partition(" - ")
-        directions[f"unembed {words}"] = probes.unembedding(lm, word, minus or None)
+        directions[f"unembed {words}"] = unembedding(lm, word, minus or None)
     for prompt in settings.inputs_at:
         directions[f"input at “{prompt}”"] = probes.at_last_word(lm, prompt, "mlp-in", layer)[0]
     return directions

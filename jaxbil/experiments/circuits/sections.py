@@ -6,60 +6,29 @@ from typing import Any
 import pandas as pd
 
 from jaxbil import plots
-from jaxbil.analysis.circuits.faithfulness import EXACT_ENOUGH
-from jaxbil.analysis.circuits.ranks import r_column
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column
+from jaxbil.experiments.circuits.ablations import ablation_section
 from jaxbil.experiments.circuits.browser import browser, favourite_words
+from jaxbil.experiments.circuits.checks import faithfulness_section, fit_note, has_fit, noted_picture
 from jaxbil.experiments.circuits.record import CircuitAnalysis
-from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, number
+from jaxbil.report.parts import Chooser, Part, Section, Table, number
 
 _PICTURED = 6
-_CHECKS = {
-    "eigenpair_error": (
-        "All eigenpairs plus the affine terms, against the true pre-activation",
-        "relative error",
-        ".1e",
-    ),
-    "unexplained_out": ("The output SAE", "unexplained variance", ".3f"),
-    "unexplained_in": ("The input SAE", "unexplained variance", ".3f"),
-    "lost_through_input": ("Active features, computed from the input SAE's latents", "unexplained variance", ".3f"),
-    "r_through_input": ("The same", "mean r", ".3f"),
-}
+_BASELINES = {R_LINEAR: "Linear mean", R_FIT: "Whole fit mean"}
 
 
-def warnings(analysis: CircuitAnalysis, row: pd.Series) -> list[str]:
-    notes = []
-    if row.eigenpair_error > EXACT_ENOUGH:
-        notes.append(f"The eigenpairs miss the true pre-activations by {row.eigenpair_error:.1e}. Distrust this page.")
-    for side, share in (("output", row.unexplained_out), ("input", row.unexplained_in)):
-        if share > 0.5:
-            notes.append(
-                f"The {side} SAE leaves {share:.0%} of the variance unexplained. Is it of this model and layer?"
-            )
-    if unsolved := int((~analysis.features["converged"]).sum()):
-        notes.append(f"The eigenpairs of {unsolved} features did not converge; features.csv marks them.")
-    return notes
-
-
-def circuit_sections(analysis: CircuitAnalysis, row: pd.Series, config: Mapping[str, Any]) -> list[Section]:
+def circuit_sections(
+    analysis: CircuitAnalysis, row: pd.Series, config: Mapping[str, Any], transcoder: bool = False
+) -> list[Section]:
     """`row` is the analysed model's, in the run's table."""
-    checks = []
-    for column, (what, unit, spec) in _CHECKS.items():
-        if pd.notna(row[column]):
-            checks.append((what, unit, number(row[column], spec)))
     sections = [
-        Section(
-            "Faithfulness",
-            "Whether the weights and the SAEs describe the model that runs, on documents from all over the text.",
-            [Table(pd.DataFrame(checks, columns=["What", "Measure", "Value"]))],
-        ),
+        faithfulness_section(row, transcoder),
         Section(
             "Low-rank correlation",
-            "Pearson's r between a feature and the sum of its leading eigenpairs' terms, over the tokens on which it "
-            "is active. A feature needs five of them. Padding and BOS are left out. Brackets hold 95% bootstrap "
-            "intervals over features.",
+            _about_r(row, transcoder),
             [
                 Table(interval_table(analysis.thresholds, "rank")),
-                Picture("correlation", plots.correlation(analysis.features), "Features with an r."),
+                noted_picture("correlation", plots.correlation(analysis.features), "Features with an r.", row),
             ],
         ),
         Section(
@@ -67,18 +36,32 @@ def circuit_sections(analysis: CircuitAnalysis, row: pd.Series, config: Mapping[
             "Strength is |λ1| + |λ2|. The AND score is the study's Eq. 9, which peaks at rank one. The product score "
             "is 1 only for a product of two orthogonal directions. These are the leaders by each among the features "
             "with five active tokens, after any that you asked for or found by a contrast.",
-            [Table(_leading(analysis)), *_contrast(analysis.contrast, config), _pictures(analysis)],
+            [Table(_leading(analysis)), *_contrast(analysis.contrast, config), circuit_pictures(analysis, row)],
         ),
     ]
     if analysis.ablations is not None:
-        about = (
-            "The top two eigenpairs are removed from the weights, along the feature's decoder. The controls subtract "
-            "the same eigenvalues in random directions; their range is given. All are measured on some documents in "
-            "which the feature is active."
-        )
-        sections.append(Section("Ablations", about, [Table(_ablations(analysis.ablations))]))
+        sections.append(ablation_section(analysis))
+    return [*sections, browser_section(analysis, row)]
+
+
+def browser_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
     about = "Sort by a column, or search by number or by the tokens on which a feature peaks. Choose a row to open it."
-    return [*sections, Section("Feature browser", about, [browser(analysis)])]
+    return Section("Feature browser", f"{about} {fit_note(row)}".strip(), [browser(analysis)])
+
+
+def _about_r(row: pd.Series, transcoder: bool) -> str:
+    intervals = "Brackets hold 95% bootstrap intervals over features."
+    if not has_fit(row):
+        return (
+            "Pearson's r between a feature and the sum of its leading eigenpairs' terms, over the tokens on which it "
+            f"is active. A feature needs five of them. Padding and BOS are left out. {intervals}"
+        )
+    truth = "the real MLP's output along a feature's decoder" if transcoder else "a feature of the real MLP's output"
+    return (
+        f"Pearson's r between {truth} and its prediction, over the tokens on which it is active. A feature needs five "
+        "of them. A prediction at some rank is that many eigenpairs of the fit, plus the linear term that suits them "
+        f"best. So the eigenpairs explain only what they add to the best linear map. {intervals}"
+    )
 
 
 def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
@@ -93,6 +76,9 @@ def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
     for key, rows in thresholds.groupby(by, sort=False):
         cells = {row.statistic.capitalize(): cell(row) for _, row in rows.iterrows()}
         lines.append({by.capitalize(): key, "n": rows["features"].iloc[0], **cells})
+        for column, title in _BASELINES.items():
+            if column in rows:
+                lines[-1][title] = number(rows.set_index("statistic")[column]["mean"])
     return pd.DataFrame(lines)
 
 
@@ -109,6 +95,7 @@ def _leading(analysis: CircuitAnalysis) -> pd.DataFrame:
             "AND": number(row.and_score, ".2f"),
             "Product": number(row.product_score, ".2f"),
             "r at rank 2": number(getattr(row, r_column(2)), ".2f"),
+            **({"Linear r": number(row.r_linear, ".2f")} if R_LINEAR in analysis.features else {}),
             "Top 100 pairs (chance)": f"{row.share:.2%} ({row.chance_share:.2%})" if pd.notna(row.share) else "",
         }
         for row in analysis.leading.merge(analysis.features).itertuples()
@@ -125,7 +112,7 @@ def _contrast(contrast: pd.DataFrame | None, config: Mapping[str, Any]) -> list[
     return [Table(pd.DataFrame(columns))]
 
 
-def _pictures(analysis: CircuitAnalysis) -> Chooser:
+def circuit_pictures(analysis: CircuitAnalysis, row: pd.Series) -> Chooser:
     asked_for = int((analysis.leading["reason"] == "asked for").sum())  # they come first, and each gets a picture
     features = analysis.leading["feature"][: max(_PICTURED, asked_for)].tolist()
     names = None if analysis.contexts_in is None else favourite_words(analysis.contexts_in, analysis.words)
@@ -133,20 +120,5 @@ def _pictures(analysis: CircuitAnalysis) -> Chooser:
     panels: dict[tuple[int, ...], list[Part]] = {}
     for place, feature in enumerate(features):
         figure = plots.circuit(analysis.circuit(feature), names=names)
-        panels[(place,)] = [Picture(f"circuit_{feature}", figure, caption)]
-    return Chooser({"Feature": list(map(str, features))}, panels)
-
-
-def _ablations(table: pd.DataFrame) -> pd.DataFrame:
-    labels = {"activation": "Mean activation", "loss_active": "Loss where active", "loss_elsewhere": "Loss elsewhere"}
-
-    def span(values: pd.Series) -> str:
-        low = number(values.min())
-        high = number(values.max())
-        return low if low == high else f"{low} to {high}"
-
-    lines = []
-    for (feature, edit), rows in table.groupby(["feature", "edit"], sort=False):
-        spans = {label: span(rows[column]) for column, label in labels.items()}
-        lines.append({"Feature": feature, "Active tokens": rows["active_tokens"].iloc[0], "Edit": edit, **spans})
-    return pd.DataFrame(lines)
+        panels[(place,)] = [noted_picture(f"circuit_{feature}", figure, caption, row)]
+    return Chooser({"Feature": [analysis.name(feature) for feature in features]}, panels)

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -40,6 +41,12 @@ class _AffineTerms:
 def seed_stages(stages: Stage, seed: int) -> Stage:
     """Where a language run keeps the stages of one seed."""
     return stages / f"seed-{seed}"
+
+
+def output_stages(stages: Stage, config: Mapping[str, Any]) -> Stage:
+    """Where a circuits run keeps what depends on its outputs. Tokens and directions may change within one run."""
+    directions = config.get("directions_fingerprint")
+    return stages if directions is None else stages / f"outputs-{directions[:16]}"
 
 
 def check_size(features: int, rank: int, width: int) -> None:
@@ -102,7 +109,7 @@ def _locate(runs: Runs, seed: int | None) -> tuple[Stage, int]:
     if experiment == "circuits":
         if seed is not None:
             raise InputError(f"{runs.path} analyses one model, and has no seeds. Leave the seed out.")
-        return stages, int(table["features"][0])
+        return output_stages(stages, runs.config), int(table["features"][0])
     if experiment != "language":
         raise InputError(
             f"{runs.path} holds a {experiment} run, which stores no spectrum. "

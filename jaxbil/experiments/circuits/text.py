@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from jaxbil.data.tokens import batches
-from jaxbil.lm.transformer import Transformer
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.quadratic.errors import UNEXPLAINED_TOKENS
 
 _SAMPLED_TOKENS = 32_768
 _DOCUMENTS_FOR_LENGTH = 256
@@ -20,12 +20,13 @@ class AnalysedText:
     stream: Callable[[], Iterator[str]]
     documents: int
 
-    def sample(self, lm: Transformer) -> Iterator[str]:
+    def sample(self, site: Site) -> Iterator[str]:
         """Documents from all over the text, for the checks that need only some."""
         first = itertools.islice(self.stream(), _DOCUMENTS_FOR_LENGTH)
-        lengths = [batch.lengths for batch in batches(first, lm.tokenizer, lm.config.n_ctx, 4096)]
+        lengths = [batch.lengths for batch in site.batches(first)]
         mean_length = max(1, np.concatenate(lengths).mean())
-        wanted = max(1, int(_SAMPLED_TOKENS / mean_length))
+        tokens = _SAMPLED_TOKENS if site.fit is None else UNEXPLAINED_TOKENS
+        wanted = max(1, int(tokens / mean_length))
         stride = -(-self.documents // wanted)
         return itertools.islice(self.stream(), 0, None, stride)
 

@@ -44,7 +44,7 @@ def sae_training(measured: Measurements, early_versions: Sequence[SAE], text: An
     results = []
     for sae in early_versions:
         features = Circuits(lm, layer, sae).correlation(text.stream())
-        checks = faithfulness(Site(lm, layer, sae, None, None), text.sample(lm))
+        checks = faithfulness(Site(lm, layer, sae), text.sample(measured.site))
         results.append((features, checks))
     results.append((measured.features, measured.checks))
 

@@ -5,11 +5,12 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from jaxbil.analysis.circuits import causal, probes
+from jaxbil.analysis.circuits import edits, probes, words
 from jaxbil.analysis.circuits.search import products
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data import negation
 from jaxbil.lm.transformer import Transformer
+from jaxbil.models.sae import SAE
 
 _SENTENCES = 400
 _SEARCH_SEED = 2
@@ -45,7 +46,7 @@ class NegationCheck:
         return {"negated_after_ablation": self.negated[place], "plain_after_ablation": self.plain[place]}
 
 
-def check_negation(site: Site) -> NegationCheck:
+def check_negation(site: Site, sae: SAE) -> NegationCheck:
     sentences = negation.sentences(_SENTENCES, _SEARCH_SEED)
     prompts = sentences["prompt"].tolist()
     mlp_in = pd.DataFrame(probes.at_last_word(site.lm, prompts, "mlp-in", site.layer))
@@ -55,17 +56,18 @@ def check_negation(site: Site) -> NegationCheck:
     sentiment = (good - bad + not_good - not_bad) / 4
 
     mlp_out = probes.at_last_word(site.lm, prompts, "mlp-out", site.layer)
-    fired = np.asarray(site.sae_out.encode(mlp_out)).max(0) > 0
+    fired = np.asarray(sae.encode(mlp_out)).max(0) > 0
     ranked = products(site.form, negating, sentiment)["feature"].to_numpy()
     found = ranked[fired[ranked]][:_FOUND]
-    edited = [feature for feature in found.tolist() if causal.can_edit(site, feature)]
+    edited = [feature for feature in found.tolist() if edits.can_edit(site, feature)]
 
     random_pairs = np.random.default_rng(0).standard_normal((_CONTROLS, 2, len(neutral)))
     shares = [_right_endings(site.lm)]
     for first, second in [(negating, sentiment), *random_pairs]:
-        shares.append(_right_endings(causal.without_product(site, first, second, [neutral])))
+        shares.append(_right_endings(edits.applied(site, edits.removing_product(site, first, second, [neutral]))))
     for feature in edited:
-        shares.append(_right_endings(causal.edited(site, feature, pairs=2, scale=0.0)))
+        [edit] = edits.scaling_eigenpairs(site, feature, pairs=2, scale=0.0)
+        shares.append(_right_endings(edits.applied(site, edit)))
     negated, plain = np.transpose(shares)
     return NegationCheck(found, np.array(edited, np.int64), negated, plain)
 
@@ -75,6 +77,6 @@ def _right_endings(lm: Transformer) -> tuple[float, float]:
     sentences = negation.sentences(_SENTENCES, _TEST_SEED)
     last = probes.at_last_word(lm, sentences["prompt"].tolist(), "resid-post", lm.config.n_layer - 1)
     first_ending, second_ending = negation.ENDINGS
-    prefers_second = last @ probes.unembedding(lm, second_ending, first_ending) > 0
+    prefers_second = last @ words.unembedding(lm, second_ending, first_ending) > 0
     right = sentences["ending"] == np.where(prefers_second, second_ending, first_ending)
     return right[sentences["negated"]].mean(), right[~sentences["negated"]].mean()

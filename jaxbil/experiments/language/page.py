@@ -6,9 +6,10 @@ import pandas as pd
 from jaxbil import plots
 from jaxbil.analysis.circuits.ranks import r_column
 from jaxbil.drawing import Figure, colour, tidy
+from jaxbil.experiments.circuits.checks import warnings
 from jaxbil.experiments.circuits.config import FEATURES_FILE
 from jaxbil.experiments.circuits.measure import mean_r_column, share_well_predicted
-from jaxbil.experiments.circuits.sections import circuit_sections, warnings
+from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.sae_task import KEPT_SIXTEENTHS, PARTS
 from jaxbil.report.parts import STUDY, Page, Part, Picture, Section, Table, number, provenance

@@ -14,7 +14,7 @@ from jaxbil.errors import InputError
 from jaxbil.experiments import steps
 from jaxbil.experiments.circuits.claims import judge
 from jaxbil.experiments.circuits.config import FEATURES_FILE
-from jaxbil.experiments.circuits.describe import describe_layer, site_fingerprints
+from jaxbil.experiments.circuits.describe import describe_layer
 from jaxbil.experiments.circuits.measure import measure_layer
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.request import checked_request
@@ -26,6 +26,7 @@ from jaxbil.experiments.language.inputs import Inputs, prepare
 from jaxbil.experiments.language.negation_check import NegationCheck, check_negation
 from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.saes import models_folder, save_once, trained_saes
+from jaxbil.experiments.quadratic.stored import weights_fingerprint
 from jaxbil.runs.models import StoredModel
 from jaxbil.workspace.writer import Workspace
 
@@ -94,14 +95,14 @@ def _run_seed(
     )
     row = {**measured.row(), "loss": float(validation.loss)}
 
-    request = checked_request(site, config if shown else config.replace(ablations=0))
+    request = checked_request(lm, site.layer, site.form.n_outputs, config if shown else config.replace(ablations=0))
     negation_table = None
     if config.dataset == negation.NAME:
-        check = (stages / "negation").once(NegationCheck, lambda: check_negation(site))
+        check = (stages / "negation").once(NegationCheck, lambda: check_negation(site, saes.versions[-1]))
         request.features.extend((feature, "negation x sentiment") for feature in check.found.tolist())
         row.update(check.row())
         negation_table = check.table()
-    circuits = describe_layer(measured, request, text, site_fingerprints(site), workspace.progress)
+    circuits = describe_layer(measured, request, text, weights_fingerprint(lm), workspace.progress)
     if not shown:
         return _SeedFindings(row, circuits, None)
 

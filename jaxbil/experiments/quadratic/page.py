@@ -29,8 +29,9 @@ def make_page(runs: Runs) -> Page:
         Section(
             "Each layer on held-out text",
             "Each MLP is compared with three stand-ins: its quadratic fit, the best linear map, and its mean output. "
-            f"“Unexplained” is the share of the MLP's output variance that a stand-in misses, on {tokens['held_out']:,} "
-            "tokens of documents that the fit has not seen. “KL” is how far the model's next-token probabilities "
+            f"“Unexplained” is the share of the MLP's output variance that a stand-in misses, on "
+            f"{tokens['held_out']:,} tokens of documents that the fit has not seen. "
+            "“KL” is how far the model's next-token probabilities "
             f"move when the stand-in replaces that one MLP, in nats a token, on about {config['kl_tokens']:,} of those "
             "tokens at most. Lower is better. Each document's first token is left out, and is never replaced.",
             [Picture("layers", fit_errors(layers), "The vertical axes are logarithmic."), Table(_by_layer(layers))],

@@ -1,0 +1,155 @@
+"""SAEs and transcoders, each checked against one layer and given its hook points there."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+from jax import Array
+
+from jaxbil import devices
+from jaxbil.analysis.circuits.active import Active, active
+from jaxbil.data.tokens import Batch
+from jaxbil.errors import InputError, suggest
+from jaxbil.lm.block import Block
+from jaxbil.lm.transformer import Transformer
+from jaxbil.models.sae import SAE, SAEConfig
+from jaxbil.tensor.factors import finite_matrix
+
+# A batch's activations by hook point, each [tokens, width].
+Reading = Mapping[str, Array]
+
+INPUT_POINTS = ("mlp-in", "mlp-normed", "resid-mid", "resid-pre")
+_AFTER_THE_NORM = ("mlp-in", "mlp-normed")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dictionary:
+    """`sae` reads one hook point, and rebuilds the same one or, as a transcoder, the MLP's output.
+
+    `config` is the SAE's, less whatever has no effect on this model. `warning` is for one of unknown place.
+    """
+
+    sae: SAE
+    config: SAEConfig
+    reads: str
+    rebuilds: str
+    warning: str | None
+
+    @functools.cached_property
+    def on_devices(self) -> SAE:
+        return devices.place(self.sae, devices.WHOLE)
+
+    def input(self, reading: Reading) -> Array:
+        return self._as_trained(reading, self.reads)
+
+    def target(self, reading: Reading) -> Array:
+        return self._as_trained(reading, self.rebuilds)
+
+    def active(self, reading: Reading, batch: Batch) -> Active:
+        return active(self.on_devices, self.input(reading), batch)
+
+    def _as_trained(self, reading: Reading, point: str) -> Array:
+        x = reading[point]
+        return x - x.mean(-1, keepdims=True) if self.config.centred and point not in _AFTER_THE_NORM else x
+
+
+def raw_point(block: Block) -> str:
+    """The output of the MLP itself. Where no norm follows it, that is mlp-out, and need not be read twice."""
+    return "mlp-out" if block.after_mlp.kind == "none" else "mlp-raw"
+
+
+def output_dictionary(lm: Transformer, layer: int, sae: SAE) -> Dictionary:
+    block = lm.config.layout.blocks[layer]
+    _require_sae("output", sae)
+    rebuilds = raw_point(block) if sae.config.raw_output else "mlp-out"
+    if sae.config.transcoder:
+        reads, warning = _checked_place("transcoder", sae, lm, layer, _input_points(block), "mlp-in")
+    else:
+        _, warning = _checked_place("output SAE", sae, lm, layer, ("mlp-out",), "mlp-out")
+        reads = rebuilds
+    return Dictionary(sae, _effective(sae.config, block), reads, rebuilds, warning)
+
+
+def input_dictionary(lm: Transformer, layer: int, sae: SAE, point_in: str | None) -> Dictionary:
+    block = lm.config.layout.blocks[layer]
+    _require_sae("input", sae)
+    points = _input_points(block)
+    if point_in is not None:
+        points = (checked_point_in(block, point_in),)
+    if sae.config.transcoder:
+        raise InputError(
+            "The input SAE is a transcoder, so it does not describe its own input. "
+            "Give it as the output SAE, where its features are the outputs."
+        )
+    reads, warning = _checked_place("input SAE", sae, lm, layer, points, points[0] if point_in else "mlp-in")
+    return Dictionary(sae, _effective(sae.config, block), reads, reads, warning)
+
+
+def checked_point_in(block: Block, point_in: str) -> str:
+    if (point := _on_block(point_in, block)) not in _input_points(block):
+        raise InputError(f"An input SAE cannot read {point_in!r}. {suggest(point_in, _input_points(block))}")
+    return point
+
+
+def decoder_at_mlp_in(dictionary: Dictionary, block: Block) -> np.ndarray:
+    """An input SAE's decoder as directions of the MLP's input, up to each token's scale."""
+    rows = dictionary.sae.weights()["decoder"]
+    if dictionary.reads not in _AFTER_THE_NORM:
+        rows = block.mlp_norm.centred(rows)
+    return np.asarray(rows if dictionary.reads == "mlp-in" else block.mlp_norm.gained(rows))
+
+
+def mlp_in_from(rebuilt: Array, source: Array, point: str, block: Block) -> Array:
+    """The MLP's input if `source`, the value at `point`, were `rebuilt`. The norm keeps each token's true scale."""
+    norm = block.mlp_norm
+    if point not in _AFTER_THE_NORM:
+        rebuilt = norm.centred(rebuilt) * norm.scale(source)
+    return rebuilt if point == "mlp-in" else norm.affine(rebuilt)
+
+
+def _input_points(block: Block) -> tuple[str, ...]:
+    return ("mlp-normed", "mlp-in", block.mlp_source)
+
+
+def _on_block(point: str, block: Block) -> str:
+    """Files call the input of the MLP's norm resid-mid, also in a parallel block."""
+    return block.mlp_source if point == "resid-mid" else point
+
+
+def _require_sae(role: str, sae: object) -> None:
+    if not isinstance(sae, SAE):
+        raise InputError(f"The {role} SAE must come from load_sae; got {type(sae).__name__}.")
+
+
+def _checked_place(
+    role: str, sae: SAE, lm: Transformer, layer: int, points: tuple[str, ...], assumed: str
+) -> tuple[str, str | None]:
+    """The hook point that the SAE reads, and a warning if that is only assumed."""
+    config = sae.config
+    wanted = f"Give an SAE of {' or '.join(points)} at layer {layer}."
+    for name in ("encoder", "decoder"):
+        if (width := sae.weights()[name].shape[1]) != lm.config.d_model:
+            raise InputError(f"The {role} has width {width}, and the model {lm.config.d_model}. {wanted}")
+        finite_matrix(f"The {role}'s {name}", sae.weights()[name])
+    point = _on_block(config.point or assumed, lm.config.layout.blocks[layer])
+    if point not in points or config.layer not in (None, layer):
+        place = f"{config.point or 'some hook point'} at layer {'?' if config.layer is None else config.layer}"
+        raise InputError(f"The {role} was trained on {place}. {wanted}")
+    if config.point is not None and config.layer is not None:
+        return point, None
+    return point, (
+        f"The {role}'s files do not say where it was trained. It is taken to read {point} at layer {layer}; "
+        "a high unexplained variance would show that it does not."
+    )
+
+
+def _effective(config: SAEConfig, block: Block) -> SAEConfig:
+    norm = block.mlp_norm
+    plain_norm = norm.gain is None and norm.bias is None
+    return dataclasses.replace(
+        config,
+        point="mlp-in" if config.point == "mlp-normed" and plain_norm else config.point,
+        raw_output=config.raw_output and block.after_mlp.kind != "none",
+        centred=config.centred and norm.kind == "layer",
+    )

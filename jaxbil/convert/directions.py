@@ -1,0 +1,53 @@
+"""A user's own directions, from a file of arrays."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from jaxbil.convert.source import check_contents, unreadable
+from jaxbil.convert.tensors import Tensors
+from jaxbil.convert.torch_file import load_torch
+from jaxbil.errors import CheckpointError
+
+_NAMED = (".npz", ".safetensors")
+_TORCH = (".pt", ".pth")
+
+
+def load_directions(name: str | os.PathLike[str], width: int) -> dict[str, np.ndarray]:
+    """By label. A vector has its name in the file, or else the file's; a matrix's rows add their numbers to it."""
+    path = Path(name).expanduser()
+    directions: dict[str, np.ndarray] = {}
+    for label, array in _arrays(path).items():
+        if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
+            raise CheckpointError(
+                f"In {path}, {label} has shape {list(array.shape)}. Save vectors of the model's width, [{width}], or "
+                f"a matrix with one in each row, [directions, {width}]."
+            )
+        rows = {label: array} if array.ndim == 1 else {f"{label}[{index}]": row for index, row in enumerate(array)}
+        directions.update(rows)
+    return directions
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return {path.stem: _npy(path)}
+    if suffix in _TORCH:
+        saved = load_torch(path)
+        return {path.stem: saved} if isinstance(saved, np.ndarray) else _named(Tensors.of(path, saved))
+    if suffix in _NAMED:
+        return _named(Tensors.open(path))
+    raise CheckpointError(f"Cannot read directions from {path}. Give a .npy, .npz, .safetensors or .pt file.")
+
+
+def _named(tensors: Tensors) -> dict[str, np.ndarray]:
+    return {name: tensors.floats(name, *[None] * len(shape)) for name, shape in tensors.shapes().items()}
+
+
+def _npy(path: Path) -> np.ndarray:
+    check_contents(path)
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise unreadable(path, error) from error

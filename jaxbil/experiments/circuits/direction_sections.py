@@ -1,0 +1,138 @@
+"""The report on tokens and the user's own directions: what drives each, how exactly, and what an edit does."""
+
+import pandas as pd
+
+from jaxbil.analysis.circuits import causal
+from jaxbil.analysis.circuits.ends import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS
+from jaxbil.analysis.circuits.moments import FEWEST_TOKENS
+from jaxbil.analysis.circuits.outputs import STRONGEST_SHARE
+from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.experiments.circuits.ablations import ablation_section, span
+from jaxbil.experiments.circuits.checks import faithfulness_section, fit_note, noted_picture
+from jaxbil.experiments.circuits.record import CircuitAnalysis
+from jaxbil.experiments.circuits.sections import browser_section, circuit_pictures
+from jaxbil.plots.language import r_by_rank
+from jaxbil.report.parts import BothEnds, Chooser, End, Part, Passage, Section, Table, Text, number
+
+_PASSAGES = 4
+_WORDS = 8
+
+
+def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Section]:
+    shown = analysis.features.head(MOST_OUTPUTS)
+    rest = f" features.csv has the outputs after these {MOST_OUTPUTS}." if len(analysis.features) > MOST_OUTPUTS else ""
+    sections = [
+        Section(
+            "What was found",
+            "An output is the part of the MLP's output that lies along one direction. A token's direction is the one "
+            f"that raises its logit directly, past the later layers. {fit_note(row)}{rest}",
+            [Text(finding(analysis, feature)) for feature in shown["feature"]],
+        ),
+        Section(
+            "Which inputs drive it",
+            "Each panel shows both ends of one quantity. First come the tokens on which it is farthest from its mean "
+            f"on average, among those seen {FEWEST_TOKENS} times. Then come the passages in which it is farthest, "
+            "each after that distance. The MLP reads the marked token, and writes towards the one that follows it.",
+            [_drivers(analysis, shown["feature"].tolist())],
+        ),
+        Section(
+            "How exact this account is",
+            "Pearson's r between the real MLP's output and its prediction, on every analysed token. A prediction at "
+            "some rank is that many eigenpairs of the fit, plus the linear term that suits them best. So the "
+            "eigenpairs explain only what they add to the best linear map.",
+            [
+                Table(r_table(shown)),
+                noted_picture("r_by_rank", r_by_rank(shown), "Each colour is one output.", row),
+                circuit_pictures(analysis, row),
+            ],
+        ),
+    ]
+    if analysis.ablations is not None:
+        sections.append(ablation_section(analysis))
+    sections.append(faithfulness_section(row, transcoder=False))
+    return sections if analysis.contexts_in is None else [*sections, browser_section(analysis, row)]
+
+
+def r_table(features: pd.DataFrame) -> pd.DataFrame:
+    by_rank = {r_column(rank): f"Rank {rank}" for rank in ranks_in(features)}
+    titles = {R_LINEAR: "Linear", **by_rank, R_FIT: "Whole fit"}
+    cells = {title: features[column].map(number) for column, title in titles.items()}
+    return pd.DataFrame({"Output": features["label"], **cells})
+
+
+def finding(analysis: CircuitAnalysis, feature: int) -> str:
+    assert analysis.ends is not None
+    r = analysis.features.iloc[feature]
+    words = _select(analysis.ends.tokens, feature, 0, ENDS[0])["word"][:5]
+    sentences = [f"The MLP promotes {r.label} most on {_quoted(words)}."] if len(words) else [f"{r.label}:"]
+    sentences.append(
+        f"The quadratic fit predicts this output with r = {number(r[R_FIT])}, two eigenpairs with a linear term "
+        f"{number(r[r_column(2)])}, and the best linear map {number(r[R_LINEAR])}."
+    )
+    if analysis.ablations is not None and feature in analysis.ablations["feature"].tolist():
+        sentences.append(_effect(analysis.ablations[analysis.ablations["feature"] == feature]))
+    return " ".join(sentences)
+
+
+def _effect(ablations: pd.DataFrame) -> str:
+    is_token = "log_probability" in ablations and ablations["log_probability"].notna().any()
+    values = ablations.set_index("edit")["log_probability" if is_token else "loss_active"]
+    changes = values - values[causal.NO_EDIT]
+
+    def change(edit: str) -> str:
+        controls = span(changes[[causal.CONTROL_OF[edit]]], "+.3f")
+        return f"{number(changes[edit], '+.3f')} (random controls: {controls})"
+
+    return (
+        f"On the {STRONGEST_SHARE:.0%} of tokens where it is highest, removing the fitted output from the real model "
+        f"changes {'its log-probability' if is_token else 'the loss'} by {change(causal.WHOLE_FIT)}, and removing "
+        f"the two eigenpairs alone by {change(causal.EIGENPAIRS)}."
+    )
+
+
+def _drivers(analysis: CircuitAnalysis, features: list[int]) -> Chooser:
+    assert analysis.ends is not None
+    signals = sorted(analysis.ends.passages["signal"].unique())
+    panels: dict[tuple[int, ...], list[Part]] = {}
+    for place, feature in enumerate(features):
+        panels[(place,)] = [_both_ends(analysis, feature, signal) for signal in signals]
+    return Chooser({"Output": [analysis.name(feature) for feature in features]}, panels)
+
+
+def _both_ends(analysis: CircuitAnalysis, feature: int, signal: int) -> BothEnds:
+    assert analysis.ends is not None
+    title, text, end_titles = _about_signal(analysis, feature, signal)
+    ends = []
+    for end, end_title in zip(ENDS, end_titles, strict=True):
+        words = _select(analysis.ends.tokens, feature, signal, end)["word"][:_WORDS]
+        rows = _select(analysis.ends.passages, feature, signal, end)[:_PASSAGES].itertuples()
+        passages = [Passage(f"{row.value:+.3g}", *map(_visible, (row.before, row.word, row.after))) for row in rows]
+        ends.append(End(end_title, list(map(_visible, words)), passages))
+    return BothEnds(title, text, ends)
+
+
+def _about_signal(analysis: CircuitAnalysis, feature: int, signal: int) -> tuple[str, str, tuple[str, str]]:
+    """Its title, its meaning, and the titles of its ends."""
+    if signal == 0:
+        return "The real MLP", "This is the output itself, and rests on no fit.", ("Promotes", "Suppresses")
+    if signal < FIRST_EIGENVECTOR:
+        return "Its linear part", "One input direction gives the best linear account.", ("Promotes", "Suppresses")
+    index = signal - FIRST_EIGENVECTOR
+    value = analysis.values[feature, index]
+    effect = "promote" if value > 0 else "suppress"
+    meaning = (
+        f"The fit squares the input along this direction and multiplies it by λ, so both ends {effect} the output."
+    )
+    return f"Eigenvector {index + 1}, λ = {value:+.3g}", meaning, ("One end", "The other end")
+
+
+def _select(table: pd.DataFrame, feature: int, signal: int, end: str) -> pd.DataFrame:
+    return table[(table["feature"] == feature) & (table["signal"] == signal) & (table["end"] == end)]
+
+
+def _quoted(words: pd.Series) -> str:
+    return ", ".join(f"“{_visible(word)}”" for word in words)
+
+
+def _visible(text: str) -> str:
+    return text.replace("\n", "↵")

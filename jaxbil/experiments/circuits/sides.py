@@ -1,0 +1,73 @@
+"""The outputs and the input SAE that a config names, loaded and checked before any long work."""
+
+import dataclasses
+
+from jaxbil.analysis.circuits.dictionaries import Dictionary
+from jaxbil.analysis.circuits.outputs import Directions, Outputs, directions_of
+from jaxbil.analysis.circuits.site import checked_sides
+from jaxbil.convert.directions import load_directions
+from jaxbil.convert.saes import load_sae_for
+from jaxbil.errors import ConfigError
+from jaxbil.experiments.circuits.config import CircuitsConfig
+from jaxbil.lm.transformer import Transformer
+from jaxbil.models.sae import SAE
+from jaxbil.workspace.fingerprints import fingerprint
+
+
+@dataclasses.dataclass(frozen=True)
+class Sides:
+    """`outputs` is None while the SAEs are still to be trained. `features` is their number."""
+
+    outputs: SAE | Directions | None
+    sae_in: SAE | None
+    features: int
+    fingerprints: dict[str, str | None]
+
+
+def check_choice(config: CircuitsConfig) -> None:
+    """What needs no model to be refused."""
+    kinds = {
+        "--sae-out": config.sae_out is not None,
+        "--train-saes": config.train_saes,
+        "--tokens" if config.tokens else "--directions": config.has_directions,
+    }
+    chosen = [flag for flag, given in kinds.items() if given]
+    if not chosen:
+        raise ConfigError('Say what to explain: --tokens " not", --directions FILE, --sae-out SAE or --train-saes.')
+    if len(chosen) > 1:
+        raise ConfigError(f"{' and '.join(chosen)} are different kinds of output. Give one of them in each run.")
+    if config.train_saes and (config.sae_in or config.point_in):
+        raise ConfigError("--train-saes trains the input SAE too. Leave out --sae-in and --point-in.")
+    if config.has_directions and config.prompts:
+        raise ConfigError("--prompts searches an SAE's features, and this run has none. Leave it and --against out.")
+
+
+def load_sides(lm: Transformer, config: CircuitsConfig) -> Sides:
+    width = lm.config.d_model
+    if config.train_saes:
+        return Sides(None, None, config.sae_expansion * width, {})
+    outputs: SAE | Directions
+    if config.sae_out is None:
+        directions = None if config.directions is None else load_directions(config.directions, width)
+        outputs = directions_of(lm, config.tokens, directions)
+    else:
+        outputs = load_sae_for(config.sae_out, config.layer, "mlp-out")
+    sae_in = None if config.sae_in is None else load_sae_for(config.sae_in, config.layer, config.point_in or "mlp-in")
+    checked, inputs = checked_sides(lm, config.layer, outputs, sae_in, config.point_in)
+    return Sides(outputs, sae_in, len(checked.readout), side_fingerprints(checked, inputs))
+
+
+def side_fingerprints(outputs: Outputs, inputs: Dictionary | None) -> dict[str, str | None]:
+    key = "directions_fingerprint" if isinstance(outputs, Directions) else "sae_out_fingerprint"
+    return {key: outputs_fingerprint(outputs), "sae_in_fingerprint": None if inputs is None else _of_sae(inputs)}
+
+
+def outputs_fingerprint(outputs: Outputs) -> str:
+    if isinstance(outputs, Directions):
+        return fingerprint({"readout": outputs.readout}, outputs.labels)
+    assert outputs.dictionary is not None
+    return _of_sae(outputs.dictionary)
+
+
+def _of_sae(dictionary: Dictionary) -> str:
+    return fingerprint(dictionary.sae.weights(), dictionary.config)
