@@ -1,5 +1,9 @@
-"""Tokens and padding masks as a user passes them, checked against the model."""
+"""Tokens, padding masks and edits as a user passes them, checked against the model."""
 
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -46,3 +50,25 @@ def positions_of(shape: tuple[int, ...], mask: Any) -> Array:
     if not isinstance(text, jax.core.Tracer) and (starts.sum(-1) > 1).any():
         raise InputError("The mask has padding in the middle of a text. Pad only before it or after it.")
     return jnp.where(text, jnp.cumsum(text, -1, jnp.int32) - 1, 0)
+
+
+def checked_change(change: Any) -> Callable[[Array, Mapping[str, Array]], Array]:
+    """An edit's function as a pytree. One that is a pytree already shares its compilation with others like it."""
+    try:
+        with contextlib.suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(change).bind("value", "earlier")
+    except TypeError as error:
+        raise InputError(
+            f"An edit is a function of two arguments, such as lambda value, earlier: 0 * value; got {change!r}."
+        ) from error
+    return jax.tree_util.Partial(_Unshared(change)) if jax.tree_util.all_leaves([change]) else change
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Unshared:
+    """Equal only to itself, or JAX would reuse an earlier edit's code, and in it old values of outer variables."""
+
+    change: Callable[[Array, Mapping[str, Array]], Array]
+
+    def __call__(self, value: Array, earlier: Mapping[str, Array]) -> Array:
+        return self.change(value, earlier)

@@ -16,7 +16,7 @@ from jax import Array
 from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.block import Edit
-from jaxbil.lm.inputs import checked_tokens, positions_of
+from jaxbil.lm.inputs import checked_change, checked_tokens, positions_of
 from jaxbil.lm.layout import ModelConfig
 from jaxbil.lm.stream import Parts, Stream
 from jaxbil.tensor.arrays import as_count, as_floats
@@ -80,12 +80,9 @@ class Transformer(nnx.Module):
         `change`. A text's first token, whose activations are often huge, is left alone unless `first_token` is set.
         """
         layer = checked_layer(self, layer)
-        if not callable(change):
-            raise InputError(f"An edit is a function, such as lambda value, earlier: 0 * value; got {change!r}.")
-        if jax.tree_util.all_leaves([change]):
-            change = jax.tree_util.Partial(change)
+        edit = Edit(self.config.layout.blocks[layer].point(point), checked_change(change), bool(first_token))
         edits = list(self._edits)
-        edits[layer] = (*edits[layer], Edit(self.config.layout.blocks[layer].point(point), change, bool(first_token)))
+        edits[layer] = (*edits[layer], edit)
         return Transformer(self.config, self.weights(), self._tokenizer, edits)
 
     def loss(self, tokens: Any, mask: Any = None) -> Array:

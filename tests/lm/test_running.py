@@ -118,10 +118,22 @@ def test_edits_that_differ_only_in_their_arrays_compile_once(llama, compilations
     assert compilations.count("run_block") == 1
 
 
+def test_a_function_that_is_used_again_sees_its_variables_anew(llama):
+    lm, tokens, expected = llama
+
+    def shifted(value, earlier):
+        return value + shift
+
+    for shift in (1.0, 2.0):
+        edited = lm.with_edit("resid-pre", 0, shifted, first_token=True)
+        assert_allclose(edited.activations(tokens, "resid-pre", 0), expected["resid-pre.0"] + shift, atol=1e-5)
+
+
 def test_bad_edits_and_absent_points(llama):
     lm, tokens, _ = llama
-    with pytest.raises(InputError, match="An edit is a function"):
-        lm.with_edit("mlp-out", 0, np.zeros(12))
+    for change in (np.zeros(12), lambda value: value):
+        with pytest.raises(InputError, match="An edit is a function of two arguments"):
+            lm.with_edit("mlp-out", 0, change)
     with pytest.raises(InputError, match=r"must keep the shape that it is given, \[1, 10, 12\]"):
         lm.with_edit("mlp-out", 0, lambda value, _: value[0])(tokens)
     with pytest.raises(InputError, match="mlp-in asked for 'resid-post'.* before it are .*resid-mid"):
