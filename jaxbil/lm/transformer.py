@@ -100,13 +100,17 @@ class Transformer(nnx.Module):
         return jnp.sum(losses * mask[..., 1:]) / jnp.sum(mask[..., 1:])
 
     def interaction(self, layer: int) -> Interaction:
-        """That layer's bilinear MLP as a function from `mlp-in` to `mlp-out`. Others need `fit_quadratic`."""
+        """That layer's bilinear MLP as a function from `mlp-in` to `mlp-raw`. Others need `fit_quadratic`.
+
+        `mlp-raw` equals `mlp-out` unless a norm follows the MLP, as in Gemma.
+        """
         layer = checked_layer(self, layer)
         if (cause := why_not_quadratic(self, layer)) is not None:
             raise NotQuadraticError(f"{cause}, so the MLP is not exactly quadratic. {_FIT_INSTEAD}")
         mlp = parts_of(self).block(layer).mlp
-        [both] = mlp.inputs
-        form = product_of_affine(both.weight, both.bias, mlp.down.weight)
+        weight = jnp.concatenate([side.weight for side in mlp.inputs])
+        biases = [side.bias for side in mlp.inputs if side.bias is not None]
+        form = product_of_affine(weight, jnp.concatenate(biases) if biases else None, mlp.down.weight)
         return form if form.constant is None else dataclasses.replace(form, constant=form.constant + mlp.down.bias)
 
     def generate(self, prompt: str, max_new_tokens: int = 50, *, temperature: float = 1.0, seed: int = 0) -> str:

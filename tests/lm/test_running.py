@@ -145,3 +145,11 @@ def test_bad_edits_and_absent_points(llama):
         neox.activations(tokens, "resid-mid", 0)
     with pytest.raises(InputError, match="not gated, so it has no mlp-up"):
         neox.with_edit("mlp-up", 0, lambda value, _: value)
+
+
+def test_a_llama_without_an_activation_is_exactly_quadratic(tmp_path, llama):
+    _, _, expected = llama
+    lm = load_transformer(altered("llama", tmp_path, hidden_act="linear"))
+    down = {name: np.asarray(lm.weights()[f"model.layers.0.mlp.down_proj.{name}"]) for name in ("weight", "bias")}
+    output = (expected["mlp-gate.0"] * expected["mlp-up.0"]) @ down["weight"].T + down["bias"]
+    assert_allclose(lm.interaction(0)(expected["mlp-in.0"]), output, atol=1e-4)
