@@ -58,6 +58,10 @@ class Source:
         inside = Path(name["inside"].lstrip("/"))
         return cls(inside.parent if _FILE.fullmatch(inside.name) else inside, name["repo"], named or revision)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled model tries the Hub afresh for its tokenizer. Older pickles hold no connection at all."""
+        vars(self).update(state, _connection=_Connection())
+
     def __str__(self) -> str:
         if self.repo is None:
             return str(self.folder)

@@ -39,15 +39,9 @@ class TransformerConfig:
             **({"mlp.w.bias": (rows,), "mlp.p.bias": (width,)} if self.bias else {}),
         }
 
-    @functools.cached_property
+    @property
     def layout(self) -> Layout:
-        table = (self.n_vocab, self.d_model)
-        norm = Norm("rms", 1e-8) if self.normalization else NO_NORM
-        return Layout(
-            Embedding(Stored("transformer.wte.weight", table)),
-            tuple(self._block(layer, norm) for layer in range(self.n_layer)),
-            Head(norm, Linear(Stored("lm_head.weight", table))),
-        )
+        return _layout(self)
 
     def _block(self, layer: int, norm: Norm) -> Block:
         stored = {name: Stored(f"transformer.h.{layer}.{name}", shape) for name, shape in self.layer_shapes().items()}
@@ -67,6 +61,18 @@ class TransformerConfig:
         )
         mlp = Feedforward((linear("mlp.w"),), linear("mlp.p"), self.gate or "identity", gated=self.bilinear)
         return Block(norm, attention, norm, mlp, attention_scale=(2 * self.n_layer) ** -0.5 if self.scale_attn else 1.0)
+
+
+@functools.lru_cache(maxsize=32)
+def _layout(config: TransformerConfig) -> Layout:
+    """Cached outside the config, so that `vars(config)` holds the settings alone."""
+    table = (config.n_vocab, config.d_model)
+    norm = Norm("rms", 1e-8) if config.normalization else NO_NORM
+    return Layout(
+        Embedding(Stored("transformer.wte.weight", table)),
+        tuple(config._block(layer, norm) for layer in range(config.n_layer)),
+        Head(norm, Linear(Stored("lm_head.weight", table))),
+    )
 
 
 def rotary_frequencies(pairs: int) -> np.ndarray:

@@ -41,6 +41,11 @@ class Transformer(nnx.Module):
         self.params = nnx.Dict({name: nnx.Param(jnp.asarray(array)) for name, array in weights.items()})
         self._edits = nnx.data(((),) * config.n_layer if edits is None else tuple(map(tuple, edits)))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_edits" not in state:  # it was pickled by a release that had no edits
+            self._edits = nnx.data(((),) * self.config.n_layer)
+
     @property
     def tokenizer(self) -> Any:
         """The model's Hugging Face tokenizer, loaded on first use. Call it with `return_tensors="np"`."""

@@ -1,3 +1,6 @@
+import dataclasses
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ from scipy.special import log_softmax
 from toy_transformer import TOKENS, WORDS, reference, write_tokenizer, write_transformer
 
 from jaxbil import InputError, NotQuadraticError, load_transformer
+from jaxbil.models import transformer as first_release
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +88,17 @@ def test_cached_generation_equals_repeated_forward_passes(toy):
 def test_bad_arguments(toy, arguments, message):
     with pytest.raises(InputError, match=message):
         toy[1].activations(*arguments)
+
+
+def test_the_first_releases_names_and_pickles_still_work(tmp_path):
+    weights = write_transformer(tmp_path)
+    lm = load_transformer(tmp_path)
+    del vars(lm)["_edits"]
+    del vars(lm._tokenizer.beside)["_connection"]
+    lm = pickle.loads(pickle.dumps(lm))
+    assert isinstance(lm, first_release.Transformer)
+    assert not lm._tokenizer.beside.is_out_of_reach()
+    logits, seen = reference(weights, TOKENS[0])
+    assert_allclose(lm(TOKENS)[0], logits, atol=1e-4)
+    assert set(first_release.POINTS) == {point for point, _ in seen}
+    assert vars(lm.config) == dataclasses.asdict(lm.config)
