@@ -19,9 +19,14 @@ _HUB_NAME = re.compile(
 
 @dataclasses.dataclass
 class _Connection:
-    """The Hub's client retries for half a minute before it gives up on a file. Once is enough for one checkpoint."""
+    """The Hub's client retries for half a minute before it gives up on a file. Once is enough for one checkpoint.
+
+    Attributes:
+        status: the HTTP status, if the Hub or a proxy did answer, but with an error.
+    """
 
     lost: bool = False
+    status: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +90,15 @@ class Source:
 
     def missing(self, *names: str) -> CheckpointError:
         """The error for needed files that `find` did not find."""
-        if uncached := [name for name in names if self._may_be_on_the_hub(name)]:
+        uncached = " or ".join(filter(self._may_be_on_the_hub, names))
+        if uncached and self._connection.status is not None:
             return CheckpointError(
-                f"{self} is no local path, the Hub cannot be reached, and {' or '.join(uncached)} is not cached. "
+                f"{self} is no local path, the Hub answered with HTTP status {self._connection.status}, and {uncached} "
+                "is not cached. Check that your token and any proxy allow this repo, or try again later."
+            )
+        if uncached:
+            return CheckpointError(
+                f"{self} is no local path, the Hub cannot be reached, and {uncached} is not cached. "
                 "Download the files elsewhere, and pass their folder."
             )
         return CheckpointError(f"{self} has no {' or '.join(names)}. Check the name, and that the copy is complete.")
@@ -122,8 +133,10 @@ class Source:
             options["local_files_only"] = True
         try:
             return Path(huggingface_hub.hf_hub_download(repo, (self.folder / name).as_posix(), **options))
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
             self._connection.lost = True
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
+                self._connection.status = error.__cause__.response.status_code
             return None
         except errors.EntryNotFoundError:
             return None

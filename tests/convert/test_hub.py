@@ -35,6 +35,9 @@ def hub(tmp_path, monkeypatch):
                 "EntryNotFound": not path.is_file(),
             }
             failure = next((code for code, applies in failures.items() if applies), None)
+            if repo.startswith("forbidden/"):
+                self.send_error(403)
+                return
             self.send_response({None: 200, "GatedRepo": 401}.get(failure, 404))
             if failure:
                 self.send_header("X-Error-Code", failure)
@@ -176,6 +179,11 @@ def test_a_cache_that_another_tool_filled_loads_offline(hub):
         load_sae("owner/repo/partial")
     with pytest.raises(CheckpointError, match="whole has no absent.json"):
         Source.of("owner/repo/whole").require("absent.json")
+
+
+def test_a_refusal_is_not_taken_for_a_lost_connection(hub):
+    with pytest.raises(CheckpointError, match="answered with HTTP status 403, and config.json is not cached"):
+        load_transformer("forbidden/model")
 
 
 def test_an_unreachable_hub_is_waited_for_once(hub, monkeypatch):
