@@ -116,7 +116,9 @@ class Transformer(nnx.Module):
         weight = jnp.concatenate([side.weight for side in mlp.inputs])
         biases = [side.bias for side in mlp.inputs if side.bias is not None]
         form = product_of_affine(weight, jnp.concatenate(biases) if biases else None, mlp.down.weight)
-        return form if form.constant is None else dataclasses.replace(form, constant=form.constant + mlp.down.bias)
+        if form.constant is None or mlp.down.bias is None:
+            return form
+        return dataclasses.replace(form, constant=form.constant + mlp.down.bias)
 
     def generate(self, prompt: str, max_new_tokens: int = 50, *, temperature: float = 1.0, seed: int = 0) -> str:
         """The prompt and its continuation, up to the end-of-text token or the context length.
@@ -171,7 +173,7 @@ def require_transformer(lm: object) -> None:
 
 
 def checked_layer(lm: Transformer, layer: Any) -> int:
-    if not isinstance(layer, numbers.Integral) or not 0 <= layer < lm.config.n_layer:
+    if not isinstance(layer, numbers.Integral) or not 0 <= int(layer) < lm.config.n_layer:
         raise InputError(f"layer must be from 0 to {lm.config.n_layer - 1}; got {layer!r}.")
     return int(layer)
 
