@@ -12,7 +12,7 @@ from jaxbil.errors import InputError, suggest
 from jaxbil.lm.attention import Attention, Cache, Places
 from jaxbil.lm.parts import NO_NORM, STATIC, Feedforward, Norm, part
 
-# In the order of computing. docs/language-models.md says what each one is.
+# In the order of computing. docs/checkpoints.md says what each one is.
 POINTS = (
     *("resid-pre", "attn-out", "resid-mid"),
     *("mlp-normed", "mlp-in", "mlp-gate", "mlp-up", "mlp-hidden", "mlp-raw", "mlp-out"),
