@@ -77,6 +77,8 @@ class SAE(nnx.Module):
     where they apply `threshold` [latents] and `skip` [outputs, inputs].
     """
 
+    origin: Origin | None = None  # an SAE that the first release pickled has none
+
     def __init__(self, config: SAEConfig, weights: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.config = config
         self.origin = origin

@@ -14,6 +14,10 @@ from jaxbil.drawing import SIGNED, Figure, colour, tidy, verbatim
 from jaxbil.errors import InputError
 
 _R_BINS = np.linspace(-1, 1, 41)
+_BASELINES = {
+    "whole fit": Line2D([], [], color="black", linestyle=":"),
+    "best linear map": Line2D([], [], color="black", linestyle="--", linewidth=1),
+}
 _ROUNDING = 1e-7  # an exact fit is drawn here, since a logarithmic axis has no zero
 
 
@@ -42,6 +46,7 @@ def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
         if R_LINEAR in table:
             _baselines(by_rank, table[R_LINEAR].mean(), table[R_FIT].mean(), colour(index))
             spread.hist(rows[R_LINEAR].dropna(), _R_BINS, histtype="step", linestyle="--", color=colour(index))
+            spread.legend(_BASELINES.values(), _BASELINES, loc="upper left", frameon=False, fontsize=8)
         if not several:
             size = 4 if len(rows) > 200 else 14
             by_count.scatter(rows["count"], rows[r], s=size, alpha=0.35, color=colour(0), linewidths=0)
@@ -72,9 +77,8 @@ def r_by_rank(features: pd.DataFrame) -> Figure:
         _baselines(axes, row[R_LINEAR], row[R_FIT], colour(index))
     _rank_axis(axes)
     tidy(axes, "", "Eigenpairs kept", "r with the real MLP")
-    figure.legend(
-        lines, [verbatim(label[:32]) for label in features["label"]], loc="outside right center", frameon=False
-    )
+    labels = [*(verbatim(label[:32]) for label in features["label"]), *_BASELINES]
+    figure.legend([*lines, *_BASELINES.values()], labels, loc="outside right center", frameon=False)
     return figure
 
 
@@ -86,8 +90,6 @@ def _rank_axis(axes: Axes) -> None:
 def _baselines(axes: Axes, linear: float, whole: float, shade: str) -> None:
     axes.axhline(linear, linestyle="--", linewidth=1, color=shade)
     axes.axhline(whole, linestyle=":", linewidth=1.4, color=shade)
-    keys = [Line2D([], [], color="black", linestyle=style, linewidth=1) for style in (":", "--")]
-    axes.legend(keys, ["whole fit", "best linear map"], loc="center right", frameon=False, fontsize=8)
 
 
 def fit_errors(layers: pd.DataFrame) -> Figure:

@@ -11,6 +11,7 @@ from jax import Array
 from jaxbil.analysis.circuits.search import product_terms
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.errors import InputError
+from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.block import Edit
 from jaxbil.lm.parts import NO_NORM, Norm, part
 from jaxbil.lm.transformer import Transformer, with_added_units
@@ -41,9 +42,9 @@ def can_edit(site: Site, feature: int) -> bool:
 
 
 def applied(site: Site, edit: Edit) -> Transformer:
-    """A copy of the model with that edit. Without a fit it goes into the weights, so that the copy can be saved."""
-    if site.fit is not None:
-        return site.lm.with_edit(edit.point, site.layer, edit.change)
+    """A copy of the model with that edit. A bilinear model takes it into its weights, and so can be saved."""
+    if site.fit is not None or not isinstance(site.lm.config, TransformerConfig):
+        return site.lm.with_edit(edit.point, site.layer, edit.change, first_token=edit.first_token)
     assert isinstance(edit.change, _Add)
     term = edit.change.term
     return with_added_units(

@@ -25,14 +25,16 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
         Section(
             "What was found",
             "An output is the part of the MLP's output that lies along one direction. A token's direction is the one "
-            f"that raises its logit directly, past the later layers. {fit_note(row)}{rest}",
+            "that raises its logit directly, past the later layers. Values are in logits before the final norm "
+            f"divides them by the residual stream's size. {fit_note(row)}{rest}",
             [Text(finding(analysis, feature)) for feature in shown["feature"]],
         ),
         Section(
             "Which inputs drive it",
             "Each panel shows both ends of one quantity. First come the tokens on which it is farthest from its mean "
             f"on average, among those seen {FEWEST_TOKENS} times. Then come the passages in which it is farthest, "
-            "each after that distance. The MLP reads the marked token, and writes towards the one that follows it.",
+            "each after that distance. The MLP reads the marked token, and writes towards the one that follows it. "
+            "The eigenvectors are those of the largest |λ|. The next section shows how much they explain.",
             [_drivers(analysis, shown["feature"].tolist())],
         ),
         Section(
@@ -43,10 +45,12 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
             [
                 Table(r_table(shown)),
                 noted_picture("r_by_rank", r_by_rank(shown), "Each colour is one output.", row),
-                circuit_pictures(analysis, row),
             ],
         ),
     ]
+    if len(analysis.inputs) or len(analysis.directions):
+        about = "The input features and the directions that you gave, on each output's top two eigenvectors."
+        sections.append(Section("Circuits", about, [circuit_pictures(analysis, row)]))
     if analysis.ablations is not None:
         sections.append(ablation_section(analysis))
     sections.append(faithfulness_section(row, transcoder=False))
@@ -119,10 +123,8 @@ def _about_signal(analysis: CircuitAnalysis, feature: int, signal: int) -> tuple
         return "Its linear part", "One input direction gives the best linear account.", ("Promotes", "Suppresses")
     index = signal - FIRST_EIGENVECTOR
     value = analysis.values[feature, index]
-    effect = "promote" if value > 0 else "suppress"
-    meaning = (
-        f"The fit squares the input along this direction and multiplies it by λ, so both ends {effect} the output."
-    )
+    effect = "raise" if value > 0 else "lower"
+    meaning = f"Its term is λ times the square of the input along it, so at both ends it {effect}s the output."
     return f"Eigenvector {index + 1}, λ = {value:+.3g}", meaning, ("One end", "The other end")
 
 
