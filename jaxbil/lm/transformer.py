@@ -18,6 +18,7 @@ from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.block import Edit
 from jaxbil.lm.inputs import checked_change, checked_tokens, positions_of
 from jaxbil.lm.layout import ModelConfig
+from jaxbil.lm.parts import Feedforward
 from jaxbil.lm.stream import Parts, Stream
 from jaxbil.tensor.arrays import as_count, as_floats
 from jaxbil.tensor.interaction import Interaction, product_of_affine
@@ -112,13 +113,7 @@ class Transformer(nnx.Module):
         layer = checked_layer(self, layer)
         if (cause := why_not_quadratic(self, layer)) is not None:
             raise NotQuadraticError(f"{cause}, so the MLP is not exactly quadratic. {_FIT_INSTEAD}")
-        mlp = parts_of(self).block(layer).mlp
-        weight = jnp.concatenate([side.weight for side in mlp.inputs])
-        biases = [side.bias for side in mlp.inputs if side.bias is not None]
-        form = product_of_affine(weight, jnp.concatenate(biases) if biases else None, mlp.down.weight)
-        if form.constant is None or mlp.down.bias is None:
-            return form
-        return dataclasses.replace(form, constant=form.constant + mlp.down.bias)
+        return exact_form(parts_of(self).block(layer).mlp)
 
     def generate(self, prompt: str, max_new_tokens: int = 50, *, temperature: float = 1.0, seed: int = 0) -> str:
         """The prompt and its continuation, up to the end-of-text token or the context length.
@@ -189,6 +184,16 @@ def why_not_quadratic(lm: Transformer, layer: int) -> str | None:
     if points := [edit.point for edit in lm._edits[layer] if edit.point in inside]:
         return f"Layer {layer} has an edit of {points[0]}"
     return None
+
+
+def exact_form(mlp: Feedforward) -> Interaction:
+    """Of a bilinear MLP, whose projections all have a bias or all have none."""
+    weight = jnp.concatenate([side.matrix for side in mlp.inputs])
+    if mlp.down.bias is None:
+        return product_of_affine(weight, None, mlp.down.matrix)
+    bias = jnp.concatenate([side.bias for side in mlp.inputs if side.bias is not None])
+    form = product_of_affine(weight, bias, mlp.down.matrix)
+    return dataclasses.replace(form, constant=form.constant + mlp.down.bias)
 
 
 def with_added_units(lm: Transformer, layer: int, added: Interaction) -> Transformer:
