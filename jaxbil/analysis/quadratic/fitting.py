@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from tqdm import tqdm
@@ -29,6 +30,8 @@ _log = logging.getLogger(__name__)
 # Tokens for each number that is fitted for an output.
 FEWEST_PER_UNKNOWN = 2
 USUAL_PER_UNKNOWN = 32
+
+_SIDES = ("mlp-gate", "mlp-up")
 
 _SAVE_SECONDS = 30.0
 _WORK_PER_SAVE = 20  # the sums of many layers are large, so saving may take a twentieth of the time
@@ -55,6 +58,12 @@ def check_fit(lm: Transformer, layers: Sequence[int], sample: Sample, remedy: st
     for layer, mlp in zip(layers, mlps, strict=True):
         if mlp.is_quadratic and (cause := why_not_quadratic(lm, layer)):
             raise InputError(f"{cause}, which a bilinear MLP's own form would miss. Fit the model without that edit.")
+        for edit in parts_of(lm).edits[layer]:
+            if edit.point in _SIDES:
+                raise InputError(
+                    f"Layer {layer} has an edit of {edit.point}, which a form of its weights would miss. "
+                    "Fit the model without that edit."
+                )
     held = 3 * sum(map(regression.sums_bytes, mlps))  # with the copies that saving makes
     solving = 32 * regression.unknowns(mlps[0]) ** 2
     require_memory(held + solving, f"Fitting {len(layers)} of these layers at once", "Choose fewer layers.")
@@ -103,15 +112,16 @@ def _sum_over_text(
     done, sums = _saved_sums(stage, layers) or (0, _start_sums(reader, layers, rows))
     sums = devices.place(sums, devices.WHOLE)
     mlp = reader.parts.block(layers[0]).mlp
-    sides = () if mlp.is_quadratic else ("mlp-gate", "mlp-up")[: 1 + mlp.gated]
+    sides = () if mlp.is_quadratic else _SIDES[: 1 + mlp.gated]
     next_save = time.monotonic() + _SAVE_SECONDS
     left = Rows(*(array[done:] for array in rows))
     total = int(rows.counted.sum())
     initial = total - int(left.counted.sum())
     with tqdm(desc="Fitting", total=total, initial=initial, unit="token", delay=2, disable=not progress) as bar:
         for batch in reader.batches(left):
+            counted = jnp.asarray(batch.counted)
             for layer, values in at_layers(reader, batch, layers, ("mlp-in", "mlp-raw", *sides)):
-                sums[layer] = regression.add_tokens(sums[layer], batch.counted, *values)
+                sums[layer] = regression.add_tokens(sums[layer], counted, *values)
             jax.block_until_ready(sums)  # or batches would queue up in memory
             bar.update(int(batch.counted.sum()))
             done += len(batch.tokens)
@@ -152,7 +162,7 @@ def _saved_sums(stage: Stage | None, layers: Sequence[int]) -> tuple[int, dict[i
     def read(checkpoint: Checkpoint) -> tuple[int, dict[int, Sums]]:
         sums = {}
         for group in checkpoint.groups:
-            arrays = dict(group.arrays)
+            arrays = jax.device_put(dict(group.arrays))
             its_units = units.Units(*(arrays.pop(field.name) for field in dataclasses.fields(units.Units)))
             bands = {name.removeprefix("band-"): band for name, band in arrays.items()}
             sums[group.facts["layer"]] = Sums(its_units, bands)

@@ -1,5 +1,7 @@
 """An MLP given as plain weights, and its fit on activations, for models that run elsewhere."""
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,10 +15,11 @@ from jaxbil.analysis.quadratic.approximation import Approximation, ErrorSums
 from jaxbil.analysis.quadratic.fitting import require_tokens
 from jaxbil.errors import InputError, suggest
 from jaxbil.lm.parts import ACTIVATIONS, Feedforward, Linear
+from jaxbil.lm.transformer import exact_form
 from jaxbil.tensor.arrays import as_floats, as_inputs
-from jaxbil.tensor.interaction import Interaction, product_of_affine
 
 _BATCH_TOKENS = 1024
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread most evenly around a circle
 _REMEDY = "Give more rows of activations."
 
 
@@ -67,7 +70,7 @@ def fit_activations(mlp: MLP, activations: Any) -> tuple[Approximation, int]:
     """The fit, and the number of its tokens. The activations are read once."""
     parts = mlp._parts
     batches = _batches(mlp, activations)
-    first = [batch for _, batch in zip(range(units.TOKENS // _BATCH_TOKENS), batches, strict=False)]
+    first = list(itertools.islice(batches, units.TOKENS // _BATCH_TOKENS))
     if not first:
         require_tokens(parts, 0, _REMEDY)
     sums = regression.empty_sums(parts, units.fit_units(parts, np.concatenate([x[counted] for x, counted in first])))
@@ -75,16 +78,16 @@ def fit_activations(mlp: MLP, activations: Any) -> tuple[Approximation, int]:
     for some in (first, batches):
         for x, counted in some:
             y, *sides = _forward(parts, x)
-            sums = jax.block_until_ready(regression.add_tokens(sums, counted, x, y, *sides))
+            sums = jax.block_until_ready(regression.add_tokens(sums, jnp.asarray(counted), jnp.asarray(x), y, *sides))
             tokens += int(counted.sum())
     require_tokens(parts, tokens, _REMEDY)
-    return regression.solve(parts, sums, _exact_form(parts) if parts.is_quadratic else None), tokens
+    return regression.solve(parts, sums, exact_form(parts) if parts.is_quadratic else None), tokens
 
 
 def unexplained_on(mlp: MLP, approximation: Approximation, activations: Any) -> dict[str, float]:
     sums = ErrorSums(approximation)
     for x, counted in _batches(mlp, activations):
-        sums.add(x, _forward(mlp._parts, x)[0], counted)
+        sums.add(jnp.asarray(x), _forward(mlp._parts, x)[0], counted)
     if sums.tokens < 2:
         raise InputError(f"An error needs at least two tokens; got {sums.tokens}. {_REMEDY}")
     return {**sums.unexplained(), "tokens": sums.tokens}
@@ -95,12 +98,6 @@ def _forward(mlp: Feedforward, x: Array) -> tuple[Any, ...]:
     """The output, and the preactivations that a fit needs."""
     sides = mlp.preactivations(x)
     return mlp.down(mlp.hidden(*sides)), *(() if mlp.is_quadratic else sides)
-
-
-def _exact_form(mlp: Feedforward) -> Interaction:
-    weight = jnp.concatenate([side.weight for side in mlp.inputs])
-    form = product_of_affine(weight, jnp.concatenate([side.bias for side in mlp.inputs]), mlp.down.weight)
-    return Interaction(form.left, form.right, form.out, form.linear, form.constant + mlp.down.bias)
 
 
 def _batches(mlp: MLP, activations: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -116,21 +113,32 @@ def _batches(mlp: MLP, activations: Any) -> Iterator[tuple[np.ndarray, np.ndarra
 
 
 def _pieces(mlp: MLP, activations: Any) -> Iterator[np.ndarray]:
-    """At most a batch each. An array is read in strides, so that its first pieces come from all over it."""
+    """At most a batch each. The first pieces of an array, on which the units are fitted, come from all over it."""
     if isinstance(activations, str) or not isinstance(activations, Iterable):
         raise InputError(
             f"activations must be an array of [..., {mlp.n_inputs}], or an iterable of such arrays; "
             f"got {type(activations).__name__}."
         )
-    for array in [activations] if hasattr(activations, "shape") else activations:
+    arrays: Iterable[Any] = [activations] if hasattr(activations, "shape") else activations
+    for array in arrays:
         if np.shape(array)[-1:] != (mlp.n_inputs,):
             raise InputError(
                 f"activations must be the MLP's inputs, [..., {mlp.n_inputs}]; got {list(np.shape(array))}."
             )
-        rows = np.reshape(array, (-1, mlp.n_inputs))
-        stride = -(-len(rows) // _BATCH_TOKENS)
-        for start in range(stride):
-            piece = np.asarray(as_floats("activations", rows[start::stride]))
+        rows = np.atleast_2d(array)  # not flattened, which would copy the whole of a sliced memory map
+        for tokens in _scattered(math.prod(rows.shape[:-1])):
+            piece = np.asarray(as_floats("activations", rows[np.unravel_index(tokens, rows.shape[:-1])]))
             if not np.isfinite(piece).all():
                 raise InputError("The activations hold NaN or infinity. Leave those tokens out.")
             yield piece
+
+
+def _scattered(count: int) -> Iterator[np.ndarray]:
+    """Each number below `count` once, in batches.
+
+    The step shares no factor with the count, and so none with the texts' length. A step that did would meet the same
+    few positions of every text.
+    """
+    step = next(step for step in itertools.count(round(_GOLDEN * count)) if math.gcd(step, count) == 1)
+    for start in range(0, count, _BATCH_TOKENS):
+        yield np.sort((start * step % count + step * np.arange(min(_BATCH_TOKENS, count - start))) % count)

@@ -41,7 +41,7 @@ def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transfor
     if not folder.holds_run or not layers:
         raise InputError(f"{folder.path} holds no finished fit. Give the --out folder of `jaxbil quadratic`.")
     layer = as_python(layer)
-    if layer not in layers:
+    if type(layer) is not int or layer not in layers:
         raise InputError(
             f"{folder.path} has no fit of layer {layer!r}, but of: {', '.join(map(str, layers))}. "
             "Repeat `jaxbil quadratic` with that layer added."
