@@ -101,6 +101,9 @@ def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
     if path.name == "circuits":
         assert pd.read_csv(run / "features.csv")["strength"].idxmax() == 7  # the planted one
         return
+    if path.name == "quadratic":
+        assert pd.read_csv(run / "layers.csv")["unexplained"].item() == pytest.approx(0.0733, abs=1e-4)
+        return
     model = runs.model(**row[row.index.intersection(["regime", "seed", "source", "variant"])])
     if path.name == "language":
         assert runs.history()["valid_loss"].iloc[-1] == pytest.approx(row["loss"], abs=0.1)
