@@ -53,8 +53,8 @@ def _add_training(group: Any) -> None:
     add = group.add_argument
     add("--fit", metavar="DIR", help="reuse the fit in this run of `jaxbil quadratic` or `jaxbil circuits`")
     add("--train-text", metavar="FILE", help="fit and train on this (default: on at most half of --text)")
-    add("--fit-tokens", type=int, metavar="N", help="the most to fit on (default: 32 for each input and hidden unit)")
-    add("--sae-tokens", type=int, metavar="N", help="the most to train the SAEs on (default: 250000)")
+    add("--fit-tokens", type=int, metavar="N", help="tokens to fit on (default: 32 for each input and hidden unit)")
+    add("--sae-tokens", type=int, metavar="N", help="tokens to train the SAEs on (default: 250000)")
     add("--sae-expansion", type=int, metavar="N", help="latents for each dimension of the model (default: 4)")
     add("--sae-k", type=int, metavar="N", help="latents that are active on a token (default: 32)")
     add("--sae-epochs", type=int, metavar="N", help="default: 4")

@@ -19,7 +19,7 @@ def add_to(commands: Any) -> None:
     add("--out", type=Path, metavar="DIR", default=Path("runs/quadratic"), help="the run folder (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace the run that is in the folder")
     add("--other-text", metavar="FILE", help="also measure the fits on this text")
-    add("--fit-tokens", type=int, metavar="N", help="the most to fit on (default: 32 for each input and hidden unit)")
+    add("--fit-tokens", type=int, metavar="N", help="tokens to fit on (default: 32 for each input and hidden unit)")
     add("--kl-tokens", type=int, metavar="N", help="tokens for the KL divergence and the loss (default: 2048)")
     add("--context", type=int, metavar="N", help="tokens to read of each document (default: 512)")
     parser.set_defaults(run=run)

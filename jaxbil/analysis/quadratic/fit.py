@@ -130,7 +130,7 @@ def fit_quadratic(
         text: a .txt or .jsonl file, a folder of them, or a list of strings.
         activations: the MLP's inputs: an array of [..., width], which may be memory-mapped, or an iterable of such
             arrays in random order. Leave out padding and each text's first token.
-        tokens: the most to use, from documents all over the text. By default, 32 for each input and hidden unit.
+        tokens: about how many to use, from documents all over the text. By default, 32 for each input and hidden unit.
         context: how many tokens of each document to read. By default 512, or a bilinear model's own context.
     """
     if isinstance(lm, MLP):
