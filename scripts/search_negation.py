@@ -19,6 +19,7 @@ import pandas as pd
 from jax import Array
 
 import jaxbil
+from jaxbil.lm.transformer import Transformer
 
 TEMPLATE = "The {thing} was {adverb} {word}, so I felt"
 TOKENS_AFTER_THE_WORD = 4
@@ -65,7 +66,7 @@ class Design:
         )
 
 
-def prompts(lm: jaxbil.Transformer, things: Sequence[str], pairs: Sequence[tuple[str, str]]) -> np.ndarray:
+def prompts(lm: Transformer, things: Sequence[str], pairs: Sequence[tuple[str, str]]) -> np.ndarray:
     """[cases, adverbs, sentiments, tokens]."""
     texts = [
         TEMPLATE.format(thing=thing, adverb=adverb, word=word)
@@ -78,19 +79,19 @@ def prompts(lm: jaxbil.Transformer, things: Sequence[str], pairs: Sequence[tuple
     return np.reshape(rows, (-1, 2, 2, len(rows[0])))
 
 
-def at_the_word(lm: jaxbil.Transformer, tokens: np.ndarray, point: str, layer: int) -> np.ndarray:
+def at_the_word(lm: Transformer, tokens: np.ndarray, point: str, layer: int) -> np.ndarray:
     values = lm.activations(tokens.reshape(-1, tokens.shape[-1]), point, layer)
     return np.asarray(values)[:, -1 - TOKENS_AFTER_THE_WORD].reshape(*tokens.shape[:3], -1)
 
 
-def answers(lm: jaxbil.Transformer, tokens: np.ndarray) -> np.ndarray:
+def answers(lm: Transformer, tokens: np.ndarray) -> np.ndarray:
     """[cases, adverbs, sentiments]."""
     happy, sad = (lm.tokenizer(word, add_special_tokens=False)["input_ids"][0] for word in ANSWERS)
     logits = lm(tokens.reshape(-1, tokens.shape[-1]))[:, -1]
     return np.asarray(logits[:, happy] - logits[:, sad]).reshape(tokens.shape[:3])
 
 
-def flips(lm: jaxbil.Transformer, tokens: np.ndarray) -> np.ndarray:
+def flips(lm: Transformer, tokens: np.ndarray) -> np.ndarray:
     """For each case, how much less a good word raises the answer over a bad one after "not" than after "very"."""
     plain, negated = -np.diff(answers(lm, tokens))[..., 0].T
     return plain - negated
@@ -99,31 +100,44 @@ def flips(lm: jaxbil.Transformer, tokens: np.ndarray) -> np.ndarray:
 class Layer:
     """One MLP's product of negation and sentiment, read from its fit, and the edits that test it."""
 
-    def __init__(self, lm: jaxbil.Transformer, run: str, layer: int, choosing: np.ndarray) -> None:
+    def __init__(self, lm: Transformer, run: str, layer: int, choosing: np.ndarray) -> None:
         self.layer = layer
         self.fit = jaxbil.load_quadratic(run, layer)
         self.design = Design.of(at_the_word(lm, choosing, "mlp-in", layer))
-        table = self._circuits(lm).products(self.design.negation, self.design.sentiment)
-        self.product = table.sort_values("feature")["product"].to_numpy()
+        self._inputs = np.asarray(lm.activations(choosing, "mlp-in", layer))[..., 1:, :]
+        self._circuits = self._circuits_of(lm)
+        self.product = self._product(self.design.negation, self.design.sentiment)
+        self._readers = self._readers_of(self.design.negation, self.design.sentiment)
 
-    def without_product(self, lm: jaxbil.Transformer) -> jaxbil.Transformer:
-        return self._without(lm, self.design.negation, self.design.sentiment)
-
-    def random_inputs(self, lm: jaxbil.Transformer, rng: np.random.Generator) -> jaxbil.Transformer:
-        """Removes the product of two random directions of the same lengths."""
-        return self._without(lm, _random_like(self.design.negation, rng), _random_like(self.design.sentiment, rng))
-
-    def random_output(self, lm: jaxbil.Transformer, rng: np.random.Generator) -> jaxbil.Transformer:
-        """Changes each token's output by as much as the true edit does, but in a random direction."""
+    def without_product(self, lm: Transformer) -> Transformer:
         design = self.design
-        readers = np.linalg.pinv([design.negation, design.sentiment, design.mean, design.joint]).T[:2]
-        change = jax.tree_util.Partial(_subtract_product, readers, _random_like(self.product, rng))
-        return lm.with_edit("mlp-raw", self.layer, change)
+        return self._circuits_of(lm).without_product(design.negation, design.sentiment, [design.mean, design.joint])
 
-    def _without(self, lm: jaxbil.Transformer, a: np.ndarray, b: np.ndarray) -> jaxbil.Transformer:
-        return self._circuits(lm).without_product(a, b, keep=[self.design.mean, self.design.joint])
+    def random_inputs(self, lm: Transformer, rng: np.random.Generator) -> Transformer:
+        """Removes the product of two random input directions, scaled up to the size of the true edit."""
+        a, b = rng.standard_normal((2, len(self.product)))
+        return self._equally_large(lm, self._readers_of(a, b), self._product(a, b))
 
-    def _circuits(self, lm: jaxbil.Transformer) -> jaxbil.Circuits:
+    def random_output(self, lm: Transformer, rng: np.random.Generator) -> Transformer:
+        """Changes each token's output by as much as the true edit does, but in a random direction."""
+        return self._equally_large(lm, self._readers, rng.standard_normal(len(self.product)))
+
+    def _equally_large(self, lm: Transformer, readers: np.ndarray, product: np.ndarray) -> Transformer:
+        scale = self._size(self._readers, self.product) / self._size(readers, product)
+        return lm.with_edit("mlp-raw", self.layer, jax.tree_util.Partial(_subtract_product, readers, scale * product))
+
+    def _size(self, readers: np.ndarray, product: np.ndarray) -> float:
+        """Of the change to the MLP's output, over all tokens of the choosing prompts."""
+        return float(np.linalg.norm((self._inputs @ readers.T).prod(-1)) * np.linalg.norm(product))
+
+    def _readers_of(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The rows that give an input's coordinates along `a` and `b`, as `without_product` defines them."""
+        return np.linalg.pinv([a, b, self.design.mean, self.design.joint]).T[:2]
+
+    def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return self._circuits.products(a, b).sort_values("feature")["product"].to_numpy()
+
+    def _circuits_of(self, lm: Transformer) -> jaxbil.Circuits:
         return jaxbil.Circuits(lm, self.layer, directions=np.eye(lm.config.d_model), fit=self.fit)
 
 
@@ -132,16 +146,11 @@ def _subtract_product(readers: Array, product: Array, value: Array, earlier: Map
     return value - coordinates.prod(-1, keepdims=True) * product
 
 
-def _random_like(vector: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    random = rng.standard_normal(len(vector))
-    return random * np.linalg.norm(vector) / np.linalg.norm(random)
-
-
 def _cosine(a: np.ndarray, b: np.ndarray) -> float:
     return float(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
 
 
-def test(lm: jaxbil.Transformer, layers: Sequence[Layer], testing: np.ndarray) -> None:
+def test(lm: Transformer, layers: Sequence[Layer], testing: np.ndarray) -> None:
     """Edit all of those layers at once, and then do the same with each kind of control."""
     real = flips(lm, testing)
 
@@ -162,7 +171,7 @@ def test(lm: jaxbil.Transformer, layers: Sequence[Layer], testing: np.ndarray) -
         print(f"  {CONTROLS} controls, {control.replace('_', ' ')}: {min(means):+.3f} to {max(means):+.3f}", flush=True)
 
 
-def describe(lm: jaxbil.Transformer, layer: Layer, testing: np.ndarray) -> None:
+def describe(lm: Transformer, layer: Layer, testing: np.ndarray) -> None:
     real = Design.of(at_the_word(lm, testing, "mlp-raw", layer.layer)).joint
     joint_input = Design.of(at_the_word(lm, testing, "mlp-in", layer.layer)).joint
     linear = np.asarray(layer.fit.linear.weight) @ joint_input

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxbil.convert.source import check_contents, unreadable
+from jaxbil.convert.source import check_contents
 from jaxbil.convert.tensors import Tensors
 from jaxbil.convert.torch_file import load_torch
 from jaxbil.errors import CheckpointError
@@ -19,13 +19,15 @@ def load_directions(name: str | os.PathLike[str], width: int) -> dict[str, np.nd
     path = Path(name).expanduser()
     directions: dict[str, np.ndarray] = {}
     for label, array in _arrays(path).items():
+        if label.rpartition(".")[2] == "bias":  # a probe's, which shifts its output and is no direction
+            continue
         if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
             raise CheckpointError(
                 f"In {path}, {label} has shape {list(array.shape)}. Save vectors of the model's width, [{width}], or "
                 f"a matrix with one in each row, [directions, {width}]."
             )
-        rows = {label: array} if array.ndim == 1 else {f"{label}[{index}]": row for index, row in enumerate(array)}
-        directions.update(rows)
+        rows = array.reshape(-1, width)
+        directions.update({label if len(rows) == 1 else f"{label}[{index}]": row for index, row in enumerate(rows)})
     return directions
 
 
@@ -34,11 +36,19 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     if suffix == ".npy":
         return {path.stem: _npy(path)}
     if suffix in _TORCH:
-        saved = load_torch(path)
-        return {path.stem: saved} if isinstance(saved, np.ndarray) else _named(Tensors.of(path, saved))
+        return _torch(path)
     if suffix in _NAMED:
         return _named(Tensors.open(path))
     raise CheckpointError(f"Cannot read directions from {path}. Give a .npy, .npz, .safetensors or .pt file.")
+
+
+def _torch(path: Path) -> dict[str, np.ndarray]:
+    saved = load_torch(path)
+    if isinstance(saved, np.ndarray):
+        return {path.stem: saved}
+    if isinstance(saved, list | tuple) and all(isinstance(item, np.ndarray) for item in saved):
+        return {f"{path.stem}[{index}]": item for index, item in enumerate(saved)}
+    return _named(Tensors.of(path, saved))
 
 
 def _named(tensors: Tensors) -> dict[str, np.ndarray]:
@@ -50,4 +60,7 @@ def _npy(path: Path) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(path, "r")
     except ValueError as error:
-        raise unreadable(path, error) from error
+        raise CheckpointError(
+            f"{path} is truncated, or holds no plain array ({error}). Save one array with np.save, or several by name "
+            "with np.savez."
+        ) from error

@@ -75,6 +75,7 @@ def r_by_rank(features: pd.DataFrame) -> Figure:
     for index, (_, row) in enumerate(features.iterrows()):
         lines += axes.plot(ranks, [row[r_column(rank)] for rank in ranks], marker="o", color=colour(index))
         _baselines(axes, row[R_LINEAR], row[R_FIT], colour(index))
+    axes.set_xlim(ranks[0] / 1.2, ranks[-1] * 1.2)  # also if no r is a number
     _rank_axis(axes)
     tidy(axes, "", "Eigenpairs kept", "r with the real MLP")
     labels = [*(verbatim(label[:32]) for label in features["label"]), *_BASELINES]

@@ -108,6 +108,12 @@ class Workspace:
         if self._overwrite:
             self._refuse_to_delete_inputs(stored)
             return False, False
+        studies = [values.get("experiment") for values in (stored.values, self.identity.values)]
+        if all(studies) and studies[0] != studies[1] and not (stored.own_sweep or self._config.own_sweep):
+            raise StorageError(
+                f"{self.path} holds a run with another config: it is a {studies[0]} run, and this is a {studies[1]} "
+                "run. Choose another folder with --out, or replace that run with --overwrite."
+            )
         if conflicts := self.identity.conflicts(stored.values):
             growth = (
                 f" You may only add to these keys: {', '.join(self.identity.growing)}." if self.identity.growing else ""

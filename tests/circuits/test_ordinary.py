@@ -12,6 +12,7 @@ from toy_transformer import write_tokenizer
 
 import jaxbil
 from jaxbil import Circuits, InputError, NotQuadraticError
+from jaxbil.lm.transformer import Transformer
 
 LAYER = 0
 LETTERS = list("abcdefghijklmnopq")
@@ -172,6 +173,23 @@ def test_an_edit_changes_the_real_mlp_by_the_eigenpairs_terms_alone(fitted):
     fitted_output = np.asarray(circuits.form(at(lm, "mlp-in")))[:, 0] - float(circuits.form(fit_x).mean())
     assert table["activation"]["whole fit"] == pytest.approx((output - fitted_output)[on].mean(), abs=1e-3)
     assert table.index.tolist() == ["none", "eigenpairs", "random", "whole fit", "whole fit, random"]
+
+
+def test_weights_that_a_layer_norm_never_reaches_change_no_eigenvalue(fitted):
+    lm, fit = fitted("gpt2")
+    weights = {name: np.array(array) for name, array in lm.weights().items()}
+    block = f"transformer.h.{LAYER}."
+    unreached = np.outer(1 / weights[block + "ln_2.weight"], random_rows(1, lm.config.d_hidden))
+    weights[block + "mlp.c_fc.weight"] += unreached
+    weights[block + "mlp.c_fc.bias"] -= weights[block + "ln_2.bias"] @ unreached
+    same = Transformer(lm.config, weights, lm._tokenizer)
+    assert_allclose(at(same, "mlp-out"), at(lm, "mlp-out"), atol=1e-4)
+
+    first = Circuits(lm, LAYER, tokens="c", fit=fit).form
+    second = Circuits(same, LAYER, tokens="c", fit=jaxbil.fit_quadratic(same, LAYER, FITTED, context=16)).form
+    assert_allclose(reference_matrices(second), reference_matrices(first), atol=1e-3)
+    x = at(lm, "mlp-in")
+    assert_allclose(Circuits(lm, LAYER, directions=np.eye(12), fit=fit).form(x), fit.form(x), atol=1e-4)
 
 
 def test_a_fit_is_needed_and_must_be_of_that_mlp(fitted):

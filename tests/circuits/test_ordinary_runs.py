@@ -77,6 +77,7 @@ def test_the_ends_are_those_of_the_real_mlp(config, run):
     means = values.groupby(level=0).mean()
 
     ends = run.record(CircuitAnalysis).ends
+    assert not ends.passages.duplicated(["feature", "signal", "end", "before", "word"]).any()
     for end, farthest in {"high": pd.Series.nlargest, "low": pd.Series.nsmallest}.items():
         wanted = f"feature == 1 and signal == 0 and end == '{end}'"
         for table, column, expected in ((ends.tokens, "mean", means), (ends.passages, "value", values)):
@@ -151,6 +152,21 @@ def test_a_bad_request_leaves_the_run_that_it_would_replace(config, run, changes
     assert contents(run.path) == before
 
 
+def test_a_run_cannot_replace_the_fit_that_it_reads(config, run):
+    before = contents(run.path)
+    with pytest.raises(jaxbil.ConfigError, match="whose fit it reads"):
+        jaxbil.run_experiment(config.replace(tokens="d", fit=run.path), run.path, overwrite=True)
+    assert contents(run.path) == before
+
+
+@pytest.mark.draws
+def test_a_text_too_short_for_an_r_still_gets_its_page(config, run, tmp_path):
+    (tmp_path / "short.txt").write_text("a")
+    short = config.replace(tokens="c", fit=run.path, dataset=tmp_path / "short.txt")
+    jaxbil.run_experiment(short, tmp_path / "run")
+    assert "with r = n/a" in (tmp_path / "run" / "report.html").read_text()
+
+
 def test_a_text_that_the_fit_has_wholly_seen_is_refused(config, tmp_path):
     with pytest.raises(jaxbil.DataError, match="no document that is new"):
         jaxbil.run_experiment(config.replace(tokens="c", train_text=config.dataset, fit_tokens=10**6), tmp_path)
@@ -166,6 +182,9 @@ def test_directions_load_from_the_usual_files(tmp_path):
         loaded = load_directions(tmp_path / name, 12)
         assert list(loaded) == ["two[0]", "two[1]"]
         assert_allclose(list(loaded.values()), rows)
+
+    np.savez(tmp_path / "probe.npz", weight=rows[:1], bias=np.ones(1))
+    assert list(load_directions(tmp_path / "probe.npz", 12)) == ["weight"]
 
     np.save(tmp_path / "columns.npy", rows.T)
     (tmp_path / "cut.npy").write_bytes((tmp_path / "two.npy").read_bytes()[:-8])

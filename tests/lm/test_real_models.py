@@ -27,3 +27,12 @@ def test_tokens_logits_hook_points_and_generation_match_transformers(repo):
         error = np.abs(value[0, positions, :: value.shape[-1] // 32] - expected[name])
         assert (error.max(1) / np.abs(expected[name]).max(1)).max() < tolerance, name
     assert lm.generate(prompt, 6, temperature=0) == continued
+
+
+@pytest.mark.real_models
+def test_a_token_is_taken_as_it_is_spelt():
+    lm = jaxbil.load_transformer("EleutherAI/pythia-70m")
+    assert [Logit.of(lm, word).label(lm) for word in (" not", "not", "\n")] == ["“ not”", "“not”", "“↵”"]
+    for word in (" alking", "", " \n \t "):
+        with pytest.raises(jaxbil.InputError, match="not one token"):
+            Logit.of(lm, word)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+from tqdm import tqdm
 
 from jaxbil.analysis.circuits import edits
 from jaxbil.analysis.circuits.outputs import Directions
@@ -23,7 +24,9 @@ WHOLE_FIT = "whole fit"
 CONTROL_OF = {EIGENPAIRS: "random", WHOLE_FIT: "whole fit, random"}
 
 
-def effects(site: Site, feature: int, texts: Iterable[str], pairs: int, scale: float, controls: int) -> pd.DataFrame:
+def effects(
+    site: Site, feature: int, texts: Iterable[str], pairs: int, scale: float, controls: int, progress: bool = True
+) -> pd.DataFrame:
     """A row for the unedited model, each edit and each control. "Active" is where the feature is before any edit."""
     edits_by_name = {EIGENPAIRS: edits.scaling_eigenpairs(site, feature, pairs, scale, controls)}
     if site.fit is not None:
@@ -34,7 +37,7 @@ def effects(site: Site, feature: int, texts: Iterable[str], pairs: int, scale: f
         names += [name, *[CONTROL_OF[name]] * controls]
         variants += [[edit] for edit in its_edits]
 
-    tables = _by_token(site, feature, variants, texts)
+    tables = _by_token(site, feature, variants, texts, progress)
     gates = tables[0]["gate"].to_numpy()
     on = gates > (site.outputs.threshold(gates) if len(gates) else 0)
     records = []
@@ -53,11 +56,14 @@ def _logit(site: Site, feature: int) -> Logit | None:
     return outputs.logits[feature] if isinstance(outputs, Directions) and feature < len(outputs.logits) else None
 
 
-def _by_token(site: Site, feature: int, variants: Sequence[list[Edit]], texts: Iterable[str]) -> list[pd.DataFrame]:
+def _by_token(
+    site: Site, feature: int, variants: Sequence[list[Edit]], texts: Iterable[str], progress: bool
+) -> list[pd.DataFrame]:
     """For each variant, a row for each counted token. The layers below the site run once for all of them."""
     rows, counted = _packed(site, texts)
     pieces: list[list[pd.DataFrame]] = [[] for _ in variants]
-    for batch in site.reader.batches(rows, LOGIT_BATCH_TOKENS):
+    batches = list(site.reader.batches(rows, LOGIT_BATCH_TOKENS))
+    for batch in tqdm(batches, f"Ablating feature {feature}", unit="batch", delay=2, disable=not progress):
         stream = site.reader.embed(batch).up_to(site.layer)
         for its_pieces, variant in zip(pieces, variants, strict=True):
             its_pieces.append(_measure(site, feature, stream, variant, batch))

@@ -20,6 +20,7 @@ MOST_EIGENVECTORS = 4
 FIRST_EIGENVECTOR = 2  # among an output's signals, after its real value and its linear part
 ENDS = ("high", "low")
 _TOKENS = 10
+_CONTEXTS = 32  # many, since documents that begin alike give the same ones
 
 
 class Signals:
@@ -59,7 +60,7 @@ class Ends:
 
     @classmethod
     def empty(cls, shape: tuple[int, int], vocabulary: int) -> Self:
-        contexts = Contexts.empty(shape[0] * shape[1] * len(ENDS))
+        contexts = Contexts.empty(shape[0] * shape[1] * len(ENDS), _CONTEXTS)
         return cls(np.zeros(shape), np.zeros(vocabulary, np.int64), np.zeros((vocabulary, *shape)), contexts)
 
     @property

@@ -56,8 +56,8 @@ class Contexts(_Best):
     values: np.ndarray
 
     @classmethod
-    def empty(cls, features: int) -> Self:
-        shape = (features, _CONTEXTS, BEFORE + 1 + AFTER)
+    def empty(cls, features: int, places: int = _CONTEXTS) -> Self:
+        shape = (features, places, BEFORE + 1 + AFTER)
         return cls(
             score=np.zeros(shape[:2], np.float32),
             tokens=np.full(shape, NO_TOKEN, np.int32),

@@ -13,6 +13,7 @@ from jax import Array
 from jaxbil.analysis.circuits import dictionaries
 from jaxbil.analysis.circuits.dictionaries import Dictionary, Reading
 from jaxbil.analysis.circuits.outputs import Directions, Outputs, features_of
+from jaxbil.analysis.circuits.reach import within_reach
 from jaxbil.analysis.passes import Reader, checked_context
 from jaxbil.analysis.quadratic.fit import QuadraticFit, text_of
 from jaxbil.data.tokens import Batch, batches
@@ -89,6 +90,7 @@ class Site:
     def fit_inputs(self) -> np.ndarray:
         """[tokens, width]: the MLP's input on some of the fit's own text."""
         assert self.fit is not None
+        _log.info("Reading some of the fit's text again, for the linear terms and the edits.")
         return np.concatenate([x for [x] in self.reader.counted(text_of(self.fit).rows, self.layer, ["mlp-in"])])
 
     def feature(self, index: Any) -> int:
@@ -148,4 +150,4 @@ def _quadratic_form(lm: Transformer, layer: int, fit: QuadraticFit | None) -> In
     if fit.layer != layer or not np.array_equal(fit.form.left, parts_of(lm).block(layer).mlp.matrices()[0]):
         other = f"layer {fit.layer}" if fit.layer != layer else "another model"
         raise InputError(f"That fit is of {other}. Give one of this model's layer {layer}.")
-    return fit.form
+    return within_reach(fit.form, parts_of(lm).block(layer).mlp_norm)

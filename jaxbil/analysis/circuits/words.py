@@ -46,9 +46,18 @@ def token_of(lm: Transformer, word: str, *, literal: bool = False) -> int:
     texts = (word, " " + word.strip(), word.strip()) if literal else (" " + word.strip(), word)
     options = [lm.tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts]
     for tokens in options:
-        if len(tokens) == 1 and spellings(lm.tokenizer, tokens)[0].strip().lower() == word.strip().lower():
+        if len(tokens) == 1 and _spells(spellings(lm.tokenizer, tokens)[0], word, literal):
             return tokens[0]
-    raise InputError(f"{word!r} is not one token, but {spellings(lm.tokenizer, options[0])}. Choose a commoner word.")
+    remedy = f"For a difference, put spaces around the minus: {_MINUS!r}." if "-" in word else "Choose a commoner word."
+    raise InputError(f"{word!r} is not one token, but {spellings(lm.tokenizer, options[0])}. {remedy}")
+
+
+def _spells(spelling: str, word: str, literal: bool) -> bool:
+    """Some tokenizers add a space of their own, or lower the case. A space that the user typed must be there."""
+    if literal and not word.strip():
+        return spelling == word
+    lost_space = literal and word.startswith(" ") and not spelling.startswith(" ")
+    return spelling.strip().lower() == word.strip().lower() and not lost_space
 
 
 def unembedding(lm: Transformer, word: str, minus: str | None) -> np.ndarray:

@@ -80,6 +80,9 @@ def fit_layers(
     if fitted:
         _log.info("Reusing the fit of %d of the %d layers.", len(fitted), len(layers))
     if missing := sorted(set(layers) - set(fitted)):
+        usual = usual_tokens(parts_of(lm).block(missing[0]).mlp)
+        shortfall = f" The fit does best with {usual:,}." if sample.tokens < usual else ""
+        _log.info("Fitting on %s tokens.%s", f"{sample.tokens:,}", shortfall)
         sums_stage = None if stage is None else stage / "sums"
         sums = _sum_over_text(Reader(lm), missing, sample.rows(), sums_stage, progress)
         for layer in tqdm(missing, "Solving", unit="layer", delay=2, disable=not progress):

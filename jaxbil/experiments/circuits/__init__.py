@@ -1,1 +1,1 @@
-"""Circuits in a bilinear transformer that was trained elsewhere."""
+"""Circuits in a language model that was trained elsewhere."""

@@ -21,7 +21,7 @@ _ON_FEATURES = "All are measured on some documents in which the feature is activ
 _ON_DIRECTIONS = (
     f"All are measured on a few documents. The active tokens are the {STRONGEST_SHARE:.0%} on which the output is "
     "highest before any edit. There, log p is the mean log-probability that the token comes next, or for a difference "
-    "of two tokens the difference of theirs. `--ablations` sets how many outputs are edited."
+    "of two tokens the difference of theirs. The option --ablations sets how many outputs are edited."
 )
 _COLUMNS = {
     "activation": "Mean activation",
@@ -36,9 +36,10 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
     assert table is not None
     edits = _FITTED if (table["edit"] == WHOLE_FIT).any() else _EXACT
     places = _ON_FEATURES if analysis.ends is None else _ON_DIRECTIONS
+    kind = "Feature" if analysis.ends is None else "Output"
     lines = []
     for (feature, edit), rows in table.groupby(["feature", "edit"], sort=False):
-        about = {"Feature": analysis.name(feature), "Active tokens": rows["active_tokens"].iloc[0], "Edit": edit}
+        about = {kind: analysis.name(feature), "Active tokens": rows["active_tokens"].iloc[0], "Edit": edit}
         lines.append({**about, **{title: span(rows[column]) for column, title in _COLUMNS.items() if column in rows}})
     return Section("Ablations", f"{edits} {places}", [Table(pd.DataFrame(lines))])
 

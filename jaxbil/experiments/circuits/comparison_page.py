@@ -6,7 +6,7 @@ import pandas as pd
 
 from jaxbil import plots
 from jaxbil.analysis.circuits.ranks import R_LINEAR, r_column
-from jaxbil.experiments.circuits.checks import fit_note
+from jaxbil.experiments.circuits.checks import fit_note, has_fit
 from jaxbil.experiments.circuits.compare import compare_circuits
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import interval_table
@@ -41,6 +41,8 @@ def comparison_page(runs: dict[str, Runs], features: Sequence[int]) -> Page:
         *(Text(f"{name}: {note}") for name, run in runs.items() if (note := fit_note(run.table.iloc[0]))),
     ]
     about = "Pearson's r at rank 2. Brackets hold 95% bootstrap intervals over features."
+    if len({has_fit(run.table.iloc[0]) for run in runs.values()}) > 1:
+        about += " Only in the runs with a fit does r include a fitted linear term, so the two kinds do not compare."
     return Page(
         title="Low-rank correlation, run by run",
         subtitle=f"{len(runs)} runs.",

@@ -68,7 +68,7 @@ def describe_layer(
         directions=stacked(lambda circuit: circuit.directions),
         related=stacked(lambda circuit: circuit.related),
         samples=stacked(lambda circuit: circuit.samples),
-        ablations=_ablations(site, circuits, request.settings.ablations, text, progress),
+        ablations=_ablations(measured, circuits, request.settings.ablations, text, progress),
         ends=None if tally.ends is None else spelt_ends(tally.ends, site.lm.tokenizer),
     )
 
@@ -120,10 +120,14 @@ def _circuit(measured: Measurements, feature: int, request: Request) -> Circuit:
 
 
 def _ablations(
-    site: Site, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
+    measured: Measurements, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
 ) -> pd.DataFrame | None:
     """Of the first `count` features that can be edited, each on some documents in which it is active."""
+    site = measured.site
     most_documents = max(1, _ABLATED_TOKENS // site.context)
+    if site.fit is not None:  # its context may be far longer than the documents, and it has twice the edits
+        mean_length = max(1, measured.tally.tokens[0] / text.documents)
+        most_documents = max(1, int(_ABLATED_TOKENS / 2 / mean_length))
     numbers_by_feature: dict[int, list[int]] = {}
     for circuit in circuits:
         assert circuit.samples is not None
@@ -134,9 +138,9 @@ def _ablations(
 
     documents = text.pick(set().union(*numbers_by_feature.values()))
     tables = []
-    for feature, numbers in tqdm(numbers_by_feature.items(), "Ablating", unit="feature", delay=2, disable=not progress):
+    for feature, numbers in numbers_by_feature.items():
         texts = [documents[number] for number in numbers]
-        effects = causal.effects(site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS)
+        effects = causal.effects(site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS, progress=progress)
         tables.append(effects.assign(feature=feature))
     return pd.concat(tables, ignore_index=True)
 

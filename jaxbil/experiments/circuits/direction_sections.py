@@ -5,7 +5,6 @@ import pandas as pd
 from jaxbil.analysis.circuits import causal
 from jaxbil.analysis.circuits.ends import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS
 from jaxbil.analysis.circuits.moments import FEWEST_TOKENS
-from jaxbil.analysis.circuits.outputs import STRONGEST_SHARE
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.experiments.circuits.ablations import ablation_section, span
 from jaxbil.experiments.circuits.checks import faithfulness_section, fit_note, noted_picture
@@ -14,7 +13,6 @@ from jaxbil.experiments.circuits.sections import browser_section, circuit_pictur
 from jaxbil.plots.language import r_by_rank
 from jaxbil.report.parts import BothEnds, Chooser, End, Part, Passage, Section, Table, Text, number
 
-_PASSAGES = 4
 _WORDS = 8
 
 
@@ -24,15 +22,15 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
     sections = [
         Section(
             "What was found",
-            "An output is the part of the MLP's output that lies along one direction. A token's direction is the one "
-            "that raises its logit directly, past the later layers. Values are in logits before the final norm "
-            f"divides them by the residual stream's size. {fit_note(row)}{rest}",
+            "An output is the dot product of the MLP's output with one direction, so it grows with that direction's "
+            "length. For a token, that is its direct effect on the logit, before the final norm divides by the "
+            f"residual stream's size. {fit_note(row)}{rest}",
             [Text(finding(analysis, feature)) for feature in shown["feature"]],
         ),
         Section(
             "Which inputs drive it",
             "Each panel shows both ends of one quantity. First come the tokens on which it is farthest from its mean "
-            f"on average, among those seen {FEWEST_TOKENS} times. Then come the passages in which it is farthest, "
+            f"on average, among those seen {FEWEST_TOKENS} times or more. Then come the passages where it is farthest, "
             "each after that distance. The MLP reads the marked token, and writes towards the one that follows it. "
             "The eigenvectors are those of the largest |λ|. The next section shows how much they explain.",
             [_drivers(analysis, shown["feature"].tolist())],
@@ -73,8 +71,9 @@ def finding(analysis: CircuitAnalysis, feature: int) -> str:
         f"The quadratic fit predicts this output with r = {number(r[R_FIT])}, two eigenpairs with a linear term "
         f"{number(r[r_column(2)])}, and the best linear map {number(r[R_LINEAR])}."
     )
-    if analysis.ablations is not None and feature in analysis.ablations["feature"].tolist():
-        sentences.append(_effect(analysis.ablations[analysis.ablations["feature"] == feature]))
+    if (table := analysis.ablations) is not None:
+        ablations = table[(table["feature"] == feature) & (table["active_tokens"] >= FEWEST_TOKENS)]
+        sentences += [_effect(ablations)] if len(ablations) else []
     return " ".join(sentences)
 
 
@@ -88,9 +87,9 @@ def _effect(ablations: pd.DataFrame) -> str:
         return f"{number(changes[edit], '+.3f')} (random controls: {controls})"
 
     return (
-        f"On the {STRONGEST_SHARE:.0%} of tokens where it is highest, removing the fitted output from the real model "
-        f"changes {'its log-probability' if is_token else 'the loss'} by {change(causal.WHOLE_FIT)}, and removing "
-        f"the two eigenpairs alone by {change(causal.EIGENPAIRS)}."
+        f"On the {ablations['active_tokens'].iloc[0]:,} tokens where it is highest in a few documents, removing the "
+        f"fitted output from the real model changes {'its log-probability' if is_token else 'the loss'} by "
+        f"{change(causal.WHOLE_FIT)}, and removing the two eigenpairs alone by {change(causal.EIGENPAIRS)}."
     )
 
 
@@ -109,7 +108,7 @@ def _both_ends(analysis: CircuitAnalysis, feature: int, signal: int) -> BothEnds
     ends = []
     for end, end_title in zip(ENDS, end_titles, strict=True):
         words = _select(analysis.ends.tokens, feature, signal, end)["word"][:_WORDS]
-        rows = _select(analysis.ends.passages, feature, signal, end)[:_PASSAGES].itertuples()
+        rows = _select(analysis.ends.passages, feature, signal, end).itertuples()
         passages = [Passage(f"{row.value:+.3g}", *map(_visible, (row.before, row.word, row.after))) for row in rows]
         ends.append(End(end_title, list(map(_visible, words)), passages))
     return BothEnds(title, text, ends)
@@ -120,11 +119,15 @@ def _about_signal(analysis: CircuitAnalysis, feature: int, signal: int) -> tuple
     if signal == 0:
         return "The real MLP", "This is the output itself, and rests on no fit.", ("Promotes", "Suppresses")
     if signal < FIRST_EIGENVECTOR:
-        return "Its linear part", "One input direction gives the best linear account.", ("Promotes", "Suppresses")
+        return (
+            "The best linear map",
+            "This is the baseline, which reads one input direction.",
+            ("Promotes", "Suppresses"),
+        )
     index = signal - FIRST_EIGENVECTOR
     value = analysis.values[feature, index]
     effect = "raise" if value > 0 else "lower"
-    meaning = f"Its term is λ times the square of the input along it, so at both ends it {effect}s the output."
+    meaning = f"The numbers are the centred input along it. Both ends {effect} the output, by λ times the square."
     return f"Eigenvector {index + 1}, λ = {value:+.3g}", meaning, ("One end", "The other end")
 
 

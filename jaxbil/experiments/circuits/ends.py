@@ -10,7 +10,9 @@ from jaxbil.analysis.circuits.examples import BEFORE, NO_TOKEN
 from jaxbil.data.tokens import spellings
 from jaxbil.experiments.circuits.record import SpeltEnds
 
-_COLUMNS = ["feature", "signal", "end", "value", "before", "word", "after"]
+_PASSAGES = 4
+_KEYS = ["feature", "signal", "end"]
+_COLUMNS = [*_KEYS, "value", "before", "word", "after"]
 
 
 def spelt_ends(ends: Ends, tokenizer: Any) -> SpeltEnds:
@@ -29,4 +31,5 @@ def spelt_ends(ends: Ends, tokenizer: Any) -> SpeltEnds:
         value = ends.centre[feature, signal] + distance - ends.mean[feature, signal]
         parts = np.split(windows[feature, signal, end, place], [BEFORE, BEFORE + 1])
         rows.append((feature, signal, ENDS[end], value, *map(spelt, parts)))
-    return SpeltEnds(tokens, pd.DataFrame(rows, columns=_COLUMNS))
+    passages = pd.DataFrame(rows, columns=_COLUMNS).drop_duplicates([*_KEYS, "before", "word"])
+    return SpeltEnds(tokens, passages.groupby(_KEYS).head(_PASSAGES).reset_index(drop=True))

@@ -79,7 +79,12 @@ def measure_fit(site: Site, text: AnalysedText, stages: Stage) -> dict[str, floa
     """The fit's columns of runs.csv, if there is a fit. They do not depend on the outputs."""
     if site.fit is None:
         return {}
-    check = (stages / _FIT_CHECK_STAGE).once(FitCheck, lambda: fit_check(site, list(text.sample(site))))
+
+    def measure() -> FitCheck:
+        _log.info("Measuring the fit's error on this text.")
+        return fit_check(site, list(text.sample(site)))
+
+    check = (stages / _FIT_CHECK_STAGE).once(FitCheck, measure)
     return {"fit_tokens": site.fit.tokens, **check.as_dict()}
 
 
@@ -99,6 +104,7 @@ def measure_layer(
 
 
 def _faithfulness(site: Site, text: AnalysedText) -> Faithfulness:
+    _log.info("Checking the eigenpairs against the model.")
     most = None if site.dictionaries else _DOCUMENTS_WITHOUT_SAES
     return faithfulness(site, itertools.islice(text.sample(site), most))
 

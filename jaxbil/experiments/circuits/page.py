@@ -12,6 +12,14 @@ from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.report.parts import STUDY, Page, provenance
 from jaxbil.runs import Runs
 
+_FILES = {
+    "sae_out": "Output SAE",
+    "sae_in": "Input SAE",
+    "directions": "Directions",
+    "fit": "Fit",
+    "train_text": "Training text",
+}
+
 
 def make_page(runs: Runs) -> Page:
     config = runs.config
@@ -32,7 +40,7 @@ def make_page(runs: Runs) -> Page:
         source=STUDY,
         claims=runs.results["claims"],
         sections=sections,
-        facts={**_sae_facts(runs), **provenance(runs.results)},
+        facts={**_files(runs), **provenance(runs.results)},
         csv_files={FEATURES_FILE: analysis.features},
     )
 
@@ -57,8 +65,7 @@ def findings(runs: Runs) -> list[str]:
     return [*(finding(analysis, feature) for feature in described), *([note] if note else [])]
 
 
-def _sae_facts(runs: Runs) -> dict[str, str]:
-    config = runs.config
-    if config.get("train_saes"):
-        return {"SAEs": "trained by this run, and saved in its models folder"}
-    return {"Output SAE": config["sae_out"] or "none", "Input SAE": config["sae_in"] or "none"}
+def _files(runs: Runs) -> dict[str, str]:
+    """A run of format 1 lacks some of these keys."""
+    named = {title: runs.config[key] for key, title in _FILES.items() if runs.config.get(key)}
+    return {**named, "SAEs": "trained by this run, in its models folder"} if runs.config.get("train_saes") else named

@@ -27,7 +27,7 @@ from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.experiments.circuits.training import Training, plan_training, trained_site
 from jaxbil.experiments.findings import Findings, Work
 from jaxbil.experiments.quadratic.stored import model_fingerprints
-from jaxbil.lm.transformer import checked_layer, why_not_quadratic
+from jaxbil.lm.transformer import checked_layer
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.tokenizing import FrameWatch
 from jaxbil.workspace.writer import Workspace
@@ -63,14 +63,14 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     measured = measure_layer(site, ranks, text, stages, workspace.progress)
     analysis = describe_layer(measured, request, text, fingerprints["weights_fingerprint"], workspace.progress)
 
-    is_the_studys_kind = config.sae_out is not None and why_not_quadratic(lm, layer) is None
     return Findings(
         table=pd.DataFrame([{"model": config.model, **measured.row(), **fit_columns}]),
         models=[StoredModel(EXTERNAL)],
         record=analysis,
         data_facts=data_facts,
         model_facts=_model_facts(site),
-        claims=judge([analysis], config.sae_out or "") if is_the_studys_kind else [],
+        # With a fit, r includes a refitted linear term, and is not the r that the study's claims are about.
+        claims=judge([analysis], config.sae_out or "") if site.fit is None else [],
         work=Work(steps=text.documents, resumed_from_step=measured.resumed_from, devices=jax.local_device_count()),
     )
 

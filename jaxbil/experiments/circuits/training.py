@@ -17,6 +17,7 @@ from jaxbil.experiments.quadratic.stored import fit_in_stages, load_quadratic
 from jaxbil.experiments.saes.training import check_sae_settings, trained_saes
 from jaxbil.lm.transformer import Transformer, parts_of, why_not_quadratic
 from jaxbil.workspace.fingerprints import fingerprint
+from jaxbil.workspace.folder import RunFolder
 from jaxbil.workspace.writer import Workspace
 
 _SAES_STAGE = "saes"
@@ -48,7 +49,7 @@ class Training:
 
 def plan_training(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -> Training:
     """Choose the documents, and refuse too few of them."""
-    stored = _stored_fit(lm, config)
+    stored = _stored_fit(lm, config, workspace)
     context = checked_context(lm, config.context) if stored is None else text_of(stored).context
     is_exact = config.sae_out is not None and why_not_quadratic(lm, config.layer) is None
     fit_tokens = 0
@@ -96,9 +97,11 @@ def trained_site(lm: Transformer, config: CircuitsConfig, sides: Sides, plan: Tr
     return Site(lm, config.layer, outputs, sae_in, config.point_in, fit=fit, context=plan.context)
 
 
-def _stored_fit(lm: Transformer, config: CircuitsConfig) -> QuadraticFit | None:
+def _stored_fit(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -> QuadraticFit | None:
     if config.fit is None:
         return None
+    if RunFolder(config.fit).path.resolve() == workspace.path.resolve():
+        raise ConfigError(f"This run would replace {config.fit}, whose fit it reads. Choose another folder with --out.")
     if config.fit_tokens:
         raise ConfigError("--fit names a finished fit, which --fit-tokens cannot change. Leave one of them out.")
     fit = load_quadratic(config.fit, config.layer, lm)

@@ -39,12 +39,14 @@ def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transfor
     stage = folder.stages / _FIT
     layers = sorted(int(name.removeprefix("layer-")) for name in stage.names() if name.startswith("layer-"))
     if not folder.holds_run or not layers:
-        raise InputError(f"{folder.path} holds no finished fit. Give the --out folder of `jaxbil quadratic`.")
+        borrowed = folder.read_config().values.get("fit") if folder.holds_run else None
+        remedy = f"It used that of {borrowed}" if borrowed else "Give the --out folder of `jaxbil quadratic`"
+        raise InputError(f"{folder.path} holds no finished fit. {remedy}.")
     layer = as_python(layer)
     if type(layer) is not int or layer not in layers:
         raise InputError(
             f"{folder.path} has no fit of layer {layer!r}, but of: {', '.join(map(str, layers))}. "
-            "Repeat `jaxbil quadratic` with that layer added."
+            "Fit that layer with `jaxbil quadratic`, which can add it to a run of its own."
         )
     if lm is not None:
         require_transformer(lm)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import zlib
 
 import jax
@@ -24,6 +25,8 @@ from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.workspace.stage import Stage
 from jaxbil.workspace.writer import Workspace
+
+_log = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 0.2  # at most, of a short text
 _COLUMNS = ["layer", "unexplained", "unexplained_linear", "kl", "kl_linear", "kl_mean", "unexplained_mean"]
@@ -101,6 +104,7 @@ def _measure(
         return errors.Comparison(reader, sample.split(kl_tokens)[0].rows())
 
     def unexplained() -> _Table:
+        _log.info("Measuring the fits on %s tokens.", f"{sample.tokens:,}")
         by_layer = errors.unexplained(reader, fits, sample.rows())
         return _Table(pd.DataFrame([{"layer": layer, **shares} for layer, shares in by_layer.items()]))
 
@@ -108,6 +112,7 @@ def _measure(
         return _Table(pd.DataFrame([{"layer": layer, **comparison().divergences(layer, fits[layer])}]))
 
     def losses() -> _Table:
+        _log.info("Replacing one, half and all of the MLPs.")
         return _Table(errors.replaced_losses(comparison(), fits))
 
     these_layers = zlib.crc32(repr(sorted(fits)).encode())
