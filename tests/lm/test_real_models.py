@@ -7,7 +7,8 @@ import pytest
 from families import FAMILIES, values_of
 from helpers import REAL_MODELS
 
-from jaxbil import load_transformer
+from jaxbil import InputError, load_transformer
+from jaxbil.analysis.circuits.words import Logit
 
 pytestmark = pytest.mark.real_models
 
@@ -29,10 +30,9 @@ def test_tokens_logits_hook_points_and_generation_match_transformers(repo):
     assert lm.generate(prompt, 6, temperature=0) == continued
 
 
-@pytest.mark.real_models
 def test_a_token_is_taken_as_it_is_spelt():
-    lm = jaxbil.load_transformer("EleutherAI/pythia-70m")
+    lm = load_transformer("EleutherAI/pythia-70m")
     assert [Logit.of(lm, word).label(lm) for word in (" not", "not", "\n")] == ["“ not”", "“not”", "“↵”"]
     for word in (" alking", "", " \n \t "):
-        with pytest.raises(jaxbil.InputError, match="not one token"):
+        with pytest.raises(InputError, match="not one token"):
             Logit.of(lm, word)
