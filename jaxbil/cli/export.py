@@ -59,6 +59,11 @@ def _from_run(options: argparse.Namespace) -> Any:
 
     checkpoints.given_options(options, options.source, "run", allowed=())
     runs = jaxbil.load_runs(options.source)
+    if runs.results["experiment"] == "quadratic":
+        raise InputError(
+            f"{options.source} holds quadratic fits, and no model or spectrum. For a spectrum, export a run of "
+            "`jaxbil circuits --fit`. From Python, a fit's weights are in jaxbil.load_quadratic(run, layer).form."
+        )
     where = _where(options.where, runs)
     if not options.spectrum:
         return runs.model(**where)

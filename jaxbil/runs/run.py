@@ -154,7 +154,8 @@ class Runs:
                 raise InputError(f"No model has {column}={value!r}. Choose from: {options}.")
             rows = rows[rows[column] == value]
         if len(rows) > 1:
-            open_keys = [column for column in self.snapshot.members[0] if rows[column].nunique() > 1]
+            columns = self.snapshot.members[0] if self._cohorts else rows.columns[:1]
+            open_keys = [column for column in columns if rows[column].nunique() > 1]
             keys = ", ".join(open_keys) or "a measure in the table"
             remedy = f"Narrow it down by {keys}; for `jaxbil export`, with --where KEY=VALUE."
             raise InputError(f"{len(rows)} models match {where or 'when none is chosen'}. {remedy}")

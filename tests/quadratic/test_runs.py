@@ -196,6 +196,13 @@ def test_a_fit_is_refused_for_another_model_and_has_no_error_without_one(lm, bot
         jaxbil.load_quadratic(both_layers, 1.0)
 
 
+def test_asking_a_run_of_fits_for_a_model_names_what_it_holds(both_layers, tmp_path, capsys):
+    assert main(["export", str(both_layers), str(tmp_path / "out"), "--spectrum"]) != 0
+    assert "holds quadratic fits" in capsys.readouterr().err
+    with pytest.raises(InputError, match="Narrow it down by layer"):
+        jaxbil.load_runs(both_layers).model()
+
+
 def test_a_damaged_fit_is_computed_again_as_its_message_says(quadratic, both_layers, tmp_path):
     run = shutil.copytree(both_layers, tmp_path / "run")
     [arrays] = run.glob("**/fit/layer-1/0/arrays")
