@@ -20,6 +20,7 @@ from jaxbil.convert.source import Source
 from jaxbil.data.catalog import data_folder
 from jaxbil.data.sampling import draw
 from jaxbil.data.text import documents
+from jaxbil.lm.transformer import Transformer
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m", "openai-community/gpt2")
 BATCHES = [(1, 128), (2, 512)]  # rows and tokens a row
@@ -49,7 +50,7 @@ def forward(repo: str, rounds: int) -> None:
         race(Path(repo).name, lm, model, np.random.default_rng(0).integers(0, lm.config.n_vocab, shape), rounds)
 
 
-def race(name: str, lm: jaxbil.Transformer, model: torch.nn.Module, tokens: np.ndarray, rounds: int) -> None:
+def race(name: str, lm: Transformer, model: torch.nn.Module, tokens: np.ndarray, rounds: int) -> None:
     on_device = torch.as_tensor(tokens, device=torch_device())
 
     @torch.inference_mode()
@@ -91,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS, metavar="REPO")
     parser.add_argument("--only", choices=["memory", "forward", "fit"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--text", type=Path, default=data_folder("tinystories") / "train.jsonl.gz")
     parser.add_argument("--tokens", type=int, default=FIT_TOKENS, help="for the fit; 0 for as many as it usually reads")
     options = parser.parse_args()

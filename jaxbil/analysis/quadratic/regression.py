@@ -76,12 +76,13 @@ def solve(mlp: Feedforward, sums: Sums, exact: Interaction | None = None) -> App
     units = jax.tree.map(lambda array: np.asarray(array, np.float64), sums.units)
     tokens, means, covariance = _centred(sums)
     regressors = hidden + inputs
+    outputs = slice(regressors + 1, None)  # after the column of ones
     linear_only = slice(hidden, regressors)
     input_mean = units.input_mean + means[linear_only]
-    output_mean = units.output_mean + means[regressors:]
+    output_mean = units.output_mean + means[outputs]
     dtype = sums.units.square.dtype
 
-    weight = ridge(covariance[linear_only, linear_only], covariance[linear_only, regressors:], LEAST_RIDGE).T
+    weight = ridge(covariance[linear_only, linear_only], covariance[linear_only, outputs], LEAST_RIDGE).T
     linear = Affine(jnp.asarray(weight, dtype), jnp.asarray(output_mean - weight @ input_mean, dtype))
     if exact is not None:
         return Approximation(exact, linear, jnp.asarray(output_mean, dtype))
@@ -90,9 +91,8 @@ def solve(mlp: Feedforward, sums: Sums, exact: Interaction | None = None) -> App
     down = np.asarray(mlp.down.matrix, np.float64)
     # The ridge pulls towards the model's own down projection, which holds on any text, and not towards zero.
     prior = np.hstack([down, down @ (units.gate_slope[:, None] * gate + units.up_slope[:, None] * up)]).T
-    among_regressors = covariance[:, :regressors]
-    missed = covariance[:, regressors:] - among_regressors @ prior
-    weights = prior + ridge(among_regressors, missed, max(LEAST_RIDGE, _RIDGE * regressors / tokens))
+    strength = max(LEAST_RIDGE, _RIDGE * regressors / tokens)
+    weights = ridge(covariance[:, :regressors], covariance[:, outputs], strength, prior)
     out = weights[:hidden].T
     slope = weights[hidden:].T
 
@@ -111,32 +111,37 @@ def _centred(sums: Sums) -> tuple[float, np.ndarray, np.ndarray]:
     rows = sum(map(len, sums.bands.values()))
     products = np.empty((rows, sums.bands["0"].shape[1]))
     for name, band in sums.bands.items():
+        if not np.isfinite(band).all():
+            raise InputError("The MLP's activations hold NaN or infinity, or overflow when squared. Check its weights.")
         start = int(name)
         end = start + len(band)
         products[start:end, start:] = band
         products[end:, start:end] = products[start:end, end:rows].T
-    if not np.isfinite(products).all():
-        raise InputError("The MLP's activations hold NaN or infinity, or are too large to square. Check its weights.")
     ones = rows - 1
     tokens = products[ones, ones]
-    means = np.delete(products[ones], ones) / tokens
-    covariance = np.delete(products[:ones], ones, axis=1)
-    covariance /= tokens
-    covariance -= np.outer(means[:ones], means)
+    means = products[ones] / tokens
+    covariance = products[:ones]
+    for row, mean in zip(covariance, means, strict=False):  # in place, since the matrix is large
+        row /= tokens
+        row -= mean * means
     return tokens, means, covariance
 
 
-def ridge(covariance: np.ndarray, with_outputs: np.ndarray, strength: float) -> np.ndarray:
-    """[regressors, outputs]. A regressor that never varies gets no weight."""
+def ridge(
+    covariance: np.ndarray, with_outputs: np.ndarray, strength: float, prior: np.ndarray | float = 0.0
+) -> np.ndarray:
+    """[regressors, outputs], pulled towards `prior`. A regressor that never varies keeps its prior."""
     variances = covariance.diagonal()
+    pull = np.where(variances > 0, strength * variances, 1)
     damped = covariance.copy()
-    np.fill_diagonal(damped, np.where(variances > 0, variances * (1 + strength), 1))
+    np.fill_diagonal(damped, variances + pull)
     try:
-        return scipy.linalg.cho_solve(scipy.linalg.cho_factor(damped, overwrite_a=True), with_outputs)
+        factor = scipy.linalg.cho_factor(damped.T, overwrite_a=True)  # transposed, it needs no further copy
+        return scipy.linalg.cho_solve(factor, with_outputs + pull[:, None] * prior, check_finite=False)
     except scipy.linalg.LinAlgError:  # rounding in the sums outweighs the ridge where regressors are collinear
         if strength > 1:
             raise
-        return ridge(covariance, with_outputs, 10 * strength)
+        return ridge(covariance, with_outputs, 10 * strength, prior)
 
 
 def _sizes(mlp: Feedforward) -> tuple[int, int, int]:

@@ -67,12 +67,12 @@ def _moments(mlp: Feedforward, x: Array) -> dict:
     sizes = [jnp.where(side.std(0) > 0, side.std(0), 1) for side in (gate, up)]
     g = (gate - gate.mean(0)) / sizes[0]
     u = (up - up.mean(0)) / sizes[1]
-    columns = jnp.stack([g * g, g * u, g, u, hidden]).transpose(2, 0, 1)
-    column_means = columns.mean(-1)
-    columns -= column_means[..., None]
+    columns = [g * g, g * u, g, u, hidden]
+    centred = [column - column.mean(0) for column in columns]
+    covariance = jnp.array([[(first * second).mean(0) for second in centred] for first in centred[:4]])
     return {
-        "covariance": jnp.einsum("hit,hjt->hij", columns, columns, precision="highest") / len(x),
-        "column_means": column_means.T,
+        "covariance": covariance.transpose(2, 0, 1),
+        "column_means": jnp.array([column.mean(0) for column in columns]),
         "sizes": sizes,
         "means": {
             "gate_mean": gate.mean(0),
