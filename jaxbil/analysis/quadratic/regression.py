@@ -64,10 +64,14 @@ def _add(
     terms = [] if gate is None else [units.terms(gate, up) - units.term_mean]
     columns = jnp.concatenate([*terms, x - units.input_mean, jnp.ones_like(x[..., :1]), y - units.output_mean], -1)
     columns = jnp.where(counted[..., None], columns, 0).reshape(counted.size, -1).T
-    return {
-        start: band + einsum("it,jt->ij", columns[int(start) :][: len(band)], columns[int(start) :])
-        for start, band in bands.items()
-    }
+    # Each band is built from square tiles. XLA copies every slice, and the tiles share theirs.
+    starts = sorted(bands, key=int)
+    slices = jnp.split(columns, [int(start) + len(bands[start]) for start in starts])
+    added = {}
+    for number, start in enumerate(starts):
+        tiles = [einsum("it,jt->ij", slices[number], later) for later in slices[number:]]
+        added[start] = bands[start] + jnp.concatenate(tiles, axis=1)
+    return added
 
 
 def solve(mlp: Feedforward, sums: Sums, exact: Interaction | None = None) -> Approximation:
