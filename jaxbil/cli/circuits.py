@@ -59,7 +59,7 @@ def _add_training(group: Any) -> None:
     add("--sae-k", type=int, metavar="N", help="latents that are active on a token (default: 32)")
     add("--sae-epochs", type=int, metavar="N", help="default: 4")
     add("--sae-batch-size", type=int, metavar="N", help="in tokens (default: 512)")
-    add("--sae-learning-rate", type=float, metavar="RATE", help="default: 0.004")
+    add("--sae-learning-rate", type=float, metavar="RATE", help="default: 0.002")
 
 
 def _add_description(group: Any) -> None:

@@ -13,4 +13,4 @@ class SAESettings(Settings):
     sae_tokens: PositiveInt = 250_000
     sae_epochs: PositiveInt = 4
     sae_batch_size: PositiveInt = 512
-    sae_learning_rate: PositiveFloat = 4e-3
+    sae_learning_rate: PositiveFloat = 2e-3

@@ -24,6 +24,7 @@ _log = logging.getLogger(__name__)
 _FOLDERS = ("sae-in", "sae-out")  # in the order of POINTS
 _SPOOL = "activations"
 _TRAINING = "training"
+_MANY_DEAD = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,5 +115,5 @@ def _judge(trained: Trained, index: int, settings: SAESettings) -> None:
             "Lower sae_learning_rate, and pass --overwrite."
         )
     _log.info("%s leaves %.3f of its training variance unexplained, with %.0f%% dead.", name, unexplained, 100 * dead)
-    if dead > 0.5:
-        _log.warning("%s has mostly dead latents. Lower sae_learning_rate or sae_expansion, or raise sae_epochs.", name)
+    if dead > _MANY_DEAD:
+        _log.warning("%s has many dead latents. Lower sae_learning_rate or sae_expansion, or raise sae_epochs.", name)
