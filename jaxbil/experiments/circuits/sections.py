@@ -75,10 +75,11 @@ def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
     lines = []
     for key, rows in thresholds.groupby(by, sort=False):
         cells = {row.statistic.capitalize(): cell(row) for _, row in rows.iterrows()}
+        mean = rows.set_index("statistic").loc["mean"]
+        if baselines := {title: number(mean[column]) for column, title in _BASELINES.items() if column in rows}:
+            # They stand beside the mean, and take the room of the lower thresholds.
+            cells = {"Mean": cells["Mean"], **baselines, "Median": cells["Median"], "Above 0.75": cells["Above 0.75"]}
         lines.append({by.capitalize(): key, "n": rows["features"].iloc[0], **cells})
-        for column, title in _BASELINES.items():
-            if column in rows:
-                lines[-1][title] = number(rows.set_index("statistic")[column]["mean"])
     return pd.DataFrame(lines)
 
 
