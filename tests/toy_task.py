@@ -12,7 +12,9 @@ from jaxbil import sweep
 from jaxbil.sweep.group import Group
 
 _X = np.random.default_rng(0).standard_normal((70, 5)).astype(np.float32)
-DATA = {"x": _X, "y": _X @ np.arange(5, dtype=np.float32) / 5}
+_TERMS = (_X * np.arange(5, dtype=np.float32)).T
+# Stored runs hold this data's checksum, so the order of the sum is fixed. A matrix product rounds differently by CPU.
+DATA = {"x": _X, "y": ((_TERMS[0] + _TERMS[1]) + (_TERMS[2] + _TERMS[3]) + _TERMS[4]) / 5}
 
 
 def toy_task(width=3, epochs=4, optimizer=optax.adam):
