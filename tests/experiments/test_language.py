@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from planted import stories
 
 import jaxbil
-from jaxbil.analysis.circuits.site import Site
+from jaxbil.experiments.circuits import measure as layer_measure
 from jaxbil.experiments.circuits.claims import judge
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.spectra import stored_spectrum
@@ -79,12 +79,13 @@ def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monke
     before = {**contents(folder / "models"), **contents(folder / "checkpoint")}
     activations = recorded(monkeypatch, sae_task, "Activations")
     losses = recorded(monkeypatch, measure, "validation_loss")
-    passes = recorded(monkeypatch, Site, "batches")
+    checks = recorded(monkeypatch, layer_measure, "faithfulness")
+    tallies = recorded(monkeypatch, layer_measure, "Tally")
 
     grown = jaxbil.run_experiment(config_of(run).replace(seeds=(0, 1)), folder)
     [added] = activations
     assert losses == [added]
-    assert [site.lm for site in passes] == [added, added]  # for faithfulness and for the tally
+    assert [site.lm for site in checks + tallies] == [added, added]
     assert_array_equal(grown.weights(seed=1)["lm_head.weight"], added.weights()["lm_head.weight"])
     assert grown.results["runs"][0] == run.results["runs"][0]
     assert grown.table["loss"][1] == pytest.approx(run.table["loss"][0], abs=0.05)
@@ -98,7 +99,7 @@ def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monke
     # The engine's own flag for divergence is tested with the engine.
     monkeypatch.setattr(Snapshot, "diverged", lambda self, index: self.members[index]["seed"] == 1)
     lost = jaxbil.run_experiment(config_of(grown).replace(seeds=(1, 0), features=5, ablations=0), folder)
-    assert (len(activations), len(passes)) == (1, 2)
+    assert (len(activations), len(checks), len(tallies)) == (1, 1, 1)
     assert lost.table["diverged"].tolist() == [True, False]
     assert lost.tables["leading"]["feature"][0] == 5
     claim = lost.results["claims"][2]

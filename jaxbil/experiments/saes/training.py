@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 _FOLDERS = ("sae-in", "sae-out")  # in the order of POINTS
 _SPOOL = "activations"
 _TRAINING = "training"
-_MANY_DEAD = 0.2
+_MANY_DEAD = 0.3
 
 
 @dataclasses.dataclass(frozen=True)
