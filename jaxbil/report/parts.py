@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ STUDY = (
     "The claims are those of “A Reproduction Study of Weight-Based Mechanistic Interpretability in Bilinear "
     "MLPs”, which reproduces Pearce et al. (2025)."
 )
+_COMMON_NAMES = ("model", "transformer", "checkpoint", "data", "train", "valid", "test")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +81,10 @@ class Chooser:
 
 @dataclasses.dataclass(frozen=True)
 class Browser:
-    """The feature browser, with the JSON that templates/browser.js reads."""
+    """The feature explorer. `data` is JSON, and `packs` are named groups of arrays that it loads on demand."""
 
     data: Mapping[str, Any]
+    packs: Mapping[str, Mapping[str, np.ndarray]] = dataclasses.field(default_factory=dict)
 
 
 Part = Picture | Tiles | Text | Table | BothEnds | Chooser | Browser
@@ -98,17 +101,32 @@ class Section:
 class Page:
     """`claims` are `Claim.record()`s, and `source` names whose they are. `facts` close the page.
 
+    `lead` says what was found, in a few sentences under the title.
     `csv_files` are tables to write beside it, by file name.
     """
 
     title: str
     subtitle: str
+    lead: Sequence[str] = ()
     warnings: Sequence[str] = ()
     source: str = ""
     claims: Sequence[Mapping[str, Any]] = ()
     sections: Sequence[Section]
     facts: Mapping[str, str]
     csv_files: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)
+
+
+def short_name(path: str) -> str:
+    """For a title: an absolute path's last part, with its parent if that part alone says little.
+
+    >>> [short_name(path) for path in ("/data/stories.jsonl", "/data/stories-lm/model/", "openai-community/gpt2")]
+    ['stories.jsonl', 'stories-lm/model', 'openai-community/gpt2']
+    """
+    place = PurePath(path)
+    if not place.is_absolute():
+        return path
+    is_common = place.name.partition(".")[0] in _COMMON_NAMES and bool(place.parent.name)
+    return f"{place.parent.name}/{place.name}" if is_common else place.name
 
 
 def number(value: float, spec: str = ".3f") -> str:

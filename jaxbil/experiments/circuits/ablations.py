@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from jaxbil.analysis.circuits.causal import WHOLE_FIT
+from jaxbil.analysis.circuits import causal
 from jaxbil.analysis.circuits.outputs import STRONGEST_SHARE
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.report.parts import Section, Table, number
@@ -34,7 +34,7 @@ _COLUMNS = {
 def ablation_section(analysis: CircuitAnalysis) -> Section:
     table = analysis.ablations
     assert table is not None
-    edits = _FITTED if (table["edit"] == WHOLE_FIT).any() else _EXACT
+    edits = _FITTED if (table["edit"] == causal.WHOLE_FIT).any() else _EXACT
     places = _ON_FEATURES if analysis.ends is None else _ON_DIRECTIONS
     kind = "Feature" if analysis.ends is None else "Output"
     lines = []
@@ -42,6 +42,22 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
         about = {kind: analysis.name(feature), "Active tokens": rows["active_tokens"].iloc[0], "Edit": edit}
         lines.append({**about, **{title: span(rows[column]) for column, title in _COLUMNS.items() if column in rows}})
     return Section("Ablations", f"{edits} {places}", [Table(pd.DataFrame(lines))])
+
+
+def effect_sentence(ablations: pd.DataFrame) -> str:
+    is_token = "log_probability" in ablations and ablations["log_probability"].notna().any()
+    values = ablations.set_index("edit")["log_probability" if is_token else "loss_active"]
+    changes = values - values[causal.NO_EDIT]
+
+    def change(edit: str) -> str:
+        controls = span(changes[[causal.CONTROL_OF[edit]]], "+.3f")
+        return f"{number(changes[edit], '+.3f')} (random controls: {controls})"
+
+    return (
+        f"On the {ablations['active_tokens'].iloc[0]:,} tokens where it is highest in a few documents, removing the "
+        f"fitted output from the real model changes {'its log-probability' if is_token else 'the loss'} by "
+        f"{change(causal.WHOLE_FIT)}, and removing the two eigenpairs alone by {change(causal.EIGENPAIRS)}."
+    )
 
 
 def span(values: pd.Series, spec: str = ".3f") -> str:

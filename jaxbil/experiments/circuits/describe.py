@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from jaxbil.analysis.circuits import causal, edits, probes
+from jaxbil.analysis.circuits import probes
 from jaxbil.analysis.circuits.circuit import Circuit, describe
 from jaxbil.analysis.circuits.correlation import TallyState, threshold_table
 from jaxbil.analysis.circuits.ends import MOST_OUTPUTS
@@ -17,6 +17,7 @@ from jaxbil.analysis.circuits.moments import FEWEST_TOKENS
 from jaxbil.analysis.circuits.search import SCORES
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import spellings
+from jaxbil.experiments.circuits.ablate import ablate_leading
 from jaxbil.experiments.circuits.config import CircuitSettings
 from jaxbil.experiments.circuits.ends import spelt_ends
 from jaxbil.experiments.circuits.measure import Measurements
@@ -26,8 +27,6 @@ from jaxbil.experiments.circuits.sides import outputs_fingerprint
 from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.tensor.spectrum import Spectrum
 
-_ABLATED_TOKENS = 4096
-_CONTROLS = 5
 _CONTRAST_ROWS = 10
 _CONTRASTS_DESCRIBED = 3
 _INPUTS = 15
@@ -68,7 +67,7 @@ def describe_layer(
         directions=stacked(lambda circuit: circuit.directions),
         related=stacked(lambda circuit: circuit.related),
         samples=stacked(lambda circuit: circuit.samples),
-        ablations=_ablations(measured, circuits, request.settings.ablations, text, progress),
+        ablations=ablate_leading(measured, circuits, request.settings.ablations, text, progress),
         ends=None if tally.ends is None else spelt_ends(tally.ends, site.lm.tokenizer),
     )
 
@@ -117,32 +116,6 @@ def _circuit(measured: Measurements, feature: int, request: Request) -> Circuit:
     eigenpairs = Spectrum(measured.spectrum.values[feature][None], measured.spectrum.vectors[feature][None])
     circuit = describe(measured.site, feature, eigenpairs, _INPUTS, request.directions, tally.alive_inputs)
     return dataclasses.replace(circuit, samples=tally.samples.table(feature))
-
-
-def _ablations(
-    measured: Measurements, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
-) -> pd.DataFrame | None:
-    """Of the first `count` features that can be edited, each on some documents in which it is active."""
-    site = measured.site
-    most_documents = max(1, _ABLATED_TOKENS // site.context)
-    if site.fit is not None:  # its context may be far longer than the documents, and it has twice the edits
-        mean_length = max(1, measured.tally.tokens[0] / text.documents)
-        most_documents = max(1, int(_ABLATED_TOKENS / 2 / mean_length))
-    numbers_by_feature: dict[int, list[int]] = {}
-    for circuit in circuits:
-        assert circuit.samples is not None
-        if len(numbers_by_feature) < count and len(circuit.samples) and edits.can_edit(site, circuit.feature):
-            numbers_by_feature[circuit.feature] = sorted(circuit.samples["document"].unique()[:most_documents])
-    if not numbers_by_feature:
-        return None
-
-    documents = text.pick(set().union(*numbers_by_feature.values()))
-    tables = []
-    for feature, numbers in numbers_by_feature.items():
-        texts = [documents[number] for number in numbers]
-        effects = causal.effects(site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS, progress=progress)
-        tables.append(effects.assign(feature=feature))
-    return pd.concat(tables, ignore_index=True)
 
 
 def _used_tokens(tally: TallyState) -> np.ndarray:

@@ -2,11 +2,10 @@
 
 import pandas as pd
 
-from jaxbil.analysis.circuits import causal
 from jaxbil.analysis.circuits.ends import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS
 from jaxbil.analysis.circuits.moments import FEWEST_TOKENS
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
-from jaxbil.experiments.circuits.ablations import ablation_section, span
+from jaxbil.experiments.circuits.ablations import ablation_section, effect_sentence
 from jaxbil.experiments.circuits.checks import faithfulness_section, fit_note, noted_picture
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import browser_section, circuit_pictures
@@ -73,24 +72,8 @@ def finding(analysis: CircuitAnalysis, feature: int) -> str:
     )
     if (table := analysis.ablations) is not None:
         ablations = table[(table["feature"] == feature) & (table["active_tokens"] >= FEWEST_TOKENS)]
-        sentences += [_effect(ablations)] if len(ablations) else []
+        sentences += [effect_sentence(ablations)] if len(ablations) else []
     return " ".join(sentences)
-
-
-def _effect(ablations: pd.DataFrame) -> str:
-    is_token = "log_probability" in ablations and ablations["log_probability"].notna().any()
-    values = ablations.set_index("edit")["log_probability" if is_token else "loss_active"]
-    changes = values - values[causal.NO_EDIT]
-
-    def change(edit: str) -> str:
-        controls = span(changes[[causal.CONTROL_OF[edit]]], "+.3f")
-        return f"{number(changes[edit], '+.3f')} (random controls: {controls})"
-
-    return (
-        f"On the {ablations['active_tokens'].iloc[0]:,} tokens where it is highest in a few documents, removing the "
-        f"fitted output from the real model changes {'its log-probability' if is_token else 'the loss'} by "
-        f"{change(causal.WHOLE_FIT)}, and removing the two eigenpairs alone by {change(causal.EIGENPAIRS)}."
-    )
 
 
 def _drivers(analysis: CircuitAnalysis, features: list[int]) -> Chooser:
