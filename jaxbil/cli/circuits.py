@@ -65,6 +65,11 @@ def _add_training(group: Any) -> None:
 def _add_description(group: Any) -> None:
     add = group.add_argument
     add("--ranks", type=int, nargs="+", metavar="K", help="default: 1 2 4 8 16 32 60; `--ranks 2` is far quicker")
+    add(
+        "--explore",
+        action=argparse.BooleanOptionalAction,
+        help="explain every feature on the page, at the cost of one dense eigendecomposition each (default: yes)",
+    )
     add("--leading", type=int, metavar="N", help="features to describe for each score (default: 8)")
     add("--ablations", type=int, metavar="N", help="how many of them to ablate (default: 3)")
     add("--features", type=int, metavar="F", help="describe these output features first", **_MANY)

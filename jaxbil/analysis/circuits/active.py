@@ -23,6 +23,10 @@ class Active(NamedTuple):
     token: np.ndarray
     value: np.ndarray
 
+    @classmethod
+    def empty(cls) -> "Active":
+        return cls(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, np.float32))
+
     def only(self, wanted: np.ndarray) -> "Active":
         return Active(*(column[wanted] for column in self))
 

@@ -8,6 +8,7 @@ import pandas as pd
 from jaxbil.analysis.circuits.ends import Ends, Signals
 from jaxbil.analysis.circuits.examples import Contexts, Samples
 from jaxbil.analysis.circuits.moments import Moments
+from jaxbil.analysis.circuits.observation import Observation
 from jaxbil.analysis.circuits.outputs import Directions
 from jaxbil.analysis.circuits.prediction import Predictor
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
@@ -81,12 +82,12 @@ class Tally:
         self._places = np.full(site.form.n_outputs, -1)
         self._places[features] = np.arange(len(features))
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, seen: Observation | None = None) -> None:
         site = self.site
         state = self.state
-        reading = site.read(batch)
-        pairs = site.outputs.active(reading, batch)
-        pairs = pairs.only(self._places[pairs.feature] >= 0)
+        seen = seen or Observation(site, batch)
+        reading = seen.reading
+        pairs = seen.outputs.only(self._places[seen.outputs.feature] >= 0)
         true = site.outputs.true_values(reading, pairs)
         pairs = pairs._replace(feature=self._places[pairs.feature])
         predicted = self._predict(reading, pairs)
@@ -96,8 +97,8 @@ class Tally:
             state.samples.add(batch, pairs._replace(value=true), predicted[:, self.ranks.index(2)])
         if state.contexts_out is not None:
             state.contexts_out.add(batch, pairs)
-        if state.contexts_in is not None and site.inputs is not None:
-            state.contexts_in.add(batch, site.inputs.active(reading, batch))
+        if state.contexts_in is not None:
+            state.contexts_in.add(batch, seen.inputs)
         if state.ends is not None and self._signals is not None:
             state.ends.add(batch, self._signals(reading))
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,7 +14,7 @@ from jaxbil.data.tokens import Batch
 from jaxbil.errors import InputError, suggest
 from jaxbil.lm.block import Block
 from jaxbil.lm.transformer import Transformer
-from jaxbil.models.sae import SAE, SAEConfig
+from jaxbil.models.sae import SAE, SAEConfig, input_scale
 from jaxbil.tensor.factors import finite_matrix
 
 # A batch's activations by hook point, each [tokens, width].
@@ -48,6 +49,11 @@ class Dictionary:
 
     def active(self, reading: Reading, batch: Batch) -> Active:
         return active(self.on_devices, self.input(reading), batch)
+
+    def scale_at_mlp_in(self, reading: Reading, block: Block) -> Array:
+        """[tokens, 1]: what the SAE's own normalisation and the MLP's norm multiply its latents by."""
+        scale = 1 / input_scale(self.sae, self.input(reading))
+        return scale if self.reads in _AFTER_THE_NORM else scale * block.mlp_norm.scale(reading[self.reads])
 
     def _as_trained(self, reading: Reading, point: str) -> Array:
         x = reading[point]
@@ -94,7 +100,17 @@ def checked_point_in(block: Block, point_in: str) -> str:
 
 def decoder_at_mlp_in(dictionary: Dictionary, block: Block) -> np.ndarray:
     """An input SAE's decoder as directions of the MLP's input, up to each token's scale."""
-    rows = dictionary.sae.weights()["decoder"]
+    return _at_mlp_in(dictionary.sae.weights()["decoder"], dictionary, block)
+
+
+def resting_input(dictionary: Dictionary, block: Block) -> tuple[np.ndarray, np.ndarray]:
+    """The MLP's input when no latent is active: the first part takes each token's scale, and the second does not."""
+    bias = _at_mlp_in(dictionary.sae.weights()["decoder_bias"], dictionary, block)
+    zero = jnp.zeros_like(bias)
+    return bias, np.asarray(zero if dictionary.reads == "mlp-in" else block.mlp_norm.affine(zero))
+
+
+def _at_mlp_in(rows: Array, dictionary: Dictionary, block: Block) -> np.ndarray:
     if dictionary.reads not in _AFTER_THE_NORM:
         rows = block.mlp_norm.centred(rows)
     return np.asarray(rows if dictionary.reads == "mlp-in" else block.mlp_norm.gained(rows))

@@ -15,8 +15,19 @@ AFTER = 4
 NO_TOKEN = -1
 _CONTEXTS = 6
 _SAMPLES = 100
+_OFFSETS = np.arange(-BEFORE, AFTER + 1)
 
 Fields = dict[str, np.ndarray]
+
+
+def windows(batch: Batch, places: np.ndarray) -> np.ndarray:
+    """[places, tokens]: the tokens around those places of the flattened batch, with `NO_TOKEN` past the text."""
+    length = batch.tokens.shape[1]
+    row = places[:, None] // length
+    column = places[:, None] % length + _OFFSETS
+    lengths = np.pad(batch.lengths, (0, len(batch.tokens) - batch.documents))
+    inside = (column >= 0) & (column < lengths[row])
+    return np.where(inside, batch.tokens[row, column.clip(0, length - 1)], NO_TOKEN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,21 +85,15 @@ class Contexts(_Best):
         feature_and_row = keys // length
         order = np.lexsort((-pairs.value, feature_and_row))
         peaks = order[np.unique(feature_and_row[order], return_index=True)[1]]
-        offsets = np.arange(-BEFORE, AFTER + 1)
 
-        def windows(chosen: np.ndarray) -> Fields:
-            peak = peaks[chosen, None]
-            row = pairs.token[peak] // length
-            column = pairs.token[peak] % length + offsets
-            inside = (column >= 0) & (column < batch.lengths[row])
-            wanted = keys[peak] + offsets
+        def contexts(chosen: np.ndarray) -> Fields:
+            tokens = windows(batch, pairs.token[peaks[chosen]])
+            wanted = keys[peaks[chosen], None] + _OFFSETS
             found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-            return {
-                "tokens": np.where(inside, batch.tokens[row, column.clip(0, length - 1)], NO_TOKEN),
-                "values": np.where(inside & (keys[found] == wanted), pairs.value[found], 0),
-            }
+            is_active = (tokens != NO_TOKEN) & (keys[found] == wanted)
+            return {"tokens": tokens, "values": np.where(is_active, pairs.value[found], 0)}
 
-        self._offer(pairs.feature[peaks], pairs.value[peaks], windows)
+        self._offer(pairs.feature[peaks], pairs.value[peaks], contexts)
 
 
 @dataclasses.dataclass(frozen=True)

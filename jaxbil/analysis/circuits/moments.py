@@ -54,3 +54,10 @@ class Moments:
         offsets = self.count[:, None] * (self.mean - self.mean[:, :1]) ** 2
         errors = (self.squares + self.squares[:, :1] - 2 * self.cross + offsets).sum(0)[1:]
         return errors / (self.squares[:, 0].sum() or np.nan)
+
+
+def pearson(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """The r of one feature with each column of `predicted`."""
+    moments = Moments.empty(1, predicted.shape[1])
+    moments.add(np.zeros(len(true), int), true, predicted)
+    return moments.correlations()[0]

@@ -13,10 +13,20 @@ FEATURES_FILE = "features.csv"
 class CircuitSettings(Settings):
     """The keys that `CircuitsConfig` and `LanguageConfig` share. docs/language.md describes them."""
 
-    FREE: ClassVar[tuple[str, ...]] = ("leading", "ablations", "features", "prompts", "against", "unembed", "inputs_at")
+    FREE: ClassVar[tuple[str, ...]] = (
+        "explore",
+        "leading",
+        "ablations",
+        "features",
+        "prompts",
+        "against",
+        "unembed",
+        "inputs_at",
+    )
 
     ranks: Several[PositiveInt] = (1, 2, 4, 8, 16, 32, 60)
     documents: PositiveInt | None = None
+    explore: bool = True
     leading: PositiveInt = 8
     ablations: NonNegativeInt = 3
     features: Several[NonNegativeInt] = ()

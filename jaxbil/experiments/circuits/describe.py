@@ -45,6 +45,9 @@ def describe_layer(
     circuits = [_circuit(measured, feature, request) for feature in bar]
     leading["share"] = [circuit.share for circuit in circuits]
     leading["chance_share"] = [circuit.chance_share for circuit in circuits]
+    if measured.profiler is not None and site.inputs is not None:
+        covered_by = measured.profiler.covered_by
+        leading["covered"] = [covered_by(one.feature, one.inputs["input"].to_numpy()) for one in circuits]
     used_tokens = _used_tokens(tally)
 
     def stacked(part: Callable[[Circuit], pd.DataFrame | None]) -> pd.DataFrame:
@@ -69,6 +72,7 @@ def describe_layer(
         samples=stacked(lambda circuit: circuit.samples),
         ablations=ablate_leading(measured, circuits, request.settings.ablations, text, progress),
         ends=None if tally.ends is None else spelt_ends(tally.ends, site.lm.tokenizer),
+        profiles=measured.profiles,
     )
 
 

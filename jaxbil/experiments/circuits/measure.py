@@ -1,25 +1,27 @@
-"""The long stages of one layer's analysis. None depends on the config's FREE keys, so each is computed once."""
+"""The long stages of one layer's analysis. What they hold depends on no FREE key, so each is computed once."""
 
 import dataclasses
 import itertools
 import logging
-import time
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from jaxbil.analysis.circuits.correlation import Tally, TallyState
 from jaxbil.analysis.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, FitCheck, faithfulness, fit_check
 from jaxbil.analysis.circuits.outputs import Directions
+from jaxbil.analysis.circuits.profiles.profile import Profiler
+from jaxbil.analysis.circuits.profiles.sample import Sample, Sampler
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.analysis.circuits.refit import Refit, refit
 from jaxbil.analysis.circuits.search import SCORES, scores
 from jaxbil.analysis.circuits.site import Site
+from jaxbil.experiments.circuits.explore import profile_columns, profiles_in_stages
+from jaxbil.experiments.circuits.reading import Reader, read_text
+from jaxbil.experiments.circuits.record import Profiles
 from jaxbil.experiments.circuits.spectra import decompose_in_stages
 from jaxbil.experiments.circuits.text import AnalysedText
-from jaxbil.resources import release_free_memory
 from jaxbil.tensor.spectrum import Spectrum
 from jaxbil.workspace.stage import Stage
 
@@ -28,9 +30,9 @@ _log = logging.getLogger(__name__)
 FAITHFULNESS_STAGE = "faithfulness"
 FEATURES_STAGE = "features"
 _TALLY_STAGE = "tally"
+_SAMPLE_STAGE = "sample"
 _FIT_CHECK_STAGE = "fit-check"
 _REFIT_STAGE = "refit"
-_SAVE_SECONDS = 20.0
 _DOCUMENTS_WITHOUT_SAES = 8  # then only the eigenpairs are checked, and any tokens show a fault in them
 
 
@@ -49,6 +51,8 @@ class Measurements:
     tally: TallyState
     features: pd.DataFrame
     resumed_from: int
+    profiler: Profiler | None
+    profiles: Profiles | None
 
     def row(self) -> dict[str, Any]:
         """The layer's columns of runs.csv."""
@@ -89,18 +93,28 @@ def measure_fit(site: Site, text: AnalysedText, stages: Stage) -> dict[str, floa
 
 
 def measure_layer(
-    site: Site, ranks: tuple[int, ...], text: AnalysedText, stages: Stage, progress: bool
+    site: Site, ranks: tuple[int, ...], text: AnalysedText, stages: Stage, progress: bool, *, explore: bool
 ) -> Measurements:
+    """`explore` adds a profile of every feature."""
     checks = (stages / FAITHFULNESS_STAGE).once(Faithfulness, lambda: _faithfulness(site, text))
     if checks.eigenpair_error > EXACT_ENOUGH:
         _log.warning("The eigenpairs miss the true pre-activations by %.1e.", checks.eigenpair_error)
     spectrum = decompose_in_stages(site.form, ranks[-1], stages, progress)
-    resumed_from, tally = _read_text(site, spectrum, ranks, text, stages, progress)
+    linear_terms = None
+    if site.fit is not None:
+        linear_terms = (stages / _REFIT_STAGE).once(Refit, lambda: refit(spectrum, ranks, site.fit_inputs, progress))
+    resumed_from, tally, sample = _collect(site, spectrum, ranks, linear_terms, text, stages, explore, progress)
     table = (stages / FEATURES_STAGE).once(FeatureTable, lambda: _feature_table(site, spectrum, ranks, tally))
     features = table.features
     if isinstance(site.outputs, Directions):
         features.insert(1, "label", site.outputs.labels)
-    return Measurements(site, checks, spectrum, tally, features, resumed_from)
+
+    profiler = profiles = None
+    if sample is not None:
+        profiler = Profiler(site, sample, spectrum, linear_terms)
+        profiles = profiles_in_stages(site, sample, profiler, stages, progress)
+        features = features.join(profile_columns(profiles))
+    return Measurements(site, checks, spectrum, tally, features, resumed_from, profiler, profiles)
 
 
 def _faithfulness(site: Site, text: AnalysedText) -> Faithfulness:
@@ -109,35 +123,35 @@ def _faithfulness(site: Site, text: AnalysedText) -> Faithfulness:
     return faithfulness(site, itertools.islice(text.sample(site), most))
 
 
-def _read_text(
-    site: Site, spectrum: Spectrum, ranks: tuple[int, ...], text: AnalysedText, stages: Stage, progress: bool
-) -> tuple[int, TallyState]:
-    """The number of the document at which this call took over, and the tally of the whole text."""
-    stage = stages / _TALLY_STAGE
-    start, saved = stage.latest_record(TallyState) or (0, None)
-    total = text.documents
-    if saved is not None and start == total:
-        _log.info("Reusing the pass over the text in %s.", stage.path)
-        return start, saved
+def _collect(
+    site: Site,
+    spectrum: Spectrum,
+    ranks: tuple[int, ...],
+    linear_terms: Refit | None,
+    text: AnalysedText,
+    stages: Stage,
+    explore: bool,
+    progress: bool,
+) -> tuple[int, TallyState, Sample | None]:
+    """The number of the document at which this call took over, and the tally and the sample of the whole text."""
+    start, tally = (stages / _TALLY_STAGE).latest_record(TallyState) or (0, None)
+    readers = []
+    if tally is None or start < text.documents:
+        tallier = Tally(site, spectrum, ranks, np.arange(site.form.n_outputs), examples=True, refit=linear_terms)
+        tally = tallier.state = tally or tallier.state
+        readers.append(Reader(tallier, stages / _TALLY_STAGE, start))
+    else:
+        _log.info("Reusing the pass over the text in %s.", (stages / _TALLY_STAGE).path)
 
-    linear_terms = None
-    if site.fit is not None:
-        linear_terms = (stages / _REFIT_STAGE).once(Refit, lambda: refit(spectrum, ranks, site.fit_inputs, progress))
-    tally = Tally(site, spectrum, ranks, np.arange(site.form.n_outputs), examples=True, refit=linear_terms)
-    if saved is not None:
-        _log.info("Resuming from document %d.", start)
-        tally.state = saved
-    next_save = 0.0
-    with tqdm(desc="Reading", total=total, initial=start, unit="document", delay=2, disable=not progress) as bar:
-        for batch in site.batches(text.stream(), skip=start):
-            tally.add(batch)
-            bar.update(batch.documents)
-            done = batch.first_document + batch.documents
-            if done == total or time.monotonic() >= next_save:
-                stage.save_record(tally.state, step=done)
-                release_free_memory()
-                next_save = time.monotonic() + _SAVE_SECONDS
-    return start, tally.state
+    sampler = None
+    if explore:
+        sampled, saved = (stages / _SAMPLE_STAGE).latest_record(Sample) or (0, None)
+        if sampled < start:
+            _log.info("This run has no sample for the explorer yet. Set explore to false to go without one.")
+        sampler = Sampler(site, saved)
+        readers.append(Reader(sampler, stages / _SAMPLE_STAGE, sampled))
+    read_text(site, text, readers, progress)
+    return start, tally, None if sampler is None else sampler.state.thinned()
 
 
 def _feature_table(site: Site, spectrum: Spectrum, ranks: tuple[int, ...], tally: TallyState) -> FeatureTable:

@@ -6,7 +6,14 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.circuits.circuit import Circuit
+from jaxbil.analysis.circuits.profiles.firings import Activity
+from jaxbil.analysis.circuits.profiles.logits import Logits
+from jaxbil.analysis.circuits.profiles.profile import Profile
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR
+
+# With profiles, these are columns of the features' table.
+FIRES_ON = "fires_on"
+COVERED = "held_out_covered"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +35,38 @@ class SpeltEnds:
     passages: pd.DataFrame
 
 
+@dataclasses.dataclass(frozen=True)
+class InputProfiles:
+    """`count` is each input feature's number of active tokens."""
+
+    activity: Activity
+    logits: Logits
+    count: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Profiles:
+    """Every feature, as the explorer explains it.
+
+    Attributes:
+        logits: those of the outputs.
+        passages, windows: the ascending numbers of the passages that the profiles name, and the tokens of each.
+        tokens, words: the ascending tokens that they name, and the spelling of each.
+    """
+
+    outputs: Profile
+    logits: Logits
+    inputs: InputProfiles | None
+    passages: np.ndarray
+    windows: np.ndarray
+    tokens: np.ndarray
+    words: np.ndarray
+
+    @property
+    def spelling(self) -> dict[int, str]:
+        return dict(zip(self.tokens.tolist(), self.words.tolist(), strict=True))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CircuitAnalysis:
     """The numbers behind the page.
@@ -40,6 +79,7 @@ class CircuitAnalysis:
         strongest: how sparse the strongest features' interactions are. It needs an input SAE.
         inputs, interactions, directions, related, samples: the parts of their `Circuit`s, by `feature`.
         ends: what lies at both ends of the outputs, if they are tokens or directions.
+        profiles: None in a run that was made without the explorer's sample.
     """
 
     site: np.ndarray
@@ -59,6 +99,7 @@ class CircuitAnalysis:
     samples: pd.DataFrame
     ablations: pd.DataFrame | None
     ends: SpeltEnds | None = None
+    profiles: Profiles | None = None
 
     def name(self, feature: int) -> str:
         """A token's or direction's label, or else the feature's number."""

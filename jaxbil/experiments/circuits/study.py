@@ -60,7 +60,7 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     site = trained_site(lm, config, sides, training, workspace)
     fit_columns = measure_fit(site, text, workspace.stages)
     stages = output_stages(workspace.stages, fingerprints)
-    measured = measure_layer(site, ranks, text, stages, workspace.progress)
+    measured = measure_layer(site, ranks, text, stages, workspace.progress, explore=config.explore)
     analysis = describe_layer(measured, request, text, fingerprints["weights_fingerprint"], workspace.progress)
 
     return Findings(

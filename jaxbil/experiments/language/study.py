@@ -89,7 +89,8 @@ def _run_seed(
     saes = trained_saes(config, inputs, lm, seed, workspace)
 
     site = Site(lm, config.sae_layer, saes.versions[-1], saes.sae_in, None)
-    measured = measure_layer(site, checked_ranks(config.ranks, config.width), text, stages, workspace.progress)
+    ranks = checked_ranks(config.ranks, config.width)
+    measured = measure_layer(site, ranks, text, stages, workspace.progress, explore=config.explore and shown)
     validation = (stages / measure.LOSS_STAGE).once(
         measure.ValidationLoss, lambda: measure.validation_loss(lm, inputs.valid_rows, config.batch_size)
     )

@@ -1,0 +1,36 @@
+"""One batch as the model and its SAEs see it."""
+
+import functools
+
+import numpy as np
+
+from jaxbil.analysis.circuits.active import Active
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.data.tokens import Batch
+
+
+class Observation:
+    """Several collectors share one, so that the model and each SAE run once."""
+
+    def __init__(self, site: Site, batch: Batch) -> None:
+        self._site = site
+        self._batch = batch
+        self.reading = site.read(batch)
+
+    @functools.cached_property
+    def outputs(self) -> Active:
+        return self._site.outputs.active(self.reading, self._batch)
+
+    @functools.cached_property
+    def inputs(self) -> Active:
+        """There are none without an input SAE."""
+        if self._site.inputs is None:
+            return Active.empty()
+        return self._site.inputs.active(self.reading, self._batch)
+
+    @property
+    def input_scale(self) -> np.ndarray:
+        """[tokens]: what a norm multiplies the input features by, on their way to the MLP's input."""
+        if self._site.inputs is None:
+            return np.ones(self._batch.tokens.size, np.float32)
+        return np.asarray(self._site.inputs.scale_at_mlp_in(self.reading, self._site.block))[:, 0]

@@ -1,0 +1,1 @@
+"""What the explorer says of every feature, computed from a sample of the text."""

@@ -1,0 +1,202 @@
+"""A sample of the text, of bounded size, that holds a uniform sample of every feature's active tokens.
+
+Each token draws a lot. A feature keeps its active tokens of lowest lot, and the lowest of all are the background.
+So a rare feature keeps all of its tokens, and common features share theirs.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from jaxbil.analysis.circuits.active import Active
+from jaxbil.analysis.circuits.examples import windows
+from jaxbil.analysis.circuits.observation import Observation
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.data.tokens import Batch
+
+MOST_FIRINGS = 2048  # of one feature
+_FEWEST_FIRINGS = 16  # a feature may keep this many, however large that makes the sample
+_BACKGROUND = 8192
+_MOST_TOKENS = 2**17
+_MOST_BYTES = 2**29
+_SLACK = 1.25  # how far the sample outgrows its room before it is thinned
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Some tokens of the text, and the features that are active on them.
+
+    Attributes:
+        x: [tokens, width], the MLP's input.
+        scale, input_scale: what a norm multiplies the outputs and the input features by.
+        window: the tokens around each, as in `Contexts`.
+        true: for each of the `outputs`, what the real MLP gives. It differs from the activation in a transcoder.
+    """
+
+    x: np.ndarray
+    scale: np.ndarray
+    input_scale: np.ndarray
+    window: np.ndarray
+    document: np.ndarray
+    lot: np.ndarray
+    outputs: Active
+    true: np.ndarray
+    inputs: Active
+
+    def __len__(self) -> int:
+        return len(self.lot)
+
+    @property
+    def held_out(self) -> np.ndarray:
+        """Every second document is used only to score what was chosen on the others."""
+        return self.document % 2 == 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.x, self.window, self.true, *self.outputs, *self.inputs))
+
+    def only(self, wanted: np.ndarray) -> "Tokens":
+        new_number = np.cumsum(wanted, dtype=np.int32) - 1
+
+        def kept(pairs: Active) -> Active:
+            return pairs._replace(token=new_number[pairs.token]).only(wanted[pairs.token])
+
+        return Tokens(
+            **{name: getattr(self, name)[wanted] for name in _PER_TOKEN},
+            outputs=kept(self.outputs),
+            true=self.true[wanted[self.outputs.token]],
+            inputs=kept(self.inputs),
+        )
+
+    @staticmethod
+    def joined(parts: Sequence["Tokens"]) -> "Tokens":
+        starts = np.cumsum([0, *map(len, parts[:-1])], dtype=np.int32)
+
+        def pairs(side: str) -> Active:
+            sides = [getattr(part, side) for part in parts]
+            moved = [one._replace(token=one.token + start) for one, start in zip(sides, starts, strict=True)]
+            return Active(*map(np.concatenate, zip(*moved, strict=True)))
+
+        arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in (*_PER_TOKEN, "true")}
+        return Tokens(**arrays, outputs=pairs("outputs"), inputs=pairs("inputs"))
+
+
+_PER_TOKEN = ("x", "scale", "input_scale", "window", "document", "lot")
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The sample holds every active token of a feature whose lot is at most that feature's limit."""
+
+    outputs: np.ndarray
+    inputs: np.ndarray
+    background: np.ndarray
+
+    @classmethod
+    def of_nothing(cls, outputs: int, inputs: int) -> Self:
+        return cls(np.ones(outputs), np.ones(inputs), np.ones(1))
+
+    def admit(self, tokens: Tokens) -> np.ndarray:
+        wanted = tokens.lot <= self.background
+        for pairs, limits in ((tokens.outputs, self.outputs), (tokens.inputs, self.inputs)):
+            wanted[pairs.token[tokens.lot[pairs.token] <= limits[pairs.feature]]] = True
+        return wanted
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """`input_counts` are the input features' active tokens in the whole text."""
+
+    tokens: Tokens
+    limits: Limits
+    input_counts: np.ndarray
+
+    @property
+    def background(self) -> np.ndarray:
+        """The numbers of a uniform sample of all tokens."""
+        return np.flatnonzero(self.tokens.lot <= self.limits.background)
+
+    def thinned(self) -> "Sample":
+        """With as many firings for each feature as there is room for."""
+        tokens = self.tokens
+        room = _room(tokens)
+        by_lot = np.argsort(tokens.lot)
+        sides = [(pairs, _places_by_lot(pairs, by_lot)) for pairs in (tokens.outputs, tokens.inputs)]
+
+        # A token is needed once features keep more firings than its best place among theirs.
+        best_place = np.full(len(tokens), MOST_FIRINGS)
+        for pairs, places in sides:
+            np.minimum.at(best_place, pairs.token, places)
+        background = by_lot[: min(_BACKGROUND, room // 4)]
+        best_place[background] = 0
+        firings = MOST_FIRINGS if len(tokens) <= room else max(_FEWEST_FIRINGS, np.sort(best_place)[room])
+
+        limits = Limits(*(limit.copy() for limit in vars(self.limits).values()))
+        for limit, (pairs, places) in zip((limits.outputs, limits.inputs), sides, strict=True):
+            last = pairs.only(places == firings - 1)
+            limit[last.feature] = np.minimum(limit[last.feature], tokens.lot[last.token])
+        if len(background) < len(tokens):
+            np.minimum(limits.background, tokens.lot[background[-1]], out=limits.background)
+        return Sample(tokens.only(limits.admit(tokens)), limits, self.input_counts)
+
+
+class Sampler:
+    """Adds batches of text to a sample. A `saved` one may be continued."""
+
+    def __init__(self, site: Site, saved: Sample | None = None) -> None:
+        self._site = site
+        inputs = len(site.input_decoder)
+        self._parts = [] if saved is None else [saved.tokens]
+        self._limits = Limits.of_nothing(site.form.n_outputs, inputs) if saved is None else saved.limits
+        self._input_counts = np.zeros(inputs, np.int64) if saved is None else saved.input_counts
+
+    @property
+    def state(self) -> Sample:
+        if len(self._parts) > 1:
+            self._parts = [Tokens.joined(self._parts)]
+        return Sample(self._parts[0], self._limits, self._input_counts)
+
+    def add(self, batch: Batch, seen: Observation) -> None:
+        tokens = tokens_of(self._site, batch, seen)
+        self._input_counts += np.bincount(tokens.inputs.feature, minlength=len(self._input_counts))
+        self._parts.append(tokens.only(self._limits.admit(tokens)))
+        first = self._parts[0]  # it exceeds the room if the features are very many
+        if sum(map(len, self._parts)) > _SLACK * max(_room(first), len(first)):
+            thinned = self.state.thinned()
+            self._parts = [thinned.tokens]
+            self._limits = thinned.limits
+
+
+def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
+    """The counted tokens of a batch."""
+    rows, length = batch.tokens.shape
+    documents = batch.first_document + np.arange(rows)
+    # Seeded by the document, so that a token's lot does not depend on its batch.
+    lots = [np.random.default_rng(document).random(length) for document in documents]
+    return Tokens(
+        x=np.asarray(seen.reading["mlp-in"]),
+        scale=site.scale(seen.reading)[:, 0],
+        input_scale=seen.input_scale,
+        window=windows(batch, np.arange(batch.tokens.size)),
+        document=documents.repeat(length),
+        lot=np.concatenate(lots),
+        outputs=seen.outputs._replace(feature=seen.outputs.feature.astype(np.int32)),
+        true=site.outputs.true_values(seen.reading, seen.outputs),
+        inputs=seen.inputs,
+    ).only(batch.counted.ravel())
+
+
+def _room(tokens: Tokens) -> int:
+    return min(_MOST_TOKENS, _MOST_BYTES * max(1, len(tokens)) // max(1, tokens.nbytes))
+
+
+def _places_by_lot(pairs: Active, by_lot: np.ndarray) -> np.ndarray:
+    """For each pair, how many tokens of its feature have a lower lot."""
+    rank = np.argsort(by_lot)
+    order = np.argsort(pairs.feature.astype(np.int64) * len(rank) + rank[pairs.token])
+    counts = np.bincount(pairs.feature)
+    places = np.empty(len(order), np.int64)
+    places[order] = np.arange(len(order)) - (np.cumsum(counts) - counts).repeat(counts)
+    return places

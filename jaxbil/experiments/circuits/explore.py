@@ -1,0 +1,85 @@
+"""The stages that hold every feature's profile, and the record that is made of them."""
+
+import functools
+
+import jax
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from jaxbil.analysis.circuits.examples import NO_TOKEN
+from jaxbil.analysis.circuits.profiles import scores
+from jaxbil.analysis.circuits.profiles.firings import NOTHING, Activity
+from jaxbil.analysis.circuits.profiles.logits import Logits, input_logits, output_logits
+from jaxbil.analysis.circuits.profiles.profile import Profile, Profiler
+from jaxbil.analysis.circuits.profiles.sample import Sample
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.data.tokens import spellings
+from jaxbil.experiments.circuits.labels import labels
+from jaxbil.experiments.circuits.record import COVERED, FIRES_ON, InputProfiles, Profiles
+from jaxbil.workspace.stage import Stage
+
+_BLOCK = 512  # features in a stage; stored runs depend on it
+_STEP = 32  # features between updates of the progress bar
+
+
+def profiles_in_stages(site: Site, sample: Sample, profiler: Profiler, stages: Stage, progress: bool) -> Profiles:
+    features = range(site.form.n_outputs)
+    with tqdm(desc="Explaining", total=len(features), unit="feature", delay=2, disable=not progress) as bar:
+
+        def compute(some: range) -> Profile:
+            parts = []
+            for start in range(0, len(some), _STEP):
+                parts.append(profiler.outputs(some[start : start + _STEP]))
+                bar.update(len(parts[-1].r))
+            return _joined(parts)
+
+        blocks = []
+        for start in features[::_BLOCK]:
+            some = features[start : start + _BLOCK]
+            blocks.append((stages / f"profiles-{start}").once(Profile, functools.partial(compute, some)))
+            bar.update(some.stop - bar.n)
+
+    inputs = None
+    if site.inputs is not None:
+        inputs = (stages / "input-profiles").once(
+            InputProfiles, lambda: InputProfiles(profiler.inputs(), input_logits(site), sample.input_counts)
+        )
+    logits = (stages / "logits").once(Logits, lambda: output_logits(site))
+    return _self_contained(site, sample, _joined(blocks), logits, inputs)
+
+
+def profile_columns(profiles: Profiles) -> pd.DataFrame:
+    """What the profiles add to features.csv."""
+    outputs = profiles.outputs
+    table = pd.DataFrame(outputs.r, columns=list(scores.COLUMNS))
+    table.insert(0, "held_out_tokens", outputs.halves[:, 1])
+    table.insert(0, FIRES_ON, pd.Series(labels(outputs.activity, profiles.spelling), dtype=str))
+    if outputs.drivers is not None:
+        table[COVERED] = np.where(np.isnan(outputs.drivers.r), np.nan, outputs.drivers.covered)
+    return table
+
+
+def _joined(parts: list[Profile]) -> Profile:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _self_contained(
+    site: Site, sample: Sample, outputs: Profile, logits: Logits, inputs: InputProfiles | None
+) -> Profiles:
+    """With the passages and the spellings that the profiles name, so that they need neither sample nor tokenizer."""
+    activities: list[Activity] = [outputs.activity] if inputs is None else [outputs.activity, inputs.activity]
+    views = [outputs.weights, outputs.own]
+    shown = _distinct([part.passages for part in (*activities, *views)], NOTHING)
+    windows = sample.tokens.window[shown]
+
+    named = [windows, logits.tokens, *(view.tokens for view in views)]
+    named += [side.tokens for activity in activities for side in (activity.fires_on, activity.fires_after)]
+    tokens = _distinct(named if inputs is None else [*named, inputs.logits.tokens], NO_TOKEN)
+    words = np.array(spellings(site.lm.tokenizer, tokens), str)
+    return Profiles(outputs, logits, inputs, shown, windows, tokens, words)
+
+
+def _distinct(arrays: list[np.ndarray], without: int) -> np.ndarray:
+    numbers = functools.reduce(np.union1d, arrays, np.zeros(0, np.int32))
+    return numbers[numbers != without]
