@@ -15,99 +15,113 @@ _MOST_ACTIVE = 64  # input features on one token; the pairs of weaker ones are n
 
 
 class Codes(NamedTuple):
-    """[tokens, slots]: each token's input `features` in ascending order, and their `values`. Empty slots hold zero."""
+    """Some tokens, as the input SAE describes them.
+
+    Attributes:
+        features: [tokens, slots], each token's input features in ascending order.
+        sizes: their activations times `input_scale`. An empty slot holds zero.
+        input_scale, scale: what a norm multiplies the input features and the output by.
+    """
 
     features: np.ndarray
-    values: np.ndarray
+    sizes: np.ndarray
+    input_scale: np.ndarray
+    scale: np.ndarray
 
     @classmethod
-    def of(cls, pairs: Active, tokens: int) -> "Codes":
+    def of(cls, pairs: Active, input_scale: np.ndarray, scale: np.ndarray) -> "Codes":
         pairs = pairs.only(np.lexsort((-pairs.value, pairs.token)))
         slot = np.arange(len(pairs.token)) - np.searchsorted(pairs.token, pairs.token)
         slots = min(_MOST_ACTIVE, slot.max(initial=0) + 1)
         fits = slot < slots
-        features = np.zeros((tokens, slots), np.int32)
-        values = np.zeros((tokens, slots), np.float32)
+        features = np.zeros((len(scale), slots), np.int32)
+        values = np.zeros((len(scale), slots), np.float32)
         features[pairs.token[fits], slot[fits]] = pairs.feature[fits]
         values[pairs.token[fits], slot[fits]] = pairs.value[fits]
         order = np.argsort(features, axis=1)
-        return cls(np.take_along_axis(features, order, 1), np.take_along_axis(values, order, 1))
+        sizes = np.take_along_axis(values, order, 1) * input_scale[:, None]
+        return cls(np.take_along_axis(features, order, 1), sizes, input_scale, scale)
 
     def only(self, tokens: np.ndarray) -> "Codes":
-        return Codes(self.features[tokens], self.values[tokens])
+        return Codes(*(array[tokens] for array in self))
+
+    def matrix(self, inputs: int) -> sparse.csr_array:
+        """The sizes as [tokens, inputs]."""
+        tokens, slots = self.features.shape
+        return sparse.csr_array(
+            (self.sizes.ravel(), self.features.ravel(), np.arange(tokens + 1) * slots), shape=(tokens, inputs)
+        )
 
 
-class Terms(NamedTuple):
-    """`values` [tokens, terms] belong to the input features `first` and `second`, where `first <= second`.
-
-    `resting` [tokens] is the output when no input feature is active. All add up to the output on the rebuilt input.
-    """
+class Pairs(NamedTuple):
+    """Of input features, with `first <= second` unless the second is `ALONE`."""
 
     first: np.ndarray
     second: np.ndarray
-    values: np.ndarray
-    resting: np.ndarray
-
-    def by_pair(self) -> tuple[np.ndarray, np.ndarray, sparse.csc_array]:
-        """The distinct pairs as first and second features, and their terms as [tokens, pairs]."""
-        token, term = np.nonzero(self.values)
-        keys = (self.first[token, term].astype(np.int64) << 32) + (self.second[token, term] - ALONE)
-        keys, pair = np.unique(keys, return_inverse=True)
-        table = sparse.csc_array((self.values[token, term], (token, pair)), shape=(len(self.values), len(keys)))
-        return keys >> 32, (keys & 0xFFFFFFFF) + ALONE, table
 
 
 class InputTerms:
-    """For a site with an input SAE."""
+    """For a site with an input SAE. The work grows with the tokens, and not with the size of the dictionary.
+
+    On the input that the SAE rebuilds, the output is its `resting` value plus the terms of all pairs.
+    """
 
     def __init__(self, site: Site) -> None:
         assert site.inputs is not None
-        self.decoder = site.input_decoder
-        self._bias, self._shift = resting_input(site.inputs, site.block)
+        self._decoder = site.input_decoder
+        self._rest = np.stack(resting_input(site.inputs, site.block))
 
-    def __call__(self, quadratic: Quadratic, codes: Codes, input_scale: np.ndarray, scale: np.ndarray) -> Terms:
-        """The work grows with the tokens and the slots, and not with the size of the dictionary."""
+    def resting(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
+        """[tokens]: the output if no input feature were active."""
+        weights = _rest_weights(codes)
+        square = self._rest @ quadratic.matrix @ self._rest.T
+        unscaled = np.sum((weights @ square + self._rest @ quadratic.linear) * weights, 1) + quadratic.constant
+        return quadratic.output(unscaled, codes.scale)
+
+    def all_pairs(self, quadratic: Quadratic, codes: Codes) -> tuple[Pairs, sparse.coo_array]:
+        """The pairs that occur, and their terms as [tokens, pairs]."""
         used, place = np.unique(codes.features, return_inverse=True)
-        mapped = (self.decoder[used] @ quadratic.matrix)[place.reshape(codes.features.shape)]
-        rows = self.decoder[codes.features]
-        sizes = codes.values * input_scale[:, None]
-        rest = self._rest(input_scale)
-
+        mapped = (self._decoder[used] @ quadratic.matrix)[place.reshape(codes.features.shape)]
+        rows = self._decoder[codes.features]
+        sizes = codes.sizes
         one, other = np.triu_indices(sizes.shape[1])
-        interactions = (mapped @ rows.mT)[:, one, other]
-        pairs = sizes[:, one] * sizes[:, other] * interactions * np.where(one == other, 1, 2).astype(sizes.dtype)
-        singles = sizes * (rows @ quadratic.gradient(rest)[..., None])[..., 0]
-        return Terms(
-            first=np.hstack([codes.features[:, one], codes.features]),
-            second=np.hstack([codes.features[:, other], np.full_like(codes.features, ALONE)]),
-            values=scale[:, None] * np.hstack([pairs, singles]),
-            resting=quadratic.output(quadratic(rest), scale),
-        )
+        interactions = (mapped @ rows.mT)[:, one, other] * (1 + (one != other)).astype(sizes.dtype)
+        alone = (rows @ self._slope_at_rest(quadratic, codes)[..., None])[..., 0]
+        terms = np.hstack([sizes[:, one] * sizes[:, other] * interactions, sizes * alone]) * codes.scale[:, None]
 
-    def listed(
-        self,
-        quadratic: Quadratic,
-        codes: Codes,
-        input_scale: np.ndarray,
-        scale: np.ndarray,
-        pairs: tuple[np.ndarray, np.ndarray],
-    ) -> Terms:
-        """The terms of these pairs alone."""
-        first, second = pairs
-        alone = second == ALONE
-        rest = self._rest(input_scale)
+        first = np.hstack([codes.features[:, one], codes.features])
+        second = np.hstack([codes.features[:, other], np.full_like(codes.features, ALONE)])
+        occurs = terms != 0
+        kinds = len(self._decoder) - ALONE
+        keys, pair = np.unique(first[occurs].astype(np.int64) * kinds + second[occurs] - ALONE, return_inverse=True)
+        table = sparse.coo_array((terms[occurs], (np.nonzero(occurs)[0], pair)), shape=(len(terms), len(keys)))
+        return Pairs(keys // kinds, keys % kinds + ALONE), table
 
-        def sizes(features: np.ndarray) -> np.ndarray:
-            is_it = codes.features[:, None] == features[:, None]
-            return np.einsum("tps,ts->tp", is_it, codes.values) * input_scale[:, None]
+    def of_pairs(self, quadratic: Quadratic, codes: Codes, pairs: Pairs) -> np.ndarray:
+        """[tokens, pairs]: the terms of these pairs."""
+        sizes = codes.matrix(len(self._decoder))[:, np.concatenate([pairs.first, pairs.second.clip(0)])].toarray()
+        first_sizes, second_sizes = np.hsplit(sizes, 2)
+        rows = self._decoder[pairs.first]
+        interactions = np.sum((rows @ quadratic.matrix) * self._decoder[pairs.second], 1)
+        interactions *= 1 + (pairs.first != pairs.second)
+        alone = self._slope_at_rest(quadratic, codes) @ rows.T
+        return codes.scale[:, None] * first_sizes * np.where(pairs.second == ALONE, alone, second_sizes * interactions)
 
-        rows = self.decoder[first]
-        interactions = np.sum((rows @ quadratic.matrix) * self.decoder[second], 1) * np.where(first == second, 1, 2)
-        partners = np.where(alone, quadratic.gradient(rest) @ rows.T, sizes(second) * interactions)
-        values = scale[:, None] * sizes(first) * partners
-        shaped = (np.broadcast_to(side, values.shape) for side in pairs)
-        return Terms(next(shaped), next(shaped), values, quadratic.output(quadratic(rest), scale))
+    def by_input(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
+        """[inputs]: each input feature's terms, summed over the tokens. Two features share their pair's term evenly."""
+        inputs = len(self._decoder)
+        sizes = codes.matrix(inputs)
+        partners = (sizes @ self._decoder) @ quadratic.matrix + self._slope_at_rest(quadratic, codes)
+        used = np.flatnonzero(np.bincount(codes.features.ravel(), minlength=inputs))
+        sums = np.zeros(inputs, partners.dtype)
+        sums[used] = np.vecdot(sizes[:, used].T @ (codes.scale[:, None] * partners), self._decoder[used])
+        return sums
 
-    def _rest(self, input_scale: np.ndarray) -> np.ndarray:
-        """[tokens, width]: the MLP's input without any input feature."""
-        return input_scale[:, None] * self._bias + self._shift
+    def _slope_at_rest(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
+        """[tokens, width]."""
+        return _rest_weights(codes) @ (2 * self._rest @ quadratic.matrix) + quadratic.linear
+
+
+def _rest_weights(codes: Codes) -> np.ndarray:
+    """[tokens, 2]: the factors of the two parts of the `resting_input`."""
+    return np.column_stack([codes.input_scale, np.ones_like(codes.input_scale)])

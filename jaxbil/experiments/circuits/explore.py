@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from jaxbil.analysis.circuits.examples import NO_TOKEN
 from jaxbil.analysis.circuits.profiles import scores
+from jaxbil.analysis.circuits.profiles.drivers import share
 from jaxbil.analysis.circuits.profiles.firings import NOTHING, Activity
 from jaxbil.analysis.circuits.profiles.logits import Logits, input_logits, output_logits
 from jaxbil.analysis.circuits.profiles.profile import Profile, Profiler
@@ -16,7 +17,7 @@ from jaxbil.analysis.circuits.profiles.sample import Sample
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import spellings
 from jaxbil.experiments.circuits.labels import labels
-from jaxbil.experiments.circuits.record import COVERED, FIRES_ON, InputProfiles, Profiles
+from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, COVERED_BY_PAIRS, FIRES_ON, InputProfiles, Profiles
 from jaxbil.workspace.stage import Stage
 
 _BLOCK = 512  # features in a stage; stored runs depend on it
@@ -55,8 +56,10 @@ def profile_columns(profiles: Profiles) -> pd.DataFrame:
     table = pd.DataFrame(outputs.r, columns=list(scores.COLUMNS))
     table.insert(0, "held_out_tokens", outputs.halves[:, 1])
     table.insert(0, FIRES_ON, pd.Series(labels(outputs.activity, profiles.spelling), dtype=str))
-    if outputs.drivers is not None:
-        table[COVERED] = np.where(np.isnan(outputs.drivers.r), np.nan, outputs.drivers.covered)
+    if (drivers := outputs.drivers) is not None:
+        rise = np.where(drivers.is_held_out, drivers.rise, np.nan)
+        table[COVERED_BY_INPUTS] = share(drivers.input_terms.sum(1), rise)
+        table[COVERED_BY_PAIRS] = share(drivers.pair_terms.sum(1), rise)
     return table
 
 

@@ -13,7 +13,8 @@ from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR
 
 # With profiles, these are columns of the features' table.
 FIRES_ON = "fires_on"
-COVERED = "held_out_covered"
+COVERED_BY_INPUTS = "held_out_covered_inputs"
+COVERED_BY_PAIRS = "held_out_covered_pairs"
 
 
 @dataclasses.dataclass(frozen=True)

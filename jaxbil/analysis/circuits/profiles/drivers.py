@@ -1,77 +1,86 @@
-"""The pairs of input features that contribute most to an output on real text."""
+"""The input features, and the pairs of them, that contribute most to an output on real text."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbil.analysis.circuits.input_terms import Codes, InputTerms, Terms
-from jaxbil.analysis.circuits.moments import pearson
+from jaxbil.analysis.circuits.input_terms import Codes, InputTerms, Pairs
 from jaxbil.analysis.circuits.profiles.firings import NOTHING, padded
 from jaxbil.analysis.circuits.profiles.sample import Tokens
 from jaxbil.analysis.circuits.profiles.split import Split
 from jaxbil.analysis.circuits.quadratic import Quadratic
 from jaxbil.analysis.circuits.site import Site
 
-LISTED = 20
-_CHOOSING_TOKENS = 256
+INPUTS = 15
+PAIRS = 30
+_TOKENS_FOR_PAIRS = 256
 
 
 class Drivers(NamedTuple):
-    """Of one output, or of several along a first axis. The pairs descend in the size of their contribution.
+    """Of one output, or of several along a first axis. All are means over the scoring tokens, largest first.
 
     Attributes:
-        first, second: the input features, as in `Terms`.
-        contribution: each pair's mean term on the scoring tokens.
-        presence: the share of those tokens on which both features are active.
-        rise: how far the output's mean lies above its resting value there. All terms and the SAE's error add up to it.
-        r: Pearson's r between the output and the sum of the listed terms.
+        inputs, input_terms: the input features, and what each contributes with all of its partners.
+        first, second, pair_terms: the pairs, and what each contributes.
+        presence: the share of the tokens on which both features of a pair are active.
+        rise: how far the output lies above its resting value. All terms and the SAE's error add up to it.
     """
 
+    inputs: np.ndarray
+    input_terms: np.ndarray
     first: np.ndarray
     second: np.ndarray
-    contribution: np.ndarray
+    pair_terms: np.ndarray
     presence: np.ndarray
     rise: np.ndarray
-    r: np.ndarray
-
-    @property
-    def covered(self) -> np.ndarray:
-        return share(self.contribution.sum(-1), self.rise)
+    is_held_out: np.ndarray
 
 
 class DriverFinder:
     def __init__(self, site: Site, tokens: Tokens) -> None:
         self._terms = InputTerms(site)
-        self._tokens = tokens
-        self._codes = Codes.of(tokens.inputs, len(tokens))
+        self._codes = Codes.of(tokens.inputs, tokens.input_scale, tokens.scale)
 
     def __call__(self, quadratic: Quadratic, split: Split) -> Drivers:
-        choosing = split.choosing[:_CHOOSING_TOKENS]
-        first, second, table = self._terms(quadratic, *self._on(choosing)).by_pair()
-        best = np.argsort(-np.abs(table.sum(0)), kind="stable")[:LISTED]
-        terms = self.listed(quadratic, split, (first[best], second[best]))
-
+        scoring = self._codes.only(split.scoring)
         count = max(1, len(split.scoring))
-        contribution = terms.values.sum(0) / count
-        order = np.argsort(-np.abs(contribution), kind="stable")
-        predicted = terms.values.sum(1) + terms.resting
+
+        inputs = _largest(self._terms.by_input(quadratic, self._codes.only(split.choosing)), INPUTS)
+        input_terms = self._terms.by_input(quadratic, scoring)[inputs] / count
+        input_order = np.argsort(-np.abs(input_terms), kind="stable")
+
+        pairs, table = self._terms.all_pairs(quadratic, self._codes.only(split.choosing[:_TOKENS_FOR_PAIRS]))
+        best = _largest(np.bincount(table.col, table.data), PAIRS)
+        pairs = Pairs(pairs.first[best], pairs.second[best])
+        terms = self._terms.of_pairs(quadratic, scoring, pairs)
+        pair_order = np.argsort(-np.abs(terms.sum(0)), kind="stable")
+        terms = terms[:, pair_order]
+
         return Drivers(
-            first=padded(first[best][order], LISTED, NOTHING, np.int32),
-            second=padded(second[best][order], LISTED, NOTHING, np.int32),
-            contribution=padded(contribution[order], LISTED, 0, np.float32),
-            presence=padded(np.count_nonzero(terms.values, 0)[order] / count, LISTED, 0, np.float32),
-            rise=np.asarray(np.sum(split.true_scoring - terms.resting) / count, np.float32),
-            r=np.asarray(pearson(split.true_scoring, predicted[:, None])[0] if split.is_held_out else np.nan),
+            inputs=padded(inputs[input_order], INPUTS, NOTHING, np.int32),
+            input_terms=padded(input_terms[input_order], INPUTS, 0, np.float32),
+            first=padded(pairs.first[pair_order], PAIRS, NOTHING, np.int32),
+            second=padded(pairs.second[pair_order], PAIRS, NOTHING, np.int32),
+            pair_terms=padded(terms.sum(0) / count, PAIRS, 0, np.float32),
+            presence=padded(np.count_nonzero(terms, 0) / count, PAIRS, 0, np.float32),
+            rise=np.asarray(self._total_rise(quadratic, split) / count, np.float32),
+            is_held_out=np.asarray(split.is_held_out),
         )
 
-    def listed(self, quadratic: Quadratic, split: Split, pairs: tuple[np.ndarray, np.ndarray]) -> Terms:
-        """The terms of these pairs on the scoring tokens."""
-        return self._terms.listed(quadratic, *self._on(split.scoring), pairs)
+    def covered_by(self, quadratic: Quadratic, split: Split, inputs: np.ndarray) -> float:
+        terms = self._terms.by_input(quadratic, self._codes.only(split.scoring))
+        return float(share(terms[inputs].sum(), self._total_rise(quadratic, split)))
 
-    def _on(self, tokens: np.ndarray) -> tuple[Codes, np.ndarray, np.ndarray]:
-        return self._codes.only(tokens), self._tokens.input_scale[tokens], self._tokens.scale[tokens]
+    def _total_rise(self, quadratic: Quadratic, split: Split) -> np.ndarray:
+        return np.sum(split.true_scoring - self._terms.resting(quadratic, self._codes.only(split.scoring)))
 
 
 def share(contribution: np.ndarray, rise: np.ndarray) -> np.ndarray:
     """NaN for an output that is no higher on its active tokens than at rest."""
     return contribution / np.where(rise > 0, rise, np.nan)
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of the largest in size, without zeros, in no order."""
+    places = np.flatnonzero(values)
+    return places if len(places) <= count else places[np.argpartition(-np.abs(values[places]), count)[:count]]

@@ -7,10 +7,9 @@ import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from jaxbil.analysis.circuits.input_terms import ALONE
 from jaxbil.analysis.circuits.outputs import STRONGEST_SHARE, Directions
 from jaxbil.analysis.circuits.own_metric import InputMoments, own_centre
-from jaxbil.analysis.circuits.profiles.drivers import DriverFinder, Drivers, share
+from jaxbil.analysis.circuits.profiles.drivers import DriverFinder, Drivers
 from jaxbil.analysis.circuits.profiles.firings import Activity, Firings, activity
 from jaxbil.analysis.circuits.profiles.sample import Sample
 from jaxbil.analysis.circuits.profiles.scores import Scorer
@@ -78,13 +77,10 @@ class Profiler:
         return _stacked(one, range(len(self._site.input_decoder)))
 
     def covered_by(self, feature: int, inputs: np.ndarray) -> float:
-        """The share that all terms of these input features cover, measured as for the listed pairs."""
+        """The share that these input features cover, measured as for the listed ones."""
         assert self._drivers is not None
-        one, other = np.triu_indices(len(inputs))
-        pairs = np.concatenate([inputs[one], inputs]), np.concatenate([inputs[other], np.full(len(inputs), ALONE)])
         split = self._split(self._strong(self._outputs[feature]))
-        terms = self._drivers.listed(self._quadratic(feature), split, pairs)
-        return float(share(terms.values.sum(), np.sum(split.true_scoring - terms.resting)))
+        return self._drivers.covered_by(self._quadratic(feature), split, inputs)
 
     def _output(self, feature: int) -> Profile:
         tokens = self._tokens
