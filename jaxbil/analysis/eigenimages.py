@@ -11,7 +11,7 @@ from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import as_floats, einsum
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
-from jaxbil.tensor.spectrum import Spectrum, effective_rank, require_spectrum, with_fixed_signs
+from jaxbil.tensor.spectrum import Spectrum, effective_rank, readers, require_spectrum, with_fixed_signs
 
 
 def decompose_through(form: Interaction, embed: Float[Array, "width inputs"]) -> tuple[Spectrum, Array]:
@@ -29,16 +29,22 @@ def decompose_through(form: Interaction, embed: Float[Array, "width inputs"]) ->
 def mapped_back(spectrum: Spectrum, embed: Any) -> Spectrum:
     """The study's pixel pictures: embedding-basis eigenvectors times `embed`, each scaled to unit length.
 
-    They are not orthogonal, and with their eigenvalues they no longer add up to the model.
+    They are not orthogonal, and keep the eigenvalues and the order of the embedding basis. The result holds their
+    `lengths`, so that on an input x it gives `spectrum(embed @ x)`. Duals have no such map, and are dropped.
     """
     require_spectrum(spectrum)
-    pictures = einsum(
-        "okw,wi->oki", spectrum.vectors, as_floats("embed", embed, width=spectrum.vectors.shape[-1], inputs=None)
-    )
+    embed = as_floats("embed", embed, width=spectrum.vectors.shape[-1], inputs=None)
+    pictures = einsum("okw,wi->oki", readers(spectrum), embed)
     # The norm of a zero picture has no gradient, so such a picture never reaches it.
     is_zero = ~pictures.any(axis=-1, keepdims=True)
     sizes = jnp.linalg.norm(jnp.where(is_zero, 1, pictures), axis=-1, keepdims=True)
-    return Spectrum(spectrum.values, pictures / jnp.where(sizes > 0, sizes, 1))
+    return Spectrum(
+        spectrum.values,
+        pictures / jnp.where(sizes > 0, sizes, 1),
+        linear=None if spectrum.linear is None else einsum("ow,wi->oi", spectrum.linear, embed),
+        constant=spectrum.constant,
+        lengths=jnp.where(is_zero, 0, sizes)[..., 0],
+    )
 
 
 def localisation(vectors: Any, image_shape: Sequence[int]) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbil.tensor.arrays import as_count, as_floats
-from jaxbil.tensor.spectrum import Spectrum, require_spectrum
+from jaxbil.tensor.spectrum import Spectrum, readers, require_spectrum
 
 
 class Explanation(NamedTuple):
@@ -15,7 +15,7 @@ class Explanation(NamedTuple):
         x: the input, [inputs].
         logits: [outputs].
         terms: the largest contributions `value * (vector @ x) ** 2`, by magnitude, [outputs, k].
-        vectors: the eigenvectors behind them, [outputs, k, inputs].
+        vectors: the eigenvectors behind them, at the lengths with which they read x, [outputs, k, inputs].
         rest: all other contributions, with those of biases and a residual path, [outputs].
     """
 
@@ -34,5 +34,5 @@ def explain(spectrum: Spectrum, x: Any, k: int = 4) -> Explanation:
     order = np.argsort(-np.abs(terms), axis=1, kind="stable")[:, : min(as_count("k", k), spectrum.k)]
     logits = np.asarray(spectrum(x))
     largest = np.take_along_axis(terms, order, 1)
-    vectors = np.take_along_axis(np.asarray(spectrum.vectors), order[..., None], 1)
+    vectors = np.take_along_axis(np.asarray(readers(spectrum)), order[..., None], 1)
     return Explanation(np.asarray(x), logits, largest, vectors, logits - largest.sum(1))

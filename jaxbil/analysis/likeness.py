@@ -13,23 +13,24 @@ _PERMUTATIONS = 100_000
 
 
 def eigenvector_similarity(a: Spectrum, b: Spectrum) -> np.ndarray:
-    """[outputs, k]: |cos| between the eigenvectors of equal output and rank."""
+    """[outputs, k]: |cos| between the eigenvectors of equal output and rank. It is the plain cosine in any metric."""
     _require_comparable(a, b)
     if a.values.shape != b.values.shape:
         raise InputError(f"{a} and {b} need the same outputs and k. Truncate them alike.")
-    return np.abs(np.asarray(einsum("oki,oki->ok", a.vectors, b.vectors)))
+    return np.abs(np.asarray(einsum("oki,oki->ok", _unit_vectors(a), _unit_vectors(b))))
 
 
 def spectrum_similarity(a: Spectrum, b: Spectrum) -> np.ndarray:
     """[outputs_a, outputs_b]: `sum(value_i * value_j * cos_ij ** 2)` over the norms of the two sets of values.
 
-    With orthonormal vectors this is the Quadratic Form Similarity of the truncated forms. With the pixel pictures
-    from `mapped_back` it is what the study published, which is not bounded by 1.
+    With orthonormal vectors this is the Quadratic Form Similarity of the truncated forms, which spectra in a metric
+    also give. With the pixel pictures from `mapped_back` it is what the study published, which is not bounded by 1.
     """
     _require_comparable(a, b)
     first, second = (np.asarray(spectrum.values, np.float64) for spectrum in (a, b))
-    inner = np.einsum("ai,aibj,bj->ab", first, np.asarray(einsum("aiw,bjw->aibj", a.vectors, b.vectors)) ** 2, second)
-    norms = np.outer(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))
+    overlaps = np.asarray(einsum("aiw,bjw->aibj", a.vectors, b.vectors), np.float64)
+    inner = np.einsum("ai,aibj,bj->ab", first, overlaps**2, second)
+    norms = np.outer(_norms(a), _norms(b))
     return inner / np.where(norms > 0, norms, np.nan)
 
 
@@ -49,6 +50,20 @@ def permutation_test(similarities: Any, pairs: Sequence[tuple[int, int]]) -> flo
     drawn = np.random.default_rng(0).random((_PERMUTATIONS, matrix.shape[1])).argsort(1)[:, : len(rows)]
     as_high = np.sum(matrix[rows, drawn].mean(1) >= matrix[rows, columns].mean() - 1e-12)
     return float((1 + as_high) / (1 + _PERMUTATIONS))
+
+
+def _unit_vectors(spectrum: Spectrum) -> np.ndarray:
+    vectors = np.asarray(spectrum.vectors)
+    return vectors if spectrum.duals is None else vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def _norms(spectrum: Spectrum) -> np.ndarray:
+    values = np.asarray(spectrum.values, np.float64)
+    if spectrum.duals is None:
+        return np.linalg.norm(values, axis=1)
+    # The vectors overlap, so every two of them add to the truncated matrix's norm.
+    vectors = np.asarray(spectrum.vectors, np.float64)
+    return np.sqrt(np.einsum("oi,oij,oj->o", values, (vectors @ vectors.swapaxes(1, 2)) ** 2, values))
 
 
 def _require_comparable(a: Spectrum, b: Spectrum) -> None:

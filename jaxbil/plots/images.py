@@ -23,6 +23,7 @@ def eigenvectors(
     """A column per class, with its `count` leading positive and negative eigenvectors and their eigenvalues.
 
     `spectrum` must be in the input basis. Images are taken to be square unless `image_shape` says otherwise.
+    In a metric, the pictures are the vectors that read an input, and a caption says so.
     """
     require_spectrum(spectrum)
     outputs, _, inputs = spectrum.vectors.shape
@@ -39,6 +40,8 @@ def eigenvectors(
                 axes.set_ylabel(f"{word} {place + 1}", fontsize=9)
     for axes, name in zip(grid[0], names, strict=True):
         axes.annotate(name, (0.5, 1), (0, 16), "axes fraction", "offset points", ha="center", weight="bold")
+    if spectrum.duals is not None:
+        figure.supxlabel("Eigenpairs in a metric", fontsize=9)
     return figure
 
 

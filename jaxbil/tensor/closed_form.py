@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxbil.errors import InputError
 from jaxbil.tensor.factors import Factors, unit_factors
 from jaxbil.tensor.interaction import Interaction
-from jaxbil.tensor.spectrum import Spectrum, require_spectrum
+from jaxbil.tensor.spectrum import Spectrum, require_spectrum, require_unmapped
 
 _BLOCK = 1024
 # A squared norm below this share of its squared terms has fewer than six correct digits.
@@ -78,6 +78,12 @@ def explained_share(form: Interaction, spectrum: Spectrum) -> Float[Array, " out
     """
     factors = unit_factors(form)
     require_spectrum(spectrum)
+    require_unmapped(spectrum, "The explained share")
+    if spectrum.duals is not None:
+        raise InputError(
+            "The explained share compares eigenvalues with the norm of the weights, and this spectrum is in a metric. "
+            "For the share in that metric, decompose without k and compare sums of values ** 2."
+        )
     if spectrum.vectors.shape[::2] != (form.n_outputs, form.n_inputs):
         raise InputError(f"{spectrum} is not a spectrum of {form}. Pass decompose(form, k).")
     kept = np.sum((np.asarray(spectrum.values) / factors.scale[:, None]) ** 2, axis=1)

@@ -1,8 +1,10 @@
 """`decompose`: choose a solver, and hand whatever it cannot solve to a surer one."""
 
+import dataclasses
 import logging
 import numbers
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +16,8 @@ from jaxbil.resources import in_threads, resolve_budget
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.factors import Factors, unit_factors
 from jaxbil.tensor.interaction import Interaction
-from jaxbil.tensor.solvers import dense, lanczos
+from jaxbil.tensor.metric import as_metric
+from jaxbil.tensor.solvers import dense, in_metric, lanczos
 from jaxbil.tensor.solvers.problem import Problem, Solved
 from jaxbil.tensor.spectrum import Spectrum, with_fixed_signs
 
@@ -28,6 +31,7 @@ def decompose(
     form: Interaction,
     k: int | None = None,
     *,
+    metric: Any = None,
     method: str = "auto",
     tolerance: float = 1e-3,
     risk: float = 1e-5,
@@ -37,6 +41,9 @@ def decompose(
     """The eigenpairs of each output's matrix: all of them, or the `k` of largest magnitude.
 
     Args:
+        metric: a symmetric positive definite S, such as the inputs' second moment: [inputs, inputs], or
+            [outputs, inputs, inputs]. The pairs are then those of `S^½ Q S^½`. The result's `vectors` are `S^-½ v`,
+            which read an input as it is, and its `duals` are `vectors @ S`.
         method: "dense" builds the matrices, "iterative" does not, and "auto" takes the cheaper.
             An output that the iterative solver cannot finish is solved densely.
         tolerance: the largest residual that counts as converged, relative to the output's top |eigenvalue|.
@@ -47,6 +54,8 @@ def decompose(
 
     >>> decompose(Interaction(np.eye(3), np.eye(3), [[1, -3, 2]]), k=2).values.round().tolist()
     [[-3.0, 2.0]]
+    >>> decompose(Interaction(np.eye(3), np.eye(3), [[1, -3, 2]]), k=2, metric=np.diag([9, 1, 1])).values.tolist()
+    [[9.0, -3.0]]
     """
     factors = unit_factors(form)
     k = form.n_inputs if k is None else as_count("k", k, form.n_inputs)
@@ -56,20 +65,36 @@ def decompose(
         if not isinstance(value, numbers.Real) or not 0 < value < 1:
             raise InputError(f"{name} must be a number between 0 and 1, such as 1e-4; got {value!r}.")
     budget = resolve_budget(memory_budget)
-    result = _Result(form.n_outputs, k, form.n_inputs, factors.out.dtype, float(tolerance))
 
-    factors, basis = _narrowed(factors, k)
-    problem = Problem(factors, min(k, factors.left.shape[1]), float(tolerance), float(risk), budget)
+    def solve(plain: Interaction, its_factors: Factors) -> Spectrum:
+        return _solve(plain, Problem(its_factors, k, float(tolerance), float(risk), budget), method, progress)
+
+    if metric is None:
+        spectrum = solve(form, factors)
+    else:
+        metric = as_metric(metric, form.n_outputs, form.n_inputs)
+        # All pairs must add up to the form even where the metric is small, which takes float64.
+        if metric.ndim == 3 or k == form.n_inputs or method == "dense":
+            spectrum = in_metric.solve_each(form, factors, metric, k, float(tolerance), progress)
+        else:
+            spectrum = in_metric.solve_whitened(form, metric, solve)
+    if unsolved := int(np.sum(~np.asarray(spectrum.converged).all(1))):
+        _log.warning(
+            "%d outputs missed the tolerance of %g; see Spectrum.converged. Loosen it, or raise memory_budget.",
+            *(unsolved, tolerance),
+        )
+    return spectrum
+
+
+def _solve(form: Interaction, whole: Problem, method: str, progress: bool) -> Spectrum:
+    result = _Result(form.n_outputs, whole.k, form.n_inputs, whole.factors.out.dtype, whole.tolerance)
+    factors, basis = _narrowed(whole.factors, whole.k)
+    problem = dataclasses.replace(whole, factors=factors, k=min(whole.k, factors.left.shape[1]))
     with tqdm(desc="Decomposing", total=form.n_outputs, unit="output", delay=2, disable=not progress) as bar:
         for solver in _solvers(problem, method):
             if (pending := np.flatnonzero(~result.converged.all(1))).size:
                 for solved in _on_all_devices(solver, problem, pending):
                     bar.update(result.add(solved, basis))
-    if unsolved := int(np.sum(~result.converged.all(1))):
-        _log.warning(
-            "%d outputs missed the tolerance of %g; see Spectrum.converged. Loosen it, or raise memory_budget.",
-            *(unsolved, tolerance),
-        )
     residuals = (result.residuals * factors.scale[:, None]).astype(factors.out.dtype)
     return Spectrum(
         factors.rescale(result.values),
