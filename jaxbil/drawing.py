@@ -1,7 +1,7 @@
 """The matplotlib conventions that every figure shares."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -10,11 +10,18 @@ import matplotlib.image
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999999")
 COLOUR_COUNT = len(_COLOURS)
 SIGNED = mpl.colormaps["RdBu_r"]
+MISSING = "#b4b4b4"  # a cell without a value, which must not look like zero
+
+_LONGEST_LABEL = 24
+_CHARACTER_INCHES = 0.075  # at 8 points
+_LINE_INCHES = 0.16
+KEY_INCHES = 5.2  # the width that `signed_key` needs
 
 
 class Figure(matplotlib.figure.Figure):
@@ -45,6 +52,23 @@ def verbatim(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
+def shortened(text: str, width: int) -> str:
+    """For a label with little room. Both ends stay, since names often differ only in their last characters.
+
+    >>> shortened("measurement number 12", 12)
+    'measur…er 12'
+    """
+    return text if len(text) <= width else f"{text[: width // 2]}…{text[-((width - 1) // 2) :]}"
+
+
+def short_labels(names: Collection[object], width: int) -> list[str]:
+    """`shortened`, but wider if two of the names would otherwise become the same label."""
+    texts = [str(name) for name in names]
+    while len({shortened(text, width) for text in texts}) < len(set(texts)):
+        width += 4
+    return [shortened(text, width) for text in texts]
+
+
 def tidy(axes: Axes, title: str, x: str, y: str) -> None:
     axes.set(title=title, xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
@@ -70,24 +94,51 @@ def gallery(images: Collection[np.ndarray], rows: Collection[object], columns: C
     """Signed images, [rows, columns, ...], as one labelled sheet. Each has its own scale."""
     tiles = [[np.pad(signed_pixels(i), ((1, 1), (1, 1), (0, 0)), constant_values=225) for i in row] for row in images]
     height, width = tiles[0][0].shape[:2]
-    side = min(0.9, 9 / len(columns))
-    figure = Figure(side * len(columns) + 1.6, side * len(rows) * height / width + 0.5)
+    side = max(_LINE_INCHES, min(0.9, 9 / len(columns)))
+    names = short_labels(columns, _LONGEST_LABEL)
+    longest = max(map(len, names)) * _CHARACTER_INCHES
+    upright = longest < side
+    headroom = 0.8 if upright else 0.8 + longest
+    figure = Figure(max(side * len(columns) + 1.6, KEY_INCHES), side * len(rows) * height / width + headroom)
     axes = figure.subplots()
     axes.imshow(np.concatenate([np.concatenate(row, 1) for row in tiles]), interpolation="nearest")
-    axes.set_xticks((np.arange(len(columns)) + 0.5) * width, map(verbatim, columns), fontsize=8)
+    places = (np.arange(len(columns)) + 0.5) * width
+    axes.set_xticks(places, map(verbatim, names), fontsize=8, rotation=0 if upright else 90)
     axes.set_yticks((np.arange(len(rows)) + 0.5) * height, map(verbatim, rows), fontsize=8)
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.set_frame_on(False)
+    signed_key(figure, np.shape(next(iter(images)))[1:])
     return figure
+
+
+def signed_key(figure: Figure, image_shape: Sequence[int]) -> None:
+    """The colour key of a figure of `signed_pixels`. It has no numbers, since the images share no scale."""
+    levels = np.array([[-1.0, 0.0, 1.0]])
+    title = "Each image has its own scale"
+    if len(image_shape) == 3:
+        levels = np.dstack([levels] * 3)
+        title = "In each channel, on each image's own scale"
+    handles = [Patch(facecolor=shade / 255, edgecolor="grey", linewidth=0.5) for shade in signed_pixels(levels)[0]]
+    figure.legend(
+        [Patch(visible=False), *handles],
+        [f"{title}:", "negative", "zero", "positive"],
+        loc="outside lower center",
+        ncols=4,
+        frameon=False,
+        fontsize=8,
+        handlelength=1,
+        columnspacing=1,
+    )
 
 
 def heatmap(
     axes: Axes, matrix: np.ndarray, title: str, rows: Collection[object] = (), columns: Collection[object] = ()
 ) -> None:
-    """A signed matrix with white at zero, and its colour bar."""
+    """A signed matrix with white at zero and grey for NaN, and its colour bar."""
     limit = np.abs(np.nan_to_num(matrix)).max(initial=0) or 1
+    shades = SIGNED.with_extremes(bad=MISSING)
     image = axes.imshow(
-        np.atleast_2d(matrix), cmap=SIGNED, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest"
+        np.atleast_2d(matrix), cmap=shades, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest"
     )
     if len(rows):
         axes.set_yticks(range(len(rows)), map(verbatim, rows), fontsize=7)

@@ -1,16 +1,21 @@
 """Eigenvectors drawn as images."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxbil.analysis.eigenimages import leading
 from jaxbil.analysis.explanation import Explanation
-from jaxbil.drawing import SIGNED, Figure, show_signed, verbatim
+from jaxbil.drawing import KEY_INCHES, SIGNED, Figure, short_labels, show_signed, signed_key, verbatim
 from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
+
+_CLASSES_A_ROW = 10
+_NAME_WIDTH = 9  # the characters that fit above an image
+_LONGEST_NAME = 3 * _NAME_WIDTH
 
 
 def eigenvectors(
@@ -23,22 +28,36 @@ def eigenvectors(
     """A column per class, with its `count` leading positive and negative eigenvectors and their eigenvalues.
 
     `spectrum` must be in the input basis. Images are taken to be square unless `image_shape` says otherwise.
+    After every ten classes, the columns start again underneath.
     """
     require_spectrum(spectrum)
     outputs, _, inputs = spectrum.vectors.shape
     shape, names = _shape(image_shape, inputs), _names(classes, outputs)
     count = min(as_count("count", count), spectrum.k)
-    figure = Figure(outputs + 0.4, 2.36 * count + 0.3)
-    grid = figure.subplots(2 * count, outputs, squeeze=False)
-    for rows, sign, word in ((grid[:count], +1, "positive"), (grid[count:], -1, "negative")):
+    headings = [verbatim(textwrap.fill(name, _NAME_WIDTH)) for name in short_labels(names, _LONGEST_NAME)]
+    columns = min(outputs, _CLASSES_A_ROW)
+    blocks = math.ceil(outputs / columns)
+    figure = Figure(max(columns + 0.4, KEY_INCHES), blocks * (2.36 * count + 0.3) + 0.3)
+    grid = figure.add_gridspec(blocks * 2 * count, columns)
+    for first_row, sign, word in ((0, +1, "positive"), (count, -1, "negative")):
         values, vectors = leading(spectrum, sign, count)
-        for (place, output), axes in np.ndenumerate(rows):
-            value = values[output, place]
+        for (output, place), value in np.ndenumerate(values):
+            block, column = divmod(output, columns)
+            axes = figure.add_subplot(grid[block * 2 * count + first_row + place, column])
             show_signed(axes, vectors[output, place].reshape(shape), "none" if np.isnan(value) else f"{value:+.3g}")
-            if output == 0:
+            if column == 0:
                 axes.set_ylabel(f"{word} {place + 1}", fontsize=9)
-    for axes, name in zip(grid[0], names, strict=True):
-        axes.annotate(name, (0.5, 1), (0, 16), "axes fraction", "offset points", ha="center", weight="bold")
+            if first_row + place == 0:
+                axes.annotate(
+                    headings[output],
+                    (0.5, 1),
+                    (0, 16),
+                    "axes fraction",
+                    "offset points",
+                    ha="center",
+                    weight="bold",
+                )
+    signed_key(figure, shape)
     return figure
 
 
@@ -59,12 +78,13 @@ def explanation(
     shape, names = _shape(image_shape, inputs), _names(classes, outputs)
     if label is not None and label not in range(outputs):
         raise InputError(f"label must be from 0 to {outputs - 1}; got {label!r}.")
+    names = [verbatim(name) for name in short_labels(names, 14)]
     shown = np.argsort(-explained.logits, kind="stable")[:2].tolist()
     roles = ["Predicted", "Runner-up"]
     if label is not None and label != shown[0]:
         shown[1], roles[1] = int(label), "True class"
 
-    figure = Figure(4.8 + 1.3 * k, 3.4)
+    figure = Figure(4.8 + 1.3 * k, 3.7)
     grid = figure.add_gridspec(len(shown), k + 2, width_ratios=[1.4, 2.2, *[1] * k])
     source = figure.add_subplot(grid[:, 0])
     source.imshow(
@@ -85,6 +105,7 @@ def explanation(
         for place, vector in enumerate(explained.vectors[output]):
             axes = figure.add_subplot(grid[row, place + 2])
             show_signed(axes, vector.reshape(shape), f"{place + 1}: {terms[place]:+.2f}")
+    signed_key(figure, shape)
     return figure
 
 
@@ -101,4 +122,4 @@ def _shape(image_shape: Sequence[int] | None, inputs: int) -> tuple[int, ...]:
 def _names(classes: Sequence[str] | None, outputs: int) -> list[str]:
     if classes is not None and len(classes) != outputs:
         raise InputError(f"classes must name all {outputs} outputs; got {len(classes)} names.")
-    return [verbatim(name) for name in (range(outputs) if classes is None else classes)]
+    return [str(name) for name in (range(outputs) if classes is None else classes)]

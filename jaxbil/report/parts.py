@@ -1,6 +1,8 @@
 """What a page is made of. All text is plain text: the template escapes it."""
 
 import dataclasses
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ STUDY = (
     "The claims are those of “A Reproduction Study of Weight-Based Mechanistic Interpretability in Bilinear "
     "MLPs”, which reproduces Pearce et al. (2025)."
 )
+_VERDICTS = ("reproduced", "mixed", "not reproduced", "not comparable", "not tested")
 _COMMON_NAMES = ("model", "transformer", "checkpoint", "data", "train", "valid", "test")
 
 
@@ -99,9 +102,9 @@ class Section:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Page:
-    """`claims` are `Claim.record()`s, and `source` names whose they are. `facts` close the page.
+    """`lead` says what was found, in a few sentences under the title, and the `sections` show it.
 
-    `lead` says what was found, in a few sentences under the title.
+    Then come the `claims`, which are `Claim.record()`s, and `source` names whose they are. `facts` close the page.
     `csv_files` are tables to write beside it, by file name.
     """
 
@@ -114,6 +117,22 @@ class Page:
     sections: Sequence[Section]
     facts: Mapping[str, str]
     csv_files: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)
+
+    def anchored_sections(self) -> dict[str, Section]:
+        """By HTML id. The prefix keeps the ids apart from the feature explorer's, and from its addresses."""
+        sections: dict[str, Section] = {}
+        for section in self.sections:
+            anchor = "-".join(["section", *re.findall(r"\w+", section.title.lower())])
+            while anchor in sections:
+                anchor += "-again"
+            sections[anchor] = section
+        return sections
+
+    def tally(self) -> str:
+        """The claims' verdicts in one line."""
+        counts = Counter(claim["verdict"] for claim in self.claims)
+        verdicts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _VERDICTS if counts[verdict])
+        return f"{counted(len(self.claims), 'claim')}: {verdicts}."
 
 
 def short_name(path: str) -> str:
@@ -131,6 +150,15 @@ def short_name(path: str) -> str:
 
 def number(value: float, spec: str = ".3f") -> str:
     return "n/a" if pd.isna(value) else format(value, spec)
+
+
+def counted(count: int, noun: str) -> str:
+    """The count with its noun, which must have a regular plural.
+
+    >>> counted(1, "net"), counted(1200, "net")
+    ('1 net', '1,200 nets')
+    """
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def spread(values: pd.Series, digits: int = 2) -> str:

@@ -1,8 +1,8 @@
 """The report section that opens single nets: their weights, codes, traces and recovered formulas."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,15 @@ _FORMULA_LABELS = {"formula": "Formula", "recovered": "Recovered", "recovered_fr
 _SORTED = "Columns are sorted by clause, and rows by output weight: positive witnesses on top. Red is positive."
 
 
+class _Matrix(NamedTuple):
+    """`rows` and `columns` label its axes."""
+
+    title: str
+    values: Any
+    rows: str
+    columns: str
+
+
 def varied_axes(table: pd.DataFrame) -> list[str]:
     return [key for key in AXES if table[key].nunique() > 1]
 
@@ -39,8 +48,9 @@ def net_section(table: pd.DataFrame, shown: Sequence[ShownNet]) -> Section:
         names.append(", ".join(f"{key} {row[key]}" for key in keys))
         parts[(place,)] = [*_formula_parts(net, row), *_weight_parts(net, row)]
     about = (
-        "A clause's code is the positive witnesses whose weights have the signs of its literals. In a CNF it is the "
-        "negative witnesses that match the negated clause."
+        "A positive witness is a neuron whose output weight is positive. A clause's code is the positive witnesses "
+        "whose weights have the signs of its literals. In a CNF it is the negative witnesses that match the negated "
+        "clause."
     )
     return Section("Inside the nets", about, [Chooser({"Net": names}, parts)])
 
@@ -60,10 +70,13 @@ def _formula_parts(net: ShownNet, row: pd.Series) -> list[Part]:
 def _weight_parts(net: ShownNet, row: pd.Series) -> list[Part]:
     model = build(row["model"], net.weights)
     if isinstance(model, BilinearMLP):
-        matrices: dict[str, Any] = {"Interaction matrix": model.interaction().matrices()[0]}
+        matrices = [_Matrix("Interaction matrix", model.interaction().matrices()[0], "Variable", "Variable")]
         return [_matrices(f"interactions_{net.index}", matrices, "Each pair shows as two red cells.")]
     if row["model"] == "deep":
-        matrices = {"First layer": model.disentangled(), "Second layer": net.weights["w_middle"]}
+        matrices = [
+            _Matrix("First layer", model.disentangled(), "Neuron", "Variable"),
+            _Matrix("Second layer", net.weights["w_middle"], "Neuron", "Neuron of the first layer"),
+        ]
         return [_matrices(f"layers_{net.index}", matrices, "As trained.")]
     return [*_first_layer_parts(model, net, row), *_code_parts(model, net, row)]
 
@@ -77,11 +90,11 @@ def _first_layer_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list
         figure = plots.clause_weights(model, formula, output=output)
         parts.append(Picture(f"weights_{net.index}_{output}", figure, f"Output {output}. {_SORTED}"))
     if row["embedding"] != "identity":
-        matrices = {
-            "Embedding C0": net.weights["embedding"],
-            "W1, as trained": net.weights["w1"],
-            "W1 C0": model.disentangled(),
-        }
+        matrices = [
+            _Matrix("Embedding C0", net.weights["embedding"], "Coordinate", "Variable"),
+            _Matrix("W1, as trained", net.weights["w1"], "Neuron", "Coordinate"),
+            _Matrix("W1 C0", model.disentangled(), "Neuron", "Variable"),
+        ]
         parts.append(_matrices(f"embedding_{net.index}", matrices, "Unsorted."))
     return parts
 
@@ -90,16 +103,18 @@ def _code_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Part]:
     oracle = Oracle(model, 0)
     formula = net.formulas[0]
     if row["family"] == "consecutive":
-        matrices = {"Correlation of the columns": column_correlations(oracle.w1)}
+        matrices = [_Matrix("Correlation of the columns", column_correlations(oracle.w1), "Variable", "Variable")]
         return [_matrices(f"columns_{net.index}", matrices, "The paper's Figure 26."), Table(_decoded(oracle, formula))]
     return [Table(_codes(oracle, formula)), _traces(model, formula, oracle.n_inputs, net.index)]
 
 
-def _matrices(name: str, matrices: Mapping[str, Any], caption: str) -> Picture:
+def _matrices(name: str, matrices: Sequence[_Matrix], caption: str) -> Picture:
     figure = Figure(1.4 + 3.2 * len(matrices), 3.6)
     panels = figure.subplots(1, len(matrices), squeeze=False)[0]
-    for axes, (title, matrix) in zip(panels, matrices.items(), strict=True):
-        heatmap(axes, np.asarray(matrix), title)
+    for axes, matrix in zip(panels, matrices, strict=True):
+        heatmap(axes, np.asarray(matrix.values), matrix.title)
+        axes.set(xlabel=matrix.columns, ylabel=matrix.rows)
+        axes.locator_params(integer=True)
     return Picture(name, figure, caption)
 
 
@@ -121,13 +136,16 @@ def _traces(model: BooleanNet, formula: Formula, n_inputs: int, index: int) -> P
     miss = hit.copy()
     miss[variables[signs[variables].argmin()]] ^= True  # a negated literal, if there is one
 
-    figure = Figure(10, 4.2)
+    figure = Figure(10, 5)
     for axes, x in zip(figure.subplots(1, 2), (hit, miss), strict=True):
         trace = execution_trace(model, x, 0).sort_values("w2", ascending=False)
         ones = " ".join(f"x{variable}" for variable in np.flatnonzero(x)[:8]) or "none"
         title = f"Ones: {ones}. Logit {trace['contribution'].sum():+.1f}"
         neuron_labels = trace.index if len(trace) <= 32 else ()
         heatmap(axes, trace.to_numpy(), title, neuron_labels, trace.columns)
+        axes.set_ylabel("Neuron, by output weight")
+        if not len(neuron_labels):
+            axes.set_yticks([])  # they would count places, not neurons
     caption = "Execution traces, a neuron a row: the first clause decided, and missed by one literal."
     return Picture(f"traces_{index}", figure, caption)
 

@@ -1,16 +1,21 @@
 """The Boolean report."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 
 from jaxbil.drawing import Figure, colour, curves, legend, tidy
+from jaxbil.experiments.boolean.config import BooleanConfig
+from jaxbil.experiments.boolean.lead import lead, shortened_formula
 from jaxbil.experiments.boolean.net_section import net_section, varied_axes
+from jaxbil.experiments.boolean.problems import sampler_of
 from jaxbil.experiments.boolean.record import BooleanRecord
 from jaxbil.experiments.boolean.topics import TOPICS
 from jaxbil.experiments.boolean.topics.parts import Plot
-from jaxbil.report.parts import Page, Picture, Section, Table, provenance, spread
+from jaxbil.report.parts import Page, Picture, Section, Table, counted, provenance, spread
 from jaxbil.runs import Runs
 
 _SOURCE = (
@@ -27,17 +32,19 @@ def make_page(runs: Runs) -> Page:
     topic = TOPICS[config["topic"]]
     record = BooleanRecord.of(runs)
     pictures = _pictures(topic.plots, table[~table["diverged"]], record.emergence)
-    overview = Section(
-        "Results", "Means and standard deviations over seeds. Rates run from 0 to 1.", [Table(summary(runs)), *pictures]
-    )
-    trained_on = f" trained on {config['formula']}" if config["formula"] else ", each with its own formula and data."
+    overview = Section("Results", _about(runs), [Table(summary(runs)), *pictures])
+    trained_on = ", each with its own formula and data."
+    if config["formula"]:
+        trained_on = f" trained on {shortened_formula(config['formula'])}"
     diverged = table["diverged"].sum()
+    warning = f"Diverged, and left out: {counted(diverged, 'net')}. Try a lower learning rate."
     return Page(
         title=topic.title,
-        subtitle=f"{len(table)} nets{trained_on}",
-        warnings=[f"{diverged} nets diverged, and are left out. Try a lower learning rate."] if diverged else [],
+        subtitle=f"{counted(len(table), 'net')}{trained_on}",
+        lead=lead(table, config["formula"]),
+        warnings=[warning] if diverged else [],
         source=_SOURCE,
-        claims=runs.results["claims"],
+        claims=runs.results["claims"] if _on_paper_data(config) else [],
         sections=[overview, net_section(table, record.shown)],
         facts={
             "Training": f"Adam at {config['learning_rate']:g}, batches of {config['batch_size']}",
@@ -49,13 +56,37 @@ def make_page(runs: Runs) -> Page:
 def summary(runs: Runs) -> pd.DataFrame:
     table = runs.table
     varied = varied_axes(table)
-    if runs.config["formula"] and len(table) <= _LISTED:
+    if _lists_each_net(runs):
         rows = table.reindex(columns=[*varied, "seed", "accuracy", "recovered", "exact", "agreement"])
         return rows.round(4).rename(columns=_heading)
     topic = TOPICS[runs.config["topic"]]
     columns = [column for column in ("accuracy", *topic.columns) if column in table]
     groups = table.groupby(varied or ["family"], sort=False)
     return groups[columns].agg(_over_seeds).reset_index().rename(columns=_heading)
+
+
+def _lists_each_net(runs: Runs) -> bool:
+    return bool(runs.config["formula"]) and len(runs) <= _LISTED
+
+
+def _about(runs: Runs) -> str:
+    rows = "A row for each net." if _lists_each_net(runs) else "Means and standard deviations over seeds."
+    about = f"{rows} Rates run from 0 to 1."
+    if any(re.search(r"_\d[PN]", column) for column in TOPICS[runs.config["topic"]].columns):
+        about += (
+            " A name such as “Positive 3P1N” counts, per clause, the neurons with a positive output weight that have "
+            "three positive weights and one negative on the clause's variables."
+        )
+    return about
+
+
+def _on_paper_data(config: Mapping[str, Any]) -> bool:
+    """The paper's data is that of its families of formulas, from its sampler."""
+    paper = BooleanConfig(**TOPICS[config["topic"]].protocol)
+    same_sampler = all(
+        sampler_of(family, config["sampler"]) == sampler_of(family, paper.sampler) for family in paper.family
+    )
+    return same_sampler and not set(paper.family).isdisjoint(config["family"])
 
 
 def _over_seeds(values: pd.Series) -> str:

@@ -56,7 +56,7 @@ class Problem:
         if family == "two_level":
             formula, features = _two_levels(formulas[0], [*seed, _STREAMS["upper_level"]])
             formulas = [formula]
-        sampler = config.sampler or _FAMILY_SAMPLERS.get(family, "general")
+        sampler = sampler_of(family, config.sampler)
         return cls(formulas, features, member["inputs"], sampler, member["positives"], seed)
 
     def draw(self, split: str, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -68,6 +68,10 @@ class Problem:
             self.formulas[0], count, n_inputs=self.n_inputs, sampler=self.sampler, positives=self.positives, seed=seed
         )
         return x, y[:, None]
+
+
+def sampler_of(family: str, chosen: str | None) -> str:
+    return chosen or _FAMILY_SAMPLERS.get(family, "general")
 
 
 def _formulas(config: BooleanConfig, member: Member, seed: list[int]) -> list[Formula]:

@@ -4,7 +4,7 @@ import pandas as pd
 
 from jaxbil.drawing import Figure, curves, gallery, legend, tidy
 from jaxbil.experiments.challenge.measure import PICTURES, ChallengeRecord
-from jaxbil.experiments.images.page import BAND, by_group, image_page
+from jaxbil.experiments.images.page import BAND, by_group, chance_cosine, image_page, means_by
 from jaxbil.report.parts import Page, Picture, Section, Table
 from jaxbil.runs import Runs
 
@@ -21,28 +21,15 @@ def make_page(runs: Runs) -> Page:
     tidy(axes, "Input basis", "Eigenvalue, by descending size", "|eigenvalue|")
     legend(axes, "Regime")
     about = (
-        f"An image is true if its cosine with the target or its complement is above {runs.config['threshold']}. "
-        f"Always giving the commoner answer scores {table['majority'].max():.2%}. The logit of true minus false is the "
-        "eigenpairs' terms, a linear term and a constant; on the test images they add up to the model within "
-        f"{table['decomposition_error'].max():.0e} of its largest value."
+        "The logit of true minus false is the eigenpairs' terms, a linear term and a constant; on the test images they "
+        f"add up to the model within {table['decomposition_error'].max():.0e} of its largest value."
     )
-    return image_page(
-        runs,
-        "The challenge task",
-        [
-            Section(
-                "Decomposition",
-                about,
-                [
-                    Table(summary(runs)),
-                    Picture(
-                        "eigenvectors", sheet, "The study's Figure 8, in the input basis, for each regime's first seed."
-                    ),
-                ],
-            ),
-            Section("Spectra", "The study's Figure 9.", [Picture("spectra", figure, BAND)]),
-        ],
-    )
+    caption = "The study's Figure 8, in the input basis, for each regime's first seed."
+    sections = [
+        Section("Decomposition", about, [Picture("eigenvectors", sheet, caption), Table(summary(runs))]),
+        Section("Spectra", "The study's Figure 9.", [Picture("spectra", figure, BAND)]),
+    ]
+    return image_page(runs, "The challenge task", _lead(runs), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -54,3 +41,17 @@ def summary(runs: Runs) -> pd.DataFrame:
         "constant": "Constant",
     }
     return by_group(runs.table, {"regime": "Regime"}, measures)
+
+
+def _lead(runs: Runs) -> list[str]:
+    means = means_by(runs.table, "regime").sort_values("target_cosine", ascending=False)
+    best = means.iloc[0]
+    worst = means.iloc[-1]
+    others = f", down to {worst['target_cosine']:.2f} in “{worst.name}”" if len(means) > 1 else ""
+    return [
+        f"The top positive eigenvector has a |cos| of {best['target_cosine']:.2f} with the target in regime "
+        f"“{best.name}”{others}; a random picture has about {chance_cosine(runs.results['data']):.2f}.",
+        f"An image is true if its cosine with the target or its complement is above {runs.config['threshold']}. "
+        f"In “{best.name}”, the test accuracy is {best['accuracy']:.1%}; always giving the commoner answer gets "
+        f"{best['majority']:.1%}.",
+    ]

@@ -2,23 +2,38 @@
 
 import pandas as pd
 
-from jaxbil.experiments.vision.sections import model_sections
-from jaxbil.report.parts import Page, Section, Table, provenance
+from jaxbil.experiments.images.page import example_noun, notes_pointer, notes_sections
+from jaxbil.experiments.vision.lead import lead
+from jaxbil.experiments.vision.sections import detail_sections, leading_sections, rank_text
+from jaxbil.report.parts import Page, Section, Table, provenance, short_name
 from jaxbil.runs import Runs
 
 
 def make_page(runs: Runs) -> Page:
     data = runs.results["data"]
     residual = runs.results["model"]["residual"]
-    about = (
-        f"Read as a model {'with' if residual else 'without'} a residual connection, on pixels from 0 to 1. "
+    inputs = "standardised columns" if "features" in data else "pixels from 0 to 1"
+    reading = (
+        f"It was read as a model {'with' if residual else 'without'} a residual connection, on {inputs}. "
         "The weights show neither: if the accuracy is lower than in training, one of them is wrong."
     )
+    tested = f"Tested on {data['test_examples']:,} {example_noun(data)} of {short_name(data['name'])}."
     return Page(
         title=f"The bilinear classifier {runs.table['regime'][0]}",
-        subtitle=f"Tested on {data['test_examples']:,} images of {data['name']}.",
-        sections=[Section("Accuracy and effective rank", about, [Table(summary(runs))]), *model_sections(runs)],
-        facts={"Weights fingerprint": runs.config["weights_fingerprint"], **provenance(runs.results)},
+        subtitle=f"{tested} {reading}{notes_pointer(data)}",
+        lead=lead(runs),
+        sections=[
+            *leading_sections(runs),
+            Section("Accuracy and effective rank", rank_text(data), [Table(summary(runs))]),
+            *detail_sections(runs),
+            *notes_sections(data),
+        ],
+        facts={
+            "Checkpoint": runs.config["checkpoint"],
+            "Weights fingerprint": runs.config["weights_fingerprint"],
+            "Data": data["name"],
+            **provenance(runs.results),
+        },
     )
 
 

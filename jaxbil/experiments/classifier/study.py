@@ -6,13 +6,13 @@ import pandas as pd
 
 from jaxbil.convert.classifier import load_classifier
 from jaxbil.convert.stored import save_model
-from jaxbil.data.catalog import describe
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import load_dataset
 from jaxbil.errors import ConfigError
 from jaxbil.experiments import steps
 from jaxbil.experiments.classifier.config import ClassifierConfig
 from jaxbil.experiments.findings import Findings
+from jaxbil.experiments.images.steps import data_facts
 from jaxbil.experiments.vision.measure import measure
 from jaxbil.runs.models import StoredModel
 from jaxbil.tensor.factors import unit_factors
@@ -43,7 +43,7 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
         table=table,
         models=[StoredModel("bilinear_mlp", folder=copy.relative_to(workspace.path).as_posix())],
         record=record,
-        data_facts=describe(data),
+        data_facts=data_facts(data),
         model_facts={"kind": "bilinear_mlp", "residual": model.residual},
     )
 

@@ -1,16 +1,21 @@
 """The CP study's report."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
-from jaxbil.drawing import Figure, colour, gallery, legend, tidy
+from jaxbil.drawing import Figure, colour, gallery, tidy
 from jaxbil.experiments.cp.claims import PUBLISHED
 from jaxbil.experiments.cp.measure import SHOWN, CPRecord
-from jaxbil.experiments.images.page import by_group, image_page
+from jaxbil.experiments.images.page import baseline, by_group, image_page, means_by
 from jaxbil.report.parts import Chooser, Page, Part, Picture, Section, Table
 from jaxbil.runs import Runs
 
 _SETTINGS = {"variant": "Variant", "rank": "R", "penalty": "Penalty", "noise": "Noise", "weight_decay": "Decay"}
+_MARKERS = "os^DvP*X<>ph"
 
 
 def make_page(runs: Runs) -> Page:
@@ -23,21 +28,16 @@ def make_page(runs: Runs) -> Page:
         "model computes. The published CP ranks skip the normalisation of lambda and gated factors, and its dense "
         "ranks are in the embedding basis."
     )
-    for row in table[table["chosen"]].itertuples() if "chosen" in table else ():
-        about += (
-            f" Chosen on the validation split: {row.variant}, rank {row.rank}, noise {row.noise:g}, weight decay "
-            f"{row.weight_decay:g}, seed {row.seed}, with a test accuracy of {row.accuracy:.2%}."
-        )
     local = {"localisation_eigenvectors": "Eigenvectors", "localisation_factors": "Factors"}
     sections = [
         Section(
             "Accuracy and rank",
             about,
             [
-                Table(summary(runs)),
                 Picture(
                     "pareto", _pareto(table), "Means over seeds. The line joins the models that no other beats in both."
                 ),
+                Table(summary(runs)),
             ],
         ),
         Section(
@@ -55,7 +55,7 @@ def make_page(runs: Runs) -> Page:
         )
         about = "Fits, with no data, to the dense model of strongest weight decay. The last row is that model."
         sections.append(Section("CP from the weights alone", about, [Table(fits)]))
-    return image_page(runs, "CP models", sections)
+    return image_page(runs, "CP models", _lead(runs), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -78,34 +78,60 @@ def summary(runs: Runs) -> pd.DataFrame:
     )
 
 
+def _lead(runs: Runs) -> list[str]:
+    table = runs.table
+    means = means_by(table, list(_SETTINGS)).reset_index().sort_values("accuracy", ascending=False, kind="stable")
+    is_dense = means["variant"] == "dense"
+    scores = [
+        f"The most accurate {kind} model ({_settings(best, table)}) gets {best['accuracy']:.1%} of the test images "
+        f"right, at an effective rank of {best['effective_rank_input']:.1f}."
+        for kind, rows in (("CP", means[~is_dense]), ("dense", means[is_dense]))
+        for _, best in rows.head(1).iterrows()
+    ]
+    sentences = [f"{' '.join(scores)} For comparison, {baseline(runs.results['data'])}."]
+    for _, row in table[table["chosen"]].iterrows() if "chosen" in table else ():
+        sentences.append(
+            f"The validation split chooses the model with {_settings(row, table)} and seed {row['seed']}, whose test "
+            f"accuracy is {row['accuracy']:.2%}."
+        )
+    return sentences
+
+
+def _settings(row: pd.Series, table: pd.DataFrame) -> str:
+    """What tells this row's model from the others."""
+    if row["variant"] == "dense":
+        return f"width {row['rank']}, weight decay {row['weight_decay']:g}"
+    factored = table[table["variant"] != "dense"]
+    keys = [key for key in _varied(factored) if key not in ("variant", "rank")]
+    others = [f"{key.replace('_', ' ')} {row[key]:g}" for key in keys]
+    return ", ".join([f"variant {row['variant']}", f"{row['rank']} factors", *others])
+
+
 def _varied(table: pd.DataFrame) -> dict[str, str]:
     return {key: name for key, name in _SETTINGS.items() if key in ("variant", "rank") or table[key].nunique() > 1}
 
 
 def _pareto(table: pd.DataFrame) -> Figure:
-    means = (
-        table.groupby(list(_SETTINGS), sort=False, as_index=False)[["effective_rank_input", "accuracy"]].mean().dropna()
-    )
-    means = means.assign(accuracy=100 * means["accuracy"])
+    """A legend names the points, which often lie too close together for labels."""
+    means = means_by(table, list(_SETTINGS)).reset_index().dropna(subset="effective_rank_input")
+    means["accuracy"] *= 100
+    means["size"] = [
+        f"decay {row.weight_decay:g}" if row.variant == "dense" else f"R = {row.rank}" for row in means.itertuples()
+    ]
+    shades = {variant: colour(index) for index, variant in enumerate(means["variant"].unique())}
+    markers = dict(zip(means["size"].unique(), itertools.cycle(_MARKERS)))
     figure = Figure(7.5, 4)
     axes = figure.subplots()
-    for index, (variant, rows) in enumerate(means.groupby("variant", sort=False)):
-        axes.scatter(rows["effective_rank_input"], rows["accuracy"], color=colour(index), label=variant, zorder=3)
-        for row in rows.itertuples():
-            text = f"decay {row.weight_decay:g}" if variant == "dense" else str(row.rank)
-            axes.annotate(
-                text,
-                (row.effective_rank_input, row.accuracy),
-                (4, 4 - 11 * (index % 2)),
-                textcoords="offset points",
-                fontsize=7,
-                color=colour(index),
-            )
+    for (variant, size), rows in means.groupby(["variant", "size"], sort=False):
+        style = {"color": shades[variant], "marker": markers[size], "linestyle": "", "alpha": 0.8, "zorder": 3}
+        axes.plot(rows["effective_rank_input"], rows["accuracy"], **style)
     ordered = means.sort_values("effective_rank_input")
     front = ordered[ordered["accuracy"] >= ordered["accuracy"].cummax()]
     axes.step(front["effective_rank_input"], front["accuracy"], where="post", color="grey", linewidth=1)
     tidy(axes, "The study's Figure 21", "Effective rank, input basis", "Test accuracy, %")
-    legend(axes)
+    keys = [Patch(color=shade) for shade in shades.values()]
+    keys += [Line2D([], [], color="grey", marker=marker, linestyle="") for marker in markers.values()]
+    figure.legend(keys, [*shades, *markers], loc="outside right center", frameon=False, fontsize=9)
     return figure
 
 

@@ -5,7 +5,6 @@ import functools
 
 from jaxbil import sweep
 from jaxbil.data.assemble import held_out
-from jaxbil.data.catalog import describe
 from jaxbil.data.dataset import Dataset, Split
 from jaxbil.data.loading import Data
 from jaxbil.experiments import steps
@@ -14,7 +13,7 @@ from jaxbil.experiments.cp.config import CPConfig
 from jaxbil.experiments.cp.measure import measure, stored_model
 from jaxbil.experiments.cp.task import make_task
 from jaxbil.experiments.findings import Findings, Work
-from jaxbil.experiments.images.steps import load_examples, mnist_protocol
+from jaxbil.experiments.images.steps import data_facts, load_examples, mnist_protocol
 from jaxbil.sweep.task import Member
 from jaxbil.workspace.writer import Workspace
 
@@ -33,7 +32,7 @@ def run(config: CPConfig, workspace: Workspace, data: Data | None = None) -> Fin
         table=table,
         models=[stored_model(member) for member in members],
         record=record,
-        data_facts=describe(examples),
+        data_facts=data_facts(examples),
         model_facts={"kind": "cp"},
         claims=judge(table, mnist_protocol(config, CPConfig(), examples)),
         work=Work.of(trained),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
@@ -75,6 +76,11 @@ def member_table(trained: Trained, measures: Mapping[int, Mapping[str, Any]]) ->
     return pd.DataFrame(rows)
 
 
+def data_facts(data: Dataset) -> dict[str, Any]:
+    """With the baseline of every accuracy: `majority` is the commonest class's share of the test examples."""
+    return {**describe(data), "majority": float(np.bincount(data.test.y).max() / len(data.test.y))}
+
+
 def mlp_findings(
     trained: Trained, data: Dataset, table: pd.DataFrame, record: Any, claims: Sequence[Claim]
 ) -> Findings:
@@ -83,7 +89,7 @@ def mlp_findings(
         table=table,
         models=[StoredModel("bilinear_mlp")] * len(table),
         record=record,
-        data_facts=describe(data),
+        data_facts=data_facts(data),
         model_facts={"kind": "bilinear_mlp"},
         claims=claims,
         work=Work.of(trained),

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from jaxbil.drawing import Figure, curves, gallery, legend, tidy
-from jaxbil.experiments.images.page import BAND, by_group, image_page
+from jaxbil.experiments.images.page import BAND, by_group, image_page, means_by
 from jaxbil.experiments.masks.claims import REGIMES
 from jaxbil.experiments.masks.measure import MaskRecord
 from jaxbil.report.parts import Page, Picture, Section, Table
@@ -28,13 +28,39 @@ def make_page(runs: Runs) -> Page:
     about = (
         f"A mask excites one positive eigenvector of class {runs.config['target']} and none of nine others. The study "
         "builds it from that class's pixel pictures, and the original paper from all classes in the embedding basis. "
-        "A random mask has the same pixels, shuffled. The table is for the greatest strength."
+        "A random mask has the same pixels, shuffled."
     )
-    parts = [Picture("effects", figure, f"Averaged over masks. {BAND}"), Picture("masks", sheet, "For the first seed.")]
-    return image_page(runs, "Adversarial masks", [Section("Masks", about, [Table(summary(runs)), *parts])])
+    sections = [
+        Section("The masks", about, [Picture("masks", sheet, "For the first seed. Rows are by regime and method.")]),
+        Section(
+            "What they do",
+            "Each mask is added to every test image. The table is for the greatest strength.",
+            [Picture("effects", figure, f"Averaged over masks. {BAND}"), Table(summary(runs))],
+        ),
+    ]
+    return image_page(runs, "Adversarial masks", _lead(runs), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
+    return by_group(_strongest(runs), {"regime": "Regime", "method": "Method", "mask": "Mask"}, _MEASURES)
+
+
+def _strongest(runs: Runs) -> pd.DataFrame:
     effects = runs.record(MaskRecord).effects
-    strongest = effects[effects["strength"] == effects["strength"].max()]
-    return by_group(strongest, {"regime": "Regime", "method": "Method", "mask": "Mask"}, _MEASURES)
+    return effects[effects["strength"] == effects["strength"].max()]
+
+
+def _lead(runs: Runs) -> list[str]:
+    unmasked = means_by(runs.table, "regime")["accuracy"]
+    sentences = []
+    for regime, rows in _strongest(runs).query("method == 'study'").groupby("regime", sort=False):
+        means = rows.groupby("mask")[list(_MEASURES)].mean()
+        ours = means.loc["weights"]
+        random = means.loc["random"]
+        sentences.append(
+            f"{REGIMES[regime].capitalize()}, a mask of norm {rows['strength'].iloc[0]:g} from the weights takes "
+            f"the accuracy from {unmasked[regime]:.1%} to {ours['accuracy']:.1%}, and a random one to "
+            f"{random['accuracy']:.1%}. They send {ours['to_target']:.1%} and {random['to_target']:.1%} of the other "
+            f"classes' images to class “{runs.config['target']}”."
+        )
+    return sentences

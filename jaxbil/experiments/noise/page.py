@@ -5,7 +5,7 @@ import pandas as pd
 from jaxbil.analysis.classifier_record import ClassifierRecord
 from jaxbil.analysis.eigenimages import leading
 from jaxbil.drawing import Figure, curves, gallery, tidy
-from jaxbil.experiments.images.page import BAND, by_group, image_page
+from jaxbil.experiments.images.page import ALL_DIVERGED, BAND, baseline, by_group, image_page, means_by
 from jaxbil.report.parts import Page, Picture, Section, Table
 from jaxbil.runs import Runs
 
@@ -18,7 +18,7 @@ _MEASURES = {
 
 def make_page(runs: Runs) -> Page:
     if runs.table["diverged"].all():
-        return image_page(runs, "A noise sweep", [])
+        return image_page(runs, "A noise sweep", [ALL_DIVERGED], [])
     record = runs.record(ClassifierRecord)
     data = runs.results["data"]
     figure = Figure(10, 3.2)
@@ -27,21 +27,37 @@ def make_page(runs: Runs) -> Page:
         tidy(axes, name, "Noise", "")
     tops = [leading(spectrum, +1, 1)[1].reshape(-1, *data["image_shape"]) for spectrum in record.shown_spectra()]
     sheet = gallery(tops, runs.table["regime"][record.shown], data["classes"])
-    return image_page(
-        runs,
-        "A noise sweep",
-        [
-            Section(
-                "Accuracy and rank", "The study's Figure 3.", [Table(summary(runs)), Picture("noise", figure, BAND)]
-            ),
-            Section(
-                "Eigenvectors",
-                "The study's Figure 7, for every class.",
-                [Picture("eigenvectors", sheet, "Each class's top positive eigenvector, in the input basis.")],
-            ),
-        ],
-    )
+    sections = [
+        Section(
+            "Eigenvectors",
+            "A row for each level of noise, and a column for each class, as in the study's Figure 7.",
+            [Picture("eigenvectors", sheet, "Each class's top positive eigenvector, in the input basis.")],
+        ),
+        Section(
+            "Accuracy and rank",
+            "Against the noise in training, as in the study's Figure 3. Test images are always clean.",
+            [Table(summary(runs)), Picture("noise", figure, BAND)],
+        ),
+    ]
+    return image_page(runs, "A noise sweep", _lead(runs), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
     return by_group(runs.table, {"noise": "Noise"}, {**_MEASURES, "roughness": "Roughness"})
+
+
+def _lead(runs: Runs) -> list[str]:
+    means = means_by(runs.table, "noise").sort_index()
+    least = means.iloc[0]
+    most = means.iloc[-1]
+
+    def at_both_ends(column: str, spec: str) -> str:
+        first = f"{least[column]:{spec}} at noise {least.name:g}"
+        return first if len(means) == 1 else f"{first} and {most[column]:{spec}} at noise {most.name:g}"
+
+    return [
+        f"The test accuracy is {at_both_ends('accuracy', '.1%')}; {baseline(runs.results['data'])}.",
+        f"The roughness of the top eigenvectors, which is 1 for white noise and 0 for a flat image, is "
+        f"{at_both_ends('roughness', '.2f')}. The effective rank over the pixels is "
+        f"{at_both_ends('effective_rank_input', '.1f')}.",
+    ]

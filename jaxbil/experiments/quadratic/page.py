@@ -5,7 +5,7 @@ import pandas as pd
 from jaxbil.experiments.quadratic.config import LAYERS_FILE
 from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
 from jaxbil.plots.language import fit_errors
-from jaxbil.report.parts import Page, Picture, Section, Table, number, provenance
+from jaxbil.report.parts import Page, Picture, Section, Table, number, provenance, short_name
 from jaxbil.runs import Runs
 
 POOR_FIT = 0.25  # of the variance, unexplained
@@ -24,6 +24,7 @@ def make_page(runs: Runs) -> Page:
     config = runs.config
     analysis = runs.record(QuadraticAnalysis)
     tokens = runs.results["data"]["tokens"]
+    text = runs.results["data"]["name"]
     layers = analysis.held_out.layers
     sections = [
         Section(
@@ -42,18 +43,19 @@ def make_page(runs: Runs) -> Page:
     if (other := analysis.other) is not None:
         about = (
             f"A fit belongs to its text. These are the same fits on {tokens['other']:,} tokens of "
-            f"{config['other_text']}. {_finding(other.layers)}"
+            f"{short_name(config['other_text'])}. {_finding(other.layers)}"
         )
         picture = Picture("other_text", fit_errors(other.layers), "The vertical axes are logarithmic.")
         sections.append(Section("Each layer on the other text", about, [picture, Table(_by_layer(other.layers))]))
         sections.append(_losses("Several layers at once, on the other text", other))
         csv_files[LAYERS_FILE] = layers.merge(other.layers.set_index("layer").add_prefix("other_").reset_index())
     return Page(
-        title=f"The MLPs of {config['model']} as quadratic forms",
-        subtitle=f"{_finding(layers)} Fitted on {tokens['fit']:,} tokens of {runs.results['data']['name']}.",
+        title=f"The MLPs of {short_name(config['model'])} as quadratic forms",
+        subtitle=f"Fitted on {tokens['fit']:,} tokens of {short_name(text)}, and tested on {tokens['held_out']:,}.",
+        lead=[_finding(layers), _effect_on_predictions(layers)],
         warnings=_warnings(layers),
         sections=sections,
-        facts=provenance(runs.results),
+        facts={"Model": config["model"], "Text": text, **provenance(runs.results)},
         csv_files=csv_files,
     )
 
@@ -67,6 +69,15 @@ def _finding(layers: pd.DataFrame) -> str:
     return (
         f"{where}, the quadratic fit leaves {number(layers['unexplained'].median(), '.1%')} of the MLP's output "
         f"variance unexplained, and the best linear map {number(layers['unexplained_linear'].median(), '.1%')}."
+    )
+
+
+def _effect_on_predictions(layers: pd.DataFrame) -> str:
+    kl = {column: number(layers[column].median(), ".2g") for column in ("kl", "kl_linear", "kl_mean")}
+    return (
+        f"Replacing {'that' if len(layers) == 1 else 'one'} MLP by its fit moves the model's predictions by a "
+        f"{'' if len(layers) == 1 else 'median '}KL divergence of {kl['kl']} nats a token, against {kl['kl_linear']} "
+        f"for the linear map and {kl['kl_mean']} for the MLP's mean output."
     )
 
 

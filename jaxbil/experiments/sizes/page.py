@@ -3,7 +3,15 @@
 import pandas as pd
 
 from jaxbil.drawing import Figure, colour, curves, legend, tidy
-from jaxbil.experiments.images.page import BAND, by_group, image_page, mean_with_interval
+from jaxbil.experiments.images.page import (
+    BAND,
+    baseline,
+    by_group,
+    chance_cosine,
+    image_page,
+    mean_with_interval,
+    means_by,
+)
 from jaxbil.experiments.sizes.measure import SizeRecord
 from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, KEPT
 from jaxbil.report.parts import Page, Picture, Section, Table, number
@@ -31,9 +39,10 @@ def make_page(runs: Runs) -> Page:
     about = (
         "The study's Figure 2. Eigenvectors are of the embedding basis, and compared after mapping them back to pixels."
     )
-    return image_page(
-        runs, "A size sweep", [Section("Size", about, [Table(summary(runs)), Picture("sizes", figure, caption)])]
+    section = Section(
+        "Agreement and truncation by width", about, [Picture("sizes", figure, caption), Table(summary(runs))]
     )
+    return image_page(runs, "A size sweep", _lead(runs, record), [section])
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -43,5 +52,30 @@ def summary(runs: Runs) -> pd.DataFrame:
         "effective_rank_embed": "Rank (embedding)",
     }
     table = by_group(runs.table, {"width": "Width"}, measures)
-    first = runs.record(SizeRecord).similarity.query("rank == 1").groupby("width")["cosine"].mean()
+    first = _first_cosines(runs.record(SizeRecord))
     return table.assign(**{"|cos| of the first": table["Width"].map(first).map(number)})
+
+
+def _first_cosines(record: SizeRecord) -> pd.Series:
+    """By width, how alike two seeds' first eigenvectors are. A width with one finished seed has no entry."""
+    return record.similarity.query("rank == 1").groupby("width")["cosine"].mean()
+
+
+def _lead(runs: Runs, record: SizeRecord) -> list[str]:
+    data = runs.results["data"]
+    means = means_by(runs.table, "width").sort_index()
+    widest = means.iloc[-1]
+    narrowest = f" At width {means.index[0]} it is {means['accuracy'].iloc[0]:.1%}." if len(means) > 1 else ""
+    sentences = [
+        f"At width {widest.name}, the test accuracy is {widest['accuracy']:.1%}, and "
+        f"{widest[ACCURACY_WHEN_TRUNCATED]:.1%} with at most {KEPT} eigenvectors a class; {baseline(data)}.{narrowest}"
+    ]
+    cosines = _first_cosines(record)
+    if len(cosines):
+        ends = cosines.iloc[sorted({0, len(cosines) - 1})]
+        agreement = " and ".join(f"{cosine:.2f} at width {width:.0f}" for width, cosine in ends.items())
+        sentences.append(
+            f"The first eigenvectors of two seeds have a |cos| of {agreement}; "
+            f"random pictures have about {chance_cosine(data):.2f}."
+        )
+    return sentences

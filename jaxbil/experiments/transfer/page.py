@@ -3,9 +3,9 @@
 import pandas as pd
 
 from jaxbil.drawing import Figure, colour, gallery, heatmap, legend, tidy
-from jaxbil.experiments.images.page import by_group, image_page, mean_with_interval
+from jaxbil.experiments.images.page import by_group, image_page, mean_with_interval, means_by
 from jaxbil.experiments.transfer.similarity import SIMILAR, TransferRecord, rank_column
-from jaxbil.report.parts import Page, Picture, Section, Table, number, spread
+from jaxbil.report.parts import Page, Picture, Section, Table, number, short_name, spread
 from jaxbil.runs import Runs
 
 _MEASURES = {"exact": "QFS, exact (Eq. 6)", "published": "QFS, as published", "cosine": "Cosine baseline"}
@@ -57,7 +57,7 @@ def make_page(runs: Runs) -> Page:
             [Picture("zero_o_x", sheet, "Pixel pictures, for the last seed."), Table(cosines)],
         ),
     ]
-    return image_page(runs, "Transfer from models trained", sections)
+    return image_page(runs, "Transfer from models trained", _lead(runs, record), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -69,8 +69,30 @@ def summary(runs: Runs) -> pd.DataFrame:
         "on_usps": "On USPS, %",
         "on_usps_box": "On USPS in the box, %",
     }
-    named = table.replace({"source": {"main": f"main ({config['dataset']})", "digits": f"digits ({config['digits']})"}})
+    sources = {"main": f"main ({short_name(config['dataset'])})", "digits": f"digits ({short_name(config['digits'])})"}
+    named = table.replace({"source": sources})
     return by_group(named, {"source": "Trained on", "regime": "Regime"}, measures)
+
+
+def _lead(runs: Runs, record: TransferRecord) -> list[str]:
+    config = runs.config
+    means = means_by(runs.table[runs.table["source"] == "main"], "regime")
+    full = means.loc["full"]
+    plain = (
+        f" Without regularisation, they get {means.loc['none', 'on_usps']:.1%} on USPS."
+        if "none" in means.index
+        else ""
+    )
+    exact = record.tests[record.tests["measure"] == "exact"]
+    pairs = ", ".join(f"{digit} and {letter}" for digit, letter in SIMILAR)
+    return [
+        f"Regularised models get {full['on_main']:.1%} of their own test images right, {full['on_digits']:.1%} of "
+        f"{short_name(config['digits'])} and {full['on_usps']:.1%} of USPS; a random guess gets "
+        f"{1 / len(runs.results['data']['classes']):.1%}.{plain}",
+        f"Digits and letters that look alike ({pairs}) have a Quadratic Form Similarity of "
+        f"{number(exact['similar'].mean(), '.2f')}, against {number(exact['dissimilar'].mean(), '.2f')} for "
+        "pairs that do not.",
+    ]
 
 
 def _tests(tests: pd.DataFrame) -> pd.DataFrame:
@@ -91,12 +113,14 @@ def _tests(tests: pd.DataFrame) -> pd.DataFrame:
 
 
 def _matrices(record: TransferRecord, digits: list[str]) -> Figure:
-    figure = Figure(10, 8)
+    figure = Figure(10, 8.6)
     panels = figure.subplots(3, 2, width_ratios=[1, 2.4])
     for (left, right), (measure, title) in zip(panels, _MEASURES.items(), strict=True):
         against = getattr(record, measure)
         heatmap(left, against.digits.mean(0), f"{title}: digits", digits, digits)
         heatmap(right, against.letters.mean(0), f"{title}: letters", digits, record.letters)
+        left.set(xlabel="Other writers' digit", ylabel="Digit")
+        right.set(xlabel="Letter")
     return figure
 
 

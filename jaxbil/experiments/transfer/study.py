@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxbil import sweep
-from jaxbil.data.catalog import describe
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import Data
 from jaxbil.experiments import steps
@@ -52,7 +51,7 @@ def run(config: TransferConfig, workspace: Workspace, data: Data | None = None) 
     subsets = [f"{other.name} is not the official data" for other in others.values() if other.notes]
     findings = mlp_findings(trained, main, table, record, judge(table, record.tests, protocol, subsets))
     notes = [f"{dataset.name}: {note}" for dataset in (main, *others.values()) for note in dataset.notes]
-    return dataclasses.replace(findings, data_facts={**describe(main), "notes": notes})
+    return dataclasses.replace(findings, data_facts={**findings.data_facts, "notes": notes})
 
 
 def _members(config: TransferConfig) -> list[Member]:

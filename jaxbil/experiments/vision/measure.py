@@ -13,6 +13,7 @@ from jaxbil.analysis.eigenimages import class_templates, decompose_through, lead
 from jaxbil.analysis.explanation import Explanation, explain
 from jaxbil.analysis.truncation import truncation_accuracy
 from jaxbil.data.dataset import Dataset, Split
+from jaxbil.experiments.vision.features import LINEAR_ACCURACY, interaction_table, linear_accuracies
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.resources import release_free_memory
 from jaxbil.sweep.engine import Trained
@@ -101,6 +102,9 @@ def measure(
         table.loc[regime.index, "seed_similarity"] = _seed_similarity([models[index] for index in regime.index])
 
     record = ClassifierRecord(history={}, values=values, truncation=truncation, shown=shown.to_numpy())
+    if data.features:
+        table[LINEAR_ACCURACY] = linear_accuracies(models, data)
+        record = dataclasses.replace(record, interactions=interaction_table(finished["regime"], models, data))
     return table, _with_pictures(record, pictures, y) if pictures else record
 
 

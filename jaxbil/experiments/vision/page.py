@@ -3,14 +3,21 @@
 import pandas as pd
 
 from jaxbil import plots
-from jaxbil.experiments.images.page import BAND, image_page
-from jaxbil.experiments.vision.sections import model_sections
+from jaxbil.experiments.images.page import ALL_DIVERGED, BAND, example_noun, image_page
+from jaxbil.experiments.vision.features import LINEAR_ACCURACY
+from jaxbil.experiments.vision.lead import lead
+from jaxbil.experiments.vision.sections import detail_sections, leading_sections, rank_text
 from jaxbil.report.parts import Page, Picture, Section, Table, spread
 from jaxbil.runs import Runs
 
+_TITLE = "Bilinear classifiers"
+_PAPER_DATA = ("mnist", "fashion_mnist")
+
 
 def make_page(runs: Runs) -> Page:
-    return image_page(runs, "Bilinear classifiers", [] if runs.table["diverged"].all() else _sections(runs))
+    if runs.table["diverged"].all():
+        return image_page(runs, _TITLE, [ALL_DIVERGED], [], _PAPER_DATA)
+    return image_page(runs, _TITLE, lead(runs), _sections(runs), _PAPER_DATA)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -22,6 +29,7 @@ def summary(runs: Runs) -> pd.DataFrame:
             "Weight decay": f"{rows['weight_decay'].iloc[0]:g}",
             "Seeds": rows["accuracy"].count(),
             "Accuracy, %": spread(100 * rows["accuracy"], 2),
+            **({"Linear part, %": spread(100 * rows[LINEAR_ACCURACY], 2)} if LINEAR_ACCURACY in rows else {}),
             "Rank (embedding)": spread(rows["effective_rank_embed"], 1),
             "Rank (input)": spread(rows["effective_rank_input"], 1),
         }
@@ -30,21 +38,19 @@ def summary(runs: Runs) -> pd.DataFrame:
 
 
 def _sections(runs: Runs) -> list[Section]:
+    data = runs.results["data"]
+    examples = example_noun(data)
     return [
+        *leading_sections(runs),
         Section(
             "Accuracy against effective rank",
-            "Each class's logit is a quadratic form, and its effective rank counts the eigenvalues that matter. "
-            "The rank depends on the basis: the embedding basis is the model's own coordinates, which the study "
-            "reports, and the input basis is the pixels, where the rank belongs to the function alone.",
-            [
-                Table(summary(runs)),
-                Picture("accuracy_vs_rank", plots.accuracy_vs_rank(runs), "A point per model."),
-            ],
+            rank_text(data),
+            [Table(summary(runs)), Picture("accuracy_vs_rank", plots.accuracy_vs_rank(runs), "A point per model.")],
         ),
-        *model_sections(runs),
+        *detail_sections(runs),
         Section(
             "Training",
-            "The training loss is on noisy images in regimes with noise; test images are always clean.",
+            f"The training loss is on noisy {examples} in regimes with noise; test {examples} are always clean.",
             [Picture("training_curves", plots.training_curves(runs), BAND)],
         ),
     ]

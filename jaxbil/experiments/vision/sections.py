@@ -1,5 +1,8 @@
 """The report sections that show what classifiers compute, wherever they were trained."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -7,15 +10,25 @@ from jaxbil import plots
 from jaxbil.analysis.classifier_record import ClassifierRecord, Predictions
 from jaxbil.analysis.eigenimages import leading
 from jaxbil.experiments.images.page import BAND
-from jaxbil.experiments.vision.feature_section import feature_section
+from jaxbil.experiments.vision.column_sections import linear_part_sections, terms_section
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Tiles
 from jaxbil.runs import Runs
 
 
-def model_sections(runs: Runs) -> list[Section]:
+def leading_sections(runs: Runs) -> list[Section]:
+    """What the models compute: the eigenvectors of images, or the terms of a table's columns."""
     record = runs.record(ClassifierRecord)
-    # The last regime comes first in the menus: in the study's grid it is the fully regularised one.
-    shown = [(place, runs.table.loc[index]) for place, index in enumerate(record.shown)][::-1]
+    if record.interactions is not None:
+        return [terms_section(runs, record.interactions), *linear_part_sections(runs)]
+    about = (
+        "In the input basis. An image that overlaps an eigenvector raises the class's logit if the eigenvalue "
+        "is positive, and lowers it if negative. The overlap is squared, so swapping red and blue changes nothing."
+    )
+    return [Section("Eigenvectors", about, [_gallery(runs, record, _shown(runs, record))])]
+
+
+def detail_sections(runs: Runs) -> list[Section]:
+    record = runs.record(ClassifierRecord)
     band = BAND if "seed" in runs.table else ""
     curves = [
         Section(
@@ -30,25 +43,28 @@ def model_sections(runs: Runs) -> list[Section]:
         ),
     ]
     if record.interactions is not None:
-        return [feature_section(record.interactions, runs.results["data"]), *curves]
+        return curves
     assert record.explained is not None
-    return [
-        Section(
-            "Eigenvectors",
-            "In the input basis. An image that overlaps an eigenvector raises the class's logit if the eigenvalue "
-            "is positive, and lowers it if negative. The overlap is squared, so swapping red and blue changes "
-            "nothing.",
-            [_gallery(runs, record, shown)],
-        ),
-        *curves,
-        Section(
-            "Single predictions",
-            "A logit is exactly the sum of eigenvalue · (eigenvector · image)² over the class's eigenvectors, "
-            "plus any bias and residual terms. "
-            "These are the largest terms for the first two test images, and for the model's first mistake after them.",
-            [_predictions(runs, record.explained, shown)],
-        ),
-    ]
+    about = (
+        "A logit is exactly the sum of eigenvalue · (eigenvector · image)² over the class's eigenvectors, "
+        "plus any bias and residual terms. "
+        "These are the largest terms for the first two test images, and for the model's first mistake after them."
+    )
+    return [*curves, Section("Single predictions", about, [_predictions(runs, record.explained, _shown(runs, record))])]
+
+
+def rank_text(data: Mapping[str, Any]) -> str:
+    inputs = "columns" if "features" in data else "pixels"
+    return (
+        "Each class's logit is a quadratic form, and its effective rank counts the eigenvalues that matter. "
+        "The rank depends on the basis: the embedding basis is the model's own coordinates, "
+        f"and the input basis is the {inputs}, where the rank belongs to the function alone."
+    )
+
+
+def _shown(runs: Runs, record: ClassifierRecord) -> list[tuple[int, pd.Series]]:
+    """The last regime comes first in the menus: in the study's grid it is the fully regularised one."""
+    return [(place, runs.table.loc[index]) for place, index in enumerate(record.shown)][::-1]
 
 
 def _which(row: pd.Series) -> str:

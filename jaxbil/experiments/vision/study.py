@@ -1,7 +1,5 @@
 """The vision study: train each regime and seed, decompose every model, and judge the claims."""
 
-import dataclasses
-
 from jaxbil.data.catalog import describe
 from jaxbil.data.loading import Data
 from jaxbil.experiments import steps
@@ -10,7 +8,6 @@ from jaxbil.experiments.images.steps import load_examples, mlp_findings
 from jaxbil.experiments.images.task import mlp_task
 from jaxbil.experiments.vision.claims import judge
 from jaxbil.experiments.vision.config import VisionConfig, members
-from jaxbil.experiments.vision.features import interaction_table
 from jaxbil.experiments.vision.measure import measure_sweep
 from jaxbil.workspace.writer import Workspace
 
@@ -25,7 +22,5 @@ def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) ->
     trained = steps.train(workspace, task, members(config, config.regimes), (examples.train, examples.test))
 
     table, record = measure_sweep(trained, examples, workspace.progress)
-    if examples.features:
-        record = dataclasses.replace(record, interactions=interaction_table(trained, examples))
     claims = judge(table, config, describe(examples)["recognised_as"])
     return mlp_findings(trained, examples, table, record, claims)

@@ -1,0 +1,86 @@
+"""What a page on classifiers says first. It is about the regime at which the page's menus start."""
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.analysis.classifier_record import ClassifierRecord
+from jaxbil.experiments.images.page import baseline, example_noun, means_by
+from jaxbil.experiments.vision.column_sections import by_accuracy, term_name
+from jaxbil.experiments.vision.features import LINEAR_ACCURACY
+from jaxbil.report.parts import counted
+from jaxbil.runs import Runs
+
+_TOLERANCE = 0.01  # of accuracy, which truncation may cost
+
+
+def lead(runs: Runs) -> list[str]:
+    """At least one model must have finished."""
+    record = runs.record(ClassifierRecord)
+    if record.interactions is None:
+        return _image_lead(runs, record)
+    return _table_lead(runs, record.interactions)
+
+
+def _image_lead(runs: Runs, record: ClassifierRecord) -> list[str]:
+    regime = runs.table.loc[record.shown[-1], "regime"]
+    models = _models(runs, regime)
+    classes = len(runs.results["data"]["classes"])
+    curve = record.truncation.input[models.index].mean(0)
+    enough = 1 + int(np.argmax(curve >= curve[-1] - _TOLERANCE))
+    sentences = [
+        f"{_accuracy(runs, models)}; {baseline(runs.results['data'])}. With only {enough} of each class's "
+        f"{counted(len(curve), 'eigenvector')}, the accuracy is {curve[enough - 1]:.1%}.",
+        f"For {models['template_match'].mean():.0%} of the classes, the top positive eigenvector resembles that "
+        f"class's mean image more than any other's; by chance, {1 / classes:.0%} would.",
+    ]
+    ranks = means_by(runs.table, "regime")["effective_rank_input"].dropna()
+    if len(ranks) > 1:
+        sentences[-1] += (
+            f" The effective rank over the pixels runs from {ranks.min():.1f} in regime “{ranks.idxmin()}” to "
+            f"{ranks.max():.1f} in “{ranks.idxmax()}”."
+        )
+    return sentences
+
+
+def _table_lead(runs: Runs, terms: pd.DataFrame) -> list[str]:
+    regimes = by_accuracy(runs).index
+    models = _models(runs, regimes[0])
+    accuracy = _accuracy(runs, models, f", the most accurate of {len(regimes)}" if len(regimes) > 1 else "")
+    guessing = baseline(runs.results["data"])
+    if LINEAR_ACCURACY in models:
+        scores = f"{accuracy}. The linear part alone gets {models[LINEAR_ACCURACY].mean():.1%}, and {guessing}."
+    else:
+        scores = (
+            f"{accuracy}; {guessing}. This run has not measured the linear part alone. To add that, delete "
+            "results.json and repeat the training command, which reuses the trained weights."
+        )
+    return [scores, _largest_terms(terms[terms["regime"] == regimes[0]])]
+
+
+def _models(runs: Runs, regime: str) -> pd.DataFrame:
+    return runs.table[(runs.table["regime"] == regime) & ~runs.table["diverged"]]
+
+
+def _accuracy(runs: Runs, models: pd.DataFrame, remark: str = "") -> str:
+    """A model that was trained elsewhere has no seed, and no regime to speak of."""
+    where = f"In regime “{models['regime'].iloc[0]}”{remark}, the" if "seed" in models else "The"
+    subject = "model gets" if len(models) == 1 else f"{len(models)} models get on average"
+    return f"{where} {subject} {models['accuracy'].mean():.1%} of the test {example_noun(runs.results['data'])} right"
+
+
+def _largest_terms(terms: pd.DataFrame) -> str:
+    """The largest term of each kind. Two classes have opposite terms, so the sizes are rounded to let the first win."""
+    sizes = terms["value"].abs()
+    sizes = (sizes / sizes.max()).round(4).fillna(0)
+    kinds = {
+        "interaction": (terms["second"] != "") & (terms["second"] != terms["first"]),
+        "square": terms["second"] == terms["first"],
+        "linear term": terms["second"] == "",
+    }
+    largest = {kind: sizes[rows].idxmax() for kind, rows in kinds.items() if rows.any()}
+    sentences = []
+    for kind in sorted(largest, key=lambda kind: -sizes[largest[kind]]):
+        term = terms.loc[largest[kind]]
+        name = term_name(term["first"], term["second"])
+        sentences.append(f"The largest {kind} is {name}, at {term['value']:+.3g} for class “{term['class']}”.")
+    return " ".join(sentences)
