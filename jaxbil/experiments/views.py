@@ -44,18 +44,19 @@ def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
     earlier = folder.views()
     formats = {*figure_formats, *(path.suffix[1:] for path in earlier if path.parent == folder.figures)}
     page = _page_module(runs).make_page(runs)
-    html, figure_files = render(page, formats)
-    figures = {folder.figures / name: content for name, content in figure_files.items()}
+    rendered = render(page, formats)
+    files = {folder.figures / name: content for name, content in rendered.figures.items()}
+    files.update({folder.explorer / name: content for name, content in rendered.packs.items()})
     tables = {folder.table: runs.table, **{folder.path / name: table for name, table in page.csv_files.items()}}
-    paths = [*figures, *tables, folder.report]
+    paths = [*files, *tables, folder.report]
 
     _refuse_to_replace(runs, [path for path in paths if path.exists() and path not in earlier])
     folder.list_views([*earlier, *paths])  # first, so that an interruption leaves no file unlisted
-    for path, content in figures.items():
+    for path, content in files.items():
         write_atomically(path, content)
     for path, table in tables.items():
         write_csv(path, table)
-    write_atomically(folder.report, html)
+    write_atomically(folder.report, rendered.html)
     folder.remove(set(earlier) - set(paths))
     folder.list_views(paths)
 

@@ -1,27 +1,48 @@
-"""A page as one self-contained HTML file, with its figures saved beside it."""
+"""A page as one HTML file, with its figures saved beside it. Only a large explorer needs further files."""
 
 import base64
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
 from jaxbil.drawing import signed_png
 from jaxbil.files import write_atomically
-from jaxbil.report.parts import Page, Picture
+from jaxbil.report import packs
+from jaxbil.report.parts import Browser, Page, Picture
+
+_MOST_INLINE_BYTES = 20_000_000  # a browser takes about a second to read that much
+
+
+class Rendered(NamedTuple):
+    """`figures` and `packs` are by file name. The packs belong in `packs.FOLDER`."""
+
+    html: str
+    figures: dict[str, bytes]
+    packs: dict[str, bytes]
 
 
 def write_report(page: Page, path: Path, figures: Path, formats: Collection[str] = ()) -> None:
-    html, figure_files = render(page, formats)
-    for name, content in figure_files.items():
-        write_atomically(figures / name, content)
-    write_atomically(path, html)
+    rendered = render(page, formats)
+    for folder, files in ((figures, rendered.figures), (path.parent / packs.FOLDER, rendered.packs)):
+        for name, content in files.items():
+            write_atomically(folder / name, content)
+    write_atomically(path, rendered.html)
 
 
-def render(page: Page, formats: Collection[str] = ()) -> tuple[str, dict[str, bytes]]:
-    """The HTML, and the figures by file name: as PNG, and in these further formats."""
+def render(page: Page, formats: Collection[str] = ()) -> Rendered:
+    """The figures come as PNG, and in these further formats."""
     figure_files = {}
+    pack_files: dict[str, bytes] = {}
+
+    def inline_packs(browser: Browser) -> list[str]:
+        scripts = {name: packs.script(name, arrays) for name, arrays in browser.packs.items()}
+        if sum(map(len, scripts.values())) <= _MOST_INLINE_BYTES:
+            return list(scripts.values())
+        pack_files.update({f"{name}.js": script.encode() for name, script in scripts.items()})
+        return []
 
     def save(picture: Picture) -> bytes:
         stem = re.sub(r"[^A-Za-z0-9_]+", "-", picture.name)[:100]
@@ -36,11 +57,12 @@ def render(page: Page, formats: Collection[str] = ()) -> tuple[str, dict[str, by
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
     environment.filters.update(
         save=save,
+        inline_packs=inline_packs,
         signed_png=signed_png,
         data_url=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
         kind=lambda part: type(part).__name__,
     )
-    return environment.get_template("page.html").render(page=page), figure_files
+    return Rendered(environment.get_template("page.html").render(page=page), figure_files, pack_files)

@@ -131,7 +131,7 @@ def test_measures_of_a_spectrum_in_a_metric():
     positive = np.asarray(spectrum.vectors[0])[np.asarray(spectrum.values[0]) > 0][:2]
     overlaps = jaxbil.adversarial_masks(spectrum, 0, count=2) @ positive.T
     assert_allclose(overlaps / np.diag(overlaps), np.eye(2), atol=1e-5)
-    assert plots.eigenvectors(top, image_shape=(1, 7), count=1).get_supxlabel() == "Eigenpairs in a metric"
+    assert plots.eigenvectors(top, image_shape=(1, 7), count=1).get_suptitle() == "Eigenpairs in a metric"
 
 
 def test_measures_refuse_eigenvalues_of_another_basis():

@@ -39,9 +39,11 @@ class InputMoments(NamedTuple):
         return metric + _FLOOR * (self.second.diagonal().mean() or 1) * np.eye(len(metric))
 
 
-def own_centre(site: Site, moments: InputMoments) -> np.ndarray:
-    """The input about which the eigenpairs are taken.
+def is_centred(site: Site) -> bool:
+    """A pure quadratic form stays pure. Any other needs a linear term anyway, and takes its tangent at the mean."""
+    return site.form.linear is not None
 
-    A pure quadratic form needs none. Any other has a linear term anyway, and the best one is its tangent at the mean.
-    """
-    return np.zeros_like(moments.mean) if site.form.linear is None else moments.mean
+
+def own_centre(site: Site, moments: InputMoments) -> np.ndarray:
+    """The input about which the eigenpairs are taken."""
+    return moments.mean if is_centred(site) else np.zeros_like(moments.mean)

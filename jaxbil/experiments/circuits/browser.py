@@ -1,94 +1,192 @@
-"""The data behind the feature browser; report/templates/browser.js draws it."""
+"""The data behind the feature explorer, which report/templates/explorer draws."""
 
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxbil.analysis.circuits.circuit import Circuit
+from jaxbil import records
 from jaxbil.analysis.circuits.examples import BEFORE
+from jaxbil.analysis.circuits.outputs import STRONGEST_SHARE
+from jaxbil.analysis.circuits.profiles import scores
+from jaxbil.analysis.circuits.profiles.drivers import Drivers, share
+from jaxbil.analysis.circuits.profiles.firings import NOTHING, QUANTILES
+from jaxbil.analysis.circuits.profiles.views import EIGENVALUES, EIGENVECTORS
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column
-from jaxbil.experiments.circuits.record import CircuitAnalysis, TopContexts
+from jaxbil.experiments.circuits.held_out import PREDICTIONS
+from jaxbil.experiments.circuits.labels import side_labels
+from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, CircuitAnalysis
 from jaxbil.report.parts import Browser
 
+_CHUNK = 256  # features in a pack
+_SEARCHED_LOGITS = 3
 _COLUMNS = {
-    "feature": "Feature",
-    "count": "Tokens",
+    "feature": "number",
+    "count": "active tokens",
+    "peak": "top activation",
+    "strength": "strength, |λ1| + |λ2|",
     "lambda_1": "λ1",
     "lambda_2": "λ2",
-    "strength": "Strength",
-    "and_score": "AND",
-    "product_score": "Product",
-    r_column(1): "r, rank 1",
-    r_column(2): "r, rank 2",
-    R_LINEAR: "r, linear",
-    R_FIT: "r, fit",
+    "and_score": "AND score",
+    "product_score": "product score",
+    r_column(1): "r at rank 1, weights",
+    r_column(2): "r at rank 2, weights",
+    scores.r_own(2): "r at rank 2, own metric",
+    R_LINEAR: "r of the linear map",
+    R_FIT: "r of the whole fit",
+    COVERED_BY_INPUTS: "share that its inputs cover",
 }
-_EIGENVALUES = 16
-_BRIEF = 2  # contexts of a feature outside the leading circuits, which keeps the page small
+
+Arrays = dict[str, np.ndarray]
 
 
-def favourite_words(contexts: TopContexts, words: np.ndarray) -> list[str]:
-    """For each feature, the tokens at the peaks of its contexts, commonest first."""
-    visible = [word.strip() or repr(word) for word in words.tolist()]
-    favourites = []
-    for peaks in contexts.tokens[..., BEFORE].tolist():
-        counts = Counter(visible[token] for token in peaks if token)
-        favourites.append(" ".join(word for word, _ in counts.most_common()))
-    return favourites
-
-
-def browser(analysis: CircuitAnalysis) -> Browser:
-    in_a_circuit = {"out": set(analysis.leading["feature"]), "in": set(analysis.inputs["input"])}
-    sides = {"out": analysis.contexts_out}
-    if analysis.contexts_in is not None:
-        sides["in"] = analysis.contexts_in
-    columns = {column: title for column, title in _COLUMNS.items() if column in analysis.features}
+def browser(analysis: CircuitAnalysis, tokens: int) -> Browser:
+    """`tokens` is the number that the run read."""
+    profiles = analysis.profiles
+    words = _Words(analysis)
+    packs: dict[str, Arrays] = {"passages": {} if profiles is None else {"windows": words.of_tokens(profiles.windows)}}
+    sides = {}
+    for side in ("out",) if analysis.contexts_in is None else ("out", "in"):
+        arrays = _arrays(analysis, side, words)
+        table = _table(analysis, side, arrays)
+        packs[f"list-{side}"] = {"columns": table.to_numpy(np.float32), **_searched(arrays)}
+        packs.update(_chunks(analysis, side, arrays))
+        sides[side] = _about_side(analysis, side, table)
     return Browser(
         {
-            "columns": list(columns.values()),
-            "rows": _rows(analysis.features, *columns),
-            "values": _rounded(analysis.values[:, :_EIGENVALUES].tolist()),
-            "words": analysis.words.tolist(),
-            "peaks": {side: favourite_words(contexts, analysis.words) for side, contexts in sides.items()},
-            "contexts": {side: _contexts(contexts, in_a_circuit[side]) for side, contexts in sides.items()},
-            "circuits": {int(feature): _circuit(analysis.circuit(feature)) for feature in sorted(in_a_circuit["out"])},
-        }
+            "sides": sides,
+            "words": words.all.tolist(),
+            "circuits": {row.feature: _circuit(analysis, row) for row in analysis.leading.itertuples()},
+            "scores": [(title, scores.COLUMNS.index(column)) for column, title in PREDICTIONS.items()],
+            "tokens": tokens,
+            "hasProfiles": profiles is not None,
+            "hasFit": R_FIT in analysis.features,
+            "ownIsCentred": profiles is not None and bool(profiles.own_is_centred),
+            "labelTitle": "Peaks on" if profiles is None else "Fires on",
+            "chunk": _CHUNK,
+            "before": BEFORE,
+            "quantiles": QUANTILES,
+            "eigenvectors": EIGENVECTORS,
+            "strongestShare": STRONGEST_SHARE,
+        },
+        packs,
     )
 
 
-def _circuit(circuit: Circuit) -> dict[str, Any]:
+class _Words:
+    """`all` are the spellings of the contexts and the profiles together. The first is empty, and means no token."""
+
+    def __init__(self, analysis: CircuitAnalysis) -> None:
+        profiles = analysis.profiles
+        spellings = analysis.words if profiles is None else np.concatenate([analysis.words, profiles.words])
+        self.all, places = np.unique(spellings, return_inverse=True)
+        self.of_contexts, of_profiles = np.split(places.astype(np.int32), [len(analysis.words)])
+        self._of_tokens = _lookup(np.zeros(0, int) if profiles is None else profiles.tokens, of_profiles, 0)
+
+    def of_tokens(self, tokens: np.ndarray) -> np.ndarray:
+        return self._of_tokens[tokens]
+
+
+def _lookup(keys: np.ndarray, values: np.ndarray, missing: int) -> np.ndarray:
+    """A table to index by the keys. Its last entry, which -1 finds, is `missing`."""
+    table = np.full(keys.max(initial=0) + 2, missing, np.int32)
+    table[keys] = values
+    return table
+
+
+def _arrays(analysis: CircuitAnalysis, side: str, words: _Words) -> Arrays:
+    """Each has a row for every feature. Tokens index the words, and passages the rows of their pack."""
+    contexts = analysis.contexts_out if side == "out" else analysis.contexts_in
+    assert contexts is not None
+    arrays = {"contexts_tokens": words.of_contexts[contexts.tokens], "contexts_values": contexts.values}
+    if side == "out":
+        arrays.update(count=analysis.features["count"].to_numpy(), weights_values=analysis.values[:, :EIGENVALUES])
+    if (profiles := analysis.profiles) is None:
+        return arrays
+
+    if side == "out":
+        described = {**records.to_arrays(profiles.outputs), **records.to_arrays(profiles.logits, "logits")}
+    else:
+        described = records.to_arrays(profiles.inputs)
+    passage_rows = _lookup(profiles.passages, np.arange(len(profiles.passages)), NOTHING)
+    for name, array in described.items():
+        if name.endswith("_tokens"):
+            array = words.of_tokens(array)
+        arrays[name] = passage_rows[array] if name.endswith("_passages") else array
+    return arrays
+
+
+def _table(analysis: CircuitAnalysis, side: str, arrays: Arrays) -> pd.DataFrame:
+    """The columns by which the list sorts."""
+    table = pd.DataFrame({"peak": arrays["contexts_values"][:, 0, BEFORE]}).reset_index(names="feature")
+    if side == "out":
+        table = table.merge(analysis.features)
+    elif "count" in arrays:
+        table["count"] = arrays["count"]
+    return table[[column for column in _COLUMNS if column in table]]
+
+
+def _about_side(analysis: CircuitAnalysis, side: str, table: pd.DataFrame) -> dict[str, Any]:
+    names = analysis.features["label"].tolist() if side == "out" and "label" in analysis.features else None
+    first = "feature" if names else next(column for column in ("strength", "count", "peak") if column in table)
     return {
-        "inputs": _rows(circuit.inputs, "input", "cluster"),
-        "matrix": _rounded(circuit.matrix.ravel().tolist()),
-        "related": _rows(circuit.related, "other", "cosine"),
+        "names": names,
+        "labels": side_labels(analysis, side),
+        "columns": [_COLUMNS[column] for column in table],
+        "firstColumn": table.columns.get_loc(first),
+        "descending": first != "feature",
     }
 
 
-def _contexts(contexts: TopContexts, in_a_circuit: set[int]) -> list[Any]:
-    """For each feature and context: its peak value, its tokens, and their activations as digits, 9 at the top."""
-    highest = np.maximum(contexts.values.max((1, 2), keepdims=True), 1e-30)
-    levels = np.ceil(9 * contexts.values / highest).clip(0, 9).astype(int)
-    by_feature = []
-    for feature, peaks in enumerate(contexts.values[..., BEFORE]):
-        shown = peaks if feature in in_a_circuit else peaks[:_BRIEF]
-        entries = []
-        for place in np.flatnonzero(shown > 0):
-            digits = "".join(map(str, levels[feature, place].tolist()))
-            entries.append([_rounded(float(peaks[place])), contexts.tokens[feature, place].tolist(), digits])
-        by_feature.append(entries)
-    return by_feature
+def _searched(arrays: Arrays) -> Arrays:
+    peaks = {"peaks": arrays["contexts_tokens"][..., BEFORE]}
+    if "logits_tokens" not in arrays:
+        return peaks
+    return {
+        **peaks,
+        "fires_on": arrays["activity_fires_on_tokens"],
+        "shares": arrays["activity_fires_on_shares"],
+        "raises": arrays["logits_tokens"][:, 0, :_SEARCHED_LOGITS],
+    }
 
 
-def _rows(table: pd.DataFrame, *columns: str) -> list[Any]:
-    return _rounded(table[list(columns)].to_numpy(float).tolist())
+def _chunks(analysis: CircuitAnalysis, side: str, arrays: Arrays) -> dict[str, Arrays]:
+    drivers = None if side == "out" or analysis.profiles is None else analysis.profiles.outputs.drivers
+    links = None if drivers is None else _links(drivers)
+    chunks = {}
+    for number, start in enumerate(range(0, len(arrays["contexts_values"]), _CHUNK)):
+        chunk = {name: array[start : start + _CHUNK] for name, array in arrays.items()}
+        if links is not None:
+            starts = links["input"].searchsorted(np.arange(start, start + _CHUNK + 1))
+            chunk["drives"] = links[["output", "share"]].iloc[starts[0] : starts[-1]].to_numpy(np.float32)
+            chunk["drive_starts"] = starts - starts[0]
+        chunks[f"{side}-{number}"] = chunk
+    return chunks
 
 
-def _rounded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_rounded(item) for item in value]
-    if not math.isfinite(value):
-        return None
-    return int(value) if value.is_integer() else float(f"{value:.4g}")
+def _links(drivers: Drivers) -> pd.DataFrame:
+    """By `input`: each `output` that lists it, and its `share` there. If only pairs hold it, that is its part of them."""
+
+    def rows(inputs: np.ndarray, terms: np.ndarray) -> pd.DataFrame:
+        output, place = np.nonzero(inputs != NOTHING)
+        shares = share(terms[output, place], drivers.rise[output])
+        return pd.DataFrame({"input": inputs[output, place], "output": output, "share": shares})
+
+    keys = ["input", "output"]
+    halves = drivers.pair_terms / np.where(drivers.second == NOTHING, 1, 2)
+    in_pairs = rows(np.hstack([drivers.first, drivers.second]), np.hstack([halves, halves]))
+    in_pairs = in_pairs.groupby(keys, as_index=False).sum(min_count=1)
+    links = pd.concat([rows(drivers.inputs, drivers.input_terms), in_pairs]).drop_duplicates(keys)
+    return links.iloc[np.lexsort((-links["share"].abs(), links["input"]))]
+
+
+def _circuit(analysis: CircuitAnalysis, leader: Any) -> dict[str, Any]:
+    circuit = analysis.circuit(leader.feature)
+    covered = getattr(leader, "covered", math.nan)
+    return {
+        "inputs": circuit.inputs[["input", "cluster"]].to_numpy(int).tolist(),
+        "matrix": circuit.matrix.ravel().tolist(),
+        "related": list(circuit.related[["other", "cosine"]].itertuples(index=False)),
+        "covered": covered if math.isfinite(covered) else None,
+    }

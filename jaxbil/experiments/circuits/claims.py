@@ -16,6 +16,10 @@ _PUBLISHED = {
 _NEGATION = "tdooms/fw-medium-scope/7-mlp-out-x8-k30"
 
 
+def is_of_the_study(sae_out: str | None) -> bool:
+    return sae_out in (*_PUBLISHED, _NEGATION)
+
+
 def judge(analyses: Sequence[CircuitAnalysis], sae_out: str = "") -> list[Claim]:
     """An analysis for each seed that finished.
 
@@ -30,7 +34,7 @@ def judge(analyses: Sequence[CircuitAnalysis], sae_out: str = "") -> list[Claim]
             label="L1",
             statement="SAE features are interpretable",
             measure="judged by eye",
-            note="Read their contexts in the browser below.",
+            note="Read their contexts in the feature explorer.",
         ),
         Claim(
             label="L2",

@@ -13,18 +13,24 @@ from jaxbil.plots.language import r_by_rank
 from jaxbil.report.parts import BothEnds, Chooser, End, Part, Passage, Section, Table, Text, number
 
 _WORDS = 8
+_IN_THE_LEAD = 2
+
+
+def direction_lead(analysis: CircuitAnalysis) -> list[str]:
+    return [finding(analysis, feature) for feature in analysis.features["feature"][:_IN_THE_LEAD]]
 
 
 def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Section]:
     shown = analysis.features.head(MOST_OUTPUTS)
     rest = f" features.csv has the outputs after these {MOST_OUTPUTS}." if len(analysis.features) > MOST_OUTPUTS else ""
     sections = [
+        browser_section(analysis, row),
         Section(
-            "What was found",
+            "What an output is" if len(shown) <= _IN_THE_LEAD else "Further outputs",
             "An output is the dot product of the MLP's output with one direction, so it grows with that direction's "
             "length. For a token, that is its direct effect on the logit, before the final norm divides by the "
             f"residual stream's size. {fit_note(row)}{rest}",
-            [Text(finding(analysis, feature)) for feature in shown["feature"]],
+            [Text(finding(analysis, feature)) for feature in shown["feature"][_IN_THE_LEAD:]],
         ),
         Section(
             "Which inputs drive it",
@@ -50,8 +56,7 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
         sections.append(Section("Circuits", about, [circuit_pictures(analysis, row)]))
     if analysis.ablations is not None:
         sections.append(ablation_section(analysis))
-    sections.append(faithfulness_section(row, transcoder=False))
-    return sections if analysis.contexts_in is None else [*sections, browser_section(analysis, row)]
+    return [*sections, faithfulness_section(row, transcoder=False)]
 
 
 def r_table(features: pd.DataFrame) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from jaxbil.analysis.circuits.examples import NO_TOKEN
+from jaxbil.analysis.circuits.own_metric import is_centred
 from jaxbil.analysis.circuits.profiles import scores
 from jaxbil.analysis.circuits.profiles.drivers import share
 from jaxbil.analysis.circuits.profiles.firings import NOTHING, Activity
@@ -80,7 +81,7 @@ def _self_contained(
     named += [side.tokens for activity in activities for side in (activity.fires_on, activity.fires_after)]
     tokens = _distinct(named if inputs is None else [*named, inputs.logits.tokens], NO_TOKEN)
     words = np.array(spellings(site.lm.tokenizer, tokens), str)
-    return Profiles(outputs, logits, inputs, shown, windows, tokens, words)
+    return Profiles(outputs, logits, inputs, np.array(is_centred(site)), shown, windows, tokens, words)
 
 
 def _distinct(arrays: list[np.ndarray], without: int) -> np.ndarray:

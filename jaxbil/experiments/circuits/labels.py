@@ -1,5 +1,6 @@
 """A few words that say what each feature fires on."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -15,11 +16,11 @@ _CLEARLY_MORE = 2  # times the firings must be explained by the token before, fo
 
 
 def labels(activity: Activity, spelling: Mapping[int, str]) -> list[str]:
-    """Such as "not 62%, never 21%", or "after the 90%". The shares are of the feature's active tokens."""
+    """Such as "not 62%, never 21%", or "tokens after the 90%". The shares are of the feature's active tokens."""
     result = []
     for on, after in zip(_rows(activity.fires_on), _rows(activity.fires_after), strict=True):
         if after.shares[:_WORDS].sum() > _CLEARLY_MORE * on.shares[:_WORDS].sum():
-            result.append(f"after {_listed(after, spelling)}")
+            result.append(f"tokens after {_listed(after, spelling)}")
         else:
             result.append(_listed(on, spelling))
     return result
@@ -34,6 +35,15 @@ def side_labels(analysis: CircuitAnalysis, side: str) -> list[str]:
     contexts = analysis.contexts_out if side == "out" else analysis.contexts_in
     assert contexts is not None
     return _peak_words(contexts, analysis.words)
+
+
+def words_of(label: str) -> str:
+    """A label without its quotation marks and shares, for a figure.
+
+    >>> words_of("“not” 62%, “,” 21%")
+    'not ,'
+    """
+    return re.sub(r"“(.+?)”(?: \d+%)?,?", r"\1", label).removeprefix("tokens ")
 
 
 def visible(word: str) -> str:

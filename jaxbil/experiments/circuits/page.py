@@ -5,14 +5,18 @@ import pandas as pd
 from jaxbil.analysis.circuits.ends import MOST_OUTPUTS
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR
 from jaxbil.experiments.circuits.checks import fit_note, warnings
+from jaxbil.experiments.circuits.claims import is_of_the_study
 from jaxbil.experiments.circuits.config import FEATURES_FILE
-from jaxbil.experiments.circuits.direction_sections import direction_sections, finding, r_table
+from jaxbil.experiments.circuits.direction_sections import direction_lead, direction_sections, finding, r_table
+from jaxbil.experiments.circuits.held_out import lead, scored
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import circuit_sections
-from jaxbil.report.parts import STUDY, Page, provenance
+from jaxbil.report.parts import STUDY, Page, provenance, short_name
 from jaxbil.runs import Runs
 
 _FILES = {
+    "model": "Model",
+    "dataset": "Text",
     "sae_out": "Output SAE",
     "sae_in": "Input SAE",
     "directions": "Directions",
@@ -26,7 +30,7 @@ def make_page(runs: Runs) -> Page:
     analysis = runs.record(CircuitAnalysis)
     row = runs.table.iloc[0]
     model = runs.results["model"]
-    read = f"on {row.tokens:,} tokens of {runs.results['data']['name']}."
+    read = f"on {row.tokens:,} tokens of {short_name(runs.results['data']['name'])}."
     if analysis.ends is None:
         subtitle = f"{row.features:,} output features, {read} {fit_note(row)}".strip()
         sections = circuit_sections(analysis, row, config, model.get("transcoder", False))
@@ -34,11 +38,12 @@ def make_page(runs: Runs) -> Page:
         subtitle = f"Measured {read}"
         sections = direction_sections(analysis, row)
     return Page(
-        title=f"Circuits in layer {config['layer']} of {config['model']}",
+        title=f"Circuits in layer {config['layer']} of {short_name(config['model'])}",
         subtitle=subtitle,
+        lead=lead(analysis) if analysis.ends is None else direction_lead(analysis),
         warnings=[*model["warnings"], *warnings(analysis, row)],
         source=STUDY,
-        claims=runs.results["claims"],
+        claims=runs.results["claims"] if is_of_the_study(config["sae_out"]) else [],
         sections=sections,
         facts={**_files(runs), **provenance(runs.results)},
         csv_files={FEATURES_FILE: analysis.features},
@@ -62,7 +67,10 @@ def findings(runs: Runs) -> list[str]:
     analysis = runs.record(CircuitAnalysis)
     described = [] if analysis.ends is None else analysis.features["feature"][:MOST_OUTPUTS]
     note = fit_note(runs.table.iloc[0])
-    return [*(finding(analysis, feature) for feature in described), *([note] if note else [])]
+    found = [finding(analysis, feature) for feature in described]
+    if analysis.ends is None and len(scored(analysis.features)):
+        found = lead(analysis)
+    return [*found, note] if note else found
 
 
 def _files(runs: Runs) -> dict[str, str]:

@@ -51,6 +51,7 @@ class Profiles:
 
     Attributes:
         logits: those of the outputs.
+        own_is_centred: whether the eigenpairs in the own metrics add to a tangent.
         passages, windows: the ascending numbers of the passages that the profiles name, and the tokens of each.
         tokens, words: the ascending tokens that they name, and the spelling of each.
     """
@@ -58,6 +59,7 @@ class Profiles:
     outputs: Profile
     logits: Logits
     inputs: InputProfiles | None
+    own_is_centred: np.ndarray
     passages: np.ndarray
     windows: np.ndarray
     tokens: np.ndarray

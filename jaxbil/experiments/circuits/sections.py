@@ -8,8 +8,10 @@ import pandas as pd
 from jaxbil import plots
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column
 from jaxbil.experiments.circuits.ablations import ablation_section
-from jaxbil.experiments.circuits.browser import browser, favourite_words
-from jaxbil.experiments.circuits.checks import faithfulness_section, fit_note, has_fit, noted_picture
+from jaxbil.experiments.circuits.browser import browser
+from jaxbil.experiments.circuits.checks import faithfulness_section, has_fit, noted_picture
+from jaxbil.experiments.circuits.held_out import own_metric_sections
+from jaxbil.experiments.circuits.labels import side_labels, words_of
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.report.parts import Chooser, Part, Section, Table, number
 
@@ -22,7 +24,7 @@ def circuit_sections(
 ) -> list[Section]:
     """`row` is the analysed model's, in the run's table."""
     sections = [
-        faithfulness_section(row, transcoder),
+        browser_section(analysis, row),
         Section(
             "Low-rank correlation",
             _about_r(row, transcoder),
@@ -31,6 +33,7 @@ def circuit_sections(
                 noted_picture("correlation", plots.correlation(analysis.features), "Features with an r.", row),
             ],
         ),
+        *own_metric_sections(analysis),
         Section(
             "Circuits",
             "Strength is |λ1| + |λ2|. The AND score is the study's Eq. 9, which peaks at rank one. The product score "
@@ -41,12 +44,17 @@ def circuit_sections(
     ]
     if analysis.ablations is not None:
         sections.append(ablation_section(analysis))
-    return [*sections, browser_section(analysis, row)]
+    return [*sections, faithfulness_section(row, transcoder)]
 
 
 def browser_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
-    about = "Sort by a column, or search by number or by the tokens on which a feature peaks. Choose a row to open it."
-    return Section("Feature browser", f"{about} {fit_note(row)}".strip(), [browser(analysis)])
+    about = "Choose a row to open it. Each feature has an address that you can keep or send."
+    if analysis.profiles is None:
+        about += (
+            " This run has no sample of the text, so most of each explanation is missing. To add it, delete "
+            "results.json and repeat the command that made the run, with explore set to true."
+        )
+    return Section("Feature explorer", about, [browser(analysis, int(row.tokens))])
 
 
 def _about_r(row: pd.Series, transcoder: bool) -> str:
@@ -84,11 +92,11 @@ def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
 
 
 def _leading(analysis: CircuitAnalysis) -> pd.DataFrame:
-    words = favourite_words(analysis.contexts_out, analysis.words)
+    words = side_labels(analysis, "out")
     return pd.DataFrame(
         {
             "Feature": row.feature,
-            "Peaks on": words[row.feature][:32],
+            "Peaks on" if analysis.profiles is None else "Fires on": words[row.feature],
             "Found by": row.reason.replace("_", " "),
             "Tokens": row.count,
             "λ1": number(row.lambda_1, "+.3g"),
@@ -116,7 +124,7 @@ def _contrast(contrast: pd.DataFrame | None, config: Mapping[str, Any]) -> list[
 def circuit_pictures(analysis: CircuitAnalysis, row: pd.Series) -> Chooser:
     asked_for = int((analysis.leading["reason"] == "asked for").sum())  # they come first, and each gets a picture
     features = analysis.leading["feature"][: max(_PICTURED, asked_for)].tolist()
-    names = None if analysis.contexts_in is None else favourite_words(analysis.contexts_in, analysis.words)
+    names = None if analysis.contexts_in is None else [words_of(label) for label in side_labels(analysis, "in")]
     caption = "Red raises the feature and blue lowers it. Token directions are drawn at one length."
     panels: dict[tuple[int, ...], list[Part]] = {}
     for place, feature in enumerate(features):

@@ -1,4 +1,4 @@
-"""The language report: training, then the circuits of the first seed."""
+"""The language report: the circuits of the first seed, and then the training."""
 
 import numpy as np
 import pandas as pd
@@ -8,11 +8,12 @@ from jaxbil.analysis.circuits.ranks import r_column
 from jaxbil.drawing import Figure, colour, tidy
 from jaxbil.experiments.circuits.checks import warnings
 from jaxbil.experiments.circuits.config import FEATURES_FILE
+from jaxbil.experiments.circuits.held_out import lead
 from jaxbil.experiments.circuits.measure import mean_r_column, share_well_predicted
 from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.sae_task import KEPT_SIXTEENTHS, PARTS
-from jaxbil.report.parts import STUDY, Page, Part, Picture, Section, Table, number, provenance
+from jaxbil.report.parts import Page, Part, Picture, Section, Table, number, provenance, short_name
 from jaxbil.runs import Runs
 
 _COLUMNS = {
@@ -32,27 +33,28 @@ def make_page(runs: Runs) -> Page:
     diverged = table.loc[table["diverged"], "seed"]
     training: list[Part] = [
         Table(summary(runs)),
-        Picture("training", _curves(analysis.history, config["epochs"]), f"Seed {shown.seed}, as is all that follows."),
+        Picture("training", _curves(analysis.history, config["epochs"]), f"Seed {shown.seed}."),
     ]
     sections = [
+        *circuit_sections(analysis.circuits, shown, config),
         Section("Training", "The loss is in nats a token, on packed rows.", training),
         _sae_training(analysis.sae_training),
     ]
     if analysis.negation is not None:
-        sections.append(_negation(analysis.negation))
+        sections.insert(1, _negation(analysis.negation))
     return Page(
-        title=f"A bilinear transformer on {data['name']}",
+        title=f"A bilinear transformer on {short_name(data['name'])}",
         subtitle=(
             f"{config['layers']} layers of width {config['width']}, trained on {config['epochs']} x "
-            f"{data['train_tokens']:,} tokens. Layer {shown.layer:.0f} is analysed on {shown.tokens:,.0f} tokens."
+            f"{data['train_tokens']:,} tokens. Layer {shown.layer:.0f} of seed "
+            f"{shown.seed} is analysed on {shown.tokens:,.0f} tokens."
         ),
+        lead=lead(analysis.circuits),
         warnings=[
             *(f"Seed {seed} diverged. Try a lower learning rate." for seed in diverged),
             *warnings(analysis.circuits, shown),
         ],
-        source=STUDY,
-        claims=runs.results["claims"],
-        sections=[*sections, *circuit_sections(analysis.circuits, shown, config)],
+        sections=sections,
         facts={"Validation text": data["validation"], **provenance(runs.results)},
         csv_files={FEATURES_FILE: analysis.circuits.features},
     )

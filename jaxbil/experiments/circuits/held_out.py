@@ -1,0 +1,80 @@
+"""What a page says of the scores on held-out documents: its lead, and the section on the features' own metrics."""
+
+import pandas as pd
+
+from jaxbil.analysis.circuits.profiles import scores
+from jaxbil.analysis.circuits.ranks import R_LINEAR, r_column
+from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, COVERED_BY_PAIRS, CircuitAnalysis
+from jaxbil.report.parts import Section, Table, counted, number
+
+PREDICTIONS = {
+    scores.R_WEIGHTS: "Rank 2, from the weights alone",
+    **{scores.r_own(rank): f"Rank {rank}, in its own metric" for rank in scores.OWN_RANKS},
+    scores.R_TANGENT: "Baseline: the tangent at its mean input",
+    scores.R_LINEAR_MAP: "Baseline: the MLP's best linear map",
+    scores.R_REGRESSION: "Baseline: a linear regression on its own tokens",
+}
+
+
+def scored(features: pd.DataFrame) -> pd.DataFrame:
+    """The features that have an r in their own metric."""
+    return features.dropna(subset=scores.r_own(2)) if scores.r_own(2) in features else features.iloc[:0]
+
+
+def lead(analysis: CircuitAnalysis) -> list[str]:
+    """For a run of SAE features."""
+    features = scored(analysis.features)
+    if not len(features):
+        return [_lead_from_weights(analysis.features)]
+    mean = features[list(PREDICTIONS)].mean().map("{:.2f}".format)
+    source = "the fit's weights, with a linear term," if R_LINEAR in features else "the weights alone"
+    sentences = [
+        f"Two eigenpairs from {source} predict a feature with a mean r of {mean[scores.R_WEIGHTS]} on held-out "
+        f"documents, and two in its own metric, which uses the text, with {mean[scores.r_own(2)]}. "
+        f"The MLP's best linear map reaches {mean[scores.R_LINEAR_MAP]}, the tangent {mean[scores.R_TANGENT]}, and a "
+        f"regression on each feature's own tokens {mean[scores.R_REGRESSION]}."
+    ]
+    if COVERED_BY_INPUTS in features and features[COVERED_BY_INPUTS].count():
+        sentences.append(
+            f"The listed inputs cover {features[COVERED_BY_INPUTS].median():.0%} of the median feature, and the "
+            f"listed pairs {features[COVERED_BY_PAIRS].median():.0%}."
+        )
+    return [" ".join(sentences)]
+
+
+def _lead_from_weights(features: pd.DataFrame) -> str:
+    r = features[r_column(2)].dropna()
+    if not len(r):
+        return "No feature is active often enough on this text to be scored. Give a longer text."
+    if R_LINEAR in features:
+        baseline = f"the best linear map with {number(features[R_LINEAR].mean(), '.2f')}"
+    else:
+        baseline = f"one eigenpair with {number(features[r_column(1)].mean(), '.2f')}"
+    return f"Two eigenpairs predict {counted(len(r), 'feature')} with a mean r of {r.mean():.2f}, and {baseline}."
+
+
+def held_out_table(features: pd.DataFrame) -> pd.DataFrame:
+    r = scored(features)[list(PREDICTIONS)].rename(columns=PREDICTIONS)
+    statistics = {
+        "Mean r": r.mean().map(number),
+        "Standard error": r.sem().map(number),
+        "Median": r.median().map(number),
+        "Above 0.75": (r > 0.75).mean().map("{:.1%}".format),
+    }
+    return pd.DataFrame(statistics).reset_index(names="Prediction")
+
+
+def own_metric_sections(analysis: CircuitAnalysis) -> list[Section]:
+    """None if no feature has a score."""
+    count = len(scored(analysis.features))
+    if not count:
+        return []
+    assert analysis.profiles is not None
+    tangent = " They are added to the tangent." if analysis.profiles.own_is_centred else ""
+    about = (
+        "The weights alone treat all input directions alike. A feature's own metric weighs them by how large they are "
+        f"where it is active, so these eigenpairs use the text.{tangent} The metrics and the regressions come from "
+        f"every second document, and r is on active tokens of the others, for {counted(count, 'feature')}. The "
+        "regression does not read the weights: it shows what a straight line can do on those tokens."
+    )
+    return [Section("In each feature's own metric", about, [Table(held_out_table(analysis.features))])]

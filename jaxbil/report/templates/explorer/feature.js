@@ -1,0 +1,25 @@
+// The panel of one feature.
+function featurePanel(feature, view, chooseView) {
+  const { side, id } = feature;
+  const kind = side === "in" ? "Input feature" : isDirection(feature) ? "Output" : "Output feature";
+  const label = data.sides[side].labels[id];
+  const head = [
+    make("h3", { tabIndex: -1 }, `${kind} ${nameOf(side, id)}`),
+    make("p", { className: "label" }, label ? `${data.labelTitle} ${label}` : "Never active on this text"),
+    note(density(feature)),
+  ];
+  if (!data.hasProfiles) {
+    const rest = side === "out" ? [...spectrumSection(feature), ...studySection(feature)] : drivesSection(feature);
+    return [...head, ...contextSection(feature), ...rest];
+  }
+  const activity = [...(label ? firingSection(feature) : []), ...logitSection(feature), ...contextSection(feature)];
+  if (side === "in") return [...head, ...activity, ...drivesSection(feature)];
+  return [
+    ...head,
+    ...activity,
+    ...inputSection(feature),
+    ...spectrumSection(feature),
+    ...eigenvectorSection(feature, view, chooseView),
+    ...studySection(feature),
+  ];
+}

@@ -1,0 +1,52 @@
+// The list of features: searching, sorting, and one page of rows.
+const PAGE = 15;
+const SEARCHED = { fires_on: "fires on", peaks: "peaks on", raises: "raises" }; // from the best kind of hit down
+const EXACT = 10; // added to the score of a whole word, and twice for the feature's number
+const plainWords = data.words.map((text) => text.trim().toLowerCase() || text.replaceAll("\n", "↵"));
+
+// For each feature that matches: its best `score`, and the `token` and the `kind` of that hit.
+function search(side, arrays, query) {
+  const hits = new Map();
+  const offer = (id, hit) => hit.score > (hits.get(id)?.score ?? 0) && hits.set(id, hit);
+  const match = plainWords.map((text) => (text === query ? EXACT : text.includes(query) ? 0 : null));
+  Object.keys(SEARCHED).forEach((kind, order, kinds) => {
+    if (!arrays[kind]) return;
+    const { values: tokens, shape } = arrays[kind];
+    tokens.forEach((token, place) => {
+      if (!token || match[token] === null) return;
+      const share = kind === "fires_on" ? arrays.shares.values[place] : undefined;
+      const score = match[token] + kinds.length - order + (share ?? 0.5 / (1 + (place % shape[1])));
+      offer(Math.floor(place / shape[1]), { score, token, kind, share });
+    });
+  });
+  data.sides[side].names?.forEach((name, id) => name.toLowerCase().includes(query) && offer(id, { score: 2 * EXACT }));
+  if (/^\d+$/.test(query) && Number(query) < data.sides[side].labels.length) offer(Number(query), { score: 2 * EXACT });
+  return hits;
+}
+
+// The features to list, in order. A search orders them by their hits, and the column breaks ties.
+function listed({ side, query, column, descending }, arrays) {
+  const { values, shape } = arrays.columns;
+  const valueOf = (id) => values[id * shape[1] + column];
+  const byColumn = (a, b) => Number.isNaN(valueOf(a)) - Number.isNaN(valueOf(b)) || (descending ? -1 : 1) * (valueOf(a) - valueOf(b)) || a - b;
+  const text = query.trim().toLowerCase();
+  if (!text) return { ids: [...data.sides[side].labels.keys()].sort(byColumn), valueOf };
+  const hits = search(side, arrays, text);
+  return { ids: [...hits.keys()].sort((a, b) => hits.get(b).score - hits.get(a).score || byColumn(a, b)), valueOf, hits };
+}
+
+function featureRow(side, id, value, hit, isOpen) {
+  const label = data.sides[side].names?.[id] ?? data.sides[side].labels[id];
+  const share = hit?.share === undefined ? "" : ` ${percent(hit.share)}`;
+  const about = hit?.token ? [`${SEARCHED[hit.kind]} `, make("mark", {}, spelt(hit.token).trim() || "␣"), share] : [label];
+  const anchor = make("a", { href: `#${side}-${id}` }, id);
+  const row = make(
+    "tr",
+    { title: label, onclick: (event) => event.target === anchor || anchor.click() },
+    make("td", {}, anchor),
+    make("td", {}, ...about),
+    make("td", { className: "amount" }, amount(value)),
+  );
+  if (isOpen) row.setAttribute("aria-current", "true");
+  return row;
+}
