@@ -16,6 +16,8 @@ from jaxbil.analysis.circuits.circuit import Circuit, describe
 from jaxbil.analysis.circuits.correlation import Tally
 from jaxbil.analysis.circuits.faithfulness import faithfulness, fit_check
 from jaxbil.analysis.circuits.outputs import directions_of
+from jaxbil.analysis.circuits.own_metric import own_spectrum
+from jaxbil.analysis.circuits.prompt import PromptExplanation, explain, prompt_batch
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, checked_ranks
 from jaxbil.analysis.circuits.refit import refit
 from jaxbil.analysis.circuits.search import products, scores
@@ -29,6 +31,7 @@ from jaxbil.models.sae import SAE
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.spectrum import Spectrum
 
 
 class Circuits:
@@ -117,6 +120,29 @@ class Circuits:
         r = tally.table().iloc[0]
         circuit = described(tally.state.alive_inputs)
         return dataclasses.replace(circuit, samples=samples.table(0), r_fit=r.get(R_FIT), r_linear=r.get(R_LINEAR))
+
+    def own_spectrum(self, feature: int, text: Text, k: int = 4) -> Spectrum:
+        """The feature's `k` leading eigenpairs in its own metric, which comes from its active tokens in `text`.
+
+        Calling the result on the MLP's input predicts `form` at that rank. If the form has a linear term, the result's
+        is the one that suits these `k` pairs, so ask again for another rank rather than truncating.
+        """
+        return own_spectrum(self._site, self._site.feature(feature), self._some(text), k)[0]
+
+    def explain(self, feature: int, prompt: str, *, pairs: int = 4, text: Text | None = None) -> PromptExplanation:
+        """The feature on each token of `prompt`, split into its leading eigenpairs and into pairs of input features.
+
+        With `text`, the eigenpairs are those of its own metric there.
+        """
+        site = self._site
+        feature = site.feature(feature)
+        pairs = min(as_count("pairs", pairs), self.form.n_inputs)
+        batch = prompt_batch(site, prompt)
+        if text is not None:
+            return explain(site, feature, batch, *own_spectrum(site, feature, self._some(text), pairs))
+        spectrum = decompose(self.form.select(feature), pairs, progress=False)
+        centre = np.zeros(self.form.n_inputs) if site.fit is None else site.fit_inputs.mean(0, np.float64)
+        return explain(site, feature, batch, spectrum, centre)
 
     def unembedding(self, word: str, minus: str | None = None) -> np.ndarray:
         """The direction that raises the logit of `word`, less that of `minus`."""

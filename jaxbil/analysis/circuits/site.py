@@ -96,9 +96,9 @@ class Site:
     def feature(self, index: Any) -> int:
         return checked_feature(index, self.form.n_outputs)
 
-    def batches(self, texts: Iterable[str], skip: int = 0) -> Iterator[Batch]:
+    def batches(self, texts: Iterable[str], skip: int = 0, size: int = BATCH_TOKENS) -> Iterator[Batch]:
         count = jax.local_device_count()
-        for batch in batches(texts, self.lm.tokenizer, self.context, BATCH_TOKENS * count, skip=skip, multiple=count):
+        for batch in batches(texts, self.lm.tokenizer, self.context, size * count, skip=skip, multiple=count):
             if self.fit is not None:
                 batch.counted[:, 0] = False  # a fit leaves out each text's first token, be it a BOS or not
             yield batch

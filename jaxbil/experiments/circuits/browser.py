@@ -166,7 +166,7 @@ def _chunks(analysis: CircuitAnalysis, side: str, arrays: Arrays) -> dict[str, A
 
 
 def _links(drivers: Drivers) -> pd.DataFrame:
-    """By `input`: each `output` that lists it, and its `share` there. If only pairs hold it, that is its part of them."""
+    """By `input`: each `output` that lists it, and its `share` there, or else its part of the listed pairs."""
 
     def rows(inputs: np.ndarray, terms: np.ndarray) -> pd.DataFrame:
         output, place = np.nonzero(inputs != NOTHING)

@@ -45,8 +45,7 @@ def _logits(site: Site, rows: Array) -> Logits:
     head = parts_of(site.lm).head
     vocabulary = min(site.lm.config.n_vocab, len(site.lm.tokenizer))  # further rows are padding
     blocks = [
-        jax.device_get(_extremes(head, rows[start : start + _ROWS], vocabulary))
-        for start in range(0, len(rows), _ROWS)
+        jax.device_get(_extremes(head, rows[start : start + _ROWS], vocabulary)) for start in range(0, len(rows), _ROWS)
     ]
     return Logits(*map(np.concatenate, zip(*blocks, strict=True)))
 

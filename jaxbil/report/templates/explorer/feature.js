@@ -14,12 +14,26 @@ function featurePanel(feature, view, chooseView) {
   }
   const activity = [...(label ? firingSection(feature) : []), ...logitSection(feature), ...contextSection(feature)];
   if (side === "in") return [...head, ...activity, ...drivesSection(feature)];
-  return [
-    ...head,
+  const sections = [
     ...activity,
     ...inputSection(feature),
     ...spectrumSection(feature),
     ...eigenvectorSection(feature, view, chooseView),
     ...studySection(feature),
   ];
+  return [...head, shortcuts(sections), ...sections];
+}
+
+// Buttons and not links, since the address must stay the feature's.
+function shortcuts(sections) {
+  const headings = sections.filter((part) => part.tagName === "H4");
+  const shortcut = (name) => {
+    const heading = Object.assign(headings.find((one) => one.textContent.startsWith(name)), { tabIndex: -1 });
+    const onclick = () => {
+      heading.focus({ preventScroll: true });
+      heading.scrollIntoView();
+    };
+    return make("button", { type: "button", onclick }, name);
+  };
+  return make("p", { className: "shortcuts" }, ...["Logits", "Top contexts", "Inputs", "Spectrum", "Eigenvectors"].map(shortcut));
 }

@@ -30,7 +30,7 @@ function inputSection(feature) {
 
   const where = feature.drivers_is_held_out ? "They were chosen on half of the documents, and measured on the others." : "It is too rare to hold documents out, so they were chosen and measured on the same tokens.";
   return [
-    make("h4", {}, "Inputs, by what they contribute"),
+    heading,
     note(
       "This uses the text. A pair's term is activation × activation × interaction, averaged over this feature's active tokens, and an input's term is half of each of its pairs plus its own. ",
       `Shares are of ${amount(rise)}, which is how far the feature lies above its value with no input feature active. ${where}`,

@@ -1,0 +1,105 @@
+"""One output on one prompt, split token by token into eigenpairs and into pairs of input features."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.analysis.circuits.input_terms import Codes, InputTerms
+from jaxbil.analysis.circuits.observation import Observation
+from jaxbil.analysis.circuits.prompt_html import as_html
+from jaxbil.analysis.circuits.quadratic import Quadratic, quadratics
+from jaxbil.analysis.circuits.site import Site
+from jaxbil.data.tokens import Batch, spellings
+from jaxbil.errors import InputError
+from jaxbil.tensor.spectrum import Spectrum
+from jaxbil.tokenizing import encoded
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PromptExplanation:
+    """From `Circuits.explain`. A notebook draws it.
+
+    Attributes:
+        values: the eigenvalues of the pairs that are shown.
+        is_in_own_metric: whether they used text.
+        tokens: by `position`, each `token`, the feature's `activation`, and its `value` before any threshold.
+            The value is the sum of `pair_1` and so on, `other_pairs`, `affine` and any `fit_error`.
+            With an input SAE it is also the sum of `resting`, `input_pairs`, `sae_error` and any `fit_error`.
+        inputs: by `position`, the `term` of each active pair of input features, `first` and `second`, largest first.
+            A second of -1 marks the first one's term with the SAE's bias and any linear part.
+    """
+
+    feature: int
+    values: np.ndarray
+    is_in_own_metric: bool
+    tokens: pd.DataFrame
+    inputs: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return self.tokens.to_string(float_format="{:.3f}".format, formatters={"token": repr})
+
+    def _repr_html_(self) -> str:
+        source = "in its own metric, which uses text" if self.is_in_own_metric else "from the weights"
+        return as_html(f"Feature {self.feature}, with eigenpairs {source}", self.values, self.tokens, self.inputs)
+
+
+def prompt_batch(site: Site, prompt: str) -> Batch:
+    """Only the prompt's own tokens count, and not those that the tokenizer adds."""
+    if not isinstance(prompt, str):
+        raise InputError(f"Give one prompt, as a string; got {type(prompt).__name__}.")
+    [(_, added)] = encoded([prompt], site.lm.tokenizer)
+    if (length := np.flatnonzero(np.equal(added, 0)).max(initial=-1) + 1) > site.context:
+        raise InputError(f"The prompt has {length} tokens, and the context is {site.context}. Shorten it.")
+    [batch] = site.batches([prompt], size=1)
+    batch.counted[0, length:] = False
+    if not batch.counted.any():
+        skipped = " A fit leaves out a text's first token." if site.fit is not None else ""
+        raise InputError(f"The prompt {prompt!r} has no token to explain.{skipped} Give a longer one.")
+    return batch
+
+
+def explain(site: Site, feature: int, batch: Batch, spectrum: Spectrum, centre: np.ndarray) -> PromptExplanation:
+    """`spectrum` is that of the one feature, and its pairs are taken about `centre`."""
+    seen = Observation(site, batch)
+    positions = np.flatnonzero(batch.counted)
+    x = np.asarray(seen.reading["mlp-in"], np.float64)[positions]
+    scale = site.scale(seen.reading)[:, 0]
+    quadratic = quadratics(site)(feature)
+
+    activation = np.zeros(batch.tokens.size)
+    active = seen.outputs.only(seen.outputs.feature == feature)
+    activation[active.token] = active.value
+    table = pd.DataFrame(index=pd.Index(positions, name="position"))
+    table["token"] = spellings(site.lm.tokenizer, batch.tokens.ravel()[positions])
+    table["activation"] = activation[positions]
+    table["value"] = np.asarray(site.outputs.values(seen.reading))[positions, feature]
+
+    modelled = quadratic.output(quadratic(x), scale[positions])
+    terms = scale[positions, None] * np.asarray(spectrum.terms(x - centre))[:, 0]
+    affine = quadratic.output(quadratic.tangent(centre, x), scale[positions])
+    for number, term in enumerate(terms.T, 1):
+        table[f"pair_{number}"] = term
+    table["other_pairs"] = modelled - affine - terms.sum(1)
+    table["affine"] = affine
+    if site.fit is not None:
+        table["fit_error"] = table["value"] - modelled
+
+    inputs = pd.DataFrame(columns=["position", "first", "second", "term"])
+    if site.inputs is not None:
+        codes = Codes.of(seen.inputs, seen.input_scale, scale).only(positions)
+        inputs, table["resting"] = _input_pairs(site, quadratic, codes, positions)
+        table["input_pairs"] = inputs.groupby("position")["term"].sum().reindex(positions, fill_value=0)
+        table["sae_error"] = modelled - table["resting"] - table["input_pairs"]
+    return PromptExplanation(feature, np.asarray(spectrum.values[0]), spectrum.duals is not None, table, inputs)
+
+
+def _input_pairs(
+    site: Site, quadratic: Quadratic, codes: Codes, positions: np.ndarray
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """The table of pairs, and the resting values."""
+    input_terms = InputTerms(site)
+    pairs, terms = input_terms.all_pairs(quadratic, codes)
+    columns = {"position": positions[terms.row], "first": pairs.first[terms.col], "second": pairs.second[terms.col]}
+    table = pd.DataFrame({**columns, "term": terms.data}).iloc[np.lexsort((-np.abs(terms.data), terms.row))]
+    return table.reset_index(drop=True), input_terms.resting(quadratic, codes)
