@@ -6,6 +6,7 @@ from . import sweep as sweep
 from .analysis.boolean.recovery import recover_formula as recover_formula
 from .analysis.circuits.circuit import Circuit as Circuit
 from .analysis.circuits.interface import Circuits as Circuits
+from .analysis.circuits.prompt import PromptExplanation as PromptExplanation
 from .analysis.cp_fit import fit_cp as fit_cp
 from .analysis.eigenimages import localisation as localisation
 from .analysis.eigenimages import mapped_back as mapped_back

@@ -1,5 +1,7 @@
 """A one-layer transformer and SAEs in which one feature is, by hand, the product of two groups of input features."""
 
+import json
+
 import numpy as np
 from toy_transformer import write_tokenizer
 
@@ -53,3 +55,21 @@ def planted(folder, bias=False):
 def stories(count=60, seed=0):
     rng = np.random.default_rng(seed)
     return [" ".join(rng.choice(list("abcdefghijklmnopq"), rng.integers(1, 16))) for _ in range(count)]
+
+
+HOSTILE = "</script><script>window.ran=1</script>"
+HOSTILE_TEXTS = [text.replace("q", HOSTILE) for text in stories()]
+
+
+def saved_config(folder):
+    """The planted model and its SAEs on disk, with a text in which one token is markup."""
+    lm, sae_out, sae_in, _ = planted(folder / "tokenizer")
+    tokenizer = folder / "tokenizer" / "tokenizer.json"
+    tokenizer.write_text(
+        tokenizer.read_text().replace('"q"', json.dumps(HOSTILE)).replace('"Whitespace"', '"WhitespaceSplit"')
+    )
+    for name, model in {"lm": lm, "out": sae_out, "in": sae_in}.items():
+        jaxbil.save_model(model, folder / name)
+    (folder / "text.txt").write_text("\n".join(HOSTILE_TEXTS))
+    paths = {"model": folder / "lm", "sae_out": folder / "out", "sae_in": folder / "in", "dataset": folder / "text.txt"}
+    return jaxbil.CircuitsConfig(**paths, layer=0)

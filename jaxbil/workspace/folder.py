@@ -134,9 +134,8 @@ class RunFolder:
         """The page, tables and figures that jaxbil last wrote here. Users' own files may lie among them."""
         with contextlib.suppress(StorageError):  # the list is missing or damaged
             paths = [self.path / name for name in read_json(self._view_list).get("files", [])]
-            return [
-                path for path in paths if path.parent in (self.path, self.figures, self.explorer) and path.is_file()
-            ]
+            folders = (self.path, self.figures, self.explorer)
+            return [path for path in paths if path.parent in folders and path.is_file()]
         if not self.report.is_file() or self.read_config().own_sweep:
             return []
         # Format 1 keeps no list, but its page holds a copy of each of its figures.

@@ -10,6 +10,7 @@ import safetensors.numpy
 from families import altered
 from helpers import contents, open_alone
 from numpy.testing import assert_allclose
+from playwright.sync_api import expect
 from toy_transformer import write_tokenizer
 
 import jaxbil
@@ -101,7 +102,7 @@ def test_the_page_says_what_drives_a_token_how_exactly_and_what_an_edit_does(run
     shutil.copytree(run.path, tmp_path / "run")
     assert main(["report", str(tmp_path / "run")]) == 0
     page, trouble = open_alone(browser, jaxbil.load_runs(tmp_path / "run"), tmp_path)
-    found = page.locator("section").first.inner_text()
+    found = page.locator("body").inner_text()
     feature = run.tables["features"].iloc[0]
     log_p = run.tables["ablations"].query("feature == 0").set_index("edit")["log_probability"]
     assert f"the fit misses {run.table['fit_unexplained'][0]:.1%}" in found
@@ -109,9 +110,18 @@ def test_the_page_says_what_drives_a_token_how_exactly_and_what_an_edit_does(run
     assert f"the best linear map {feature.r_linear:.3f}" in found
     assert f"changes its log-probability by {log_p['whole fit'] - log_p['none']:+.3f}" in found
 
-    first = page.locator(".ends:visible").first.inner_text()
-    page.get_by_label("Output").select_option("=probe")
-    assert page.locator(".ends:visible").first.inner_text() != first
+    assert f"r = {feature.r_fit:.3f}" in page.locator(".lead").first.inner_text()
+
+    page.locator("#features").get_by_text("=probe").click()
+    expect(page.locator("#feature h3")).to_have_text("Output =probe")
+    panel = page.inner_text("#feature")
+    assert all(part in panel for part in ("Contexts by quantile", "Raises", "no input SAE", "Eigenvector 1"))
+    assert page.locator("#feature svg").count() == 3
+
+    ends = page.locator(".chooser .ends:visible").first
+    first = ends.inner_text()
+    page.get_by_label("Output", exact=True).select_option("=probe")
+    assert ends.inner_text() != first
     assert HOSTILE in page.locator(".chooser").first.inner_text()
     assert not trouble
 

@@ -93,7 +93,7 @@ def test_a_finished_run_of_format_1_takes_other_features(fresh, readings, tmp_pa
     (folder / "report.html").write_text('<img src="data:image/png;base64,UE5H">')
     before = jaxbil.load_runs(STORED / "finished")
 
-    after = jaxbil.run_experiment(OTHER_QUESTIONS, folder)
+    after = jaxbil.run_experiment(OTHER_QUESTIONS.replace(explore=False), folder)
     assert after.tables["leading"]["feature"].tolist() == fresh.tables["leading"]["feature"].tolist()
     assert figures(after) == figures(fresh)
     assert (folder / "features.csv").read_text() == (before.path / "features.csv").read_text()
@@ -103,12 +103,21 @@ def test_a_finished_run_of_format_1_takes_other_features(fresh, readings, tmp_pa
     assert before.analysis.keys() < after.analysis.keys()
 
 
-def test_an_interrupted_run_of_format_1_resumes(no_decomposing, tmp_path):
+def test_a_finished_run_of_format_1_reads_the_text_once_more_for_the_explorer(fresh, no_decomposing, tmp_path):
+    folder = shutil.copytree(STORED / "finished", tmp_path / "run")
+    tally = contents(folder / "checkpoint" / "tally")
+    after = jaxbil.run_experiment(OTHER_QUESTIONS, folder)
+    pd.testing.assert_frame_equal(after.tables["features"], fresh.tables["features"], atol=1e-4)
+    assert contents(folder / "checkpoint" / "tally") == tally
+
+
+def test_an_interrupted_run_of_format_1_resumes(fresh, no_decomposing, tmp_path):
     resumed = jaxbil.run_experiment(CONFIG, shutil.copytree(STORED / "interrupted", tmp_path / "run"))
     finished = jaxbil.load_runs(STORED / "finished")
     assert resumed.results["resumed_from_step"] == 16
     assert resumed.analysis.keys() >= finished.analysis.keys()
-    pd.testing.assert_frame_equal(resumed.tables["features"], finished.tables["features"], atol=1e-4)
+    for expected in (finished.tables["features"], fresh.tables["features"]):  # the sample caught up with the tally
+        pd.testing.assert_frame_equal(resumed.tables["features"][expected.columns], expected, atol=1e-4)
     # The peaks alone: contexts that tie may change places under another machine's rounding.
     peaks = [runs.analysis["contexts_in_values"][..., BEFORE] for runs in (resumed, finished)]
     assert_allclose(*peaks, atol=1e-4)

@@ -1,11 +1,10 @@
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import contents, open_alone, shared_data
-from numpy.testing import assert_allclose
-from planted import FEATURE, GROUPS, WIDTH, make_sae, planted, stories
+from helpers import contents, shared_data
+from numpy.testing import assert_allclose, assert_array_equal
+from planted import FEATURE, WIDTH, make_sae, saved_config
+from planted import HOSTILE_TEXTS as TEXTS
 
 import jaxbil
 from jaxbil.analysis.circuits import site
@@ -14,24 +13,10 @@ from jaxbil.analysis.circuits.examples import BEFORE
 from jaxbil.cli import main
 from jaxbil.experiments.circuits import spectra
 
-HOSTILE = "</script><script>window.ran=1</script>"
-TEXTS = [text.replace("q", HOSTILE) for text in stories()]
-
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("planted")
-    lm, sae_out, sae_in, _ = planted(folder / "tokenizer")
-    tokenizer = folder / "tokenizer" / "tokenizer.json"
-    tokenizer.write_text(
-        tokenizer.read_text().replace('"q"', json.dumps(HOSTILE)).replace('"Whitespace"', '"WhitespaceSplit"')
-    )
-    wide = np.random.default_rng(0).standard_normal((8192, WIDTH))
-    for name, model in {"lm": lm, "out": sae_out, "in": sae_in, "wide": make_sae(wide, wide, "mlp-out", k=30)}.items():
-        jaxbil.save_model(model, folder / name)
-    (folder / "text.txt").write_text("\n".join(TEXTS))
-    paths = {"model": folder / "lm", "sae_out": folder / "out", "sae_in": folder / "in", "dataset": folder / "text.txt"}
-    return jaxbil.CircuitsConfig(**paths, layer=0, ranks=4, leading=1, ablations=1)
+    return saved_config(tmp_path_factory.mktemp("planted")).replace(ranks=4, leading=1, ablations=1)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +46,6 @@ def run(config, tmp_path_factory):
     return jaxbil.load_runs(out)
 
 
-@pytest.mark.draws  # the page that it rebuilds is opened below
 def test_the_command_writes_the_features_and_their_contexts(run, config):
     written = (run.path / "features.csv").read_text()
     assert {"feature", "count", "lambda_1", "lambda_2", "and_score", "r_rank_1", "r_rank_2"} <= set(
@@ -87,10 +71,10 @@ def test_an_interrupted_pass_resumes(run, config, tmp_path, monkeypatch):
     config = config.replace(ablations=0)
     add = Tally.add
 
-    def add_only_the_first(tally, batch):
+    def add_only_the_first(tally, batch, seen):
         if batch.first_document:
             raise KeyboardInterrupt
-        add(tally, batch)
+        add(tally, batch, seen)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Tally, "add", add_only_the_first)
@@ -99,6 +83,7 @@ def test_an_interrupted_pass_resumes(run, config, tmp_path, monkeypatch):
     resumed = jaxbil.run_experiment(config, tmp_path)
     assert resumed.results["resumed_from_step"] == 16
     pd.testing.assert_frame_equal(resumed.tables["features"], run.tables["features"], atol=1e-4)
+    assert_array_equal(resumed.analysis["profiles_windows"], run.analysis["profiles_windows"])
     assert_allclose(resumed.analysis["contexts_in_values"], run.analysis["contexts_in_values"], atol=1e-4)
 
 
@@ -136,36 +121,6 @@ def test_runs_are_compared_on_two_corpora(run, config, tmp_path, capsys):
         jaxbil.compare_circuits([run, other], [FEATURE])
 
 
-@pytest.mark.browser
-def test_the_browser_opens_a_circuit(browser, run, tmp_path):
-    page, trouble = open_alone(browser, run, tmp_path)
-    assert page.locator("#feature .name").inner_text() == f"Output feature {FEATURE}"
-    assert page.locator("#feature mark").count() >= 6
-    page.locator(".heat").get_by_role("button").filter(has_text=f"{GROUPS[1][2]} ").first.click()
-    assert page.locator("#feature .name").inner_text() == f"Input feature {GROUPS[1][2]}"
-    assert "Drives these" in page.inner_text("#feature")
-    page.get_by_label("Side").select_option("in")
-    assert page.inner_text("#found") == "1 to 12 of 48"
-    assert trouble == []
-
-
-@pytest.mark.browser
-def test_the_browser_sorts_and_searches_8192_features_and_keeps_text_as_text(browser, config, tmp_path):
-    wide = config.replace(sae_out=config.sae_out.removesuffix("out") + "wide", sae_in=None, ranks=2, ablations=0)
-    run = jaxbil.run_experiment(wide, tmp_path / "run")
-    page, trouble = open_alone(browser, run, tmp_path)
-    rows = page.locator("#features tbody tr")
-    page.get_by_role("button", name="Tokens").click()
-    assert (page.inner_text("#found"), rows.count()) == ("1 to 12 of 8192", 12)
-    assert int(rows.first.locator("td").nth(1).inner_text()) == run.tables["features"]["count"].max()
-    page.get_by_label("Search").fill("8191")
-    assert rows.count() == 1
-    page.get_by_label("Search").fill("<script>")
-    rows.first.click()
-    assert HOSTILE in page.inner_text("#feature")
-    assert (page.evaluate("window.ran"), trouble) == (None, [])
-
-
 @pytest.mark.real_data
 def test_stories_lm_matches_the_float64_reference(tmp_path):
     folder = shared_data("stories-lm")
@@ -175,10 +130,18 @@ def test_stories_lm_matches_the_float64_reference(tmp_path):
     config = jaxbil.CircuitsConfig(
         model=folder / "model", layer=2, **saes, dataset=text, ranks=list(means), leading=1, ablations=0
     )
-    row = jaxbil.run_experiment(config, tmp_path).table.iloc[0]
+    run = jaxbil.run_experiment(config, tmp_path)
+    row = run.table.iloc[0]
     assert (row.tokens, row.features_with_r) == (126_627, 1024)
     assert_allclose([row[f"mean_r_rank_{rank}"] for rank in means], list(means.values()), atol=0.001)
     assert_allclose([row.unexplained_in, row.unexplained_out], [0.10, 0.16], atol=0.02)
     assert row.eigenpair_error < 1e-5
     expected = np.load(folder / "expected.npz")["eigenvalues_top4"]
     assert_allclose(pd.read_csv(tmp_path / "features.csv")[["lambda_1", "lambda_2"]], expected[:, :2], atol=1e-4)
+
+    features = run.tables["features"]
+    assert features["held_out_r_own_2"].mean() >= 0.75
+    assert features["held_out_r_weights_2"].mean() == pytest.approx(means[2], abs=0.01)
+    assert features["fires_on"][476].startswith("tokens after “the”")  # its top contexts are on rare words
+    # The weights alone rank input 841 nowhere, though only one other contributes more.
+    assert 841 in run.analysis["profiles_outputs_drivers_inputs"][951, :3]

@@ -18,9 +18,9 @@ _FLOOR = 1e-6  # of the mean square, in every direction: a LayerNorm leaves one 
 
 
 class InputMoments(NamedTuple):
-    """Of `count` inputs, in float64."""
+    """Of the input on that many `tokens`, in float64."""
 
-    count: float
+    tokens: float
     mean: np.ndarray
     second: np.ndarray
 
@@ -31,13 +31,13 @@ class InputMoments(NamedTuple):
         return cls(len(x), x.sum(0) / count, x.T @ x / count)
 
     def merged(self, other: "InputMoments") -> "InputMoments":
-        count = self.count + other.count
-        share = other.count / max(1, count)
+        count = self.tokens + other.tokens
+        share = other.tokens / max(1, count)
         mean = (1 - share) * self.mean + share * other.mean
         return InputMoments(count, mean, (1 - share) * self.second + share * other.second)
 
     def shrunk_towards(self, everywhere: "InputMoments") -> "InputMoments":
-        return self.merged(everywhere._replace(count=_PRIOR_TOKENS))
+        return self.merged(everywhere._replace(tokens=_PRIOR_TOKENS))
 
     def about(self, centre: np.ndarray) -> np.ndarray:
         """The second moment of `x - centre`, which is positive definite."""
@@ -80,6 +80,6 @@ def _moments(site: Site, feature: int, texts: Iterable[str]) -> InputMoments:
         x = np.asarray(seen.reading["mlp-in"])
         own = own.merged(InputMoments.of(x[seen.outputs.token[seen.outputs.feature == feature]]))
         everywhere = everywhere.merged(InputMoments.of(x[batch.counted.ravel()]))
-    if not own.count:
+    if not own.tokens:
         raise InputError(f"Feature {feature} is never active on this text, so it has no metric there. Give more text.")
     return own.shrunk_towards(everywhere)

@@ -74,7 +74,7 @@ def _self_contained(
     """With the passages and the spellings that the profiles name, so that they need neither sample nor tokenizer."""
     activities: list[Activity] = [outputs.activity] if inputs is None else [outputs.activity, inputs.activity]
     views = [outputs.weights, outputs.own]
-    shown = _distinct([part.passages for part in (*activities, *views)], NOTHING)
+    shown = _distinct([one.passages for one in activities] + [view.passages for view in views], NOTHING)
     windows = sample.tokens.window[shown]
 
     named = [windows, logits.tokens, *(view.tokens for view in views)]

@@ -79,7 +79,7 @@ class Scorer:
         """Least squares on the feature's choosing tokens, with the same shrinkage as its metric."""
         known = self._tokens.x[split.choosing].astype(np.float64)
         y = (split.true_choosing - quadratic.offset) / self._tokens.scale[split.choosing]
-        covariances = (y - y.mean()) @ known / moments.count
+        covariances = (y - y.mean()) @ known / moments.tokens
         slope = linalg.cho_solve(linalg.cho_factor(moments.about(moments.mean)), covariances)
         return y.mean() + (x - known.mean(0)) @ slope
 

@@ -80,7 +80,7 @@ class Viewer:
         self, pairs: MetricPairs, centre: np.ndarray, positions: np.ndarray, among: np.ndarray, kinds: Kinds
     ) -> View:
         readers = _with_factors(pairs.values, pairs.vectors)
-        exists = readers.any(1)[:, None, None]
+        exists = np.any(readers[:, None, None], axis=-1)
         positions -= (readers @ centre)[:, None].astype(positions.dtype)
 
         kind, offsets = _farthest(readers @ kinds.offsets.T, _TOKENS)
