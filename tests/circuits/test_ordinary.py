@@ -170,6 +170,8 @@ def test_an_edit_changes_the_real_mlp_by_the_eigenpairs_terms_alone(fitted):
         logits = np.asarray(model(tokens), np.float64)[:, 1:].reshape(-1, 20)[on]
         log_p = logits[:, lm.tokenizer.convert_tokens_to_ids("c")] - np.log(np.exp(logits).sum(1))
         assert table["log_probability"][name] == pytest.approx(log_p.mean(), abs=1e-4)
+        change = log_p.mean() - table["log_probability"]["none"]
+        assert table["log_probability_change"][name] == pytest.approx(change, abs=1e-4)
     fitted_output = np.asarray(circuits.form(at(lm, "mlp-in")))[:, 0] - float(circuits.form(fit_x).mean())
     assert table["activation"]["whole fit"] == pytest.approx((output - fitted_output)[on].mean(), abs=1e-3)
     assert table.index.tolist() == ["none", "eigenpairs", "random", "whole fit", "whole fit, random"]

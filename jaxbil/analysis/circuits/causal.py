@@ -1,6 +1,8 @@
 """What an edit of one output does to the real model, beside random controls."""
 
+import logging
 from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +11,20 @@ import pandas as pd
 from jax import Array
 from tqdm import tqdm
 
-from jaxbil.analysis.circuits import edits
+from jaxbil.analysis.circuits import active_text, edits, moves
+from jaxbil.analysis.circuits.active_text import ActiveText
+from jaxbil.analysis.circuits.intervals import FEWEST_DOCUMENTS, mean_by_document
 from jaxbil.analysis.circuits.outputs import Directions
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.circuits.words import Logit
 from jaxbil.analysis.quadratic.errors import LOGIT_BATCH_TOKENS
-from jaxbil.data.packing import Rows, pack
+from jaxbil.data.packing import Rows
 from jaxbil.lm.block import Edit
+from jaxbil.lm.parts import Head
 from jaxbil.lm.stream import Stream
+from jaxbil.tensor.arrays import einsum
+
+_log = logging.getLogger(__name__)
 
 NO_EDIT = "none"
 EIGENPAIRS = "eigenpairs"
@@ -24,10 +32,29 @@ WHOLE_FIT = "whole fit"
 CONTROL_OF = {EIGENPAIRS: "random", WHOLE_FIT: "whole fit, random"}
 
 
+class _Outcome(NamedTuple):
+    """Of one variant of the model. The first three have an entry for each place in the flattened rows."""
+
+    activation: np.ndarray  # on the active tokens alone
+    log_probability: np.ndarray
+    loss: np.ndarray
+    probabilities: np.ndarray  # [vocabulary], the mean over the active tokens
+
+
 def effects(
-    site: Site, feature: int, texts: Iterable[str], pairs: int, scale: float, controls: int, progress: bool = True
+    site: Site,
+    feature: int,
+    texts: Iterable[str],
+    pairs: int,
+    scale: float,
+    controls: int,
+    progress: bool = True,
+    most_tokens: int | None = None,
 ) -> pd.DataFrame:
-    """A row for the unedited model, each edit and each control. "Active" is where the feature is before any edit."""
+    """A row for the unedited model, each edit and each control. "Active" is where the feature is before any edit.
+
+    All the texts are used or, with `most_tokens`, only enough of them. docs/language.md lists the columns.
+    """
     edits_by_name = {EIGENPAIRS: edits.scaling_eigenpairs(site, feature, pairs, scale, controls)}
     if site.fit is not None:
         edits_by_name[WHOLE_FIT] = edits.scaling_whole_fit(site, feature, scale, controls)
@@ -37,18 +64,57 @@ def effects(
         names += [name, *[CONTROL_OF[name]] * controls]
         variants += [[edit] for edit in its_edits]
 
-    tables = _by_token(site, feature, variants, texts, progress)
-    gates = tables[0]["gate"].to_numpy()
-    on = gates > (site.outputs.threshold(gates) if len(gates) else 0)
-    records = []
-    for name, table in zip(names, tables, strict=True):
-        means = {"activation": table["activation"][on].mean()}
-        if _logit(site, feature) is not None:
-            means["log_probability"] = table["log_probability"][on].mean()
-        means["loss_active"] = table["loss"][on].mean()
-        means["loss_elsewhere"] = table["loss"][~on].mean()
-        records.append({"edit": name, "active_tokens": on.sum(), **means})
+    if most_tokens is None:
+        text = active_text.all_of(site, feature, texts)
+    else:
+        text = active_text.enough_of(site, feature, texts, most_tokens)
+    outcomes = _outcomes(site, feature, variants, text, progress)
+    table = _table(site, feature, names, outcomes, text)
+    if (documents := table["active_documents"][0]) < FEWEST_DOCUMENTS:
+        _log.warning(
+            "Feature %d is active in %d of the documents, and an interval for its ablation needs %d. Give more text.",
+            *(feature, documents, FEWEST_DOCUMENTS),
+        )
+    return table
+
+
+def _table(
+    site: Site, feature: int, names: Sequence[str], outcomes: Sequence[_Outcome], text: ActiveText
+) -> pd.DataFrame:
+    active = text.active.ravel()
+    documents = text.document.ravel()
+    has_loss = (text.counted & np.roll(text.rows.counted, -1, 1)).ravel()  # a document's last token has none
+    measures = {
+        "activation": ("activation", active),
+        "log_probability": ("log_probability", active),
+        "loss_active": ("loss", has_loss & active),
+        "loss_elsewhere": ("loss", has_loss & ~active),
+    }
+    if _logit(site, feature) is None:
+        del measures["log_probability"]
+    sizes = {"documents": len(np.unique(text.document[text.counted])), "active_documents": len(set(documents[active]))}
+
+    unedited = outcomes[0]
+    moved: dict[str, tuple[int, str]] = {}
+    records: list[dict[str, Any]] = []
+    for name, outcome in zip(names, outcomes, strict=True):
+        means = {}
+        changes = {}
+        for measure, (field, where) in measures.items():
+            values = getattr(outcome, field)[where]
+            means[measure] = values.mean() if len(values) else np.nan
+            change = mean_by_document(values - getattr(unedited, field)[where], documents[where])
+            changes.update(zip(change_columns(measure), change, strict=True))
+        if name in CONTROL_OF:  # its controls follow it, and report on the same tokens
+            moved = moves.most_moved(site.lm.tokenizer, unedited.probabilities, outcome.probabilities)
+        its_moves = moves.columns(moved, unedited.probabilities, outcome.probabilities)
+        records.append({"edit": name, "active_tokens": active.sum(), **means, **sizes, **changes, **its_moves})
     return pd.DataFrame(records)
+
+
+def change_columns(measure: str) -> list[str]:
+    """Those of the mean paired change, and of the two ends of its interval."""
+    return [f"{measure}_change", f"{measure}_change_low", f"{measure}_change_high"]
 
 
 def _logit(site: Site, feature: int) -> Logit | None:
@@ -56,52 +122,53 @@ def _logit(site: Site, feature: int) -> Logit | None:
     return outputs.logits[feature] if isinstance(outputs, Directions) and feature < len(outputs.logits) else None
 
 
-def _by_token(
-    site: Site, feature: int, variants: Sequence[list[Edit]], texts: Iterable[str], progress: bool
-) -> list[pd.DataFrame]:
-    """For each variant, a row for each counted token. The layers below the site run once for all of them."""
-    rows, counted = _packed(site, texts)
-    pieces: list[list[pd.DataFrame]] = [[] for _ in variants]
-    batches = list(site.reader.batches(rows, LOGIT_BATCH_TOKENS))
-    for batch in tqdm(batches, f"Ablating feature {feature}", unit="batch", delay=2, disable=not progress):
+def _outcomes(
+    site: Site, feature: int, variants: Sequence[list[Edit]], text: ActiveText, progress: bool
+) -> list[_Outcome]:
+    """The layers below the site run once for all variants."""
+    batches = list(site.reader.batches(text.rows, LOGIT_BATCH_TOKENS))
+    active = np.zeros((len(batches), batches[0].tokens.size), bool)
+    size = text.active.size  # without the last batch's padding
+    active.flat[:size] = text.active
+
+    by_token = np.empty((len(variants), 3, *active.shape))
+    sums = np.zeros((len(variants), site.lm.config.n_vocab))
+    bar = tqdm(batches, f"Ablating feature {feature}", unit="batch", delay=2, disable=not progress)
+    for number, batch in enumerate(bar):
         stream = site.reader.embed(batch).up_to(site.layer)
-        for its_pieces, variant in zip(pieces, variants, strict=True):
-            its_pieces.append(_measure(site, feature, stream, variant, batch))
-    return [pd.concat(some, ignore_index=True).iloc[np.flatnonzero(counted)] for some in pieces]
+        for place, variant in enumerate(variants):
+            *columns, probabilities = _measure(site, feature, stream, variant, batch, active[number])
+            by_token[place, :, number] = columns
+            sums[place] += probabilities
+    means = sums / (active.sum() or np.nan)
+    flat = by_token.reshape(len(variants), 3, -1)[..., :size]
+    return [_Outcome._make([*columns, mean]) for columns, mean in zip(flat, means, strict=True)]
 
 
-def _packed(site: Site, texts: Iterable[str]) -> tuple[Rows, np.ndarray]:
-    """The documents in few rows, and which tokens of the flattened rows count."""
-    documents = []
-    masks = []
-    for batch in site.batches(texts):
-        for tokens, mask, length in zip(batch.tokens, batch.counted, batch.lengths, strict=False):
-            documents.append(tokens[:length])
-            masks.append(mask[:length])
-    rows, starts = pack(documents, site.context)
-    counted = np.zeros(rows.tokens.size, bool)
-    for start, mask in zip(starts, masks, strict=True):
-        counted[start : start + len(mask)] = mask
-    return rows, counted
-
-
-def _measure(site: Site, feature: int, stream: Stream, variant: list[Edit], batch: Rows) -> pd.DataFrame:
+def _measure(
+    site: Site, feature: int, stream: Stream, variant: list[Edit], batch: Rows, active: np.ndarray
+) -> list[np.ndarray]:
+    """The fields of an `_Outcome` for one batch, with the probabilities as sums."""
     edited, values = stream.advance(site.points, variant)
-    reading = dict(zip(site.points, values, strict=True))
     token, minus = _logit(site, feature) or Logit(0)
-    loss, log_probability = _from_logits(edited.logits(), batch.tokens, token, minus)
-    columns = {
-        "gate": site.outputs.gate(reading, feature),
-        "activation": site.outputs.activation(reading, feature),
-        "log_probability": log_probability,
-        "loss": np.where(np.roll(batch.counted, -1, 1), loss, np.nan),  # a document's last token has no loss
-    }
-    return pd.DataFrame({name: np.asarray(column, np.float64).ravel() for name, column in columns.items()})
+    predictions = _predict(edited.parts.head, edited.final(), batch.tokens, active, token, minus)
+    activation = np.full(len(active), np.nan)
+    for tile, places in active_text.tiles(dict(zip(site.points, values, strict=True)), np.flatnonzero(active)):
+        activation[places] = np.asarray(site.outputs.activation(tile, feature))[: len(places)]
+    return [activation, *map(np.asarray, predictions)]
 
 
 @jax.jit
-def _from_logits(logits: Array, tokens: Array, token: Array, minus: Array | None) -> tuple[Array, Array]:
-    """The loss on the next token; and the log-probability of `token`, less that of `minus`."""
-    logs = jax.nn.log_softmax(logits)
-    loss = -jnp.take_along_axis(logs, jnp.roll(tokens, -1, 1)[..., None], -1)[..., 0]
-    return loss, logs[..., token] - (0 if minus is None else logs[..., minus])
+def _predict(
+    head: Head, x: Array, tokens: Array, active: Array, token: Array, minus: Array | None
+) -> tuple[Array, Array, Array]:
+    """The log-probability of `token` less that of `minus`, the loss, and the active tokens' summed probabilities."""
+    logits = head(x).reshape(tokens.size, -1)
+    top = logits.max(-1)
+    odds = jnp.exp(logits - top[:, None])
+    total = odds.sum(-1)
+    log_total = top + jnp.log(total)
+    following = jnp.roll(tokens, -1, 1).reshape(-1, 1)
+    loss = log_total - jnp.take_along_axis(logits, following, -1)[:, 0]
+    log_probability = logits[:, token] - (log_total if minus is None else logits[:, minus])
+    return log_probability, loss, einsum("t,tv->v", active / total, odds)

@@ -145,6 +145,8 @@ class Circuits:
         """The feature and the loss before and after that edit, and after `controls` edits in random directions.
 
         With a fit, the same follows for all that the fit says of the feature. A token adds its `log_probability`.
+        Further columns give each change with its 95% interval, and the next tokens whose probability moved most.
+        The whole text is used.
         """
         feature = self._site.feature(feature)
         controls = 0 if controls == 0 else as_count("controls", controls)

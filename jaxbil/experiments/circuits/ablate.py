@@ -1,5 +1,6 @@
-"""The ablations of a run: which features are edited, and on which documents."""
+"""The ablations of a run: which features are edited, and which documents they may use."""
 
+import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.circuits import causal, edits
@@ -7,24 +8,26 @@ from jaxbil.analysis.circuits.circuit import Circuit
 from jaxbil.experiments.circuits.measure import Measurements
 from jaxbil.experiments.circuits.text import AnalysedText
 
-_ABLATED_TOKENS = 4096
+_MOST_TOKENS = 8192  # under each edit of one feature
+_SEARCHED = 4  # times as many tokens may be searched for more active ones, which is much cheaper
 _CONTROLS = 5
 
 
 def ablate_leading(
     measured: Measurements, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
 ) -> pd.DataFrame | None:
-    """Of the first `count` features that can be edited, each on some documents in which it is active."""
+    """Of the first `count` features that can be edited, each on enough documents in which it is active."""
     site = measured.site
-    most_documents = max(1, _ABLATED_TOKENS // site.context)
-    if site.fit is not None:  # its context may be far longer than the documents, and it has twice the edits
-        mean_length = max(1, measured.tally.tokens[0] / text.documents)
-        most_documents = max(1, int(_ABLATED_TOKENS / 2 / mean_length))
+    most_tokens = _MOST_TOKENS if site.fit is None else _MOST_TOKENS // 2  # a fit has twice the edits
+    spare = _spread(text.documents, _SEARCHED * most_tokens / max(1, measured.tally.tokens[0]))
     numbers_by_feature: dict[int, list[int]] = {}
     for circuit in circuits:
         assert circuit.samples is not None
         if len(numbers_by_feature) < count and len(circuit.samples) and edits.can_edit(site, circuit.feature):
-            numbers_by_feature[circuit.feature] = sorted(circuit.samples["document"].unique()[:most_documents])
+            # The sampled active tokens are in random order, so stopping early favours no part of the text.
+            sampled = circuit.samples["document"].tolist()
+            has_more = measured.features["count"][circuit.feature] > len(sampled)
+            numbers_by_feature[circuit.feature] = list(dict.fromkeys(sampled + spare if has_more else sampled))
     if not numbers_by_feature:
         return None
 
@@ -32,6 +35,13 @@ def ablate_leading(
     tables = []
     for feature, numbers in numbers_by_feature.items():
         texts = [documents[number] for number in numbers]
-        effects = causal.effects(site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS, progress=progress)
+        effects = causal.effects(
+            site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS, progress=progress, most_tokens=most_tokens
+        )
         tables.append(effects.assign(feature=feature))
     return pd.concat(tables, ignore_index=True)
+
+
+def _spread(documents: int, share: float) -> list[int]:
+    """The numbers of that share of the documents, in a fixed random order."""
+    return np.random.default_rng(0).choice(documents, int(min(share, 1) * documents), replace=False).tolist()

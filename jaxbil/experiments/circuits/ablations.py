@@ -1,11 +1,15 @@
 """The report section on edits of the real model."""
 
+from collections.abc import Iterator
+
 import pandas as pd
 
-from jaxbil.analysis.circuits import causal
+from jaxbil.analysis.circuits import causal, moves
+from jaxbil.analysis.circuits.active_text import ENOUGH_TOKENS
+from jaxbil.analysis.circuits.intervals import FEWEST_DOCUMENTS
 from jaxbil.analysis.circuits.outputs import STRONGEST_SHARE
 from jaxbil.experiments.circuits.record import CircuitAnalysis
-from jaxbil.report.parts import Section, Table, number
+from jaxbil.report.parts import Chooser, Part, Section, Table, Text, number
 
 _EXACT = (
     "The top two eigenpairs are removed from the weights, along the feature's decoder. The controls subtract the same "
@@ -17,18 +21,24 @@ _FITTED = (
     "random input directions. For “whole fit” it is all that the fit says of the output, and the controls write the "
     "same amounts in random directions. Each term's mean is kept, and the controls' range is given."
 )
-_ON_FEATURES = "All are measured on some documents in which the feature is active."
+_ON_FEATURES = "All are measured on documents in which the feature is active."
 _ON_DIRECTIONS = (
-    f"All are measured on a few documents. The active tokens are the {STRONGEST_SHARE:.0%} on which the output is "
+    f"All are measured on part of the text. The active tokens are the {STRONGEST_SHARE:.0%} on which the output is "
     "highest before any edit. There, log p is the mean log-probability that the token comes next, or for a difference "
     "of two tokens the difference of theirs. The option --ablations sets how many outputs are edited."
 )
-_COLUMNS = {
-    "activation": "Mean activation",
-    "log_probability": "log p",
-    "loss_active": "Loss where active",
-    "loss_elsewhere": "Loss elsewhere",
+_INTERVALS = (
+    "A change compares the same tokens before and after the edit. Its interval takes whole documents as the "
+    "independent samples, and one that includes zero shows no clear effect."
+)
+# Each measure's title and decimals. A loss moves by thousandths.
+_MEASURES = {
+    "activation": ("Mean activation", 3),
+    "log_probability": ("log p", 3),
+    "loss_active": ("Loss where active", 4),
+    "loss_elsewhere": ("Loss elsewhere", 4),
 }
+_TOO_FEW = "too few documents"
 
 
 def ablation_section(analysis: CircuitAnalysis) -> Section:
@@ -37,24 +47,126 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
     edits = _FITTED if (table["edit"] == causal.WHOLE_FIT).any() else _EXACT
     places = _ON_FEATURES if analysis.ends is None else _ON_DIRECTIONS
     kind = "Feature" if analysis.ends is None else "Output"
+    if not _has_intervals(table):
+        return Section("Ablations", f"{edits} {places}", [_means(analysis, table, kind)])
+
+    parts: list[Part] = []
+    next_tokens = {}
+    for feature, rows in table.groupby("feature", sort=False):
+        name = analysis.name(feature)
+        parts.append(Text(f"{kind} {name} {_evidence(rows.iloc[0])}"))
+        for edit, edited, controls in _edits(rows):
+            parts.append(_changes(edit, rows.iloc[0], edited, controls))
+            next_tokens[f"{name}, without {edit}"] = _next_tokens(edited, controls)
+    panels = {(place,): panel for place, panel in enumerate(next_tokens.values())}
+    parts.append(Chooser({"Next tokens that moved most for": list(next_tokens)}, panels))
+    return Section("Ablations", f"{edits} {places} {_INTERVALS}", parts)
+
+
+def _has_intervals(table: pd.DataFrame) -> bool:
+    """Runs of earlier releases stored the means alone."""
+    return "active_documents" in table
+
+
+def _means(analysis: CircuitAnalysis, table: pd.DataFrame, kind: str) -> Table:
+    titles = {column: title for column, (title, _) in _MEASURES.items() if column in table}
     lines = []
     for (feature, edit), rows in table.groupby(["feature", "edit"], sort=False):
         about = {kind: analysis.name(feature), "Active tokens": rows["active_tokens"].iloc[0], "Edit": edit}
-        lines.append({**about, **{title: span(rows[column]) for column, title in _COLUMNS.items() if column in rows}})
-    return Section("Ablations", f"{edits} {places}", [Table(pd.DataFrame(lines))])
+        lines.append({**about, **{title: span(rows[column]) for column, title in titles.items()}})
+    return Table(pd.DataFrame(lines))
+
+
+def _edits(rows: pd.DataFrame) -> Iterator[tuple[str, pd.Series, pd.DataFrame]]:
+    """Each edit of one feature: its name, its row and its controls' rows."""
+    for edit, control in causal.CONTROL_OF.items():
+        for _, edited in rows[rows["edit"] == edit].iterrows():
+            yield edit, edited, rows[rows["edit"] == control]
+
+
+def _evidence(row: pd.Series) -> str:
+    sentence = f"is active on {_counted(row.active_tokens, 'token')} in {_counted(row.active_documents, 'document')}."
+    if row.active_documents < FEWEST_DOCUMENTS:
+        return f"{sentence} That is too few for an interval, which needs {FEWEST_DOCUMENTS} documents."
+    if row.active_tokens < ENOUGH_TOKENS:
+        return f"{sentence} The text or the limit on work ran out before the {ENOUGH_TOKENS} tokens that were sought."
+    return sentence
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _changes(edit: str, unedited: pd.Series, edited: pd.Series, controls: pd.DataFrame) -> Table:
+    lines = []
+    for measure, (title, digits) in _MEASURES.items():
+        if pd.isna(unedited.get(measure)):
+            continue
+        change = causal.change_columns(measure)[0]
+        signed = f"+.{digits}f"
+        lines.append(
+            {
+                f"Without {edit}": title,
+                "Before": number(unedited[measure]),
+                "Change": number(edited[change], signed),
+                "95% interval": _interval(edited, measure, signed),
+                "Random controls": span(controls[change], signed),
+            }
+        )
+    return Table(pd.DataFrame(lines))
+
+
+def _interval(row: pd.Series, measure: str, spec: str) -> str:
+    _, low, high = row[causal.change_columns(measure)]
+    return _TOO_FEW if pd.isna(low) else f"{low:{spec}} to {high:{spec}}"
+
+
+def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Part]:
+    lines = []
+    for place in (place for way in moves.WAYS for place in moves.places(way)):
+        token, before, after = (edited[f"{place}_{field}"] for field in moves.Move._fields)
+        if pd.notna(before):
+            lines.append(
+                {
+                    "Next token": _visible(token),
+                    "Before": f"{before:.2%}",
+                    "After": f"{after:.2%}",
+                    "Change, points": f"{100 * (after - before):+.2f}",
+                    "Random controls": span(100 * (controls[f"{place}_after"] - before), "+.2f"),
+                }
+            )
+    if not lines:
+        return [Text("The edit moves the probability of no next token.")]
+    about = (
+        "These are mean probabilities on the active tokens. The tokens were chosen for moving most under the edit, so "
+        f"compare its largest move, {100 * edited[moves.LARGEST_MOVE]:.2f} percentage points, with each control's "
+        f"largest move of any token: {span(100 * controls[moves.LARGEST_MOVE], '.2f')}."
+    )
+    return [Table(pd.DataFrame(lines)), Text(about)]
+
+
+def _visible(token: str) -> str:
+    """A page would fold the spaces and line breaks that tell tokens apart."""
+    marked = token.replace("\n", "↵").replace("  ", "␣␣")
+    return f"“{''.join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in marked)}”"
 
 
 def effect_sentence(ablations: pd.DataFrame) -> str:
     is_token = "log_probability" in ablations and ablations["log_probability"].notna().any()
-    values = ablations.set_index("edit")["log_probability" if is_token else "loss_active"]
-    changes = values - values[causal.NO_EDIT]
+    measure = "log_probability" if is_token else "loss_active"
+    by_edit = ablations.set_index("edit")
+    changes = by_edit[measure] - by_edit[measure][causal.NO_EDIT]
+    first = ablations.iloc[0]
+    documents = _counted(first.active_documents, "document") if _has_intervals(ablations) else "a few documents"
 
     def change(edit: str) -> str:
-        controls = span(changes[[causal.CONTROL_OF[edit]]], "+.3f")
-        return f"{number(changes[edit], '+.3f')} (random controls: {controls})"
+        notes = [f"random controls: {span(changes[[causal.CONTROL_OF[edit]]], '+.3f')}"]
+        if _has_intervals(ablations):
+            notes.insert(0, f"95% interval: {_interval(by_edit.loc[edit], measure, '+.3f')}")
+        return f"{number(changes[edit], '+.3f')} ({'; '.join(notes)})"
 
     return (
-        f"On the {ablations['active_tokens'].iloc[0]:,} tokens where it is highest in a few documents, removing the "
+        f"On the {first.active_tokens:,} tokens where it is highest in {documents}, removing the "
         f"fitted output from the real model changes {'its log-probability' if is_token else 'the loss'} by "
         f"{change(causal.WHOLE_FIT)}, and removing the two eigenpairs alone by {change(causal.EIGENPAIRS)}."
     )
