@@ -19,9 +19,9 @@ SIGNED = mpl.colormaps["RdBu_r"]
 MISSING = "#b4b4b4"  # a cell without a value, which must not look like zero
 
 _LONGEST_LABEL = 24
-_CHARACTER_INCHES = 0.075  # at 8 points
-_LINE_INCHES = 0.16
-KEY_INCHES = 5.2  # the width that `signed_key` needs
+_CHARACTER_INCHES = 0.08  # at 9 points
+_LINE_INCHES = 0.18
+KEY_INCHES = 5.6  # the width that `signed_key` needs
 
 
 class Figure(matplotlib.figure.Figure):
@@ -62,11 +62,17 @@ def shortened(text: str, width: int) -> str:
 
 
 def short_labels(names: Collection[object], width: int) -> list[str]:
-    """`shortened`, but wider if two of the names would otherwise become the same label."""
+    """`shortened` names that stay apart: up to twice as wide if they must be, and failing that numbered.
+
+    >>> short_labels(["the first of two names", "the first or two names"], 5)
+    ['1: th…es', '2: th…es']
+    """
     texts = [str(name) for name in names]
-    while len({shortened(text, width) for text in texts}) < len(set(texts)):
-        width += 4
-    return [shortened(text, width) for text in texts]
+    for room in range(width, 2 * width + 1):
+        labels = [shortened(text, room) for text in texts]
+        if len(set(labels)) == len(set(texts)):
+            return labels
+    return [f"{place + 1}: {shortened(text, width)}" for place, text in enumerate(texts)]
 
 
 def tidy(axes: Axes, title: str, x: str, y: str) -> None:
@@ -103,10 +109,11 @@ def gallery(images: Collection[np.ndarray], rows: Collection[object], columns: C
     axes = figure.subplots()
     axes.imshow(np.concatenate([np.concatenate(row, 1) for row in tiles]), interpolation="nearest")
     places = (np.arange(len(columns)) + 0.5) * width
-    axes.set_xticks(places, map(verbatim, names), fontsize=8, rotation=0 if upright else 90)
-    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, map(verbatim, rows), fontsize=8)
+    axes.set_xticks(places, map(verbatim, names), fontsize=9, rotation=0 if upright else 90)
+    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, map(verbatim, rows), fontsize=9)
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.set_frame_on(False)
+    axes.set_anchor("N")  # any slack goes below, or the layout would leave the labels above too little room
     signed_key(figure, np.shape(next(iter(images)))[1:])
     return figure
 
@@ -125,7 +132,7 @@ def signed_key(figure: Figure, image_shape: Sequence[int]) -> None:
         loc="outside lower center",
         ncols=4,
         frameon=False,
-        fontsize=8,
+        fontsize=9,
         handlelength=1,
         columnspacing=1,
     )

@@ -14,6 +14,7 @@ from jaxbil.errors import InputError
 from jaxbil.runs import Runs
 
 _BASES = {"embed": "Embedding basis", "input": "Input basis"}
+_ERROR_TICKS: tuple[float, ...] = (0, 1, 2, 5, 10, 20, 50, 100)
 
 
 def accuracy_vs_rank(runs: Runs) -> Figure:
@@ -57,15 +58,18 @@ def losses_and_accuracy(runs: Runs) -> Figure:
 def truncation(runs: Runs) -> Figure:
     """Test error when each class keeps only its leading eigenvectors."""
     figure, panels = _figure(runs, 2, sharey=True)
-    for axes, (basis, title) in zip(panels, _BASES.items(), strict=True):
+    for axes, basis in zip(panels, _BASES, strict=True):  # both first, since the ticks follow their shared range
         _bands(axes, runs, 100 * (1 - getattr(runs.record(ClassifierRecord).truncation, basis)))
+    for axes, title in zip(panels, _BASES.values(), strict=True):
         axes.set_xscale("log")
         axes.set_yscale("symlog", linthresh=1, subs=range(2, 10))  # an error of zero must stay drawable
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter("{x:g}")
         low, high = axes.get_ylim()
-        ticks = [tick for tick in (0, 1, 2, 3, 5, 10, 20, 30, 50, 100) if low <= tick <= high]
-        axes.set_yticks(ticks, [str(tick) for tick in ticks])
+        ticks = [tick for tick in _ERROR_TICKS if low <= tick <= high]
+        if len(ticks) < 2:  # the range is narrow
+            ticks = [tick for tick in MaxNLocator(4).tick_values(low, high) if low <= tick <= high]
+        axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
         tidy(axes, title, "Eigenvectors kept per class", "Test error, %")
     return figure
 

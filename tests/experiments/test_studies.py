@@ -1,5 +1,6 @@
 """Each image study, end to end, on small images whose bright row tells the class."""
 
+import re
 import string
 
 import numpy as np
@@ -137,20 +138,37 @@ def test_a_table_reports_which_features_interact(browser, tmp_path):
     assert (top["first"], top["second"]) == tuple(names[:2])
     assert top["value"] > 5 * abs(second["value"])
     page, trouble = open_alone(browser, run, tmp_path)
-    assert f"dose \N{MULTIPLICATION SIGN} {names[1]}" in page.inner_text("body")
+    header = page.inner_text("header")
+    assert page.inner_text("h1") == "Bilinear classifiers on table.csv"
+    assert f"The largest interaction is dose \N{MULTIPLICATION SIGN} {names[1]}" in header
+    assert page.locator("h2").first.inner_text() == "Which columns interact"
+    assert not re.search("feature|pixel|image|not comparable", page.inner_text("body"))
+
+    x, y = jaxbil.load_dataset(tmp_path / "table.csv").test
+    forms = [run.model(seed=seed).interaction() for seed in SMALL["seeds"]]
+    linear = np.mean([np.argmax(x @ np.asarray(form.linear).T + form.constant, 1) == y for form in forms])
+    assert f"The linear part alone gets {linear:.1%}" in header
+    assert linear < 0.7 < 0.9 < run.table["accuracy"].min()
     assert trouble == []
 
 
 def test_the_categories_of_one_column_do_not_interact(tmp_path):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"port": rng.choice(list("CQSS"), 200), "age": rng.normal(size=200)})
+    table["child"] = rng.random(200) < 0.3
     data = jaxbil.load_dataset((table, ((table["port"] == "C") == (table["age"] > 0)).to_numpy()))
     run = jaxbil.run_experiment(jaxbil.VisionConfig(**{**SMALL, "seeds": 1}, regimes="wd"), tmp_path, data=data)
     terms = run.tables["interactions"].query("`class` == @data.classes[0]")
     assert not (terms["first"].str.startswith("port") & terms["second"].str.startswith("port")).any()
+    assert terms.query("first == second")["first"].tolist() == ["age"]  # the square of 0 or 1 is linear
 
     # The terms that remain still add up to the logit, but for a constant.
     z = pd.DataFrame(data.test.x, columns=data.features).assign(**{"": 1.0})
     total = sum(term.value * z[term.first] * z[term.second] for term in terms.itertuples())
     logits = np.asarray(run.model()(data.test.x))
     assert np.ptp(logits[:, 0] - logits.mean(1) - total) < 1e-3 < np.ptp(total)
+
+    # The linear part is the listed linear terms, with that constant.
+    products = sum(term.value * z[term.first] * z[term.second] for term in terms.itertuples() if term.second)
+    says_second_class = logits[:, 0] - logits.mean(1) - products < 0
+    assert run.table["accuracy_linear"].item() == np.mean(says_second_class == data.test.y)

@@ -1,10 +1,15 @@
 import csv
+import re
 
+import numpy as np
+import pandas as pd
 import pytest
 from helpers import open_alone
 
 import jaxbil
 from jaxbil import InputError, Regime, plots
+from jaxbil.experiments.boolean.config import AXES
+from jaxbil.experiments.boolean.lead import lead
 
 HOSTILE = ["<script>window.ran = 1</script>", "=1+1", r"$\bad{$ ../NA"]
 
@@ -18,8 +23,12 @@ def odd_run(tiny_config, tmp_path_factory):
 @pytest.mark.browser
 def test_the_page_works_offline(browser, quick_run, tmp_path):
     page, trouble = open_alone(browser, quick_run, tmp_path)
-    assert page.locator("h2").first.inner_text() == "Claims"
-    assert f"{quick_run.results['claims'][0]['mean']:.2f} ±" in page.locator("#claims tbody tr").first.inner_text()
+    assert page.locator("h2").first.inner_text() == "Eigenvectors"
+    assert page.locator("img").first.bounding_box()["y"] < page.viewport_size["height"] - 100
+    assert page.locator("#claims, .verdict").count() == 0  # a sample of MNIST is not the paper's data
+    accuracy = quick_run.table.query("regime == 'full'")["accuracy"].mean()
+    commonest = np.bincount(jaxbil.load_dataset("mnist_sample").test.y).max() / 2000
+    assert re.findall(r"[\d.]+%", page.inner_text(".lead"))[:2] == [f"{accuracy:.1%}", f"{commonest:.1%}"]
 
     gallery, seen = page.locator(".chooser").first, set()
     for regime, label in [("full", "3"), ("full", "7"), ("none", "7")]:
@@ -28,6 +37,7 @@ def test_the_page_works_offline(browser, quick_run, tmp_path):
         assert f"class {label}, regime {regime}," in gallery.locator("h3:visible").first.inner_text()
         seen.add(gallery.locator("img:visible").first.get_attribute("src"))
     assert len(seen) == 3
+    assert "white at zero" in gallery.locator(".key:visible").first.inner_text()
     top = jaxbil.decompose(quick_run.model(regime="none", seed=42).interaction()).values[7].max()
     assert float(gallery.locator("figcaption:visible").first.inner_text()) == pytest.approx(float(top), rel=0.01)
 
@@ -78,3 +88,34 @@ def test_eigenvectors_need_an_image_shape(tiny_run):
     assert len(plots.eigenvectors(spectrum, image_shape=(4, 5), count=1).axes) == 6
     with pytest.raises(InputError, match="image_shape"):
         plots.eigenvectors(spectrum)
+
+
+def test_a_checkpoint_that_was_trained_on_a_table_reports_its_columns(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    np.savez(tmp_path / "signs.npz", x=x, y=x[:, 0] * x[:, 2] > 0)
+    weights = {"embed.weight": np.eye(3), "blocks.0.weight": np.eye(3)[[0, 2]], "head.weight": [[-1], [1]]}
+    jaxbil.save_model(jaxbil.BilinearMLP.from_weights(weights), tmp_path / "model")
+    config = jaxbil.ClassifierConfig(checkpoint=tmp_path / "model", dataset=tmp_path / "signs.npz")
+    page = (jaxbil.run_experiment(config, tmp_path / "run").path / "report.html").read_text()
+    assert "The largest interaction is x0 \N{MULTIPLICATION SIGN} x2, at -1 for class “False”" in page
+
+
+def test_the_boolean_lead_sets_each_score_beside_its_baseline():
+    settings = {**dict.fromkeys(AXES, 1), "family": "cnf_pairs", "positives": 0.3, "inputs": 11}
+    codes = {"positive_aligned": 9, "positive_aligned_by_chance": 9, "negative_aligned_by_chance": 2}
+    measures = {
+        "hidden": [8, 16, 32],
+        "diverged": [False, False, True],
+        "accuracy": [0.8, 1, np.nan],
+        "exact": [False, True, np.nan],
+        "paired": [0.5, 0.5, np.nan],
+        "negative_aligned": [4, 4, np.nan],  # the code of a CNF
+    }
+    assert lead(pd.DataFrame({**settings, **codes, **measures}), None) == [
+        "The formula was recovered exactly from 1 of 2 nets. The rate runs from 0% (hidden 8) to 100% (hidden 16).",
+        "Correlating the first layer's columns finds the partner of 50% of the variables; chance finds 10%.",
+        "A clause's code is the neurons whose weights have its signs. "
+        "Its mean size is 4.0; random signs would give 2.0.",
+        "The test accuracy is 90.0%; the best constant answer gets 70.0%. "
+        "The accuracy runs from 80.0% (hidden 8) to 100.0% (hidden 16).",
+    ]

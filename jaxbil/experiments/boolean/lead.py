@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxbil.experiments.boolean.net_section import varied_axes
 from jaxbil.logic.formula import Formula
-from jaxbil.report.parts import counted, number
+from jaxbil.report.parts import counted
 
 _CNF_FAMILIES = ("cnf", "cnf_pairs")
 
@@ -36,16 +36,18 @@ def _measured(nets: pd.DataFrame, column: str) -> pd.DataFrame:
     return nets.dropna(subset=column).astype({column: float}) if column in nets else nets[:0]
 
 
-def _range(nets: pd.DataFrame, column: str, spec: str) -> str:
+def _range(nets: pd.DataFrame, column: str, spec: str, noun: str) -> str:
     """A sentence on the settings at both ends, which a mean over the whole grid would hide."""
     keys = varied_axes(nets)
     if not keys:
         return ""
-    settings = nets[keys].apply(lambda row: ", ".join(f"{key} {row[key]}" for key in keys), axis=1)
+    settings = np.array([", ".join(f"{key} {row[key]}" for key in keys) for row in nets[keys].to_dict("records")])
     means = nets[column].groupby(settings, sort=False).mean()
     lowest = format(means.min(), spec)
     highest = format(means.max(), spec)
-    return "" if lowest == highest else f" That runs from {lowest} ({means.idxmin()}) to {highest} ({means.idxmax()})."
+    if lowest == highest:
+        return ""
+    return f" The {noun} runs from {lowest} ({means.idxmin()}) to {highest} ({means.idxmax()})."
 
 
 def _recovery(nets: pd.DataFrame, formula: str | None) -> str:
@@ -53,7 +55,7 @@ def _recovery(nets: pd.DataFrame, formula: str | None) -> str:
     if nets.empty:
         return ""
     text = f"The formula was recovered exactly from {nets['exact'].sum():.0f} of {counted(len(nets), 'net')}."
-    text += _range(nets, "exact", ".0%")
+    text += _range(nets, "exact", ".0%", "rate")
     if len(read := _measured(nets, "exact_from_codes")):
         text += f" Reading the codes alone, without running the net, recovers {read['exact_from_codes'].sum():.0f}"
         text += f" of {len(read)}."
@@ -100,7 +102,7 @@ def _pairs(nets: pd.DataFrame) -> str:
     chance = (1 / (nets["inputs"] - 1)).mean()
     return (
         f"Correlating the first layer's columns finds the partner of {nets['paired'].mean():.0%} of the variables; "
-        f"chance finds {chance:.0%}.{_range(nets, 'paired', '.0%')}"
+        f"chance finds {chance:.0%}.{_range(nets, 'paired', '.0%', 'share found')}"
     )
 
 
@@ -112,8 +114,8 @@ def _codes(nets: pd.DataFrame, formula: str | None) -> str:
     nets = nets.assign(code=np.where(is_cnf, nets["negative_aligned"], nets["positive_aligned"]))
     chance = np.where(is_cnf, nets["negative_aligned_by_chance"], nets["positive_aligned_by_chance"])
     return (
-        f"A clause's code, the neurons whose signs match it, has {nets['code'].mean():.1f} neurons on average; "
-        f"random signs would give {number(chance.mean(), '.1f')}.{_range(nets, 'code', '.1f')}"
+        f"A clause's code is the neurons whose weights have its signs. Its mean size is {nets['code'].mean():.1f}; "
+        f"random signs would give {chance.mean():.1f}.{_range(nets, 'code', '.1f', 'size')}"
     )
 
 
@@ -123,5 +125,5 @@ def _accuracy(nets: pd.DataFrame) -> str:
     constant = np.where(nets["outputs"] > 1, 0.5 ** nets["outputs"], commoner).mean()
     return (
         f"The test accuracy is {nets['accuracy'].mean():.1%}; the best constant answer gets {constant:.1%}."
-        f"{_range(nets, 'accuracy', '.1%')}"
+        f"{_range(nets, 'accuracy', '.1%', 'accuracy')}"
     )

@@ -23,7 +23,7 @@ from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, Text
 
 _LISTED_CLAUSES = 16
 _FORMULA_LABELS = {"formula": "Formula", "recovered": "Recovered", "recovered_from_codes": "From the codes alone"}
-_SORTED = "Columns are sorted by clause, and rows by output weight: positive witnesses on top. Red is positive."
+_SORTED = "Rows are sorted by output weight, with the positive witnesses on top. Red is positive."
 
 
 class _Matrix(NamedTuple):

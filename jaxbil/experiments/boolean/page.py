@@ -33,7 +33,7 @@ def make_page(runs: Runs) -> Page:
     record = BooleanRecord.of(runs)
     pictures = _pictures(topic.plots, table[~table["diverged"]], record.emergence)
     overview = Section("Results", _about(runs), [Table(summary(runs)), *pictures])
-    trained_on = ", each with its own formula and data."
+    trained_on = ", with a formula and data drawn for each seed."
     if config["formula"]:
         trained_on = f" trained on {shortened_formula(config['formula'])}"
     diverged = table["diverged"].sum()

@@ -123,15 +123,15 @@ def _pareto(table: pd.DataFrame) -> Figure:
     figure = Figure(7.5, 4)
     axes = figure.subplots()
     for (variant, size), rows in means.groupby(["variant", "size"], sort=False):
-        style = {"color": shades[variant], "marker": markers[size], "linestyle": "", "alpha": 0.8, "zorder": 3}
-        axes.plot(rows["effective_rank_input"], rows["accuracy"], **style)
+        ranks = rows["effective_rank_input"]
+        axes.scatter(ranks, rows["accuracy"], color=shades[variant], marker=markers[size], alpha=0.8, zorder=3)
     ordered = means.sort_values("effective_rank_input")
     front = ordered[ordered["accuracy"] >= ordered["accuracy"].cummax()]
     axes.step(front["effective_rank_input"], front["accuracy"], where="post", color="grey", linewidth=1)
     tidy(axes, "The study's Figure 21", "Effective rank, input basis", "Test accuracy, %")
-    keys = [Patch(color=shade) for shade in shades.values()]
-    keys += [Line2D([], [], color="grey", marker=marker, linestyle="") for marker in markers.values()]
-    figure.legend(keys, [*shades, *markers], loc="outside right center", frameon=False, fontsize=9)
+    patches = [Patch(color=shade) for shade in shades.values()]
+    shapes = [Line2D([], [], color="grey", marker=marker, linestyle="") for marker in markers.values()]
+    figure.legend([*patches, *shapes], [*shades, *markers], loc="outside right center", frameon=False, fontsize=9)
     return figure
 
 

@@ -29,7 +29,7 @@ def make_page(runs: Runs) -> Page:
     errors = record.truncation.eval("error = 100 * (1 - accuracy)")
     curves(truncated, errors, "k", "error", "width", marker=None)
     truncated.set_yscale("symlog", linthresh=1)
-    ticks = [1, 2, 3, 5, 10, 20, 50]
+    ticks = [1, 2, 5, 10, 20, 50]
     truncated.set_yticks(ticks, map(str, ticks))
     tidy(truncated, "Truncation", "Eigenvectors kept per class", "Test error, %")
     legend(truncated, "Width")

@@ -104,7 +104,7 @@ def _tests(tests: pd.DataFrame) -> pd.DataFrame:
             "p, t-test": number(rows["p_t_test"].max(), ".1e"),
             "p, permutation": number(rows["p_permutation"].max(), ".1e"),
             **{
-                f"Rank, {digit}-{letter}": number(rows[rank_column(digit + letter)].mean(), ".1f")
+                f"Rank of {letter} for {digit}": number(rows[rank_column(digit + letter)].mean(), ".1f")
                 for digit, letter in SIMILAR
             },
         }

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from jaxbil.data.dataset import Dataset
 from jaxbil.models.bilinear_mlp import BilinearMLP
@@ -51,7 +52,7 @@ def linear_accuracies(models: Mapping[int, BilinearMLP], data: Dataset) -> pd.Se
     for index, model in models.items():
         form = model.interaction().homogeneous()
         matrices = (np.asarray(form.select(output).matrices())[0] for output in range(form.n_outputs))
-        logits = np.column_stack([np.sum(x @ (matrix * kept) * x, axis=1) for matrix in matrices])
+        logits = np.column_stack([np.sum(x @ csr_array(matrix * kept) * x, axis=1) for matrix in matrices])
         accuracies[index] = np.mean(logits.argmax(1) == data.test.y)
     return pd.Series(accuracies, dtype=float)
 

@@ -7,7 +7,6 @@ from jaxbil.analysis.classifier_record import ClassifierRecord
 from jaxbil.experiments.images.page import baseline, example_noun, means_by
 from jaxbil.experiments.vision.column_sections import by_accuracy, term_name
 from jaxbil.experiments.vision.features import LINEAR_ACCURACY
-from jaxbil.report.parts import counted
 from jaxbil.runs import Runs
 
 _TOLERANCE = 0.01  # of accuracy, which truncation may cost
@@ -25,21 +24,25 @@ def _image_lead(runs: Runs, record: ClassifierRecord) -> list[str]:
     regime = runs.table.loc[record.shown[-1], "regime"]
     models = _models(runs, regime)
     classes = len(runs.results["data"]["classes"])
+    accuracy = f"{_accuracy(runs, models)}; {baseline(runs.results['data'])}."
     curve = record.truncation.input[models.index].mean(0)
     enough = 1 + int(np.argmax(curve >= curve[-1] - _TOLERANCE))
-    sentences = [
-        f"{_accuracy(runs, models)}; {baseline(runs.results['data'])}. With only {enough} of each class's "
-        f"{counted(len(curve), 'eigenvector')}, the accuracy is {curve[enough - 1]:.1%}.",
+    if enough < len(curve):
+        accuracy += (
+            f" With only {enough} of each class's {len(curve)} eigenvectors, the accuracy is {curve[enough - 1]:.1%}."
+        )
+
+    eigenvectors = (
         f"For {models['template_match'].mean():.0%} of the classes, the top positive eigenvector resembles that "
-        f"class's mean image more than any other's; by chance, {1 / classes:.0%} would.",
-    ]
+        f"class's mean image more than any other's; by chance, {1 / classes:.0%} would."
+    )
     ranks = means_by(runs.table, "regime")["effective_rank_input"].dropna()
     if len(ranks) > 1:
-        sentences[-1] += (
+        eigenvectors += (
             f" The effective rank over the pixels runs from {ranks.min():.1f} in regime “{ranks.idxmin()}” to "
             f"{ranks.max():.1f} in “{ranks.idxmax()}”."
         )
-    return sentences
+    return [accuracy, eigenvectors]
 
 
 def _table_lead(runs: Runs, terms: pd.DataFrame) -> list[str]:
