@@ -79,7 +79,7 @@ def test_the_claims_are_shown_only_for_the_studys_own_saes(browser, run, config,
     assert page.inner_text(".tally").startswith("5 claims")
 
 
-@pytest.mark.parametrize("feature", np.random.default_rng(0).choice(DEAD, 2).tolist() + [270])
+@pytest.mark.parametrize("feature", [*np.random.default_rng(0).choice(DEAD, 2).tolist(), 270])
 def test_any_feature_is_explained_and_its_links_run_both_ways(page, run, feature):
     analysis = run.record(CircuitAnalysis)
     profile, row = analysis.profiles.outputs, analysis.features.iloc[feature]
@@ -101,7 +101,9 @@ def test_any_feature_is_explained_and_its_links_run_both_ways(page, run, feature
     assert "Nearest inputs" in page.inner_text("#directions")
 
     listed = rows_after(page, "Inputs, by")
-    assert [int(cells[0].split()[0]) for cells in listed] == profile.drivers.inputs[feature, :10].tolist()
+    assert [int(cells[0].split()[0]) for cells in listed] == [
+        one for one in profile.drivers.inputs[feature, :10] if one >= 0
+    ]
     driver = profile.drivers.inputs[feature, 0]
     page.locator(f"#feature table a[href='#in-{driver}']").first.click()
     assert is_open(page, "in", driver)

@@ -70,7 +70,7 @@ def ordinary(tmp_path_factory):
     folder = altered("gpt2", tmp_path_factory.mktemp("gpt2"))
     write_tokenizer(folder)
     lm = jaxbil.load_transformer(folder)
-    rows = np.random.default_rng(2).standard_normal((28, 12)) / 3
+    rows = np.random.default_rng(2).standard_normal((68, 12)) / 3
     sae_out = make_sae(rows[:8], rows[:8], "mlp-out", bias=0.1)
     sae_in = make_sae(rows[8:], rows[8:], "resid-mid", bias=0.1)
     fit = jaxbil.fit_quadratic(lm, 0, stories(seed=1), context=16)
