@@ -1,13 +1,15 @@
 """The documents on which an edit is measured, and the tokens on which its output is active."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxbil.analysis.circuits.dictionaries import Reading
 from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.quadratic.errors import LOGIT_BATCH_TOKENS
 from jaxbil.data.packing import Rows, pack
 
 ENOUGH_TOKENS = 200  # active ones
@@ -52,22 +54,34 @@ def enough_of(site: Site, feature: int, texts: Iterable[str], most_tokens: int) 
     return _packed(site, chosen or last_read)
 
 
-def tiles(reading: Reading, tokens: np.ndarray) -> Iterator[tuple[Reading, np.ndarray]]:
-    """The reading at those flat places, in tiles of one size. Each comes with its places, which its padding lacks."""
-    flat = {point: np.asarray(value).reshape(-1, value.shape[-1]) for point, value in reading.items()}
+def at_tokens(
+    measure: Callable[[Reading, int], Array], site: Site, feature: int, values: Sequence[Array], wanted: np.ndarray
+) -> np.ndarray:
+    """A measure of the feature from the `values` at the site's points, on the `wanted` flat tokens. Others get NaN."""
+    flat = [np.asarray(value).reshape(len(wanted), -1) for value in values]
+    tokens = np.flatnonzero(wanted)
+    found = np.full(len(wanted), np.nan)
     for start in range(0, len(tokens), _TILE):
-        places = tokens[start : start + _TILE]
-        padded = np.resize(places, _TILE)
-        yield {point: jnp.asarray(value[padded]) for point, value in flat.items()}, places
+        tile = np.resize(tokens[start : start + _TILE], _TILE)  # a short one is filled with repeats
+        reading = {point: jnp.asarray(value[tile]) for point, value in zip(site.points, flat, strict=True)}
+        found[tile] = measure(reading, feature)
+    return found
 
 
 def _documents(site: Site, feature: int, texts: Iterable[str]) -> Iterator[_Document]:
     for batch in site.batches(texts):
-        gates = np.zeros(batch.tokens.shape)
-        for tile, places in tiles(site.read(batch), np.flatnonzero(batch.counted)):
-            gates.flat[places] = np.asarray(site.outputs.gate(tile, feature))[: len(places)]
-        for row, length in enumerate(batch.lengths):
-            yield _Document(batch.tokens[row, :length], batch.counted[row, :length], gates[row, :length])
+        tokens = [row[:length] for row, length in zip(batch.tokens, batch.lengths, strict=False)]
+        rows, starts = pack(tokens, site.context)
+        gates = np.concatenate([_gates(site, feature, some) for some in site.reader.batches(rows, LOGIT_BATCH_TOKENS)])
+        for its_tokens, counted, start in zip(tokens, batch.counted, starts, strict=False):
+            length = len(its_tokens)
+            yield _Document(its_tokens, counted[:length], gates[start : start + length])
+
+
+def _gates(site: Site, feature: int, batch: Rows) -> np.ndarray:
+    # The shapes and the call are those of the unedited pass that follows, so the two compile once and round alike.
+    _, values = site.reader.embed(batch).up_to(site.layer).advance(site.points)
+    return at_tokens(site.outputs.gate, site, feature, values, np.ones(batch.tokens.size, bool))
 
 
 def _active(site: Site, documents: Sequence[_Document]) -> list[np.ndarray]:

@@ -99,7 +99,7 @@ def _table(
     records: list[dict[str, Any]] = []
     for name, outcome in zip(names, outcomes, strict=True):
         means = {}
-        changes = {}
+        changes: dict[str, float] = {}
         for measure, (field, where) in measures.items():
             values = getattr(outcome, field)[where]
             means[measure] = values.mean() if len(values) else np.nan
@@ -152,9 +152,7 @@ def _measure(
     edited, values = stream.advance(site.points, variant)
     token, minus = _logit(site, feature) or Logit(0)
     predictions = _predict(edited.parts.head, edited.final(), batch.tokens, active, token, minus)
-    activation = np.full(len(active), np.nan)
-    for tile, places in active_text.tiles(dict(zip(site.points, values, strict=True)), np.flatnonzero(active)):
-        activation[places] = np.asarray(site.outputs.activation(tile, feature))[: len(places)]
+    activation = active_text.at_tokens(site.outputs.activation, site, feature, values, active)
     return [activation, *map(np.asarray, predictions)]
 
 

@@ -58,7 +58,7 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
         for edit, edited, controls in _edits(rows):
             parts.append(_changes(edit, rows.iloc[0], edited, controls))
             next_tokens[f"{name}, without {edit}"] = _next_tokens(edited, controls)
-    panels = {(place,): panel for place, panel in enumerate(next_tokens.values())}
+    panels: dict[tuple[int, ...], list[Part]] = {(place,): panel for place, panel in enumerate(next_tokens.values())}
     parts.append(Chooser({"Next tokens that moved most for": list(next_tokens)}, panels))
     return Section("Ablations", f"{edits} {places} {_INTERVALS}", parts)
 
