@@ -12,12 +12,14 @@ from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.analysis.quadratic.approximation import STAND_INS
 from jaxbil.drawing import SIGNED, Figure, colour, tidy, verbatim
 from jaxbil.errors import InputError
+from jaxbil.plots.labels import label_points
 
 _R_BINS = np.linspace(-1, 1, 41)
 _BASELINES = {
     "whole fit": Line2D([], [], color="black", linestyle=":"),
     "best linear map": Line2D([], [], color="black", linestyle="--", linewidth=1),
 }
+_GRID_POINTS = 160  # the height that the labels of the interactions' rows may fill
 _ROUNDING = 1e-7  # an exact fit is drawn here, since a logarithmic axis has no zero
 
 
@@ -117,12 +119,12 @@ def circuit(circuit: Circuit, *, names: Sequence[str] | Mapping[int, str] | None
     if not isinstance(circuit, Circuit):
         raise InputError(f"Expected a Circuit; got {type(circuit).__name__}. Pass circuits.circuit(feature).")
     samples = circuit.samples if circuit.samples is not None else pd.DataFrame()
-    widths = [1.1]
+    widths = [1.25]
     if len(circuit.inputs):
-        widths.insert(0, 1.25)
+        widths.insert(0, 1.05)
     if len(samples):
-        widths.append(0.9)
-    figure = Figure(3.6 * sum(widths), 4.1)
+        widths.append(0.8)
+    figure = Figure(3.7 * sum(widths), 4.7 + 0.15 * max(0, len(circuit.directions) - 2))
     panels = list(figure.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0])
     if len(circuit.inputs):
         _matrix(panels.pop(0), circuit, names)
@@ -139,41 +141,57 @@ def circuit(circuit: Circuit, *, names: Sequence[str] | Mapping[int, str] | None
 
 def _matrix(axes: Axes, circuit: Circuit, names: Sequence[str] | Mapping[int, str] | None) -> None:
     ids = circuit.inputs["input"].tolist()
+    clusters = circuit.inputs["cluster"]
     limit = np.abs(circuit.matrix).max() or 1
-    known = names if isinstance(names, Mapping) else dict(enumerate(names or ()))
+    known = names if isinstance(names, Mapping) else dict(enumerate(() if names is None else names))
+    size = min(9, _GRID_POINTS / len(ids))
     image = axes.imshow(circuit.matrix, cmap=SIGNED, vmin=-limit, vmax=limit)
-    axes.set_xticks(range(len(ids)), map(str, ids), rotation=90, fontsize=7)
-    axes.set_yticks(range(len(ids)), [verbatim(f"{known.get(i, '')[:16]} {i}") for i in ids], fontsize=7)
-    for label, cluster in zip(axes.get_yticklabels(), circuit.inputs["cluster"], strict=True):
-        label.set_color(colour(cluster))
-    for edge in np.flatnonzero(np.diff(circuit.inputs["cluster"])) + 0.5:
+    axes.set_xticks(range(len(ids)), map(str, ids), rotation=90, fontsize=size)
+    axes.set_yticks(range(len(ids)), [f"{_shortened(known.get(i, ''), 18)}  {i}" for i in ids], fontsize=size)
+    # The ticks take the clusters' colours, since text in the lighter ones is hard to read.
+    axes.tick_params(length=5, width=0.8 * size)
+    for axis in (axes.xaxis, axes.yaxis):
+        for tick, cluster in zip(axis.get_major_ticks(), clusters, strict=True):
+            tick.tick1line.set_markeredgecolor(colour(cluster))
+    for edge in np.flatnonzero(np.diff(clusters)) + 0.5:
         axes.axhline(edge, color="black", linewidth=0.6)
         axes.axvline(edge, color="black", linewidth=0.6)
     axes.set_title("Input features, in clusters")
-    axes.figure.colorbar(image, ax=axes, shrink=0.7)
+    key = axes.figure.colorbar(image, cax=axes.inset_axes((0.1, -0.2, 0.8, 0.035)), orientation="horizontal")
+    key.ax.locator_params(nbins=4)
+    key.ax.tick_params(labelsize=9)
+    key.set_label("Interaction: blue lowers the output, red raises it", fontsize=9)
+
+
+def _shortened(text: str, most: int) -> str:
+    """Users' text on one line, with a mark where it was cut."""
+    line = str(text).replace("\n", "↵")
+    return verbatim(line if len(line) <= most else line[: most - 1].rstrip() + "…")
 
 
 def _plane(axes: Axes, circuit: Circuit) -> None:
     points = circuit.inputs[["v1", "v2"]].to_numpy(float)
     reach = np.abs(points).max(initial=0) or 1
-    axes.scatter(points[:, 0], points[:, 1], c=[colour(cluster) for cluster in circuit.inputs["cluster"]])
-    for name, point in zip(circuit.inputs["input"], points, strict=True):
-        axes.annotate(str(name), point, (3, 3), textcoords="offset points", fontsize=6)
-    for row in circuit.directions.itertuples():
-        share = np.hypot(row.v1, row.v2)
-        tip = 0.8 * reach * np.array([row.v1, row.v2]) / (share or 1)
+    axes.scatter(
+        points[:, 0], points[:, 1], s=24, c=[colour(cluster) for cluster in circuit.inputs["cluster"]], zorder=4
+    )
+
+    directions = circuit.directions[["v1", "v2"]].to_numpy(float)
+    shares = np.linalg.norm(directions, axis=1)
+    tips = 0.8 * reach * directions / np.where(shares > 0, shares, 1)[:, None]
+    for tip in tips:
         axes.annotate("", tip, (0, 0), arrowprops={"arrowstyle": "->", "color": "dimgrey"})
-        text = verbatim(f"{row.label[:36]}\n{share:.2f} in this plane")
-        axes.text(
-            1.1 * tip[0],
-            1.1 * tip[1],
-            text,
-            fontsize=7,
-            color="dimgrey",
-            ha="center",
-            va="bottom" if tip[1] > 0 else "top",
-            in_layout=False,
+    shafts = (np.linspace(0, 1, 12)[:, None, None] * tips).reshape(-1, 2)
+
+    # Letters stand for the directions, whose names are too long to fit among the points.
+    letters = [chr(ord("A") + place % 26) * (1 + place // 26) for place in range(len(tips))]
+    label_points(axes, np.concatenate([tips, points]), [*letters, *map(str, circuit.inputs["input"])], avoid=shafts)
+    if letters:
+        rows = zip(letters, circuit.directions["label"], shares, strict=True)
+        key = "\n".join(
+            f"{letter}: {_shortened(label, 32)}, {share:.2f} in this plane" for letter, label, share in rows
         )
-    axes.set(xlim=(-1.25 * reach, 1.25 * reach), ylim=(-1.25 * reach, 1.25 * reach))
+        axes.annotate(key, (0, 0), (0, -38), "axes fraction", "offset points", va="top", fontsize=9, color="dimgrey")
+    axes.set(xlim=(-1.3 * reach, 1.3 * reach), ylim=(-1.3 * reach, 1.3 * reach))
     first, second = circuit.values[:2]
     tidy(axes, "On the top two eigenvectors", f"v1, λ = {first:+.3g}", f"v2, λ = {second:+.3g}")
