@@ -19,7 +19,7 @@ _ALONG = np.linspace(0.2, 0.8, 6)[:, None]  # a line is known by these points on
 
 
 def label_points(axes: Axes, points: np.ndarray, texts: Sequence[str], avoid: np.ndarray) -> None:
-    """Each label goes to the nearest free place, with a line if that is far. It also keeps off the points in `avoid`."""
+    """Each label goes to the nearest free place, with a line if that is far. It keeps off `avoid` too."""
     line = {"arrowstyle": "-", "linewidth": 0.5, "color": "darkgrey", "shrinkA": 0, "shrinkB": _MARKER}
     labels = [
         axes.annotate(

@@ -171,7 +171,7 @@ def test_inputs_are_ranked_by_activation_times_activation_times_interaction(ordi
     listed = (drivers.first, drivers.second)
     assert_allclose(np.sort(np.abs(table(choosing)[listed])), np.sort(np.abs(table(choosing)).ravel())[-30:])
     assert_allclose(drivers.pair_terms, table(scoring)[listed], atol=1e-4)
-    rise = true[scoring].mean() - circuits.form(bias)[3]
+    rise = true[scoring].mean() - float(circuits.form(bias)[3])
     assert drivers.rise == pytest.approx(rise, abs=1e-4)
     assert profiler.covered_by(3, drivers.inputs) == pytest.approx(drivers.input_terms.sum() / rise, rel=1e-3)
 
