@@ -9,7 +9,18 @@ from pathlib import Path
 
 from measure import TABLE, hardware
 
-NAMES = ("sweep", "eigen", "transformer", "ordinary_models", "language", "dense_vs_cp", "boolean", "growth", "reuse")
+NAMES = (
+    "sweep",
+    "eigen",
+    "transformer",
+    "ordinary_models",
+    "language",
+    "dense_vs_cp",
+    "boolean",
+    "growth",
+    "reuse",
+    "explorer",
+)
 
 
 def main() -> None:
