@@ -211,7 +211,7 @@ def test_plain_arrays_keep_their_values_shapes_and_dtypes(tmp_path):
 def test_a_spectrum(tmp_path):
     spectrum = jaxbil.decompose(random_form(affine=True), 2)
     exported = load_file(export_spectrum(spectrum, tmp_path / "spectrum.safetensors"))
-    assert_same_tensors(exported, vars(spectrum))
+    assert_same_tensors(exported, {name: array for name, array in vars(spectrum).items() if array is not None})
     by_hand = jaxbil.Spectrum(exported["values"], exported["vectors"])
     assert load_file(export_spectrum(by_hand, tmp_path / "folder")).keys() == {"values", "vectors"}
     with pytest.raises(InputError, match="Call export_spectrum"):

@@ -58,7 +58,8 @@ def test_a_saved_model_is_analysed_on_another_corpus_but_never_over_itself(run, 
 
 
 def config_of(runs):
-    return jaxbil.LanguageConfig(**{key: runs.config[key] for key in jaxbil.LanguageConfig.model_fields})
+    keys = runs.config.keys() & jaxbil.LanguageConfig.model_fields
+    return jaxbil.LanguageConfig(**{key: runs.config[key] for key in keys})
 
 
 def recorded(monkeypatch, owner, name):
@@ -121,7 +122,8 @@ def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(tmp_pa
     assert after.results["runs"] == before.results["runs"]
     assert after.analysis.keys() >= before.analysis.keys()
     for name in ("features", "sae_training", "negation"):
-        assert after.tables[name].equals(before.tables[name])
+        assert after.tables[name][before.tables[name].columns].equals(before.tables[name])
+    assert after.tables["features"]["fires_on"].all()  # the explorer's columns are added
 
 
 def test_only_the_studys_own_saes_can_reproduce_a_claim():
