@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxbil.errors import InputError
 from jaxbil.tensor.factors import Factors, unit_factors
 from jaxbil.tensor.interaction import Interaction
-from jaxbil.tensor.spectrum import Spectrum, require_spectrum, require_unmapped
+from jaxbil.tensor.spectrum import Spectrum, readers, require_spectrum
 
 _BLOCK = 1024
 # A squared norm below this share of its squared terms has fewer than six correct digits.
@@ -71,6 +71,8 @@ def trace(form: Interaction) -> Float[Array, " outputs"]:
 def explained_share(form: Interaction, spectrum: Spectrum) -> Float[Array, " outputs"]:
     """The share of each matrix's squared Frobenius norm in the eigenpairs of `spectrum`; NaN for a zero matrix.
 
+    That is 1 less the share in what they leave out. Pairs that are not orthonormal may give less than 0.
+
     >>> from jaxbil import decompose
     >>> form = Interaction(np.eye(3), np.eye(3), [[2, -1, 1]])
     >>> round(explained_share(form, decompose(form, k=1)).item(), 3)
@@ -78,17 +80,22 @@ def explained_share(form: Interaction, spectrum: Spectrum) -> Float[Array, " out
     """
     factors = unit_factors(form)
     require_spectrum(spectrum)
-    require_unmapped(spectrum, "The explained share")
-    if spectrum.duals is not None:
-        raise InputError(
-            "The explained share compares eigenvalues with the norm of the weights, and this spectrum is in a metric. "
-            "For the share in that metric, decompose without k and compare sums of values ** 2."
-        )
     if spectrum.vectors.shape[::2] != (form.n_outputs, form.n_inputs):
         raise InputError(f"{spectrum} is not a spectrum of {form}. Pass decompose(form, k).")
-    kept = np.sum((np.asarray(spectrum.values) / factors.scale[:, None]) ** 2, axis=1)
+    values = np.asarray(spectrum.values) / factors.scale[:, None]
+    is_orthonormal = spectrum.duals is None and spectrum.lengths is None
+    kept = np.sum(values**2, axis=1) if is_orthonormal else _kept_by(factors, values, np.asarray(readers(spectrum)))
     whole = _unit_norms(factors) ** 2
     return jnp.asarray(np.divide(kept, whole, out=np.full_like(kept, np.nan), where=whole > 0), factors.out.dtype)
+
+
+def _kept_by(factors: Factors, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`|Q|**2 - |Q - P|**2` for each output, where P is the sum of `value * outer(row, row)`."""
+    kept = np.empty(len(values))
+    for output, (its_values, its_rows) in enumerate(zip(values, rows.astype(np.float64), strict=True)):
+        along_rows = factors.out[output] @ ((factors.left @ its_rows.T) * (factors.right @ its_rows.T))
+        kept[output] = 2 * its_values @ along_rows - its_values @ (its_rows @ its_rows.T) ** 2 @ its_values
+    return kept
 
 
 def _kernel_products(a: Factors, b: Factors) -> Iterator[tuple[slice, slice, np.ndarray]]:

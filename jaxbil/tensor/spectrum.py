@@ -111,13 +111,12 @@ def readers(spectrum: Spectrum) -> Float[Array, "outputs k inputs"]:
 def effective_rank(spectrum: Spectrum) -> Float[Array, " outputs"]:
     """`sum(|values|) ** 2 / sum(values ** 2)` for each output, or NaN where all its eigenvalues are zero.
 
-    For a spectrum in a metric, it is the rank in that metric.
+    It is the rank in the basis of the eigenvalues: in their metric, or after `mapped_back` in the embedding.
 
     >>> effective_rank(Spectrum([[2, -2, 0]], [jnp.eye(3)])).tolist()
     [2.0]
     """
     require_spectrum(spectrum)
-    require_unmapped(spectrum, "Effective rank")
     inputs = spectrum.vectors.shape[-1]
     if spectrum.k < inputs:
         raise InputError(
@@ -144,11 +143,3 @@ def with_fixed_signs(vectors: np.ndarray) -> np.ndarray:
 def require_spectrum(spectrum: object) -> None:
     if not isinstance(spectrum, Spectrum):
         raise InputError(f"Expected a Spectrum; got {type(spectrum).__name__}. Pass decompose(form).")
-
-
-def require_unmapped(spectrum: Spectrum, measure: str) -> None:
-    if spectrum.lengths is not None:
-        raise InputError(
-            f"{measure} needs eigenvalues over the spectrum's own inputs, and mapped_back keeps those of the "
-            "embedding. Measure the spectrum before it is mapped, or decompose form.compose(before=embed)."
-        )

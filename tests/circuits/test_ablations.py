@@ -9,7 +9,7 @@ from planted import FEATURE, WIDTH, planted, stories
 from scipy import special, stats
 
 from jaxbil import Circuits, records
-from jaxbil.analysis.circuits import active_text, causal
+from jaxbil.analysis.circuits import active_text, causal, moves
 from jaxbil.analysis.circuits.intervals import mean_by_document
 from jaxbil.experiments.circuits.ablations import ablation_section, effect_sentence
 from jaxbil.lm.transformer import Transformer
@@ -38,7 +38,7 @@ def circuits(parts):
 
 @pytest.fixture(scope="module")
 def table(circuits):
-    return circuits.ablate(FEATURE, TEXTS, controls=2)
+    return circuits.ablate(FEATURE, TEXTS, controls=2, next_tokens=True)
 
 
 def by_token(lm, sae):
@@ -61,7 +61,9 @@ def jackknife(values, documents):
 
 
 def section_of(table):
-    return ablation_section(types.SimpleNamespace(ablations=table.assign(feature=FEATURE), ends=None, name=str))
+    ablations, next_tokens = moves.apart(table) if "largest_move" in table else (table, None)
+    tables = {"ablations": ablations.assign(feature=FEATURE), "next_tokens": next_tokens}
+    return ablation_section(types.SimpleNamespace(**tables, ends=None, name=str))
 
 
 def test_changes_intervals_and_moves_match_float64(parts, circuits, table):
@@ -93,6 +95,11 @@ def test_the_planted_tokens_move_most_and_the_controls_report_on_them(table):
     assert table["activation_change_high"][1] < table["activation_change_low"][2:].min()
 
 
+def test_the_plain_table_can_be_averaged_by_edit(circuits, table):
+    means = circuits.ablate(FEATURE, TEXTS, controls=2).groupby("edit").mean()
+    assert means["activation"]["random"] == pytest.approx(table["activation"][2:].mean())
+
+
 def test_an_interval_covers_the_mean_when_a_document_moves_as_one():
     rng = np.random.default_rng(0)
     covered = []
@@ -117,12 +124,12 @@ def test_documents_are_taken_until_they_are_enough_or_cost_too_much(parts, circu
     assert chosen(counts[:9].sum(), 3, 10_000) == counts[:9].tolist()
     assert chosen(1, 12, 10_000) == counts[:12].tolist()
     assert chosen(10_000, 3, 10_000) == counts.tolist()
-    assert chosen(10_000, 3, 1) == counts[:1].tolist()
+    assert chosen(10_000, 3, 1) == counts[:5].tolist()  # an interval needs five, however long they are
 
 
 def test_too_few_documents_give_no_interval_and_say_so(circuits, caplog):
     with caplog.at_level(logging.WARNING):
-        few = circuits.ablate(FEATURE, TEXTS[:4], controls=0)
+        few = circuits.ablate(FEATURE, TEXTS[:4], controls=0, next_tokens=True)
     assert few["activation_change"][1] < 0
     assert few.filter(regex="_low|_high").isna().all(axis=None)
     assert "an interval for its ablation needs 5" in caplog.text

@@ -139,7 +139,7 @@ def test_trained_saes_are_saved_and_measured_on_other_documents(config, tmp_path
         assert unexplained < 0.5
     page = (tmp_path / "report.html").read_text()
     assert f"<td>{run.tables['features']['r_linear'].mean():.3f}</td>" in page
-    assert "r, linear" in page
+    assert "r of the linear map" in page
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ import jaxbil
 from jaxbil.analysis.circuits.active import Active
 from jaxbil.analysis.circuits.examples import BEFORE
 from jaxbil.analysis.circuits.observation import Observation
+from jaxbil.analysis.circuits.profiles import baselines, scores
 from jaxbil.analysis.circuits.profiles import sample as sampling
-from jaxbil.analysis.circuits.profiles import scores
 from jaxbil.analysis.circuits.profiles.firings import QUANTILES, Firings, activity
 from jaxbil.analysis.circuits.profiles.logits import input_logits, output_logits
 from jaxbil.analysis.circuits.profiles.profile import Profiler
@@ -94,6 +94,23 @@ def pairs_in(matrix, metric):
     return values[order], np.linalg.solve(root, rotation[:, order]).T
 
 
+def reference_ridge(x, y):
+    z, y = x - x.mean(0), y - y.mean()
+    solvers = [np.linalg.solve(z.T @ z + s * np.sum(z**2, 0).mean() * np.eye(len(z.T)), z.T) for s in baselines.RIDGES]
+    return min(solvers, key=lambda one: np.sum((y - z @ one @ y) ** 2) / (len(y) - 1 - np.trace(z @ one)) ** 2) @ y
+
+
+@pytest.mark.parametrize("tokens", [30, 400])
+def test_the_regression_chooses_its_ridge_with_fewer_tokens_than_inputs_or_more(tokens):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((tokens, 60)) * np.logspace(0, -1, 60) + 1
+    y = x[:, :5].sum(1) + rng.standard_normal(tokens)
+    slope, constant = baselines.ridge_regression(x, y)
+    assert_allclose(slope, reference_ridge(x, y), atol=1e-8)
+    assert np.mean(x @ slope + constant) == pytest.approx(y.mean())
+    assert not baselines.ridge_regression(np.ones_like(x), y)[0].any()
+
+
 @pytest.mark.parametrize("feature", [0, 13])
 def test_moments_come_from_some_documents_and_r_from_the_others(circuits, parts, exact, feature):
     profile, text, _ = exact
@@ -107,13 +124,12 @@ def test_moments_come_from_some_documents_and_r_from_the_others(circuits, parts,
 
     with_one = np.c_[x, np.ones(len(x))]
     linear = np.linalg.lstsq(with_one[~text.held_out], np.sum(x @ matrix * x, 1)[~text.held_out])[0]
-    covariances = (true[choosing] - true[choosing].mean()) @ x[choosing]
     predictions = {
         **{scores.r_own(rank): at_rank(pairs_in(matrix, second), rank) for rank in scores.OWN_RANKS},
         scores.R_WEIGHTS: at_rank(pairs_in(matrix, np.eye(WIDTH)), 2),
         scores.R_TANGENT: x @ matrix @ mean,
         scores.R_LINEAR_MAP: with_one @ linear,
-        scores.R_REGRESSION: x @ np.linalg.solve(second - np.outer(mean, mean), covariances),
+        scores.R_REGRESSION: x @ reference_ridge(x[choosing], true[choosing]),
     }
     expected = {name: r(true[scoring], predicted[scoring]) for name, predicted in predictions.items()}
     assert dict(zip(scores.COLUMNS, profile.r[feature], strict=True)) == pytest.approx(expected, abs=2e-3)
@@ -253,6 +269,18 @@ def test_a_full_sample_stays_bounded_and_uniform_for_every_feature(circuits, mon
             assert_array_equal(kept, lots[: len(kept)])
 
 
+def test_a_sample_that_is_saved_and_continued_after_every_batch_is_as_small(circuits, monkeypatch):
+    site = circuits._site
+    monkeypatch.setattr(sampling, "_MOST_TOKENS", 600)
+    saved = None
+    for batch in site.batches(stories(400), size=100):
+        sampler = sampling.Sampler(site, saved)
+        sampler.add(batch, Observation(site, batch))
+        saved = sampler.state
+        assert len(saved.tokens) <= 750
+    assert_array_equal(saved.thinned().tokens.lot, sampled(site, stories(400), size=100).tokens.lot)
+
+
 def test_a_rare_or_dead_feature_is_described_without_a_score(parts):
     encoder = np.vstack([np.zeros(WIDTH), np.eye(WIDTH)[:3]])
     site = jaxbil.Circuits(parts[0], 0, make_sae(encoder, encoder, "mlp-out", k=2), parts[2])._site
@@ -305,8 +333,21 @@ def test_an_own_spectrum_predicts_from_the_raw_input(ordinary):
 
     table = circuits.explain(3, "a b c").tokens
     assert table["fit_error"].abs().max() > 1e-3
-    for parts in ("^pair_|other|affine|fit_error", "resting|input_pairs|sae_error|fit_error"):
-        assert_allclose(table.filter(regex=parts).sum(axis=1), table["value"], atol=1e-4)
+    assert circuits.explain(3, "a b c", pairs=12).tokens["other_pairs"].abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("normalize", [None, "constant_norm", "layer_norm"])
+@pytest.mark.parametrize("point", ["mlp-in", "mlp-normed", "resid-mid"])
+def test_an_exact_input_sae_leaves_no_error_even_with_many_active_features(parts, ordinary, point, normalize):
+    fitted, sae_out, _ = ordinary
+    for lm, outputs, fit in ((parts[0], parts[1], None), (fitted._site.lm, sae_out, fitted._site.fit)):
+        frame = np.linalg.qr(np.random.default_rng(0).standard_normal((100, lm.config.d_model)))[0]
+        rows = np.vstack([frame, -frame])
+        exact = make_sae(rows, rows, point, "relu", k=None, normalize=normalize)
+        explained = jaxbil.Circuits(lm, 0, outputs, exact, fit=fit).explain(3, "a b c")
+        assert explained.tokens["input_pairs"].abs().max() > 0.1
+        assert explained.tokens["sae_error"].abs().max() < 1e-3
+        assert explained.inputs.groupby("position")["first"].nunique().max() == 64
 
 
 @pytest.mark.parametrize(

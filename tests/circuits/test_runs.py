@@ -142,6 +142,8 @@ def test_stories_lm_matches_the_float64_reference(tmp_path):
     features = run.tables["features"]
     assert features["held_out_r_own_2"].mean() >= 0.75
     assert features["held_out_r_weights_2"].mean() == pytest.approx(means[2], abs=0.01)
-    assert features["fires_on"][476].startswith("tokens after “the”")  # its top contexts are on rare words
+    assert pd.read_csv(tmp_path / "features.csv")["fires_on"][476].startswith(
+        "tokens after “the”"
+    )  # it peaks on rare words
     # The weights alone rank input 841 nowhere, though only one other contributes more.
     assert 841 in run.analysis["profiles_outputs_drivers_inputs"][951, :3]

@@ -123,7 +123,7 @@ def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(tmp_pa
     assert after.analysis.keys() >= before.analysis.keys()
     for name in ("features", "sae_training", "negation"):
         assert after.tables[name][before.tables[name].columns].equals(before.tables[name])
-    assert after.tables["features"]["fires_on"].all()  # the explorer's columns are added
+    assert after.tables["features"].mean()["held_out_tokens"] > 0  # the explorer adds columns, but only of numbers
 
 
 def test_only_the_studys_own_saes_can_reproduce_a_claim():

@@ -134,14 +134,21 @@ def test_measures_of_a_spectrum_in_a_metric():
     assert plots.eigenvectors(top, image_shape=(1, 7), count=1).get_suptitle() == "Eigenpairs in a metric"
 
 
-def test_measures_refuse_eigenvalues_of_another_basis():
-    mapped = jaxbil.mapped_back(decompose(FORM), EMBED[:, :7])
-    with pytest.raises(InputError, match="mapped_back keeps those of the embedding"):
-        jaxbil.effective_rank(mapped)
-    with pytest.raises(InputError, match="mapped_back keeps those of the embedding"):
-        jaxbil.explained_share(FORM.compose(before=EMBED[:, :7]), mapped)
-    with pytest.raises(InputError, match="is in a metric"):
-        jaxbil.explained_share(FORM, decompose(FORM, metric=moments()))
+def test_a_spectrum_that_is_mapped_back_keeps_its_rank():
+    spectrum = decompose(FORM)
+    mapped = jaxbil.mapped_back(spectrum, EMBED[:, :5])
+    assert_array_equal(jaxbil.effective_rank(mapped), jaxbil.effective_rank(spectrum))
+
+
+def test_the_explained_share_in_another_basis_is_what_the_pairs_do_not_leave_out():
+    in_metric = FORM, decompose(FORM, metric=moments())
+    mapped = FORM.compose(before=EMBED), jaxbil.mapped_back(decompose(FORM), EMBED)
+    for form, spectrum in (in_metric, mapped):
+        matrices = reference_matrices(form)
+        left_out = matrices - reference_matrices(spectrum.truncate(2).interaction())
+        expected = 1 - np.sum(left_out**2, (1, 2)) / np.sum(matrices**2, (1, 2))
+        assert_allclose(jaxbil.explained_share(form, spectrum.truncate(2)), expected, atol=1e-4)
+        assert_allclose(jaxbil.explained_share(form, spectrum), 1, atol=1e-4)
 
 
 def test_files_and_records_keep_the_basis(tmp_path):

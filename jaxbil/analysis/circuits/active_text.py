@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxbil.analysis.circuits.dictionaries import Reading
+from jaxbil.analysis.circuits.intervals import FEWEST_DOCUMENTS
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.quadratic.errors import LOGIT_BATCH_TOKENS
 from jaxbil.data.packing import Rows, pack
@@ -38,7 +39,10 @@ def all_of(site: Site, feature: int, texts: Iterable[str]) -> ActiveText:
 
 
 def enough_of(site: Site, feature: int, texts: Iterable[str], most_tokens: int) -> ActiveText:
-    """The first documents in which the feature is active, until they are enough or reach `most_tokens`."""
+    """The first documents in which the feature is active, until they are enough or reach `most_tokens`.
+
+    However long they are, there are as many as an interval needs.
+    """
     chosen: list[_Document] = []
     last_read = []
     for document in _documents(site, feature, texts):
@@ -49,7 +53,8 @@ def enough_of(site: Site, feature: int, texts: Iterable[str], most_tokens: int) 
         chosen.append(document)
         counts = [active.sum() for active in _active(site, chosen)]
         is_enough = sum(counts) >= ENOUGH_TOKENS and np.count_nonzero(counts) >= ENOUGH_DOCUMENTS
-        if is_enough or sum(len(one.tokens) for one in chosen) >= most_tokens:
+        is_full = sum(len(one.tokens) for one in chosen) >= most_tokens and np.count_nonzero(counts) >= FEWEST_DOCUMENTS
+        if is_enough or is_full:
             break
     return _packed(site, chosen or last_read)
 

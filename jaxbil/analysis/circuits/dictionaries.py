@@ -52,8 +52,15 @@ class Dictionary:
 
     def scale_at_mlp_in(self, reading: Reading, block: Block) -> Array:
         """[tokens, 1]: what the SAE's own normalisation and the MLP's norm multiply its latents by."""
-        scale = 1 / input_scale(self.sae, self.input(reading))
-        return scale if self.reads in _AFTER_THE_NORM else scale * block.mlp_norm.scale(reading[self.reads])
+        return self._through_norm(1 / input_scale(self.sae, self.input(reading)), reading, block)
+
+    def shift_at_mlp_in(self, reading: Reading, block: Block) -> Array:
+        """[tokens, 1]: the mean that the SAE's own normalisation adds back, times the scale of the MLP's norm."""
+        mean = self.input(reading).mean(-1, keepdims=True)
+        return self._through_norm(mean * (self.config.normalize == "layer_norm"), reading, block)
+
+    def _through_norm(self, size: Array, reading: Reading, block: Block) -> Array:
+        return size if self.reads in _AFTER_THE_NORM else size * block.mlp_norm.scale(reading[self.reads])
 
     def _as_trained(self, reading: Reading, point: str) -> Array:
         x = reading[point]
@@ -103,11 +110,12 @@ def decoder_at_mlp_in(dictionary: Dictionary, block: Block) -> np.ndarray:
     return _at_mlp_in(dictionary.sae.weights()["decoder"], dictionary, block)
 
 
-def resting_input(dictionary: Dictionary, block: Block) -> tuple[np.ndarray, np.ndarray]:
-    """The MLP's input when no latent is active: the first part takes each token's scale, and the second does not."""
-    bias = _at_mlp_in(dictionary.sae.weights()["decoder_bias"], dictionary, block)
-    zero = jnp.zeros_like(bias)
-    return bias, np.asarray(zero if dictionary.reads == "mlp-in" else block.mlp_norm.affine(zero))
+def resting_input(dictionary: Dictionary, block: Block) -> np.ndarray:
+    """[3, width]: the MLP's input when no latent is active is their sum, times a token's scale, its shift and 1."""
+    bias = dictionary.sae.weights()["decoder_bias"]
+    scaled = _at_mlp_in(jnp.stack([bias, jnp.ones_like(bias)]), dictionary, block)
+    zero = jnp.zeros_like(scaled[0])
+    return np.vstack([scaled, zero if dictionary.reads == "mlp-in" else block.mlp_norm.affine(zero)])
 
 
 def _at_mlp_in(rows: Array, dictionary: Dictionary, block: Block) -> np.ndarray:

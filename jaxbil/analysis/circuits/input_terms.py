@@ -19,20 +19,29 @@ class Codes(NamedTuple):
 
     Attributes:
         features: [tokens, slots], each token's input features in ascending order.
-        sizes: their activations times `input_scale`. An empty slot holds zero.
-        input_scale, scale: what a norm multiplies the input features and the output by.
+        sizes: their activations, times what a norm multiplies them by. An empty slot holds zero.
+        rest: [tokens, 3], the factors of the parts of the `resting_input`.
+        scale: what a norm multiplies the output by.
     """
 
     features: np.ndarray
     sizes: np.ndarray
-    input_scale: np.ndarray
+    rest: np.ndarray
     scale: np.ndarray
 
     @classmethod
-    def of(cls, pairs: Active, input_scale: np.ndarray, scale: np.ndarray) -> "Codes":
+    def of(
+        cls,
+        pairs: Active,
+        input_scale: np.ndarray,
+        input_shift: np.ndarray,
+        scale: np.ndarray,
+        most: int = _MOST_ACTIVE,
+    ) -> "Codes":
+        """With the `most` strongest features of each token."""
         pairs = pairs.only(np.lexsort((-pairs.value, pairs.token)))
         slot = np.arange(len(pairs.token)) - np.searchsorted(pairs.token, pairs.token)
-        slots = min(_MOST_ACTIVE, slot.max(initial=0) + 1)
+        slots = min(most, slot.max(initial=0) + 1)
         fits = slot < slots
         features = np.zeros((len(scale), slots), np.int32)
         values = np.zeros((len(scale), slots), np.float32)
@@ -40,7 +49,8 @@ class Codes(NamedTuple):
         values[pairs.token[fits], slot[fits]] = pairs.value[fits]
         order = np.argsort(features, axis=1)
         sizes = np.take_along_axis(values, order, 1) * input_scale[:, None]
-        return cls(np.take_along_axis(features, order, 1), sizes, input_scale, scale)
+        rest = np.column_stack([input_scale, input_shift, np.ones_like(input_scale)])
+        return cls(np.take_along_axis(features, order, 1), sizes, rest, scale)
 
     def only(self, tokens: np.ndarray) -> "Codes":
         return Codes(*(array[tokens] for array in self))
@@ -69,14 +79,18 @@ class InputTerms:
     def __init__(self, site: Site) -> None:
         assert site.inputs is not None
         self._decoder = site.input_decoder
-        self._rest = np.stack(resting_input(site.inputs, site.block))
+        self._rest = resting_input(site.inputs, site.block)
 
     def resting(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
         """[tokens]: the output if no input feature were active."""
-        weights = _rest_weights(codes)
         square = self._rest @ quadratic.matrix @ self._rest.T
-        unscaled = np.sum((weights @ square + self._rest @ quadratic.linear) * weights, 1) + quadratic.constant
+        unscaled = np.sum((codes.rest @ square + self._rest @ quadratic.linear) * codes.rest, 1) + quadratic.constant
         return quadratic.output(unscaled, codes.scale)
+
+    def total(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
+        """[tokens]: the sum of all pairs' terms."""
+        moved = codes.matrix(len(self._decoder)) @ self._decoder
+        return codes.scale * np.vecdot(moved @ quadratic.matrix + self._slope_at_rest(quadratic, codes), moved)
 
     def all_pairs(self, quadratic: Quadratic, codes: Codes) -> tuple[Pairs, sparse.coo_array]:
         """The pairs that occur, and their terms as [tokens, pairs]."""
@@ -119,9 +133,4 @@ class InputTerms:
 
     def _slope_at_rest(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
         """[tokens, width]."""
-        return _rest_weights(codes) @ (2 * self._rest @ quadratic.matrix) + quadratic.linear
-
-
-def _rest_weights(codes: Codes) -> np.ndarray:
-    """[tokens, 2]: the factors of the two parts of the `resting_input`."""
-    return np.column_stack([codes.input_scale, np.ones_like(codes.input_scale)])
+        return codes.rest @ (2 * self._rest @ quadratic.matrix) + quadratic.linear

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxbil.analysis.circuits import causal, edits, probes, words
+from jaxbil.analysis.circuits import causal, edits, moves, probes, words
 from jaxbil.analysis.circuits.circuit import Circuit, describe
 from jaxbil.analysis.circuits.correlation import Tally
 from jaxbil.analysis.circuits.faithfulness import faithfulness, fit_check
@@ -166,17 +166,25 @@ class Circuits:
         return edits.applied(self._site, edits.removing_product(self._site, a, b, keep))
 
     def ablate(
-        self, feature: int, text: Text, *, pairs: int = 2, scale: float = 0.0, controls: int = 5
+        self,
+        feature: int,
+        text: Text,
+        *,
+        pairs: int = 2,
+        scale: float = 0.0,
+        controls: int = 5,
+        next_tokens: bool = False,
     ) -> pd.DataFrame:
         """The feature and the loss before and after that edit, and after `controls` edits in random directions.
 
         With a fit, the same follows for all that the fit says of the feature. A token adds its `log_probability`.
-        Further columns give each change with its 95% interval, and the next tokens whose probability moved most.
-        The whole text is used.
+        Further columns give each change with its 95% interval. `next_tokens` adds the tokens whose probability of
+        coming next moved most. The whole text is used.
         """
         feature = self._site.feature(feature)
         controls = 0 if controls == 0 else as_count("controls", controls)
-        return causal.effects(self._site, feature, self._some(text), pairs, _finite(scale), controls)
+        effects = causal.effects(self._site, feature, self._some(text), pairs, _finite(scale), controls)
+        return effects if next_tokens else moves.apart(effects)[0]
 
     def _tally(self, text: Text, ranks: Iterable[int], features: Iterable[int] | None, examples: bool) -> Tally:
         site = self._site

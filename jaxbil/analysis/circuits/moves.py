@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxbil.data.tokens import spellings
 
@@ -48,6 +49,12 @@ def columns(moved: Mapping[str, tuple[int, str]], before: np.ndarray, after: np.
                 move = Move(spelling, before[token], after[token])
             cells.update({f"{place}_{field}": value for field, value in move._asdict().items()})
     return cells
+
+
+def apart(effects: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The table of effects without these columns, and they alone. Users average the first, so it holds no tokens."""
+    names = [LARGEST_MOVE, *(f"{place}_{field}" for way in WAYS for place in places(way) for field in Move._fields)]
+    return effects.drop(columns=names), effects[names]
 
 
 def places(way: str) -> list[str]:

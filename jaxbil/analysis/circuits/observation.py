@@ -34,3 +34,10 @@ class Observation:
         if self._site.inputs is None:
             return np.ones(self._batch.tokens.size, np.float32)
         return np.asarray(self._site.inputs.scale_at_mlp_in(self.reading, self._site.block))[:, 0]
+
+    @property
+    def input_shift(self) -> np.ndarray:
+        """[tokens]: the mean that a normalising input SAE adds back, on its way to the MLP's input."""
+        if self._site.inputs is None:
+            return np.zeros(self._batch.tokens.size, np.float32)
+        return np.asarray(self._site.inputs.shift_at_mlp_in(self.reading, self._site.block))[:, 0]

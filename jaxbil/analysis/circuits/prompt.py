@@ -1,6 +1,7 @@
 """One output on one prompt, split token by token into eigenpairs and into pairs of input features."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,7 @@ class PromptExplanation:
             With an input SAE it is also the sum of `resting`, `input_pairs`, `sae_error` and any `fit_error`.
         inputs: by `position`, the `term` of each active pair of input features, `first` and `second`, largest first.
             A second of -1 marks the first one's term with the SAE's bias and any linear part.
+            Only a token's 64 strongest input features are listed, though `input_pairs` counts all.
     """
 
     feature: int
@@ -87,19 +89,18 @@ def explain(site: Site, feature: int, batch: Batch, spectrum: Spectrum, centre: 
 
     inputs = pd.DataFrame(columns=["position", "first", "second", "term"])
     if site.inputs is not None:
-        codes = Codes.of(seen.inputs, seen.input_scale, scale).only(positions)
-        inputs, table["resting"] = _input_pairs(site, quadratic, codes, positions)
-        table["input_pairs"] = inputs.groupby("position")["term"].sum().reindex(positions, fill_value=0)
+        input_terms = InputTerms(site)
+        coded = functools.partial(Codes.of, seen.inputs, seen.input_scale, seen.input_shift, scale)
+        inputs = _input_pairs(input_terms, quadratic, coded().only(positions), positions)
+        whole = coded(most=len(site.input_decoder)).only(positions)
+        table["resting"] = input_terms.resting(quadratic, whole)
+        table["input_pairs"] = input_terms.total(quadratic, whole)
         table["sae_error"] = modelled - table["resting"] - table["input_pairs"]
     return PromptExplanation(feature, np.asarray(spectrum.values[0]), spectrum.duals is not None, table, inputs)
 
 
-def _input_pairs(
-    site: Site, quadratic: Quadratic, codes: Codes, positions: np.ndarray
-) -> tuple[pd.DataFrame, np.ndarray]:
-    """The table of pairs, and the resting values."""
-    input_terms = InputTerms(site)
+def _input_pairs(input_terms: InputTerms, quadratic: Quadratic, codes: Codes, positions: np.ndarray) -> pd.DataFrame:
     pairs, terms = input_terms.all_pairs(quadratic, codes)
     columns = {"position": positions[terms.row], "first": pairs.first[terms.col], "second": pairs.second[terms.col]}
     table = pd.DataFrame({**columns, "term": terms.data}).iloc[np.lexsort((-np.abs(terms.data), terms.row))]
-    return table.reset_index(drop=True), input_terms.resting(quadratic, codes)
+    return table.reset_index(drop=True)

@@ -96,8 +96,10 @@ class Site:
     def feature(self, index: Any) -> int:
         return checked_feature(index, self.form.n_outputs)
 
-    def batches(self, texts: Iterable[str], skip: int = 0, size: int = BATCH_TOKENS) -> Iterator[Batch]:
+    def batches(self, texts: Iterable[str], skip: int = 0, size: int | None = None) -> Iterator[Batch]:
+        """`size` is the tokens of a batch on each device."""
         count = jax.local_device_count()
+        size = size or BATCH_TOKENS
         for batch in batches(texts, self.lm.tokenizer, self.context, size * count, skip=skip, multiple=count):
             if self.fit is not None:
                 batch.counted[:, 0] = False  # a fit leaves out each text's first token, be it a BOS or not

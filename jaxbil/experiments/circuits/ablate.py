@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from jaxbil.analysis.circuits import causal, edits
+from jaxbil.analysis.circuits import causal, edits, moves
 from jaxbil.analysis.circuits.circuit import Circuit
 from jaxbil.experiments.circuits.measure import Measurements
 from jaxbil.experiments.circuits.text import AnalysedText
@@ -15,8 +15,8 @@ _CONTROLS = 5
 
 def ablate_leading(
     measured: Measurements, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
-) -> pd.DataFrame | None:
-    """Of the first `count` features that can be edited, each on enough documents in which it is active."""
+) -> tuple[pd.DataFrame | None, pd.DataFrame | None]:
+    """The effects and the moved tokens of the first `count` features that can be edited, in matching rows."""
     site = measured.site
     most_tokens = _MOST_TOKENS if site.fit is None else _MOST_TOKENS // 2  # a fit has twice the edits
     spare = _spread(text.documents, _SEARCHED * most_tokens / max(1, measured.tally.tokens[0]))
@@ -29,7 +29,7 @@ def ablate_leading(
             has_more = measured.features["count"][circuit.feature] > len(sampled)
             numbers_by_feature[circuit.feature] = list(dict.fromkeys(sampled + spare if has_more else sampled))
     if not numbers_by_feature:
-        return None
+        return None, None
 
     documents = text.pick(set().union(*numbers_by_feature.values()))
     tables = []
@@ -39,7 +39,8 @@ def ablate_leading(
             site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS, progress=progress, most_tokens=most_tokens
         )
         tables.append(effects.assign(feature=feature))
-    return pd.concat(tables, ignore_index=True)
+    ablations, next_tokens = moves.apart(pd.concat(tables, ignore_index=True))
+    return ablations, ablations[["feature", "edit"]].join(next_tokens)
 
 
 def _spread(documents: int, share: float) -> list[int]:

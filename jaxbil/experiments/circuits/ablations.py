@@ -9,7 +9,7 @@ from jaxbil.analysis.circuits.active_text import ENOUGH_TOKENS
 from jaxbil.analysis.circuits.intervals import FEWEST_DOCUMENTS
 from jaxbil.analysis.circuits.outputs import STRONGEST_SHARE
 from jaxbil.experiments.circuits.record import CircuitAnalysis
-from jaxbil.report.parts import Chooser, Part, Section, Table, Text, number
+from jaxbil.report.parts import Chooser, Part, Section, Table, Text, counted, number
 
 _EXACT = (
     "The top two eigenpairs are removed from the weights, along the feature's decoder. The controls subtract the same "
@@ -47,12 +47,12 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
     edits = _FITTED if (table["edit"] == causal.WHOLE_FIT).any() else _EXACT
     places = _ON_FEATURES if analysis.ends is None else _ON_DIRECTIONS
     kind = "Feature" if analysis.ends is None else "Output"
-    if not _has_intervals(table):
+    if analysis.next_tokens is None:
         return Section("Ablations", f"{edits} {places}", [_means(analysis, table, kind)])
 
     parts: list[Part] = []
     next_tokens = {}
-    for feature, rows in table.groupby("feature", sort=False):
+    for feature, rows in table.join(moves.apart(analysis.next_tokens)[1]).groupby("feature", sort=False):
         name = analysis.name(feature)
         parts.append(Text(f"{kind} {name} {_evidence(rows.iloc[0])}"))
         for edit, edited, controls in _edits(rows):
@@ -85,16 +85,12 @@ def _edits(rows: pd.DataFrame) -> Iterator[tuple[str, pd.Series, pd.DataFrame]]:
 
 
 def _evidence(row: pd.Series) -> str:
-    sentence = f"is active on {_counted(row.active_tokens, 'token')} in {_counted(row.active_documents, 'document')}."
+    sentence = f"is active on {counted(row.active_tokens, 'token')} in {counted(row.active_documents, 'document')}."
     if row.active_documents < FEWEST_DOCUMENTS:
         return f"{sentence} That is too few for an interval, which needs {FEWEST_DOCUMENTS} documents."
     if row.active_tokens < ENOUGH_TOKENS:
         return f"{sentence} The text or the limit on work ran out before the {ENOUGH_TOKENS} tokens that were sought."
     return sentence
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _changes(edit: str, unedited: pd.Series, edited: pd.Series, controls: pd.DataFrame) -> Table:
@@ -157,7 +153,7 @@ def effect_sentence(ablations: pd.DataFrame) -> str:
     by_edit = ablations.set_index("edit")
     changes = by_edit[measure] - by_edit[measure][causal.NO_EDIT]
     first = ablations.iloc[0]
-    documents = _counted(first.active_documents, "document") if _has_intervals(ablations) else "a few documents"
+    documents = counted(first.active_documents, "document") if _has_intervals(ablations) else "a few documents"
 
     def change(edit: str) -> str:
         notes = [f"random controls: {span(changes[[causal.CONTROL_OF[edit]]], '+.3f')}"]

@@ -49,6 +49,7 @@ def describe_layer(
         covered_by = measured.profiler.covered_by
         leading["covered"] = [covered_by(one.feature, one.inputs["input"].to_numpy()) for one in circuits]
     used_tokens = _used_tokens(tally)
+    ablations, next_tokens = ablate_leading(measured, circuits, request.settings.ablations, text, progress)
 
     def stacked(part: Callable[[Circuit], pd.DataFrame | None]) -> pd.DataFrame:
         tables = [pd.DataFrame(part(circuit)).assign(feature=circuit.feature) for circuit in circuits]
@@ -70,7 +71,8 @@ def describe_layer(
         directions=stacked(lambda circuit: circuit.directions),
         related=stacked(lambda circuit: circuit.related),
         samples=stacked(lambda circuit: circuit.samples),
-        ablations=ablate_leading(measured, circuits, request.settings.ablations, text, progress),
+        ablations=ablations,
+        next_tokens=next_tokens,
         ends=None if tally.ends is None else spelt_ends(tally.ends, site.lm.tokenizer),
         profiles=measured.profiles,
     )

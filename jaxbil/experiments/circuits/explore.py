@@ -17,8 +17,7 @@ from jaxbil.analysis.circuits.profiles.profile import Profile, Profiler
 from jaxbil.analysis.circuits.profiles.sample import Sample
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import spellings
-from jaxbil.experiments.circuits.labels import labels
-from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, COVERED_BY_PAIRS, FIRES_ON, InputProfiles, Profiles
+from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, COVERED_BY_PAIRS, InputProfiles, Profiles
 from jaxbil.workspace.stage import Stage
 
 _BLOCK = 512  # features in a stage; stored runs depend on it
@@ -52,11 +51,10 @@ def profiles_in_stages(site: Site, sample: Sample, profiler: Profiler, stages: S
 
 
 def profile_columns(profiles: Profiles) -> pd.DataFrame:
-    """What the profiles add to features.csv."""
+    """What the profiles add to the table of features."""
     outputs = profiles.outputs
     table = pd.DataFrame(outputs.r, columns=list(scores.COLUMNS))
     table.insert(0, "held_out_tokens", outputs.halves[:, 1])
-    table.insert(0, FIRES_ON, pd.Series(labels(outputs.activity, profiles.spelling), dtype=str))
     if (drivers := outputs.drivers) is not None:
         rise = np.where(drivers.is_held_out, drivers.rise, np.nan)
         table[COVERED_BY_INPUTS] = share(drivers.input_terms.sum(1), rise)

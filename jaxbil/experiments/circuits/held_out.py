@@ -28,9 +28,11 @@ def lead(analysis: CircuitAnalysis) -> list[str]:
         return [_lead_from_weights(analysis.features)]
     mean = features[list(PREDICTIONS)].mean().map("{:.2f}".format)
     source = "the fit's weights, with a linear term," if R_LINEAR in features else "the weights alone"
+    assert analysis.profiles is not None
+    tangent = " and adds the tangent" if analysis.profiles.own_is_centred else ""
     sentences = [
         f"Two eigenpairs from {source} predict a feature with a mean r of {mean[scores.R_WEIGHTS]} on held-out "
-        f"documents, and two in its own metric, which uses the text, with {mean[scores.r_own(2)]}. "
+        f"documents, and two in its own metric, which uses the text{tangent}, with {mean[scores.r_own(2)]}. "
         f"The MLP's best linear map reaches {mean[scores.R_LINEAR_MAP]}, the tangent {mean[scores.R_TANGENT]}, and a "
         f"regression on each feature's own tokens {mean[scores.R_REGRESSION]}."
     ]
@@ -75,6 +77,6 @@ def own_metric_sections(analysis: CircuitAnalysis) -> list[Section]:
         "The weights alone treat all input directions alike. A feature's own metric weighs them by how large they are "
         f"where it is active, so these eigenpairs use the text.{tangent} The metrics and the regressions come from "
         f"every second document, and r is on active tokens of the others, for {counted(count, 'feature')}. The "
-        "regression does not read the weights: it shows what a straight line can do on those tokens."
+        "regression, whose ridge is cross-validated, does not read the weights."
     )
     return [Section("In each feature's own metric", about, [Table(held_out_table(analysis.features))])]

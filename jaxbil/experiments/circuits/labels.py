@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 
 from jaxbil.analysis.circuits.examples import BEFORE
 from jaxbil.analysis.circuits.profiles.firings import Activity, Commonest
@@ -35,6 +36,13 @@ def side_labels(analysis: CircuitAnalysis, side: str) -> list[str]:
     contexts = analysis.contexts_out if side == "out" else analysis.contexts_in
     assert contexts is not None
     return _peak_words(contexts, analysis.words)
+
+
+def labelled_features(analysis: CircuitAnalysis) -> pd.DataFrame:
+    """For features.csv. The run's own table has no such column, so that users can average it."""
+    if analysis.profiles is None:
+        return analysis.features
+    return analysis.features.assign(fires_on=side_labels(analysis, "out"))
 
 
 def words_of(label: str) -> str:

@@ -9,6 +9,7 @@ from jaxbil.experiments.circuits.claims import is_of_the_study
 from jaxbil.experiments.circuits.config import FEATURES_FILE
 from jaxbil.experiments.circuits.direction_sections import direction_lead, direction_sections, finding, r_table
 from jaxbil.experiments.circuits.held_out import lead, scored
+from jaxbil.experiments.circuits.labels import labelled_features
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.report.parts import STUDY, Page, provenance, short_name
@@ -46,7 +47,7 @@ def make_page(runs: Runs) -> Page:
         claims=runs.results["claims"] if is_of_the_study(config["sae_out"]) else [],
         sections=sections,
         facts={**_files(runs), **provenance(runs.results)},
-        csv_files={FEATURES_FILE: analysis.features},
+        csv_files={FEATURES_FILE: labelled_features(analysis)},
     )
 
 

@@ -12,7 +12,6 @@ from jaxbil.analysis.circuits.profiles.profile import Profile
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR
 
 # With profiles, these are columns of the features' table.
-FIRES_ON = "fires_on"
 COVERED_BY_INPUTS = "held_out_covered_inputs"
 COVERED_BY_PAIRS = "held_out_covered_pairs"
 
@@ -81,6 +80,7 @@ class CircuitAnalysis:
         leading: the features that are described as circuits, each with the `reason` for choosing it.
         strongest: how sparse the strongest features' interactions are. It needs an input SAE.
         inputs, interactions, directions, related, samples: the parts of their `Circuit`s, by `feature`.
+        next_tokens: for each row of `ablations`, the tokens whose probability moved most.
         ends: what lies at both ends of the outputs, if they are tokens or directions.
         profiles: None in a run that was made without the explorer's sample.
     """
@@ -101,6 +101,7 @@ class CircuitAnalysis:
     related: pd.DataFrame
     samples: pd.DataFrame
     ablations: pd.DataFrame | None
+    next_tokens: pd.DataFrame | None = None
     ends: SpeltEnds | None = None
     profiles: Profiles | None = None
 

@@ -51,8 +51,9 @@ def browser_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
     about = "Choose a row to open it. Each feature has an address that you can keep or send."
     if analysis.profiles is None:
         about += (
-            " This run has no sample of the text, so most of each explanation is missing. To add it, delete "
-            "results.json and repeat the command that made the run, with explore set to true."
+            " This run has no sample of the text, so most of each explanation is missing. To add it, repeat "
+            "the command that made the run, with explore set to true. If that finds the run already finished, delete "
+            "results.json first."
         )
     return Section("Feature explorer", about, [browser(analysis, int(row.tokens))])
 

@@ -9,6 +9,7 @@ from jaxbil.drawing import Figure, colour, tidy
 from jaxbil.experiments.circuits.checks import warnings
 from jaxbil.experiments.circuits.config import FEATURES_FILE
 from jaxbil.experiments.circuits.held_out import lead
+from jaxbil.experiments.circuits.labels import labelled_features
 from jaxbil.experiments.circuits.measure import mean_r_column, share_well_predicted
 from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.experiments.language.record import LanguageAnalysis
@@ -56,7 +57,7 @@ def make_page(runs: Runs) -> Page:
         ],
         sections=sections,
         facts={"Validation text": data["validation"], **provenance(runs.results)},
-        csv_files={FEATURES_FILE: analysis.circuits.features},
+        csv_files={FEATURES_FILE: labelled_features(analysis.circuits)},
     )
 
 

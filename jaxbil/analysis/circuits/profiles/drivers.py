@@ -39,7 +39,7 @@ class Drivers(NamedTuple):
 class DriverFinder:
     def __init__(self, site: Site, tokens: Tokens) -> None:
         self._terms = InputTerms(site)
-        self._codes = Codes.of(tokens.inputs, tokens.input_scale, tokens.scale)
+        self._codes = Codes.of(tokens.inputs, tokens.input_scale, tokens.input_shift, tokens.scale)
 
     def __call__(self, quadratic: Quadratic, split: Split) -> Drivers:
         scoring = self._codes.only(split.scoring)

@@ -62,7 +62,7 @@ class Profiler:
         background = sample.background
         choosing = background[~self._held_out[background]]
         self._everywhere = InputMoments.of(tokens.x[choosing])
-        self._score = Scorer(site, tokens, choosing, refit)
+        self._score = Scorer(site, tokens, refit)
         self._viewer = Viewer(tokens, background, site.input_decoder, sample.input_counts > 0)
         self._drivers = None if site.inputs is None else DriverFinder(site, tokens)
 

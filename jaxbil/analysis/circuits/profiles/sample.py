@@ -30,7 +30,8 @@ class Tokens:
 
     Attributes:
         x: [tokens, width], the MLP's input.
-        scale, input_scale: what a norm multiplies the outputs and the input features by.
+        scale: what a norm multiplies the outputs by.
+        input_scale, input_shift: as in an `Observation`.
         window: the tokens around each, as in `Contexts`.
         true: for each of the `outputs`, what the real MLP gives. It differs from the activation in a transcoder.
     """
@@ -38,6 +39,7 @@ class Tokens:
     x: np.ndarray
     scale: np.ndarray
     input_scale: np.ndarray
+    input_shift: np.ndarray
     window: np.ndarray
     document: np.ndarray
     lot: np.ndarray
@@ -83,7 +85,7 @@ class Tokens:
         return Tokens(**arrays, outputs=pairs("outputs"), inputs=pairs("inputs"))
 
 
-_PER_TOKEN = ("x", "scale", "input_scale", "window", "document", "lot")
+_PER_TOKEN = ("x", "scale", "input_scale", "input_shift", "window", "document", "lot")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,11 +109,17 @@ class Limits:
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """`input_counts` are the input features' active tokens in the whole text."""
+    """Tokens, and the limits within which they are complete.
+
+    Attributes:
+        input_counts: the input features' active tokens in the whole text.
+        thinned_to: how many tokens the last thinning left. That exceeds the room if the features are very many.
+    """
 
     tokens: Tokens
     limits: Limits
     input_counts: np.ndarray
+    thinned_to: np.ndarray
 
     @property
     def background(self) -> np.ndarray:
@@ -121,7 +129,7 @@ class Sample:
     def thinned(self) -> "Sample":
         """With as many firings for each feature as there is room for."""
         tokens = self.tokens
-        room = _room(tokens)
+        room = _room([tokens])
         by_lot = np.argsort(tokens.lot)
         sides = [(pairs, _places_by_lot(pairs, by_lot)) for pairs in (tokens.outputs, tokens.inputs)]
 
@@ -139,7 +147,8 @@ class Sample:
             limit[last.feature] = np.minimum(limit[last.feature], tokens.lot[last.token])
         if len(background) < len(tokens):
             np.minimum(limits.background, tokens.lot[background[-1]], out=limits.background)
-        return Sample(tokens.only(limits.admit(tokens)), limits, self.input_counts)
+        kept = tokens.only(limits.admit(tokens))
+        return Sample(kept, limits, self.input_counts, np.array(len(kept)))
 
 
 class Sampler:
@@ -151,22 +160,23 @@ class Sampler:
         self._parts = [] if saved is None else [saved.tokens]
         self._limits = Limits.of_nothing(site.form.n_outputs, inputs) if saved is None else saved.limits
         self._input_counts = np.zeros(inputs, np.int64) if saved is None else saved.input_counts
+        self._thinned_to = 0 if saved is None else int(saved.thinned_to)
 
     @property
     def state(self) -> Sample:
         if len(self._parts) > 1:
             self._parts = [Tokens.joined(self._parts)]
-        return Sample(self._parts[0], self._limits, self._input_counts)
+        return Sample(self._parts[0], self._limits, self._input_counts, np.array(self._thinned_to))
 
     def add(self, batch: Batch, seen: Observation) -> None:
         tokens = tokens_of(self._site, batch, seen)
         self._input_counts += np.bincount(tokens.inputs.feature, minlength=len(self._input_counts))
         self._parts.append(tokens.only(self._limits.admit(tokens)))
-        first = self._parts[0]  # it exceeds the room if the features are very many
-        if sum(map(len, self._parts)) > _SLACK * max(_room(first), len(first)):
+        if sum(map(len, self._parts)) > _SLACK * max(_room(self._parts), self._thinned_to):
             thinned = self.state.thinned()
             self._parts = [thinned.tokens]
             self._limits = thinned.limits
+            self._thinned_to = len(thinned.tokens)
 
 
 def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
@@ -179,6 +189,7 @@ def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
         x=np.asarray(seen.reading["mlp-in"]),
         scale=site.scale(seen.reading)[:, 0],
         input_scale=seen.input_scale,
+        input_shift=seen.input_shift,
         window=windows(batch, np.arange(batch.tokens.size)),
         document=documents.repeat(length),
         lot=np.concatenate(lots),
@@ -188,8 +199,10 @@ def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
     ).only(batch.counted.ravel())
 
 
-def _room(tokens: Tokens) -> int:
-    return min(_MOST_TOKENS, _MOST_BYTES * max(1, len(tokens)) // max(1, tokens.nbytes))
+def _room(parts: Sequence[Tokens]) -> int:
+    """How many tokens like these the sample may hold."""
+    tokens = max(1, sum(map(len, parts)))
+    return min(_MOST_TOKENS, _MOST_BYTES * tokens // max(1, sum(part.nbytes for part in parts)))
 
 
 def _places_by_lot(pairs: Active, by_lot: np.ndarray) -> np.ndarray:

@@ -1,10 +1,10 @@
 """How well a feature's eigenpairs in its own metric predict it on held-out documents, beside the baselines."""
 
 import numpy as np
-from scipy import linalg
 
 from jaxbil.analysis.circuits.moments import pearson
 from jaxbil.analysis.circuits.own_metric import InputMoments
+from jaxbil.analysis.circuits.profiles.baselines import best_linear_map, ridge_regression
 from jaxbil.analysis.circuits.profiles.sample import Tokens
 from jaxbil.analysis.circuits.profiles.split import Split
 from jaxbil.analysis.circuits.quadratic import Quadratic
@@ -27,16 +27,13 @@ COLUMNS = (*map(r_own, OWN_RANKS), R_WEIGHTS, R_TANGENT, R_LINEAR_MAP, R_REGRESS
 
 
 class Scorer:
-    """A site with a fit needs the `refit` of its spectrum. `background` is from the choosing documents."""
+    """A site with a fit needs the `refit` of its spectrum."""
 
-    def __init__(self, site: Site, tokens: Tokens, background: np.ndarray, refit: Refit | None) -> None:
+    def __init__(self, site: Site, tokens: Tokens, refit: Refit | None) -> None:
         self._tokens = tokens
         self._refit = refit
         self._readout = np.asarray(site.raw_readout)
-        if site.fit is None:
-            self._weight, self._constant = _best_linear_map(site, tokens.x[background])
-        else:
-            self._weight, self._constant = np.asarray(site.fit.linear.weight), np.asarray(site.fit.linear.constant)
+        self._weight, self._constant = best_linear_map(site, tokens)
 
     def __call__(
         self,
@@ -60,7 +57,7 @@ class Scorer:
                 self._from_weights(feature, quadratic, weights, x, linear),
                 quadratic.tangent(moments.mean, x),
                 linear,
-                self._regression(quadratic, split, moments, x),
+                self._regression(quadratic, split, x),
             ]
         )
         return pearson(split.true_scoring, quadratic.output(unscaled, self._tokens.scale[split.scoring, None]))
@@ -75,22 +72,11 @@ class Scorer:
         rank_2 = (feature, 1)  # the ranks start with 1 and 2
         return linear + _terms(weights, z)[:, :2].sum(1) - z @ self._refit.slope[rank_2] - self._refit.mean[rank_2]
 
-    def _regression(self, quadratic: Quadratic, split: Split, moments: InputMoments, x: np.ndarray) -> np.ndarray:
-        """Least squares on the feature's choosing tokens, with the same shrinkage as its metric."""
-        known = self._tokens.x[split.choosing].astype(np.float64)
-        y = (split.true_choosing - quadratic.offset) / self._tokens.scale[split.choosing]
-        covariances = (y - y.mean()) @ known / moments.tokens
-        slope = linalg.cho_solve(linalg.cho_factor(moments.about(moments.mean)), covariances)
-        return y.mean() + (x - known.mean(0)) @ slope
+    def _regression(self, quadratic: Quadratic, split: Split, x: np.ndarray) -> np.ndarray:
+        unscaled = (split.true_choosing - quadratic.offset) / self._tokens.scale[split.choosing]
+        slope, constant = ridge_regression(self._tokens.x[split.choosing], unscaled)
+        return x @ slope + constant
 
 
 def _terms(pairs: MetricPairs, z: np.ndarray) -> np.ndarray:
     return pairs.values * (z @ pairs.vectors.T) ** 2
-
-
-def _best_linear_map(site: Site, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weight and the constant that match the MLP's output best on these inputs."""
-    y = np.asarray(site.mlp(x), np.float64)
-    moments = InputMoments.of(x)
-    weight = np.linalg.solve(moments.about(moments.mean), (x - moments.mean).T @ y / max(1, len(x))).T
-    return weight, y.sum(0) / max(1, len(x)) - weight @ moments.mean

@@ -1,4 +1,6 @@
 // An output's spectrum, and its eigenvectors as things to read.
+// A token or direction has a value everywhere, so its metric is that of all tokens.
+const OWN_TOKENS = data.sides.out.names ? "the tokens of this text" : "the tokens where this feature is active";
 const VIEWS = {
   weights: {
     title: "From the weights alone",
@@ -8,7 +10,7 @@ const VIEWS = {
   },
   own: {
     title: "In its own metric (uses the text)",
-    about: `These eigenvectors matter most on the tokens where this feature is active, and their ends are sought among those tokens.${data.ownIsCentred ? " They read the input less its mean there, and add to the tangent at that mean." : ""}`,
+    about: `These eigenvectors matter most on ${OWN_TOKENS}, and their ends are sought among those tokens.${data.ownIsCentred ? " They read the input less its mean there, and add to the tangent at that mean." : ""}`,
   },
 };
 
@@ -29,7 +31,7 @@ function spectrumSection(feature) {
         table(["Prediction of the real output", "r"], data.scores.map(([title, place]) => [title, fixed(feature.r[place])])),
         note(`The metric and the regression come from ${amount(chosen)} of its tokens. Pearson's r is on ${amount(scored)} from other documents.`),
       ]
-    : [note("It is too rare to hold documents out, so there is no r for its own metric.")];
+    : [note("It is active in too few documents, or too rarely, to hold some out, so there is no r for its own metric.")];
   return [heading, columns(fromWeights, spectrum(VIEWS.own.title, feature.own_values)), ...scores];
 }
 

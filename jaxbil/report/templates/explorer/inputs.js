@@ -28,7 +28,7 @@ function inputSection(feature) {
   });
   if (!inputs.length) return [heading, note("No input feature contributes to it on this text.")];
 
-  const where = feature.drivers_is_held_out ? "They were chosen on half of the documents, and measured on the others." : "It is too rare to hold documents out, so they were chosen and measured on the same tokens.";
+  const where = feature.drivers_is_held_out ? "They were chosen on half of the documents, and measured on the others." : "It is active in too few documents, or too rarely, to hold some out, so they were chosen and measured on the same tokens.";
   return [
     heading,
     note(
@@ -81,7 +81,7 @@ function drivesSection(feature) {
   const parts = [];
   if (feature.drives) {
     const rows = feature.drives.map(([id, share]) => [link("out", id), percent(share)]);
-    const about = "The outputs that list it among their inputs or in a pair, with the share of each that it contributes on the text.";
+    const about = "The outputs that list it among their inputs or in a pair, with the share of each that it contributes on the text. Where only pairs list it, the share is its part of those pairs.";
     parts.push(make("h4", {}, "Outputs that it drives"));
     parts.push(...(rows.length ? [note(about), ...longTable(["Output", "Share"], rows)] : [note("No output lists it among its inputs.")]));
   }
