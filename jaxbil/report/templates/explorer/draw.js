@@ -44,9 +44,11 @@ function chips(tokens, values, format) {
 
 const nameOf = (side, id) => data.sides[side].names?.[id] ?? String(id);
 
-function link(side, id) {
+const withoutShares = (label) => label.replace(/” \d+%,?/g, "”");
+
+function link(side, id, isBrief = false) {
   const label = data.sides[side].labels[id];
-  return make("a", { href: `#${side}-${id}`, title: label }, make("b", {}, nameOf(side, id)), ` ${label}`);
+  return make("a", { href: `#${side}-${id}`, title: label }, make("b", {}, nameOf(side, id)), ` ${isBrief ? withoutShares(label) : label}`);
 }
 
 // `styleAt` gives the style of the mark on a place, or null for none.

@@ -51,7 +51,7 @@ function grid({ inputs, matrix }) {
   };
   const line = ([id, cluster], row) => {
     const startsCluster = row > 0 && cluster !== inputs[row - 1][1];
-    return make("tr", { className: startsCluster ? "cluster" : "" }, make("th", {}, link("in", id)), ...inputs.map((_, column) => cell(row, column)));
+    return make("tr", { className: startsCluster ? "cluster" : "" }, make("th", {}, link("in", id, true)), ...inputs.map((_, column) => cell(row, column)));
   };
   const head = make("tr", {}, make("th", {}), ...inputs.map(([id]) => make("th", {}, make("a", { href: `#in-${id}` }, id))));
   return [

@@ -38,7 +38,7 @@ function listed({ side, query, column, descending }, arrays) {
 function featureRow(side, id, value, hit, isOpen) {
   const label = data.sides[side].names?.[id] ?? data.sides[side].labels[id];
   const share = hit?.share === undefined ? "" : ` ${percent(hit.share)}`;
-  const about = hit?.token ? [`${SEARCHED[hit.kind]} `, make("mark", {}, spelt(hit.token).trim() || "␣"), share] : [label.replace(/” \d+%,?/g, "”")];
+  const about = hit?.token ? [`${SEARCHED[hit.kind]} `, make("mark", {}, spelt(hit.token).trim() || "␣"), share] : [withoutShares(label)];
   const anchor = make("a", { href: `#${side}-${id}` }, id);
   const row = make(
     "tr",
