@@ -39,9 +39,11 @@ class Codes(NamedTuple):
         most: int = _MOST_ACTIVE,
     ) -> "Codes":
         """With the `most` strongest features of each token."""
-        pairs = pairs.only(np.lexsort((-pairs.value, pairs.token)))
-        slot = np.arange(len(pairs.token)) - np.searchsorted(pairs.token, pairs.token)
-        slots = min(most, slot.max(initial=0) + 1)
+        counts = np.bincount(pairs.token, minlength=len(scale))
+        slots = min(most, counts.max(initial=1))
+        all_fit = slots == counts.max(initial=1)
+        pairs = pairs.only(np.lexsort((pairs.token,) if all_fit else (-pairs.value, pairs.token)))
+        slot = np.arange(len(pairs.token)) - (np.cumsum(counts) - counts).repeat(counts)
         fits = slot < slots
         features = np.zeros((len(scale), slots), np.int32)
         values = np.zeros((len(scale), slots), np.float32)
@@ -53,7 +55,7 @@ class Codes(NamedTuple):
         return cls(np.take_along_axis(features, order, 1), sizes, rest, scale)
 
     def only(self, tokens: np.ndarray) -> "Codes":
-        return Codes(*(array[tokens] for array in self))
+        return Codes(*(array.take(tokens, 0) for array in self))
 
     def matrix(self, inputs: int) -> sparse.csr_array:
         """The sizes as [tokens, inputs]."""
@@ -92,11 +94,11 @@ class InputTerms:
         moved = codes.matrix(len(self._decoder)) @ self._decoder
         return codes.scale * np.vecdot(moved @ quadratic.matrix + self._slope_at_rest(quadratic, codes), moved)
 
-    def all_pairs(self, quadratic: Quadratic, codes: Codes) -> tuple[Pairs, sparse.coo_array]:
-        """The pairs that occur, and their terms as [tokens, pairs]."""
-        used, place = np.unique(codes.features, return_inverse=True)
-        mapped = (self._decoder[used] @ quadratic.matrix)[place.reshape(codes.features.shape)]
-        rows = self._decoder[codes.features]
+    def all_pairs(self, quadratic: Quadratic, codes: Codes) -> tuple[Pairs, np.ndarray]:
+        """Each token's pairs and their terms, as [tokens, pairs]. A pair with an empty slot has a term of zero."""
+        decoder, _, codes_of_used = self._among_used(codes)
+        mapped = (decoder @ quadratic.matrix).take(codes_of_used.features, 0)
+        rows = decoder.take(codes_of_used.features, 0)
         sizes = codes.sizes
         one, other = np.triu_indices(sizes.shape[1])
         interactions = (mapped @ rows.mT)[:, one, other] * (1 + (one != other)).astype(sizes.dtype)
@@ -105,11 +107,15 @@ class InputTerms:
 
         first = np.hstack([codes.features[:, one], codes.features])
         second = np.hstack([codes.features[:, other], np.full_like(codes.features, ALONE)])
-        occurs = terms != 0
-        kinds = len(self._decoder) - ALONE
-        keys, pair = np.unique(first[occurs].astype(np.int64) * kinds + second[occurs] - ALONE, return_inverse=True)
-        table = sparse.coo_array((terms[occurs], (np.nonzero(occurs)[0], pair)), shape=(len(terms), len(keys)))
-        return Pairs(keys // kinds, keys % kinds + ALONE), table
+        return Pairs(first, second), terms
+
+    def by_pair(self, quadratic: Quadratic, codes: Codes) -> tuple[Pairs, np.ndarray]:
+        """The pairs that occur, each with its terms summed over the tokens."""
+        pairs, terms = self.all_pairs(quadratic, codes)
+        places = pairs.first.ravel(), pairs.second.ravel() - ALONE
+        inputs = len(self._decoder)
+        sums = sparse.csr_array((terms.ravel(), places), shape=(inputs, inputs - ALONE)).tocoo()
+        return Pairs(sums.row, sums.col + ALONE), sums.data
 
     def of_pairs(self, quadratic: Quadratic, codes: Codes, pairs: Pairs) -> np.ndarray:
         """[tokens, pairs]: the terms of these pairs."""
@@ -123,13 +129,19 @@ class InputTerms:
 
     def by_input(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
         """[inputs]: each input feature's terms, summed over the tokens. Two features share their pair's term evenly."""
-        inputs = len(self._decoder)
-        sizes = codes.matrix(inputs)
-        partners = (sizes @ self._decoder) @ quadratic.matrix + self._slope_at_rest(quadratic, codes)
-        used = np.flatnonzero(np.bincount(codes.features.ravel(), minlength=inputs))
-        sums = np.zeros(inputs, partners.dtype)
-        sums[used] = np.vecdot(sizes[:, used].T @ (codes.scale[:, None] * partners), self._decoder[used])
+        decoder, used, codes = self._among_used(codes)
+        sizes = codes.matrix(len(used))
+        partners = (sizes @ decoder) @ quadratic.matrix + self._slope_at_rest(quadratic, codes)
+        sums = np.zeros(len(self._decoder), partners.dtype)
+        sums[used] = np.vecdot(sizes.T @ (codes.scale[:, None] * partners), decoder)
         return sums
+
+    def _among_used(self, codes: Codes) -> tuple[np.ndarray, np.ndarray, Codes]:
+        """The decoder and the numbers of the features that occur, and the codes with places among those."""
+        is_used = np.zeros(len(self._decoder), bool)
+        is_used[codes.features] = True
+        places = np.cumsum(is_used, dtype=np.int32) - 1
+        return self._decoder[is_used], np.flatnonzero(is_used), codes._replace(features=places.take(codes.features))
 
     def _slope_at_rest(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
         """[tokens, width]."""

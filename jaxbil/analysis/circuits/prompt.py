@@ -101,6 +101,8 @@ def explain(site: Site, feature: int, batch: Batch, spectrum: Spectrum, centre: 
 
 def _input_pairs(input_terms: InputTerms, quadratic: Quadratic, codes: Codes, positions: np.ndarray) -> pd.DataFrame:
     pairs, terms = input_terms.all_pairs(quadratic, codes)
-    columns = {"position": positions[terms.row], "first": pairs.first[terms.col], "second": pairs.second[terms.col]}
-    table = pd.DataFrame({**columns, "term": terms.data}).iloc[np.lexsort((-np.abs(terms.data), terms.row))]
+    occurs = terms != 0
+    token = np.nonzero(occurs)[0]
+    columns = {"position": positions[token], "first": pairs.first[occurs], "second": pairs.second[occurs]}
+    table = pd.DataFrame({**columns, "term": terms[occurs]}).iloc[np.lexsort((-np.abs(terms[occurs]), token))]
     return table.reset_index(drop=True)

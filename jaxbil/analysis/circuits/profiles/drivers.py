@@ -49,8 +49,8 @@ class DriverFinder:
         input_terms = self._terms.by_input(quadratic, scoring)[inputs] / count
         input_order = np.argsort(-np.abs(input_terms), kind="stable")
 
-        pairs, table = self._terms.all_pairs(quadratic, self._codes.only(split.choosing[:_TOKENS_FOR_PAIRS]))
-        best = _largest(np.bincount(table.col, table.data), PAIRS)
+        pairs, sums = self._terms.by_pair(quadratic, self._codes.only(split.choosing[:_TOKENS_FOR_PAIRS]))
+        best = _largest(sums, PAIRS)
         pairs = Pairs(pairs.first[best], pairs.second[best])
         terms = self._terms.of_pairs(quadratic, scoring, pairs)
         pair_order = np.argsort(-np.abs(terms.sum(0)), kind="stable")

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbil.analysis.circuits.active import Active
 from jaxbil.analysis.circuits.examples import BEFORE, NO_TOKEN
-from jaxbil.analysis.circuits.profiles.sample import Sample
+from jaxbil.analysis.circuits.profiles.sample import Sample, by_feature_and_lot
 
 NOTHING = -1  # in an empty place of a list of passages or features
 QUANTILES = (0.9, 0.75, 0.5, 0.25, 0.1)
@@ -19,9 +19,9 @@ class Firings:
     """For each feature of one side, a uniform sample of its active tokens, in random order."""
 
     def __init__(self, sample: Sample, pairs: Active, limits: np.ndarray) -> None:
-        lots = sample.tokens.lot[pairs.token]
-        uniform = np.flatnonzero(lots <= np.maximum(limits, sample.limits.background)[pairs.feature])
-        self._order = uniform[np.lexsort((lots[uniform], pairs.feature[uniform]))]
+        lots = sample.tokens.lot
+        uniform = np.flatnonzero(lots[pairs.token] <= np.maximum(limits, sample.limits.background)[pairs.feature])
+        self._order = uniform[by_feature_and_lot(pairs.only(uniform), np.argsort(lots))]
         self._starts = np.searchsorted(pairs.feature[self._order], np.arange(len(limits) + 1))
 
     def __getitem__(self, feature: int) -> np.ndarray:

@@ -205,10 +205,15 @@ def _room(parts: Sequence[Tokens]) -> int:
     return min(_MOST_TOKENS, _MOST_BYTES * tokens // max(1, sum(part.nbytes for part in parts)))
 
 
+def by_feature_and_lot(pairs: Active, by_lot: np.ndarray) -> np.ndarray:
+    """The order of the pairs. `by_lot` is that of the tokens."""
+    rank = np.argsort(by_lot)
+    return np.argsort(pairs.feature.astype(np.int64) * len(rank) + rank[pairs.token])
+
+
 def _places_by_lot(pairs: Active, by_lot: np.ndarray) -> np.ndarray:
     """For each pair, how many tokens of its feature have a lower lot."""
-    rank = np.argsort(by_lot)
-    order = np.argsort(pairs.feature.astype(np.int64) * len(rank) + rank[pairs.token])
+    order = by_feature_and_lot(pairs, by_lot)
     counts = np.bincount(pairs.feature)
     places = np.empty(len(order), np.int64)
     places[order] = np.arange(len(order)) - (np.cumsum(counts) - counts).repeat(counts)

@@ -60,7 +60,7 @@ class Viewer:
     def __init__(self, tokens: Tokens, background: np.ndarray, decoder: np.ndarray, alive: np.ndarray) -> None:
         self._tokens = tokens
         self._background = background
-        self._background_x = tokens.x[background]
+        self._background_columns = np.ascontiguousarray(tokens.x[background].T)
         self._kinds = Kinds.of(tokens.window[:, BEFORE], tokens.x)
         self._alive = np.flatnonzero(alive)
         self._units = _unit(decoder[self._alive])
@@ -68,11 +68,11 @@ class Viewer:
     def everywhere(self, pairs: MetricPairs, centre: np.ndarray, active: np.ndarray) -> View:
         """Over the background, and over the `active` tokens too: those of a rare feature are not in it."""
         readers = _with_factors(pairs.values, pairs.vectors)
-        positions = np.hstack([readers @ self._background_x.T, readers @ self._tokens.x[active].T])
+        positions = np.hstack([readers @ self._background_columns, readers @ self._tokens.x.take(active, 0).T])
         return self._view(pairs, centre, positions, np.concatenate([self._background, active]), self._kinds)
 
     def where_active(self, pairs: MetricPairs, centre: np.ndarray, active: np.ndarray) -> View:
-        x = self._tokens.x[active]
+        x = self._tokens.x.take(active, 0)
         positions = _with_factors(pairs.values, pairs.vectors) @ x.T
         return self._view(pairs, centre, positions, active, Kinds.of(self._tokens.window[active, BEFORE], x))
 
@@ -136,12 +136,21 @@ def _farthest(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     places = np.full((len(scores), 2, count), NOTHING)
     found = np.zeros(places.shape, np.float32)
     if some:
-        inward = np.stack([-scores, scores], 1)
-        best = np.argpartition(inward, some - 1)[..., :some]
-        best = np.take_along_axis(best, np.argsort(np.take_along_axis(inward, best, -1), kind="stable"), -1)
-        places[..., :some] = best
-        found[..., :some] = np.take_along_axis(scores[:, None], best, -1)
+        best = _highest(np.concatenate([scores, -scores], 1).reshape(2 * len(scores), -1), some)
+        places[..., :some] = best = best.reshape(len(scores), 2, some)
+        found[..., :some] = scores[np.arange(len(scores))[:, None, None], best]
     return places, found
+
+
+def _highest(scores: np.ndarray, count: int) -> np.ndarray:
+    """[rows, count]: the places of each row's highest scores, highest first."""
+    # Few scores reach the lowest of `count` stretches' peaks, and sorting those is quicker than a partition.
+    stretches = scores[:, : scores.shape[1] // count * count].reshape(len(scores), count, -1)
+    floors = stretches.max(2).min(1, keepdims=True)
+    candidates = np.flatnonzero(scores >= floors)
+    rows, places = np.divmod(candidates, scores.shape[1])
+    order = np.lexsort((-scores.take(candidates), rows))
+    return places[order][np.searchsorted(rows, np.arange(len(scores)))[:, None] + np.arange(count)]
 
 
 def _is_outward(scores: np.ndarray) -> np.ndarray:
