@@ -136,6 +136,16 @@ class InputTerms:
         sums[used] = np.vecdot(sizes.T @ (codes.scale[:, None] * partners), decoder)
         return sums
 
+    def of_inputs(self, quadratic: Quadratic, codes: Codes, inputs: np.ndarray) -> np.ndarray:
+        """`by_input` for a few inputs, which is quicker."""
+        sizes = codes.matrix(len(self._decoder))
+        weights = codes.scale[:, None] * sizes[:, inputs].toarray()
+        together = weights.T @ sizes  # [these inputs, all inputs]
+        used = together.any(0)
+        partners = together[:, used] @ self._decoder[used] @ quadratic.matrix
+        slopes = weights.T @ self._slope_at_rest(quadratic, codes)
+        return np.vecdot(partners + slopes, self._decoder[inputs])
+
     def _among_used(self, codes: Codes) -> tuple[np.ndarray, np.ndarray, Codes]:
         """The decoder and the numbers of the features that occur, and the codes with places among those."""
         is_used = np.zeros(len(self._decoder), bool)

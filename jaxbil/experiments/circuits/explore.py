@@ -21,24 +21,16 @@ from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, COVERED_BY_PAI
 from jaxbil.workspace.stage import Stage
 
 _BLOCK = 512  # features in a stage; stored runs depend on it
-_STEP = 32  # features between updates of the progress bar
 
 
 def profiles_in_stages(site: Site, sample: Sample, profiler: Profiler, stages: Stage, progress: bool) -> Profiles:
     features = range(site.form.n_outputs)
     with tqdm(desc="Explaining", total=len(features), unit="feature", delay=2, disable=not progress) as bar:
-
-        def compute(some: range) -> Profile:
-            parts = []
-            for start in range(0, len(some), _STEP):
-                parts.append(profiler.outputs(some[start : start + _STEP]))
-                bar.update(len(parts[-1].r))
-            return _joined(parts)
-
         blocks = []
         for start in features[::_BLOCK]:
             some = features[start : start + _BLOCK]
-            blocks.append((stages / f"profiles-{start}").once(Profile, functools.partial(compute, some)))
+            compute = functools.partial(profiler.outputs, some, bar.update)
+            blocks.append((stages / f"profiles-{start}").once(Profile, compute))
             bar.update(some.stop - bar.n)
 
     inputs = None

@@ -46,7 +46,7 @@ class DriverFinder:
         count = max(1, len(split.scoring))
 
         inputs = _largest(self._terms.by_input(quadratic, self._codes.only(split.choosing)), INPUTS)
-        input_terms = self._terms.by_input(quadratic, scoring)[inputs] / count
+        input_terms = self._terms.of_inputs(quadratic, scoring, inputs) / count
         input_order = np.argsort(-np.abs(input_terms), kind="stable")
 
         pairs, sums = self._terms.by_pair(quadratic, self._codes.only(split.choosing[:_TOKENS_FOR_PAIRS]))
@@ -63,16 +63,17 @@ class DriverFinder:
             second=padded(pairs.second[pair_order], PAIRS, NOTHING, np.int32),
             pair_terms=padded(terms.sum(0) / count, PAIRS, 0, np.float32),
             presence=padded(np.count_nonzero(terms, 0) / count, PAIRS, 0, np.float32),
-            rise=np.asarray(self._total_rise(quadratic, split) / count, np.float32),
+            rise=np.asarray(self._total_rise(quadratic, scoring, split) / count, np.float32),
             is_held_out=np.asarray(split.is_held_out),
         )
 
     def covered_by(self, quadratic: Quadratic, split: Split, inputs: np.ndarray) -> float:
-        terms = self._terms.by_input(quadratic, self._codes.only(split.scoring))
-        return float(share(terms[inputs].sum(), self._total_rise(quadratic, split)))
+        scoring = self._codes.only(split.scoring)
+        terms = self._terms.of_inputs(quadratic, scoring, inputs)
+        return float(share(terms.sum(), self._total_rise(quadratic, scoring, split)))
 
-    def _total_rise(self, quadratic: Quadratic, split: Split) -> np.ndarray:
-        return np.sum(split.true_scoring - self._terms.resting(quadratic, self._codes.only(split.scoring)))
+    def _total_rise(self, quadratic: Quadratic, scoring: Codes, split: Split) -> np.ndarray:
+        return np.sum(split.true_scoring - self._terms.resting(quadratic, scoring))
 
 
 def share(contribution: np.ndarray, rise: np.ndarray) -> np.ndarray:

@@ -66,8 +66,8 @@ class Profiler:
         self._viewer = Viewer(tokens, background, site.input_decoder, sample.input_counts > 0)
         self._drivers = None if site.inputs is None else DriverFinder(site, tokens)
 
-    def outputs(self, features: Sequence[int]) -> Profile:
-        return _stacked(self._output, features)
+    def outputs(self, features: Sequence[int], after_each: Callable[[], object] = lambda: None) -> Profile:
+        return _stacked(self._output, features, after_each)
 
     def inputs(self) -> Activity:
         def one(feature: int) -> Activity:
@@ -117,7 +117,12 @@ class Profiler:
         return Split.of(tokens, self._tokens.true[firings], self._held_out[tokens])
 
 
-def _stacked(describe: Callable[[int], T], features: Sequence[int]) -> T:
+def _stacked(
+    describe: Callable[[int], T], features: Sequence[int], after_each: Callable[[], object] = lambda: None
+) -> T:
+    described = []
     with threadpool_limits(1, "blas"):  # a feature on each core is quicker than all cores on one
-        described = list(in_threads(describe, features, cpu_cores()))
+        for one in in_threads(describe, features, cpu_cores()):
+            described.append(one)
+            after_each()
     return jax.tree.map(lambda *parts: np.stack(parts), *described)
