@@ -24,6 +24,21 @@ def cpu_cores() -> int:
 
 def in_threads(function: Callable[[T], U], items: Iterable[T], workers: int) -> Iterator[U]:
     """`map` on several threads, in order."""
+    with ThreadPoolExecutor(workers) as pool:
+        yield from pool.map(_as_in_this_thread(function), items)
+
+
+def one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Another thread makes each item while the caller works on the one before. No item may be None."""
+    advance = _as_in_this_thread(lambda rest: next(rest, None))
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(advance, items)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(advance, items)
+            yield item
+
+
+def _as_in_this_thread(function: Callable[[T], U]) -> Callable[[T], U]:
     # These hold for one thread only.
     x64, device = jax.config.read("jax_enable_x64"), jax.config.values["jax_default_device"]
     context = contextvars.copy_context()
@@ -32,8 +47,7 @@ def in_threads(function: Callable[[T], U], items: Iterable[T], workers: int) -> 
         with jax.enable_x64(x64), jax.default_device(device):
             return context.copy().run(function, item)
 
-    with ThreadPoolExecutor(workers) as pool:
-        yield from pool.map(call, items)
+    return call
 
 
 def release_free_memory() -> None:

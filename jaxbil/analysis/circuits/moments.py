@@ -28,9 +28,10 @@ class Moments:
 
     def add(self, feature: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> None:
         """`feature` is sorted, and `predicted` is [pairs, predictions]."""
-        seen, starts, counts = np.unique(feature, return_index=True, return_counts=True)
-        if not len(seen):
+        if not len(feature):
             return
+        starts = np.flatnonzero(np.diff(feature, prepend=-1))
+        seen, counts = feature[starts], np.diff(starts, append=len(feature))
         values = np.column_stack([true, predicted]).astype(np.float64)
         mean = np.add.reduceat(values, starts) / counts[:, None]
         values -= mean.repeat(counts, 0)

@@ -1,6 +1,7 @@
 """One batch as the model and its SAEs see it."""
 
 import functools
+from typing import Self
 
 import numpy as np
 
@@ -27,6 +28,11 @@ class Observation:
         if self._site.inputs is None:
             return Active.empty()
         return self._site.inputs.active(self.reading, self._batch)
+
+    def encoded(self) -> Self:
+        """Runs the SAEs now, and not when a collector first asks for their features."""
+        _ = self.outputs, self.inputs
+        return self
 
     @property
     def input_scale(self) -> np.ndarray:

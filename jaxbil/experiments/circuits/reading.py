@@ -4,16 +4,17 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+import jax
 from tqdm import tqdm
 
 from jaxbil.analysis.circuits.observation import Observation
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import Batch
 from jaxbil.experiments.circuits.text import AnalysedText
-from jaxbil.resources import release_free_memory
+from jaxbil.resources import one_ahead, release_free_memory
 from jaxbil.workspace.stage import Stage
 
 _log = logging.getLogger(__name__)
@@ -50,10 +51,16 @@ def read_text(site: Site, text: AnalysedText, readers: Sequence[Reader], progres
             _read_part(site, text, start, end, [reader for reader in readers if reader.start <= start], bar)
 
 
+def _observed(site: Site, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Observation]]:
+    for batch in batches:
+        yield batch, Observation(site, batch).encoded()
+
+
 def _read_part(site: Site, text: AnalysedText, start: int, end: int, readers: list[Reader], bar: tqdm) -> None:
     next_save = 0.0
-    for batch in site.batches(itertools.islice(text.stream(), end), skip=start):
-        seen = Observation(site, batch)
+    observed = _observed(site, site.batches(itertools.islice(text.stream(), end), skip=start))
+    # Programs that span several devices can deadlock if two threads start them.
+    for batch, seen in one_ahead(observed) if jax.local_device_count() == 1 else observed:
         for reader in readers:
             reader.collector.add(batch, seen)
         bar.update(batch.documents)
