@@ -1,8 +1,10 @@
 """What explaining every feature costs on stories-lm, and how soon a large explorer opens. It needs Chromium."""
 
 import argparse
+import contextlib
+import functools
 import shutil
-import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,9 +18,10 @@ import jaxbil
 from jaxbil.data.download import data_folder
 from jaxbil.models.sae import SAE
 
-MODEL = data_folder("stories-lm")
-STORIES = data_folder("tinystories")
+MODEL = data_folder("stories-lm").resolve()
+STORIES = data_folder("tinystories").resolve()
 SAES = {side: MODEL / "scope" / f"2-mlp-{side}-x8-k16" for side in ("in", "out")}
+FIRST_RELEASE = "c16c109"
 FEATURES = 32_768
 FEW_DOCUMENTS = 1700  # a tenth of the training stories
 
@@ -32,15 +35,29 @@ def circuits(out: Path, text: str, *options: object, saes: dict[str, Path] = SAE
     return time.perf_counter() - started, peak
 
 
+def first_release(folder: Path) -> Path:
+    """Unpacks the source of the release that explained only the leading features."""
+    archive = folder.with_suffix(".zip")
+    command = ["git", "archive", "--output", str(archive), FIRST_RELEASE, "jaxbil"]
+    if subprocess.run(command, cwd=Path(__file__).parents[1]).returncode:
+        sys.exit(f"The baseline is commit {FIRST_RELEASE}. Run this in a clone that has the whole history.")
+    shutil.unpack_archive(archive, folder)
+    return folder
+
+
 def whole_command(scratch: Path, rounds: int) -> None:
-    times: dict[str, list[float]] = {"--no-explore": [], "--explore": []}
-    for _ in range(rounds):
-        for option, seconds in times.items():
-            seconds.append(circuits(scratch / "whole", "valid.jsonl.gz", option)[0])
-    without, explored = map(statistics.median, times.values())
-    print(f"jaxbil circuits: {explored:.0f} s, and {without:.0f} s with --no-explore")
-    ratio = explored / without
-    target("Whole command, against `--no-explore`", f"{ratio:.2f}x", "1.5x or less", ratio <= 1.5)
+    released = first_release(scratch / "released")
+    run = functools.partial(circuits, scratch / "whole", "valid.jsonl.gz")
+    times = []
+    for _ in range(1 + rounds):  # the first round fills the cache of compiled programs
+        with contextlib.chdir(released):  # Python imports from the working directory first
+            before, _ = run()
+        times.append([before, run()[0], run("--no-explore")[0]])
+        print("First release {:.1f} s, this one {:.1f} s, and {:.1f} s with --no-explore".format(*times[-1]))
+    before, explored, without = np.median(times[1:], 0)
+    print(f"Medians after the first round: {before:.0f} s, {explored:.0f} s and {without:.0f} s")
+    ratio = explored / before
+    target("Whole command, against the first release", f"{ratio:.2f}x", "1.5x or less", ratio <= 1.5)
 
 
 def memory(scratch: Path) -> None:
@@ -111,7 +128,7 @@ def large(scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parts = ["whole", "memory", "large"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()

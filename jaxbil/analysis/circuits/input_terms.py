@@ -60,9 +60,14 @@ class Codes(NamedTuple):
     def matrix(self, inputs: int) -> sparse.csr_array:
         """The sizes as [tokens, inputs]."""
         tokens, slots = self.features.shape
-        return sparse.csr_array(
-            (self.sizes.ravel(), self.features.ravel(), np.arange(tokens + 1) * slots), shape=(tokens, inputs)
-        )
+        starts = np.arange(tokens + 1, dtype=np.int32) * slots
+        return sparse.csr_array((self.sizes.ravel(), self.features.ravel(), starts), shape=(tokens, inputs))
+
+
+def one_a_row(values: np.ndarray, columns: np.ndarray, width: int) -> sparse.csr_array:
+    """A matrix with a row for each of the `values`."""
+    starts = np.arange(values.size + 1, dtype=np.int32)
+    return sparse.csr_array((values.ravel(), columns.ravel(), starts), shape=(values.size, width))
 
 
 class Pairs(NamedTuple):
@@ -112,9 +117,10 @@ class InputTerms:
     def by_pair(self, quadratic: Quadratic, codes: Codes) -> tuple[Pairs, np.ndarray]:
         """The pairs that occur, each with its terms summed over the tokens."""
         pairs, terms = self.all_pairs(quadratic, codes)
-        places = pairs.first.ravel(), pairs.second.ravel() - ALONE
-        inputs = len(self._decoder)
-        sums = sparse.csr_array((terms.ravel(), places), shape=(inputs, inputs - ALONE)).tocoo()
+        kinds = len(self._decoder) - ALONE
+        # A product adds up the repeats of a pair without sorting them.
+        firsts = one_a_row(np.ones_like(terms), pairs.first, kinds)
+        sums = (firsts.T @ one_a_row(terms, pairs.second - ALONE, kinds)).tocoo()
         return Pairs(sums.row, sums.col + ALONE), sums.data
 
     def of_pairs(self, quadratic: Quadratic, codes: Codes, pairs: Pairs) -> np.ndarray:
@@ -149,7 +155,7 @@ class InputTerms:
     def _among_used(self, codes: Codes) -> tuple[np.ndarray, np.ndarray, Codes]:
         """The decoder and the numbers of the features that occur, and the codes with places among those."""
         is_used = np.zeros(len(self._decoder), bool)
-        is_used[codes.features] = True
+        is_used.put(codes.features, True)
         places = np.cumsum(is_used, dtype=np.int32) - 1
         return self._decoder[is_used], np.flatnonzero(is_used), codes._replace(features=places.take(codes.features))
 

@@ -26,7 +26,8 @@ class Quadratic(NamedTuple):
 
     def tangent(self, centre: np.ndarray, x: np.ndarray) -> np.ndarray:
         """With z = x - centre, the function is this plus `z @ matrix @ z`."""
-        return self(centre) + (x - centre) @ self.gradient(centre)
+        slope = self.gradient(centre)
+        return x @ slope + (self(centre) - centre @ slope)
 
     def output(self, unscaled: np.ndarray, scale: np.ndarray) -> np.ndarray:
         return scale * unscaled + self.offset

@@ -91,7 +91,7 @@ class Profiler:
 
         vectors = self._vectors[feature, :EIGENVALUES]
         weights = MetricPairs(self._values[feature, :EIGENVALUES], vectors, vectors)
-        moments = InputMoments.of(tokens.x[split.choosing]).shrunk_towards(self._everywhere)
+        moments = InputMoments.of(tokens.x.take(split.choosing, 0)).shrunk_towards(self._everywhere)
         centre = own_centre(self._site, moments)
         own = eigenpairs_in(quadratic.matrix, np.linalg.cholesky(moments.about(centre)), EIGENVALUES)
 

@@ -48,8 +48,8 @@ class Scorer:
         """Pearson's r for each of the `COLUMNS`. `own` are the pairs about `centre`, from these `moments`."""
         if not split.is_held_out:
             return np.full(len(COLUMNS), np.nan)
-        x = self._tokens.x[split.scoring].astype(np.float64)
-        by_rank = np.cumsum(_terms(own, x - centre), 1) + quadratic.tangent(centre, x)[:, None]
+        x = self._tokens.x.take(split.scoring, 0).astype(np.float64)
+        by_rank = np.cumsum(_terms(own, x - centre, OWN_RANKS[-1]), 1) + quadratic.tangent(centre, x)[:, None]
         linear = x @ (self._readout[feature] @ self._weight) + self._readout[feature] @ self._constant
         unscaled = np.column_stack(
             [
@@ -67,16 +67,16 @@ class Scorer:
     ) -> np.ndarray:
         """The prediction at rank 2 that the pass over the text scores."""
         if self._refit is None:
-            return _terms(weights, x)[:, :2].sum(1) + x @ quadratic.linear + quadratic.constant
+            return _terms(weights, x, 2).sum(1) + x @ quadratic.linear + quadratic.constant
         z = x - self._refit.centre
         rank_2 = (feature, 1)  # the ranks start with 1 and 2
-        return linear + _terms(weights, z)[:, :2].sum(1) - z @ self._refit.slope[rank_2] - self._refit.mean[rank_2]
+        return linear + _terms(weights, z, 2).sum(1) - z @ self._refit.slope[rank_2] - self._refit.mean[rank_2]
 
     def _regression(self, quadratic: Quadratic, split: Split, x: np.ndarray) -> np.ndarray:
         unscaled = (split.true_choosing - quadratic.offset) / self._tokens.scale[split.choosing]
-        slope, constant = ridge_regression(self._tokens.x[split.choosing], unscaled)
+        slope, constant = ridge_regression(self._tokens.x.take(split.choosing, 0), unscaled)
         return x @ slope + constant
 
 
-def _terms(pairs: MetricPairs, z: np.ndarray) -> np.ndarray:
-    return pairs.values * (z @ pairs.vectors.T) ** 2
+def _terms(pairs: MetricPairs, z: np.ndarray, rank: int) -> np.ndarray:
+    return pairs.values[:rank] * (z @ pairs.vectors[:rank].T) ** 2

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from jaxbil.analysis.circuits.examples import BEFORE, NO_TOKEN
+from jaxbil.analysis.circuits.input_terms import one_a_row
 from jaxbil.analysis.circuits.profiles.firings import NOTHING, padded
 from jaxbil.analysis.circuits.profiles.sample import Tokens
 from jaxbil.tensor.metric import MetricPairs
@@ -49,9 +49,10 @@ class Kinds(NamedTuple):
     @classmethod
     def of(cls, tokens: np.ndarray, x: np.ndarray) -> "Kinds":
         kinds, kind, counts = np.unique(tokens, return_inverse=True, return_counts=True)
-        members = sparse.csr_array((np.ones(len(x), x.dtype), (kind, np.arange(len(x)))), shape=(len(kinds), len(x)))
-        offsets = members @ x - counts[:, None] * x.sum(0) / max(1, len(x))
-        return cls(kinds, (offsets / (counts + _PRIOR_TOKENS)[:, None]).astype(x.dtype))
+        members = one_a_row(np.ones(len(x), x.dtype), kind, len(kinds)).T
+        sums = members @ x
+        counts = counts.astype(x.dtype)[:, None]
+        return cls(kinds, (sums - counts * (sums.sum(0) / max(1, len(x)))) / (counts + _PRIOR_TOKENS))
 
 
 class Viewer:
