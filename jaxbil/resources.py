@@ -30,7 +30,11 @@ def in_threads(function: Callable[[T], U], items: Iterable[T], workers: int) -> 
 
 def one_ahead(items: Iterator[T]) -> Iterator[T]:
     """Another thread makes each item while the caller works on the one before. No item may be None."""
-    advance = _as_in_this_thread(lambda rest: next(rest, None))
+
+    @_as_in_this_thread
+    def advance(rest: Iterator[T]) -> T | None:
+        return next(rest, None)
+
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(advance, items)
         while (item := coming.result()) is not None:
