@@ -15,7 +15,7 @@ import jaxbil
 from jaxbil.analysis.circuits.active import Active
 from jaxbil.analysis.circuits.examples import BEFORE
 from jaxbil.analysis.circuits.observation import Observation
-from jaxbil.analysis.circuits.profiles import baselines, scores
+from jaxbil.analysis.circuits.profiles import baselines, scores, views
 from jaxbil.analysis.circuits.profiles import sample as sampling
 from jaxbil.analysis.circuits.profiles.firings import QUANTILES, Firings, activity
 from jaxbil.analysis.circuits.profiles.logits import input_logits, output_logits
@@ -362,3 +362,11 @@ def test_a_feature_that_is_never_active_has_no_metric(parts):
     dead = make_sae(np.zeros((4, WIDTH)), np.eye(WIDTH)[:4], "mlp-out")
     with pytest.raises(jaxbil.InputError, match="never active on this text"):
         jaxbil.Circuits(parts[0], 0, dead).own_spectrum(1, TEXTS)
+
+
+@pytest.mark.parametrize(("columns", "count"), [(1, 1), (7, 7), (10, 3), (500, 8)])
+def test_the_highest_scores_are_those_of_a_full_sort_also_among_ties(columns, count):
+    tied = np.random.default_rng(columns).integers(-9, 9, (20, columns)).astype(float)
+    rising = np.arange(columns, dtype=float)
+    rows = np.vstack([tied, rising, -rising, 0 * rising])
+    assert_array_equal(views._highest(rows, count), np.argsort(-rows, axis=1, kind="stable")[:, :count])
