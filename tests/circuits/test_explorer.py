@@ -4,6 +4,7 @@ import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import FIXTURES, open_alone
 from planted import FEATURE, GROUPS, HOSTILE, WIDTH, make_sae, saved_config
@@ -82,7 +83,7 @@ def test_the_claims_are_shown_only_for_the_studys_own_saes(browser, run, config,
 @pytest.mark.parametrize("feature", [*np.random.default_rng(0).choice(DEAD, 2).tolist(), 270])
 def test_any_feature_is_explained_and_its_links_run_both_ways(page, run, feature):
     analysis = run.record(CircuitAnalysis)
-    profile, row = analysis.profiles.outputs, analysis.features.iloc[feature]
+    profile, row = analysis.profiles.outputs, pd.read_csv(run.path / "features.csv").iloc[feature]
     go(page, "out", feature)
     panel = page.inner_text("#feature")
     assert f"Fires on {row.fires_on}" in panel
