@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxbil.errors import StorageError
 from jaxbil.files import uninterrupted
+from jaxbil.resources import release_free_memory
 
 FORMAT_VERSION = 2
 
@@ -56,6 +57,7 @@ def save_arrays(folder: Path, groups: list[Arrays]) -> list[Description]:
                 checkpointer.save(plain / "arrays", tree)
     except Exception as error:  # tensorstore reports a full disk as a ValueError
         raise _as_os_error(error) from error
+    release_free_memory()  # the writer's buffers, which would add to the reader's
     try:
         load_arrays(folder, descriptions)
     except StorageError as error:

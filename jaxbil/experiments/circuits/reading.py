@@ -68,6 +68,12 @@ def _read_part(site: Site, text: AnalysedText, start: int, end: int, readers: li
         if done == end or time.monotonic() >= next_save:
             began = time.monotonic()
             for reader in readers:
-                reader.stage.save_record(reader.collector.state, step=done)
-            release_free_memory()
+                _save(reader, done)
             next_save = time.monotonic() + max(_SAVE_SECONDS, _WORK_FOR_EACH_SAVE * (time.monotonic() - began))
+
+
+def _save(reader: Reader, done: int) -> None:
+    state = reader.collector.state
+    release_free_memory()  # a save copies the state, which is the peak of the whole run
+    reader.stage.save_record(state, step=done)
+    release_free_memory()

@@ -15,6 +15,7 @@ from jaxbil.analysis.circuits.examples import windows
 from jaxbil.analysis.circuits.observation import Observation
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import Batch
+from jaxbil.resources import release_free_memory
 
 MOST_FIRINGS = 2048  # of one feature
 _FEWEST_FIRINGS = 16  # a feature may keep this many, however large that makes the sample
@@ -166,6 +167,7 @@ class Sampler:
     def state(self) -> Sample:
         if len(self._parts) > 1:
             self._parts = [Tokens.joined(self._parts)]
+            release_free_memory()  # the parts leave holes that are too small for the copies that follow
         return Sample(self._parts[0], self._limits, self._input_counts, np.array(self._thinned_to))
 
     def add(self, batch: Batch, seen: Observation) -> None:
@@ -177,6 +179,7 @@ class Sampler:
             self._parts = [thinned.tokens]
             self._limits = thinned.limits
             self._thinned_to = len(thinned.tokens)
+            release_free_memory()
 
 
 def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
