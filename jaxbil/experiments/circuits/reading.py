@@ -1,6 +1,7 @@
 """The one pass over the text, which feeds several collectors. Each is a stage of its own."""
 
 import dataclasses
+import gc
 import itertools
 import logging
 import time
@@ -67,13 +68,12 @@ def _read_part(site: Site, text: AnalysedText, start: int, end: int, readers: li
         done = batch.first_document + batch.documents
         if done == end or time.monotonic() >= next_save:
             began = time.monotonic()
-            for reader in readers:
-                _save(reader, done)
+            _save(readers, done)
             next_save = time.monotonic() + max(_SAVE_SECONDS, _WORK_FOR_EACH_SAVE * (time.monotonic() - began))
 
 
-def _save(reader: Reader, done: int) -> None:
-    state = reader.collector.state
-    release_free_memory()  # a save copies the state, which is the peak of the whole run
-    reader.stage.save_record(state, step=done)
+def _save(readers: list[Reader], done: int) -> None:
+    for reader in readers:
+        reader.stage.save_record(reader.collector.state, step=done)
+    gc.collect()  # each save leaves arrays in reference cycles, which would pile up over a long text
     release_free_memory()

@@ -166,8 +166,10 @@ class Sampler:
     @property
     def state(self) -> Sample:
         if len(self._parts) > 1:
+            # Batches, and then the parts, leave holes that are too small for a copy of the whole sample.
+            release_free_memory()
             self._parts = [Tokens.joined(self._parts)]
-            release_free_memory()  # the parts leave holes that are too small for the copies that follow
+            release_free_memory()
         return Sample(self._parts[0], self._limits, self._input_counts, np.array(self._thinned_to))
 
     def add(self, batch: Batch, seen: Observation) -> None:
