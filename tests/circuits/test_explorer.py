@@ -67,7 +67,7 @@ def rows_after(page, heading):
 def test_the_page_leads_with_the_result_and_the_explorer(page, run):
     features = run.tables["features"].dropna(subset="held_out_r_own_2")
     assert page.title() == "Circuits in layer 0 of lm"
-    assert f"which uses the text, with {features['held_out_r_own_2'].mean():.2f}" in page.inner_text(".lead")
+    assert f"in its own metric, reach {features['held_out_r_own_2'].mean():.2f}" in page.inner_text(".lead")
     assert page.locator("h2").first.inner_text() == "Feature explorer"
     assert page.locator("#claims").count() == 0
     assert page.inner_text("#feature h3") == f"Output feature {run.tables['features']['strength'].idxmax()}"
@@ -167,6 +167,30 @@ def test_the_keyboard_opens_features_and_keeps_its_focus(page, run):
     expect(page.locator("#feature h3")).to_be_focused()
 
 
+def test_the_arrow_keys_step_from_the_search_box(page):
+    search = page.get_by_label("Search")
+    search.fill("no such word")
+    expect(page.locator("#found")).to_contain_text("The search matches single tokens")
+    search.fill("c")
+    expect(page.locator("#features mark").first).to_be_visible()
+    first, second = map(int, page.locator("#features tbody a").all_inner_texts()[:2])
+    search.press("Enter")
+    assert is_open(page, "out", first)
+    search.press("ArrowDown")
+    assert is_open(page, "out", second)
+    expect(search).to_be_focused()
+
+
+def test_back_returns_to_the_link_that_was_followed(page):
+    go(page, "out", FEATURE)
+    link = page.locator(".heat tbody a").last
+    link.click()
+    expect(page.locator("#feature h3")).to_contain_text("Input feature")
+    page.go_back()
+    expect(link).to_be_in_viewport()
+    expect(page.locator("#feature h3")).not_to_be_in_viewport()
+
+
 def test_exact_words_rank_first_and_text_stays_text(page, run):
     profiles = run.record(CircuitAnalysis).profiles
     fires_on = profiles.outputs.activity.fires_on
@@ -235,7 +259,7 @@ def test_a_notebook_shows_a_prompts_tokens_as_text(browser, config):
     explained = jaxbil.Circuits(*models).explain(FEATURE, f"a {HOSTILE} b", pairs=2)
     page = browser.new_page()
     page.set_content(explained._repr_html_())
-    cells = page.locator("tr").nth(2).locator("td").all_inner_texts()
+    cells = page.locator("tr:has(td)").nth(1).locator("td").all_inner_texts()
     row = explained.tokens.iloc[1]
     assert (cells[0].strip(), cells[3]) == (HOSTILE, f"{row.pair_1:+.3f}")
     assert page.evaluate("window.ran") is None

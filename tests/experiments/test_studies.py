@@ -2,6 +2,7 @@
 
 import re
 import string
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from helpers import open_alone
 import jaxbil
 from jaxbil.experiments.challenge.task import challenge_labels
 from jaxbil.experiments.config_file import _shipped
+from jaxbil.experiments.vision.features import interaction_table
 
 SMALL = {"seeds": (1, 2), "epochs": 8, "batch_size": 16, "learning_rate": 0.02, "width": 8}
 
@@ -172,3 +174,19 @@ def test_the_categories_of_one_column_do_not_interact(tmp_path):
     products = sum(term.value * z[term.first] * z[term.second] for term in terms.itertuples() if term.second)
     says_second_class = logits[:, 0] - logits.mean(1) - products < 0
     assert run.table["accuracy_linear"].item() == np.mean(says_second_class == data.test.y)
+
+
+def test_terms_that_cancel_between_categories_are_not_listed():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.normal(size=200), "dose": rng.normal(size=200)})
+    table["port"] = rng.choice(list("CQSS"), 200)
+    data = jaxbil.load_dataset((table, (table["age"] > 0).to_numpy()))
+    age, dose = np.eye(5)[:2]
+    always_zero = np.r_[0, 0, data.standardisation[1][2:]]
+    assert np.abs(data.train.x @ always_zero).max() < 1e-5
+
+    form = jaxbil.Interaction(np.array([age, age]), np.array([dose, always_zero]), np.array([[1, 50], [-1, -50]]))
+    model = SimpleNamespace(interaction=lambda: form)
+    terms = interaction_table(pd.Series(["wd"]), {0: model}, data).query("`class` == @data.classes[0]")
+    assert terms.iloc[0][["first", "second", "value"]].tolist() == ["age", "dose", pytest.approx(1)]
+    assert terms["value"].iloc[1:].abs().max() < 1e-4

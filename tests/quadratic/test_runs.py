@@ -194,6 +194,8 @@ def test_a_fit_is_refused_for_another_model_and_has_no_error_without_one(lm, bot
         jaxbil.load_quadratic(both_layers, 0).error(OTHER_TEXTS)
     with pytest.raises(InputError, match="no fit of layer 1.0"):
         jaxbil.load_quadratic(both_layers, 1.0)
+    with pytest.raises(InputError, match="The layer comes before the model"):
+        jaxbil.load_quadratic(both_layers, other, 0)
 
 
 def test_asking_a_run_of_fits_for_a_model_names_what_it_holds(both_layers, tmp_path, capsys):

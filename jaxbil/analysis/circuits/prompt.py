@@ -39,11 +39,16 @@ class PromptExplanation:
     inputs: pd.DataFrame
 
     def __repr__(self) -> str:
-        return self.tokens.to_string(float_format="{:.3f}".format, formatters={"token": repr})
+        table = self.tokens.to_string(float_format="{:.3f}".format, formatters={"token": repr})
+        return f"{self._title}\n{table}"
 
     def _repr_html_(self) -> str:
+        return as_html(self._title, self.values, self.tokens, self.inputs)
+
+    @property
+    def _title(self) -> str:
         source = "in its own metric, which uses text" if self.is_in_own_metric else "from the weights"
-        return as_html(f"Feature {self.feature}, with eigenpairs {source}", self.values, self.tokens, self.inputs)
+        return f"Feature {self.feature}, with eigenpairs {source}"
 
 
 def prompt_batch(site: Site, prompt: str) -> Batch:

@@ -8,6 +8,7 @@ import pandas as pd
 from jaxbil.analysis.circuits.input_terms import ALONE
 
 _PAIRS = 3
+_DIVIDED = "border: 1px solid; border-bottom: 0"
 _CELL = "padding: 0.1em 0.5em; white-space: pre; text-align: {}; {}"
 
 
@@ -20,12 +21,12 @@ def as_html(title: str, values: np.ndarray, tokens: pd.DataFrame, inputs: pd.Dat
     headings = {f"pair_{number}": f"pair {number}<br>λ = {value:+.3g}" for number, value in enumerate(values, 1)}
     head = ["token", *(headings.get(column, column.replace("_", " ")) for column in numbers)]
     head += ["largest input pairs"] if len(inputs) else []
-    rows = ["".join(f'<th style="{_CELL.format("center", "")}">{heading}</th>' for heading in head)]
+    rows = [_groups(numbers.columns), "".join(_heading(heading) for heading in head)]
     for word, (position, row) in zip(words, numbers.iterrows(), strict=True):
         cells = [_cell(word, "left"), *(_cell(f"{value:+.3f}", "right", _tint(value / largest)) for value in row)]
         if len(inputs):
             pairs = strongest[strongest["position"] == position].itertuples(index=False)
-            cells.append(_cell(", ".join(_pair(*pair[1:]) for pair in pairs), "left"))
+            cells.append(_cell("<br>".join(_pair(*pair[1:]) for pair in pairs), "left"))
         rows.append("".join(cells))
 
     top = float(tokens["activation"].abs().max()) or 1.0
@@ -41,6 +42,21 @@ def as_html(title: str, values: np.ndarray, tokens: pd.DataFrame, inputs: pd.Dat
     )
 
 
+def _groups(columns: pd.Index) -> str:
+    """Headings over the two splits of the value, which must not be read as one sum."""
+    first, last = columns.get_loc("pair_1"), columns.get_loc("affine")
+    spans = {"": 1 + first, "the value, by eigenpairs": last - first + 1}
+    if "fit_error" in columns:
+        spans["in both"] = 1
+    if "resting" in columns:
+        spans["the value, by input features"] = len(columns) - columns.get_loc("resting")
+    return "".join(_heading(title, span, _DIVIDED if title else "") for title, span in spans.items())
+
+
+def _heading(content: str, span: int = 1, style: str = "") -> str:
+    return f'<th colspan="{span}" style="{_CELL.format("center", style)}">{content}</th>'
+
+
 def _cell(content: str, align: str, style: str = "") -> str:
     return f'<td style="{_CELL.format(align, style)}">{content}</td>'
 
@@ -50,4 +66,4 @@ def _tint(share: float) -> str:
 
 
 def _pair(first: int, second: int, term: float) -> str:
-    return f"{first}{' alone' if second == ALONE else f' &times; {second}'}: {term:+.2f}"
+    return f"{first}{' alone' if second == ALONE else f' &times; {second}'}: {term:+.3f}"

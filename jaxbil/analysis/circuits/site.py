@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -120,7 +121,9 @@ class Site:
 
 def checked_feature(index: Any, count: int) -> int:
     index = as_python(index)
-    if type(index) is not int or not 0 <= index < count:
+    if type(index) is not int:
+        raise InputError(f"A feature is a whole number, an int from 0 to {count - 1}; got {reprlib.repr(index)}.")
+    if not 0 <= index < count:
         raise InputError(f"The outputs are features 0 to {count - 1}; got {index!r}.")
     return index
 

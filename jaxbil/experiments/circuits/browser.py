@@ -14,7 +14,7 @@ from jaxbil.analysis.circuits.profiles.drivers import Drivers, share
 from jaxbil.analysis.circuits.profiles.firings import NOTHING, QUANTILES
 from jaxbil.analysis.circuits.profiles.views import EIGENVALUES, EIGENVECTORS
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column
-from jaxbil.experiments.circuits.held_out import PREDICTIONS
+from jaxbil.experiments.circuits.held_out import predictions
 from jaxbil.experiments.circuits.labels import side_labels
 from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, CircuitAnalysis
 from jaxbil.report.parts import Browser
@@ -58,7 +58,7 @@ def browser(analysis: CircuitAnalysis, tokens: int) -> Browser:
             "sides": sides,
             "words": words.all.tolist(),
             "circuits": {row.feature: _circuit(analysis, row) for row in analysis.leading.itertuples()},
-            "scores": [(title, scores.COLUMNS.index(column)) for column, title in PREDICTIONS.items()],
+            "scores": [(title, scores.COLUMNS.index(column)) for column, title in predictions(analysis).items()],
             "tokens": tokens,
             "hasProfiles": profiles is not None,
             "hasFit": R_FIT in analysis.features,

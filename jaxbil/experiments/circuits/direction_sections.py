@@ -36,7 +36,8 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
             "Which inputs drive it",
             "Each panel shows both ends of one quantity. First come the tokens on which it is farthest from its mean "
             f"on average, among those seen {FEWEST_TOKENS} times or more. Then come the passages where it is farthest, "
-            "each after that distance. The MLP reads the marked token, and writes towards the one that follows it. "
+            "each with that distance. This reads the whole text, where the explorer reads a sample and keeps the mean. "
+            "The MLP reads the marked token, and writes towards the one that follows it. "
             "The eigenvectors are those of the largest |λ|. The next section shows how much they explain.",
             [_drivers(analysis, shown["feature"].tolist())],
         ),
@@ -70,7 +71,8 @@ def finding(analysis: CircuitAnalysis, feature: int) -> str:
     assert analysis.ends is not None
     r = analysis.features.iloc[feature]
     words = _select(analysis.ends.tokens, feature, 0, ENDS[0])["word"][:5]
-    sentences = [f"The MLP promotes {r.label} most on {_quoted(words)}."] if len(words) else [f"{r.label}:"]
+    promoted = f"On average, the MLP promotes {r.label} most on {_quoted(words)}."
+    sentences = [promoted if len(words) else f"{r.label}:"]
     sentences.append(
         f"The quadratic fit predicts this output with r = {number(r[R_FIT])}, two eigenpairs with a linear term "
         f"{number(r[r_column(2)])}, and the best linear map {number(r[R_LINEAR])}."

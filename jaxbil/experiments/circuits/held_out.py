@@ -7,13 +7,24 @@ from jaxbil.analysis.circuits.ranks import R_LINEAR, r_column
 from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, COVERED_BY_PAIRS, CircuitAnalysis
 from jaxbil.report.parts import Section, Table, counted, number
 
-PREDICTIONS = {
+_PREDICTIONS = {
     scores.R_WEIGHTS: "Rank 2, from the weights alone",
     **{scores.r_own(rank): f"Rank {rank}, in its own metric" for rank in scores.OWN_RANKS},
     scores.R_TANGENT: "Baseline: the tangent at its mean input",
     scores.R_LINEAR_MAP: "Baseline: the MLP's best linear map",
     scores.R_REGRESSION: "Baseline: a linear regression on its own tokens",
 }
+
+
+def predictions(analysis: CircuitAnalysis) -> dict[str, str]:
+    """The title of each score. It names any linear term, which may explain more than the eigenpairs do."""
+    titles = dict(_PREDICTIONS)
+    if R_LINEAR in analysis.features:
+        titles[scores.R_WEIGHTS] = "Rank 2, from the weights, plus a linear term fitted on text"
+    if analysis.profiles is not None and analysis.profiles.own_is_centred:
+        for rank in scores.OWN_RANKS:
+            titles[scores.r_own(rank)] += ", plus the tangent"
+    return titles
 
 
 def scored(features: pd.DataFrame) -> pd.DataFrame:
@@ -26,20 +37,21 @@ def lead(analysis: CircuitAnalysis) -> list[str]:
     features = scored(analysis.features)
     if not len(features):
         return [_lead_from_weights(analysis.features)]
-    mean = features[list(PREDICTIONS)].mean().map("{:.2f}".format)
+    mean = features[list(_PREDICTIONS)].mean().map("{:.2f}".format)
     source = "the fit's weights, with a linear term," if R_LINEAR in features else "the weights alone"
     assert analysis.profiles is not None
-    tangent = " and adds the tangent" if analysis.profiles.own_is_centred else ""
+    tangent = " with its tangent" if analysis.profiles.own_is_centred else ""
     sentences = [
-        f"Two eigenpairs from {source} predict a feature with a mean r of {mean[scores.R_WEIGHTS]} on held-out "
-        f"documents, and two in its own metric, which uses the text{tangent}, with {mean[scores.r_own(2)]}. "
-        f"The MLP's best linear map reaches {mean[scores.R_LINEAR_MAP]}, the tangent {mean[scores.R_TANGENT]}, and a "
-        f"regression on each feature's own tokens {mean[scores.R_REGRESSION]}."
+        f"Two eigenpairs from {source} predict a feature with a mean r of {mean[scores.R_WEIGHTS]}, over "
+        f"{counted(len(features), 'feature')} on held-out documents. "
+        f"Two that are chosen on the feature's own tokens, in its own metric, reach {mean[scores.r_own(2)]}{tangent}. "
+        f"Of the linear baselines, the MLP's best linear map reaches {mean[scores.R_LINEAR_MAP]}, the feature's "
+        f"tangent {mean[scores.R_TANGENT]}, and a regression on its own tokens {mean[scores.R_REGRESSION]}."
     ]
     if COVERED_BY_INPUTS in features and features[COVERED_BY_INPUTS].count():
         sentences.append(
-            f"The listed inputs cover {features[COVERED_BY_INPUTS].median():.0%} of the median feature, and the "
-            f"listed pairs {features[COVERED_BY_PAIRS].median():.0%}."
+            f"The explorer's input features cover {features[COVERED_BY_INPUTS].median():.0%} of the median feature, "
+            f"and its pairs of input features {features[COVERED_BY_PAIRS].median():.0%}."
         )
     return [" ".join(sentences)]
 
@@ -55,8 +67,8 @@ def _lead_from_weights(features: pd.DataFrame) -> str:
     return f"Two eigenpairs predict {counted(len(r), 'feature')} with a mean r of {r.mean():.2f}, and {baseline}."
 
 
-def held_out_table(features: pd.DataFrame) -> pd.DataFrame:
-    r = scored(features)[list(PREDICTIONS)].rename(columns=PREDICTIONS)
+def held_out_table(analysis: CircuitAnalysis) -> pd.DataFrame:
+    r = scored(analysis.features)[list(_PREDICTIONS)].rename(columns=predictions(analysis))
     statistics = {
         "Mean r": r.mean().map(number),
         "Standard error": r.sem().map(number),
@@ -79,4 +91,4 @@ def own_metric_sections(analysis: CircuitAnalysis) -> list[Section]:
         f"every second document, and r is on active tokens of the others, for {counted(count, 'feature')}. The "
         "regression, whose ridge is cross-validated, does not read the weights."
     )
-    return [Section("In each feature's own metric", about, [Table(held_out_table(analysis.features))])]
+    return [Section("In each feature's own metric", about, [Table(held_out_table(analysis))])]

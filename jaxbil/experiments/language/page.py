@@ -14,7 +14,7 @@ from jaxbil.experiments.circuits.measure import mean_r_column, share_well_predic
 from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.sae_task import KEPT_SIXTEENTHS, PARTS
-from jaxbil.report.parts import Page, Part, Picture, Section, Table, number, provenance, short_name
+from jaxbil.report.parts import Page, Part, Picture, Section, Table, counted, number, provenance, short_name
 from jaxbil.runs import Runs
 
 _COLUMNS = {
@@ -41,16 +41,18 @@ def make_page(runs: Runs) -> Page:
         Section("Training", "The loss is in nats a token, on packed rows.", training),
         _sae_training(analysis.sae_training),
     ]
+    found = lead(analysis.circuits)
     if analysis.negation is not None:
+        found.insert(0, _negation_found(analysis.negation))
         sections.insert(1, _negation(analysis.negation))
     return Page(
         title=f"A bilinear transformer on {short_name(data['name'])}",
         subtitle=(
-            f"{config['layers']} layers of width {config['width']}, trained on {config['epochs']} x "
+            f"{counted(config['layers'], 'layer')} of width {config['width']}, trained on {config['epochs']} x "
             f"{data['train_tokens']:,} tokens. Layer {shown.layer:.0f} of seed "
             f"{shown.seed} is analysed on {shown.tokens:,.0f} tokens."
         ),
-        lead=lead(analysis.circuits),
+        lead=found,
         warnings=[
             *(f"Seed {seed} diverged. Try a lower learning rate." for seed in diverged),
             *warnings(analysis.circuits, shown),
@@ -99,6 +101,14 @@ def _sae_training(features: pd.DataFrame) -> Section:
         "Correlation as the SAE trains",
         about,
         [Table(table), Picture("sae_training", plots.correlation(versions), "By checkpoint.")],
+    )
+
+
+def _negation_found(table: pd.DataFrame) -> str:
+    before, after, control = table.groupby("edit", sort=False)["negated"].mean().iloc[:3]
+    return (
+        f"The model ends {before:.0%} of negated sentences rightly. Without the product of negation and sentiment in "
+        f"its weights, that is {after:.0%}, and without a product of random directions {control:.0%}."
     )
 
 

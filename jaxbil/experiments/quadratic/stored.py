@@ -42,6 +42,8 @@ def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transfor
         borrowed = folder.read_config().values.get("fit") if folder.holds_run else None
         remedy = f"It used that of {borrowed}" if borrowed else "Give the --out folder of `jaxbil quadratic`"
         raise InputError(f"{folder.path} holds no finished fit. {remedy}.")
+    if isinstance(layer, Transformer):
+        raise InputError("The layer comes before the model: call load_quadratic(path, layer, lm).")
     layer = as_python(layer)
     if type(layer) is not int or layer not in layers:
         raise InputError(

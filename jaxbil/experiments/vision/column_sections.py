@@ -47,7 +47,7 @@ def terms_section(runs: Runs, terms: pd.DataFrame) -> Section:
         "depends on the other. Columns that are correlated in the data can stand in for one another."
     )
     if any("=" in name for name in data["features"]):
-        about += " A column of categories appears once for each, as column=category, and these share its effect."
+        about += " A column of categories appears once for each, as column=category. Their differences are its effect."
     return Section("Which columns interact", about, [Chooser({"Regime": regimes, "Class": data["classes"]}, panels)])
 
 

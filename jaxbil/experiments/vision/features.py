@@ -23,6 +23,7 @@ def interaction_table(regimes: pd.Series, models: Mapping[int, BilinearMLP], dat
     first, second = (indices[:-1] for indices in np.triu_indices(len(names)))  # the last term is the constant
     less_mean_logit = np.eye(len(data.classes)) - 1 / len(data.classes)
     linear_products = _linear_products(data)
+    centring = _centring_of_categories(data)
     tables = []
     for regime, rows in regimes.groupby(regimes, sort=False):
         forms = [models[index].interaction().compose(after=less_mean_logit).homogeneous() for index in rows.index]
@@ -30,7 +31,7 @@ def interaction_table(regimes: pd.Series, models: Mapping[int, BilinearMLP], dat
             matrices = np.concatenate([form.select(output).matrices() for form in forms])
             coefficients = matrices * (2 - np.eye(len(names)))
             _fold_into_linear_terms(coefficients, data, linear_products)
-            terms = pd.DataFrame(coefficients[:, first, second])
+            terms = pd.DataFrame(np.stack([(centring @ matrix @ centring)[first, second] for matrix in coefficients]))
             top = terms.mean().abs()[~linear_products[first, second]].nlargest(TERMS).index
             columns = {
                 "first": names[first[top]],
@@ -62,21 +63,49 @@ def _linear_products(data: Dataset) -> np.ndarray:
 
     That holds for the square of a feature of 0 and 1, and for two categories of one column, of which a row has one.
     """
-    assert data.features is not None and data.standardisation is not None
-    mean, deviation = data.standardisation
-    linear = np.zeros((len(data.features) + 1,) * 2, bool)
+    count = data.train.x.shape[1]
+    linear = np.zeros((count + 1, count + 1), bool)
+    for index in range(count):
+        linear[index, index] = np.array_equal(np.unique(_as_given(data, [index])), (0, 1))
+    for indices in _categories(data):
+        linear[np.ix_(indices, indices)] = True
+    return linear
+
+
+def _centring_of_categories(data: Dataset) -> csr_array:
+    """The projection that takes out of a column's coefficients the part that cancels between its categories.
+
+    A row has one category, so the standardised ones, each times its deviation, add up to zero. Training cannot
+    shrink that part, and it would be listed as large terms that have no effect.
+    """
+    assert data.standardisation is not None
+    _, deviation = data.standardisation
+    projection = np.eye(len(deviation) + 1)
+    for indices in _categories(data):
+        cancelling = deviation[indices] / np.linalg.norm(deviation[indices])
+        projection[np.ix_(indices, indices)] -= np.outer(cancelling, cancelling)
+    return csr_array(projection)
+
+
+def _categories(data: Dataset) -> list[list[int]]:
+    """The features of each column of categories."""
     levels: dict[str, list[int]] = {}
-    for index, name in enumerate(data.features):
-        values = (data.train.x[:, index] * deviation[index] + mean[index]).round(3)
-        linear[index, index] = np.array_equal(np.unique(values), (0, 1))
+    for index, name in enumerate(data.features or ()):
         column, equals, _ = name.partition("=")
         if equals:
             levels.setdefault(column, []).append(index)
-    for indices in levels.values():
-        values = (data.train.x[:, indices] * deviation[indices] + mean[indices]).round(3)
-        if np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
-            linear[np.ix_(indices, indices)] = True
-    return linear
+    return [indices for indices in levels.values() if _is_one_hot(_as_given(data, indices))]
+
+
+def _is_one_hot(values: np.ndarray) -> bool:
+    return bool(np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all())
+
+
+def _as_given(data: Dataset, features: list[int]) -> np.ndarray:
+    """Those features of the training rows, before they were standardised."""
+    assert data.standardisation is not None
+    mean, deviation = data.standardisation
+    return (data.train.x[:, features] * deviation[features] + mean[features]).round(3)
 
 
 def _fold_into_linear_terms(coefficients: np.ndarray, data: Dataset, linear_products: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 const isDirection = (feature) => Boolean(data.sides[feature.side].names);
 
 function density(feature) {
-  if (isDirection(feature)) return `It has a value on all ${amount(data.tokens)} tokens, and counts as active on the ${percent(data.strongestShare)} where that is highest.`;
+  if (isDirection(feature)) return `It has a value on all ${amount(data.tokens)} tokens, and counts as active on the ${percent(data.strongestShare)} where that is highest. The label counts those tokens, so it favours common words.`;
   if (feature.count === undefined) return "";
   return `It is active on ${amount(feature.count)} of ${amount(data.tokens)} tokens, a density of ${percent(feature.count / data.tokens)}.`;
 }
@@ -51,7 +51,7 @@ function contextSection(feature) {
   const top = feature.contexts_tokens.map((tokens, place) => context(amount(peaks[place]), tokens, (at) => shade(feature.contexts_values[place][at])));
   const parts = [
     make("h4", {}, "Top contexts"),
-    note(peaks[0] > 0 ? "Each follows its peak activation, and a darker token is more active." : "It is never above zero on this text."),
+    note(peaks[0] > 0 ? "The number is the peak activation, and a darker token is more active." : "It is never above zero on this text."),
     ...top.filter((_, place) => peaks[place] > 0),
   ];
   if (!feature.activity_passages) return parts;
@@ -65,6 +65,6 @@ function contextSection(feature) {
       return [line];
     });
   const lines = data.quantiles.flatMap(atQuantile);
-  const about = note("Each follows the share of its firings that are weaker. Only the sampled token is marked.");
+  const about = note("The percentage says how many of its firings are weaker than the marked token. The activation is in brackets.");
   return lines.length ? [...parts, make("h4", {}, "Contexts by quantile"), about, ...lines] : parts;
 }

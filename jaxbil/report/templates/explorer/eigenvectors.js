@@ -83,7 +83,7 @@ function eigenvectorSection(feature, first, choose) {
   };
   return [
     make("h4", {}, "Eigenvectors"),
-    note("An eigenvector v adds λ (v · x)² for the MLP's input x. Each end lists the tokens that lie farthest out on average, and then single passages after their v · x."),
+    note("An eigenvector v adds λ (v · x)² for the MLP's input x. Each end lists the tokens that lie farthest out on average, and then the passages that lie farthest out, each with its v · x."),
     make("fieldset", { ariaLabel: "View" }, ...Object.entries(VIEWS).map(option)),
     panel,
   ];

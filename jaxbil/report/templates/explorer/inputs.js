@@ -33,7 +33,7 @@ function inputSection(feature) {
     heading,
     note(
       "This uses the text. A pair's term is activation × activation × interaction, averaged over this feature's active tokens, and an input's term is half of each of its pairs plus its own. ",
-      `Shares are of ${amount(rise)}, which is how far the feature lies above its value with no input feature active. ${where}`,
+      `Where it is active, the feature lies ${amount(rise)} above its value with no input feature active. A share is a term divided by that rise. ${where}`,
     ),
     make("h5", {}, `These ${inputs.length} inputs cover ${share(sum(feature.drivers_input_terms))}`),
     ...longTable(["Input feature", "Term", "Share"], inputs),
@@ -68,7 +68,7 @@ function studySection(feature) {
   if (circuit.inputs.length) {
     const covered = circuit.covered === null ? "" : ` On the text, these ${circuit.inputs.length} inputs cover ${percent(circuit.covered)}.`;
     const about = `The input features with the largest interactions, however rarely they are active together.${covered}`;
-    parts.push(make("h4", {}, "Inputs by the weights alone, as in the study"), note(about), ...grid(circuit));
+    parts.push(make("h4", {}, "Inputs by the weights alone, as in Pearce et al."), note(about), ...grid(circuit));
   }
   if (circuit.related.length) {
     const rows = circuit.related.map(([id, cosine]) => [link("out", id), fixed(cosine)]);

@@ -2,6 +2,7 @@
 const PAGE = 15;
 const SEARCHED = { fires_on: "fires on", peaks: "peaks on", raises: "raises" }; // from the best kind of hit down
 const EXACT = 10; // added to the score of a whole word, and twice for the feature's number
+const TYPED_FEATURE = /^#?(?:(out|in)-)?(\d+)$/;
 const plainWords = data.words.map((text) => text.trim().toLowerCase() || text.replaceAll("\n", "↵"));
 
 // For each feature that matches: its best `score`, and the `token` and the `kind` of that hit.
@@ -20,7 +21,8 @@ function search(side, arrays, query) {
     });
   });
   data.sides[side].names?.forEach((name, id) => name.toLowerCase().includes(query) && offer(id, { score: 2 * EXACT }));
-  if (/^\d+$/.test(query) && Number(query) < data.sides[side].labels.length) offer(Number(query), { score: 2 * EXACT });
+  const [, named = side, number] = query.match(TYPED_FEATURE) ?? [];
+  if (named === side && Number(number) < data.sides[side].labels.length) offer(Number(number), { score: 2 * EXACT });
   return hits;
 }
 
@@ -33,6 +35,10 @@ function listed({ side, query, column, descending }, arrays) {
   if (!text) return { ids: [...data.sides[side].labels.keys()].sort(byColumn), valueOf };
   const hits = search(side, arrays, text);
   return { ids: [...hits.keys()].sort((a, b) => hits.get(b).score - hits.get(a).score || byColumn(a, b)), valueOf, hits };
+}
+
+function whyNoneFound(query) {
+  return TYPED_FEATURE.test(query.trim()) ? "Press Enter to open it." : "None found. The search matches single tokens, so try part of a word.";
 }
 
 function featureRow(side, id, value, hit, isOpen) {

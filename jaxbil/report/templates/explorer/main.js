@@ -33,7 +33,7 @@ async function drawList(reveal = false) {
   find("#features thead").replaceChildren(make("tr", {}, heading("No.", "number"), heading(about, ""), heading("Value", "amount")));
   find("#features tbody").replaceChildren(...page.map((id) => featureRow(side, id, valueOf(id), hits?.get(id), open?.side === side && open.id === id)));
   if (hadFocus) find("#features [aria-current] a")?.focus({ preventScroll: true });
-  find("#found").textContent = ids.length ? `${amount(first + 1)} to ${amount(first + page.length)} of ${amount(ids.length)}` : "none found";
+  find("#found").textContent = ids.length ? `${amount(first + 1)} to ${amount(first + page.length)} of ${amount(ids.length)}` : whyNoneFound(settings.query);
   drawControls();
   return ids;
 }
@@ -61,6 +61,7 @@ async function change(changes) {
 async function follow() {
   const mine = ++turn;
   const wanted = addressed();
+  const scroll = history.state?.scroll;
   if (history.state) settings = { ...history.state.settings };
   if (wanted && !exists(wanted)) {
     open = null;
@@ -80,7 +81,8 @@ async function follow() {
   if (!wanted && before?.side === open.side && before.id === open.id) return;
   find("#feature").replaceChildren(...featurePanel(feature, settings.view, (view) => remember({ view })));
   if (hadFocus) find("#feature h3").focus({ preventScroll: true });
-  if (wanted) bringIntoView();
+  if (scroll !== undefined) scrollTo(0, scroll);
+  else if (wanted) bringIntoView();
 }
 
 // The page moves only if the feature's heading or its row is out of sight.
@@ -92,10 +94,19 @@ function bringIntoView() {
   find("#feature h3").scrollIntoView({ block: "nearest" });
 }
 
+async function stepThroughList(event, from) {
+  const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+  if (!step) return;
+  event.preventDefault();
+  const { ids } = listed(settings, await pack(`list-${settings.side}`));
+  const id = ids[ids.indexOf(from) + step];
+  if (id !== undefined) location.hash = `#${settings.side}-${id}`;
+}
+
 find("#search").oninput = ({ target }) => change({ query: target.value });
-find("#search").onkeydown = async ({ key, target }) => {
-  if (key !== "Enter") return;
-  const [, side, number] = target.value.trim().match(/^#?(?:(out|in)-)?(\d+)$/) ?? [];
+find("#search").onkeydown = async (event) => {
+  if (event.key !== "Enter") return stepThroughList(event, open?.side === settings.side ? open.id : NOTHING);
+  const [, side, number] = event.target.value.trim().match(TYPED_FEATURE) ?? [];
   const id = number ?? (await drawList())[0];
   if (id !== undefined) location.hash = `#${side ?? settings.side}-${Number(id)}`;
 };
@@ -105,14 +116,10 @@ find("#direction").onclick = () => change({ descending: !settings.descending });
 for (const button of document.querySelectorAll("#explorer [data-step]")) {
   button.onclick = () => change({ page: settings.page + Number(button.dataset.step) });
 }
-find("#features").onkeydown = async (event) => {
-  const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
-  if (!step) return;
-  event.preventDefault();
-  const from = Number(event.target.textContent);
-  const { ids } = listed(settings, await pack(`list-${settings.side}`));
-  const id = ids[ids.indexOf(from) + step];
-  if (id !== undefined) location.hash = `#${settings.side}-${id}`;
+find("#features").onkeydown = (event) => stepThroughList(event, Number(event.target.textContent));
+// Back returns to the link that was followed.
+find("#feature").onclick = ({ target }) => {
+  if (target.closest("a")) history.replaceState({ ...history.state, scroll: scrollY }, "");
 };
 addEventListener("hashchange", () => follow().catch(showProblem));
 follow().catch(showProblem);
