@@ -187,3 +187,9 @@ def test_input_features_that_never_fire_are_left_out(parts):
 def test_an_sae_of_unknown_place_is_warned_of(parts, caplog):
     Circuits(parts[0], 0, make_sae(np.eye(WIDTH), np.eye(WIDTH), None, layer=None))
     assert "do not say where it was trained" in caplog.text
+
+
+@pytest.mark.parametrize("feature", ["3", 3.5, [3]])
+def test_a_feature_that_is_no_whole_number_is_refused_as_such(circuits, feature):
+    with pytest.raises(InputError, match="A feature is a whole number"):
+        circuits.circuit(feature)

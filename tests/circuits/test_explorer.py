@@ -68,6 +68,7 @@ def test_the_page_leads_with_the_result_and_the_explorer(page, run):
     features = run.tables["features"].dropna(subset="held_out_r_own_2")
     assert page.title() == "Circuits in layer 0 of lm"
     assert f"in its own metric, reach {features['held_out_r_own_2'].mean():.2f}" in page.inner_text(".lead")
+    assert {"Rank 2, from the weights alone", "Rank 2, in its own metric"} <= set(page.locator("td").all_inner_texts())
     assert page.locator("h2").first.inner_text() == "Feature explorer"
     assert page.locator("#claims").count() == 0
     assert page.inner_text("#feature h3") == f"Output feature {run.tables['features']['strength'].idxmax()}"

@@ -140,6 +140,8 @@ def test_trained_saes_are_saved_and_measured_on_other_documents(config, tmp_path
     page = (tmp_path / "report.html").read_text()
     assert f"<td>{run.tables['features']['r_linear'].mean():.3f}</td>" in page
     assert "r of the linear map" in page
+    assert "Rank 2, from the weights, plus a linear term fitted on text" in page
+    assert "Rank 2, in its own metric, plus the tangent" in page
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.spectra import stored_spectrum
 from jaxbil.experiments.language import measure, sae_task
 from jaxbil.experiments.language.corpus import open_corpus, train_tokenizer
+from jaxbil.experiments.language.page import make_page
 from jaxbil.sweep.snapshot import Snapshot
 
 FORMAT_1_RUNS = FIXTURES / "format-1" / "runs"
@@ -30,6 +32,12 @@ def test_ablating_the_negation_circuit_breaks_negated_sentences_alone(run):
     assert table.loc["the product of negation and sentiment", "plain"] > 0.95
     assert table.loc["the product of two random directions", "negated"] > 0.75
     assert run.tables["leading"]["reason"][0] == "negation x sentiment"
+
+
+def test_the_page_leads_with_the_negation_circuit_and_its_control(run):
+    right = run.tables["negation"].groupby("edit")["negated"].mean()
+    edits = ["none", "the product of negation and sentiment", "the product of two random directions"]
+    assert re.findall(r"\d+%", make_page(run).lead[0]) == [f"{right[edit]:.0%}" for edit in edits]
 
 
 def test_the_saved_models_are_those_that_were_analysed(run):

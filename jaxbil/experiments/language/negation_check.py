@@ -17,8 +17,11 @@ _SEARCH_SEED = 2
 _TEST_SEED = 3
 _CONTROLS = 5
 _FOUND = 2
-_PRODUCT = "the product of negation and sentiment"
-_FIRST_EDITS = ("none", _PRODUCT, *["the product of two random directions"] * _CONTROLS)
+
+NO_EDIT = "none"
+PRODUCT = "the product of negation and sentiment"
+RANDOM_PRODUCT = "the product of two random directions"
+_FIRST_EDITS = (NO_EDIT, PRODUCT, *[RANDOM_PRODUCT] * _CONTROLS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,7 @@ class NegationCheck:
 
     def row(self) -> dict[str, float]:
         """Its columns of runs.csv."""
-        place = _FIRST_EDITS.index(_PRODUCT)
+        place = _FIRST_EDITS.index(PRODUCT)
         return {"negated_after_ablation": self.negated[place], "plain_after_ablation": self.plain[place]}
 
 

@@ -12,6 +12,7 @@ from jaxbil.experiments.circuits.held_out import lead
 from jaxbil.experiments.circuits.labels import labelled_features
 from jaxbil.experiments.circuits.measure import mean_r_column, share_well_predicted
 from jaxbil.experiments.circuits.sections import circuit_sections
+from jaxbil.experiments.language.negation_check import NO_EDIT, PRODUCT, RANDOM_PRODUCT
 from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.sae_task import KEPT_SIXTEENTHS, PARTS
 from jaxbil.report.parts import Page, Part, Picture, Section, Table, counted, number, provenance, short_name
@@ -43,8 +44,9 @@ def make_page(runs: Runs) -> Page:
     ]
     found = lead(analysis.circuits)
     if analysis.negation is not None:
-        found.insert(0, _negation_found(analysis.negation))
-        sections.insert(1, _negation(analysis.negation))
+        shares = analysis.negation.groupby("edit", sort=False).mean()
+        found.insert(0, _negation_found(shares["negated"]))
+        sections.insert(1, _negation(shares))
     return Page(
         title=f"A bilinear transformer on {short_name(data['name'])}",
         subtitle=(
@@ -104,17 +106,16 @@ def _sae_training(features: pd.DataFrame) -> Section:
     )
 
 
-def _negation_found(table: pd.DataFrame) -> str:
-    before, after, control = table.groupby("edit", sort=False)["negated"].mean().iloc[:3]
+def _negation_found(right: pd.Series) -> str:
     return (
-        f"The model ends {before:.0%} of negated sentences rightly. Without the product of negation and sentiment in "
-        f"its weights, that is {after:.0%}, and without a product of random directions {control:.0%}."
+        f"The model ends {right[NO_EDIT]:.0%} of negated sentences rightly. Without the product of negation and "
+        f"sentiment in its weights, that is {right[PRODUCT]:.0%}, and without a product of random directions "
+        f"{right[RANDOM_PRODUCT]:.0%}."
     )
 
 
-def _negation(table: pd.DataFrame) -> Section:
-    shares = table.groupby("edit", sort=False, as_index=False).mean()
-    rows = shares.assign(**{kind: shares[kind].map("{:.0%}".format) for kind in ("negated", "plain")})
+def _negation(shares: pd.DataFrame) -> Section:
+    rows = shares.map("{:.0%}".format).reset_index()
     about = (
         "A quarter of the generated sentences hold a “not”, which flips the ending. Contrasts give a negation and a "
         "sentiment direction in the MLP's input. The features that multiply them most strongly lead the circuits "

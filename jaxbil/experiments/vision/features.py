@@ -75,8 +75,8 @@ def _linear_products(data: Dataset) -> np.ndarray:
 def _centring_of_categories(data: Dataset) -> csr_array:
     """The projection that takes out of a column's coefficients the part that cancels between its categories.
 
-    A row has one category, so the standardised ones, each times its deviation, add up to zero. Training cannot
-    shrink that part, and it would be listed as large terms that have no effect.
+    A row has one category, so the standardised ones, each times its deviation, add up to zero. The loss does
+    not see that part, and it would be listed as large terms that have no effect.
     """
     assert data.standardisation is not None
     _, deviation = data.standardisation
