@@ -149,6 +149,9 @@ def test_the_keyboard_opens_features_and_keeps_its_focus(page, run):
     expect(search).to_be_focused()
 
     search.fill("")
+    page.get_by_label("Sort by").select_option("share that its inputs cover")
+    best = run.tables["features"]["held_out_covered_inputs"].max()
+    expect(page.locator("#features td.amount").first).to_have_text(f"{best:.0%}")
     page.get_by_label("Sort by").select_option("active tokens")
     by_count = run.tables["features"].sort_values("count", ascending=False, kind="stable")["feature"].tolist()
     links = page.locator("#features tbody a")

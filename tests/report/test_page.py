@@ -10,6 +10,7 @@ import jaxbil
 from jaxbil import InputError, Regime, plots
 from jaxbil.experiments.boolean.config import AXES
 from jaxbil.experiments.boolean.lead import lead
+from jaxbil.experiments.vision.lead import lead as vision_lead
 
 HOSTILE = ["<script>window.ran = 1</script>", "=1+1", r"$\bad{$ ../NA"]
 
@@ -27,6 +28,7 @@ def test_the_page_works_offline(browser, quick_run, tmp_path):
     assert page.locator("img").first.bounding_box()["y"] < page.viewport_size["height"] - 100
     assert page.locator("#claims, .verdict").count() == 0  # a sample of MNIST is not the paper's data
     accuracy = quick_run.table.query("regime == 'full'")["accuracy"].mean()
+    assert "“full” (input noise 0.5, weight decay 1)" in page.inner_text(".lead")
     commonest = np.bincount(jaxbil.load_dataset("mnist_sample").test.y).max() / 2000
     assert re.findall(r"[\d.]+%", page.inner_text(".lead"))[:2] == [f"{accuracy:.1%}", f"{commonest:.1%}"]
 
@@ -98,6 +100,16 @@ def test_a_checkpoint_that_was_trained_on_a_table_reports_its_columns(tmp_path):
     config = jaxbil.ClassifierConfig(checkpoint=tmp_path / "model", dataset=tmp_path / "signs.npz")
     page = (jaxbil.run_experiment(config, tmp_path / "run").path / "report.html").read_text()
     assert "The largest interaction is x0 \N{MULTIPLICATION SIGN} x2, at -1 for class “False”" in page
+
+
+def test_a_regime_that_another_equals_is_called_tied(tiny_config, tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    np.savez(tmp_path / "signs.npz", x=x, y=x[:, 0] * x[:, 2] > 0)
+    config = tiny_config.replace(dataset=tmp_path / "signs.npz", regimes={"a": Regime(), "b": Regime()}, seeds=1)
+    run = jaxbil.run_experiment(config, tmp_path / "run")
+    assert ", tied for the most accurate of 2," in vision_lead(run)[0]
+    run.table.loc[1, "accuracy"] += 0.01
+    assert "“b” (input noise 0, weight decay 0), the most accurate of 2," in vision_lead(run)[0]
 
 
 def test_the_boolean_lead_sets_each_score_beside_its_baseline():

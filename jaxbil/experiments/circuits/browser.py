@@ -134,6 +134,7 @@ def _about_side(analysis: CircuitAnalysis, side: str, table: pd.DataFrame) -> di
         "names": names,
         "labels": side_labels(analysis, side),
         "columns": [_COLUMNS[column] for column in table],
+        "isShare": [column == COVERED_BY_INPUTS for column in table],
         "firstColumn": table.columns.get_loc(first),
         "descending": first != "feature",
     }

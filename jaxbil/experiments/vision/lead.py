@@ -46,9 +46,10 @@ def _image_lead(runs: Runs, record: ClassifierRecord) -> list[str]:
 
 
 def _table_lead(runs: Runs, terms: pd.DataFrame) -> list[str]:
-    regimes = by_accuracy(runs).index
-    models = _models(runs, regimes[0])
-    accuracy = _accuracy(runs, models, f", the most accurate of {len(regimes)}" if len(regimes) > 1 else "")
+    accuracies = by_accuracy(runs)["accuracy"]
+    regime = accuracies.index[0]
+    models = _models(runs, regime)
+    accuracy = _accuracy(runs, models, _standing(accuracies))
     guessing = baseline(runs.results["data"])
     if LINEAR_ACCURACY in models:
         scores = f"{accuracy}. The linear part alone gets {models[LINEAR_ACCURACY].mean():.1%}, and {guessing}."
@@ -57,7 +58,15 @@ def _table_lead(runs: Runs, terms: pd.DataFrame) -> list[str]:
             f"{accuracy}; {guessing}. This run has not measured the linear part alone. To add that, delete "
             "results.json and repeat the training command, which reuses the trained weights."
         )
-    return [scores, _largest_terms(terms[terms["regime"] == regimes[0]])]
+    return [scores, _largest_terms(terms[terms["regime"] == regime])]
+
+
+def _standing(accuracies: pd.Series) -> str:
+    """How the first regime, which none beats, compares with the others."""
+    if len(accuracies) == 1:
+        return ""
+    is_tied = np.isclose(accuracies.iloc[0], accuracies.iloc[1])
+    return f", {'tied for ' if is_tied else ''}the most accurate of {len(accuracies)}"
 
 
 def _models(runs: Runs, regime: str) -> pd.DataFrame:
@@ -66,9 +75,13 @@ def _models(runs: Runs, regime: str) -> pd.DataFrame:
 
 def _accuracy(runs: Runs, models: pd.DataFrame, remark: str = "") -> str:
     """A model that was trained elsewhere has no seed, and no regime to speak of."""
-    where = f"In regime “{models['regime'].iloc[0]}”{remark}, the" if "seed" in models else "The"
+    where = f"In regime {_described(models.iloc[0])}{remark}, the" if "seed" in models else "The"
     subject = "model gets" if len(models) == 1 else f"{len(models)} models get on average"
     return f"{where} {subject} {models['accuracy'].mean():.1%} of the test {example_noun(runs.results['data'])} right"
+
+
+def _described(model: pd.Series) -> str:
+    return f"“{model['regime']}” (input noise {model['noise']:g}, weight decay {model['weight_decay']:g})"
 
 
 def _largest_terms(terms: pd.DataFrame) -> str:

@@ -41,7 +41,7 @@ function whyNoneFound(query) {
   return TYPED_FEATURE.test(query.trim()) ? "Press Enter to open it." : "None found. The search matches single tokens, so try part of a word.";
 }
 
-function featureRow(side, id, value, hit, isOpen) {
+function featureRow(side, id, valueText, hit, isOpen) {
   const label = data.sides[side].names?.[id] ?? data.sides[side].labels[id];
   const share = hit?.share === undefined ? "" : ` ${percent(hit.share)}`;
   const about = hit?.token ? [`${SEARCHED[hit.kind]} `, make("mark", {}, spelt(hit.token).trim() || "␣"), share] : [withoutShares(label)];
@@ -51,7 +51,7 @@ function featureRow(side, id, value, hit, isOpen) {
     { title: label, onclick: (event) => event.target === anchor || anchor.click() },
     make("td", {}, anchor),
     make("td", {}, ...about),
-    make("td", { className: "amount" }, amount(value)),
+    make("td", { className: "amount" }, valueText),
   );
   if (isOpen) row.setAttribute("aria-current", "true");
   return row;

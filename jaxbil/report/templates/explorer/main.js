@@ -31,7 +31,8 @@ async function drawList(reveal = false) {
   const heading = (text, className) => make("th", { className }, text);
   const about = hits ? "Match" : data.sides[side].names ? "Output" : data.labelTitle;
   find("#features thead").replaceChildren(make("tr", {}, heading("No.", "number"), heading(about, ""), heading("Value", "amount")));
-  find("#features tbody").replaceChildren(...page.map((id) => featureRow(side, id, valueOf(id), hits?.get(id), open?.side === side && open.id === id)));
+  const written = data.sides[side].isShare[settings.column] ? percent : amount;
+  find("#features tbody").replaceChildren(...page.map((id) => featureRow(side, id, written(valueOf(id)), hits?.get(id), open?.side === side && open.id === id)));
   if (hadFocus) find("#features [aria-current] a")?.focus({ preventScroll: true });
   find("#found").textContent = ids.length ? `${amount(first + 1)} to ${amount(first + page.length)} of ${amount(ids.length)}` : whyNoneFound(settings.query);
   drawControls();
