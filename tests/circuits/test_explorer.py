@@ -133,6 +133,7 @@ def test_the_planted_feature_is_a_product_and_keeps_the_studys_grid(page):
 def test_a_dead_feature_and_a_wrong_address_say_so(page):
     go(page, "out", DEAD)
     assert "Never active" in page.inner_text("#feature")
+    assert "never active" in page.inner_text("#features [aria-current]")
     assert not re.search("NaN|undefined", page.inner_text("#explorer"))
     page.get_by_label("Search").fill("300")
     page.keyboard.press("Enter")
@@ -149,9 +150,12 @@ def test_the_keyboard_opens_features_and_keeps_its_focus(page, run):
     expect(search).to_be_focused()
 
     search.fill("")
-    page.get_by_label("Sort by").select_option("share that its inputs cover")
-    best = run.tables["features"]["held_out_covered_inputs"].max()
-    expect(page.locator("#features td.amount").first).to_have_text(f"{best:.0%}")
+    page.get_by_label("Sort by").select_option("inputs' share, nearest 100%")
+    shares = run.tables["features"]["held_out_covered_inputs"].dropna()
+    nearest = shares.sort_values(key=lambda share: abs(1 - share)).head(10)
+    assert nearest.iloc[0] < shares.max()
+    expect(page.locator("#features tbody a").first).to_have_text(str(nearest.index[0]))
+    assert page.locator("#features td.amount").all_inner_texts()[:10] == nearest.map("{:.0%}".format).tolist()
     page.get_by_label("Sort by").select_option("active tokens")
     by_count = run.tables["features"].sort_values("count", ascending=False, kind="stable")["feature"].tolist()
     links = page.locator("#features tbody a")

@@ -35,7 +35,7 @@ _COLUMNS = {
     scores.r_own(2): "r at rank 2, own metric",
     R_LINEAR: "r of the linear map",
     R_FIT: "r of the whole fit",
-    COVERED_BY_INPUTS: "share that its inputs cover",
+    COVERED_BY_INPUTS: "inputs' share, nearest 100%",
 }
 
 Arrays = dict[str, np.ndarray]

@@ -33,7 +33,7 @@ function inputSection(feature) {
     heading,
     note(
       "This uses the text. A pair's term is activation × activation × interaction, averaged over this feature's active tokens, and an input's term is half of each of its pairs plus its own. ",
-      `Where it is active, the feature lies ${amount(rise)} above its value with no input feature active. A share is a term divided by that rise. ${where}`,
+      `Where it is active, the feature lies ${amount(rise)} above its value with no input feature active. A share is a term divided by that rise, so it passes 100% where other terms cancel it. ${where}`,
     ),
     make("h5", {}, `These ${inputs.length} inputs cover ${share(sum(feature.drivers_input_terms))}`),
     ...longTable(["Input feature", "Term", "Share"], inputs),

@@ -30,7 +30,9 @@ function search(side, arrays, query) {
 function listed({ side, query, column, descending }, arrays) {
   const { values, shape } = arrays.columns;
   const valueOf = (id) => values[id * shape[1] + column];
-  const byColumn = (a, b) => Number.isNaN(valueOf(a)) - Number.isNaN(valueOf(b)) || (descending ? -1 : 1) * (valueOf(a) - valueOf(b)) || a - b;
+  // A share far above 100% explains no more than one far below it.
+  const keyOf = data.sides[side].isShare[column] ? (id) => -Math.abs(1 - valueOf(id)) : valueOf;
+  const byColumn = (a, b) => Number.isNaN(keyOf(a)) - Number.isNaN(keyOf(b)) || (descending ? -1 : 1) * (keyOf(a) - keyOf(b)) || a - b;
   const text = query.trim().toLowerCase();
   if (!text) return { ids: [...data.sides[side].labels.keys()].sort(byColumn), valueOf };
   const hits = search(side, arrays, text);
@@ -44,7 +46,7 @@ function whyNoneFound(query) {
 function featureRow(side, id, valueText, hit, isOpen) {
   const label = data.sides[side].names?.[id] ?? data.sides[side].labels[id];
   const share = hit?.share === undefined ? "" : ` ${percent(hit.share)}`;
-  const about = hit?.token ? [`${SEARCHED[hit.kind]} `, make("mark", {}, spelt(hit.token).trim() || "␣"), share] : [withoutShares(label)];
+  const about = hit?.token ? [`${SEARCHED[hit.kind]} `, make("mark", {}, spelt(hit.token).trim() || "␣"), share] : [withoutShares(label) || "never active"];
   const anchor = make("a", { href: `#${side}-${id}` }, id);
   const row = make(
     "tr",
