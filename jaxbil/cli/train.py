@@ -2,13 +2,12 @@
 
 import argparse
 import ast
-import atexit
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 import jaxbil
+from jaxbil.cli import hosts
 from jaxbil.cli.output import print_summary
 from jaxbil.errors import ConfigError
 
@@ -41,27 +40,13 @@ def add_to(commands: Any) -> None:
         metavar="SIZE",
         help="device memory for training, such as 2GB (default: half)",
     )
-    hosts = parser.add_argument_group(
-        "several hosts", "Start the same command on each. The first writes the run folder."
-    )
-    hosts.add_argument("--distributed", action="store_true", help="detect the cluster, as under Slurm or on a TPU pod")
-    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or give the first host's address,")
-    hosts.add_argument("--processes", type=int, metavar="N", help="the number of processes,")
-    hosts.add_argument("--process-id", type=int, metavar="I", help="and this one's number, from 0")
+    hosts.add_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    import jax
-
-    _join_hosts(options)
-    try:
+    with hosts.joined(options):
         _train(options)
-    except BaseException:
-        if jax.distributed.is_initialized():
-            # JAX would wait at the exit for hosts that are waiting for this one. Gone, it stops them too.
-            atexit.register(os._exit, 2)
-        raise
 
 
 def _train(options: argparse.Namespace) -> None:
@@ -78,23 +63,6 @@ def _train(options: argparse.Namespace) -> None:
     )
     if runs is not None:
         print_summary(runs, out)
-
-
-def _join_hosts(options: argparse.Namespace) -> None:
-    import jax
-
-    given = (options.coordinator, options.processes, options.process_id)
-    if not options.distributed and given == (None,) * 3:
-        return
-    if not options.distributed and None in given:
-        raise ConfigError("Give --coordinator, --processes and --process-id together, or --distributed to detect them.")
-    try:
-        # The other hosts wait at the exit while the first one measures and reports.
-        jax.distributed.initialize(*given, shutdown_timeout_seconds=7 * 24 * 3600)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise ConfigError(
-            f"Cannot join the other hosts: {error} Check --coordinator, --processes and --process-id."
-        ) from error
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:

@@ -1,0 +1,51 @@
+"""The options of a command that several hosts can share."""
+
+import argparse
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator
+
+from jaxbil.errors import ConfigError
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    hosts = parser.add_argument_group(
+        "several hosts", "Start the same command on each. The first writes the run folder."
+    )
+    hosts.add_argument("--distributed", action="store_true", help="detect the cluster, as under Slurm or on a TPU pod")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or give the first host's address,")
+    hosts.add_argument("--processes", type=int, metavar="N", help="the number of processes,")
+    hosts.add_argument("--process-id", type=int, metavar="I", help="and this one's number, from 0")
+
+
+@contextlib.contextmanager
+def joined(options: argparse.Namespace) -> Iterator[None]:
+    """Run the block together with the other hosts, if the options name any."""
+    import jax
+
+    _join(options)
+    try:
+        yield
+    except BaseException:
+        if jax.distributed.is_initialized():
+            # JAX would wait at the exit for hosts that are waiting for this one. Gone, it stops them too.
+            atexit.register(os._exit, 2)
+        raise
+
+
+def _join(options: argparse.Namespace) -> None:
+    import jax
+
+    given = (options.coordinator, options.processes, options.process_id)
+    if not options.distributed and given == (None,) * 3:
+        return
+    if not options.distributed and None in given:
+        raise ConfigError("Give --coordinator, --processes and --process-id together, or --distributed to detect them.")
+    try:
+        # The other hosts wait at the exit while the first one measures and reports.
+        jax.distributed.initialize(*given, shutdown_timeout_seconds=7 * 24 * 3600)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"Cannot join the other hosts: {error} Check --coordinator, --processes and --process-id."
+        ) from error
