@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbil import devices
+from jaxbil import backends, devices
 from jaxbil.data.packing import Rows, pack
 from jaxbil.data.tokens import Batch
 from jaxbil.errors import InputError
@@ -18,8 +18,6 @@ from jaxbil.tensor.arrays import as_count
 
 USUAL_CONTEXT = 512
 
-_BATCH_TOKENS = {"cpu": 1024}  # on each device; on a CPU the activations should stay in cache
-_DEFAULT_BATCH_TOKENS = 8192
 _SHORTEST_PACKED_ROW = 256  # shorter rows have too little padding to pay for packing
 
 
@@ -42,7 +40,7 @@ class Reader:
 
     def batches(self, rows: Rows, tokens: int | None = None) -> Iterator[Rows]:
         """Of about that many `tokens` for each device."""
-        tokens = tokens or _BATCH_TOKENS.get(jax.default_backend(), _DEFAULT_BATCH_TOKENS)
+        tokens = tokens or backends.current().batch_tokens
         return rows.in_batches(max(1, tokens // rows.tokens.shape[1]) * jax.local_device_count())
 
     def embed(self, batch: Rows) -> Stream:

@@ -6,14 +6,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbil import devices
+from jaxbil import backends, devices
 from jaxbil.data.tokens import Batch
 from jaxbil.errors import InputError
 from jaxbil.models.sae import SAE, sparse_codes
 from jaxbil.tensor.arrays import einsum
-
-_NUMBERS = {"cpu": 2**20}  # gathered in one call; on a CPU they should stay in cache
-_DEFAULT_NUMBERS = 2**27
 
 
 class Active(NamedTuple):
@@ -50,7 +47,7 @@ def everywhere(values: np.ndarray, batch: Batch) -> Active:
 
 
 def numbers_a_call() -> int:
-    return _NUMBERS.get(jax.default_backend(), _DEFAULT_NUMBERS)
+    return backends.current().gathered_numbers
 
 
 def along(rows: Array, y: Array, pairs: Active) -> np.ndarray:
