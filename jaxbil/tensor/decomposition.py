@@ -86,6 +86,23 @@ def decompose(
     return spectrum
 
 
+class Decomposer:
+    """`decompose` for one part of a form's outputs after another. What the parts share is prepared once."""
+
+    def __init__(self, form: Interaction, k: int, *, memory_budget: float | None = None) -> None:
+        self._form = form
+        self._k = k
+        self._memory_budget = memory_budget
+
+    @property
+    def outputs_at_once(self) -> int:
+        """How many outputs a call needs to keep all of this host's devices busy."""
+        return 768 * jax.local_device_count()
+
+    def __call__(self, outputs: slice | np.ndarray) -> Spectrum:
+        return decompose(self._form.select(outputs), self._k, memory_budget=self._memory_budget, progress=False)
+
+
 def _solve(form: Interaction, whole: Problem, method: str, progress: bool) -> Spectrum:
     result = _Result(form.n_outputs, whole.k, form.n_inputs, whole.factors.out.dtype, whole.tolerance)
     factors, basis = _narrowed(whole.factors, whole.k)

@@ -1,7 +1,7 @@
 """The one object that every bilinear layer reduces to."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,13 @@ from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum, pytree
+
+
+class Readout(NamedTuple):
+    """`out` as the product `after @ inner`, for many outputs that are all read from a few."""
+
+    after: Float[Array, "outputs inner"]
+    inner: Float[Array, "inner hidden"]
 
 
 @pytree
@@ -31,6 +38,8 @@ class Interaction:
     out: Float[Array, "outputs hidden"]
     linear: Float[Array, "outputs inputs"] | None
     constant: Float[Array, " outputs"] | None
+    # Not a field: a form's pytree and its `dataclasses.replace` hold the product, however the form was made.
+    _readout: ClassVar[Readout | None] = None
 
     def __init__(self, left: Any, right: Any, out: Any, linear: Any = None, constant: Any = None) -> None:
         left = as_floats("left", left, hidden=None, inputs=None)
@@ -43,6 +52,16 @@ class Interaction:
             constant = as_floats("constant", constant, outputs=len(out))
         vars(self).update(left=left, right=right, out=out, linear=linear, constant=constant)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A form that keeps `out` factored multiplies it on first use."""
+            if name != "out" or self._readout is None:
+                raise AttributeError(f"'Interaction' object has no attribute {name!r}", name=name, obj=self)
+            with jax.ensure_compile_time_eval():  # so that what is kept is no tracer
+                vars(self)["out"] = einsum("po,oh->ph", *self._readout)
+            return self.out
+
     @property
     def n_inputs(self) -> int:
         return self.left.shape[-1]
@@ -53,7 +72,7 @@ class Interaction:
 
     @property
     def n_outputs(self) -> int:
-        return self.out.shape[-2]
+        return (self.out if self._readout is None else self._readout.after).shape[-2]
 
     def __repr__(self) -> str:
         return f"Interaction(inputs={self.n_inputs}, hidden={self.n_hidden}, outputs={self.n_outputs})"
@@ -61,7 +80,7 @@ class Interaction:
     def __call__(self, x: Any) -> Float[Array, "... outputs"]:
         x = as_inputs(x, self.n_inputs)
         hidden = einsum("hi,...i->...h", self.left, x) * einsum("hi,...i->...h", self.right, x)
-        return plus_affine(einsum("oh,...h->...o", self.out, hidden), x, self.linear, self.constant)
+        return plus_affine(read_out(self, hidden), x, self.linear, self.constant)
 
     def matrices(self) -> Float[Array, "outputs inputs inputs"]:
         """Each output's symmetric matrix Q, whose `x @ Q @ x` is the quadratic part."""
@@ -73,23 +92,32 @@ class Interaction:
             rows = np.atleast_1d(np.arange(self.n_outputs)[outputs])
         except (IndexError, TypeError) as error:
             raise InputError(f"Select among outputs 0 to {self.n_outputs - 1}; got {outputs!r}.") from error
-        out, linear, constant = jax.tree.map(lambda a: a[rows], (self.out, self.linear, self.constant))
-        return Interaction(self.left, self.right, out, linear, constant)
+        linear, constant = jax.tree.map(lambda a: a[rows], (self.linear, self.constant))
+        if self._readout is None or rows.ndim != 1 or not rows.size:
+            return Interaction(self.left, self.right, self.out[rows], linear, constant)
+        readout = self._readout._replace(after=self._readout.after[rows])
+        return _with_out(self.left, self.right, readout, linear, constant)
 
     def compose(self, *, before: Any = None, after: Any = None) -> "Interaction":
         """The function `after @ self(before @ x)`.
 
         `before` is [inputs, new inputs], such as an embedding or an SAE's decoder.
-        `after` is [new outputs, outputs], such as a class head or an SAE's encoder.
+        `after` is [new outputs, outputs], such as a class head or an SAE's encoder. If it adds outputs, it is kept
+        as a factor of its own: `out` is multiplied only if you read it.
         """
-        left, right, out, linear, constant = self.left, self.right, self.out, self.linear, self.constant
+        left, right, linear, constant = self.left, self.right, self.linear, self.constant
+        out = self.out if self._readout is None else self._readout
         if before is not None:
             before = as_floats("before", before, inputs=self.n_inputs, new_inputs=None)
             left, right, linear = jax.tree.map(lambda a: einsum("ai,ij->aj", a, before), (left, right, linear))
         if after is not None:
             after = as_floats("after", after, new_outputs=None, outputs=self.n_outputs)
-            out, linear, constant = jax.tree.map(lambda a: einsum("po,o...->p...", after, a), (out, linear, constant))
-        return Interaction(left, right, out, linear, constant)
+            linear, constant = jax.tree.map(lambda a: einsum("po,o...->p...", after, a), (linear, constant))
+            if isinstance(out, Readout):
+                out = out._replace(after=einsum("po,oi->pi", after, out.after))
+            else:
+                out = Readout(after, out) if len(after) > len(out) else einsum("po,oh->ph", after, out)
+        return _with_out(left, right, out, linear, constant)
 
     def homogeneous(self) -> "Interaction":
         """The same function as a pure quadratic form of `[*x, 1]`.
@@ -108,6 +136,35 @@ class Interaction:
             jnp.vstack([right, ones]),
             jnp.column_stack([self.out, linear, constant]),
         )
+
+
+def readout_of(form: Interaction) -> Readout | None:
+    """The factors of `form.out`, if `compose` kept them."""
+    return form._readout
+
+
+def read_out(form: Interaction, hidden: Float[Array, "... hidden"]) -> Float[Array, "... outputs"]:
+    """`hidden @ form.out.T`, which leaves a factored `out` unbuilt."""
+    if form._readout is None:
+        return einsum("oh,...h->...o", form.out, hidden)
+    return einsum("oi,...i->...o", form._readout.after, einsum("ih,...h->...i", form._readout.inner, hidden))
+
+
+def with_affine(form: Interaction, linear: Array | None, constant: Array | None) -> Interaction:
+    """The same quadratic part with these terms. Unlike `dataclasses.replace`, it leaves a factored `out` unbuilt."""
+    return _with_out(form.left, form.right, form.out if form._readout is None else form._readout, linear, constant)
+
+
+def _with_out(
+    left: Array, right: Array, out: Array | Readout, linear: Array | None, constant: Array | None
+) -> Interaction:
+    if not isinstance(out, Readout):
+        return Interaction(left, right, out, linear, constant)
+    if any(isinstance(factor, jax.core.Tracer) for factor in out):
+        return Interaction(left, right, einsum("po,oh->ph", *out), linear, constant)
+    form = object.__new__(Interaction)
+    vars(form).update(left=left, right=right, linear=linear, constant=constant, _readout=out)
+    return form
 
 
 def product_of_affine(weight: Array, bias: Array | None, out: Array) -> Interaction:
