@@ -17,6 +17,8 @@ from jaxbil.sweep.group import Group
 
 DRAW = Figure.encoded
 
+collect_ignore = ["compiled", "hosts"]  # they run when named, as `make compiled` and `make hosts` do
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -1,0 +1,153 @@
+"""Checks of a program for a TPU or a GPU, from its shapes alone and with neither at hand.
+
+    def test_a_step(target):  # runs once for "tpu" and once for "cuda", with `backends.current` patched to match
+        mesh = Mesh(target.devices(4), ("data",))
+        arguments = shapes((weights, batch), (NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))))
+        target.check("a step", jax.jit(step), *arguments, budget=V5E_BYTES, precision="float32")
+
+Lowering needs only JAX, so precision and calls to the host are always read from the TPU's and CUDA's own programs.
+Bytes need a compiler. With libtpu it is the v5e's. Without, XLA's CPU compiler stands in on eight virtual devices:
+it partitions the program as a TPU's does, but fuses differently, pads nothing to tiles and widens bfloat16. Its
+figures are no v5e's, and the closing table says which compiler gave them.
+
+Run `pytest tests/compiled` (`make compiled`), apart from other tests. `make compiled-v5e` installs libtpu and uses it,
+and `make compiled-v5e LIBTPU=FOLDER` uses one that `pip install --target FOLDER` has made.
+"""
+
+import dataclasses
+import importlib.util
+import re
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Sharding, make_single_device_sharding
+
+V5E_BYTES = 16 * 10**9
+HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
+COMPILER = "TPU v5e" if HAS_LIBTPU else "CPU stand-in"
+
+PRODUCTS = {"stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution", "chlo.ragged_dot"}
+TRANSFERS = {"stablehlo.infeed", "stablehlo.outfeed", "stablehlo.send", "stablehlo.recv"}
+HOST_TARGETS = re.compile("callback|lapack|cpu|host|hybrid", re.IGNORECASE)  # "hybrid" kernels run LAPACK for a GPU
+HOST_PLACEMENTS = re.compile(r'_xla_compute_type = "host"|pinned_host')
+
+FIGURES = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A platform to lower for: "tpu" or "cuda"."""
+
+    platform: str
+
+    def devices(self, chips=1):
+        """One chip, a 2x2 slice (4) or a 2x4 slice (8). They hold no arrays: give them only to `shapes`."""
+        if self.platform == "tpu" and HAS_LIBTPU:
+            name = "v5e:2x2" if chips <= 4 else "v5e:2x4"
+            devices = topologies.get_topology_desc(platform="tpu", topology_name=name).devices
+        else:
+            devices = jax.devices("cpu")
+        assert chips <= len(devices)
+        return list(devices[:chips])
+
+    def lower(self, function, *args, **kwargs):
+        return self._lower(_trace(function, *args, **kwargs))
+
+    def _lower(self, traced):
+        try:
+            return traced.lower(lowering_platforms=(self.platform,))
+        except ValueError as error:
+            # Only a callback asks for the platform's own client while it is lowered, and that is not here.
+            assert "different from the lowering platform" not in str(error), "the program calls the host: a callback"
+            raise
+
+    def check(self, name, function, /, *args, budget=V5E_BYTES, precision="float32", **kwargs):
+        """Every check, of `function(*args, **kwargs)`. Returns the bytes a chip for "tpu", and None for "cuda"."""
+        traced = _trace(function, *args, **kwargs)
+        lowered = self._lower(traced)
+        check_precision(lowered, precision)
+        check_no_host_calls(lowered)
+        return check_memory(name, traced.lower().compile(), budget) if self.platform == "tpu" else None
+
+
+def _trace(function, /, *args, **kwargs):
+    """A jitted function keeps its own static and donated arguments."""
+    return (function if hasattr(function, "trace") else jax.jit(function)).trace(*args, **kwargs)
+
+
+def shapes(tree, placement):
+    """`tree`, of arrays or shapes, as placed shapes. `placement` is a device, a sharding, or a prefix tree of them."""
+
+    def place(where, subtree):
+        sharding = where if isinstance(where, Sharding) else make_single_device_sharding(where)
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), subtree)
+
+    return jax.tree.map(place, placement, tree)
+
+
+def bytes_per_chip(compiled):
+    memory = compiled.memory_analysis()
+    arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return arrays + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+
+
+def check_memory(name, compiled, budget):
+    """Also records the figure for the closing table."""
+    needed = bytes_per_chip(compiled)
+    shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+    record(name, max(sharding.num_devices for sharding in shardings), needed, budget)
+    assert needed <= budget, f"{name} takes {needed:,} bytes a chip, and the budget is {budget:,.0f}"
+    return needed
+
+
+def record(name, chips, needed, budget):
+    FIGURES.append((name, chips, needed, budget))
+
+
+def check_precision(lowered, promised):
+    """With "float32", every product is in full float32. With "bfloat16", some take bfloat16 and the rest are so."""
+    found = {}
+    for operation in _operations(lowered.compiler_ir().operation):
+        if operation.name in PRODUCTS and (precision := _precision(operation)):
+            found[precision] = operation
+    assert found, "the program has no products"
+    for precision, operation in found.items():
+        assert precision in (promised, "float32"), f"a product is in {precision}: {operation} at {operation.location}"
+    assert promised in found, f"no product is in {promised}"
+
+
+def _precision(product):
+    """None for integers, whose products are exact."""
+    types = {str(operand.type.element_type) for operand in list(product.operands)[:2]}
+    if all(re.fullmatch(r"u?i\d+", name) for name in types):
+        return None
+    if types == {"bf16"}:
+        return "bfloat16"
+    if not types <= {"f32", "bf16"}:
+        return " and ".join(sorted(types))
+    if "algorithm" in product.attributes:
+        algorithm = str(product.attributes["algorithm"])
+        is_full = "lhs_precision_type = f32, rhs_precision_type = f32" in algorithm
+    else:
+        config = product.attributes["precision_config"] if "precision_config" in product.attributes else ""  # noqa: SIM401
+        is_full = str(config).count("HIGHEST") == 2
+    return "float32" if is_full else "reduced precision"
+
+
+def check_no_host_calls(lowered):
+    for operation in _operations(lowered.compiler_ir().operation):
+        assert operation.name not in TRANSFERS, f"the program calls the host: {operation.name}"
+        if operation.name == "stablehlo.custom_call":
+            target = operation.attributes["call_target_name"].value
+            assert not HOST_TARGETS.search(target), f"the program calls the host: {target}"
+    placed = HOST_PLACEMENTS.search(lowered.as_text())
+    assert not placed, f"the program calls the host: {placed[0]}"
+
+
+def _operations(operation):
+    """All of them, also within loops, branches and called functions."""
+    yield operation
+    for region in operation.regions:
+        for block in region.blocks:
+            for inner in block.operations:
+                yield from _operations(inner.operation)
