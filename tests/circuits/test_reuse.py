@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import FIXTURES, contents
+from helpers import FIXTURES, contents, random_form
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
@@ -16,7 +16,9 @@ from jaxbil.analysis.circuits.site import Site
 from jaxbil.cli import main
 from jaxbil.experiments.circuits import spectra, study
 from jaxbil.experiments.circuits.spectra import stored_spectrum
+from jaxbil.tensor.decomposition import Decomposer
 from jaxbil.workspace.fingerprints import fingerprint
+from jaxbil.workspace.stage import Stage
 
 STORED = FIXTURES / "format-1" / "circuit-stages"
 CONFIG = jaxbil.CircuitsConfig(
@@ -41,7 +43,7 @@ def fresh(tmp_path_factory):
 
 @pytest.fixture
 def no_decomposing(fresh, monkeypatch):
-    monkeypatch.setattr(spectra, "decompose", lambda *_, **__: pytest.fail("decomposed again"))
+    monkeypatch.setattr(spectra, "Decomposer", lambda *_, **__: pytest.fail("decomposed again"))
 
 
 @pytest.fixture
@@ -172,6 +174,34 @@ def test_the_blocks_of_a_spectrum_are_joined_in_order(fresh, tmp_path, monkeypat
     shutil.rmtree(tmp_path / "checkpoint" / "spectrum-6")
     with pytest.raises(jaxbil.StorageError, match="spectrum-6 were deleted"):
         stored_spectrum(runs)
+
+
+def test_one_decomposer_fills_the_missing_blocks_several_at_a_time(tmp_path, monkeypatch):
+    made, calls = [], []
+
+    class Watched(Decomposer):
+        outputs_at_once = 7
+
+        def __init__(self, *arguments, **options):
+            made.append(options["memory_budget"])
+            super().__init__(*arguments, **options)
+
+        def __call__(self, outputs):
+            calls.append(outputs.tolist())
+            return super().__call__(outputs)
+
+    monkeypatch.setattr(spectra, "_BLOCK", 4)
+    monkeypatch.setattr(spectra, "Decomposer", Watched)
+    form = random_form(outputs=14, affine=True)
+    spectra.decompose_in_stages(form, 2, Stage(tmp_path), False, 10**8)
+    for start in (4, 12):
+        shutil.rmtree(tmp_path / f"spectrum-{start}")
+    for _ in range(2):
+        spectrum = spectra.decompose_in_stages(form, 2, Stage(tmp_path), False, 10**9)
+    assert made == [10**8, 10**9]
+    assert calls == [[*range(8)], [*range(8, 14)], [4, 5, 6, 7, 12, 13]]
+    x = np.random.default_rng(0).standard_normal((3, 7))
+    assert_allclose(spectrum(x), jaxbil.decompose(form, 2)(x), atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_an_interrupted_pass_resumes(run, config, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Tally, "add", add_only_the_first)
         jaxbil.run_experiment(config, tmp_path)
-    monkeypatch.setattr(spectra, "decompose", lambda *_, **__: pytest.fail("decomposed again"))
+    monkeypatch.setattr(spectra, "Decomposer", lambda *_, **__: pytest.fail("decomposed again"))
     resumed = jaxbil.run_experiment(config, tmp_path)
     assert resumed.results["resumed_from_step"] == 16
     pd.testing.assert_frame_equal(resumed.tables["features"], run.tables["features"], atol=1e-4)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbil.analysis.circuits.site import Site
-from jaxbil.tensor.interaction import symmetric_matrices
+from jaxbil.tensor.arrays import einsum
+from jaxbil.tensor.interaction import readout_of, symmetric_matrices
 
 
 class Quadratic(NamedTuple):
@@ -37,14 +38,17 @@ def quadratics(site: Site) -> Callable[[int], Quadratic]:
     """A function from an output's number to its `Quadratic`."""
     form = site.form
     columns = form.left.T
-    out = np.asarray(form.out)
-    linear = np.zeros((form.n_outputs, form.n_inputs), out.dtype) if form.linear is None else np.asarray(form.linear)
+    readout = readout_of(form)
+    rows = np.asarray(form.out if readout is None else readout.after)
+    linear = np.zeros((form.n_outputs, form.n_inputs), rows.dtype) if form.linear is None else np.asarray(form.linear)
     zeros = np.zeros(form.n_outputs)
     constant = zeros if form.constant is None else np.asarray(form.constant)
     offset = np.asarray(site.outputs.offset) if site.is_scaled else zeros  # or else the constant holds it
 
     def quadratic(feature: int) -> Quadratic:
-        matrix = np.asarray(symmetric_matrices(columns, form.right, out[feature, None]))[0]
+        row = rows[feature, None]
+        out = row if readout is None else einsum("oi,ih->oh", row, readout.inner)
+        matrix = np.asarray(symmetric_matrices(columns, form.right, out))[0]
         return Quadratic(matrix, linear[feature], float(constant[feature]), float(offset[feature]))
 
     return quadratic

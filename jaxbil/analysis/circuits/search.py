@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxbil.tensor.arrays import as_floats, einsum
 from jaxbil.tensor.closed_form import frobenius_norm
-from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.interaction import Interaction, read_out
 from jaxbil.tensor.spectrum import Spectrum
 
 SCORES = ("strength", "product_score", "and_score")
@@ -46,7 +46,7 @@ def product_terms(form: Interaction, a: Any, b: Any) -> np.ndarray:
     """[outputs]: the coefficient of `s * t` in `form(x + s * a + t * b)`."""
     both = np.stack([as_floats(name, direction, width=form.n_inputs) for name, direction in (("a", a), ("b", b))])
     left, right = (einsum("hi,di->dh", side, both) for side in (form.left, form.right))
-    return np.asarray(einsum("oh,dh,dh->o", form.out, left, right[::-1]))
+    return np.asarray(read_out(form, (left * right[::-1]).sum(0)))
 
 
 def products(form: Interaction, a: Any, b: Any) -> pd.DataFrame:

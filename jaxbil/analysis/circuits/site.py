@@ -1,6 +1,5 @@
 """One MLP with its quadratic form, its outputs and its input SAE, checked to belong together."""
 
-import dataclasses
 import functools
 import logging
 import reprlib
@@ -23,7 +22,7 @@ from jaxbil.lm.transformer import Transformer, checked_layer, parts_of, require_
 from jaxbil.models.sae import SAE
 from jaxbil.tensor.arrays import as_python
 from jaxbil.tensor.factors import finite_matrix
-from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.interaction import Interaction, with_affine
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +67,7 @@ class Site:
         self.form = self.mlp.compose(after=self.raw_readout)
         if not self.is_scaled:
             constant = self.outputs.offset + (0 if self.form.constant is None else self.form.constant)
-            self.form = dataclasses.replace(self.form, constant=constant)
+            self.form = with_affine(self.form, self.form.linear, constant)
         finite_matrix("The MLP's weight", self.form.left + self.form.right)
         finite_matrix("The MLP's projection", self.mlp.out)
 

@@ -1,9 +1,9 @@
 """The stages that hold every output feature's eigenpairs: writing them, and reading them from a finished run."""
 
 import dataclasses
-import functools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from tqdm import tqdm
 from jaxbil.errors import InputError, StorageError
 from jaxbil.resources import require_memory
 from jaxbil.runs import Runs
-from jaxbil.tensor.decomposition import decompose
+from jaxbil.tensor.decomposition import Decomposer
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum
 from jaxbil.workspace.folder import RunFolder
@@ -55,23 +55,45 @@ def check_size(features: int, rank: int, width: int) -> None:
     )
 
 
-def decompose_in_stages(form: Interaction, rank: int, stages: Stage, progress: bool) -> Spectrum:
-    features = form.n_outputs
-
-    def decompose_block(start: int) -> _Eigenpairs:
-        block = decompose(form.select(slice(start, start + _BLOCK)), rank, progress=False)
-        return _Eigenpairs(np.asarray(block.values), np.asarray(block.vectors), np.asarray(block.converged))
-
-    def blocks() -> Iterator[_Eigenpairs]:
-        with tqdm(desc="Decomposing", total=features, unit="feature", delay=2, disable=not progress) as bar:
-            for start, stage in _block_stages(stages, features).items():
-                block = stage.once(_Eigenpairs, functools.partial(decompose_block, start))
-                bar.update(len(block.values))
-                yield block
-
+def decompose_in_stages(
+    form: Interaction, rank: int, stages: Stage, progress: bool, memory_budget: float | None = None
+) -> Spectrum:
     # Saved so that `stored_spectrum` needs no model.
     affine = (stages / _AFFINE).once(_AffineTerms, lambda: _AffineTerms(form.linear, form.constant))
-    return _joined(blocks(), features, affine)
+    with tqdm(desc="Decomposing", total=form.n_outputs, unit="feature", delay=2, disable=not progress) as bar:
+        return _joined(_blocks(form, rank, stages, memory_budget, bar), form.n_outputs, affine)
+
+
+def _blocks(
+    form: Interaction, rank: int, stages: Stage, memory_budget: float | None, bar: tqdm
+) -> Iterator[tuple[int, _Eigenpairs]]:
+    """Each block with its first feature: the saved ones, and then the others, as many at once as fill the devices."""
+    block_stages = _block_stages(stages, form.n_outputs)
+    missing = []
+    for start, stage in block_stages.items():
+        if (saved := stage.latest_record(_Eigenpairs)) is None:
+            missing.append(start)
+        else:
+            bar.update(len(saved[1].values))
+            yield start, saved[1]
+    if not missing:
+        return
+    decomposer = Decomposer(form, rank, memory_budget=memory_budget)
+    at_once = math.ceil(decomposer.outputs_at_once / _BLOCK)
+    for first in range(0, len(missing), at_once):
+        starts = missing[first : first + at_once]
+        for start, block in zip(starts, _decomposed(decomposer, starts, form.n_outputs), strict=True):
+            block_stages[start].save_record(block)
+            bar.update(len(block.values))
+            yield start, block
+
+
+def _decomposed(decomposer: Decomposer, starts: Sequence[int], features: int) -> list[_Eigenpairs]:
+    """The blocks with these first features, which ascend, from one call."""
+    outputs = np.concatenate([np.arange(start, min(start + _BLOCK, features)) for start in starts])
+    spectrum = decomposer(outputs)
+    arrays = [np.asarray(array) for array in (spectrum.values, spectrum.vectors, spectrum.converged)]
+    return [_Eigenpairs(*(array[row : row + _BLOCK] for array in arrays)) for row in range(0, len(outputs), _BLOCK)]
 
 
 def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
@@ -90,7 +112,7 @@ def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
         return saved[1]
 
     affine = (stages / _AFFINE).latest_record(_AffineTerms)
-    blocks = map(read_block, _block_stages(stages, features).values())
+    blocks = ((start, read_block(stage)) for start, stage in _block_stages(stages, features).items())
     spectrum = _joined(blocks, features, _AffineTerms() if affine is None else affine[1])
     if affine is None:  # as in every run of format 1
         _log.warning(
@@ -127,12 +149,12 @@ def _block_stages(stages: Stage, features: int) -> dict[int, Stage]:
     return {start: stages / f"spectrum-{start}" for start in range(0, features, _BLOCK)}
 
 
-def _joined(blocks: Iterable[_Eigenpairs], features: int, affine: _AffineTerms) -> Spectrum:
+def _joined(blocks: Iterable[tuple[int, _Eigenpairs]], features: int, affine: _AffineTerms) -> Spectrum:
     """Filled block by block, since a list of the blocks would hold the eigenvectors once more."""
     whole: dict[str, np.ndarray] = {}
-    for number, block in enumerate(blocks):
+    for start, block in blocks:
         for name, array in vars(block).items():
             if name not in whole:
                 whole[name] = np.empty((features, *array.shape[1:]), array.dtype)
-            whole[name][number * _BLOCK :][:_BLOCK] = array
+            whole[name][start : start + _BLOCK] = array
     return Spectrum(**whole, linear=affine.linear, constant=affine.constant)
