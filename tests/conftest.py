@@ -3,7 +3,6 @@ import os
 import shutil
 import tempfile
 
-import huggingface_hub
 import hypothesis
 import jax
 import pytest
@@ -19,6 +18,12 @@ DRAW = Figure.encoded
 
 collect_ignore = ["compiled", "hosts"]  # they run when named, as `make compiled` and `make hosts` do
 
+# Of the user's Hugging Face settings, only the cache's place counts. The libraries read them when they are imported.
+for name in os.environ.keys() - {"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}:
+    if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "TOKENIZERS_")):
+        del os.environ[name]
+os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"  # nor a stored login
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -29,9 +34,9 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
-# Compiling takes most of the tests' time, and these settings more than halve it. CI compiles as users do.
-# XLA aborts on a flag that it does not know, so they are set only for the version that is known to have them.
-if not os.environ.get("JAXBIL_TEST_EVERYTHING") and jax.__version_info__[:2] == (0, 10):
+# Compiling takes most of the tests' time, and these settings more than halve it. XLA aborts on a flag that it does not
+# know, and jax 0.12 lacks the first, which is the one that counts. CI's newest stack therefore compiles as users do.
+if jax.__version_info__[:2] == (0, 10):
     os.environ.setdefault(
         "XLA_FLAGS",
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
@@ -56,6 +61,8 @@ def pytest_runtest_protocol(item):
 
 
 def pytest_runtest_setup(item):
+    import huggingface_hub
+
     for repo in REAL_MODELS if item.get_closest_marker("real_models") else ():
         for file in ("config.json", "model.safetensors", "tokenizer.json"):
             if not isinstance(huggingface_hub.try_to_load_from_cache(repo, file), str):
