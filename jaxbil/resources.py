@@ -44,11 +44,14 @@ def one_ahead(items: Iterator[T]) -> Iterator[T]:
 
 def _as_in_this_thread(function: Callable[[T], U]) -> Callable[[T], U]:
     # These hold for one thread only.
-    x64, device = jax.config.read("jax_enable_x64"), jax.config.values["jax_default_device"]
+    settings = jax.config.values
+    x64 = settings["jax_enable_x64"]
+    device = settings["jax_default_device"]
+    precision = settings["jax_default_matmul_precision"]
     context = contextvars.copy_context()
 
     def call(item: T) -> U:
-        with jax.enable_x64(x64), jax.default_device(device):
+        with jax.enable_x64(x64), jax.default_device(device), jax.default_matmul_precision(precision):
             return context.copy().run(function, item)
 
     return call

@@ -23,15 +23,17 @@ from pathlib import Path
 import jax, numpy as np
 import jaxbil
 from helpers import assert_eigenpairs, random_form
-from jaxbil.tensor.solvers import lanczos
 from planted import planted, stories
 
 jaxbil.drawing.Figure.encoded = lambda figure, file_format: b"blank"  # as in conftest.py
-form, step, used = random_form(inputs=48, hidden=40, outputs=7), lanczos._step, set()
-lanczos._step = lambda *arguments: (result := step(*arguments), used.update(result[0].devices()))[0]
+form = random_form(inputs=48, hidden=40, outputs=4).compose(after=np.tri(16, 4))
+used, get = set(), jax.device_get
+jax.device_get = lambda pairs: used.update(pairs[0].devices()) or get(pairs)
 for method in ("dense", "iterative"):
+    used.clear()
     assert_eigenpairs(form, jaxbil.decompose(form, 2, method=method))
-assert len(used) == 3, used
+    assert len(used) == 3, used
+jax.device_get = get
 
 lm, sae, *_ = planted(Path("tokenizer"))
 circuits = jaxbil.Circuits(lm, 0, sae)

@@ -1,9 +1,6 @@
 """Measures of the interaction matrices that need neither the matrices nor their spectra.
 
-`tr(A @ B)` is `out_a @ K @ out_b`, where K[g, h] is the inner product of two hidden units' matrices.
-The sums cancel heavily when an output is a small difference of large terms, so they run in float64.
-They also square the terms, which spends half of the digits. An output that cancels too far for that is measured
-through its matrix instead.
+An output that cancels too far for the sums of `kernel.py` is measured through its matrix instead.
 """
 
 from collections.abc import Iterator
@@ -13,13 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError
-from jaxbil.tensor.factors import Factors, unit_factors
+from jaxbil.tensor import kernel
+from jaxbil.tensor.factors import Factors, Units, narrowed_to, unit_factors
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum, readers, require_spectrum
-
-_BLOCK = 1024
-# A squared norm below this share of its squared terms has fewer than six correct digits.
-_CANCELLED = 1e-9
 
 
 def similarity(a: Interaction, b: Interaction) -> Float[Array, "outputs_a outputs_b"]:
@@ -39,11 +33,9 @@ def similarity(a: Interaction, b: Interaction) -> Float[Array, "outputs_a output
             f"Similarity needs forms over the same inputs; got {a.n_inputs} and {b.n_inputs}. "
             "Compare them in the input basis, or map one with compose(before=...)."
         )
-    inner = np.zeros((a.n_outputs, b.n_outputs))
-    for rows, units, product in _kernel_products(first, second):
-        inner[rows] += product @ second.out[:, units].T
-    first_norms, first_cancelled = _kernel_norms(first)
-    second_norms, second_cancelled = _kernel_norms(second)
+    inner = kernel.inner_products(first, second)
+    first_norms, first_cancelled = kernel.norms(first)
+    second_norms, second_cancelled = kernel.norms(second)
     for output, norm, products in _through_matrices(first, first_cancelled, second):
         first_norms[output] = norm
         inner[output] = products
@@ -57,15 +49,17 @@ def similarity(a: Interaction, b: Interaction) -> Float[Array, "outputs_a output
 
 def frobenius_norm(form: Interaction) -> Float[Array, " outputs"]:
     """The root of the sum of each output's squared eigenvalues."""
-    factors = unit_factors(form)
-    return jnp.asarray(factors.rescale(_unit_norms(factors)))
+    units = Units(form)
+    return jnp.asarray(narrowed_to(units.dtype, _norms(units, form.n_outputs)))
 
 
 def trace(form: Interaction) -> Float[Array, " outputs"]:
     """The sum of each output's eigenvalues."""
-    factors = unit_factors(form)
-    overlaps = np.einsum("hi,hi->h", factors.left, factors.right, dtype=np.float64)
-    return jnp.asarray(factors.rescale(np.einsum("oh,h->o", factors.out, overlaps)))
+    units = Units(form)
+    overlaps = np.einsum("hi,hi->h", units.left, units.right, dtype=np.float64)
+    parts = _in_parts(units, np.arange(form.n_outputs))
+    traces = [np.einsum("oh,h->o", factors.out, overlaps) * factors.scale for _, factors in parts]
+    return jnp.asarray(narrowed_to(units.dtype, np.concatenate(traces)))
 
 
 def explained_share(form: Interaction, spectrum: Spectrum) -> Float[Array, " outputs"]:
@@ -78,15 +72,25 @@ def explained_share(form: Interaction, spectrum: Spectrum) -> Float[Array, " out
     >>> round(explained_share(form, decompose(form, k=1)).item(), 3)
     0.667
     """
-    factors = unit_factors(form)
+    units = Units(form)
     require_spectrum(spectrum)
     if spectrum.vectors.shape[::2] != (form.n_outputs, form.n_inputs):
         raise InputError(f"{spectrum} is not a spectrum of {form}. Pass decompose(form, k).")
-    values = np.asarray(spectrum.values) / factors.scale[:, None]
-    is_orthonormal = spectrum.duals is None and spectrum.lengths is None
-    kept = np.sum(values**2, axis=1) if is_orthonormal else _kept_by(factors, values, np.asarray(readers(spectrum)))
-    whole = _unit_norms(factors) ** 2
-    return jnp.asarray(np.divide(kept, whole, out=np.full_like(kept, np.nan), where=whole > 0), factors.out.dtype)
+    values = np.asarray(spectrum.values, np.float64)
+    norms = _norms(units, form.n_outputs)
+    divisors = np.where(norms > 0, norms, np.nan)
+    if spectrum.duals is None and spectrum.lengths is None:
+        return jnp.asarray(np.sum((values / divisors[:, None]) ** 2, axis=1), units.dtype)
+    rows = np.asarray(readers(spectrum))
+    shares = np.empty(form.n_outputs)
+    for outputs, factors in _in_parts(units, np.arange(form.n_outputs)):
+        kept = _kept_by(factors, values[outputs] / factors.scale[:, None], rows[outputs])
+        shares[outputs] = kept / (divisors[outputs] / factors.scale) ** 2
+    return jnp.asarray(shares, units.dtype)
+
+
+def _in_parts(units: Units, outputs: np.ndarray) -> Iterator[tuple[np.ndarray, Factors]]:
+    return ((outputs[some], units.factors(outputs[some])) for some in units.parts(len(outputs)))
 
 
 def _kept_by(factors: Factors, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -98,31 +102,19 @@ def _kept_by(factors: Factors, values: np.ndarray, rows: np.ndarray) -> np.ndarr
     return kept
 
 
-def _kernel_products(a: Factors, b: Factors) -> Iterator[tuple[slice, slice, np.ndarray]]:
-    """Blocks of `a.out @ K`, with the outputs of `a` and the hidden units of `b` that each covers."""
-    left, right = a.left.astype(np.float64), a.right.astype(np.float64)
-    for units in _blocks(len(b.left)):
-        other_left, other_right = b.left[units].T.astype(np.float64), b.right[units].T.astype(np.float64)
-        kernel = ((left @ other_left) * (right @ other_right) + (left @ other_right) * (right @ other_left)) / 2
-        for rows in _blocks(len(a.out)):
-            yield rows, units, a.out[rows].astype(np.float64) @ kernel
-
-
-def _unit_norms(factors: Factors) -> np.ndarray:
-    norms, cancelled = _kernel_norms(factors)
-    if cancelled.size:
-        [narrow] = _within_span(factors)
-        norms[cancelled] = [np.linalg.norm(narrow.matrix(output)) for output in cancelled]
+def _norms(units: Units, outputs: int) -> np.ndarray:
+    """In float64, at the form's own scale."""
+    norms = np.empty(outputs)
+    pending = np.arange(outputs)
+    if units.inner is not None and outputs > len(units.inner.out):
+        norms, pending = kernel.norms_of_sums(units.inner, outputs, units.weights_of_inner)
+    for some, factors in _in_parts(units, pending):
+        unit_norms, cancelled = kernel.norms(factors)
+        if cancelled.size:
+            [narrow] = _within_span(factors)
+            unit_norms[cancelled] = [np.linalg.norm(narrow.matrix(output)) for output in cancelled]
+        norms[some] = unit_norms * factors.scale
     return norms
-
-
-def _kernel_norms(factors: Factors) -> tuple[np.ndarray, np.ndarray]:
-    """Each output's norm, and the outputs that cancel too far for that norm to be trusted."""
-    squares = np.zeros(len(factors.out))
-    for rows, units, product in _kernel_products(factors, factors):
-        squares[rows] += np.einsum("oh,oh->o", product, factors.out[rows, units])
-    terms = np.einsum("oh,oh->o", factors.out, factors.out)
-    return np.sqrt(np.maximum(squares, 0)), np.flatnonzero(squares < _CANCELLED * terms)
 
 
 def _through_matrices(a: Factors, outputs: np.ndarray, b: Factors) -> Iterator[tuple[int, float, np.ndarray]]:
@@ -144,7 +136,3 @@ def _within_span(factors: Factors, *others: Factors) -> list[Factors]:
     rows = np.concatenate([factors.left, factors.right], dtype=np.float64)
     basis = np.linalg.qr(rows.T).Q
     return [each._replace(left=each.left @ basis, right=each.right @ basis) for each in (factors, *others)]
-
-
-def _blocks(count: int) -> list[slice]:
-    return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]

@@ -1,13 +1,18 @@
 """A form's quadratic part, checked and brought to unit scale for the solvers and closed forms."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbil.errors import InputError
-from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.arrays import einsum
+from jaxbil.tensor.interaction import Interaction, readout_of
 from jaxbil.tensor.twins import find_twins, merge_cancelling
+
+_ROWS = 512  # of `out` at a time, which bounds the temporary arrays
+_PART_NUMBERS = 2**24  # in the rows of `out` that exist at once
 
 
 class Factors(NamedTuple):
@@ -25,51 +30,105 @@ class Factors(NamedTuple):
 
     def rescale(self, values: np.ndarray) -> np.ndarray:
         """Values of the unit-scale matrices, [outputs, ...], in the form's own scale and precision."""
-        scaled = (values.T * self.scale).T
-        sizes, limits = np.abs(scaled).reshape(len(scaled), -1).max(1), np.finfo(self.out.dtype)
-        if (lost := np.flatnonzero((sizes > limits.max) | ((sizes > 0) & (sizes < limits.tiny)))).size:
-            raise InputError(
-                f"Output {lost[0]} has a size of {sizes[lost[0]]:.1e}, which {limits.dtype} cannot hold. "
-                "Rescale the weights, or set JAX_ENABLE_X64=1 and pass float64."
-            )
-        return scaled.astype(self.out.dtype)
+        return narrowed_to(self.out.dtype, (values.T * self.scale).T)
 
     def matrix(self, output: int) -> np.ndarray:
         """One output's unit-scale matrix in float64."""
-        weights = self.out[output].astype(np.float64)
-        matrix = (self.left.T * weights) @ self.right.astype(np.float64)
-        matrix = (matrix + matrix.T) / 2
-        # Terms that cancel exactly leave float64's rounding, which is no matrix.
-        return matrix * (np.linalg.norm(matrix) > 64 * np.finfo(np.float64).eps * np.linalg.norm(weights))
+        return matrix_in_float64(self.left, self.right, self.out[output])
 
 
-_ROWS = 512  # of `out` at a time, which bounds the temporary arrays
+class Units:
+    """A form's hidden units at unit scale. It gives the factors of some outputs without building all of `out`."""
+
+    def __init__(self, form: Interaction, name: str = "form") -> None:
+        require_form(form, name)
+        left = finite_matrix(f"{name}.left", form.left)
+        right = finite_matrix(f"{name}.right", form.right)
+        self._name = name
+        self._readout = readout_of(form)
+        # A row for each output: of `out` itself, or of its first factor.
+        self._rows = finite_matrix(f"{name}.out", form.out if self._readout is None else self._readout.after)
+        self.dtype = np.result_type(left, right, self._rows, *([self._readout.inner.dtype] if self._readout else []))
+
+        self.left, left_norms, left_powers = _unit_rows(left, self.dtype)
+        self.right, right_norms, right_powers = _unit_rows(right, self.dtype)
+        sizes = left_norms * right_norms
+        self._gain = np.ldexp((sizes > 0).astype(np.float64), left_powers + right_powers)
+        self._twins = find_twins(self.left, self.right, sizes)
+        self.inner: Factors | None = None
+        if self._readout is not None:
+            self.inner = self._at_unit_scale(finite_matrix(f"{name}.out", self._readout.inner))
+
+    def factors(self, outputs: np.ndarray | None = None) -> Factors:
+        """Of those outputs, or of all."""
+        rows = self._rows if outputs is None else self._rows[outputs]
+        if self._readout is None:
+            return self._at_unit_scale(rows)
+        pieces = [einsum("po,oh->ph", rows[s : s + _ROWS], self._readout.inner) for s in range(0, len(rows), _ROWS)]
+        out = np.concatenate(pieces)
+        if not np.isfinite(out).all():
+            raise InputError(f"{self._name}.out is too large for {out.dtype}. Rescale what was composed onto it.")
+        return self._at_unit_scale(out)
+
+    def parts(self, outputs: int, least: int = 1) -> Iterator[slice]:
+        """Slices of that many outputs, each of which is small enough for `factors`."""
+        size = least * max(1, _PART_NUMBERS // len(self.left) // least)
+        return (slice(start, start + size) for start in range(0, outputs, size))
+
+    def weights_of_inner(self, outputs: np.ndarray | slice) -> np.ndarray:
+        """[outputs, inner], in float64: those outputs as sums of the unit-scale matrices of `inner`."""
+        assert self.inner is not None
+        return self._rows[outputs] * (self.inner.scale * self.inner.out.any(1))
+
+    def _at_unit_scale(self, out: np.ndarray) -> Factors:
+        unit = np.empty(out.shape, self.dtype)
+        scale = np.empty(len(out))
+        for start in range(0, len(out), _ROWS):
+            rows = slice(start, start + _ROWS)
+            weights = out[rows] * self._gain
+            for twins in self._twins:
+                merge_cancelling(weights, twins)
+            scale[rows] = power_of_two_above(np.abs(weights).max(1))
+            unit[rows] = weights / scale[rows, None]
+        return Factors(self.left, self.right, unit, scale)
 
 
-def unit_factors(form: Interaction, name: str = "form") -> Factors:
+def require_form(form: object, name: str = "form") -> None:
     if not isinstance(form, Interaction):
         raise InputError(
             f"{name} must be an Interaction; got {type(form).__name__}. "
             "Pass model.interaction(), or Interaction(left, right, out)."
         )
-    left, right, out = (finite_matrix(f"{name}.{part}", getattr(form, part)) for part in ("left", "right", "out"))
-    dtype = np.result_type(left, right, out)
-    left, left_norms, left_powers = _unit_rows(left, dtype)
-    right, right_norms, right_powers = _unit_rows(right, dtype)
-    sizes = left_norms * right_norms
-    gain = np.ldexp((sizes > 0).astype(np.float64), left_powers + right_powers)
-    all_twins = find_twins(left, right, sizes)
 
-    unit = np.empty(out.shape, dtype)
-    scale = np.empty(len(out))
-    for start in range(0, len(out), _ROWS):
-        rows = slice(start, start + _ROWS)
-        weights = out[rows] * gain
-        for twins in all_twins:
-            merge_cancelling(weights, twins)
-        scale[rows] = np.ldexp(1.0, np.frexp(np.abs(weights).max(1))[1])
-        unit[rows] = weights / scale[rows, None]
-    return Factors(left, right, unit, scale)
+
+def unit_factors(form: Interaction, name: str = "form") -> Factors:
+    return Units(form, name).factors()
+
+
+def power_of_two_above(sizes: np.ndarray) -> np.ndarray:
+    """It is 1 for a size of zero."""
+    return np.ldexp(1.0, np.frexp(sizes)[1])
+
+
+def narrowed_to(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
+    """Float64 values, [outputs, ...], in a type that must be able to hold each output's largest."""
+    sizes = np.abs(values).reshape(len(values), -1).max(1)
+    limits = np.finfo(dtype)
+    if (lost := np.flatnonzero((sizes > limits.max) | ((sizes > 0) & (sizes < limits.tiny)))).size:
+        raise InputError(
+            f"Output {lost[0]} has a size of {sizes[lost[0]]:.1e}, which {limits.dtype} cannot hold. "
+            "Rescale the weights, or set JAX_ENABLE_X64=1 and pass float64."
+        )
+    return values.astype(dtype)
+
+
+def matrix_in_float64(left: np.ndarray, right: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """That of one output, whose row of `out` is `weights`."""
+    weights = weights.astype(np.float64)
+    matrix = (left.T * weights) @ right.astype(np.float64)
+    matrix = (matrix + matrix.T) / 2
+    # Terms that cancel exactly leave float64's rounding, which is no matrix.
+    return matrix * (np.linalg.norm(matrix) > 64 * np.finfo(np.float64).eps * np.linalg.norm(weights))
 
 
 def _unit_rows(side: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -106,7 +106,7 @@ class Interaction:
         as a factor of its own: `out` is multiplied only if you read it.
         """
         left, right, linear, constant = self.left, self.right, self.linear, self.constant
-        out = self.out if self._readout is None else self._readout
+        out = _out_as_kept(self)
         if before is not None:
             before = as_floats("before", before, inputs=self.n_inputs, new_inputs=None)
             left, right, linear = jax.tree.map(lambda a: einsum("ai,ij->aj", a, before), (left, right, linear))
@@ -152,7 +152,16 @@ def read_out(form: Interaction, hidden: Float[Array, "... hidden"]) -> Float[Arr
 
 def with_affine(form: Interaction, linear: Array | None, constant: Array | None) -> Interaction:
     """The same quadratic part with these terms. Unlike `dataclasses.replace`, it leaves a factored `out` unbuilt."""
-    return _with_out(form.left, form.right, form.out if form._readout is None else form._readout, linear, constant)
+    return _with_out(form.left, form.right, _out_as_kept(form), linear, constant)
+
+
+def with_sides(form: Interaction, left: Any, right: Any) -> Interaction:
+    """As `with_affine`, for other hidden units of the same shape."""
+    return _with_out(jnp.asarray(left), jnp.asarray(right), _out_as_kept(form), form.linear, form.constant)
+
+
+def _out_as_kept(form: Interaction) -> Array | Readout:
+    return form.out if form._readout is None else form._readout
 
 
 def _with_out(

@@ -4,8 +4,8 @@ from helpers import random_form, reference_matrices
 from numpy.testing import assert_allclose
 
 import jaxbil
-from jaxbil import InputError, Interaction, similarity
-from jaxbil.tensor import closed_form
+from jaxbil import InputError, Interaction, backends, similarity
+from jaxbil.tensor import kernel
 
 
 def reference_similarity(a, b):
@@ -13,9 +13,14 @@ def reference_similarity(a, b):
     return a @ b.T / np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
 
 
-@pytest.mark.parametrize("block", [2, 1024])
-def test_measures_match_float64(block, monkeypatch):
-    monkeypatch.setattr(closed_form, "_BLOCK", block)
+@pytest.fixture(params=[backends.CPU, backends.GPU, backends.TPU], ids=lambda backend: backend.name)
+def each_backend(request, monkeypatch):
+    monkeypatch.setattr(backends, "current", lambda: request.param)
+
+
+@pytest.mark.parametrize("block", [4, 1024])
+def test_measures_match_float64(block, monkeypatch, each_backend):
+    monkeypatch.setattr(kernel, "_BLOCK", block)
     a, b = random_form(0, affine=True), random_form(1, hidden=9, outputs=4)
     assert_allclose(similarity(a, b), reference_similarity(a, b), atol=1e-6)
     values = np.linalg.eigvalsh(reference_matrices(b))
@@ -40,11 +45,30 @@ def test_similarity_ignores_scale(scale):
     assert_allclose(similarity(scaled, form), similarity(form, form), atol=1e-6)
 
 
-def test_similarity_of_a_small_difference():
+@pytest.mark.parametrize("change", [1e-1, 1e-2, 1e-4])
+def test_similarity_of_a_small_difference(change, each_backend):
     form = random_form()
-    left, right = np.tile(form.left, (2, 1)), np.vstack([form.right, form.right + 1e-4 * form.left])
+    left, right = np.tile(form.left, (2, 1)), np.vstack([form.right, form.right + change * form.left])
     difference = Interaction(left, right, np.hstack([form.out, -form.out]))
     assert_allclose(similarity(difference, form), reference_similarity(difference, form), atol=1e-5)
+
+
+def test_measures_of_a_factored_form(each_backend):
+    rng = np.random.default_rng(0)
+    inner = random_form()
+    inner = Interaction(inner.left, inner.right, np.vstack([inner.out * np.array([[1e-9], [1], [1e9]]), inner.out[1]]))
+    cancelling = [[0, 0, 0, 0], [0, 1, 0, -1], [0, 1, 0, -1 + 2**-6]]
+    after = np.vstack([cancelling, rng.standard_normal((6, 4)) * [1e9, 1, 1e-9, 1]])
+    form = inner.compose(after=after)
+    norms, traces = jaxbil.frobenius_norm(form), jaxbil.trace(form)
+    share = jaxbil.explained_share(form, jaxbil.decompose(form, 2))
+    assert "out" not in vars(form)
+    values = np.linalg.eigvalsh(reference_matrices(form))
+    squares = np.sort(values**2)
+    assert_allclose(norms, np.sqrt(squares.sum(1)), rtol=1e-5)
+    assert_allclose(traces, values.sum(1), rtol=1e-4)
+    assert np.isnan(share[:2]).all()
+    assert_allclose(share[2:], squares[2:, -2:].sum(1) / squares[2:].sum(1), rtol=1e-4)
 
 
 def test_zero_matrices_give_nan():

@@ -6,12 +6,9 @@ from helpers import assert_eigenpairs, form_with_spectra, random_form, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxbil import InputError, Interaction, decompose
-from jaxbil.tensor import decomposition
-from jaxbil.tensor.factors import unit_factors
-from jaxbil.tensor.solvers import dense, lanczos
-from jaxbil.tensor.solvers import dense as dense_solver
-from jaxbil.tensor.solvers.problem import Problem
+from jaxbil import InputError, Interaction, backends, decompose
+from jaxbil.tensor.decomposer import Decomposer
+from jaxbil.tensor.solvers import dense, lanczos, lapack
 
 METHODS = ["dense", "iterative"]
 WIDTH = 192
@@ -59,6 +56,33 @@ def test_hard_spectra(method, k, only):
     for seed in range(3):
         form = form_with_spectra(list(HARD.values()), seed)
         assert_eigenpairs(form, decompose(form, k, method=method))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_hard_spectra_as_an_accelerator_solves_them(method, only, monkeypatch):
+    only(method)
+    monkeypatch.setattr(backends, "current", lambda: backends.GPU)
+    form = form_with_spectra(list(HARD.values()))
+    assert_eigenpairs(form, decompose(form, 3, method=method))
+
+
+def test_many_eigenvectors_of_hard_spectra(only):
+    only("dense")
+    assert lapack.applies(WIDTH, 48)
+    form = form_with_spectra(list(HARD.values()))
+    assert_eigenpairs(form, decompose(form, 48, method="dense"), 2e-5)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-5), (np.float64, 1e-13)])
+def test_inverse_iteration_needs_no_fallback_on_an_ordinary_matrix(dtype, error, monkeypatch):
+    [matrix] = reference_matrices(random_form(0, WIDTH, 300, 1))
+    truth = np.linalg.eigvalsh(matrix)
+    monkeypatch.delattr(np.linalg, "eigh")
+    values, vectors = lapack.leading_pairs(matrix.astype(dtype), 40)
+    top = np.abs(truth).max()
+    np.testing.assert_allclose(values, np.sort(truth[np.argsort(-np.abs(truth))[:40]]), atol=error * top)
+    np.testing.assert_allclose(vectors @ matrix, values[:, None] * vectors, atol=error * top)
+    np.testing.assert_allclose(vectors @ vectors.T, np.eye(40), atol=error)
 
 
 @settings(max_examples=10)
@@ -147,34 +171,26 @@ def test_a_tolerance_below_float32_is_flagged():
     assert not decompose(random_form(), 2, tolerance=1e-12).converged.any()
 
 
-@pytest.mark.parametrize(("method", "program"), [("dense", "_solve_chunk"), ("iterative", "_step")])
-def test_uneven_chunks_compile_once(method, program, compilations, only):
+@pytest.mark.parametrize("method", METHODS)
+def test_uneven_chunks_compile_once(method, compilations, only):
     only(method)
     form = random_form(0, 61, 70, 37)
     assert_eigenpairs(form, decompose(form, 2, method=method, memory_budget=4e5))
-    assert compilations.count(program) == 1
+    assert compilations.count("_solve_chunk") == 1
 
 
-def test_easy_outputs_do_not_pay_for_hard_ones(monkeypatch):
-    counts, step = np.zeros(16, int), lanczos._step
+def test_the_cost_model_chooses_by_size_and_backend(monkeypatch):
+    def iterates(inputs, hidden, outputs, k):
+        rng = np.random.default_rng(0)
+        form = Interaction(*rng.standard_normal((2, hidden, inputs), np.float32), np.ones((1, hidden)))
+        return Decomposer(form, k, outputs=outputs, memory_budget=2**33).solvers[0] is lanczos.solve
 
-    def counted(shared, out, basis, slots, index):
-        counts[slots] += 1
-        return step(shared, out, basis, slots, index)
-
-    monkeypatch.setattr(lanczos, "_step", counted)
-    decompose(form_with_spectra([leaders(rest=1)] + 15 * [leaders(1, -1, rest=0.1)]), 2, method="iterative")
-    assert counts[0] > 20
-    assert counts[1:].max() < 10
-
-
-def test_the_cost_model_chooses_by_size():
-    def first(inputs, hidden, outputs, k):
-        factors = unit_factors(Interaction(*np.ones((2, hidden, inputs)), np.ones((outputs, hidden))))
-        return decomposition._solvers(Problem(factors, k, 1e-3, 1e-5, 2**31), "auto")[0]
-
-    assert first(1024, 2048, 256, 2) is not dense.solve
-    assert first(1024, 2048, 256, 200) is first(1024, 2048, 1, 2) is first(64, 64, 256, 2) is dense.solve
+    assert iterates(1024, 2048, 256, 2)
+    assert not any([iterates(1024, 2048, 256, 200), iterates(1024, 2048, 1, 2), iterates(64, 64, 256, 2)])
+    monkeypatch.setattr(backends, "current", lambda: backends.GPU)
+    assert [iterates(1024, 2048, outputs, 2) for outputs in (256, 8192)] == [False, True]
+    monkeypatch.setattr(backends, "current", lambda: backends.TPU)
+    assert iterates(1024, 2048, 256, 2)
 
 
 def test_narrow_hidden_layers_need_no_wide_matrix():
@@ -219,9 +235,9 @@ def test_values_past_float32_and_tracing_are_refused():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU calls LAPACK")
-def test_the_dense_solver_gives_lapack_one_matrix_at_a_time():
+def test_a_cpu_gives_lapack_one_matrix_at_a_time():
     """Batched calls from several threads deadlock in XLA's thread pool."""
     form = random_form()
-    program = dense_solver._solve_chunk.lower(form.left.T, form.right, None, form.out, k=2).as_text()
+    program = jax.jit(backends.CPU.eigh).lower(form.matrices()).as_text()
     [call] = [line for line in program.splitlines() if "@lapack_" in line]
     assert "(tensor<7x7xf32>)" in call

@@ -1,109 +1,189 @@
-"""Build each matrix and call `eigh`, a chunk at a time, keeping only the k leading pairs."""
+"""Build each matrix and find its k leading pairs, a batch of outputs at a time."""
 
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbil.resources import cpu_cores, in_threads
+from jaxbil.backends import Backend
+from jaxbil.resources import in_threads
 from jaxbil.tensor.arrays import einsum
+from jaxbil.tensor.factors import matrix_in_float64
 from jaxbil.tensor.interaction import symmetric_matrices
-from jaxbil.tensor.solvers.problem import Problem, Solved, padded
+from jaxbil.tensor.solvers import lapack, table
+from jaxbil.tensor.solvers.problem import Part, Problem, Solved, padded
 
-_CPU_CHUNK = 2**20  # matrix entries in a chunk: larger ones only fall out of cache
-_TABLE = 2**26  # the most numbers in a shared table
+_BATCH = 256  # outputs that share one pass over the table or the factors: enough for full matmul speed
+_SMALLEST_TABLE_BATCH = 16  # with fewer, reading the table takes as long as building each matrix
 
 
-def cost(problem: Problem, outputs: int) -> float:
-    """In floating-point operations at matmul speed. The `eigh` terms are fitted to LAPACK's times."""
-    width = problem.width
-    return outputs * (2 * problem.hidden * width**2 + 8 * width**3 + 5000 * width**2)
+class _Batch(NamedTuple):
+    """What gives some outputs' matrices. `columns` is `left` transposed, and `tiles` are from the table, if any."""
+
+    columns: Array
+    right: Array
+    out: Array
+    tiles: Array | None
+
+
+def cost(problem: Problem) -> float:
+    """In floating-point operations at matmul speed."""
+    building = table.cost(problem) if wants_table(problem) else _cost_without_table(problem)
+    each = lapack.cost(problem.width, problem.k) if _uses_lapack(problem) else problem.backend.eigh_cost(problem.width)
+    return building + problem.outputs * each
 
 
 def fits(problem: Problem) -> bool:
-    return problem.outputs_that_fit(*_footprint(problem)) > 0
+    return problem.outputs_that_fit(*_footprint(problem, tabulated=False)) > 0
 
 
-def solve(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
-    shared, each = _footprint(problem)
-    if not fits(problem):
-        raise problem.too_small(shared + each)
-    left, right = (jnp.asarray(side, problem.dtype) for side in problem.factors[:2])
-    columns = left.T  # once, not in every chunk
-    on_cpu = jax.default_backend() == "cpu"
-    # LAPACK gains little from threads, so each core takes whole matrices.
-    workers = min(
-        max(1, cpu_cores() // jax.local_device_count()) if on_cpu else 1,
-        len(outputs),
-        problem.outputs_that_fit(shared, each),
-    )
-
-    table, table_size = None, problem.hidden * math.comb(problem.width + 1, 2)
-    if len(outputs) >= 2 * problem.width and table_size <= _TABLE:
-        with_table = shared + 3 * table_size
-        if problem.outputs_that_fit(with_table, each) >= workers:
-            table, shared = _unit_triangles(left, right), with_table
-    size = min(problem.outputs_that_fit(shared, each) // workers, math.ceil(len(outputs) / workers))
-    size = min(size, max(1, _CPU_CHUNK // problem.width**2)) if on_cpu else size
-    chunks = padded(outputs, size)
-    program = _solve_chunk.lower(columns, right, table, problem.factors.out[chunks[0]], k=problem.k).compile()
-
-    def run(chunk: np.ndarray) -> Solved:
-        return Solved(chunk, *jax.device_get(program(columns, right, table, problem.factors.out[chunk])))
-
-    yield from in_threads(run, chunks, workers)
+def wants_table(problem: Problem) -> bool:
+    """Whether a shared table saves time, and fits in the budget."""
+    shared, each = _footprint(problem, tabulated=True)
+    shared += _SMALLEST_TABLE_BATCH * _batch_footprint(problem, tabulated=True)
+    has_room = problem.outputs_that_fit(shared, each) >= problem.workers
+    return has_room and table.cost(problem) < _cost_without_table(problem)
 
 
-def solve_in_float64(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
+def solve(problem: Problem, part: Part, shared_table: Array | None = None) -> Iterator[Solved]:
+    workers, chunk_size, batch_size = _sizes(problem, len(part.out), tabulated=shared_table is not None)
+    columns, right = jax.device_put((problem.left.T.copy(), problem.right))
+    solve_batch = _with_lapack if _uses_lapack(problem) else _with_eigh
+    for start in range(0, len(part.out), batch_size):
+        outputs = np.arange(start, min(start + batch_size, len(part.out)))
+        some = part.take(padded(outputs, batch_size)[0])
+        weights, usable = table.weights_of(some)
+        batch = _Batch(columns, right, jnp.asarray(some.out), None)
+        if shared_table is not None:
+            batch = batch._replace(tiles=table.combined(shared_table, weights))
+        found = solve_batch(problem, batch, padded(outputs - start, chunk_size), workers)
+        values, vectors, residuals = (array[: len(outputs)] for array in found)
+        if shared_table is not None:
+            residuals = np.where(usable[: len(outputs), None], residuals, np.inf)
+        yield Solved(outputs, values, vectors, residuals)
+
+
+class WithTable:
+    """`solve` for the parts of one problem. Each device builds the table when it meets its first part."""
+
+    def __init__(self) -> None:
+        self._tables: dict[jax.Device, Array] = {}
+
+    def __call__(self, problem: Problem, part: Part) -> Iterator[Solved]:
+        device = jax.device_put(0).device
+        if device not in self._tables:
+            self._tables[device] = table.build(problem)
+        return solve(problem, part, self._tables[device])
+
+
+def solve_in_float64(problem: Problem, part: Part) -> Iterator[Solved]:
     """The last resort, on the host: for outputs that are small differences of large terms."""
-    for output in outputs:
-        matrix = problem.factors.matrix(output)
+    for output, weights in enumerate(part.out):
+        matrix = matrix_in_float64(problem.left, problem.right, weights)
         values, vectors = np.linalg.eigh(matrix)
         order = np.argsort(-np.abs(values))[: problem.k]
-        values, vectors = values[order].astype(problem.dtype), vectors.T[order].astype(problem.dtype)
+        values = values[order].astype(problem.dtype)
+        vectors = vectors.T[order].astype(problem.dtype)
         residuals = np.linalg.norm(vectors @ matrix - values[:, None].astype(np.float64) * vectors, axis=1)
         yield Solved(np.array([output]), values[None], vectors[None], residuals[None])
 
 
-def _footprint(problem: Problem) -> tuple[int, int]:
-    """Numbers held by all outputs together, and by each. An output's share includes LAPACK's workspace."""
+def _uses_lapack(problem: Problem) -> bool:
+    return problem.backend.is_host and lapack.applies(problem.width, problem.k)
+
+
+def _cost_without_table(problem: Problem) -> float:
+    return problem.outputs * 2 * problem.hidden * problem.width**2
+
+
+def _footprint(problem: Problem, tabulated: bool) -> tuple[int, int]:
+    """Numbers held by all outputs together, and by each that is being solved, with the workspace of `eigh`."""
     factor = problem.hidden * problem.width
-    return 3 * factor, factor + 6 * problem.width**2
+    matrices = 6 * problem.width**2
+    if tabulated:
+        return 3 * factor + table.rows(problem) * table.entries(problem.width), matrices
+    return 3 * factor, factor + matrices
+
+
+def _batch_footprint(problem: Problem, tabulated: bool) -> int:
+    """Numbers held by each output of a batch."""
+    return 5 * problem.hidden + (table.entries(problem.width) if tabulated else 0)
+
+
+def _sizes(problem: Problem, outputs: int, tabulated: bool) -> tuple[int, int, int]:
+    """How many threads run, how many outputs each solves in a call, and how many outputs make a batch."""
+    shared, solving = _footprint(problem, tabulated)
+    waiting = _batch_footprint(problem, tabulated)
+    if not problem.outputs_that_fit(shared, solving):
+        raise problem.too_small(shared + solving)
+    in_flight = max(1, min(outputs, problem.outputs_that_fit(shared, solving + waiting)))
+    workers = min(problem.workers, in_flight)
+    chunk = max(1, min(problem.backend.eigh_entries // problem.width**2, in_flight // workers))
+    chunk = math.ceil(outputs / math.ceil(outputs / chunk))  # even chunks need little padding
+    room = problem.outputs_that_fit(shared + workers * chunk * solving, waiting)
+    chunks = max(workers, min(room, _BATCH) // chunk)
+    return workers, chunk, chunk * min(chunks, math.ceil(outputs / chunk))
+
+
+def _with_eigh(problem: Problem, batch: _Batch, chunks: list[np.ndarray], workers: int) -> list[np.ndarray]:
+    # Compiled here, since each thread would otherwise compile it for itself.
+    program = _solve_chunk.lower(batch, chunks[0], k=problem.k, backend=problem.backend).compile()
+    found = in_threads(lambda chunk: jax.device_get(program(batch, chunk)), chunks, workers)
+    return [np.concatenate(arrays) for arrays in zip(*found, strict=True)]
+
+
+def _with_lapack(problem: Problem, batch: _Batch, chunks: list[np.ndarray], workers: int) -> list[np.ndarray]:
+    program = _matrices.lower(batch, chunks[0]).compile()
+    values, residuals = np.zeros((2, len(batch.out), problem.k), problem.dtype)
+    vectors = np.zeros((len(batch.out), problem.k, problem.width), problem.dtype)
+    probes, images = np.zeros((2, len(batch.out), problem.width), problem.dtype)
+
+    def run(chunk: np.ndarray) -> None:
+        for output, matrix in dict(zip(chunk, np.asarray(program(batch, chunk)), strict=True)).items():
+            values[output], vectors[output] = lapack.leading_pairs(matrix, problem.k)
+            its_images = vectors[output] @ matrix
+            residuals[output] = np.linalg.norm(its_images - values[output, :, None] * vectors[output], axis=1)
+            top = np.abs(values[output]).argmax()
+            probes[output] = vectors[output, top]
+            images[output] = its_images[top]
+
+    list(in_threads(run, chunks, workers))
+    rounding = _rounding(batch.columns, batch.right, batch.out, probes, images)
+    return [values, vectors, np.maximum(residuals, np.asarray(rounding))]
 
 
 @jax.jit
-def _unit_triangles(left: Array, right: Array) -> Array:
-    """Each hidden unit's matrix as a packed triangle: then a chunk is one matmul of half the work."""
-    rows, columns = np.triu_indices(left.shape[1])
-    return (left[:, rows] * right[:, columns] + left[:, columns] * right[:, rows]) / 2
+def _matrices(batch: _Batch, chunk: Array) -> Array:
+    if batch.tiles is None:
+        return symmetric_matrices(batch.columns, batch.right, batch.out[chunk])
+    return table.unpacked(batch.tiles[:, chunk], len(batch.columns))
 
 
-@functools.partial(jax.jit, static_argnames="k")
-def _solve_chunk(columns: Array, right: Array, table: Array | None, out: Array, k: int) -> tuple[Array, Array, Array]:
-    if table is None:
-        matrices = symmetric_matrices(columns, right, out)
-    else:
-        place = np.zeros((len(columns),) * 2, np.int32)
-        place[np.triu_indices(len(place))] = np.arange(table.shape[1])
-        matrices = einsum("oh,ht->ot", out, table)[:, np.maximum(place, place.T)]
-    # On a CPU, a batched `eigh` waits for XLA's thread pool from inside it, so several at once can deadlock.
-    eigh = functools.partial(jnp.linalg.eigh, symmetrize_input=False)
-    values, vectors = jax.lax.map(eigh, matrices) if jax.default_backend() == "cpu" else eigh(matrices)
+@functools.partial(jax.jit, static_argnames=("k", "backend"))
+def _solve_chunk(batch: _Batch, chunk: Array, *, k: int, backend: Backend) -> tuple[Array, Array, Array]:
+    matrices = _matrices(batch, chunk)
+    values, vectors = backend.eigh(matrices)
     order = jnp.argsort(-jnp.abs(values))[:, :k]
-    values, vectors = (
-        jnp.take_along_axis(values, order, 1),
-        jnp.take_along_axis(vectors.mT, order[..., None], 1),
-    )
+    values = jnp.take_along_axis(values, order, 1)
+    vectors = jnp.take_along_axis(vectors.mT, order[..., None], 1)
     images = einsum("oki,oij->okj", vectors, matrices)
     residuals = jnp.linalg.norm(images - values[..., None] * vectors, axis=-1)
-
-    # Those residuals are blind to the rounding in the matrix itself. The same product through the factors
-    # rounds differently, so the gap between the two measures it.
-    on_left, on_right = einsum("oi,ih->oh", vectors[:, 0], columns), einsum("oi,hi->oh", vectors[:, 0], right)
-    factored = (einsum("oh,ih->oi", out * on_right, columns) + einsum("oh,hi->oi", out * on_left, right)) / 2
-    rounding = jnp.linalg.norm(factored - images[:, 0], axis=-1, keepdims=True)
+    rounding = _rounding(batch.columns, batch.right, batch.out[chunk], vectors[:, 0], images[:, 0])
     return values, vectors, jnp.maximum(residuals, rounding)
+
+
+@jax.jit
+def _rounding(columns: Array, right: Array, out: Array, probes: Array, images: Array) -> Array:
+    """[outputs, 1]: the error of each built matrix, which turned its probe into its image.
+
+    Residuals are blind to it. The same product through the factors rounds differently, so the gap measures it.
+    """
+    on_left = einsum("oi,ih->oh", probes, columns)
+    on_right = einsum("oi,hi->oh", probes, right)
+    factored = (einsum("oh,ih->oi", out * on_right, columns) + einsum("oh,hi->oi", out * on_left, right)) / 2
+    return jnp.linalg.norm(factored - images, axis=-1, keepdims=True)

@@ -7,22 +7,19 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from jaxbil.tensor.factors import Factors, unit_factors
-from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.factors import Factors
+from jaxbil.tensor.interaction import Interaction, with_sides
 from jaxbil.tensor.metric import eigenpairs_in, root_of, unwhitened
 from jaxbil.tensor.spectrum import Spectrum
 
 _OUTPUTS = 256  # at a time, which bounds the float64 arrays
 
 
-def solve_whitened(
-    form: Interaction, metric: np.ndarray, solve: Callable[[Interaction, Factors], Spectrum]
-) -> Spectrum:
+def solve_whitened(form: Interaction, metric: np.ndarray, solve: Callable[[Interaction], Spectrum]) -> Spectrum:
     """Folds one shared metric into the factors, so that any ordinary solver applies."""
     root = root_of(metric)
     left, right = (np.asarray(side) @ root for side in (form.left, form.right))
-    whitened = Interaction(left.astype(form.left.dtype), right.astype(form.right.dtype), form.out)
-    spectrum = solve(whitened, unit_factors(whitened))
+    spectrum = solve(with_sides(form, left.astype(form.left.dtype), right.astype(form.right.dtype)))
 
     values = np.asarray(spectrum.values)
     rows = np.asarray(spectrum.vectors)
@@ -32,7 +29,7 @@ def solve_whitened(
         pairs = unwhitened(values[some].ravel(), rows[some].reshape(-1, len(root)), root)
         vectors[some] = pairs.vectors.reshape(rows[some].shape)
         duals[some] = pairs.duals.reshape(rows[some].shape)
-    return dataclasses.replace(spectrum, vectors=vectors, duals=duals, linear=form.linear, constant=form.constant)
+    return dataclasses.replace(spectrum, vectors=vectors, duals=duals)
 
 
 def solve_each(

@@ -1,7 +1,8 @@
 """Block Lanczos with full reorthogonalisation, for many outputs at once and with no matrix built.
 
 All outputs share `left` and `right`, so one step for a tile of outputs is two large matmuls. A chunk of
-outputs starts together, and each step runs on tiles of those that have not yet converged.
+outputs starts together, and each step runs on tiles of those that have not yet converged. A whole chunk is one
+compiled loop, which never waits for the host.
 
 The block holds k vectors: a Krylov space shows a repeated eigenvalue only as often as its
 block is wide.
@@ -17,13 +18,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbil.backends import Backend
+from jaxbil.resources import in_threads
 from jaxbil.tensor.arrays import einsum
-from jaxbil.tensor.solvers.problem import Problem, Solved, padded
-from jaxbil.tensor.solvers.ritz import RitzMonitor
+from jaxbil.tensor.solvers import ritz
+from jaxbil.tensor.solvers.blocks import combine, orthonormal, over_tiles, overlaps, without
+from jaxbil.tensor.solvers.problem import Part, Problem, Solved, padded
 
-_TILES_PER_CHUNK = 6
-_FEW = 3  # up to this many vectors, sums spelt out beat a batch of tiny matmuls
-_COMPILE_COST = 3e11
+TILES_PER_CHUNK = 6
+_CHECKS = 4  # an output's checks cost about this many of its last one
+_SLAB_UNITS = 512  # on the host: as few as full matmul speed allows, so that products stay in cache
 
 
 class _Shared(NamedTuple):
@@ -37,15 +41,24 @@ class _Shared(NamedTuple):
     random: Array
 
 
-def cost(problem: Problem, outputs: int) -> float:
+class _Krylov(NamedTuple):
+    """`basis` is [steps + 1, outputs, block, width]."""
+
+    basis: Array
+    projection: ritz.Projection
+
+
+def cost(problem: Problem) -> float:
     """In floating-point operations at matmul speed, for a flat spectrum; infinite if it cannot run."""
-    block, steps = problem.k, _flat_steps(problem)
+    steps = _flat_steps(problem)
     if steps > _most_steps(problem) or not problem.outputs_that_fit(*_footprint(problem)):
         return math.inf
-    size = block * steps
+    size = round(problem.k * steps)
     # With few outputs, reading the weights takes longer than multiplying by them.
-    products = max(outputs * block, 32) * steps * 8 * problem.hidden * problem.width
-    return _COMPILE_COST + products + outputs * (40 * size**2 * problem.width + 30 * size**3 + 2e4 * size**2)
+    columns = max(problem.outputs * problem.k, problem.backend.matmul_columns // 8)
+    products = columns * steps * 8 * problem.hidden * problem.width
+    each = 40 * size**2 * problem.width + _CHECKS * problem.backend.eigh_cost(size)
+    return problem.backend.lanczos_compile_cost + products + problem.outputs * each
 
 
 def applies(problem: Problem) -> bool:
@@ -53,44 +66,34 @@ def applies(problem: Problem) -> bool:
     return _most_steps(problem) >= 2
 
 
-def solve(problem: Problem, outputs: np.ndarray) -> Iterator[Solved]:
-    block, steps = problem.k, _most_steps(problem)
+def solve(problem: Problem, part: Part) -> Iterator[Solved]:
+    workers, tile, size = _sizes(problem)
+    shared = _shared(problem)
+    goal = ritz.Goal(math.log(problem.tolerance), math.log(problem.risk))
+    # Compiled here, since each thread would otherwise compile it for itself.
+    shape = jax.ShapeDtypeStruct((size, problem.hidden), problem.dtype)
+    program = _solve_chunk.lower(shared, shape, size, goal, tile=tile, backend=problem.backend).compile()
+
+    def run(chunk: np.ndarray) -> Solved:
+        found = program(shared, part.out[padded(chunk, size)[0]], len(chunk), goal)
+        values, vectors, residuals, _ = (array[: len(chunk)] for array in jax.device_get(found))
+        return Solved(chunk, values, vectors, residuals)
+
+    chunks = np.split(np.arange(len(part.out)), range(size, len(part.out), size))
+    yield from in_threads(run, chunks, workers)
+
+
+def _sizes(problem: Problem) -> tuple[int, int, int]:
+    """How many threads run, and the outputs in a tile and in a chunk. All parts of a problem get the same."""
     room = problem.outputs_that_fit(*_footprint(problem))
     if not room:
         raise problem.too_small(sum(_footprint(problem)))
-    # On a CPU, tiles and slabs are as small as full matmul speed allows, so that products stay in cache.
-    columns, slab_count = (
-        (256, min(8, math.ceil(problem.hidden / 512))) if jax.default_backend() == "cpu" else (2048, 1)
-    )
-    tile = max(1, min(columns // block, math.ceil(len(outputs) / 4), room // 4))
-    size = min(tile * _TILES_PER_CHUNK, room, len(outputs))
-
-    sides = zip(*(np.array_split(side, slab_count) for side in problem.factors[:2]), strict=True)
-    slabs = [np.concatenate(pair, dtype=problem.dtype) for pair in sides]
-    # The same start for every output, so that a result does not depend on the output's neighbours.
-    random = np.random.default_rng(0x1A2C205).standard_normal((steps + 1, block, problem.width))
-    random[0] = np.linalg.qr(random[0].T)[0].T
-    random /= np.linalg.norm(random, axis=-1, keepdims=True)
-    shared = _Shared(*jax.device_put((slabs, [slab.T.copy() for slab in slabs], random.astype(problem.dtype))))
-    basis = jnp.broadcast_to(shared.random[0], (steps + 1, size, block, problem.width))
-
-    for start in range(0, len(outputs), size):
-        chunk = outputs[start : start + size]
-        out = jnp.asarray(problem.factors.out[padded(chunk, size)[0]])
-        monitor = RitzMonitor(problem, len(chunk), steps, block)
-        for step in range(steps):
-            tiles, blocks = padded(monitor.active(), tile), []
-            for slots in tiles:
-                basis, *projections = _step(shared, out, basis, slots, step)
-                blocks.append(projections)
-            monitor.record(np.concatenate(tiles), *map(np.concatenate, zip(*jax.device_get(blocks), strict=True)))
-            if not monitor.active().size:
-                break
-        for slots in padded(np.argsort(monitor.steps_taken), tile):
-            weights = monitor.weights[slots].astype(problem.dtype)
-            pairs = _ritz_pairs(shared, out, basis, slots, weights, monitor.steps_taken[slots].max())
-            values, vectors, residuals = jax.device_get(pairs)
-            yield Solved(chunk[slots], values, vectors, np.where(monitor.settled[slots, None], residuals, np.inf))
+    in_flight = min(room, problem.outputs)
+    # Small tiles let finished outputs drop out sooner, but they would leave most of an accelerator idle.
+    largest = (in_flight if problem.backend.is_host else room) // 4
+    tile = max(1, min(problem.backend.matmul_columns // problem.k, largest, in_flight))
+    workers = max(1, min(problem.workers, in_flight // tile // 2))
+    return workers, tile, min(tile * max(2, TILES_PER_CHUNK // workers), math.ceil(in_flight / workers))
 
 
 def _flat_steps(problem: Problem) -> float:
@@ -105,16 +108,72 @@ def _most_steps(problem: Problem) -> int:
 
 def _footprint(problem: Problem) -> tuple[int, int]:
     """Numbers held by all outputs together, and by each."""
-    block, steps = problem.k, _most_steps(problem)
-    each = (steps + 4) * block * problem.width + (1 + 2 * block) * problem.hidden + 4 * steps * block**2
-    return 4 * problem.hidden * problem.width + (steps + 1) * block * problem.width, each
+    block = problem.k
+    steps = _most_steps(problem)
+    vectors = (steps + 4) * block * problem.width + (1 + 2 * block) * problem.hidden
+    projected = 4 * steps * block**2 + (steps * block) ** 2
+    return 4 * problem.hidden * problem.width + (steps + 1) * block * problem.width, vectors + projected
+
+
+def _shared(problem: Problem) -> _Shared:
+    slab_count = min(8, math.ceil(problem.hidden / _SLAB_UNITS)) if problem.backend.is_host else 1
+    sides = zip(np.array_split(problem.left, slab_count), np.array_split(problem.right, slab_count), strict=True)
+    slabs = [np.concatenate(pair) for pair in sides]
+    # The same start for every output, so that a result does not depend on the output's neighbours.
+    random = np.random.default_rng(0x1A2C205).standard_normal((_most_steps(problem) + 1, problem.k, problem.width))
+    random[0] = np.linalg.qr(random[0].T)[0].T
+    random /= np.linalg.norm(random, axis=-1, keepdims=True)
+    return _Shared(*jax.device_put((slabs, [slab.T.copy() for slab in slabs], random.astype(problem.dtype))))
+
+
+@functools.partial(jax.jit, static_argnames=("tile", "backend"))
+def _solve_chunk(
+    shared: _Shared, out: Array, count: Array, goal: ritz.Goal, *, tile: int, backend: Backend
+) -> tuple[Array, Array, Array, Array]:
+    """The values, vectors and residuals of the first `count` outputs, and the steps that each took."""
+    most_steps = len(shared.random) - 1
+    block, width = shared.random.shape[1:]
+    wanted = jnp.arange(len(out)) < count
+    no_blocks = jnp.zeros((len(out), most_steps, block, block), out.dtype)
+    basis = jnp.broadcast_to(shared.random[0], (most_steps + 1, len(out), block, width))
+    krylov = _Krylov(basis, ritz.Projection(no_blocks, no_blocks))
+
+    def unfinished(state: tuple[Array, _Krylov, ritz.Progress]) -> Array:
+        step, _, progress = state
+        return (step < most_steps) & ~progress.settled.all()
+
+    def advance(state: tuple[Array, _Krylov, ritz.Progress]) -> tuple[Array, _Krylov, ritz.Progress]:
+        step, krylov, progress = state
+        krylov = over_tiles(~progress.settled, tile, functools.partial(_step, shared, out, step), krylov)
+
+        def check(slots: Array, progress: ritz.Progress) -> ritz.Progress:
+            before, projection = jax.tree.map(lambda array: array[slots], (progress, krylov.projection))
+            after = ritz.checked(before, projection, step + 1, goal, width, backend)
+            return jax.tree.map(lambda array, new: array.at[slots].set(new), progress, after)
+
+        due = ~progress.settled & (progress.next_check <= step + 1)
+        at_once = 1 if backend.is_host else tile  # LAPACK takes matrices in turn
+        return step + 1, krylov, over_tiles(due, at_once, check, progress)
+
+    progress = ritz.at_start(krylov.projection, goal, wanted)
+    _, krylov, progress = lax.while_loop(unfinished, advance, (jnp.asarray(0), krylov, progress))
+
+    def finish(slots: Array, pairs: tuple[Array, ...]) -> tuple[Array, ...]:
+        found = _ritz_pairs(shared, out, krylov.basis, progress, slots)
+        return tuple(array.at[slots].set(new) for array, new in zip(pairs, found, strict=True))
+
+    no_values = jnp.zeros((len(out), block), out.dtype)
+    no_pairs: tuple[Array, ...] = (no_values, jnp.zeros_like(basis[0]), no_values)
+    values, vectors, residuals = over_tiles(wanted, tile, finish, no_pairs)
+    return values, vectors, jnp.where(progress.settled[:, None], residuals, jnp.inf), progress.steps_taken
 
 
 def _apply(shared: _Shared, out: Array, vectors: Array) -> Array:
     """Each output's matrix times its vectors, [tile, count, width]."""
     tile, count, width = vectors.shape
-    rows, start = vectors.reshape(-1, width), 0
+    rows = vectors.reshape(-1, width)
     images = jnp.zeros_like(rows)
+    start = 0
     for slab, transposed in zip(shared.slabs, shared.transposed, strict=True):
         units = len(slab) // 2
         hidden = einsum("ci,ih->ch", rows, transposed).reshape(tile, count, 2, units)
@@ -124,56 +183,34 @@ def _apply(shared: _Shared, out: Array, vectors: Array) -> Array:
     return images.reshape(vectors.shape) / 2
 
 
-def _overlaps(a: Array, b: Array) -> Array:
-    if max(a.shape[1], b.shape[1]) > _FEW:
-        return einsum("tai,tbi->tab", a, b)
-    return jnp.stack([jnp.stack([jnp.sum(x * y, -1) for y in b.swapaxes(0, 1)], 1) for x in a.swapaxes(0, 1)], 1)
-
-
-def _combine(weights: Array, vectors: Array) -> Array:
-    """[tile, a, b] weights of [tile, a, width] vectors give [tile, b, width]."""
-    if vectors.shape[1] > _FEW:
-        return einsum("tab,tai->tbi", weights, vectors)
-    return functools.reduce(jnp.add, [weights[:, a, :, None] * vectors[:, a, None] for a in range(vectors.shape[1])])
-
-
-def _without(known: Array, vectors: Array) -> Array:
-    return vectors - _combine(_overlaps(known, vectors), known)
-
-
-def _orthonormal(vectors: Array) -> Array:
-    """Gram-Schmidt within each block."""
-
-    def add(index: Array, done: Array) -> Array:
-        vector = _without(done, lax.dynamic_slice_in_dim(vectors, index, 1, axis=1))
-        unit = vector / jnp.linalg.norm(vector, axis=-1, keepdims=True)
-        return lax.dynamic_update_slice_in_dim(done, unit, index, axis=1)
-
-    return lax.fori_loop(0, vectors.shape[1], add, jnp.zeros_like(vectors))
-
-
-@functools.partial(jax.jit, donate_argnames="basis")
-def _step(shared: _Shared, out: Array, basis: Array, slots: Array, step: Array) -> tuple[Array, Array, Array]:
-    """Add a block to each slot's basis. Also returns the projected matrix's diagonal block and the one below."""
+def _step(shared: _Shared, out: Array, step: Array, slots: Array, krylov: _Krylov) -> _Krylov:
+    """Add a block to each slot's basis, and two to its projected matrix."""
+    basis, projection = krylov
     current = basis[step, slots]
     images = _apply(shared, out[slots], current)
-    diagonal = _overlaps(current, images)
-    rest = _without(basis[jnp.maximum(step - 1, 0), slots], images - _combine(diagonal, current))
+    diagonal = overlaps(current, images)
+    rest = without(basis[jnp.maximum(step - 1, 0), slots], images - combine(diagonal, current))
     # Where the Krylov space is exhausted, noise at rounding level becomes a fresh direction.
     size = jnp.sqrt(jnp.sum(images**2, axis=(1, 2), keepdims=True))
-    fresh = _orthonormal(rest + (4 * jnp.finfo(size.dtype).eps * size + 1e-15) * shared.random[step + 1])
-    fresh = _orthonormal(lax.fori_loop(0, step + 1, lambda i, block: _without(basis[i, slots], block), fresh))
-    return basis.at[step + 1, slots].set(fresh), diagonal, _overlaps(fresh, rest)
+    fresh = orthonormal(rest + (4 * jnp.finfo(size.dtype).eps * size + 1e-15) * shared.random[step + 1])
+    fresh = orthonormal(lax.fori_loop(0, step + 1, lambda i, block: without(basis[i, slots], block), fresh))
+    projection = ritz.Projection(
+        projection.diagonal.at[slots, step].set(diagonal), projection.below.at[slots, step].set(overlaps(fresh, rest))
+    )
+    return _Krylov(basis.at[step + 1, slots].set(fresh), projection)
 
 
-@jax.jit
 def _ritz_pairs(
-    shared: _Shared, out: Array, basis: Array, slots: Array, weights: Array, steps: Array
+    shared: _Shared, out: Array, basis: Array, progress: ritz.Progress, slots: Array
 ) -> tuple[Array, Array, Array]:
-    """The vectors that `weights` pick from the basis, with values and residuals measured by one more product."""
-    start = jnp.zeros((len(slots), weights.shape[-1], basis.shape[-1]), basis.dtype)
-    vectors = lax.fori_loop(0, steps, lambda i, total: total + _combine(weights[:, i], basis[i, slots]), start)
-    vectors = _orthonormal(vectors)
+    """The leading Ritz vectors, with values and residuals measured by one more product."""
+    weights = progress.weights[slots]
+
+    def add_block(step: Array, total: Array) -> Array:
+        return total + combine(weights[:, step], basis[step, slots])
+
+    vectors = lax.fori_loop(0, progress.steps_taken[slots].max(), add_block, jnp.zeros_like(basis[0, slots]))
+    vectors = orthonormal(vectors)
     images = _apply(shared, out[slots], vectors)
     values = jnp.sum(vectors * images, axis=-1)
     return values, vectors, jnp.linalg.norm(images - values[..., None] * vectors, axis=-1)

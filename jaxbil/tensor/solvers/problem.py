@@ -3,34 +3,51 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from jaxbil.backends import Backend
 from jaxbil.errors import InputError
-from jaxbil.resources import format_bytes
-from jaxbil.tensor.factors import Factors
+from jaxbil.resources import cpu_cores, format_bytes
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
-    """Find `k` eigenpairs per output, with residuals within `tolerance` of its largest |eigenvalue|."""
+    """Find `k` eigenpairs per output, with residuals within `tolerance` of its largest |eigenvalue|.
 
-    factors: Factors
+    Attributes:
+        left, right: the hidden units, at unit scale.
+        inner: if `out` is kept factored, the few rows of which every output is a combination.
+        outputs: how many outputs each device will solve in all. They may come in several parts.
+        budget: bytes on each device.
+    """
+
+    left: np.ndarray
+    right: np.ndarray
+    inner: np.ndarray | None
+    outputs: int
     k: int
     tolerance: float
     risk: float
     budget: int
+    backend: Backend
 
     @property
     def hidden(self) -> int:
-        return self.factors.left.shape[0]
+        return self.left.shape[0]
 
     @property
     def width(self) -> int:
-        return self.factors.left.shape[1]
+        return self.left.shape[1]
 
     @property
     def dtype(self) -> np.dtype:
-        return self.factors.out.dtype
+        return self.left.dtype
+
+    @property
+    def workers(self) -> int:
+        """Threads for each device. LAPACK gains little from several cores, so each core takes work of its own."""
+        return max(1, cpu_cores() // jax.local_device_count()) if self.backend.is_host else 1
 
     def outputs_that_fit(self, shared: int, each: int) -> int:
         """How many outputs of `each` numbers fit in the budget beside `shared` numbers."""
@@ -43,8 +60,18 @@ class Problem:
         )
 
 
+class Part(NamedTuple):
+    """Some outputs at unit scale. With `Problem.inner`, `out` is `after @ inner`."""
+
+    out: np.ndarray
+    after: np.ndarray | None
+
+    def take(self, outputs: np.ndarray) -> "Part":
+        return Part(self.out[outputs], None if self.after is None else self.after[outputs])
+
+
 class Solved(NamedTuple):
-    """Eigenpairs of the `outputs`, in any order and of any sign. A residual of infinity means "gave up"."""
+    """Eigenpairs of a part's `outputs`, in any order and of any sign. A residual of infinity means "gave up"."""
 
     outputs: np.ndarray
     values: np.ndarray

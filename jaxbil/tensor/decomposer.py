@@ -1,0 +1,156 @@
+"""Choose a solver, run it on all devices, and hand whatever it cannot solve to a surer one."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from jaxbil import backends
+from jaxbil.resources import in_threads, resolve_budget
+from jaxbil.tensor.factors import Units, narrowed_to
+from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.solvers import dense, lanczos
+from jaxbil.tensor.solvers.problem import Part, Problem, Solved
+from jaxbil.tensor.solvers.result import Result
+from jaxbil.tensor.spectrum import Spectrum
+
+_log = logging.getLogger(__name__)
+
+TOLERANCE = 1e-3
+RISK = 1e-5
+_FEWEST_AT_ONCE = 768  # outputs for each device
+
+Solver = Callable[[Problem, Part], Iterator[Solved]]
+
+
+class Decomposer:
+    """`decompose` for one part of a form's outputs after another. What the parts share is prepared once.
+
+    `outputs` is how many it will be asked for in all, if that is not all of the form's.
+    """
+
+    def __init__(
+        self,
+        form: Interaction,
+        k: int,
+        *,
+        outputs: int | None = None,
+        method: str = "auto",
+        tolerance: float = TOLERANCE,
+        risk: float = RISK,
+        memory_budget: float | None = None,
+    ) -> None:
+        self._form = form
+        self._k = k
+        self._units = Units(form)
+        left, right, self._basis = _narrowed(self._units.left, self._units.right, k)
+        inner = self._units.inner
+        self.problem = Problem(
+            left=left,
+            right=right,
+            inner=inner.out if inner is not None and len(inner.out) < form.n_hidden else None,
+            outputs=math.ceil((outputs or form.n_outputs) / jax.local_device_count()),
+            k=min(k, left.shape[1]),
+            tolerance=tolerance,
+            risk=risk,
+            budget=resolve_budget(memory_budget),
+            backend=backends.current(),
+        )
+        self.solvers = self._chosen(method)
+
+    @property
+    def outputs_at_once(self) -> int:
+        """How many outputs a call needs to keep all of this host's devices busy."""
+        tile = self.problem.backend.matmul_columns // self.problem.k
+        each = max(_FEWEST_AT_ONCE, tile * max(lanczos.TILES_PER_CHUNK, 2 * self.problem.workers))
+        return each * jax.local_device_count()
+
+    def __call__(self, outputs: slice | np.ndarray, on_done: Callable[[int], object] = lambda count: None) -> Spectrum:
+        """The spectrum of those outputs. `on_done` hears how many more are solved."""
+        outputs = np.arange(self._form.n_outputs)[outputs]
+        dtype = self.problem.dtype
+        result = Result(len(outputs), self._k, self._form.n_inputs, dtype, self.problem.tolerance, self._basis)
+        scale = np.empty((len(outputs), 1))
+        for some in self._units.parts(len(outputs), self.outputs_at_once):
+            part, scale[some, 0] = self._part(outputs[some])
+            for solver in self.solvers:
+                if (pending := np.flatnonzero(~result.converged[some].all(1))).size:
+                    for solved in self._on_all_devices(solver, part, pending):
+                        on_done(result.add(solved._replace(outputs=some.start + solved.outputs)))
+        warn_of_unsolved(result.converged, self.problem.tolerance)
+        is_whole = np.array_equal(outputs, np.arange(self._form.n_outputs))
+        affine = (self._form.linear, self._form.constant)
+        linear, constant = affine if is_whole else jax.tree.map(lambda array: array[outputs], affine)
+        return Spectrum(
+            narrowed_to(dtype, result.values * scale),
+            result.vectors,
+            residuals=(result.residuals * scale).astype(dtype),
+            converged=result.converged,
+            linear=linear,
+            constant=constant,
+        )
+
+    def _chosen(self, method: str) -> list[Solver]:
+        problem = self.problem
+        surer: list[Solver] = [dense.solve, dense.solve_in_float64]
+        first: list[Solver] = [dense.WithTable(), dense.solve_in_float64] if dense.wants_table(problem) else surer
+        if method == "dense" or not lanczos.applies(problem):
+            return first
+        if not dense.fits(problem):
+            return [lanczos.solve]
+        if method == "iterative" or lanczos.cost(problem) < dense.cost(problem):
+            return [lanczos.solve, *surer]
+        return first
+
+    def _part(self, outputs: np.ndarray) -> tuple[Part, np.ndarray]:
+        """Those outputs at unit scale, and their scales."""
+        factors = self._units.factors(outputs)
+        if self.problem.inner is None:
+            return Part(factors.out, None), factors.scale
+        return Part(factors.out, self._units.weights_of_inner(outputs) / factors.scale[:, None]), factors.scale
+
+    def _on_all_devices(self, solver: Solver, part: Part, outputs: np.ndarray) -> Iterator[Solved]:
+        """Each of this host's devices solves a share, at its own pace: in lockstep, all would wait for the slowest."""
+        devices = jax.local_devices()[: len(outputs)]
+
+        def solve_share(share: np.ndarray) -> Iterator[Solved]:
+            for solved in solver(self.problem, part.take(share)):
+                yield solved._replace(outputs=share[solved.outputs])
+
+        def advance(stream: tuple[jax.Device, Iterator[Solved]]) -> Solved | None:
+            with jax.default_device(stream[0]):
+                return next(stream[1], None)
+
+        streams = list(zip(devices, map(solve_share, np.array_split(outputs, len(devices))), strict=True))
+        # Each core runs LAPACK calls of its own. Idle BLAS threads would spin on the cores that XLA needs.
+        with threadpool_limits(1 if len(outputs) > 1 and solver is not dense.solve_in_float64 else None, "blas"):
+            if len(streams) == 1:
+                yield from streams[0][1]
+                return
+            while results := [solved for solved in in_threads(advance, streams, len(streams)) if solved is not None]:
+                yield from results
+
+
+def warn_of_unsolved(converged: np.ndarray, tolerance: float) -> None:
+    if unsolved := int(np.sum(~converged.all(1))):
+        _log.warning(
+            "%d outputs missed the tolerance of %g; see Spectrum.converged. Loosen it, or raise memory_budget.",
+            *(unsolved, tolerance),
+        )
+
+
+def _narrowed(left: np.ndarray, right: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The factors within the span of their own rows, if that is narrower than the input.
+
+    Also returns orthonormal rows: a basis of that span, then enough of the null space to make up `k`.
+    """
+    hidden, width = left.shape
+    if 2 * hidden >= width:
+        return left, right, None
+    columns = np.concatenate([left, right, np.zeros((max(0, k - 2 * hidden), width))]).T
+    basis, triangle = np.linalg.qr(columns)
+    narrow_left, narrow_right = np.split(triangle[: 2 * hidden, : 2 * hidden].T, 2)
+    return narrow_left, narrow_right, basis.T.astype(left.dtype)

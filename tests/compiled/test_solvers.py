@@ -1,0 +1,105 @@
+"""The eigensolvers at the size of the paper's largest transformer: width 1,024, hidden 4,096 and 8,192 features."""
+
+import jax
+import numpy as np
+import pytest
+from compiled.harness import V5E_BYTES, check_no_host_calls, check_precision, shapes
+
+from jaxbil import Interaction, backends
+from jaxbil.tensor import kernel
+from jaxbil.tensor.decomposer import Decomposer
+from jaxbil.tensor.solvers import dense, lanczos, ritz, table
+
+WIDTH, HIDDEN, FEATURES = 1024, 4096, 8192
+BUDGETS = [V5E_BYTES // 2, 10**9]  # the default, and one with no room for the table
+
+
+@pytest.fixture(scope="module")
+def form():
+    rng = np.random.default_rng(0)
+    sizes = [(HIDDEN, WIDTH), (HIDDEN, WIDTH), (WIDTH, HIDDEN), (FEATURES, WIDTH)]
+    *layer, encoder = (rng.standard_normal(size, np.float32) for size in sizes)
+    return Interaction(*layer).compose(after=encoder)
+
+
+@pytest.fixture(autouse=True)
+def one_chip(monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def nbytes(*arrays):
+    return sum(array.size * array.dtype.itemsize for array in arrays if array is not None)
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_lanczos(form, target, budget):
+    decomposer = Decomposer(form, 2, memory_budget=budget)
+    assert decomposer.solvers[0] is lanczos.solve
+    problem = decomposer.problem
+    _, tile, size = lanczos._sizes(problem)
+    assert budget < V5E_BYTES // 2 or 2 * tile == problem.backend.matmul_columns
+    arguments = (lanczos._shared(problem), floats(size, HIDDEN), np.int32(size), ritz.Goal(*np.float32([-7, -11])))
+    target.check(
+        f"Lanczos, top 2, {size} features at once",
+        lanczos._solve_chunk,
+        *shapes(arguments, target.devices()[0]),
+        tile=tile,
+        backend=problem.backend,
+        budget=budget,
+    )
+
+
+def test_each_of_eight_chips_gets_full_tiles(form, target, monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 8)
+    decomposer = Decomposer(form, 2, method="iterative", memory_budget=V5E_BYTES // 2)
+    assert decomposer.outputs_at_once >= FEATURES
+    assert 2 * lanczos._sizes(decomposer.problem)[1] == backends.current().matmul_columns
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_dense(form, target, budget):
+    [device] = target.devices()
+    decomposer = Decomposer(form, 60, method="dense", memory_budget=budget)
+    problem = decomposer.problem
+    tabulated = dense.wants_table(problem)
+    assert tabulated == (budget == V5E_BYTES // 2)
+    _, chunk, batch_size = dense._sizes(problem, decomposer.outputs_at_once, tabulated)
+
+    whole_table = tiles = None
+    if tabulated:
+        factors = shapes((problem.left, problem.right, problem.inner), device)
+        target.check("Building the table", table._build, *factors, budget=budget)
+        whole_table = jax.eval_shape(table._build, *factors)
+        arguments = shapes((whole_table, floats(batch_size, WIDTH)), device)
+        target.check(f"{batch_size} matrices from the table", table.combined, *arguments, budget=budget)
+        tiles = jax.eval_shape(table.combined, *arguments)
+    batch = dense._Batch(floats(WIDTH, HIDDEN), floats(HIDDEN, WIDTH), floats(batch_size, HIDDEN), tiles)
+    target.check(
+        f"Dense, top 60, {chunk} features at once, {'beside' if tabulated else 'without'} the table",
+        dense._solve_chunk,
+        *shapes((batch, np.arange(chunk, dtype=np.int32)), device),
+        k=60,
+        backend=problem.backend,
+        budget=budget - nbytes(whole_table),
+    )
+
+
+def test_closed_forms(target):
+    def block_of_the_kernel(*sides):
+        with kernel._on_device() as place:
+            return kernel.unit_products(*map(place, sides))
+
+    has_float64 = backends.current().has_float64
+    with jax.enable_x64(has_float64):
+        lowered = target.lower(block_of_the_kernel, *shapes([floats(HIDDEN, WIDTH)] * 4, target.devices()[0]))
+    check_no_host_calls(lowered)
+    if has_float64:
+        products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+        assert products
+        assert not any("f32" in line for line in products)
+    else:
+        check_precision(lowered, "float32")
