@@ -1,14 +1,19 @@
-"""Run every benchmark on the device that is present, and print the table of docs/performance.md."""
+"""Run the benchmarks on the device that is present, and write the hardware and the table of results to a file."""
 
 import argparse
+import contextlib
+import datetime
 import os
-import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from measure import TABLE, hardware
+import psutil
+import results
 
+HERE = Path(__file__).parent
 NAMES = (
     "sweep",
     "eigen",
@@ -21,23 +26,72 @@ NAMES = (
     "reuse",
     "explorer",
 )
+# The comparisons against PyTorch, and the seconds that each adds to the deadline: 465 in all, with the hardware's.
+# A script so inherits the time that those before it have left, and none can use up that of a later one.
+QUICK_SECONDS = {"boolean": 50, "sweep": 100, "eigen": 130, "transformer": 45, "language": 55, "ordinary_models": 60}
+HARDWARE_SECONDS = 25
 
 
-def main() -> None:
+def run(arguments: Sequence[str | Path], environment: Mapping[str, str], deadline: float | None) -> str | None:
+    """Runs a script, and says what went wrong, if anything did."""
+    process = psutil.Popen([sys.executable, *arguments], env=environment)
+    limit = None if deadline is None else max(0, deadline - time.monotonic())
+    try:
+        status = process.wait(limit)
+    except psutil.TimeoutExpired:
+        for member in (process, *process.children(recursive=True)):  # a child too may hold the device
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+        return f"was stopped after {limit:.0f} s"
+    return f"failed with status {int(status)}" if status else None
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
-    names, failed = parser.parse_args().only, []
-    with tempfile.NamedTemporaryFile("r") as rows:
-        for name in names:
-            print(f"\n=== {name}.py", flush=True)
-            script = Path(__file__).with_name(f"{name}.py")
-            if subprocess.run([sys.executable, script], env={**os.environ, TABLE: rows.name}).returncode:
-                failed.append(script.name)
-        # Only now, since asking for the hardware takes hold of the device.
-        print(f"\n{hardware()}\n\n| Script | Measure | Measured | Target |\n|---|---|---|---|\n{rows.read()}")
+    parser.add_argument("--only", nargs="+", choices=NAMES)
+    parser.add_argument("--quick", action="store_true", help="against PyTorch only: under 8 minutes, with no network")
+    default = Path("runs", f"benchmarks-{datetime.datetime.now():%Y%m%d-%H%M%S}.md")
+    parser.add_argument("--out", type=Path, default=default, help="a new file; by default runs/benchmarks-TIME.md")
+    options = parser.parse_args(arguments)
+    known = list(QUICK_SECONDS if options.quick else NAMES)
+    options.only = options.only or known
+    if slow := [name for name in options.only if name not in known]:
+        parser.error(f"{slow[0]} has no quick form. Leave out --quick, or choose from: {', '.join(known)}.")
+    try:
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+        options.out.touch(exist_ok=False)
+    except OSError as error:
+        parser.error(f"Cannot make {options.out}: {error}. Give --out the name of a new file.")
+    return options
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(arguments)
+    started = time.monotonic()
+    # Even the hardware is asked for by a script, since asking takes hold of the device.
+    jobs = [("measure", HARDWARE_SECONDS), *((name, QUICK_SECONDS.get(name, 0)) for name in options.only)]
+    flags = ["--quick"] if options.quick else []
+    deadline = started
+    failed = []
+    with tempfile.TemporaryDirectory() as scratch:  # a script that is stopped cannot clear up its own
+        environment = {**os.environ, results.VARIABLE: str(options.out.resolve()), "TMPDIR": scratch}
+        if options.quick:
+            environment["HF_HUB_OFFLINE"] = "1"
+        for name, seconds in jobs:
+            print(f"\n=== {name}.py, after {time.monotonic() - started:.0f} s", flush=True)
+            deadline += seconds
+            problem = run([HERE / f"{name}.py", *flags], environment, deadline if options.quick else None)
+            if name == "measure":
+                results.append(options.out, results.HEADER)
+            if problem:
+                results.append(options.out, results.row(f"{name}.py", f"**The script {problem}.** Rows are missing"))
+                failed.append(f"{name}.py {problem}")
+    results.append(options.out, f"\nThe run took {time.monotonic() - started:.0f} s.")
+    print(f"\n{options.out.read_text()}\nThis is in {options.out}.")
     if failed:
-        sys.exit(f"These failed, and their rows are missing: {', '.join(failed)}")
+        sys.exit(f"Rows are missing: {'; '.join(failed)}.")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

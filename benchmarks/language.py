@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from eigen import torch_eigenpairs
 from language_layer import CONTEXT, WIDTH, K, random_site, rank_2_tally, texts
-from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, to_torch
+from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target, to_torch
 from transformer import torch_block
 
 from jaxbil import decompose
@@ -18,6 +18,7 @@ from jaxbil.models.sae import sparse_codes
 
 FEATURES, TOKENS = 8192, 8192
 FEW_FEATURES = 256  # for the whole analysis: the dense method takes half an hour over all
+QUICK_FEATURES = 32  # on a CPU
 STUDY_TOKENS = 1_572_864
 
 
@@ -71,21 +72,21 @@ def torch_pass(site: Site, values: torch.Tensor, vectors: torch.Tensor) -> np.nd
     return ((n * ab - a * b) / ((n * aa - a**2) * (n * bb - b**2)).sqrt()).cpu().numpy()
 
 
-def whole(site: Site) -> None:
-    form, found = site.form.select(slice(FEW_FEATURES)), {}
+def whole(site: Site, features: int) -> None:
+    form, found = site.form.select(slice(features)), {}
     decompose(form, 2, progress=False)  # compiles
     ours = [seconds(lambda: found.setdefault("spectrum", decompose(form, 2, progress=False)))]
-    tally = Tally(site, found["spectrum"], (1, 2), np.arange(FEW_FEATURES), examples=False)
-    fill(site, Tally(site, found["spectrum"], (1, 2), np.arange(FEW_FEATURES), examples=False))  # compiles
+    tally = Tally(site, found["spectrum"], (1, 2), np.arange(features), examples=False)
+    fill(site, Tally(site, found["spectrum"], (1, 2), np.arange(features), examples=False))  # compiles
     ours.append(seconds(lambda: fill(site, tally)))
     if on_gpu():
         torch_pass(site, *torch_eigenpairs(form.select(slice(2)), 2))  # loads its kernels
     theirs = [seconds(lambda: found.update(pairs=torch_eigenpairs(form, 2)))]
     theirs.append(seconds(lambda: found.update(r=torch_pass(site, *found["pairs"]))))
     gaps = np.abs(tally.table()["r_rank_2"] - found["r"])
-    print(f"\nThe whole rank-2 analysis of {FEW_FEATURES} features on {TOKENS} tokens")
+    print(f"\nThe whole rank-2 analysis of {features} features on {TOKENS} tokens")
     for name, (solving, reading) in (("PyTorch", theirs), ("jaxbil", ours)):
-        scaled = (solving * FEATURES / FEW_FEATURES + reading * STUDY_TOKENS / TOKENS) / 60
+        scaled = (solving * FEATURES / features + reading * STUDY_TOKENS / TOKENS) / 60
         print(f"  {name:8} eigenpairs {solving:6.2f} s, text {reading:6.3f} s; {scaled:.1f} min at the study's size")
     print(f"  Difference in r: median {gaps.median():.0e}, largest {gaps.max():.0e}")
     target("  Whole analysis against dense `eigh` in PyTorch", f"{sum(theirs) / sum(ours):.1f}x", None, True)
@@ -96,7 +97,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parts = ["memory", "overhead", "whole"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--quick", action="store_true", help="only the whole analysis, against PyTorch")
     options = parser.parse_args()
+    features = FEW_FEATURES
+    if options.quick:
+        options.only = ["whole"]
+        features = FEW_FEATURES if on_gpu() else QUICK_FEATURES
+        reduced(f"{features} features")
     print(f"{hardware()}; one layer of width {WIDTH}, {FEATURES} features, k {K}, rows of {CONTEXT}")
     if "memory" in options.only:
         memory()  # first, while this process holds no device memory
@@ -104,7 +111,7 @@ def main() -> None:
     if "overhead" in options.only:
         overhead(site, options.rounds)
     if "whole" in options.only:
-        whole(site)
+        whole(site, features)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What the benchmarks share: timing in turns, the hardware line, peak memory and targets."""
+"""What the benchmarks share: timing in turns, the hardware line, peak memory and targets.
+
+Run alone, it reports the hardware.
+"""
 
 import os
 import platform
@@ -10,11 +13,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import results
 import torch
 
 from jaxbil.resources import cpu_cores
 
-TABLE = "JAXBIL_BENCHMARK_TABLE"  # names the file in which all.py collects its rows
+_reduced = "yes" if "--quick" in sys.argv else ""
 
 # Where PyTorch shares the GPU, JAX must not take most of it at the start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -47,7 +51,9 @@ def hardware() -> str:
         info = Path("/proc/cpuinfo")
         models = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
         name = f"{models[0].split(': ')[1] if models else platform.machine()}, {cpu_cores()} cores"
-    return f"{name}; jax {jax.__version__}, torch {torch.__version__}"
+    else:
+        name = f"{jax.device_count()} x {name}, and {cpu_cores()} cores"
+    return f"{name}; Python {platform.python_version()}, jax {jax.__version__}, torch {torch.__version__}"
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -85,9 +91,19 @@ def peak_bytes(arguments: Sequence[str]) -> tuple[int, str]:
     return int(peak) * (1 if sys.platform == "darwin" else 1024), printed
 
 
+def reduced(how: str) -> None:
+    """Say how the rows from here on fall short of the whole benchmark."""
+    global _reduced
+    _reduced = how
+    print(f"Reduced: {how}", flush=True)
+
+
 def target(label: str, measured: str, goal: str | None, met: bool) -> None:
     verdict = f"{goal}: {'met' if met else 'MISSED'}" if goal else ""
     print(f"{label:<60}{measured:>10}{'   target ' if goal else ''}{verdict}", flush=True)
-    if TABLE in os.environ:
-        with Path(os.environ[TABLE]).open("a") as rows:
-            rows.write(f"| `{Path(sys.argv[0]).name}` | {label.strip()} | {measured} | {verdict} |\n")
+    results.report(results.row(Path(sys.argv[0]).name, label.strip(), measured, verdict, _reduced))
+
+
+if __name__ == "__main__":
+    print(hardware())
+    results.report(f"Hardware: {hardware()}.")

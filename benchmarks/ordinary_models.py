@@ -5,13 +5,14 @@ The models download on the first run. The fit reads tinystories/train.jsonl.gz i
 
 import argparse
 import statistics
+import tempfile
 from pathlib import Path
 
 import jax
 import numpy as np
 import torch
 import transformers
-from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, torch_device
+from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target, torch_device
 
 import jaxbil
 from jaxbil.analysis.passes import Reader, checked_context
@@ -48,6 +49,34 @@ def forward(repo: str, rounds: int) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32).to(torch_device())
     for shape in GPU_BATCHES if on_gpu() else BATCHES:
         race(Path(repo).name, lm, model, np.random.default_rng(0).integers(0, lm.config.n_vocab, shape), rounds)
+
+
+def quick() -> None:
+    """Random weights in the three models' shapes and stored precisions, which need no download."""
+    smollm2 = transformers.LlamaConfig(
+        vocab_size=49_152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    pythia = transformers.GPTNeoXConfig(
+        vocab_size=50_304, hidden_size=512, intermediate_size=2048, num_hidden_layers=6, num_attention_heads=8
+    )
+    likes = [(smollm2, torch.bfloat16), (pythia, torch.float16), (transformers.GPT2Config(), torch.float32)]
+    shape = GPU_BATCHES[-1] if on_gpu() else BATCHES[0]
+    reduced("three rounds, with random weights")
+    for repo, (config, stored) in zip(MODELS, likes, strict=True):
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        for weight in model.parameters():  # not `model.to`, which would round the rotary frequencies too
+            weight.data = weight.data.to(stored)
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            lm = jaxbil.load_transformer(folder)
+            tokens = np.random.default_rng(0).integers(0, config.vocab_size, shape)
+            race(Path(repo).name, lm, model.float().to(torch_device()), tokens, rounds=3)
 
 
 def race(name: str, lm: Transformer, model: torch.nn.Module, tokens: np.ndarray, rounds: int) -> None:
@@ -95,11 +124,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--text", type=Path, default=data_folder("tinystories") / "train.jsonl.gz")
     parser.add_argument("--tokens", type=int, default=FIT_TOKENS, help="for the fit; 0 for as many as it usually reads")
+    parser.add_argument("--quick", action="store_true", help="one forward pass of each, with random weights")
     options = parser.parse_args()
-    if options.only in (None, "fit") and not options.text.exists():
+    if not options.quick and options.only in (None, "fit") and not options.text.exists():
         parser.error(f"{options.text} does not exist. Set JAXBIL_DATA_DIR, or give --text.")
     transformers.logging.disable_progress_bar()
     print(hardware())
+    if options.quick:
+        quick()
+        return
     for repo in options.models:
         print(f"\n{repo}")
         if options.only in (None, "memory"):

@@ -4,6 +4,7 @@ Every contender trains the study's model under its four regimes and scores the t
 """
 
 import argparse
+import dataclasses
 import functools
 import statistics
 import tempfile
@@ -12,12 +13,13 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 import torch
-from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, torch_device
+from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target, torch_device
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torch_batched import vision_sweep
 
-from jaxbil.data.dataset import Dataset
+from jaxbil import sweep
+from jaxbil.data.dataset import Dataset, Split
 from jaxbil.data.loading import load_dataset
 from jaxbil.experiments.images.task import mlp_task
 from jaxbil.experiments.vision.config import Regime, VisionConfig, members
@@ -29,6 +31,9 @@ MATMUL_SHAPES = [(2048, 784, 256), (2048, 784, 1024), (2048, 2048, 2048)]
 GPU_MATMUL_SHAPES = [(40960, 784, 256), (4096, 4096, 4096)]  # the others would not fill it
 # The engine leaves a sweep on the device for seconds at a time, which on a GPU is many epochs.
 GPU_EPOCHS = 20
+GOAL_SECONDS = 5  # for the whole grid on a GPU
+MNIST_ROWS = (60_000, 10_000)
+FEW_ROWS = (10_240, 1_700)
 
 
 class TorchMLP(nn.Module):
@@ -160,6 +165,37 @@ def compare(config: VisionConfig, data: Dataset, rounds: int) -> None:
     target("Share of the best matmul rate", f"{share:.0%}", "80%", share >= 0.8)
 
 
+def grid(config: VisionConfig, data: Dataset) -> None:
+    """The study's models from start to finish, through the public function."""
+    models = members(config, config.regimes)
+    trained = sweep.train(mlp_task(config, data, noisy=True), models, (data.train, data.test), progress=False)
+    goal = f"{GOAL_SECONDS} s" if on_gpu() else None
+    label = f"Training the {len(models)}-model grid, epochs={config.epochs}"
+    target(label, f"{trained.seconds:.1f} s", goal, trained.seconds <= GOAL_SECONDS)
+    target("Compiling it beforehand", f"{trained.compile_seconds:.1f} s", None, True)
+
+
+def repeated_sample(rows: tuple[int, int]) -> Dataset:
+    """The packaged MNIST sample, repeated to so many training and test images. Speed depends only on the shapes."""
+    data = load_dataset("mnist_sample")
+    train, test = (
+        Split(*(np.resize(array, (count, *array.shape[1:])) for array in split))
+        for split, count in zip((data.train, data.test), rows, strict=True)
+    )
+    return dataclasses.replace(data, train=train, test=test)
+
+
+def quick() -> None:
+    rows = MNIST_ROWS if on_gpu() else FEW_ROWS
+    config = VisionConfig()
+    data = repeated_sample(rows)
+    images = f"the MNIST sample repeated to {rows[0]:,} images"
+    reduced(images)
+    grid(config if on_gpu() else config.replace(epochs=1), data)
+    reduced(f"one round, on {images}")
+    compare(config, data, rounds=1)
+
+
 def scale(config: VisionConfig, data: Dataset, counts: list[int]) -> None:
     print(f"\n{'members':>8}{'model-epochs/s':>16}{'compile, s':>12}")
     epochs = epochs_a_round()
@@ -184,12 +220,18 @@ def main() -> None:
     parser.add_argument("--dataset", default="mnist")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--members", type=int, nargs="+", default=[1, 4, 8, 20, 40, 80], help="the sizes for scale")
-    parser.add_argument("--only", choices=["compare", "scale", "memory"])
+    parser.add_argument("--only", choices=["compare", "grid", "scale", "memory"])
+    parser.add_argument("--quick", action="store_true", help="the grid and one round of the comparison, with no data")
     options = parser.parse_args()
     print(hardware())
+    if options.quick:
+        quick()
+        return
     if options.only in (None, "memory"):
         memory(options.dataset)  # first, while this process holds no device memory
     config, data = VisionConfig(), load_dataset(options.dataset)
+    if options.only == "grid" or (options.only is None and on_gpu()):  # half an hour on two cores
+        grid(config, data)
     if options.only in (None, "compare"):
         compare(config, data, options.rounds)
     if options.only in (None, "scale"):

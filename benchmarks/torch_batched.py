@@ -1,6 +1,6 @@
-"""The strongest PyTorch baselines on a GPU: all models in batched products, and each step a CUDA graph.
+"""The strongest PyTorch baselines: all models in batched products, and on a GPU each step a CUDA graph.
 
-A loop over small models leaves a GPU waiting for Python, so beating only that would say little.
+A loop over small models leaves the device waiting for Python, so beating only that would say little.
 """
 
 import math
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from measure import torch_device
+from measure import on_gpu, torch_device
 from torch.nn import functional
 
 from jaxbil import BooleanConfig, VisionConfig
@@ -99,39 +99,47 @@ def vision_sweep(config: VisionConfig, data: Dataset, epochs: int) -> Callable[[
 def boolean_sweep(
     config: BooleanConfig, splits: Sequence[Sequence[np.ndarray]], epochs: int
 ) -> Callable[[], torch.Tensor]:
-    """Trains a net on each `(x, y, valid_x, valid_y)` for `epochs` a call, and returns the validation losses."""
+    """Trains a net on each `(x, y, valid_x, valid_y)` for `epochs` a call, and returns the validation losses.
+
+    The gradient is written by hand, as jaxbil's is, which is faster than autograd. Each net has its own rows, but
+    all shuffle them alike, so that a batch is one gather of whole rows of [examples, models, inputs].
+    """
     device, models, size = torch_device(), len(splits), config.batch_size
     x, y, valid_x, valid_y = (
-        torch.as_tensor(np.stack(arrays), device=device).float() for arrays in zip(*splits, strict=True)
+        torch.as_tensor(np.stack(arrays, axis=1), device=device).float() for arrays in zip(*splits, strict=True)
     )
-    (_, examples, inputs), hidden = x.shape, config.hidden[0]
-    w1 = stacked_weights(models, hidden, inputs)
+    (examples, _, inputs), hidden = x.shape, config.hidden[0]
+    w1 = stacked_weights(models, inputs, hidden, fan_in=inputs)
     b1 = stacked_weights(models, 1, hidden, fan_in=inputs)
     w2 = stacked_weights(models, 1, hidden)
-    optimizer = torch.optim.Adam([w1, b1, w2], config.learning_rate, fused=True, capturable=True)
-    nets = torch.arange(models, device=device)[:, None]
-    order = torch.rand(models, examples, device=device).argsort()
+    optimizer = torch.optim.Adam([w1, b1, w2], config.learning_rate, fused=True, capturable=on_gpu())
+    order = torch.randperm(examples, device=device)
 
-    def losses(rows: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        logits = torch.baddbmm(b1, rows, w1.mT).relu().bmm(w2.mT)
-        return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean((1, 2))
+    @torch.no_grad()
+    def step(rows: torch.Tensor, labels: torch.Tensor) -> None:
+        """`rows` is [models, examples, inputs], and `labels` [models, 1, examples]."""
+        activations = torch.baddbmm(b1, rows, w1).relu_()
+        errors = w2.bmm(activations.mT).sigmoid_().sub_(labels).div_(size)
+        w2.grad = errors.bmm(activations)
+        gated = activations.sign_().mul_(errors.mT)
+        w1.grad = rows.mT.bmm(gated).mul_(w2)
+        b1.grad = gated.sum(1, keepdim=True).mul_(w2)
+        optimizer.step()
 
     def epoch() -> None:
-        """One graph holds all the steps, since a step is shorter than a call from Python."""
-        batches = zip(x[nets, order].split(size, dim=1), y[nets, order].split(size, dim=1), strict=True)
-        for rows, labels in list(batches)[: examples // size]:
-            optimizer.zero_grad()
-            losses(rows, labels).sum().backward()
-            optimizer.step()
+        for batch in order.split(size)[: examples // size]:
+            step(x.index_select(0, batch).transpose(0, 1), y.index_select(0, batch).permute(1, 2, 0))
 
-    replay = Graphed(epoch)
+    # One graph holds all the steps, since on a GPU a step is shorter than a call from Python.
+    replay = Graphed(epoch) if on_gpu() else epoch
 
+    @torch.no_grad()
     def train() -> torch.Tensor:
         for _ in range(epochs):
-            order.copy_(torch.rand(models, examples, device=device).argsort())
+            order.copy_(torch.randperm(examples, device=device))
             replay()
-            with torch.inference_mode():
-                scores = losses(valid_x, valid_y)
-        return scores
+            logits = w2.bmm(torch.baddbmm(b1, valid_x.transpose(0, 1), w1).relu_().mT)
+            losses = functional.binary_cross_entropy_with_logits(logits, valid_y.permute(1, 2, 0), reduction="none")
+        return losses.mean((1, 2))
 
     return train

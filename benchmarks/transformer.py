@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measure import hardware, in_turns, on_gpu, peak_bytes, seconds, target, torch_device
+from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target, torch_device
 from safetensors.torch import save_file
 from torch.nn import functional
 
@@ -105,7 +105,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=["memory", "forward"])
+    parser.add_argument("--quick", action="store_true", help="the forward pass alone, for three rounds")
     options = parser.parse_args()
+    batches = GPU_BATCHES if on_gpu() else BATCHES
+    if options.quick:
+        reduced("three rounds")
+        options.only = "forward"
+        options.rounds = 3
+        batches = batches if on_gpu() else batches[:1]
     weights = random_weights()
     size = sum(weight.nbytes for weight in weights.values())
     print(f"{hardware()}; {size / 4e6:.0f}M parameters\n")
@@ -115,7 +122,7 @@ def main() -> None:
             memories(folder, weights, size)
         if options.only != "memory":
             weights = {name: weight.to(torch_device()) for name, weight in weights.items()}
-            for rows, length in GPU_BATCHES if on_gpu() else BATCHES:
+            for rows, length in batches:
                 race(folder, weights, rows, length, options.rounds)
 
 
