@@ -11,7 +11,7 @@ it partitions the program as a TPU's does, but fuses differently, pads nothing t
 figures are no v5e's, and the closing table says which compiler gave them.
 
 Run `pytest tests/compiled` (`make compiled`), apart from other tests. `make compiled-v5e` installs libtpu and uses it,
-and `make compiled-v5e LIBTPU=FOLDER` uses one that `pip install --target FOLDER` has made.
+and `make compiled-v5e LIBTPU=FOLDER` uses one that `pip install --target FOLDER` has made. Neither has been run yet.
 """
 
 import dataclasses
