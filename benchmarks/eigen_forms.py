@@ -1,4 +1,4 @@
-"""The forms that eigen.py decomposes. Run alone, it times Gaussian ones in a process without torch."""
+"""The forms that eigen.py decomposes. As `eigen_forms.py KIND COUNT ...`, it times them without torch."""
 
 import sys
 import time
@@ -54,9 +54,12 @@ def trained(outputs: int) -> Interaction:
 
 
 if __name__ == "__main__":
-    jaxbil.decompose(gaussian(768), 2, progress=False)  # compiles
-    for count in sys.argv[1:]:
-        form, started = gaussian(int(count)), time.perf_counter()
+    make = {"gaussian": gaussian, "spiked": spiked}[sys.argv[1]]
+    for number, count in enumerate(sys.argv[2:]):
+        form = make(int(count))
+        if number == 0:
+            jaxbil.decompose(form, 2, progress=False)  # compiles
+        started = time.perf_counter()
         spectrum = jaxbil.decompose(form, 2, progress=False)
         print(time.perf_counter() - started)
         if not spectrum.converged.all():
