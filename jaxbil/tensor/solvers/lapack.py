@@ -17,8 +17,9 @@ _ORTHOGONAL = 1e-3  # vectors this close to orthonormal become so, to rounding, 
 
 
 def applies(width: int, k: int) -> bool:
-    """Whether this beats finding all eigenvectors."""
-    return width >= 128 and k <= width // 4
+    """Whether this beats finding all eigenvectors, and LAPACK takes C's `int`, as it does in SciPy's own builds."""
+    takes_int = LowLevelCallable.from_cython(cython_lapack, "ssterf").signature.startswith("void (int *")
+    return width >= 128 and k <= width // 4 and takes_int
 
 
 def cost(width: int, k: int) -> float:
