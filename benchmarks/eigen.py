@@ -53,7 +53,7 @@ def compare(
     for number, (baseline, solve) in enumerate(baselines.items()):
         pairs = solve()
         theirs = statistics.median(times[baseline]) / len(pairs[0])
-        print("  {}: {:.2f} ms an output, error {:.1e}".format(baseline, theirs * 1e3, truth.errors(*pairs)[0]))
+        print(f"  {baseline}: {theirs * 1e3:.2f} ms an output, error {truth.errors(*pairs)[0]:.1e}")
         wanted = goal if number == 0 else None
         ratio = theirs / ours
         target(f"  {name}: against {baseline}", f"{ratio:.1f}x", wanted and f"{wanted}x", ratio >= (wanted or 0))
