@@ -6,12 +6,14 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from jaxbil.cli.gpus import own_gpus
 from jaxbil.errors import ConfigError
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     hosts = parser.add_argument_group(
-        "several hosts", "Start the same command on each. The first writes the run folder."
+        "several hosts",
+        "Start the same command on each. The one that holds the run folder, or else the first, writes it.",
     )
     hosts.add_argument("--distributed", action="store_true", help="detect the cluster, as under Slurm or on a TPU pod")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or give the first host's address,")
@@ -43,8 +45,10 @@ def _join(options: argparse.Namespace) -> None:
     if not options.distributed and None in given:
         raise ConfigError("Give --coordinator, --processes and --process-id together, or --distributed to detect them.")
     try:
-        # The other hosts wait at the exit while the first one measures and reports.
-        jax.distributed.initialize(*given, shutdown_timeout_seconds=7 * 24 * 3600)
+        # The other hosts wait at the exit while the lead measures and reports.
+        jax.distributed.initialize(
+            *given, local_device_ids=own_gpus(os.environ), shutdown_timeout_seconds=7 * 24 * 3600
+        )
     except (ValueError, TypeError, RuntimeError) as error:
         raise ConfigError(
             f"Cannot join the other hosts: {error} Check --coordinator, --processes and --process-id."
