@@ -46,7 +46,7 @@ def main() -> None:
     for name, group in groups.items():
         accuracy, working = (
             group.state.history["accuracy"][0],
-            group._programs[jax.devices()[0]].memory_analysis().temp_size_in_bytes,
+            group.plan.programs[group.plan.sites[0]].memory_analysis().temp_size_in_bytes,
         )
         reached = [
             f"{(np.argmax(accuracy >= goal) + 1) * epoch[name]:8.2f}" if accuracy.max() >= goal else f"{'never':>8}"

@@ -5,13 +5,13 @@ import contextvars
 import json
 import pickle
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxbil.errors import InputError, JaxbilError
 
@@ -19,6 +19,10 @@ T = TypeVar("T")
 
 SPLIT, WHOLE = PartitionSpec("devices"), PartitionSpec()
 _alone = contextvars.ContextVar("alone", default=False)
+_lead = 0  # its process index
+
+_PIECE_BYTES = 2**25  # messages pass through the devices, where training may have left little room
+_SMALLEST_PIECE_BYTES = 2**10
 
 
 def several_hosts() -> bool:
@@ -27,7 +31,15 @@ def several_hosts() -> bool:
 
 def is_lead() -> bool:
     """Whether this process is the one that writes."""
-    return not several_hosts() or jax.process_index() == 0
+    return not several_hosts() or jax.process_index() == _lead
+
+
+def choose_lead(claim: Sequence[int]) -> None:
+    """Make the host with the greatest `claim` the lead, and of several such hosts the first."""
+    global _lead
+    if several_hosts():
+        claims = list(from_each(tuple(claim)))
+        _lead = claims.index(max(claims))
 
 
 @contextlib.contextmanager
@@ -55,13 +67,47 @@ def from_lead(work: Callable[[], T]) -> T:
                 outcome = (work(), None)
         except JaxbilError as error:
             outcome = (None, error)
-    message = np.frombuffer(pickle.dumps(outcome), np.uint8)
-    high, low = multihost_utils.broadcast_one_to_all(np.array(divmod(len(message), 2**30), np.int32)).tolist()
-    message = multihost_utils.broadcast_one_to_all(message if is_lead() else np.zeros(high * 2**30 + low, np.uint8))
-    result, failure = pickle.loads(message.astype(np.uint8).tobytes())
+    result, failure = _broadcast(outcome, _lead)
     if failure is not None:
         raise failure
     return result
+
+
+def from_each(value: T) -> Iterator[T]:
+    """Every host's `value`, one at a time and in order. All hosts must read to the end."""
+    if not several_hosts():
+        yield value
+        return
+    for source in range(jax.process_count()):
+        yield _broadcast(value, source)
+
+
+def to_lead(value: T) -> Iterator[T]:
+    """On the lead, each other host's `value`, and elsewhere nothing. All hosts must read to the end."""
+    for source in range(jax.process_count() if several_hosts() else 0):
+        if source != _lead:
+            received = _broadcast(value, source, wanted=is_lead())
+            if is_lead():
+                yield received
+
+
+def _broadcast(value: Any, source: int, wanted: bool = True) -> Any:
+    """The `value` of host `source`, in pieces. A host by which it is not `wanted` takes part, but keeps none."""
+    _compile_alike()
+    is_source = jax.process_index() == source
+    message = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if is_source else b""
+    size_bytes = np.array([len(message)], "<u8").view(np.uint8)
+    size = int.from_bytes(multihost_utils.broadcast_one_to_all(size_bytes, is_source).tobytes(), "little")
+    # Each length is compiled for, so there are only powers of two.
+    piece_size = min(_PIECE_BYTES, max(_SMALLEST_PIECE_BYTES, 1 << size.bit_length()))
+    keeps = wanted and not is_source
+    received = bytearray()
+    for start in range(0, size, piece_size):
+        piece = np.frombuffer(message[start : start + piece_size].ljust(piece_size, b"\0"), np.uint8)
+        piece = multihost_utils.broadcast_one_to_all(piece, is_source)
+        if keeps:
+            received += piece.tobytes()
+    return pickle.loads(received) if keeps else value  # pickle ignores the padding
 
 
 def require_same(facts: Any, what: str) -> None:
@@ -78,11 +124,36 @@ def place(tree: T, spec: PartitionSpec) -> T:
     return jax.device_put(tree, NamedSharding(mesh, spec) if mesh.size > 1 else None)
 
 
-def copy_on(device: Any, tree: T) -> T:
-    """That device's own copy of arrays that were placed `WHOLE`."""
-    return jax.tree.map(lambda a: next(s.data for s in a.addressable_shards if s.device == device), tree)
+def put_whole(tree: T, where: Sharding) -> T:
+    """Host arrays, whole on each device of `where`. If that spans hosts, each must give the same ones."""
+    if where.is_fully_addressable:
+        return jax.device_put(tree, where)
+    # `device_put` would gather every host's arrays, to compare them.
+    return jax.tree.map(lambda array: jax.make_array_from_callback(array.shape, where, array.__getitem__), tree)
+
+
+def copies_on(where: Sharding, tree: T) -> T:
+    """Arrays that each host has placed `WHOLE`, as arrays on the devices of `where`. Nothing moves."""
+
+    def copies(array: jax.Array) -> jax.Array:
+        shards = [shard.data for shard in array.addressable_shards if shard.device in where.device_set]
+        return jax.make_array_from_single_device_arrays(array.shape, where, shards)
+
+    return jax.tree.map(copies, tree)
 
 
 def from_all(tree: T) -> T:
     """Every host's arrays, which must agree in shape, joined along their first axis."""
+    if jax.process_count() > 1:
+        _compile_alike()
     return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def _compile_alike() -> None:
+    """Keep Python's call stack out of programs from now on.
+
+    With JAX 0.12, hosts wait for each other for ever in a program that they compiled from different stacks. The
+    persistent cache must then tell programs with a stack from those without.
+    """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)

@@ -4,7 +4,9 @@ import contextlib
 import errno
 import logging
 import os
+import pickle
 import re
+import subprocess
 import sys
 import tempfile
 import zlib
@@ -50,13 +52,9 @@ def save_arrays(folder: Path, groups: list[Arrays]) -> list[Description]:
     """
     descriptions = [_describe(arrays) for arrays in groups]
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        if tree := _orbax_tree(groups):
-            # The save goes on in the background until the checkpointer is closed, so the path must outlast that.
-            with _plain_path(folder) as plain, _checkpointer() as checkpointer:
-                checkpointer.save(plain / "arrays", tree)
-    except Exception as error:  # tensorstore reports a full disk as a ValueError
-        raise _as_os_error(error) from error
+    if tree := _orbax_tree(groups):
+        # Whichever host it is told is the primary, orbax writes NumPy arrays only in process 0.
+        (_write if jax.process_index() == 0 else _write_in_new_process)(folder, tree)
     release_free_memory()  # the writer's buffers, which would add to the reader's
     try:
         load_arrays(folder, descriptions)
@@ -84,6 +82,32 @@ def load_arrays(folder: Path, descriptions: list[Description]) -> list[Arrays]:
 
 def damaged(folder: Path, cause: str) -> StorageError:
     return StorageError(f"The checkpoint {folder} is damaged: {cause}. Restore it from a copy, or make it again.")
+
+
+def _write(folder: Path, tree: dict[str, Arrays]) -> None:
+    try:
+        # The save goes on in the background until the checkpointer is closed, so the path must outlast that.
+        with _plain_path(folder) as plain, _checkpointer() as checkpointer:
+            checkpointer.save(plain / "arrays", tree)
+    except Exception as error:  # tensorstore reports a full disk as a ValueError
+        raise _as_os_error(error) from error
+
+
+def _write_in_new_process(folder: Path, tree: dict[str, Arrays]) -> None:
+    """That one belongs to no cluster, and so is a process 0. It must leave the accelerators to this one."""
+    program = "import pickle, sys; from jaxbil import store; store._write(*pickle.load(sys.stdin.buffer))"
+    with uninterrupted():
+        writer = subprocess.run(
+            [sys.executable, "-c", program],
+            input=pickle.dumps((folder, tree), pickle.HIGHEST_PROTOCOL),
+            env={**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
+            capture_output=True,
+            start_new_session=True,  # out of the reach of Ctrl-C
+            check=False,
+        )
+    if writer.returncode:
+        cause = writer.stderr.decode(errors="replace").strip()[-300:]
+        raise _as_os_error(RuntimeError(cause or f"The writer ended with status {writer.returncode}"))
 
 
 def _describe(arrays: Arrays) -> Description:

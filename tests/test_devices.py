@@ -1,27 +1,29 @@
-"""Real processes with several CPU devices, and on several hosts over loopback."""
+"""A real process with several CPU devices, and the settings of a command. tests/hosts/ has several processes."""
 
+import argparse
 import os
 import shutil
-import socket
 import subprocess
 import sys
-from pathlib import Path
+from unittest import mock
 
 import jax
 import pandas as pd
 import pytest
 from helpers import FIXTURES
+from jax._src.clusters import OmpiCluster, SlurmCluster
 from numpy.testing import assert_allclose
 from planted import planted, stories
+from processes import assert_same_weights, environment
 
 import jaxbil
-from jaxbil.cli import _keep_compilations
+from jaxbil.cli import _keep_compilations, hosts
 
 ON_THREE_DEVICES = """
 import sys
 from pathlib import Path
 import jax, numpy as np
-import jaxbil
+import jaxbil, toy_task
 from helpers import assert_eigenpairs, random_form
 from planted import planted, stories
 
@@ -43,23 +45,15 @@ circuits.correlation(stories()).to_csv("correlation.csv")
 settings = jaxbil.load_runs("stored/finished").config
 config = jaxbil.VisionConfig(**{key: settings[key] for key in jaxbil.VisionConfig.model_fields if key in settings})
 jaxbil.run_experiment(config.replace(dataset="stored/images"), "stored/interrupted")
+
+# Three devices do not divide the batch.
+members = jaxbil.sweep.grid(seed=[0, 1], rate=[0.1], noise=[0.3])
+split, apart = (toy_task.train(members, toy_task.masked_task(batch_axis)) for batch_axis in (0, None))
+assert (split.devices, apart.devices) == (3, 2)
+for index in range(2):
+    np.testing.assert_allclose(split.weights(index)["w"], apart.weights(index)["w"], atol=1e-5)
+    np.testing.assert_allclose(split.history(index)["loss"], apart.history(index)["loss"], rtol=1e-4)
 """
-
-
-def environment(devices):
-    # A client takes a proxy's address even for loopback.
-    direct = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
-    return {
-        **direct,
-        "JAX_NUM_CPU_DEVICES": str(devices),
-        "JAX_PLATFORMS": "cpu",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
-    }
-
-
-def assert_same_weights(first, second, **where):
-    for name, weight in first.model(**where).weights().items():
-        assert_allclose(second.model(**where).weights()[name], weight, atol=1e-4)
 
 
 def test_three_devices_give_the_results_of_one_and_resume_its_run(tmp_path):
@@ -79,62 +73,38 @@ def test_three_devices_give_the_results_of_one_and_resume_its_run(tmp_path):
     assert_same_weights(jaxbil.load_runs(stored / "finished"), resumed, seed=2)
 
 
-# Ends the process, as kill -9 would, when it starts on its second visit to the device.
-DIES = """
-import os, sys
-from jaxbil.cli import main
-from jaxbil.sweep.group import Group
-advance = Group.advance
-Group.advance = lambda self, *arguments: os.kill(os.getpid(), 9) if self.epochs_done else advance(self, *arguments)
-main(sys.argv[1:])
-"""
-
-
-@pytest.fixture
-def start_hosts(tiny_config, tmp_path):
-    """Takes each host's program and further flags, and trains `tiny_run` on them."""
-    settings = tiny_config.model_dump(include={"dataset", "seeds", "epochs", "batch_size", "learning_rate", "width"})
-    flags = ["train", "--config", "vision.py", "--out", str(tmp_path / "run"), "--config.regimes=none,full"]
-    flags += [f"--config.{key}={value}" for key, value in settings.items()]
-    options, started = {"env": environment(1), "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}, []
-
-    def start(*hosts):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            cluster = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", "2", "--process-id"]
-        for number, (option, program, *more) in enumerate(hosts):
-            started.append(
-                subprocess.Popen([sys.executable, option, program, *flags, *more, *cluster, str(number)], **options)
-            )
-        return started[-2:]
-
-    yield start
-    for host in started:
-        host.kill()
-
-
-def test_two_hosts_equal_one_also_after_one_is_killed(start_hosts, tiny_run, tmp_path):
-    lead, other = start_hosts(["-m", "jaxbil"], ["-c", DIES])
-    assert other.wait(120) == -9, other.stdout.read()
-    lead.kill()  # as a scheduler would
-    lead.wait()
-    hosts = start_hosts(["-m", "jaxbil"], ["-m", "jaxbil"])
-    printed = [host.communicate(timeout=120)[0] for host in hosts]
-    assert [host.returncode for host in hosts] == [0, 0], printed
-    assert ["Report:" in text for text in printed] == [True, False]
-    runs = jaxbil.load_runs(tmp_path / "run")
-    assert (runs.results["devices"], runs.results["resumed_from_step"]) == (2, 6)
-    for seed in (1, 2):
-        assert_same_weights(tiny_run, runs, regime="full", seed=seed)
+SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "5", "SLURM_PROCID": "4"}
+SLURM |= {"SLURM_STEP_TASKS_PER_NODE": "1(x2),2,1", "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+SHARED_NODE = {**SLURM, "SLURM_NODEID": "2", "SLURM_LOCALID": "1"}
+MPI = {"OMPI_MCA_orte_hnp_uri": "1.0;tcp://127.0.0.1:1", "OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "7"}
 
 
 @pytest.mark.parametrize(
-    ("flag", "message"), [("epochs=7", "Host 1 has other settings"), ("dataset=gone", "'gone' is neither")]
+    ("variables", "gpus"),
+    [
+        ({**SLURM, "SLURM_NODEID": "1", "SLURM_LOCALID": "0"}, "all"),
+        ({**SLURM, "SLURM_NODEID": "3", "SLURM_LOCALID": "0"}, "all"),
+        (SHARED_NODE, "4,5,6,7"),
+        ({**SHARED_NODE, "CUDA_VISIBLE_DEVICES": "4,5,6,7", "SLURM_GPUS_PER_TASK": "4"}, "all"),
+        ({**SHARED_NODE, "CUDA_VISIBLE_DEVICES": "4,5,6,7", "SLURM_GPUS_ON_NODE": "8"}, "all"),
+        ({**SHARED_NODE, "CUDA_VISIBLE_DEVICES": ""}, "1"),
+        ({**SHARED_NODE, "JAX_LOCAL_DEVICE_IDS": "2,3"}, "2,3"),
+        ({**MPI, "OMPI_COMM_WORLD_LOCAL_RANK": "0", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "all"),
+        ({**SHARED_NODE, **MPI, "OMPI_COMM_WORLD_LOCAL_RANK": "3", "OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, "6,7"),
+    ],
 )
-def test_a_host_with_other_settings_or_no_data_stops(start_hosts, flag, message, tmp_path):
-    _, other = start_hosts(["-m", "jaxbil"], ["-m", "jaxbil", f"--config.{flag}"])
-    assert message in other.communicate(timeout=120)[0]
-    assert other.returncode != 0
-    assert not (tmp_path / "run").exists()
+def test_the_processes_of_a_host_share_all_its_gpus(variables, gpus, monkeypatch):
+    """Through JAX's own detection, up to where it would connect."""
+    settings = {"jax_cuda_visible_devices": "all"}
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr("jax._src.distributed.config", mock.Mock(update=settings.__setitem__))
+    monkeypatch.setattr("jax._src.distributed._jax", mock.Mock())
+    monkeypatch.setattr("jax._src.distributed.global_state", type(jax._src.distributed.global_state)())
+    monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
+    monkeypatch.setattr("jax._src.clusters.ClusterEnv._cluster_types", [OmpiCluster, SlurmCluster])
+    monkeypatch.setattr("jax._src.distributed._get_mtls_kwargs", lambda *_: {}, raising=False)
+    with hosts.joined(argparse.Namespace(distributed=True, coordinator=None, processes=None, process_id=None)):
+        assert settings["jax_cuda_visible_devices"] == gpus
 
 
 @pytest.mark.parametrize("kept", [True, False])

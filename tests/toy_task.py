@@ -1,6 +1,7 @@
 """A noisy regression for the engine's tests, which need no real model."""
 
 import contextlib
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,17 @@ def toy_task(width=3, epochs=4, optimizer=optax.adam):
         batch_size=16,
         epochs=epochs,
     )
+
+
+def masked_task(batch_axis):
+    """Its loss is no mean of the examples' losses, so averaging the gradients of a batch's parts would be wrong."""
+
+    def loss(weights, batch, hyper):
+        x, y, noise = batch
+        errors = ((x - x.mean(0) + hyper["noise"] * noise) @ weights["w"]).sum(1) - y
+        return jnp.sum(errors**2 * (y > 0)) / (1 + jnp.sum(y > 0))
+
+    return dataclasses.replace(toy_task(), loss=loss, batch_axis=batch_axis)
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ def run_experiment(
     or grid values, only the new models are trained. Any other change is refused unless `overwrite` is set.
 
     For an image study, `data` replaces the config's data set by anything that `load_dataset` takes or returns.
-    On several hosts, all but the first return None.
+    On several hosts, all but the one that writes the folder return None.
     """
     started = time.perf_counter()
     study = study_of(config)
@@ -52,8 +52,8 @@ def run_experiment(
     if given and "data" not in inspect.signature(run_study).parameters:
         raise ConfigError(f"`data` is for the image studies. A {study} run takes its data from its config.")
 
-    is_lead = devices.is_lead()
     with Workspace(out, overwrite=overwrite, memory_budget=memory_budget, progress=progress) as workspace:
+        is_lead = devices.is_lead()
         with contextlib.suppress(NothingToDo):
             findings = run_study(config, workspace, **given)
             results = _results(study, findings, time.perf_counter() - started)

@@ -42,9 +42,11 @@ def train(
     shapes: Sequence[str] = (),
     member_data: Sequence[Any] | None = None,
     check_data: bool = False,
+    stay_together: bool = False,
 ) -> sweep.Trained:
-    """Train the members that the workspace lacks, on all hosts. The study then goes on on the first host alone.
+    """Train the members that the workspace lacks, on all hosts. The study then goes on on the lead host alone.
 
+    With `stay_together`, all hosts go on until the study calls `go_on_alone`.
     Set `check_data` if the run's fingerprints do not settle the data. It must then be the same on any hardware.
     """
     trained = train_stage(
@@ -59,12 +61,13 @@ def train(
         memory_budget=workspace.memory_budget,
         progress=workspace.progress,
     )
-    go_on_alone(workspace)
+    if not stay_together:
+        go_on_alone(workspace)
     return trained
 
 
 def go_on_alone(workspace: Workspace) -> None:
-    """End the study on every host but the first, which alone measures and writes."""
+    """End the study on every host but the lead, which alone measures and writes."""
     if not devices.is_lead():
         raise NothingToDo
     workspace.leave_other_hosts()

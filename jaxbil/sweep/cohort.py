@@ -1,6 +1,7 @@
 """Members that are trained and saved together, in groups of one shape."""
 
 import functools
+import itertools
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -59,7 +60,7 @@ class Cohort:
             )
             for shape, indices in by_shape.items()
         ]
-        self._data_arrays = jax.tree.leaves((feed.first, [group.member_data for group in self.groups]))
+        self._member_arrays = jax.tree.leaves([group.member_data for group in self.groups])
 
     @property
     def step(self) -> int:
@@ -67,12 +68,16 @@ class Cohort:
 
     @property
     def longest_data_axis(self) -> int | None:
-        return max((size for array in self._data_arrays for size in array.shape), default=None)
+        arrays = [*jax.tree.leaves(self._feed.first), *self._member_arrays]
+        return max((size for array in arrays for size in np.shape(array)), default=None)
 
     @functools.cached_property
     def _setup(self) -> dict[str, Any]:
+        # The shared data counts in the types that it has on a device.
+        shared = (np.asarray(array, jax.typeof(array).dtype) for array in jax.tree.leaves(self._feed.first))
+        arrays = itertools.chain(shared, self._member_arrays)
         return {
-            "data_crc32": [zlib.crc32(np.ravel(np.asarray(array)).view(np.uint8).data) for array in self._data_arrays],
+            "data_crc32": [zlib.crc32(np.ravel(array).view(np.uint8).data) for array in arrays],
             "examples": [group.task.examples for group in self.groups],
             "batch_size": [group.task.batch_size for group in self.groups],
         }
@@ -114,18 +119,21 @@ class Cohort:
             epochs = 1 if self._feed.varies else min(epochs, group.epochs_left)
             started = time.perf_counter()
             group.advance(epochs, on_progress, self._feed.at(group.epochs_done))
-            seconds, save_is_due = devices.from_lead(functools.partial(self._read_clock, started))
+            seconds, save_is_due = self._read_clock(started)
             self.seconds += seconds
             if self.stage is not None and (save_is_due or not group.epochs_left):
-                self._save(self.stage)
+                self._save(self.stage, group)
             epochs = max(1, int(epochs * _VISIT_SECONDS / seconds))
 
     def _read_clock(self, started: float) -> tuple[float, bool]:
-        """How long a visit took, and whether a checkpoint is due. All hosts must go by one clock."""
-        return time.perf_counter() - started, time.monotonic() >= self._next_save
+        """How long a visit took, and whether a checkpoint is due. All hosts go by the slowest."""
+        reading = np.array([[time.perf_counter() - started, time.monotonic() >= self._next_save]], np.float32)
+        seconds, save_is_due = (devices.from_all(reading) if devices.several_hosts() else reading).max(0)
+        return float(seconds), bool(save_is_due)
 
-    def _save(self, stage: Stage) -> None:
+    def _save(self, stage: Stage, group: Group) -> None:
         started = time.monotonic()
+        group.send_to_lead()
         devices.from_lead(lambda: stage.save(to_checkpoint(self.snapshot())))
         release_free_memory()
         now = time.monotonic()

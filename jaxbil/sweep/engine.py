@@ -55,7 +55,7 @@ def train(
         shapes: the settings that change array shapes. Members that agree on them share one program.
         member_data: a pytree for each member. The task's `data` is then `(data, that member's)`.
         folder: from `claim`, to save checkpoints in. The members that it holds are resumed or reused.
-        memory_budget: bytes on each device for the data and the running chunks; by default half of its memory.
+        memory_budget: bytes on each device for the data, the members and their steps; by default half of its memory.
     """
     if folder is not None and not (isinstance(folder, Workspace) and folder.open_to_training):
         raise InputError("folder must come from `with sweep.claim(path, config) as folder`, and serves one sweep.")

@@ -1,10 +1,7 @@
 """Members of one shape, which share one compiled program."""
 
 import dataclasses
-import functools
-import itertools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +9,13 @@ import numpy as np
 
 from jaxbil import devices
 from jaxbil.errors import InputError
-from jaxbil.resources import cpu_cores, in_threads, require_memory
+from jaxbil.resources import require_memory
 from jaxbil.store import Arrays
-from jaxbil.sweep.layout import Layout
+from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.optimizer_keys import with_raw_keys
-from jaxbil.sweep.program import State, initial_state, make_program, step_flops, task_data
+from jaxbil.sweep.planner import Planner, bytes_in
+from jaxbil.sweep.program import State
+from jaxbil.sweep.runner import Runner, rows_of, set_rows
 from jaxbil.sweep.snapshot import SavedGroup
 from jaxbil.sweep.task import Member, Task
 
@@ -25,7 +24,7 @@ _BLOW_UP = 100
 
 
 class Group:
-    """Holds the members' stacked state on the host; a chunk visits the devices for many epochs at a time.
+    """Nothing is on a device before the first call of `advance`, or after the last.
 
     `hyper_keys` are the members' settings that reach the task as `hyper`.
     """
@@ -39,7 +38,7 @@ class Group:
         member_data: Sequence[Any] | None = None,
     ) -> None:
         self.task = dataclasses.replace(task, optimizer=lambda hyper: with_raw_keys(task.optimizer(hyper)))
-        self.data = devices.place(data, devices.WHOLE)
+        self._feed = Feed(data)
         self.member_data = None if member_data is None else _stacked(member_data)
         self.seeds = np.array([member["seed"] for member in members], np.uint32)
         self.hyper = {key: np.array([member[key] for member in members], np.float32) for key in hyper_keys}
@@ -47,85 +46,67 @@ class Group:
         self.streams = self.seeds if member_data is None else np.arange(len(members))
         self.epochs_done = 0
         self._finished: SavedGroup | None = None
+        self._runner: Runner | None = None
 
-        # Only the data's shapes matter at the start, and those cost nothing to pass.
         first_data = None if member_data is None else member_data[0]
-        self._data_shapes = jax.eval_shape(lambda *both: task_data(*both), data, first_data)
-        self._initial_state = jax.jit(functools.partial(initial_state, self.task, data=self._data_shapes))
-        shapes = jax.eval_shape(self._initial_state, *self._settings(0))
-        member_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+        self.planner = Planner(self.task, self.streams, hyper_keys, self._feed.first, first_data)
+        shapes = self.planner.state
         require_memory(
-            2 * len(members) * member_bytes, f"Holding {len(members)} models", "Train fewer or smaller ones at once."
+            2 * len(members) * bytes_in(shapes),
+            f"Holding {len(members)} models",
+            "Train fewer or smaller ones at once.",
         )
-        self.state: State = jax.tree.map(lambda leaf: np.zeros((len(members), *leaf.shape), leaf.dtype), shapes)
+        self._state: State = jax.tree.map(lambda leaf: np.zeros((len(members), *leaf.shape), leaf.dtype), shapes)
 
     @property
     def epochs_left(self) -> int:
         return self.task.epochs - self.epochs_done
 
     @property
+    def state(self) -> State:
+        """All members', stacked in host memory. Until the end, those that other hosts train are out of date."""
+        if self._runner is not None:
+            self._runner.fetch()
+        return self._state
+
+    @property
     def at_once(self) -> int:
         """How many chunks this host runs at a time."""
-        return 1 if self._serial else self.layout.workers * len(self._programs)
+        assert self._runner is not None
+        return self._runner.at_once
 
     def compile(self, budget: int) -> None:
-        """Get ready to train: choose the layout, and draw the first weights unless some were restored.
-
-        It compiles once a device, and again only if the compiler reports too much memory. Members never
-        communicate, so each device runs a program of its own. One partitioned program would hold them in lockstep,
-        and XLA's partitioner cannot compile the Philox generator.
-        """
-        data_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.data))
-        first, *others = jax.local_devices()
-
-        def compiled(layout: Layout, device: Any) -> Any:
-            program = jax.jit(make_program(self.task, layout.vectorize), keep_unused=True)
-            return program.lower(*self._arguments(layout.chunks(self.streams)[0], 0, device)).compile()
-
-        def chunk_bytes(layout: Layout) -> int:
-            self._programs = {first: compiled(layout, first)}
-            use = self._programs[first].memory_analysis()
-            return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes - data_bytes
-
-        flops = step_flops(self.task, *self._settings(0), self._data_shapes)
-        fastest = Layout.fastest(self.streams, jax.default_backend(), flops, len(devices.visible()))
-        self.layout = fastest.within(budget, len(self.seeds), data_bytes, chunk_bytes)
-        # Batched LAPACK calls wait for XLA's thread pool from inside it, so several at once can deadlock.
-        self._serial = 'custom_call_target="lapack_' in (self._programs[first].as_text() or "")
-        self.devices = devices.visible()[: len(self.layout.chunks(self.streams))]
-        others = [device for device in others if device in self.devices]
-        programs = in_threads(functools.partial(compiled, self.layout), others, cpu_cores())
-        self._programs.update(zip(others, programs, strict=True))
-
+        """Get ready to train: choose the layout, and draw the first weights unless some were restored."""
+        self.plan = self.planner.plan(budget)
+        self.devices = [device for site in self.plan.sites for device in site.device_set]
         if self.epochs_done == 0:
-            for index in range(len(self.seeds)):
-                self._store(index, jax.device_get(self._initial_state(*self._settings(index))))
+            for index, seed in enumerate(self.seeds):
+                first = self.planner.initial_state(seed, rows_of(self.hyper, index))
+                set_rows(self._state, index, jax.device_get(first))
+        self._runner = Runner(self.plan, self.streams, self.state, self._settings)
 
     def advance(self, epochs: int, on_chunk: Callable[[int], object] = lambda done: None, data: Any = None) -> None:
         """Train every member for `epochs` more. `on_chunk` hears each chunk's model-epochs.
 
         `data`, which is on the devices already, stands in for the group's during these epochs.
         """
+        assert self._runner is not None
         stop = self.epochs_done + epochs
-        running = None if self.state.stopped_at is None else self.state.stopped_at == 0
-        dealt = zip(self.layout.chunks(self.streams, running), itertools.cycle(self.devices))
-        local_jobs = [(chunk, device) for chunk, device in dealt if device in self._programs]
-        turns = {device: threading.Semaphore(self.layout.workers) for device in self._programs}
-
-        def run(job: tuple[np.ndarray, Any]) -> int:
-            chunk, device = job
-            with turns[device]:  # the memory budget allows each device only so many chunks
-                arguments = self._arguments(chunk, stop, device, data)
-                self._store(chunk, jax.device_get(self._programs[device](*arguments)))
-            return len(np.unique(chunk))
-
-        trained = np.unique([chunk for chunk, _ in local_jobs]).astype(np.int32)
-        for members in in_threads(run, local_jobs, self.at_once):
+        data = self._feed.at(self.epochs_done) if data is None else data
+        not_reported = len(self.seeds)
+        for members in self._runner.run(self.epochs_done, stop, data):
             on_chunk(members * epochs)
-        if devices.several_hosts():
-            self._exchange(trained)
-        on_chunk((len(self.seeds) - len(trained)) * epochs)
+            not_reported -= members
+        on_chunk(not_reported * epochs)
         self.epochs_done = stop
+        if not self.epochs_left:
+            self._runner.release()
+            self._exchange(devices.from_each)
+
+    def send_to_lead(self) -> None:
+        """Bring the lead host's `state` up to date. All hosts must call this."""
+        if self.epochs_left:  # at the end, every host has it
+            self._exchange(devices.to_lead)
 
     def saved(self, indices: list[int]) -> SavedGroup:
         """The state, for members at these places in their cohort. A finished group has no use for its optimiser."""
@@ -158,30 +139,17 @@ class Group:
         for name, array in self.saved(saved.indices).stored().arrays.items():
             array[...] = stored[name]
 
-    def _settings(self, index: Any) -> tuple[Any, dict[str, Any]]:
-        return self.seeds[index], {key: values[index] for key, values in self.hyper.items()}
+    def _settings(self, chunk: np.ndarray) -> tuple[Any, ...]:
+        """The members of a row share their seed and their data."""
+        return self.seeds[chunk[:, 0]], rows_of(self.hyper, chunk), rows_of(self.member_data, chunk[:, 0])
 
-    def _store(self, index: Any, state: State) -> None:
-        for stacked, leaf in zip(jax.tree.leaves(self.state), jax.tree.leaves(state), strict=True):
-            stacked[index] = leaf
-
-    def _arguments(self, chunk: np.ndarray, stop: int, device: Any, data: Any = None) -> tuple[Any, ...]:
-        seeds, hyper = self._settings(chunk)
-        state = jax.tree.map(lambda leaf: leaf[chunk], self.state)
-        member_data = jax.tree.map(lambda leaf: leaf[chunk[:, 0]], self.member_data)
-        return (
-            *jax.device_put((state, seeds[:, 0], hyper, member_data), device),
-            devices.copy_on(device, self.data if data is None else data),
-            np.int32(self.epochs_done),
-            np.int32(stop),
-        )
-
-    def _exchange(self, trained: np.ndarray) -> None:
-        """Give the other hosts the members that this one trained, and take theirs."""
-        most = max(1, devices.from_all(np.array([len(trained)], np.int32)).max())
-        padded = np.pad(trained, (0, most - len(trained)), constant_values=-1)
-        indices, states = devices.from_all((padded, jax.tree.map(lambda leaf: leaf[padded], self.state)))
-        self._store(indices[indices >= 0], jax.tree.map(lambda leaf: leaf[indices >= 0], states))
+    def _exchange(self, send: Callable[[Any], Iterable[Any]]) -> None:
+        """`send` the members that this host trains, and take in those that it yields."""
+        assert self._runner is not None
+        if devices.several_hosts() and not self.plan.splits_batches:
+            own = np.flatnonzero(self._runner.own)
+            for members, state in send((own, rows_of(self.state, own))):
+                set_rows(self._state, members, state)
 
     def _diverged(self) -> np.ndarray:
         """Per member: is any number not finite, or is the latest loss far above that of the first step?"""

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from jaxbil import backends
 from jaxbil.errors import InputError
 from jaxbil.resources import cpu_cores, format_bytes
 
@@ -15,55 +16,92 @@ _LARGE_STEP_FLOPS = 2e7
 _CPU_MEMBERS = 40  # side by side on one core: more would fall out of its cache
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Chunks of `rows` rows are dealt to `devices`, each of which runs `workers` at once.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Bytes on a device, by the shapes alone.
 
-    A row has `columns` members of one stream: the members that draw the same batches.
+    Attributes:
+        data: that which all members share.
+        state: of one member.
+        member_data: of one row.
+        step: what one member's step needs beside those. This alone is an estimate.
     """
 
+    data: int
+    state: int
+    member_data: int
+    step: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout:
+    """`members` are cut into chunks of `rows` rows. Those are dealt to `devices`, each running `workers` at once.
+
+    A row has `columns` members of one stream: the members that draw the same batches.
+    If `resident`, all chunks stay on their devices. Otherwise each waits in host memory for its turn.
+    """
+
+    members: int
     rows: int
     columns: int
-    vectorize: bool
+    vectorize: bool = True
     workers: int = 1
     devices: int = 1
+    resident: bool = False
 
     @classmethod
-    def fastest(cls, streams: np.ndarray, platform: str, step_flops: float, devices: int = 1) -> Self:
-        """The layout that would be best with unlimited memory."""
+    def fastest(cls, streams: np.ndarray, step_flops: Callable[[], float], devices: int = 1) -> Self:
+        """The layout that would be best with unlimited memory. Only a CPU asks for `step_flops`."""
         sharing = math.gcd(*np.unique(streams, return_counts=True)[1].tolist())
         # Of the widths that finish soonest on these devices, the widest shares the most drawing.
         columns = min(_divisors(sharing), key=lambda n: (n * math.ceil(len(streams) / n / devices), -n))
         rows = math.ceil(len(streams) / columns / devices)
-        if platform != "cpu":
-            return cls(rows, columns, vectorize=True, devices=devices)
+        side_by_side = cls(members=len(streams), rows=rows, columns=columns, devices=devices)
+        if not backends.current().is_host:
+            return side_by_side
         # Several chunks in flight keep every core busy during each other's serial stretches.
         workers = min(cpu_cores(), rows) if devices == 1 else 1
-        if step_flops >= _LARGE_STEP_FLOPS:
+        if step_flops() >= _LARGE_STEP_FLOPS:
             waves = rows // workers  # rounded down, so that no chunk is left to run alone
-            return cls(1, columns, vectorize=False, workers=math.ceil(rows / waves), devices=devices)
+            return dataclasses.replace(side_by_side, rows=1, vectorize=False, workers=math.ceil(rows / waves))
         waves = math.ceil(rows * columns / workers / _CPU_MEMBERS)
-        return cls(math.ceil(rows / workers / waves), columns, vectorize=True, workers=workers, devices=devices)
+        return dataclasses.replace(side_by_side, rows=math.ceil(rows / workers / waves), workers=workers)
 
-    def within(self, budget: int, members: int, data_bytes: int, chunk_bytes: Callable[[Self], int]) -> Self:
-        """This layout, shrunk until the data and the chunks in flight fit in each device's `budget`."""
-        layout = self
-        room = budget - data_bytes
-        while (needed := chunk_bytes(layout)) > room:
-            size = layout.rows * layout.columns
-            if size == 1:
-                raise InputError(
-                    f"One member needs {format_bytes(needed)} beside {format_bytes(data_bytes)} of data, over "
-                    f"the memory budget of {format_bytes(budget)}. Raise the budget, or lower the batch size."
-                )
-            size = max(1, size * room // needed)
-            columns = max(n for n in _divisors(self.columns) if n <= size)
-            all_rows = math.ceil(members / columns / self.devices)
-            most_rows = size // columns if self.vectorize else 1
-            # Even chunks, so that the last one needs little padding.
-            rows = math.ceil(all_rows / math.ceil(all_rows / most_rows))
-            layout = dataclasses.replace(layout, rows=rows, columns=columns)
-        return dataclasses.replace(layout, workers=min(self.workers, room // needed))
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    def within(self, budget: int, footprint: Footprint, compiled_bytes: Callable[[Self], float]) -> Self:
+        """This layout, shrunk until all that a device holds fits in its `budget`.
+
+        `compiled_bytes` is what one running chunk takes beside the shared data, or infinite if the compiler refuses
+        it. It is asked only of layouts that fit by their shapes, and should remember its answers.
+        """
+        room = budget - footprint.data
+        single = dataclasses.replace(self, rows=1, columns=1)
+        if single._held_bytes(footprint) > room:
+            raise _too_large(f"at least {format_bytes(single._held_bytes(footprint))}", footprint, budget)
+
+        def estimated_bytes(layout: Self) -> float:
+            return layout._held_bytes(footprint) + footprint.step * (layout.size if layout.vectorize else 1)
+
+        # A CPU gains too little by keeping its chunks to make them smaller for it.
+        could_stay = not backends.current().is_host and estimated_bytes(single) <= room - single._idle_bytes(footprint)
+        for resident in (True, False) if could_stay else (False,):
+            layout = dataclasses.replace(self, resident=resident)
+            layout = layout._shrunk(room, footprint, estimated_bytes)._shrunk(room, footprint, compiled_bytes)
+            needed = compiled_bytes(layout)
+            if needed + resident * layout._idle_bytes(footprint) <= room:
+                workers = min(self.workers, int(room // needed))
+                layout = dataclasses.replace(layout, workers=workers)
+                all_fit = workers * needed + layout._idle_bytes(footprint, workers) <= room
+                return dataclasses.replace(layout, resident=all_fit)
+        raise _too_large(format_bytes(needed) if needed < math.inf else "more than a device has", footprint, budget)
+
+    def device_bytes(self, footprint: Footprint, compiled_bytes: float) -> float:
+        """The most that a device holds, if one running chunk takes `compiled_bytes`."""
+        idle = self._idle_bytes(footprint, self.workers) if self.resident else 0
+        return footprint.data + self.workers * compiled_bytes + idle
 
     def chunks(self, streams: np.ndarray, running: np.ndarray | None = None) -> np.ndarray:
         """Member indices, [chunks, rows, columns], of the rows in which some member is `running`.
@@ -73,6 +111,47 @@ class Layout:
         rows = np.argsort(streams, kind="stable").reshape(-1, self.columns)
         rows = rows if running is None else rows[running[rows].any(1)]
         return np.concatenate([rows, rows[-1:].repeat(-len(rows) % self.rows, 0)]).reshape(-1, self.rows, self.columns)
+
+    def _held_bytes(self, footprint: Footprint) -> int:
+        """Of one chunk, between its steps."""
+        return self.size * footprint.state + self.rows * footprint.member_data
+
+    def _idle_bytes(self, footprint: Footprint, running: int = 1) -> int:
+        """Of a device's chunks beside the `running` ones, if they are resident."""
+        chunks = math.ceil(self.members / self.size / self.devices)
+        return max(0, chunks - running) * self._held_bytes(footprint)
+
+    def _shrunk(self, room: int, footprint: Footprint, chunk_bytes: Callable[[Self], float]) -> Self:
+        """Until one chunk can run in that `room`, or it has a single member."""
+        layout = self
+        while layout.size > 1:
+            needed = chunk_bytes(layout)
+            if needed + self.resident * layout._idle_bytes(footprint) <= room:
+                break
+            if self.resident:  # all members take their room in any case, so only the steps' part shrinks
+                always = math.ceil(self.members / self.devices) * layout._held_bytes(footprint) / layout.size
+                share = (room - always) / max(1, needed - layout._held_bytes(footprint))
+            else:
+                share = room / needed
+            size = layout.size // 2 if needed == math.inf else int(layout.size * share)
+            layout = layout._cut_to(max(1, min(size, layout.size - 1)))
+        return layout
+
+    def _cut_to(self, size: int) -> Self:
+        columns = max(n for n in _divisors(self.columns) if n <= size)
+        all_rows = math.ceil(self.members / columns / self.devices)
+        most_rows = size // columns if self.vectorize else 1
+        # Even chunks, so that the last one needs little padding.
+        rows = math.ceil(all_rows / math.ceil(all_rows / most_rows))
+        return dataclasses.replace(self, rows=rows, columns=columns)
+
+
+def _too_large(needs: str, footprint: Footprint, budget: int) -> InputError:
+    remedy = "give less data at a time" if footprint.data > budget else "lower the batch size"
+    return InputError(
+        f"One member needs {needs} beside {format_bytes(footprint.data)} of data, over "
+        f"the memory budget of {format_bytes(budget)}. Raise the budget, or {remedy}."
+    )
 
 
 def _divisors(number: int) -> list[int]:

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from jaxbil.errors import InputError
+from jaxbil.sweep import data_parallel
 from jaxbil.sweep.task import Hyper, Task, Weights
 from jaxbil.tensor.arrays import training_precision
 
@@ -62,19 +64,18 @@ def initial_state(task: Task, seed: Array, hyper: Hyper, data: Any) -> State:
     return State(weights, optimizer, history, jnp.float32(jnp.nan), kept, None if task.stop is None else jnp.int32(0))
 
 
-def step_flops(task: Task, seed: Array, hyper: Hyper, data: Any) -> float:
-    """Roughly the arithmetic in one member's step, found without compiling."""
-    key = _key(seed, _INIT)
-    weights = jax.eval_shape(task.init, key, hyper)
-    batch = jax.eval_shape(task.draw, key, data, jnp.arange(task.batch_size))
-    cost = jax.jit(jax.grad(task.loss)).lower(weights, batch, hyper).cost_analysis()
-    return float((cost or {}).get("flops", 0))
+def batch_shapes(task: Task, data: Any) -> Any:
+    def draw(data: Any) -> Any:
+        return task.draw(_key(jnp.uint32(0), _DRAW), data, jnp.arange(task.batch_size))
+
+    return jax.eval_shape(draw, data)
 
 
-def make_program(task: Task, vectorize: bool) -> Callable[..., State]:
+def make_program(task: Task, vectorize: bool, mesh: Mesh | None = None) -> Callable[..., State]:
     """`(state, seeds, hyper, member_data, shared, start, stop) -> state`, which trains epochs `start` to `stop`.
 
-    The members of a row run side by side if `vectorize`, and otherwise in turn.
+    The members of a row run side by side if `vectorize`, and otherwise in turn. With a `mesh`, each batch is
+    split over its devices.
     """
 
     def each(function: Callable[..., Any], *members: Any) -> Any:
@@ -85,12 +86,14 @@ def make_program(task: Task, vectorize: bool) -> Callable[..., State]:
     def train_row(state: State, seed: Array, hyper: Hyper, data: Any, start: Array, stop: Array) -> State:
         def step(carry: tuple[Weights, Any], at: tuple[Array, Array]) -> tuple[tuple[Weights, Any], Array]:
             count, rows = at
+            batch = data_parallel.split_batch(task, task.draw(_key(seed, _DRAW, count), data, rows), mesh)
             # Without the barrier XLA repeats the end of the drawing inside each member's loss.
-            batch = lax.optimization_barrier(task.draw(_key(seed, _DRAW, count), data, rows))
+            batch = lax.optimization_barrier(batch)
 
             def update(weights: Weights, optimizer: Any, hyper: Hyper) -> tuple[tuple[Weights, Any], Array]:
                 with training_precision(task.mixed_precision):
                     loss, gradient = jax.value_and_grad(task.loss)(weights, batch, hyper)
+                gradient = data_parallel.whole(gradient, mesh)
                 updates, optimizer = task.optimizer(hyper).update(gradient, optimizer, weights)
                 return (optax.apply_updates(weights, updates), optimizer), loss.astype(jnp.float32)
 

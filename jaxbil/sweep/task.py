@@ -38,6 +38,8 @@ class Task:
         keep: epochs after which to keep a copy of the weights; 0 is the start.
         stop: `(history, epoch index) -> bool`, which ends one member early. Its later history stays NaN.
         mixed_precision: multiply in bfloat16 inside `loss`. Weights, sums and `evaluate` stay float32.
+        batch_axis: the axis along which the batch's arrays list the examples. Given this, a group with fewer
+            members than devices splits each batch over all of them. `loss` still sees the whole batch.
     """
 
     init: Callable[[Array, Hyper], Weights]
@@ -53,6 +55,7 @@ class Task:
     keep: Sequence[int] = ()
     stop: Callable[[dict[str, Array], Array], Array] | None = None
     mixed_precision: bool = False
+    batch_axis: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("examples", "batch_size", "epochs", "parts"):
@@ -65,6 +68,8 @@ class Task:
         as_count("parts", self.parts, self.examples // self.batch_size)
         if any(epoch not in range(self.epochs + 1) for epoch in self.keep):
             raise InputError(f"keep lists epochs from 0 to {self.epochs}; got {list(self.keep)}.")
+        if self.batch_axis is not None and (type(self.batch_axis) is not int or self.batch_axis < 0):
+            raise InputError(f"batch_axis must be None or a whole number from 0; got {self.batch_axis!r}.")
 
     @property
     def steps_per_epoch(self) -> int:

@@ -86,6 +86,15 @@ class RunFolder:
         # Format 1 has no mark.
         return _is_format_1_study(config) or any(self.checkpoints.glob("*/checkpoint.json"))
 
+    def progress(self) -> tuple[bool, bool, int]:
+        """Orders copies of a run: whether there is one, whether it has results, and the steps of all its stages."""
+        latest: dict[Path, int] = {}
+        for manifest in self.checkpoints.glob("**/checkpoint.json"):
+            if manifest.parent.name.isdecimal():
+                stage = manifest.parent.parent
+                latest[stage] = max(latest.get(stage, 0), int(manifest.parent.name) + 1)  # a record is step 0
+        return self.holds_run, self.results.exists(), sum(latest.values())
+
     def read_config(self) -> StoredConfig:
         if not self.config.is_file():
             raise StorageError(f"{self.path} is not a run folder: it has no config.json. Check the path.")

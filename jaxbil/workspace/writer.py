@@ -46,6 +46,9 @@ class Workspace:
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        if devices.several_hosts():
+            # Hosts may have separate disks, and other numbers after a restart.
+            devices.choose_lead(self.folder.progress())
         return self
 
     def __exit__(self, *failure: Any) -> None:

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from toy_task import DATA, toy_task, train
 
-from jaxbil import InputError, sweep
+from jaxbil import InputError, backends, sweep
 from jaxbil.sweep import layout
 from jaxbil.sweep.layout import Layout
 
@@ -31,8 +31,7 @@ def test_members_equal_their_solo_runs_in_one_program(plan, solos, monkeypatch, 
     if plan == "large steps":
         monkeypatch.setattr(layout, "_LARGE_STEP_FLOPS", 0)
     if plan == "accelerator":
-        fastest = Layout.fastest
-        monkeypatch.setattr(Layout, "fastest", lambda teams, platform, *rest: fastest(teams, "gpu", *rest))
+        monkeypatch.setattr(backends, "current", lambda: backends.GPU)
     trained = train(GRID)
     assert compilations.count("program") == 1
     for index, solo in solos.items():
@@ -63,16 +62,6 @@ def test_a_tight_budget_cuts_chunks_and_changes_nothing(solos, monkeypatch):
     assert_same(trained, 11, solos[11])
     with pytest.raises(InputError, match="One member needs .* over the memory budget of 2.0 kB"):
         train(GRID[:1], memory_budget=2000)
-
-
-@pytest.mark.parametrize("budget", [111, 150, 260, 700, 10_000])
-def test_chunks_cover_all_members_within_the_budget(budget):
-    seeds = np.tile(np.arange(5), 6)
-    chosen = Layout.fastest(seeds, "gpu", 1).within(budget, 30, 100, lambda c: 10 * c.rows * c.columns)
-    chunks = chosen.chunks(seeds)
-    assert 100 + 10 * chunks[0].size <= budget
-    assert np.unique(chunks).tolist() == list(range(30))
-    assert (seeds[chunks] == seeds[chunks][..., :1]).all()
 
 
 @pytest.mark.parametrize(("optimizer", "rate"), [(optax.sgd, 1e6), (optax.adam, 1e4)], ids=["to NaN", "finite"])

@@ -12,7 +12,6 @@ from toy_task import DATA, toy_task, train
 from jaxbil import InputError, sweep
 from jaxbil.sweep.group import Group
 from jaxbil.sweep.layout import Layout
-from jaxbil.sweep.program import make_program
 from jaxbil.tensor.arrays import einsum
 
 MEMBERS = sweep.grid(seed=[0, 1], rate=[0.001, 0.1], noise=[0.1])
@@ -74,13 +73,10 @@ def test_mixed_precision_applies_to_the_loss_alone(mixed, multiply):
         mixed_precision=mixed,
     )
     group = Group(task, [{"seed": 0}], [], np.ones((8, 8), np.float32))
-    arguments = group._arguments(np.zeros((1, 1), int), 1, jax.devices()[0])
+    site = jax.sharding.make_single_device_sharding(jax.devices()[0])
+    program, arguments = group.planner.program(Layout(members=1, rows=1, columns=1), site)
     # From the program's text, since a CPU may keep more digits than it is asked to.
-    dots = [
-        line
-        for line in jax.jit(make_program(task, True)).lower(*arguments).as_text().splitlines()
-        if "dot_general" in line
-    ]
+    dots = [line for line in program.lower(*arguments).as_text().splitlines() if "dot_general" in line]
     assert sorted(("bf16" in line, "HIGHEST" in line) for line in dots) == [(False, True), *[(mixed, not mixed)] * 2]
 
 
@@ -107,12 +103,9 @@ def test_models_that_cannot_fit_are_refused_before_any_is_made():
         train(MEMBERS, toy_task(width=10**11))
 
 
-@pytest.mark.parametrize(("seeds", "regimes", "devices"), [(5, 4, 8), (5, 4, 3), (1, 1, 4), (7, 3, 2)])
-def test_no_device_gets_more_than_its_share(seeds, regimes, devices):
-    teams = np.tile(np.arange(seeds), regimes)
-    layout = Layout.fastest(teams, "gpu", 0, devices)
-    chunks = layout.chunks(teams)
-    assert len(chunks) <= devices
-    assert chunks[0].size == -(-len(teams) // devices)
-    assert sorted(np.concatenate([np.unique(chunk) for chunk in chunks])) == list(range(len(teams)))
-    assert (teams[chunks] == teams[chunks[..., :1]]).all()
+@pytest.mark.parametrize(
+    ("axis", "message"), [(-1, "must be None or a whole number"), (1, "no array with 16 examples")]
+)
+def test_a_wrong_batch_axis_is_refused_also_on_one_device(axis, message):
+    with pytest.raises(InputError, match=message):
+        train(MEMBERS, dataclasses.replace(toy_task(), batch_axis=axis))

@@ -12,6 +12,7 @@ from jaxbil.analysis.passes import Reader
 from jaxbil.data.tokens import batches
 from jaxbil.errors import DataError
 from jaxbil.experiments.language.config import LanguageConfig
+from jaxbil.experiments.saes.sparse import top_k
 from jaxbil.experiments.saes.weights import POINTS, as_sae, initial_weights, unit_rows
 from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE
@@ -65,7 +66,7 @@ def make_task(config: LanguageConfig, tokens: int) -> Task:
 
     def loss(weights: Weights, both: Array, hyper: Hyper) -> Array:
         x = both[hyper["point"].astype(int)] - weights["decoder_bias"]
-        winners = jax.lax.top_k(jax.lax.stop_gradient(x @ weights["encoder"].T), config.sae_k)[1]
+        winners = top_k(jax.lax.stop_gradient(x @ weights["encoder"].T), config.sae_k)
         # From here on only the winners' rows are touched, also by the gradient.
         # `saes.sparse` adds in another order, which would change the rounding of this study's runs.
         values = jax.nn.relu(jnp.sum(weights["encoder"][winners] * x[:, None], -1))
@@ -83,6 +84,7 @@ def make_task(config: LanguageConfig, tokens: int) -> Task:
         parts=PARTS,
         keep=[config.sae_epochs * sixteenths for sixteenths in KEPT_SIXTEENTHS],
         mixed_precision=config.mixed_precision,
+        batch_axis=1,
     )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from pathlib import Path
 
+from jaxbil import devices
 from jaxbil.convert.saes import load_sae
 from jaxbil.convert.stored import save_model
 from jaxbil.errors import InputError
@@ -42,14 +43,28 @@ def save_once(model: Transformer | SAE, folder: Path) -> None:
         save_model(model, folder)
 
 
-def trained_saes(config: LanguageConfig, inputs: Inputs, lm: Transformer, seed: int, workspace: Workspace) -> SeedSAEs:
-    """They are always read from the run's models, so that those that are analysed are those that are saved."""
-    folders = [models_folder(workspace, seed) / name for name in _FOLDERS]
-    if not all(folder.exists() for folder in folders):
-        for sae, folder in zip(_train(config, inputs, lm, seed, workspace), folders, strict=True):
+def train_saes(config: LanguageConfig, inputs: Inputs, lm: Transformer, seed: int, workspace: Workspace) -> None:
+    """On all hosts, unless the run's models have them already."""
+    folders = _folders(workspace, seed)
+    if devices.from_lead(lambda: all(folder.exists() for folder in folders)):
+        return
+    saes = _train(config, inputs, lm, seed, workspace)
+
+    def save() -> None:
+        for sae, folder in zip(saes, folders, strict=True):
             save_once(sae, folder)
-    sae_in, *versions = map(load_sae, folders)
+
+    devices.from_lead(save)
+
+
+def saved_saes(workspace: Workspace, seed: int) -> SeedSAEs:
+    """They are always read from the run's models, so that those that are analysed are those that are saved."""
+    sae_in, *versions = map(load_sae, _folders(workspace, seed))
     return SeedSAEs(sae_in, versions)
+
+
+def _folders(workspace: Workspace, seed: int) -> list[Path]:
+    return [models_folder(workspace, seed) / name for name in _FOLDERS]
 
 
 def _train(config: LanguageConfig, inputs: Inputs, lm: Transformer, seed: int, workspace: Workspace) -> list[SAE]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxbil import sweep
+from jaxbil import devices, sweep
 from jaxbil.analysis.circuits.ranks import checked_ranks
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data import negation
@@ -25,7 +25,7 @@ from jaxbil.experiments.language.config import LanguageConfig
 from jaxbil.experiments.language.inputs import Inputs, prepare
 from jaxbil.experiments.language.negation_check import NegationCheck, check_negation
 from jaxbil.experiments.language.record import LanguageAnalysis
-from jaxbil.experiments.language.saes import models_folder, save_once, trained_saes
+from jaxbil.experiments.language.saes import models_folder, save_once, saved_saes, train_saes
 from jaxbil.experiments.quadratic.stored import weights_fingerprint
 from jaxbil.runs.models import StoredModel
 from jaxbil.workspace.writer import Workspace
@@ -52,10 +52,15 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     _log.info("A transformer on %s tokens of %s", f"{inputs.train_rows.size:,}", config.dataset)
     rows_of_tokens = (inputs.train_rows, inputs.valid_rows)
     # The tokenizer is trained anew each time, so the text's fingerprint does not settle the tokens.
-    trained = steps.train(workspace, inputs.task, sweep.grid(seed=config.seeds), rows_of_tokens, check_data=True)
+    members = sweep.grid(seed=config.seeds)
+    trained = steps.train(workspace, inputs.task, members, rows_of_tokens, check_data=True, stay_together=True)
     finished = [index for index in range(len(config.seeds)) if not trained.diverged(index)]
     if not finished:
         raise InputError("Every transformer diverged. Lower learning_rate, and pass --overwrite.")
+
+    for index in finished:
+        _make_models(config, inputs, trained, index, workspace)
+    steps.go_on_alone(workspace)
 
     format_1.adopt_stages(workspace)
     shown = finished[0]
@@ -76,17 +81,26 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     )
 
 
+def _make_models(
+    config: LanguageConfig, inputs: Inputs, trained: sweep.Trained, index: int, workspace: Workspace
+) -> None:
+    """Save one seed's transformer, and train its SAEs."""
+    seed = config.seeds[index]
+    lm = transformer_task.build(inputs.shape, trained.weights(index), inputs.tokenizer)
+    devices.from_lead(lambda: save_once(lm, models_folder(workspace, seed) / _TRANSFORMER))
+    train_saes(config, inputs, lm, seed, workspace)
+
+
 def _run_seed(
     config: LanguageConfig, inputs: Inputs, trained: sweep.Trained, index: int, workspace: Workspace, *, shown: bool
 ) -> _SeedFindings:
-    """The stages of one seed. What only the page needs is left out unless the seed is `shown`."""
+    """The analysis of one seed. What only the page needs is left out unless the seed is `shown`."""
     seed = config.seeds[index]
     stages = seed_stages(workspace.stages, seed)
     text = inputs.analysed
 
     lm = transformer_task.build(inputs.shape, trained.weights(index), inputs.tokenizer)
-    save_once(lm, models_folder(workspace, seed) / _TRANSFORMER)
-    saes = trained_saes(config, inputs, lm, seed, workspace)
+    saes = saved_saes(workspace, seed)
 
     site = Site(lm, config.sae_layer, saes.versions[-1], saes.sae_in, None)
     ranks = checked_ranks(config.ranks, config.width)

@@ -79,4 +79,5 @@ def make_task(config: LanguageConfig, shape: TransformerConfig, rows: int) -> Ta
         epochs=config.epochs * parts,
         parts=parts,
         mixed_precision=config.mixed_precision,
+        batch_axis=0,
     )

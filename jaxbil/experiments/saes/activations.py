@@ -1,10 +1,14 @@
-"""The one pass of the model over the text, into the spool."""
+"""The one pass of the model over the text, into the spool. Hosts take the batches in turn, and the lead writes."""
 
+import collections
+import itertools
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 from tqdm import tqdm
 
+from jaxbil import devices
 from jaxbil.analysis.passes import Reader
 from jaxbil.data.packing import Rows
 from jaxbil.errors import DataError
@@ -15,28 +19,47 @@ from jaxbil.lm.transformer import Transformer
 
 def fill(spool: Spool, lm: Transformer, layer: int, rows: Rows, progress: bool) -> None:
     """Write the blocks that the spool lacks. The model does not read again what an interrupted run has written."""
-    written = spool.written_tokens()
+    written = devices.from_lead(spool.written_tokens)
     if written == spool.tokens:
         return
-    with tqdm(desc="Activations", total=spool.tokens, initial=written, unit=" tokens", disable=not progress) as bar:
-        spool.extend(_pieces(Reader(lm), layer, rows, range(written, spool.tokens), bar))
+    hidden = not (progress and devices.is_lead())
+    with tqdm(desc="Activations", total=spool.tokens, initial=written, unit=" tokens", disable=hidden) as bar:
+        pieces = _pieces(Reader(lm), layer, rows, range(written, spool.tokens), bar)
+        if devices.is_lead():
+            spool.extend(pieces)
+        else:
+            collections.deque(pieces, maxlen=0)
 
 
 def _pieces(reader: Reader, layer: int, rows: Rows, wanted: range, bar: tqdm) -> Iterator[np.ndarray]:
     """The `wanted` ones of the counted tokens, as [tokens, points, width]."""
+    host, hosts = (jax.process_index(), jax.process_count()) if devices.several_hosts() else (0, 1)
+    batches = _batches(reader, rows, wanted)
+    while turn := list(itertools.islice(batches, hosts)):
+        own = _read(reader, layer, *turn[host]) if host < len(turn) else None
+        for piece in devices.from_each(own):
+            if piece is None:
+                continue
+            if not np.isfinite(piece).all():
+                raise DataError(
+                    f"The model's activations at layer {layer} are not all finite, so no SAE can train on them. "
+                    "Check the model's weights, or choose an earlier layer."
+                )
+            bar.update(len(piece))
+            yield piece
+
+
+def _batches(reader: Reader, rows: Rows, wanted: range) -> Iterator[tuple[Rows, slice]]:
+    """Each batch that has `wanted` tokens, and which of its counted ones those are."""
     stop = 0
     # Batches are cut from the first row even on resuming, since other batches could round otherwise.
     for batch in reader.batches(rows):
         start = stop
         stop += int(batch.counted.sum())
-        if stop <= wanted.start or start >= wanted.stop:
-            continue
-        [values] = reader.counted(batch, layer, POINTS)
-        piece = np.stack(values, 1)[max(0, wanted.start - start) : wanted.stop - start]
-        if not np.isfinite(piece).all():
-            raise DataError(
-                f"The model's activations at layer {layer} are not all finite, so no SAE can train on them. "
-                "Check the model's weights, or choose an earlier layer."
-            )
-        bar.update(len(piece))
-        yield piece
+        if stop > wanted.start and start < wanted.stop:
+            yield batch, slice(max(0, wanted.start - start), wanted.stop - start)
+
+
+def _read(reader: Reader, layer: int, batch: Rows, tokens: slice) -> np.ndarray:
+    [values] = reader.counted(batch, layer, POINTS)
+    return np.stack(values, 1)[tokens]

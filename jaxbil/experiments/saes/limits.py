@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 
+from jaxbil import devices
 from jaxbil.errors import ConfigError, DataError, InputError, StorageError
 from jaxbil.experiments.saes.config import SAESettings
 from jaxbil.experiments.saes.spool import Shards, Spool, token_bytes
@@ -64,5 +65,7 @@ def _state_bytes(settings: SAESettings, width: int) -> int:
 
 
 def _step_bytes(settings: SAESettings, width: int) -> int:
-    """The state before and after a step, and each token's score for each latent."""
-    return 2 * _state_bytes(settings, width) + settings.sae_batch_size * settings.sae_expansion * width * 4
+    """On one device: the state, its gradient, and a score for each latent on the device's part of the batch."""
+    state = _state_bytes(settings, width)
+    tokens = settings.sae_batch_size // len(devices.visible())
+    return state + state // _STATE_COPIES + tokens * settings.sae_expansion * width * 4

@@ -9,7 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxbil.sweep.data_parallel import by_parts
+
 _Operands = tuple[Array, Array, Array]
+
+
+def top_k(scores: Array, k: int) -> Array:
+    """The winners: the places of each token's k highest scores."""
+    return by_parts(lambda part: lax.top_k(part, k)[1], scores)
 
 
 @jax.custom_vjp
@@ -32,11 +39,15 @@ def decode(decoder: Array, winners: Array, values: Array) -> Array:
 def _matrix_gradient(matrix: Array, winners: Array, values: Array, x: Array) -> Array:
     """Each row is the sum of the tokens on which it won, weighted by its values."""
 
-    def add(total: Array, slot: tuple[Array, Array]) -> tuple[Array, None]:
-        rows, weights = slot
-        return total.at[rows].add(weights[:, None] * x), None
+    def of_tokens(winners: Array, values: Array, x: Array) -> Array:
+        def add(total: Array, slot: tuple[Array, Array]) -> tuple[Array, None]:
+            rows, weights = slot
+            return total.at[rows].add(weights[:, None] * x), None
 
-    return lax.scan(add, jnp.zeros_like(matrix), (winners.T, values.T))[0]
+        return lax.scan(add, jnp.zeros(matrix.shape, matrix.dtype), (winners.T, values.T))[0]
+
+    # XLA would add up the devices' matrices after every slot.
+    return by_parts(of_tokens, winners, values, x, summed=True)
 
 
 def _encode_backward(operands: _Operands, gradient: Array) -> tuple[Array, None, Array]:

@@ -45,7 +45,7 @@ def make_task(settings: SAESettings, width: int, shards: Shards) -> Task:
         encoder = weights["encoder"]
         decoder = unit_rows(weights["decoder"])
         scores = lax.stop_gradient(x @ encoder.T)
-        winners = lax.top_k(scores, k)[1]
+        winners = sparse.top_k(scores, k)
         values = jax.nn.relu(sparse.encode(encoder, winners, x))
         missed = x - sparse.decode(decoder, winners, values)
 
@@ -67,6 +67,7 @@ def make_task(settings: SAESettings, width: int, shards: Shards) -> Task:
         examples=shards.tokens,
         batch_size=settings.sae_batch_size,
         epochs=epochs,
+        batch_axis=0,
     )
 
 
@@ -77,7 +78,7 @@ def is_dead(settings: SAESettings, weights: Mapping[str, Array] | Mapping[str, n
 
 def _revival_loss(encoder: Array, decoder: Array, dead: Array, k: int, x: Array, scores: Array, missed: Array) -> Array:
     """The share of what was `missed` that each token's k best dead latents miss too."""
-    winners = lax.top_k(jnp.where(dead, scores, -jnp.inf), k)[1]
+    winners = sparse.top_k(jnp.where(dead, scores, -jnp.inf), k)
     values = jax.nn.relu(sparse.encode(encoder, winners, x)) * dead[winners]  # fewer than k may be dead
     remaining = missed - sparse.decode(decoder, winners, values)
     return jnp.mean(remaining**2) / (jnp.mean(missed**2) + 1e-8)

@@ -1,9 +1,13 @@
-"""The stage that trains SAEs of one MLP's input and output, and saves them as models."""
+"""The stage that trains SAEs of one MLP's input and output, and saves them as models.
+
+All hosts call it together. Only the lead has the activations on disk, and it sends the others each epoch's.
+"""
 
 import dataclasses
 import logging
 from pathlib import Path
 
+from jaxbil import devices
 from jaxbil.convert.saes import load_sae
 from jaxbil.convert.stored import save_model
 from jaxbil.data.sampling import Sample
@@ -41,8 +45,9 @@ def check_sae_settings(settings: SAESettings, width: int, tokens: int, stage: St
     limits.require_text(settings, width, min(tokens, settings.sae_tokens))
     limits.require_host_memory(settings, width, _shards(settings, tokens))
     # Once training has a checkpoint, the activations are on disk already, or needed no more.
-    if stage is not None and not (stage / _TRAINING).path.exists():
-        limits.require_disk(settings, Spool(stage.path / _SPOOL, _shards(settings, tokens), width))
+    if stage is not None and not devices.from_lead((stage / _TRAINING).path.exists):
+        spool = Spool(stage.path / _SPOOL, _shards(settings, tokens), width)
+        devices.from_lead(lambda: limits.require_disk(settings, spool))
 
 
 def trained_saes(
@@ -64,28 +69,26 @@ def trained_saes(
     stage.begin()
 
     paths = [folder / name for name in _FOLDERS]
-    if not all(path.exists() for path in paths):
+    if not devices.from_lead(lambda: all(path.exists() for path in paths)):
         _log.info("Training SAEs around layer %d on %s tokens.", layer, f"{spool.tokens:,}")
         activations.fill(spool, lm, layer, sample.rows(), progress)
         saes = train_on(spool, layer, settings, stage / _TRAINING, memory_budget=memory_budget, progress=progress)
-        for sae, path in zip(saes, paths, strict=True):
-            if not path.exists():  # an earlier process may have saved it, whole
-                save_model(sae, path)
-    spool.remove()
-    return TrainedSAEs(*map(load_sae, paths))
+        devices.from_lead(lambda: _save(saes, paths))
+    devices.from_lead(spool.remove)
+    return devices.from_lead(lambda: TrainedSAEs(*map(load_sae, paths)))
 
 
 def train_on(
     spool: Spool, layer: int, settings: SAESettings, stage: Stage | None, *, memory_budget: float | None, progress: bool
 ) -> list[SAE]:
     """An SAE for each of the points of a full spool."""
-    scaling = Scaling.of(spool.shard(0))
-    scaling.warn_of_huge_tokens(map(spool.shard, range(spool.shards.count)))
+    scaling = devices.from_lead(lambda: Scaling.of(spool.shard(0)))
+    devices.from_lead(lambda: scaling.warn_of_huge_tokens(map(spool.shard, range(spool.shards.count))))
     trained = train_stage(
         stage,
         make_task(settings, spool.width, spool.shards),
         [{"seed": index, "point": index} for index in range(len(POINTS))],  # members of one seed would share one core
-        lambda epoch: scaling(spool.shard(epoch % spool.shards.count)),
+        lambda epoch: devices.from_lead(lambda: scaling(spool.shard(epoch % spool.shards.count))),
         check_data=False,
         memory_budget=memory_budget,
         progress=progress,
@@ -98,6 +101,12 @@ def train_on(
             as_sae(weights, scaling.mean[index], scaling.scale[index], k=settings.sae_k, point=point, layer=layer)
         )
     return saes
+
+
+def _save(saes: list[SAE], paths: list[Path]) -> None:
+    for sae, path in zip(saes, paths, strict=True):
+        if not path.exists():  # an earlier process may have saved it, whole
+            save_model(sae, path)
 
 
 def _shards(settings: SAESettings, tokens: int) -> Shards:
