@@ -1,5 +1,6 @@
 """Where a checkpoint's files are: in a folder, or in a repo on the Hugging Face Hub."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -169,7 +170,8 @@ def local_path(place: str | os.PathLike[str]) -> Path:
         raise CheckpointError(f"Expected a path or a Hub repo's name; got {type(place).__name__}.")
     try:
         path = Path(place).expanduser()
-        path.exists()  # raises for a name that is too long, or a folder that may not be entered
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            path.stat()  # raises for a name that is too long, or a folder that may not be entered
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot read {place}: {getattr(error, 'strerror', error)}. Check the path.") from error
     return path
