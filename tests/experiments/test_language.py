@@ -92,8 +92,9 @@ def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monke
     tallies = recorded(monkeypatch, layer_measure, "Tally")
 
     grown = jaxbil.run_experiment(config_of(run).replace(seeds=(0, 1)), folder)
-    assert [len(calls) for calls in (activations, losses, checks, tallies)] == [1] * 4
-    for lm in (*activations, *losses, *(site.lm for site in checks + tallies)):
+    [added] = activations
+    assert (len(losses), len(checks), len(tallies)) == (1, 1, 1)
+    for lm in (added, *losses, *(site.lm for site in checks + tallies)):
         assert_array_equal(lm.weights()["lm_head.weight"], grown.weights(seed=1)["lm_head.weight"])
     assert grown.results["runs"][0] == run.results["runs"][0]
     assert grown.table["loss"][1] == pytest.approx(run.table["loss"][0], abs=0.05)
