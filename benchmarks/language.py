@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from eigen import torch_eigenpairs
+from eigen_baselines import torch_eigenpairs
 from language_layer import CONTEXT, WIDTH, K, random_site, rank_2_tally, texts
 from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target, to_torch
 from transformer import torch_block
