@@ -1,6 +1,8 @@
 """For tests that start processes."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 from numpy.testing import assert_allclose
@@ -20,3 +22,12 @@ def environment(devices):
 def assert_same_weights(first, second, **where):
     for name, weight in first.model(**where).weights().items():
         assert_allclose(second.model(**where).weights()[name], weight, atol=1e-4)
+
+
+def call_on_devices(devices, function, folder):
+    """Runs a function of a test file in a fresh process, in `folder`."""
+    program = f"import runpy; runpy.run_path({function.__code__.co_filename!r})[{function.__name__!r}]()"
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=folder, env=environment(devices), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbil import backends, devices
+from jaxbil import backends, devices, sharding
 from jaxbil.data.packing import Rows, pack
 from jaxbil.data.tokens import Batch
 from jaxbil.errors import InputError
@@ -17,6 +17,7 @@ from jaxbil.lm.transformer import Transformer, parts_of
 from jaxbil.tensor.arrays import as_count
 
 USUAL_CONTEXT = 512
+LOGIT_BATCH_TOKENS = 512  # the logits are [tokens, vocabulary]
 
 _SHORTEST_PACKED_ROW = 256  # shorter rows have too little padding to pay for packing
 
@@ -35,7 +36,7 @@ class Reader:
     """Runs `lm` on rows of tokens."""
 
     def __init__(self, lm: Transformer) -> None:
-        self.parts = parts_of(devices.place(lm, devices.WHOLE))
+        self.parts = parts_of(sharding.on_devices(lm))
         self._vocabulary = lm.config.n_vocab
 
     def batches(self, rows: Rows, tokens: int | None = None) -> Iterator[Rows]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jaxbil
+from jaxbil.cli import hosts
 
 if TYPE_CHECKING:
     from jaxbil import Runs
@@ -27,7 +28,13 @@ def run_and_summarise(config_class: Any, options: argparse.Namespace) -> None:
     """For a command whose options are the keys of that config."""
     keys = config_class.model_fields
     given = {key: value for key, value in vars(options).items() if key in keys and value is not None}
-    print_summary(jaxbil.run_experiment(config_class(**given), options.out, overwrite=options.overwrite), options.out)
+    with hosts.joined(options):
+        config = config_class(**given)
+        runs = jaxbil.run_experiment(
+            config, options.out, overwrite=options.overwrite, memory_budget=options.memory_budget
+        )
+        if runs is not None:  # only the lead host has them
+            print_summary(runs, options.out)
 
 
 def print_summary(runs: "Runs", out: Path | None = None) -> None:

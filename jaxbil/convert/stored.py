@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbil import store
 from jaxbil.convert.source import Source
@@ -51,6 +52,12 @@ def kind_of(source: Source) -> str | None:
 
 def load(source: Source, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings and the weights."""
+    settings, arrays = read(source, kind)
+    return settings, {name: jnp.asarray(arrays.pop(name)) for name in list(arrays)}
+
+
+def read(source: Source, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """As `load`, with the weights left on the host."""
     found = kind_of(source)
     if found != kind:
         advice = f"Open it with {_LOADERS[found]}." if found else "Give the checkpoint file itself."
@@ -59,7 +66,7 @@ def load(source: Source, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
     if not {"arrays", "settings"} <= manifest.keys():
         raise store.damaged(source.folder, f"{_MANIFEST} is incomplete")
     [arrays] = store.load_arrays(source.folder, [manifest["arrays"]])
-    return manifest["settings"], {name: jnp.asarray(arrays.pop(name)) for name in list(arrays)}
+    return manifest["settings"], arrays
 
 
 def origin_of(source: Source) -> Origin | None:

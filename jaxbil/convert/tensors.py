@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,7 @@ class _Entry(NamedTuple):
     path: Path
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
+    nbytes: int
 
 
 class Tensors:
@@ -56,7 +58,8 @@ class Tensors:
         [state] = found.values()
         if not state:
             raise CheckpointError(f"{path} holds no named tensors. Save torch.save(model.state_dict(), path).")
-        return cls(path, {name: _Entry(path, a.shape, functools.partial(np.asarray, a)) for name, a in state.items()})
+        entries = {name: _Entry(path, a.shape, functools.partial(np.asarray, a), a.nbytes) for name, a in state.items()}
+        return cls(path, entries)
 
     @classmethod
     def of_model(cls, source: Source) -> Self:
@@ -82,6 +85,10 @@ class Tensors:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self._entries.items()}
 
+    def sizes(self) -> list[tuple[tuple[int, ...], int]]:
+        """Each tensor's shape and bytes, without reading it."""
+        return [(entry.shape, entry.nbytes) for entry in self._entries.values()]
+
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """Give each tensor its `new_name`, and drop those for which that is None."""
         entries: dict[str, _Entry] = {}
@@ -97,7 +104,7 @@ class Tensors:
         """The tensor's shape, which must match; None stands for any size."""
         if name not in self._entries:
             raise CheckpointError(f"{self.path} lacks the tensor {name}. Do these weights belong with this config?")
-        path, found, _ = self._entries[name]
+        path, found, *_ = self._entries[name]
         if len(found) != len(shape) or not all(n and m in (None, n) for m, n in zip(shape, found, strict=True)):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise CheckpointError(
@@ -108,7 +115,7 @@ class Tensors:
 
     def take(self, name: str, *shape: int | None, integer: bool = False) -> np.ndarray:
         self.check(name, *shape)
-        path, _, read = self._entries.pop(name)
+        path, _, read, _ = self._entries.pop(name)
         array = read()
         if not jnp.issubdtype(array.dtype, jnp.integer if integer else jnp.floating):
             wanted = "integers" if integer else "floats (quantised weights are not supported)"
@@ -160,10 +167,15 @@ def _safetensors(path: Path) -> dict[str, _Entry]:
         except (safetensors.SafetensorError, TypeError, AttributeError) as error:
             raise CheckpointError(f"Cannot read {name} in {path}: {error}. Save it as float32 or bfloat16.") from error
 
-    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    if not shapes:
+    def entry(name: str) -> _Entry:
+        header = file.get_slice(name)
+        shape = tuple(header.get_shape())
+        bits = re.search(r"\d+", header.get_dtype())  # as in BF16; BOOL has none, and takes a byte
+        return _Entry(path, shape, functools.partial(read, name), math.prod(shape) * (int(bits[0]) if bits else 8) // 8)
+
+    if not file.keys():
         raise CheckpointError(f"{path} holds no tensors. Download or save it again.")
-    return {name: _Entry(path, shape, functools.partial(read, name)) for name, shape in shapes.items()}
+    return {name: entry(name) for name in file.keys()}  # noqa: SIM118
 
 
 def _npz(path: Path) -> dict[str, np.ndarray]:

@@ -6,6 +6,7 @@ import logging
 import os
 from typing import Any
 
+from jaxbil import sharding
 from jaxbil.convert import stored
 from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.families import bilinear, catalog
@@ -17,6 +18,7 @@ from jaxbil.errors import InputError
 from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.layout import ModelConfig
 from jaxbil.lm.transformer import Transformer
+from jaxbil.resources import resolve_budget
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +29,8 @@ def load_transformer(
     scale_attn: bool | None = None,
     tokenizer: str | None = None,
     revision: str | None = None,
+    shard: bool | None = None,
+    memory_budget: float | None = None,
 ) -> Transformer:
     """A language model from a folder or a Hub repo, in its original format or jaxbil's.
 
@@ -37,13 +41,18 @@ def load_transformer(
             Older checkpoints predate that factor without saying so; the right setting has the lower `lm.loss`.
         tokenizer: "ts-4096", "mistral" or "gpt2", for a model with no tokenizer files of its own.
         revision: a branch, tag or commit of the Hub repo. `owner/repo@revision` says the same.
+        shard: whether to split every matrix over this host's devices. By default they are split if together they
+            exceed `memory_budget`.
+        memory_budget: the bytes that the weights may take on one device; by default half of its memory.
     """
+    shard = sharding.checked_choice(shard)
+    budget = resolve_budget(memory_budget)
     source = Source.of(path_or_repo, revision)
     file = local_path(path_or_repo)
     embedded = embedded_config(file)
     overrides: dict[str, Any] = {} if scale_attn is None else {"scale_attn": bool(scale_attn)}
     if not embedded and stored.kind_of(source):
-        return _load_stored(source, overrides, tokenizer)
+        return _load_stored(source, overrides, tokenizer, shard, budget)
 
     def tensors() -> Tensors:
         """Called only once the config has passed, since it may download gigabytes."""
@@ -52,13 +61,15 @@ def load_transformer(
     options = embedded or Options.load(source.require("config.json"))
     if catalog.is_ordinary(options):
         config = _ordinary_config(options, overrides)
-        return Transformer(config, catalog.read_weights(tensors(), config), LazyTokenizer(source, tokenizer))
+        weights = catalog.read_weights(tensors(), config, shard, budget)
+        return Transformer(config, weights, LazyTokenizer(source, tokenizer))
 
     if source.repo == "tdooms/ts-medium" and "scale_attn" not in {**options.values, **overrides}:
         _log.warning("ts-medium seems to predate the attention scale. Compare lm.loss with scale_attn=False.")
     name = options.get("tokenizer", str, None)
     settings = {**bilinear.read_settings(options), **overrides}
-    return Transformer(*bilinear.read_weights(tensors(), settings), LazyTokenizer(source, tokenizer or name))
+    shape, weights = bilinear.read_weights(tensors(), settings, shard, budget)
+    return Transformer(shape, weights, LazyTokenizer(source, tokenizer or name))
 
 
 def as_checkpoint(lm: Transformer) -> Checkpoint:
@@ -69,14 +80,18 @@ def as_checkpoint(lm: Transformer) -> Checkpoint:
     return dataclasses.replace(bilinear.as_checkpoint(lm.config, lm.weights(), name), tokenizer=tokenizer)
 
 
-def _load_stored(source: Source, overrides: dict[str, Any], tokenizer: str | None) -> Transformer:
-    settings, weights = stored.load(source, "transformer")
+def _load_stored(
+    source: Source, overrides: dict[str, Any], tokenizer: str | None, shard: bool | None, budget: int
+) -> Transformer:
+    settings, arrays = stored.read(source, "transformer")
     name = settings.pop("tokenizer")
     config: ModelConfig | TransformerConfig
     if "config" in settings:
         config = _ordinary_config(Options(source.folder / "model.json", settings["config"]), overrides)
     else:
         config = TransformerConfig(**{**settings, **overrides})
+    place = sharding.placement([(array.shape, array.nbytes) for array in arrays.values()], shard, budget)
+    weights = {name: place(arrays.pop(name)) for name in list(arrays)}
     return Transformer(config, weights, LazyTokenizer(source, tokenizer or name))
 
 

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxbil.errors import InputError, suggest
 from jaxbil.lm.attention import Attention, Cache, Places
 from jaxbil.lm.parts import NO_NORM, STATIC, Feedforward, Norm, part
+from jaxbil.sharding import ByRows
 
 # In the order of computing. docs/checkpoints.md says what each one is.
 POINTS = (
@@ -76,7 +76,7 @@ class Block:
         return point
 
 
-@functools.partial(jax.jit, static_argnames="points")
+@functools.partial(ByRows, static_argnames=["points"])
 def run_block(
     block: Block, x: Array, places: Places, edits: Sequence[Edit], cache: Cache | None, points: Sequence[str]
 ) -> tuple[list[Array], Cache | None]:

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-import jax
 from jax import Array
 
 from jaxbil.lm.attention import Cache, Places, rotation
 from jaxbil.lm.block import Block, Edit, run_block
 from jaxbil.lm.layout import Layout, filled
 from jaxbil.lm.parts import Embedding, Head
+from jaxbil.sharding import ByRows
 
-_embedded = jax.jit(Embedding.__call__)
-_logits = jax.jit(Head.__call__)
+_embedded = ByRows(Embedding.__call__)
+_logits = ByRows(Head.__call__)
 
 
 @dataclasses.dataclass(frozen=True)

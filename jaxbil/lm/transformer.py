@@ -13,6 +13,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from jaxbil import devices, sharding
 from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.block import Edit
@@ -113,7 +114,7 @@ class Transformer(nnx.Module):
         layer = checked_layer(self, layer)
         if (cause := why_not_quadratic(self, layer)) is not None:
             raise NotQuadraticError(f"{cause}, so the MLP is not exactly quadratic. {_FIT_INSTEAD}")
-        return exact_form(parts_of(self).block(layer).mlp)
+        return exact_form(sharding.on_one_device(parts_of(self).block(layer).mlp))
 
     def generate(self, prompt: str, max_new_tokens: int = 50, *, temperature: float = 1.0, seed: int = 0) -> str:
         """The prompt and its continuation, up to the end-of-text token or the context length.
@@ -151,7 +152,10 @@ class Transformer(nnx.Module):
         """The embedded tokens as rows, and the shape in which they came."""
         tokens = checked_tokens(tokens, self.config)
         rows = tokens if tokens.ndim == 2 else tokens.reshape(-1, tokens.shape[-1])
-        return Stream.embed(parts_of(self), rows, positions_of(tokens.shape, mask)), tokens.shape
+        parts = parts_of(self)
+        if len(rows) % jax.local_device_count() == 0 and sharding.is_split(parts.weights):
+            rows = devices.place(rows, devices.SPLIT)
+        return Stream.embed(parts, rows, positions_of(tokens.shape, mask)), tokens.shape
 
 
 def parts_of(lm: Transformer) -> Parts:
@@ -200,13 +204,14 @@ def with_added_units(lm: Transformer, layer: int, added: Interaction) -> Transfo
     """A copy of a bilinear `lm` in which that layer's MLP also computes the quadratic part of `added`."""
     weights = lm.weights()
     prefix = f"transformer.h.{layer}.mlp."
+    place: Callable[[Array], Array] = sharding.split if sharding.is_split(weights) else jnp.asarray
 
     def extend(name: str, new_left: Array, new_right: Array) -> None:
         left, right = jnp.split(weights[prefix + name], 2)
-        weights[prefix + name] = jnp.concatenate([left, new_left, right, new_right])
+        weights[prefix + name] = place(jnp.concatenate([left, new_left, right, new_right]))
 
     extend("w.weight", added.left, added.right)
     if prefix + "w.bias" in weights:
         extend("w.bias", *jnp.zeros((2, added.n_hidden)))
-    weights[prefix + "p.weight"] = jnp.hstack([weights[prefix + "p.weight"], added.out])
+    weights[prefix + "p.weight"] = place(jnp.hstack([weights[prefix + "p.weight"], added.out]))
     return Transformer(lm.config, weights, lm._tokenizer, lm._edits)

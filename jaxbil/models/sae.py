@@ -1,20 +1,25 @@
 """One sparse autoencoder for every format. Converters fold what they can into its weights."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxbil import sharding
 from jaxbil.errors import InputError
+from jaxbil.resources import resolve_budget
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum
 
 POINTS = ("resid-pre", "attn-out", "resid-mid", "mlp-normed", "mlp-in", "mlp-out", "resid-post")
 _THRESHOLDED = ("relu", "jumprelu")
 _LAYER_NORM_EPSILON = 1e-5
+_LARGE = 1 / 8  # of a device's budget, which the SAE shares with its model
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,6 +87,9 @@ class SAE(nnx.Module):
     def __init__(self, config: SAEConfig, weights: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.config = config
         self.origin = origin
+        from_host = all(isinstance(array, np.ndarray) for array in weights.values())
+        if from_host and jax.local_device_count() > 1 and is_large(weights):
+            weights = {name: sharding.split(array) for name, array in weights.items()}
         self.params = nnx.Dict({name: nnx.Param(as_floats(name, array)) for name, array in weights.items()})
 
     def weights(self) -> dict[str, Array]:
@@ -137,6 +145,22 @@ class SAE(nnx.Module):
         return x, 1, 0
 
 
+def is_large(weights: Mapping[str, Any], memory_budget: float | None = None) -> bool:
+    """Whether an SAE's weights are better split over the devices than copied to each."""
+    return sharding.whole_bytes(dict(weights)) > _LARGE * resolve_budget(memory_budget)
+
+
+def placed(sae: SAE, shard: bool | None) -> SAE:
+    """Split over this host's devices, or on one of them, or with None as it is."""
+    if shard is None:
+        return sae
+    return jax.tree.map(sharding.split, sae) if shard else sharding.on_one_device(sae)
+
+
+def within_budget(sae: SAE, memory_budget: float | None) -> SAE:
+    return placed(sae, True) if is_large(sae.weights(), memory_budget) else sae
+
+
 def input_scale(sae: SAE, x: Array) -> Array:
     """[..., 1]: what its encoder multiplies each input by, once that is centred."""
     size = sae._normalized(x)[1] * jnp.ones_like(x[..., :1])
@@ -155,13 +179,18 @@ def sparse_codes(sae: SAE, x: Array) -> tuple[Array, Array]:
         return _top_codes(sae, x)
     latents = _dense_codes(sae, x)
     most = int((latents > 0).sum(-1).max())
-    return jax.lax.top_k(latents, min(latents.shape[-1], 1 << most.bit_length()))  # few sizes, so few compilations
+    return _largest(None, latents, k=min(latents.shape[-1], 1 << most.bit_length()))  # few sizes, so few compilations
 
 
-_dense_codes = jax.jit(SAE.encode)
+_dense_codes = sharding.ByRows(SAE.encode, apart=True)
 
 
-@jax.jit
+@functools.partial(sharding.ByRows, static_argnames=["k"], apart=True)
+def _largest(no_weights: None, latents: Array, k: int) -> tuple[Array, Array]:
+    return jax.lax.top_k(latents, k)
+
+
+@functools.partial(sharding.ByRows, apart=True)
 def _top_codes(sae: SAE, x: Array) -> tuple[Array, Array]:
     return _winners(sae._preactivations(x), sae.config.activation, sae.config.k or 1)
 

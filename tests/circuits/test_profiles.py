@@ -20,6 +20,7 @@ from jaxbil.analysis.circuits.profiles import sample as sampling
 from jaxbil.analysis.circuits.profiles.firings import QUANTILES, Firings, activity
 from jaxbil.analysis.circuits.profiles.logits import input_logits, output_logits
 from jaxbil.analysis.circuits.profiles.profile import Profiler
+from jaxbil.analysis.circuits.profiles.sampler import Sampler
 from jaxbil.analysis.circuits.refit import refit
 from jaxbil.experiments.circuits.labels import labels
 
@@ -27,7 +28,7 @@ TEXTS = [" ".join(letters) for letters in np.random.default_rng(0).choice(list("
 
 
 def sampled(site, texts=TEXTS, size=400):
-    sampler = sampling.Sampler(site)
+    sampler = Sampler(site)
     for batch in site.batches(texts, size=size):
         sampler.add(batch, Observation(site, batch))
     return sampler.state.thinned()
@@ -274,7 +275,7 @@ def test_a_sample_that_is_saved_and_continued_after_every_batch_is_as_small(circ
     monkeypatch.setattr(sampling, "_MOST_TOKENS", 600)
     saved = None
     for batch in site.batches(stories(400), size=100):
-        sampler = sampling.Sampler(site, saved)
+        sampler = Sampler(site, saved)
         sampler.add(batch, Observation(site, batch))
         saved = sampler.state
         assert len(saved.tokens) <= 750

@@ -26,7 +26,7 @@ from quadratic_reference import (
 )
 
 import jaxbil
-from jaxbil.analysis.quadratic import errors, fitting, regression
+from jaxbil.analysis.quadratic import errors, regression, summing
 from jaxbil.analysis.quadratic.approximation import replacing
 from jaxbil.cli import main
 from jaxbil.data.sampling import lot
@@ -121,15 +121,15 @@ def test_the_divergence_with_several_layers_replaced_is_that_of_the_edited_model
 
 
 def test_an_interrupted_pass_resumes_to_the_same_fit(quadratic, both_layers, tmp_path, monkeypatch, summed_tokens):
-    save_sums = fitting._save_sums
+    save_sums = summing._save_sums
 
     def save_and_stop(*arguments):
         save_sums(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "_SAVE_SECONDS", 0)
-        patch.setattr(fitting, "_save_sums", save_and_stop)
+        patch.setattr(summing, "_SAVE_SECONDS", 0)
+        patch.setattr(summing, "_save_sums", save_and_stop)
         assert quadratic(tmp_path) != 0
     tokens = jaxbil.load_quadratic(both_layers, 0).tokens
     assert 0 < sum(summed_tokens) < 2 * tokens

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbil import backends, devices
+from jaxbil import backends, devices, sharding
 from jaxbil.data.tokens import Batch
 from jaxbil.errors import InputError
 from jaxbil.models.sae import SAE, sparse_codes
@@ -57,7 +57,8 @@ def along(rows: Array, y: Array, pairs: Active) -> np.ndarray:
     padding = (0, size - count % size)
     features = np.pad(pairs.feature.astype(np.int32), padding).reshape(-1, size)
     tokens = np.pad(pairs.token.astype(np.int32), padding).reshape(-1, size)
-    rows, y = devices.place((rows, y), devices.WHOLE)
+    rows = sharding.on_devices(rows)
+    y = devices.place(y, devices.WHOLE)
     return np.concatenate(jax.device_get([_dots(rows, y, *part) for part in zip(features, tokens, strict=True)]))[
         :count
     ]

@@ -10,7 +10,7 @@ from jax import Array
 from jaxbil.analysis.circuits.dictionaries import Reading
 from jaxbil.analysis.circuits.intervals import FEWEST_DOCUMENTS
 from jaxbil.analysis.circuits.site import Site
-from jaxbil.analysis.quadratic.errors import LOGIT_BATCH_TOKENS
+from jaxbil.analysis.passes import LOGIT_BATCH_TOKENS
 from jaxbil.data.packing import Rows, pack
 
 ENOUGH_TOKENS = 200  # active ones

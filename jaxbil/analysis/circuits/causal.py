@@ -17,7 +17,7 @@ from jaxbil.analysis.circuits.intervals import FEWEST_DOCUMENTS, mean_by_documen
 from jaxbil.analysis.circuits.outputs import Directions
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.circuits.words import Logit
-from jaxbil.analysis.quadratic.errors import LOGIT_BATCH_TOKENS
+from jaxbil.analysis.passes import LOGIT_BATCH_TOKENS
 from jaxbil.data.packing import Rows
 from jaxbil.lm.block import Edit
 from jaxbil.lm.parts import Head

@@ -42,6 +42,13 @@ class TallyState:
         """The input features that fired. A dead one's decoder was never trained, and says nothing of the model."""
         return None if self.contexts_in is None else self.contexts_in.fired
 
+    def merge(self, later: "TallyState") -> None:
+        """Add what was collected on later documents."""
+        self.tokens[:] += later.tokens
+        for name in ("moments", "contexts_out", "contexts_in", "samples", "ends"):
+            if (own := getattr(self, name)) is not None:
+                own.merge(getattr(later, name))
+
     def table(self, features: np.ndarray, ranks: tuple[int, ...]) -> pd.DataFrame:
         r = self.moments.correlations()
         correlations = pd.DataFrame(r, columns=[*map(r_column, ranks), R_LINEAR, R_FIT][: r.shape[1]])
@@ -67,20 +74,26 @@ class Tally:
         self.site = site
         self.ranks = ranks
         self.features = features
-        with_inputs = examples and site.inputs is not None
+        self._examples = examples
         with_ends = examples and isinstance(site.outputs, Directions) and site.fit is not None
         self._signals = Signals(site, spectrum, features) if with_ends else None
-        self.state = TallyState(
-            tokens=np.zeros(1, np.int64),
-            moments=Moments.empty(len(features), len(ranks) + (0 if site.fit is None else len((R_LINEAR, R_FIT)))),
-            contexts_out=Contexts.empty(len(features)) if examples else None,
-            contexts_in=Contexts.empty(len(site.input_decoder)) if with_inputs else None,
-            samples=Samples.empty(len(features)) if examples else None,
-            ends=None if self._signals is None else Ends.empty(self._signals.shape, site.lm.config.n_vocab),
-        )
+        self.state = self._empty()
         self._predict = Predictor(site, spectrum, ranks, features, refit)
         self._places = np.full(site.form.n_outputs, -1)
         self._places[features] = np.arange(len(features))
+
+    def _empty(self) -> TallyState:
+        site = self.site
+        count = len(self.features)
+        with_inputs = self._examples and site.inputs is not None
+        return TallyState(
+            tokens=np.zeros(1, np.int64),
+            moments=Moments.empty(count, len(self.ranks) + (0 if site.fit is None else len((R_LINEAR, R_FIT)))),
+            contexts_out=Contexts.empty(count) if self._examples else None,
+            contexts_in=Contexts.empty(site.input_features) if with_inputs else None,
+            samples=Samples.empty(count) if self._examples else None,
+            ends=None if self._signals is None else Ends.empty(self._signals.shape, site.lm.config.n_vocab),
+        )
 
     def add(self, batch: Batch, seen: Observation | None = None) -> None:
         site = self.site
@@ -101,6 +114,23 @@ class Tally:
             state.contexts_in.add(batch, seen.inputs)
         if state.ends is not None and self._signals is not None:
             state.ends.add(batch, self._signals(reading))
+
+    def brief(self) -> np.ndarray | None:
+        """The centre of the ends, which every part must share. It is None until a first batch has set it."""
+        if (ends := self.state.ends) is None:
+            return np.zeros(0)
+        return ends.centre if ends.centre.any() else None
+
+    def begin_part(self, brief: np.ndarray) -> None:
+        self.state = self._empty()
+        if self.state.ends is not None:
+            self.state.ends.centre[:] = brief
+
+    def part(self) -> TallyState:
+        return self.state
+
+    def merge(self, part: TallyState) -> None:
+        self.state.merge(part)
 
     def table(self) -> pd.DataFrame:
         return self.state.table(self.features, self.ranks)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbil import devices
+from jaxbil import sharding
 from jaxbil.analysis.circuits.active import Active, active
 from jaxbil.data.tokens import Batch
 from jaxbil.errors import InputError, suggest
@@ -39,7 +39,7 @@ class Dictionary:
 
     @functools.cached_property
     def on_devices(self) -> SAE:
-        return devices.place(self.sae, devices.WHOLE)
+        return sharding.on_devices(self.sae)
 
     def input(self, reading: Reading) -> Array:
         return self._as_trained(reading, self.reads)

@@ -70,7 +70,7 @@ class Ends:
 
     def add(self, batch: Batch, signals: np.ndarray) -> None:
         counted = batch.counted.ravel()
-        if counted.any() and not self.counts.any():
+        if counted.any() and not (self.counts.any() or self.centre.any()):
             self.centre[:] = signals[counted].mean(0)
         distances = signals - self.centre
         tokens = batch.tokens.ravel()[counted]
@@ -78,6 +78,12 @@ class Ends:
         np.add.at(self.sums, tokens, distances[counted])
         pairs = everywhere(np.stack([distances, -distances], -1).reshape(len(counted), -1), batch)
         self.contexts.add(batch, pairs.only(pairs.value > 0))
+
+    def merge(self, later: Self) -> None:
+        """Add what was collected later in the stream, about the same centre."""
+        self.counts[:] += later.counts
+        self.sums[:] += later.sums
+        self.contexts.merge(later.contexts)
 
     def tokens(self) -> pd.DataFrame:
         """By `feature`, `signal` and `end`: the tokens whose `mean` lies farthest from that of all tokens."""

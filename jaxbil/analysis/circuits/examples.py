@@ -54,7 +54,17 @@ class _Best:
             old = getattr(self, name)[seen]
             old_and_new[name] = np.concatenate([old, np.zeros_like(old)], 1)
             old_and_new[name][row[fits], places + place[fits]] = new
-        best = np.argsort(-old_and_new["score"], axis=1, kind="stable")[:, :places]
+        self._keep_best(seen, old_and_new)
+
+    def merge(self, later: Self) -> None:
+        """Add the entries from later in the stream."""
+        seen = np.flatnonzero(later.score[:, 0] > self.score[:, -1])
+        both = {name: np.concatenate([old[seen], getattr(later, name)[seen]], 1) for name, old in vars(self).items()}
+        self._keep_best(seen, both)
+
+    def _keep_best(self, seen: np.ndarray, old_and_new: Fields) -> None:
+        """Of equal scores, the earlier stays."""
+        best = np.argsort(-old_and_new["score"], axis=1, kind="stable")[:, : self.score.shape[1]]
         for name, entries in old_and_new.items():
             getattr(self, name)[seen] = entries[np.arange(len(seen))[:, None], best]
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -15,6 +14,7 @@ from jaxbil.analysis.quadratic import errors
 from jaxbil.data.sampling import draw
 from jaxbil.lm.block import Block
 from jaxbil.models.sae import SAE
+from jaxbil.sharding import ByRows
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -78,7 +78,7 @@ def faithfulness(site: Site, texts: Iterable[str]) -> Faithfulness:
             source = site.inputs.input(reading)
             rebuilt = _rebuilt(site.inputs.on_devices, source)
             _add_columns(rebuilt_in, source, rebuilt, counted)
-            raw = _through_mlp(site.block, rebuilt, source, site.inputs.reads)
+            raw = _through_mlp(site.block, rebuilt, source, point=site.inputs.reads)
             pairs = outputs.active(reading, batch)
             predicted = np.asarray(outputs.values(site.with_raw_output(reading, raw)))[pairs.token, pairs.feature]
             through_input.add(pairs.feature, outputs.true_values(reading, pairs), predicted[:, None])
@@ -113,10 +113,10 @@ def _add_columns(moments: Moments, true: Array, predicted: Array, counted: np.nd
     moments.add(np.arange(columns).repeat(tokens), true_columns.ravel(), predicted_columns.reshape(-1, 1))
 
 
-_rebuilt = jax.jit(SAE.__call__)
+_rebuilt = ByRows(SAE.__call__, apart=True)
 
 
-@functools.partial(jax.jit, static_argnames="point")
+@functools.partial(ByRows, static_argnames=["point"])
 def _through_mlp(block: Block, rebuilt: Array, source: Array, point: str) -> Array:
     """The real MLP's output from an input SAE's reconstruction."""
     return block.mlp(mlp_in_from(rebuilt, source, point, block))

@@ -35,13 +35,24 @@ class Moments:
         values = np.column_stack([true, predicted]).astype(np.float64)
         mean = np.add.reduceat(values, starts) / counts[:, None]
         values -= mean.repeat(counts, 0)
-        shift = mean - self.mean[seen]
-        new_share = (counts / (self.count[seen] + counts))[:, None]
+        squares = np.add.reduceat(values**2, starts)
+        cross = np.add.reduceat(values * values[:, :1], starts)
+        self._join(seen, Moments(counts, mean, squares, cross))
+
+    def merge(self, other: "Moments") -> None:
+        """Add all that `other` has seen of the same features."""
+        seen = np.flatnonzero(other.count)
+        self._join(seen, Moments(*(array[seen] for array in vars(other).values())))
+
+    def _join(self, seen: np.ndarray, new: "Moments") -> None:
+        """`new` has a row for each feature in `seen`."""
+        shift = new.mean - self.mean[seen]
+        new_share = (new.count / (self.count[seen] + new.count))[:, None]
         between = shift * new_share * self.count[seen, None]
-        self.squares[seen] += np.add.reduceat(values**2, starts) + between * shift
-        self.cross[seen] += np.add.reduceat(values * values[:, :1], starts) + between * shift[:, :1]
+        self.squares[seen] += new.squares + between * shift
+        self.cross[seen] += new.cross + between * shift[:, :1]
         self.mean[seen] += shift * new_share
-        self.count[seen] += counts
+        self.count[seen] += new.count
 
     def correlations(self) -> np.ndarray:
         """[features, predictions]. NaN with too few tokens, or where a side varies only by float32's rounding."""

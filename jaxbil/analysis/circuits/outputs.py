@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,12 +15,13 @@ from jaxbil.data.tokens import Batch
 from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE, input_scale
+from jaxbil.sharding import ByRows
 from jaxbil.tensor.arrays import as_floats, einsum
 
 STRONGEST_SHARE = 0.1  # a direction has no threshold, so this share of the tokens counts as its active ones
 
-_encode = jax.jit(SAE.encode)
-_preactivations = jax.jit(SAE._preactivations)
+_encode = ByRows(SAE.encode, apart=True)
+_preactivations = ByRows(SAE._preactivations)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,13 +1,15 @@
 """Low-rank predictions for just the features that are active on each token."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
-from jaxbil import devices
+from jaxbil import devices, sharding
 from jaxbil.analysis.circuits.active import Active, along, numbers_a_call
 from jaxbil.analysis.circuits.dictionaries import Reading
 from jaxbil.analysis.circuits.refit import Refit, within_rank
@@ -25,7 +27,10 @@ _Terms = tuple[Array, Array, Array | None, Array | None]
 
 
 class Predictor:
-    """`spectrum` has an output for each of `features`. A site with a fit needs the `refit` of that spectrum."""
+    """`spectrum` has an output for each of `features`. A site with a fit needs the `refit` of that spectrum.
+
+    Each device holds the eigenvectors of an equal run of the features, and predicts those.
+    """
 
     def __init__(
         self, site: Site, spectrum: Spectrum, ranks: tuple[int, ...], features: np.ndarray, refit: Refit | None
@@ -37,11 +42,12 @@ class Predictor:
             affine = jax.tree.map(lambda term: term[:, None], (spectrum.linear, spectrum.constant))
         else:
             affine = (-refit.slope, -refit.mean)
-        self._terms = devices.place((spectrum.values, spectrum.vectors, *affine), devices.WHOLE)
-        self._readout = None if refit is None else devices.place(site.raw_readout[features], devices.WHOLE)
+        self._terms = jax.tree.map(sharding.split_by_row, (spectrum.values, spectrum.vectors, *affine))
+        self._features = features
+        self._share = math.ceil(len(features) / jax.local_device_count())
+        self._readout = None if refit is None else sharding.on_devices(site.raw_readout)
         self._offset = np.asarray(site.outputs.offset)[features, None]
-        numbers_a_tile = (_TILE + spectrum.k) * spectrum.vectors.shape[-1]
-        self._tiles = max(1, numbers_a_call() // numbers_a_tile) * jax.local_device_count()
+        self._tiles = tiles_a_call(spectrum.k, spectrum.vectors.shape[-1])
 
     def __call__(self, reading: Reading, pairs: Active) -> np.ndarray:
         """[pairs, ranks], and with a fit two more columns: the linear baseline, and the whole fit.
@@ -57,8 +63,9 @@ class Predictor:
         else:
             assert self._refit is not None
             assert self._readout is not None
-            linear = along(self._readout, _apply(site.fit.linear, x), pairs)
-            whole = along(self._readout, _apply(site.fit.form, x), pairs)
+            of_site = pairs._replace(feature=self._features[pairs.feature])
+            linear = along(self._readout, _apply(site.fit.linear, x), of_site)
+            whole = along(self._readout, _apply(site.fit.form, x), of_site)
             by_rank = linear[:, None] + self._by_rank(x - self._refit.centre, pairs)
             predicted = np.column_stack([by_rank, linear, whole])
         return site.scale(reading)[pairs.token] * predicted + self._offset[pairs.feature]
@@ -67,16 +74,28 @@ class Predictor:
         seen, starts, counts = np.unique(pairs.feature, return_index=True, return_counts=True)
         tiles = -(-counts // _TILE)
         first_slots = (np.cumsum(tiles) - tiles) * _TILE
-        slot = np.arange(len(pairs.feature)) + (first_slots - starts).repeat(counts)
-        calls = max(1, -(-tiles.sum() // self._tiles))
-        features = np.zeros((calls, self._tiles), np.int32)
-        features.flat[: tiles.sum()] = seen.repeat(tiles)
-        tokens = np.zeros((calls, self._tiles, _TILE), np.int32)
-        tokens.flat[slot] = pairs.token
+        tile, place = np.divmod(np.arange(len(pairs.feature)) + (first_slots - starts).repeat(counts), _TILE)
+
+        # Every call gives each device the next tiles of its own features.
+        device, own_feature = np.divmod(seen.repeat(tiles), self._share)
+        call, turn = np.divmod(np.arange(len(device)) - np.searchsorted(device, device), self._tiles)
+        row = device * self._tiles + turn
+        features = np.zeros((call.max(initial=0) + 1, jax.local_device_count() * self._tiles), np.int32)
+        features[call, row] = own_feature
+        slot = (call[tile], row[tile], place)
+        tokens = np.zeros((*features.shape, _TILE), np.int32)
+        tokens[slot] = pairs.token
+
         x = devices.place(x, devices.WHOLE)
+        mesh = sharding.mesh()
         placed = (devices.place(part, devices.SPLIT) for part in zip(features, tokens, strict=True))
-        sums = jax.device_get([_partial_sums(self._terms, x, *part, self._ranks) for part in placed])
-        return np.concatenate(sums).reshape(-1, len(self._ranks))[slot]
+        sums = jax.device_get([_partial_sums(self._terms, x, *part, self._ranks, mesh) for part in placed])
+        return np.stack(sums)[slot]
+
+
+def tiles_a_call(rank: int, width: int) -> int:
+    """On each device."""
+    return max(1, numbers_a_call() // ((_TILE + rank) * width))
 
 
 @jax.jit
@@ -84,8 +103,16 @@ def _apply(function: Interaction | Affine, x: Array) -> Array:
     return function(x)
 
 
-@functools.partial(jax.jit, static_argnames="ranks")
-def _partial_sums(terms: _Terms, x: Array, features: Array, tokens: Array, ranks: tuple[int, ...]) -> Array:
+@functools.partial(jax.jit, static_argnames=("ranks", "mesh"))
+def _partial_sums(terms: _Terms, x: Array, features: Array, tokens: Array, ranks: tuple[int, ...], mesh: Mesh) -> Array:
+    own_sums = functools.partial(_own_sums, ranks=ranks)
+    if mesh.size > 1:
+        specs = (devices.SPLIT, devices.WHOLE, devices.SPLIT, devices.SPLIT)
+        return jax.shard_map(own_sums, mesh=mesh, in_specs=specs, out_specs=devices.SPLIT)(terms, x, features, tokens)
+    return own_sums(terms, x, features, tokens)
+
+
+def _own_sums(terms: _Terms, x: Array, features: Array, tokens: Array, ranks: tuple[int, ...]) -> Array:
     values, vectors, linear, constant = jax.tree.map(lambda leaf: leaf[features], terms)
     x = x[tokens]
     squares = values[:, None] * einsum("tpi,tki->tpk", x, vectors) ** 2

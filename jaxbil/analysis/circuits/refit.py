@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from tqdm import tqdm
 
+from jaxbil import sharding
 from jaxbil.analysis.quadratic.regression import LEAST_RIDGE, ridge
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.spectrum import Spectrum
@@ -31,13 +32,21 @@ class Refit:
     slope: np.ndarray
     mean: np.ndarray
 
+    @staticmethod
+    def joined(parts: list["Refit"]) -> "Refit":
+        """Of consecutive runs of features."""
+        if len(parts) == 1:
+            return parts[0]
+        slope = np.concatenate([part.slope for part in parts])
+        return Refit(parts[0].centre, slope, np.concatenate([part.mean for part in parts]))
+
 
 def refit(spectrum: Spectrum, ranks: tuple[int, ...], x: np.ndarray, progress: bool = False) -> Refit:
     """By least squares on the inputs `x`, [tokens, width]."""
     centre = x.mean(0, np.float64)
     z = x - centre
-    solver = jnp.asarray(ridge(z.T @ z, z.T, LEAST_RIDGE), x.dtype)
-    centred = jnp.asarray(z, x.dtype)
+    solver = sharding.split(ridge(z.T @ z, z.T, LEAST_RIDGE).astype(x.dtype))
+    centred = sharding.split(z.astype(x.dtype))
     size = max(1, _NUMBERS // (len(x) * spectrum.k))
     blocks = []
     starts = range(0, len(spectrum.values), size)

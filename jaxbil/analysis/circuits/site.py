@@ -27,6 +27,7 @@ from jaxbil.tensor.interaction import Interaction, with_affine
 _log = logging.getLogger(__name__)
 
 BATCH_TOKENS = 4096
+_MOST_LATENTS = 2**27  # of one batch on one device, where an SAE computes them all
 
 
 class Site:
@@ -79,6 +80,10 @@ class Site:
     def dictionaries(self) -> list[Dictionary]:
         return [one for one in (self.outputs.dictionary, self.inputs) if one is not None]
 
+    @property
+    def input_features(self) -> int:
+        return 0 if self.inputs is None else len(self.inputs.sae.weights()["decoder"])
+
     @functools.cached_property
     def input_decoder(self) -> np.ndarray:
         """The input features as directions of the MLP's input. There are none without an input SAE."""
@@ -99,7 +104,7 @@ class Site:
     def batches(self, texts: Iterable[str], skip: int = 0, size: int | None = None) -> Iterator[Batch]:
         """`size` is the tokens of a batch on each device."""
         count = jax.local_device_count()
-        size = size or BATCH_TOKENS
+        size = size or batch_tokens(max(self.form.n_outputs, self.input_features))
         for batch in batches(texts, self.lm.tokenizer, self.context, size * count, skip=skip, multiple=count):
             if self.fit is not None:
                 batch.counted[:, 0] = False  # a fit leaves out each text's first token, be it a BOS or not
@@ -116,6 +121,11 @@ class Site:
         """[tokens, 1]."""
         scale = self.outputs.scale(reading)
         return np.asarray(scale * self.block.after_mlp.scale(reading["mlp-raw"]) if self.is_behind_norm else scale)
+
+
+def batch_tokens(features: int) -> int:
+    """The tokens of a batch on each device, when the wider SAE has that many `features`."""
+    return min(BATCH_TOKENS, _MOST_LATENTS >> (features - 1).bit_length())
 
 
 def checked_feature(index: Any, count: int) -> int:

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxbil.analysis.passes import Reader
+from jaxbil.analysis.passes import LOGIT_BATCH_TOKENS, Reader
 from jaxbil.analysis.quadratic.approximation import STAND_INS, Approximation, ErrorSums, replacing
-from jaxbil.analysis.quadratic.fitting import at_layers
+from jaxbil.analysis.quadratic.summing import at_layers
 from jaxbil.data.packing import Rows
 from jaxbil.data.sampling import Sample
 from jaxbil.errors import InputError
@@ -20,8 +20,6 @@ from jaxbil.lm.stream import Stream
 # By default. A divergence takes the rest of the model, three times for each layer, so it gets fewer.
 UNEXPLAINED_TOKENS = 16_384
 DIVERGENCE_TOKENS = 2048
-
-LOGIT_BATCH_TOKENS = 512  # the logits are [tokens, vocabulary]
 
 Fits = Mapping[int, Approximation]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxbil import devices
 from jaxbil.analysis.passes import Reader, checked_context
 from jaxbil.analysis.quadratic import errors, fitting, plain
 from jaxbil.analysis.quadratic.approximation import STAND_INS, Affine, Approximation, replacing
@@ -21,7 +22,7 @@ from jaxbil.tensor.interaction import Interaction
 
 _log = logging.getLogger(__name__)
 
-_KEPT_TOKENS_PER_INPUT = 32
+KEPT_TOKENS_PER_INPUT = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class FitText:
 
     @classmethod
     def of(cls, sample: Sample, width: int) -> "FitText":
-        return cls(sample.tokens, sample.lots, sample.split(_KEPT_TOKENS_PER_INPUT * width)[0].rows())
+        return cls(sample.tokens, sample.lots, sample.split(KEPT_TOKENS_PER_INPUT * width)[0].rows())
 
     @property
     def context(self) -> int:
@@ -145,5 +146,6 @@ def fit_quadratic(
     wanted = fitting.usual_tokens(parts_of(lm).block(layer).mlp) if tokens is None else as_count("tokens", tokens)
     sample = draw(documents(text), lm.tokenizer, checked_context(lm, context), wanted)
     fitting.check_fit(lm, [layer], sample, "Give more text." if sample.tokens < wanted else "Raise tokens.")
-    approximation = fitting.fit_layers(lm, [layer], sample, progress=progress)[layer]
+    with devices.alone():  # the caller may be one host of several
+        approximation = fitting.fit_layers(lm, [layer], sample, progress=progress)[layer]
     return QuadraticFit(lm, layer, approximation, FitText.of(sample, lm.config.d_model))

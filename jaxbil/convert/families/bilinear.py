@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbil import sharding
 from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.options import Options
 from jaxbil.convert.tensors import Tensors
@@ -40,17 +40,20 @@ def read_settings(options: Options) -> dict[str, Any]:
     return settings
 
 
-def read_weights(tensors: Tensors, settings: dict[str, Any]) -> tuple[TransformerConfig, dict[str, Array]]:
+def read_weights(
+    tensors: Tensors, settings: dict[str, Any], shard: bool | None, budget: int
+) -> tuple[TransformerConfig, dict[str, Array]]:
     vocabulary, width = tensors.check("transformer.wte.weight", None, settings["d_model"])
     config = TransformerConfig(**settings, n_vocab=vocabulary)
+    place = sharding.placement(tensors.sizes(), shard, budget)
 
     # One at a time onto the device, so that the peak is the model and one tensor.
-    weights = {n: jnp.asarray(tensors.take(n, vocabulary, width)) for n in ("transformer.wte.weight", "lm_head.weight")}
+    weights = {n: place(tensors.take(n, vocabulary, width)) for n in ("transformer.wte.weight", "lm_head.weight")}
     for layer in range(config.n_layer):
         for part, shape in config.layer_shapes().items():
             key = f"transformer.h.{layer}.{part}"
             derived = part == "attn.rotary.inv_freq" and key not in tensors
-            weights[key] = jnp.asarray(rotary_frequencies(*shape) if derived else tensors.take(key, *shape))
+            weights[key] = place(rotary_frequencies(*shape) if derived else tensors.take(key, *shape))
     tensors.finish()
     return config, weights
 

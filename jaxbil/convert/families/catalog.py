@@ -5,10 +5,10 @@ import functools
 import json
 import re
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbil import sharding
 from jaxbil.convert.families import gemma2, gemma3, gpt2, gpt_neox, llama, qwen2, qwen3
 from jaxbil.convert.families.family import Family
 from jaxbil.convert.families.harmless import refuse_unknown
@@ -59,7 +59,7 @@ def read_config(options: Options) -> ModelConfig:
     )
 
 
-def read_weights(tensors: Tensors, config: ModelConfig) -> dict[str, Array]:
+def read_weights(tensors: Tensors, config: ModelConfig, shard: bool | None, budget: int) -> dict[str, Array]:
     """Under the names that transformers gives them in a language model, in their stored precision."""
     family = FAMILIES[config.family]
     tensors.rename(functools.partial(_usual_name, family))
@@ -70,9 +70,10 @@ def read_weights(tensors: Tensors, config: ModelConfig) -> dict[str, Array]:
         tensors.rename(lambda name: table.name if name == family.unembedding else name)
     for name, shape in shapes.items():
         tensors.check(name, *shape)
+    place = sharding.placement(tensors.sizes(), shard, budget)
 
     # One at a time and the largest first, so that a tensor's second copy comes while little else is loaded.
-    weights = {table.name: jnp.asarray(tensors.take(table.name, *table.shape))}
+    weights = {table.name: place(tensors.take(table.name, *table.shape))}
     copied = tied and family.unembedding in tensors
     if copied and not np.array_equal(tensors.take(family.unembedding, *table.shape), weights[table.name]):
         raise CheckpointError(
@@ -80,7 +81,7 @@ def read_weights(tensors: Tensors, config: ModelConfig) -> dict[str, Array]:
             "Set tie_word_embeddings to false there."
         )
     for name in sorted(shapes.keys() - weights.keys(), key=lambda name: (-np.prod(shapes[name]), name)):
-        weights[name] = jnp.asarray(tensors.take(name, *shapes[name])).block_until_ready()
+        weights[name] = place(tensors.take(name, *shapes[name])).block_until_ready()
     tensors.finish()
     return weights
 

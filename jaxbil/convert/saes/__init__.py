@@ -5,6 +5,7 @@ import numbers
 import os
 from pathlib import Path, PurePath
 
+from jaxbil import sharding
 from jaxbil.convert import stored
 from jaxbil.convert.options import Options
 from jaxbil.convert.saes import collection, dictionary_learning, gemma_scope, naming, saelens, sparsify, tdooms
@@ -13,7 +14,7 @@ from jaxbil.convert.saes.places import Place
 from jaxbil.convert.source import Source
 from jaxbil.convert.tensors import embedded_config
 from jaxbil.errors import CheckpointError, InputError
-from jaxbil.models.sae import SAE, SAEConfig
+from jaxbil.models.sae import SAE, SAEConfig, placed
 
 _WEIGHTS_FILES = {
     "saelens": ("sae_weights.safetensors",),
@@ -35,6 +36,7 @@ def load_sae(
     tag: str | None = None,
     input_scale: float | None = None,
     transcoder: bool | None = None,
+    shard: bool | None = None,
 ) -> SAE:
     """An SAE from a folder, or from `owner/repo[@revision]/folder` on the Hub. The files tell the format.
 
@@ -46,18 +48,21 @@ def load_sae(
             `expected_average_only_in` and has no `activation_scaler.json` to record it.
         transcoder: whether it predicts another point than it reads, for files that do not say: Gemma Scope's,
             dictionary_learning's and old sparsify ones. By default, it does if its name holds "transcoder".
+        shard: whether to split its matrices over this host's devices. By default they are split if they take more
+            than a sixteenth of one device's memory.
     """
+    shard = sharding.checked_choice(shard)
     if input_scale is not None and not (isinstance(input_scale, numbers.Real) and 0 < input_scale < float("inf")):
         raise InputError(f"input_scale must be a positive number; got {input_scale!r}.")
     if not isinstance(transcoder, bool | None):
         raise InputError(f"transcoder must be True, False or None; got {transcoder!r}.")
     source = Source.of(path_or_repo)
     if all(choice is None for choice in (layer, point, expansion, k, tag)):
-        return _load(source, source.named_file(path_or_repo), input_scale, transcoder)
+        return placed(_load(source, source.named_file(path_or_repo), input_scale, transcoder), shard)
     chosen = collection.locate(source, layer, point, expansion, k, tag)
     sae = _load(chosen, None, input_scale, transcoder)
     collection.check_choice(sae.config, point, chosen)
-    return sae
+    return placed(sae, shard)
 
 
 def load_sae_for(name: str | os.PathLike[str], layer: int, point: str | None) -> SAE:
@@ -84,7 +89,7 @@ def _load(source: Source, file: Path | None, input_scale: float | None, transcod
     # A file that the user names wins over its neighbours: a folder may hold several checkpoints.
     named = None if file is None or file.suffix == ".json" else file
     if not (named and embedded_config(named)) and stored.kind_of(source):
-        settings, weights = stored.load(source, "sae")
+        settings, weights = stored.read(source, "sae")
         _no_scale(source, input_scale)
         sae = SAE(SAEConfig(**settings), weights, stored.origin_of(source))
         return _marked(sae, transcoder, source)

@@ -1,12 +1,14 @@
 """The stages that hold every feature's profile, and the record that is made of them."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from jaxbil import devices
 from jaxbil.analysis.circuits.examples import NO_TOKEN
 from jaxbil.analysis.circuits.own_metric import is_centred
 from jaxbil.analysis.circuits.profiles import scores
@@ -17,6 +19,7 @@ from jaxbil.analysis.circuits.profiles.profile import Profile, Profiler
 from jaxbil.analysis.circuits.profiles.sample import Sample
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.tokens import spellings
+from jaxbil.experiments.circuits.blocks import in_blocks
 from jaxbil.experiments.circuits.record import COVERED_BY_INPUTS, COVERED_BY_PAIRS, InputProfiles, Profiles
 from jaxbil.workspace.stage import Stage
 
@@ -25,21 +28,25 @@ _BLOCK = 512  # features in a stage; stored runs depend on it
 
 def profiles_in_stages(site: Site, sample: Sample, profiler: Profiler, stages: Stage, progress: bool) -> Profiles:
     features = range(site.form.n_outputs)
+    blocks = {}
     with tqdm(desc="Explaining", total=len(features), unit="feature", delay=2, disable=not progress) as bar:
-        blocks = []
-        for start in features[::_BLOCK]:
-            some = features[start : start + _BLOCK]
-            compute = functools.partial(profiler.outputs, some, bar.update)
-            blocks.append((stages / f"profiles-{start}").once(Profile, compute))
-            bar.update(some.stop - bar.n)
+
+        def compute(starts: Sequence[int]) -> list[Profile]:
+            return [profiler.outputs(features[start : start + _BLOCK], bar.update) for start in starts]
+
+        block_stages = {start: stages / f"profiles-{start}" for start in features[::_BLOCK]}
+        for start, block in in_blocks(Profile, block_stages, compute):
+            blocks[start] = block
+            bar.update(max(0, sum(len(one.r) for one in blocks.values()) - bar.n))
+
+    def of_inputs() -> InputProfiles:
+        return InputProfiles(profiler.inputs(), input_logits(site), sample.input_counts)
 
     inputs = None
     if site.inputs is not None:
-        inputs = (stages / "input-profiles").once(
-            InputProfiles, lambda: InputProfiles(profiler.inputs(), input_logits(site), sample.input_counts)
-        )
-    logits = (stages / "logits").once(Logits, lambda: output_logits(site))
-    return _self_contained(site, sample, _joined(blocks), logits, inputs)
+        inputs = devices.from_lead(lambda: (stages / "input-profiles").once(InputProfiles, of_inputs))
+    logits = devices.from_lead(lambda: (stages / "logits").once(Logits, lambda: output_logits(site)))
+    return _self_contained(site, sample, _joined([blocks[start] for start in block_stages]), logits, inputs)
 
 
 def profile_columns(profiles: Profiles) -> pd.DataFrame:

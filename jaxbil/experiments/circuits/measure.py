@@ -3,20 +3,25 @@
 import dataclasses
 import itertools
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 import pandas as pd
 
+from jaxbil import devices
 from jaxbil.analysis.circuits.correlation import Tally, TallyState
 from jaxbil.analysis.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, FitCheck, faithfulness, fit_check
 from jaxbil.analysis.circuits.outputs import Directions
 from jaxbil.analysis.circuits.profiles.profile import Profiler
-from jaxbil.analysis.circuits.profiles.sample import Sample, Sampler
+from jaxbil.analysis.circuits.profiles.sample import Sample
+from jaxbil.analysis.circuits.profiles.sampler import Sampler
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.analysis.circuits.refit import Refit, refit
 from jaxbil.analysis.circuits.search import SCORES, scores
 from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.hosts import Hosts
 from jaxbil.experiments.circuits.explore import profile_columns, profiles_in_stages
 from jaxbil.experiments.circuits.reading import Reader, read_text
 from jaxbil.experiments.circuits.record import Profiles
@@ -26,6 +31,8 @@ from jaxbil.tensor.spectrum import Spectrum
 from jaxbil.workspace.stage import Stage
 
 _log = logging.getLogger(__name__)
+
+R = TypeVar("R")
 
 FAITHFULNESS_STAGE = "faithfulness"
 FEATURES_STAGE = "features"
@@ -88,23 +95,33 @@ def measure_fit(site: Site, text: AnalysedText, stages: Stage) -> dict[str, floa
         _log.info("Measuring the fit's error on this text.")
         return fit_check(site, list(text.sample(site)))
 
-    check = (stages / _FIT_CHECK_STAGE).once(FitCheck, measure)
+    check = _once_on_the_lead(stages / _FIT_CHECK_STAGE, FitCheck, measure)
     return {"fit_tokens": site.fit.tokens, **check.as_dict()}
 
 
 def measure_layer(
-    site: Site, ranks: tuple[int, ...], text: AnalysedText, stages: Stage, progress: bool, *, explore: bool
+    site: Site,
+    ranks: tuple[int, ...],
+    text: AnalysedText,
+    stages: Stage,
+    progress: bool,
+    *,
+    explore: bool,
+    memory_budget: float | None = None,
 ) -> Measurements:
-    """`explore` adds a profile of every feature."""
-    checks = (stages / FAITHFULNESS_STAGE).once(Faithfulness, lambda: _faithfulness(site, text))
+    """`explore` adds a profile of every feature. `memory_budget` is the decomposition's.
+
+    Several hosts call this together, and all get the result. Only the lead reads and writes the stages.
+    """
+    checks = _once_on_the_lead(stages / FAITHFULNESS_STAGE, Faithfulness, lambda: _faithfulness(site, text))
     if checks.eigenpair_error > EXACT_ENOUGH:
         _log.warning("The eigenpairs miss the true pre-activations by %.1e.", checks.eigenpair_error)
-    spectrum = decompose_in_stages(site.form, ranks[-1], stages, progress)
-    linear_terms = None
-    if site.fit is not None:
-        linear_terms = (stages / _REFIT_STAGE).once(Refit, lambda: refit(spectrum, ranks, site.fit_inputs, progress))
+    spectrum = decompose_in_stages(site.form, ranks[-1], stages, progress, memory_budget)
+    linear_terms = None if site.fit is None else _refit(site, spectrum, ranks, stages / _REFIT_STAGE, progress)
     resumed_from, tally, sample = _collect(site, spectrum, ranks, linear_terms, text, stages, explore, progress)
-    table = (stages / FEATURES_STAGE).once(FeatureTable, lambda: _feature_table(site, spectrum, ranks, tally))
+    table = _once_on_the_lead(
+        stages / FEATURES_STAGE, FeatureTable, lambda: _feature_table(site, spectrum, ranks, tally)
+    )
     features = table.features
     if isinstance(site.outputs, Directions):
         features.insert(1, "label", site.outputs.labels)
@@ -115,6 +132,28 @@ def measure_layer(
         profiles = profiles_in_stages(site, sample, profiler, stages, progress)
         features = features.join(profile_columns(profiles))
     return Measurements(site, checks, spectrum, tally, features, resumed_from, profiler, profiles)
+
+
+def _once_on_the_lead(stage: Stage, kind: type[R], compute: Callable[[], R]) -> R:
+    return devices.from_lead(lambda: stage.once(kind, compute))
+
+
+def _refit(site: Site, spectrum: Spectrum, ranks: tuple[int, ...], stage: Stage, progress: bool) -> Refit:
+    """Each host fits a run of the features."""
+    hosts = Hosts()
+    if (saved := devices.from_lead(lambda: stage.latest_record(Refit))) is not None:
+        return saved[1]
+
+    def of_own_features() -> Refit | None:
+        if not (own := hosts.share(range(site.form.n_outputs))):
+            return None
+        some = jax.tree.map(lambda array: array[own[0] : own[-1] + 1], spectrum)
+        return refit(some, ranks, site.fit_inputs, progress)
+
+    by_place = dict(devices.from_each((hosts.place, hosts.each(of_own_features))))
+    whole = Refit.joined([part for place in sorted(by_place) if (part := by_place[place]) is not None])
+    devices.from_lead(lambda: stage.save_record(whole))
+    return whole
 
 
 def _faithfulness(site: Site, text: AnalysedText) -> Faithfulness:
@@ -134,24 +173,25 @@ def _collect(
     progress: bool,
 ) -> tuple[int, TallyState, Sample | None]:
     """The number of the document at which this call took over, and the tally and the sample of the whole text."""
-    start, tally = (stages / _TALLY_STAGE).latest_record(TallyState) or (0, None)
+    tally_stage = stages / _TALLY_STAGE
+    start, tally = devices.from_lead(lambda: tally_stage.latest_record(TallyState)) or (0, None)
     readers = []
     if tally is None or start < text.documents:
         tallier = Tally(site, spectrum, ranks, np.arange(site.form.n_outputs), examples=True, refit=linear_terms)
         tally = tallier.state = tally or tallier.state
-        readers.append(Reader(tallier, stages / _TALLY_STAGE, start))
+        readers.append(Reader(tallier, tally_stage, start))
     else:
-        _log.info("Reusing the pass over the text in %s.", (stages / _TALLY_STAGE).path)
+        _log.info("Reusing the pass over the text in %s.", tally_stage.path)
 
     sampler = None
     if explore:
-        sampled, saved = (stages / _SAMPLE_STAGE).latest_record(Sample) or (0, None)
+        sampled, saved = devices.from_lead(lambda: (stages / _SAMPLE_STAGE).latest_record(Sample)) or (0, None)
         if sampled < start:
             _log.info("This run has no sample for the explorer yet. Set explore to false to go without one.")
         sampler = Sampler(site, saved)
         readers.append(Reader(sampler, stages / _SAMPLE_STAGE, sampled))
     read_text(site, text, readers, progress)
-    return start, tally, None if sampler is None else sampler.state.thinned()
+    return devices.from_lead(lambda: (start, tally, None if sampler is None else sampler.state.thinned()))
 
 
 def _feature_table(site: Site, spectrum: Spectrum, ranks: tuple[int, ...], tally: TallyState) -> FeatureTable:

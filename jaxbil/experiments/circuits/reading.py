@@ -1,6 +1,7 @@
 """The one pass over the text, which feeds several collectors. Each is a stage of its own."""
 
 import dataclasses
+import functools
 import gc
 import itertools
 import logging
@@ -11,8 +12,10 @@ from typing import Any, Protocol
 import jax
 from tqdm import tqdm
 
+from jaxbil import devices
 from jaxbil.analysis.circuits.observation import Observation
 from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.hosts import Hosts
 from jaxbil.data.tokens import Batch
 from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.resources import one_ahead, release_free_memory
@@ -22,13 +25,27 @@ _log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 20.0
 _WORK_FOR_EACH_SAVE = 20  # times as long as the last save took, at least
+_MOST_BATCHES = 1024  # for each host in a round
 
 
 class Collector(Protocol):
+    """On several hosts, the lead's gives a `brief` and merges the `part` that each other's collects from it.
+
+    A brief of None says that the lead must read on alone for now.
+    """
+
     @property
     def state(self) -> Any: ...
 
     def add(self, batch: Batch, seen: Observation) -> None: ...
+
+    def brief(self) -> Any: ...
+
+    def begin_part(self, brief: Any) -> None: ...
+
+    def part(self) -> Any: ...
+
+    def merge(self, part: Any) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +59,7 @@ class Reader:
 
 def read_text(site: Site, text: AnalysedText, readers: Sequence[Reader], progress: bool) -> None:
     """One that is behind the others reads alone until it has caught up."""
+    hosts = Hosts()
     marks = sorted({text.documents, *(reader.start for reader in readers)})
     if 0 < marks[0] < text.documents:
         _log.info("Resuming from document %d.", marks[0])
@@ -49,27 +67,78 @@ def read_text(site: Site, text: AnalysedText, readers: Sequence[Reader], progres
         desc="Reading", total=text.documents, initial=marks[0], unit="document", delay=2, disable=not progress
     ) as bar:
         for start, end in itertools.pairwise(marks):
-            _read_part(site, text, start, end, [reader for reader in readers if reader.start <= start], bar)
+            due = [reader for reader in readers if reader.start <= start]
+            batches = site.batches(itertools.islice(text.stream(), end), skip=start)
+            if hosts.count == 1:
+                _read_alone(site, batches, end, due, bar)
+            else:
+                _read_together(site, batches, due, bar, hosts)
 
 
-def _observed(site: Site, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Observation]]:
-    for batch in batches:
-        yield batch, Observation(site, batch).encoded()
-
-
-def _read_part(site: Site, text: AnalysedText, start: int, end: int, readers: list[Reader], bar: tqdm) -> None:
-    next_save = 0.0
-    observed = _observed(site, site.batches(itertools.islice(text.stream(), end), skip=start))
+def _collected(site: Site, batches: Iterable[Batch], readers: list[Reader]) -> Iterator[Batch]:
+    """Each batch, once the collectors have it."""
+    observed = ((batch, Observation(site, batch).encoded()) for batch in batches)
     # Programs that span several devices can deadlock if two threads start them.
     for batch, seen in one_ahead(observed) if jax.local_device_count() == 1 else observed:
         for reader in readers:
             reader.collector.add(batch, seen)
+        yield batch
+
+
+def _read_alone(site: Site, batches: Iterator[Batch], end: int, readers: list[Reader], bar: tqdm) -> None:
+    next_save = 0.0
+    for batch in _collected(site, batches, readers):
         bar.update(batch.documents)
         done = batch.first_document + batch.documents
         if done == end or time.monotonic() >= next_save:
             began = time.monotonic()
             _save(readers, done)
-            next_save = time.monotonic() + max(_SAVE_SECONDS, _WORK_FOR_EACH_SAVE * (time.monotonic() - began))
+            next_save = time.monotonic() + _seconds_between_saves(began)
+
+
+def _read_together(site: Site, batches: Iterator[Batch], readers: list[Reader], bar: tqdm, hosts: Hosts) -> None:
+    """In each round the hosts read consecutive runs of batches, so that the lead can merge them in the text's order.
+
+    Rounds start short, since the first ones add nearly every token to the sample.
+    """
+    collectors = [reader.collector for reader in readers]
+
+    def read(own: Sequence[Batch], briefs: list[Any]) -> list[Any] | None:
+        """The lead has no parts, since it collects into the state itself."""
+        is_part = bool(own) and not hosts.is_lead
+        if is_part:
+            for collector, brief in zip(collectors, briefs, strict=True):
+                collector.begin_part(brief)
+        for _ in _collected(site, own, readers):
+            pass
+        return [collector.part() for collector in collectors] if is_part else None
+
+    def save(done: int, began: float, merging_began: float) -> bool:
+        """Returns whether the round was too short to pay for its merging and saving."""
+        _save(readers, done)
+        return merging_began - began < _seconds_between_saves(merging_began)
+
+    each = 1
+    while True:
+        briefs = devices.from_lead(lambda: [collector.brief() for collector in collectors])
+        is_shared = all(brief is not None for brief in briefs)
+        if not (some := list(itertools.islice(batches, each * hosts.count if is_shared else 1))):
+            return
+        began = time.monotonic()
+        own_parts = hosts.each(functools.partial(read, hosts.share(some), briefs))
+        merging_began = time.monotonic()
+        for parts in devices.to_lead(own_parts):
+            if parts is not None:
+                for collector, part in zip(collectors, parts, strict=True):
+                    collector.merge(part)
+        bar.update(sum(batch.documents for batch in some))
+        done = some[-1].first_document + some[-1].documents
+        if devices.from_lead(functools.partial(save, done, began, merging_began)):
+            each = min(2 * each, _MOST_BATCHES)
+
+
+def _seconds_between_saves(began_saving: float) -> float:
+    return max(_SAVE_SECONDS, _WORK_FOR_EACH_SAVE * (time.monotonic() - began_saving))
 
 
 def _save(readers: list[Reader], done: int) -> None:

@@ -1,7 +1,12 @@
 """The outputs and the input SAE that a config names, loaded and checked before any long work."""
 
 import dataclasses
+from typing import Any
 
+import jax
+from jax.sharding import NamedSharding
+
+from jaxbil import sharding
 from jaxbil.analysis.circuits.dictionaries import Dictionary
 from jaxbil.analysis.circuits.outputs import Directions, Outputs, directions_of
 from jaxbil.analysis.circuits.site import checked_sides
@@ -10,7 +15,7 @@ from jaxbil.convert.saes import load_sae_for
 from jaxbil.errors import ConfigError
 from jaxbil.experiments.circuits.config import CircuitsConfig
 from jaxbil.lm.transformer import Transformer
-from jaxbil.models.sae import SAE
+from jaxbil.models.sae import SAE, is_large, within_budget
 from jaxbil.workspace.fingerprints import fingerprint
 
 
@@ -42,7 +47,7 @@ def check_choice(config: CircuitsConfig) -> None:
         raise ConfigError("--prompts searches an SAE's features, and this run has none. Leave it and --against out.")
 
 
-def load_sides(lm: Transformer, config: CircuitsConfig) -> Sides:
+def load_sides(lm: Transformer, config: CircuitsConfig, memory_budget: float | None) -> Sides:
     width = lm.config.d_model
     if config.train_saes:
         return Sides(None, None, config.sae_expansion * width, {})
@@ -51,10 +56,23 @@ def load_sides(lm: Transformer, config: CircuitsConfig) -> Sides:
         directions = None if config.directions is None else load_directions(config.directions, width)
         outputs = directions_of(lm, config.tokens, directions)
     else:
-        outputs = load_sae_for(config.sae_out, config.layer, "mlp-out")
-    sae_in = None if config.sae_in is None else load_sae_for(config.sae_in, config.layer, config.point_in or "mlp-in")
+        outputs = within_budget(load_sae_for(config.sae_out, config.layer, "mlp-out"), memory_budget)
+    sae_in = None
+    if config.sae_in is not None:
+        sae_in = within_budget(load_sae_for(config.sae_in, config.layer, config.point_in or "mlp-in"), memory_budget)
     checked, inputs = checked_sides(lm, config.layer, outputs, sae_in, config.point_in)
     return Sides(outputs, sae_in, len(checked.readout), side_fingerprints(checked, inputs))
+
+
+def sae_weights(sides: Sides, width: int, memory_budget: float | None) -> list[dict[str, Any]]:
+    """Of each SAE. Those that are still to be trained give the placed shapes of their matrices."""
+    if sides.outputs is not None:
+        return [sae.weights() for sae in (sides.outputs, sides.sae_in) if isinstance(sae, SAE)]
+    matrix = jax.ShapeDtypeStruct((sides.features, width), "float32")
+    if is_large({"encoder": matrix, "decoder": matrix}, memory_budget):
+        spec = sharding.spec_of(matrix.shape, jax.local_device_count())
+        matrix = matrix.update(sharding=NamedSharding(sharding.mesh(), spec))
+    return 2 * [{"encoder": matrix, "decoder": matrix}]
 
 
 def side_fingerprints(outputs: Outputs, inputs: Dictionary | None) -> dict[str, str | None]:

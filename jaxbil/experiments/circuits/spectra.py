@@ -1,17 +1,22 @@
 """The stages that hold every output feature's eigenpairs: writing them, and reading them from a finished run."""
 
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from tqdm import tqdm
 
+from jaxbil import devices
 from jaxbil.errors import InputError, StorageError
-from jaxbil.resources import require_memory
+from jaxbil.experiments.circuits.blocks import in_blocks
+from jaxbil.experiments.circuits.limits import check_size as check_size
 from jaxbil.runs import Runs
 from jaxbil.tensor.decomposition import Decomposer
 from jaxbil.tensor.interaction import Interaction
@@ -23,6 +28,7 @@ _log = logging.getLogger(__name__)
 
 _BLOCK = 768  # features in a stage; stored runs depend on it
 _AFFINE = "affine"
+_ALIGNMENT = 64  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,43 +55,28 @@ def output_stages(stages: Stage, config: Mapping[str, Any]) -> Stage:
     return stages if directions is None else stages / f"outputs-{directions[:16]}"
 
 
-def check_size(features: int, rank: int, width: int) -> None:
-    require_memory(
-        8 * features * rank * width, f"Keeping {rank} eigenvectors of {features} features", "Lower the ranks."
-    )
-
-
 def decompose_in_stages(
     form: Interaction, rank: int, stages: Stage, progress: bool, memory_budget: float | None = None
 ) -> Spectrum:
-    # Saved so that `stored_spectrum` needs no model.
-    affine = (stages / _AFFINE).once(_AffineTerms, lambda: _AffineTerms(form.linear, form.constant))
-    with tqdm(desc="Decomposing", total=form.n_outputs, unit="feature", delay=2, disable=not progress) as bar:
-        return _joined(_blocks(form, rank, stages, memory_budget, bar), form.n_outputs, affine)
+    """Every host gets the whole spectrum. The eigenpairs stay on the host, since they may not fit on a device."""
 
+    @functools.cache
+    def decomposer() -> Decomposer:
+        return Decomposer(form, rank, memory_budget=memory_budget)
 
-def _blocks(
-    form: Interaction, rank: int, stages: Stage, memory_budget: float | None, bar: tqdm
-) -> Iterator[tuple[int, _Eigenpairs]]:
-    """Each block with its first feature: the saved ones, and then the others, as many at once as fill the devices."""
-    block_stages = _block_stages(stages, form.n_outputs)
-    missing = []
-    for start, stage in block_stages.items():
-        if (saved := stage.latest_record(_Eigenpairs)) is None:
-            missing.append(start)
-        else:
-            bar.update(len(saved[1].values))
-            yield start, saved[1]
-    if not missing:
-        return
-    decomposer = Decomposer(form, rank, memory_budget=memory_budget)
-    at_once = math.ceil(decomposer.outputs_at_once / _BLOCK)
-    for first in range(0, len(missing), at_once):
-        starts = missing[first : first + at_once]
-        for start, block in zip(starts, _decomposed(decomposer, starts, form.n_outputs), strict=True):
-            block_stages[start].save_record(block)
-            bar.update(len(block.values))
-            yield start, block
+    def save_affine() -> None:
+        (stages / _AFFINE).once(_AffineTerms, lambda: affine)
+
+    affine = _AffineTerms(form.linear, form.constant)
+    devices.from_lead(save_affine)  # so that `stored_spectrum` needs no model
+    features = form.n_outputs
+    blocks = in_blocks(
+        _Eigenpairs,
+        _block_stages(stages, features),
+        lambda starts: _decomposed(decomposer(), starts, features),
+        at_once=lambda: math.ceil(decomposer().outputs_at_once / _BLOCK),
+    )
+    return _joined(blocks, features, affine, progress)
 
 
 def _decomposed(decomposer: Decomposer, starts: Sequence[int], features: int) -> list[_Eigenpairs]:
@@ -149,12 +140,27 @@ def _block_stages(stages: Stage, features: int) -> dict[int, Stage]:
     return {start: stages / f"spectrum-{start}" for start in range(0, features, _BLOCK)}
 
 
-def _joined(blocks: Iterable[tuple[int, _Eigenpairs]], features: int, affine: _AffineTerms) -> Spectrum:
+def _joined(
+    blocks: Iterable[tuple[int, _Eigenpairs]], features: int, affine: _AffineTerms, progress: bool = False
+) -> Spectrum:
     """Filled block by block, since a list of the blocks would hold the eigenvectors once more."""
-    whole: dict[str, np.ndarray] = {}
-    for start, block in blocks:
-        for name, array in vars(block).items():
-            if name not in whole:
-                whole[name] = np.empty((features, *array.shape[1:]), array.dtype)
-            whole[name][start : start + _BLOCK] = array
-    return Spectrum(**whole, linear=affine.linear, constant=affine.constant)
+    whole: dict[str, Any] = {}
+    with tqdm(desc="Decomposing", total=features, unit="feature", delay=2, disable=not progress) as bar:
+        for start, block in blocks:
+            for name, array in vars(block).items():
+                if name not in whole:
+                    whole[name] = _empty((features, *array.shape[1:]), array.dtype)
+                whole[name][start : start + _BLOCK] = array
+            bar.update(len(block.values))
+    whole.update(jax.tree.map(jnp.asarray, vars(affine)))
+    # The constructor would copy the eigenvectors to one device, so it gets one feature, whose arrays are then replaced.
+    one_feature = Spectrum(**jax.tree.map(lambda array: array[:1], whole))
+    return jax.tree.map_with_path(lambda path, _: whole[path[0].name], one_feature)
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Aligned, so that a CPU device uses the array where it lies and makes no copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -13,9 +13,10 @@ from jaxbil.data.text import documents
 from jaxbil.errors import ConfigError
 from jaxbil.experiments.circuits.config import CircuitsConfig
 from jaxbil.experiments.circuits.sides import Sides
-from jaxbil.experiments.quadratic.stored import fit_in_stages, load_quadratic
+from jaxbil.experiments.quadratic.stored import fit_in_stages, load_on_the_lead
 from jaxbil.experiments.saes.training import check_sae_settings, trained_saes
 from jaxbil.lm.transformer import Transformer, parts_of, why_not_quadratic
+from jaxbil.models.sae import within_budget
 from jaxbil.workspace.fingerprints import fingerprint
 from jaxbil.workspace.folder import RunFolder
 from jaxbil.workspace.writer import Workspace
@@ -31,6 +32,10 @@ class Training:
     stored: QuadraticFit | None
     for_fit: Sample | None
     for_saes: Sample | None
+
+    @property
+    def has_fit(self) -> bool:
+        return self.stored is not None or self.for_fit is not None
 
     @property
     def lots(self) -> np.ndarray:
@@ -65,9 +70,8 @@ def plan_training(lm: Transformer, config: CircuitsConfig, workspace: Workspace)
     for_fit = sample.split(fit_tokens)[0] if fit_tokens else None
     if for_fit is not None:
         more_text = "Give more text." if config.train_text else "Half of --text is used: give more, or --train-text."
-        fitting.check_fit(
-            lm, [config.layer], for_fit, more_text if sample.tokens < fit_tokens else "Raise --fit-tokens."
-        )
+        remedy = more_text if sample.tokens < fit_tokens else "Raise --fit-tokens."
+        fitting.check_fit(lm, [config.layer], for_fit, remedy, workspace.memory_budget)
     for_saes = sample.split(sae_tokens)[0] if sae_tokens else None
     if for_saes is not None:
         check_sae_settings(config, lm.config.d_model, for_saes.tokens, workspace.stages / _SAES_STAGE)
@@ -88,8 +92,8 @@ def trained_site(lm: Transformer, config: CircuitsConfig, sides: Sides, plan: Tr
             memory_budget=workspace.memory_budget,
             progress=workspace.progress,
         )
-        outputs = saes.sae_out
-        sae_in = saes.sae_in
+        outputs = within_budget(saes.sae_out, workspace.memory_budget)
+        sae_in = within_budget(saes.sae_in, workspace.memory_budget)
     assert outputs is not None
     fit = plan.stored
     if plan.for_fit is not None:
@@ -104,7 +108,7 @@ def _stored_fit(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -
         raise ConfigError(f"This run would replace {config.fit}, whose fit it reads. Choose another folder with --out.")
     if config.fit_tokens:
         raise ConfigError("--fit names a finished fit, which --fit-tokens cannot change. Leave one of them out.")
-    fit = load_quadratic(config.fit, config.layer, lm)
+    fit = load_on_the_lead(config.fit, config.layer, lm)
     if config.context not in (None, context := text_of(fit).context):
         raise ConfigError(f"The fit in {config.fit} is for a context of {context} tokens. Leave out --context.")
     return fit

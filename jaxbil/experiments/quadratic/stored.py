@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxbil import devices
 from jaxbil.analysis.quadratic.approximation import Approximation
-from jaxbil.analysis.quadratic.fit import FitText, QuadraticFit
+from jaxbil.analysis.quadratic.fit import FitText, QuadraticFit, text_of
 from jaxbil.analysis.quadratic.fitting import fit_layers, layer_stage
+from jaxbil.convert.transformer import load_transformer
 from jaxbil.data.sampling import Sample
 from jaxbil.errors import InputError, StorageError
 from jaxbil.lm.transformer import Transformer, checked_layer, has_edits, require_transformer
+from jaxbil.resources import resolve_budget
 from jaxbil.runs import Runs
 from jaxbil.tensor.arrays import as_python
 from jaxbil.workspace.fingerprints import fingerprint
@@ -25,7 +28,7 @@ def fit_in_stages(
     workspace: Workspace, lm: Transformer, layers: Sequence[int], sample: Sample
 ) -> dict[int, QuadraticFit]:
     stage = workspace.stages / _FIT
-    text = (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model))
+    text = devices.from_lead(lambda: (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model)))
     approximations = fit_layers(lm, layers, sample, stage, workspace.progress)
     return {layer: QuadraticFit(lm, layer, approximation, text) for layer, approximation in approximations.items()}
 
@@ -63,6 +66,21 @@ def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transfor
             "command that made the run."
         )
     return QuadraticFit(lm, layer, jax.device_put(approximation[1]), text[1])
+
+
+def load_on_the_lead(path: str | os.PathLike[str], layer: int, lm: Transformer) -> QuadraticFit:
+    """`load_quadratic` for all hosts together, of which only the lead needs the folder."""
+
+    def load() -> tuple[Approximation, FitText]:
+        fit = load_quadratic(path, layer, lm)
+        return fit._approximation, text_of(fit)
+
+    return QuadraticFit(lm, layer, *devices.from_lead(load))
+
+
+def load_for_a_run(model: str, memory_budget: float | None, scale_attn: bool | None = None) -> Transformer:
+    """A run keeps much else on the devices, so its model is split once it takes half of the budget."""
+    return load_transformer(model, scale_attn=scale_attn, memory_budget=max(1, resolve_budget(memory_budget) // 2))
 
 
 def weights_fingerprint(lm: Transformer) -> str:

@@ -5,14 +5,12 @@ import functools
 import logging
 import zlib
 
-import jax
 import pandas as pd
 from tqdm import tqdm
 
 from jaxbil import devices
 from jaxbil.analysis.passes import Reader, checked_context
 from jaxbil.analysis.quadratic import errors, fitting
-from jaxbil.convert.transformer import load_transformer
 from jaxbil.data.sampling import Sample, draw, unseen
 from jaxbil.data.text import documents, survey, text_files
 from jaxbil.errors import ConfigError, DataError
@@ -20,7 +18,7 @@ from jaxbil.experiments import steps
 from jaxbil.experiments.findings import Findings, Work
 from jaxbil.experiments.quadratic.config import LAYERS_FILE, QuadraticConfig
 from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
-from jaxbil.experiments.quadratic.stored import fit_in_stages, model_fingerprints
+from jaxbil.experiments.quadratic.stored import fit_in_stages, load_for_a_run, model_fingerprints
 from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.workspace.stage import Stage
@@ -38,16 +36,14 @@ class _Table:
 
 
 def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
-    if devices.several_hosts():
-        raise ConfigError("The fit uses the devices of one host. Start it as a single process.")
     if not config.dataset:
         raise ConfigError("Give the text to fit on, as in --config.dataset=stories.jsonl.")
     for text in filter(None, (config.dataset, config.other_text)):
         text_files(text)  # refuses a missing text before a long download
-    lm = load_transformer(config.model)
+    lm = load_for_a_run(config.model, workspace.memory_budget)
     layers = sorted({checked_layer(lm, layer) for layer in config.layers or range(lm.config.n_layer)})
     data_facts = survey(documents(config.dataset), config.dataset)
-    held_out, training = _split(lm, layers, config)
+    held_out, training = _split(lm, layers, config, workspace.memory_budget)
     other, other_fingerprint = _other_text(lm, config, training)
 
     fingerprints = {"data_fingerprint": data_facts["fingerprint"], "other_text_fingerprint": other_fingerprint}
@@ -55,6 +51,8 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
     explicit = config.replace(layers=layers, context=training.context)
     steps.claim(workspace, explicit, {**fingerprints, **model_fingerprints(lm)}, outputs=[LAYERS_FILE])
     fits = {layer: fit._approximation for layer, fit in fit_in_stages(workspace, lm, layers, training).items()}
+    device_count = len(devices.visible())
+    steps.go_on_alone(workspace)
 
     measure = functools.partial(_measure, Reader(lm), fits, config.kl_tokens, workspace.progress)
     analysis = QuadraticAnalysis(
@@ -68,11 +66,13 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
         record=analysis,
         data_facts={**data_facts, "tokens": tokens},
         model_facts={"kind": EXTERNAL, "layers": lm.config.n_layer},
-        work=Work(steps=training.tokens, devices=jax.local_device_count()),
+        work=Work(steps=training.tokens, devices=device_count),
     )
 
 
-def _split(lm: Transformer, layers: list[int], config: QuadraticConfig) -> tuple[Sample, Sample]:
+def _split(
+    lm: Transformer, layers: list[int], config: QuadraticConfig, memory_budget: float | None
+) -> tuple[Sample, Sample]:
     """The held-out documents, and those for the fit."""
     wanted = config.fit_tokens or fitting.usual_tokens(parts_of(lm).block(layers[0]).mlp)
     context = checked_context(lm, config.context)
@@ -80,7 +80,7 @@ def _split(lm: Transformer, layers: list[int], config: QuadraticConfig) -> tuple
     held_out, rest = sample.split(min(errors.UNEXPLAINED_TOKENS, _HELD_OUT_SHARE * sample.tokens))
     training = rest.split(wanted)[0]
     remedy = "Give more text; a fifth of it is held out." if training.tokens < wanted else "Raise --fit-tokens."
-    fitting.check_fit(lm, layers, training, remedy)
+    fitting.check_fit(lm, layers, training, remedy, memory_budget)
     return held_out, training
 
 

@@ -11,18 +11,12 @@ from typing import Self
 import numpy as np
 
 from jaxbil.analysis.circuits.active import Active
-from jaxbil.analysis.circuits.examples import windows
-from jaxbil.analysis.circuits.observation import Observation
-from jaxbil.analysis.circuits.site import Site
-from jaxbil.data.tokens import Batch
-from jaxbil.resources import release_free_memory
 
 MOST_FIRINGS = 2048  # of one feature
 _FEWEST_FIRINGS = 16  # a feature may keep this many, however large that makes the sample
 _BACKGROUND = 8192
 _MOST_TOKENS = 2**17
 _MOST_BYTES = 2**29
-_SLACK = 1.25  # how far the sample outgrows its room before it is thinned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +124,7 @@ class Sample:
     def thinned(self) -> "Sample":
         """With as many firings for each feature as there is room for."""
         tokens = self.tokens
-        room = _room([tokens])
+        room = room_for([tokens])
         by_lot = np.argsort(tokens.lot)
         sides = [(pairs, _places_by_lot(pairs, by_lot)) for pairs in (tokens.outputs, tokens.inputs)]
 
@@ -152,59 +146,7 @@ class Sample:
         return Sample(kept, limits, self.input_counts, np.array(len(kept)))
 
 
-class Sampler:
-    """Adds batches of text to a sample. A `saved` one may be continued."""
-
-    def __init__(self, site: Site, saved: Sample | None = None) -> None:
-        self._site = site
-        inputs = len(site.input_decoder)
-        self._parts = [] if saved is None else [saved.tokens]
-        self._limits = Limits.of_nothing(site.form.n_outputs, inputs) if saved is None else saved.limits
-        self._input_counts = np.zeros(inputs, np.int64) if saved is None else saved.input_counts
-        self._thinned_to = 0 if saved is None else int(saved.thinned_to)
-
-    @property
-    def state(self) -> Sample:
-        if len(self._parts) > 1:
-            # Batches, and then the parts, leave holes that are too small for a copy of the whole sample.
-            release_free_memory()
-            self._parts = [Tokens.joined(self._parts)]
-            release_free_memory()
-        return Sample(self._parts[0], self._limits, self._input_counts, np.array(self._thinned_to))
-
-    def add(self, batch: Batch, seen: Observation) -> None:
-        tokens = tokens_of(self._site, batch, seen)
-        self._input_counts += np.bincount(tokens.inputs.feature, minlength=len(self._input_counts))
-        self._parts.append(tokens.only(self._limits.admit(tokens)))
-        if sum(map(len, self._parts)) > _SLACK * max(_room(self._parts), self._thinned_to):
-            thinned = self.state.thinned()
-            self._parts = [thinned.tokens]
-            self._limits = thinned.limits
-            self._thinned_to = len(thinned.tokens)
-            release_free_memory()
-
-
-def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
-    """The counted tokens of a batch."""
-    rows, length = batch.tokens.shape
-    documents = batch.first_document + np.arange(rows)
-    # Seeded by the document, so that a token's lot does not depend on its batch.
-    lots = [np.random.default_rng(document).random(length) for document in documents]
-    return Tokens(
-        x=np.asarray(seen.reading["mlp-in"]),
-        scale=site.scale(seen.reading)[:, 0],
-        input_scale=seen.input_scale,
-        input_shift=seen.input_shift,
-        window=windows(batch, np.arange(batch.tokens.size)),
-        document=documents.repeat(length),
-        lot=np.concatenate(lots),
-        outputs=seen.outputs._replace(feature=seen.outputs.feature.astype(np.int32)),
-        true=site.outputs.true_values(seen.reading, seen.outputs),
-        inputs=seen.inputs,
-    ).only(batch.counted.ravel())
-
-
-def _room(parts: Sequence[Tokens]) -> int:
+def room_for(parts: Sequence[Tokens]) -> int:
     """How many tokens like these the sample may hold."""
     tokens = max(1, sum(map(len, parts)))
     return min(_MOST_TOKENS, _MOST_BYTES * tokens // max(1, sum(part.nbytes for part in parts)))
