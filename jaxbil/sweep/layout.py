@@ -94,14 +94,11 @@ class Layout:
             if needed + resident * layout._idle_bytes(footprint) <= room:
                 workers = min(self.workers, int(room // needed))
                 layout = dataclasses.replace(layout, workers=workers)
-                all_fit = workers * needed + layout._idle_bytes(footprint, workers) <= room
+                # On a CPU, the copy that the host keeps for checkpoints lies in the same memory.
+                host_copy = self.members * footprint.state if backends.current().is_host else 0
+                all_fit = workers * needed + layout._idle_bytes(footprint, workers) + host_copy <= room
                 return dataclasses.replace(layout, resident=all_fit)
         raise _too_large(format_bytes(needed) if needed < math.inf else "more than a device has", footprint, budget)
-
-    def device_bytes(self, footprint: Footprint, compiled_bytes: float) -> float:
-        """The most that a device holds, if one running chunk takes `compiled_bytes`."""
-        idle = self._idle_bytes(footprint, self.workers) if self.resident else 0
-        return footprint.data + self.workers * compiled_bytes + idle
 
     def chunks(self, streams: np.ndarray, running: np.ndarray | None = None) -> np.ndarray:
         """Member indices, [chunks, rows, columns], of the rows in which some member is `running`.

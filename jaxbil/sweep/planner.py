@@ -31,14 +31,12 @@ class Plan:
     Attributes:
         programs: for the sites on this host.
         serial: whether this host must run one chunk at a time.
-        device_bytes: the most that a device holds, by the compiler's figures.
     """
 
     layout: Layout
     sites: list[Sharding]
     programs: dict[Sharding, jax.stages.Compiled]
     serial: bool
-    device_bytes: float
 
     @property
     def splits_batches(self) -> bool:
@@ -97,7 +95,6 @@ class Planner:
             sites=sites,
             programs={first: chosen.program, **dict(zip(others, compiled, strict=True))},
             serial=chosen.serial,
-            device_bytes=layout.device_bytes(footprint, chosen.needed - footprint.data),
         )
 
     def program(self, layout: Layout, site: Sharding) -> tuple[Any, tuple[Any, ...]]:
