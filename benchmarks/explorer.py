@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from measure import hardware, peak_bytes, target
 from playwright.sync_api import Browser, Page, sync_playwright
+from release import first_release
 
 import jaxbil
 from jaxbil.data.download import data_folder
@@ -21,7 +21,6 @@ from jaxbil.models.sae import SAE
 MODEL = data_folder("stories-lm").resolve()
 STORIES = data_folder("tinystories").resolve()
 SAES = {side: MODEL / "scope" / f"2-mlp-{side}-x8-k16" for side in ("in", "out")}
-FIRST_RELEASE = "c16c109"
 FEATURES = 32_768
 FEW_DOCUMENTS = 1700  # a tenth of the training stories
 
@@ -33,16 +32,6 @@ def circuits(out: Path, text: str, *options: object, saes: dict[str, Path] = SAE
     started = time.perf_counter()
     peak, _ = peak_bytes(["-m", "jaxbil", "circuits", *map(str, [*inputs, *options, "--out", out])])
     return time.perf_counter() - started, peak
-
-
-def first_release(folder: Path) -> Path:
-    """Unpacks the source of the release that explained only the leading features."""
-    archive = folder.with_suffix(".zip")
-    command = ["git", "archive", "--output", str(archive), FIRST_RELEASE, "jaxbil"]
-    if subprocess.run(command, cwd=Path(__file__).parents[1]).returncode:
-        sys.exit(f"The baseline is commit {FIRST_RELEASE}. Run this in a clone that has the whole history.")
-    shutil.unpack_archive(archive, folder)
-    return folder
 
 
 def whole_command(scratch: Path, rounds: int) -> None:

@@ -2,17 +2,15 @@
 
 import argparse
 import ast
-import re
 from pathlib import Path
 from typing import Any
 
 import jaxbil
-from jaxbil.cli import hosts
+from jaxbil.cli import hosts, resources
 from jaxbil.cli.output import print_summary
 from jaxbil.errors import ConfigError
 
 _PREFIX = "--config."
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def add_to(commands: Any) -> None:
@@ -34,13 +32,7 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/FILE[-VARIANT])")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
-    parser.add_argument(
-        "--memory-budget",
-        type=_size,
-        metavar="SIZE",
-        help="device memory for training, such as 2GB (default: half)",
-    )
-    hosts.add_options(parser)
+    resources.add_options(parser, "device memory for training, such as 2GB (default: half)")
     parser.set_defaults(run=run)
 
 
@@ -92,10 +84,3 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text.strip())
     except (ValueError, SyntaxError, TypeError):
         return text  # the config's own check names the key and the type that it wants
-
-
-def _size(text: str) -> float:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *([kmgt]i?|)b?", text.strip().lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write bytes, or a size such as 500MB or 2GiB.")
-    return float(match[1]) * _UNITS[match[2]]

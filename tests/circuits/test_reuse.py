@@ -16,7 +16,7 @@ from jaxbil.analysis.circuits.site import Site
 from jaxbil.cli import main
 from jaxbil.experiments.circuits import spectra, study
 from jaxbil.experiments.circuits.spectra import stored_spectrum
-from jaxbil.tensor.decomposition import Decomposer
+from jaxbil.tensor.decomposer import Decomposer
 from jaxbil.workspace.fingerprints import fingerprint
 from jaxbil.workspace.stage import Stage
 

@@ -127,6 +127,8 @@ def _precision(product):
         return " and ".join(sorted(types))
     if "algorithm" in product.attributes:
         algorithm = str(product.attributes["algorithm"])
+        if "lhs_precision_type = bf16, rhs_precision_type = bf16, accumulation_type = f32" in algorithm:
+            return "bfloat16"  # mixed precision leaves the operands in float32, and has the product round them
         is_full = "lhs_precision_type = f32, rhs_precision_type = f32" in algorithm
     else:
         config = product.attributes["precision_config"] if "precision_config" in product.attributes else ""  # noqa: SIM401

@@ -30,7 +30,6 @@ from jaxbil.sweep.layout import Layout
 from jaxbil.sweep.planner import Planner, bytes_in
 
 BUDGET = harness.V5E_BYTES // 2  # the engine's default
-BFLOAT16_ALGORITHM = "lhs_precision_type = bf16, rhs_precision_type = bf16, accumulation_type = f32"
 TS_MEDIUM = jaxbil.LanguageConfig(
     layers=6, width=512, heads=8, context=256, batch_size=32, sae_expansion=4, sae_k=30, sae_batch_size=4096
 )
@@ -78,15 +77,6 @@ def revived_saes():
 @pytest.fixture
 def check(target, monkeypatch):
     """Checks a group's program on that many chips. For a TPU it returns the engine's plan, and for CUDA None."""
-    precision_of = harness._precision
-
-    def by_algorithm(product):
-        """Mixed precision leaves the operands in float32, and has the product round them."""
-        attributes = product.attributes
-        rounds = "algorithm" in attributes and BFLOAT16_ALGORITHM in str(attributes["algorithm"])
-        return "bfloat16" if rounds else precision_of(product)
-
-    monkeypatch.setattr(harness, "_precision", by_algorithm)
 
     def check(name, group, chips=1, *, precision="float32", budget=BUDGET):
         monkeypatch.setattr(devices, "visible", lambda: target.devices(chips))

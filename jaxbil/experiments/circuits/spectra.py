@@ -16,9 +16,8 @@ from tqdm import tqdm
 from jaxbil import devices
 from jaxbil.errors import InputError, StorageError
 from jaxbil.experiments.circuits.blocks import in_blocks
-from jaxbil.experiments.circuits.limits import check_size as check_size
 from jaxbil.runs import Runs
-from jaxbil.tensor.decomposition import Decomposer
+from jaxbil.tensor.decomposer import Decomposer
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum
 from jaxbil.workspace.folder import RunFolder
@@ -59,10 +58,11 @@ def decompose_in_stages(
     form: Interaction, rank: int, stages: Stage, progress: bool, memory_budget: float | None = None
 ) -> Spectrum:
     """Every host gets the whole spectrum. The eigenpairs stay on the host, since they may not fit on a device."""
+    hosts = jax.process_count() if devices.several_hosts() else 1
 
     @functools.cache
     def decomposer() -> Decomposer:
-        return Decomposer(form, rank, memory_budget=memory_budget)
+        return Decomposer(form, rank, outputs=math.ceil(form.n_outputs / hosts), memory_budget=memory_budget)
 
     def save_affine() -> None:
         (stages / _AFFINE).once(_AffineTerms, lambda: affine)

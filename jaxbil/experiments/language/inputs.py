@@ -11,8 +11,8 @@ import numpy as np
 from jaxbil.data.text import survey
 from jaxbil.data.tokens import batches, packed
 from jaxbil.errors import ConfigError, DataError
+from jaxbil.experiments.circuits.limits import check_size
 from jaxbil.experiments.circuits.request import check_words
-from jaxbil.experiments.circuits.spectra import check_size
 from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.experiments.language import sae_task, transformer_task
 from jaxbil.experiments.language.config import SMALLEST_VOCABULARY, LanguageConfig

@@ -104,7 +104,10 @@ def _run_seed(
 
     site = Site(lm, config.sae_layer, saes.versions[-1], saes.sae_in, None)
     ranks = checked_ranks(config.ranks, config.width)
-    measured = measure_layer(site, ranks, text, stages, workspace.progress, explore=config.explore and shown)
+    explore = config.explore and shown
+    measured = measure_layer(
+        site, ranks, text, stages, workspace.progress, explore=explore, memory_budget=workspace.memory_budget
+    )
     validation = (stages / measure.LOSS_STAGE).once(
         measure.ValidationLoss, lambda: measure.validation_loss(lm, inputs.valid_rows, config.batch_size)
     )
