@@ -4,9 +4,7 @@ import contextlib
 import errno
 import logging
 import os
-import pickle
 import re
-import subprocess
 import sys
 import tempfile
 import zlib
@@ -19,6 +17,7 @@ import numpy as np
 
 from jaxbil.errors import StorageError
 from jaxbil.files import uninterrupted
+from jaxbil.outside import call_outside_cluster
 from jaxbil.resources import release_free_memory
 
 FORMAT_VERSION = 2
@@ -54,7 +53,11 @@ def save_arrays(folder: Path, groups: list[Arrays]) -> list[Description]:
     folder.mkdir(parents=True, exist_ok=True)
     if tree := _orbax_tree(groups):
         # Whichever host it is told is the primary, orbax writes NumPy arrays only in process 0.
-        (_write if jax.process_index() == 0 else _write_in_new_process)(folder, tree)
+        if jax.process_index() == 0:
+            _write(folder, tree)
+        else:
+            with uninterrupted():
+                call_outside_cluster(_write, folder.absolute(), tree)
     release_free_memory()  # the writer's buffers, which would add to the reader's
     try:
         load_arrays(folder, descriptions)
@@ -91,23 +94,6 @@ def _write(folder: Path, tree: dict[str, Arrays]) -> None:
             checkpointer.save(plain / "arrays", tree)
     except Exception as error:  # tensorstore reports a full disk as a ValueError
         raise _as_os_error(error) from error
-
-
-def _write_in_new_process(folder: Path, tree: dict[str, Arrays]) -> None:
-    """That one belongs to no cluster, and so is a process 0. It must leave the accelerators to this one."""
-    program = "import pickle, sys; from jaxbil import store; store._write(*pickle.load(sys.stdin.buffer))"
-    with uninterrupted():
-        writer = subprocess.run(
-            [sys.executable, "-c", program],
-            input=pickle.dumps((folder, tree), pickle.HIGHEST_PROTOCOL),
-            env={**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
-            capture_output=True,
-            start_new_session=True,  # out of the reach of Ctrl-C
-            check=False,
-        )
-    if writer.returncode:
-        cause = writer.stderr.decode(errors="replace").strip()[-300:]
-        raise _as_os_error(RuntimeError(cause or f"The writer ended with status {writer.returncode}"))
 
 
 def _describe(arrays: Arrays) -> Description:
