@@ -105,6 +105,7 @@ def test_the_processes_of_a_host_share_all_its_gpus(variables, gpus, monkeypatch
     monkeypatch.setattr("jax._src.distributed._get_mtls_kwargs", lambda *_: {}, raising=False)
     with hosts.joined(argparse.Namespace(distributed=True, coordinator=None, processes=None, process_id=None)):
         assert settings["jax_cuda_visible_devices"] == gpus
+        assert "--xla_cpu_collective_timeout_seconds=604800" in os.environ["XLA_FLAGS"]  # the lead may work for days
 
 
 @pytest.mark.parametrize("kept", [True, False])

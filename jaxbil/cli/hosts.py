@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from jaxbil.cli.gpus import own_gpus
 from jaxbil.errors import ConfigError
 
+_PATIENCE = 7 * 24 * 3600  # seconds. A host that dies is noticed by its heartbeat, long before
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     hosts = parser.add_argument_group(
@@ -44,11 +46,11 @@ def _join(options: argparse.Namespace) -> None:
         return
     if not options.distributed and None in given:
         raise ConfigError("Give --coordinator, --processes and --process-id together, or --distributed to detect them.")
+    # Hosts wait while the lead works alone, and a CPU would give up after half an hour. The user's own flags win.
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_collective_timeout_seconds={_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
     try:
-        # The other hosts wait at the exit while the lead measures and reports.
-        jax.distributed.initialize(
-            *given, local_device_ids=own_gpus(os.environ), shutdown_timeout_seconds=7 * 24 * 3600
-        )
+        # They also wait at the exit, while the lead measures and reports.
+        jax.distributed.initialize(*given, local_device_ids=own_gpus(os.environ), shutdown_timeout_seconds=_PATIENCE)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ConfigError(
             f"Cannot join the other hosts: {error} Check --coordinator, --processes and --process-id."

@@ -50,8 +50,13 @@ class Layout:
     resident: bool = False
 
     @classmethod
-    def fastest(cls, streams: np.ndarray, step_flops: Callable[[], float], devices: int = 1) -> Self:
-        """The layout that would be best with unlimited memory. Only a CPU asks for `step_flops`."""
+    def fastest(
+        cls, streams: np.ndarray, step_flops: Callable[[], float], devices: int = 1, *, in_step: bool = False
+    ) -> Self:
+        """The layout that would be best with unlimited memory. Only a CPU asks for `step_flops`.
+
+        Devices that run `in_step` must meet the same chunks in one order, however many cores their hosts have.
+        """
         sharing = math.gcd(*np.unique(streams, return_counts=True)[1].tolist())
         # Of the widths that finish soonest on these devices, the widest shares the most drawing.
         columns = min(_divisors(sharing), key=lambda n: (n * math.ceil(len(streams) / n / devices), -n))
@@ -60,7 +65,7 @@ class Layout:
         if not backends.current().is_host:
             return side_by_side
         # Several chunks in flight keep every core busy during each other's serial stretches.
-        workers = min(cpu_cores(), rows) if devices == 1 else 1
+        workers = min(cpu_cores(), rows) if devices == 1 and not in_step else 1
         if step_flops() >= _LARGE_STEP_FLOPS:
             waves = rows // workers  # rounded down, so that no chunk is left to run alone
             return dataclasses.replace(side_by_side, rows=1, vectorize=False, workers=math.ceil(rows / waves))

@@ -72,9 +72,7 @@ class Planner:
         sites = self.sites()
         first = next(site for site in sites if _is_on_this_host(site))
         footprint = self._footprint(first)
-        fastest = Layout.fastest(self._streams, self._step_flops, len(sites))
-        if first.num_devices > 1:  # the devices must all meet the chunks in one order
-            fastest = dataclasses.replace(fastest, workers=1)
+        fastest = Layout.fastest(self._streams, self._step_flops, len(sites), in_step=first.num_devices > 1)
         attempts: dict[tuple[int, int], _Attempt] = {}
 
         def attempt(layout: Layout) -> _Attempt:

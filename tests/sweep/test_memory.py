@@ -106,3 +106,14 @@ def test_state_moves_only_to_be_read_or_repacked_if_it_is_resident(resident, mon
     for index in range(6):
         assert_allclose(group.state.weights["w"][index], expected.weights(index)["w"], atol=1e-6)
         assert_allclose(group.state.history["loss"][index], expected.history(index)["loss"], rtol=1e-5)
+
+
+def test_hosts_that_split_batches_choose_one_layout_whatever_their_cores(monkeypatch):
+    monkeypatch.setattr(backends, "current", lambda: backends.CPU)
+
+    def with_cores(cores, in_step):
+        monkeypatch.setattr("jaxbil.sweep.layout.cpu_cores", lambda: cores)
+        return Layout.fastest(np.arange(3), lambda: 1e3, in_step=in_step)
+
+    assert with_cores(1, in_step=False) != with_cores(4, in_step=False)
+    assert with_cores(1, in_step=True) == with_cores(4, in_step=True)
