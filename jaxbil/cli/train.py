@@ -32,7 +32,7 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/FILE[-VARIANT])")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
-    resources.add_options(parser, "device memory for training, such as 2GB (default: half)")
+    resources.add_options(parser, "the most to use of each device, such as 2GB (default: half)")
     parser.set_defaults(run=run)
 
 

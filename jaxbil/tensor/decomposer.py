@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +16,6 @@ from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.solvers import dense, lanczos
 from jaxbil.tensor.solvers.problem import Part, Problem, Solved
 from jaxbil.tensor.solvers.result import Result
-from jaxbil.tensor.spectrum import Spectrum
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +24,15 @@ RISK = 1e-5
 _FEWEST_AT_ONCE = 768  # outputs for each device
 
 Solver = Callable[[Problem, Part], Iterator[Solved]]
+
+
+class Eigenpairs(NamedTuple):
+    """Those fields of a `Spectrum`, in host memory."""
+
+    values: np.ndarray
+    vectors: np.ndarray
+    residuals: np.ndarray
+    converged: np.ndarray
 
 
 class Decomposer:
@@ -68,8 +77,10 @@ class Decomposer:
         each = max(_FEWEST_AT_ONCE, tile * max(lanczos.TILES_PER_CHUNK, 2 * self.problem.workers))
         return each * jax.local_device_count()
 
-    def __call__(self, outputs: slice | np.ndarray, on_done: Callable[[int], object] = lambda count: None) -> Spectrum:
-        """The spectrum of those outputs. `on_done` hears how many more are solved."""
+    def __call__(
+        self, outputs: slice | np.ndarray, on_done: Callable[[int], object] = lambda count: None
+    ) -> Eigenpairs:
+        """`on_done` hears how many more of those outputs are solved."""
         outputs = np.arange(self._form.n_outputs)[outputs]
         dtype = self.problem.dtype
         result = Result(len(outputs), self._k, self._form.n_inputs, dtype, self.problem.tolerance, self._basis)
@@ -81,17 +92,8 @@ class Decomposer:
                     for solved in self._on_all_devices(solver, part, pending):
                         on_done(result.add(solved._replace(outputs=some.start + solved.outputs)))
         warn_of_unsolved(result.converged, self.problem.tolerance)
-        is_whole = np.array_equal(outputs, np.arange(self._form.n_outputs))
-        affine = (self._form.linear, self._form.constant)
-        linear, constant = affine if is_whole else jax.tree.map(lambda array: array[outputs], affine)
-        return Spectrum(
-            narrowed_to(dtype, result.values * scale),
-            result.vectors,
-            residuals=(result.residuals * scale).astype(dtype),
-            converged=result.converged,
-            linear=linear,
-            constant=constant,
-        )
+        values = narrowed_to(dtype, result.values * scale)
+        return Eigenpairs(values, result.vectors, (result.residuals * scale).astype(dtype), result.converged)
 
     def _chosen(self, method: str) -> list[Solver]:
         problem = self.problem

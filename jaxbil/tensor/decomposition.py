@@ -62,7 +62,8 @@ def decompose(
     def solve(plain: Interaction) -> Spectrum:
         decomposer = Decomposer(plain, k, method=method, tolerance=tolerance, risk=float(risk), memory_budget=budget)
         with tqdm(desc="Decomposing", total=form.n_outputs, unit="output", delay=2, disable=not progress) as bar:
-            return decomposer(slice(None), bar.update)
+            pairs = decomposer(slice(None), bar.update)
+        return Spectrum(**pairs._asdict(), linear=form.linear, constant=form.constant)
 
     if metric is None:
         return solve(form)

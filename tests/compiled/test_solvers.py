@@ -1,4 +1,6 @@
-"""The eigensolvers at the size of the paper's largest transformer: width 1,024, hidden 4,096 and 8,192 features."""
+"""The eigensolvers at the size of the paper's largest transformer, and at that of Llama-3-8B."""
+
+import dataclasses
 
 import jax
 import numpy as np
@@ -86,6 +88,30 @@ def test_dense(form, target, budget):
         backend=problem.backend,
         budget=budget - nbytes(whole_table),
     )
+
+
+def test_both_solvers_at_the_size_of_llama_8b(form, target):
+    """A chip's share of 131,072 features at rank 8, and the whole spectra of the faithfulness check."""
+    [device] = target.devices()
+    width, hidden, budget = 4096, 14_336, V5E_BYTES // 2
+    side = np.broadcast_to(np.float32(0), (hidden, width))
+    small = Decomposer(form, 8, memory_budget=budget).problem
+    problem = dataclasses.replace(small, left=side, right=side, inner=side.T, outputs=131_072 // 8)
+    assert lanczos.cost(problem) < dense.cost(problem)
+    assert not dense.wants_table(problem)
+
+    _, tile, size = lanczos._sizes(problem)
+    random = floats(lanczos._most_steps(problem) + 1, 8, width)
+    shared = lanczos._Shared([floats(2 * hidden, width)], [floats(width, 2 * hidden)], random)
+    arguments = shapes((shared, floats(size, hidden), np.int32(size), ritz.Goal(*np.float32([-7, -11]))), device)
+    name = f"Llama-3-8B: Lanczos, top 8, {size} features at once"
+    target.check(name, lanczos._solve_chunk, *arguments, tile=tile, backend=problem.backend, budget=budget)
+
+    _, chunk, batch_size = dense._sizes(dataclasses.replace(problem, k=width), 8, tabulated=False)
+    batch = dense._Batch(floats(width, hidden), floats(hidden, width), floats(batch_size, hidden), None)
+    arguments = shapes((batch, np.arange(chunk, dtype=np.int32)), device)
+    name = f"Llama-3-8B: dense, whole spectra, {chunk} features at once"
+    target.check(name, dense._solve_chunk, *arguments, k=width, backend=problem.backend, budget=budget)
 
 
 def test_closed_forms(target):

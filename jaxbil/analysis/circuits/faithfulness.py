@@ -58,11 +58,11 @@ def fit_check(site: Site, texts: list[str]) -> FitCheck:
     return FitCheck(*(found[field.name] for field in dataclasses.fields(FitCheck)))
 
 
-def faithfulness(site: Site, texts: Iterable[str]) -> Faithfulness:
+def faithfulness(site: Site, texts: Iterable[str], memory_budget: float | None = None) -> Faithfulness:
     outputs = site.outputs
     features = site.form.n_outputs
     sampled = np.random.default_rng(0).choice(features, min(_FEATURES, features), replace=False)
-    spectrum = decompose(site.form.select(sampled), progress=False)
+    spectrum = decompose(site.form.select(sampled), memory_budget=memory_budget, progress=False)
     eigenpairs = Moments.empty(len(sampled), 1)
     rebuilt_in = Moments.empty(site.form.n_inputs, 1)
     rebuilt_out = Moments.empty(site.form.n_inputs, 1)

@@ -1,6 +1,7 @@
 """The long stages of one layer's analysis. What they hold depends on no FREE key, so each is computed once."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Callable
@@ -109,11 +110,12 @@ def measure_layer(
     explore: bool,
     memory_budget: float | None = None,
 ) -> Measurements:
-    """`explore` adds a profile of every feature. `memory_budget` is the decomposition's.
+    """`explore` adds a profile of every feature. `memory_budget` is the eigensolvers'.
 
     Several hosts call this together, and all get the result. Only the lead reads and writes the stages.
     """
-    checks = _once_on_the_lead(stages / FAITHFULNESS_STAGE, Faithfulness, lambda: _faithfulness(site, text))
+    check = functools.partial(_faithfulness, site, text, memory_budget)
+    checks = _once_on_the_lead(stages / FAITHFULNESS_STAGE, Faithfulness, check)
     if checks.eigenpair_error > EXACT_ENOUGH:
         _log.warning("The eigenpairs miss the true pre-activations by %.1e.", checks.eigenpair_error)
     spectrum = decompose_in_stages(site.form, ranks[-1], stages, progress, memory_budget)
@@ -156,10 +158,10 @@ def _refit(site: Site, spectrum: Spectrum, ranks: tuple[int, ...], stage: Stage,
     return whole
 
 
-def _faithfulness(site: Site, text: AnalysedText) -> Faithfulness:
+def _faithfulness(site: Site, text: AnalysedText, memory_budget: float | None) -> Faithfulness:
     _log.info("Checking the eigenpairs against the model.")
     most = None if site.dictionaries else _DOCUMENTS_WITHOUT_SAES
-    return faithfulness(site, itertools.islice(text.sample(site), most))
+    return faithfulness(site, itertools.islice(text.sample(site), most), memory_budget)
 
 
 def _collect(

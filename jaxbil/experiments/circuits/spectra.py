@@ -82,8 +82,8 @@ def decompose_in_stages(
 def _decomposed(decomposer: Decomposer, starts: Sequence[int], features: int) -> list[_Eigenpairs]:
     """The blocks with these first features, which ascend, from one call."""
     outputs = np.concatenate([np.arange(start, min(start + _BLOCK, features)) for start in starts])
-    spectrum = decomposer(outputs)
-    arrays = [np.asarray(array) for array in (spectrum.values, spectrum.vectors, spectrum.converged)]
+    pairs = decomposer(outputs)
+    arrays = (pairs.values, pairs.vectors, pairs.converged)
     return [_Eigenpairs(*(array[row : row + _BLOCK] for array in arrays)) for row in range(0, len(outputs), _BLOCK)]
 
 

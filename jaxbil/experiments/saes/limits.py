@@ -67,5 +67,6 @@ def _state_bytes(settings: SAESettings, width: int) -> int:
 def _step_bytes(settings: SAESettings, width: int) -> int:
     """On one device: the state, its gradient, and a score for each latent on the device's part of the batch."""
     state = _state_bytes(settings, width)
-    tokens = settings.sae_batch_size // len(devices.visible())
+    count = len(devices.visible())
+    tokens = settings.sae_batch_size // (count if count > len(POINTS) else 1)  # fewer devices take an SAE each
     return state + state // _STATE_COPIES + tokens * settings.sae_expansion * width * 4
