@@ -61,6 +61,7 @@ class Decomposer:
             left=left,
             right=right,
             inner=inner.out if inner is not None and len(inner.out) < form.n_hidden else None,
+            dtype=self._units.dtype,
             outputs=math.ceil((outputs or form.n_outputs) / jax.local_device_count()),
             k=min(k, left.shape[1]),
             tolerance=tolerance,

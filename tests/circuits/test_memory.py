@@ -35,9 +35,9 @@ def test_a_run_keeps_to_its_budget_and_never_builds_every_features_hidden_weight
         built.extend([form.n_outputs] if name == "out" else [])
         return multiply_out(form, name)
 
-    def budgeted(*arguments, memory_budget):
+    def budgeted(*arguments, memory_budget, **options):
         budgets.append(memory_budget)
-        return decomposer(*arguments, memory_budget=memory_budget)
+        return decomposer(*arguments, memory_budget=memory_budget, **options)
 
     monkeypatch.setattr(Interaction, "__getattr__", watched)
     monkeypatch.setattr(spectra, "Decomposer", budgeted)

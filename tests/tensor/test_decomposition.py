@@ -157,6 +157,14 @@ def test_float64_stays_float64():
             np.testing.assert_allclose(values, [[1, -0.9]], rtol=1e-12)
 
 
+@pytest.mark.parametrize("hidden", [20, 50])  # the first is solved within its span
+def test_float32_stays_float32(hidden):
+    form = random_form(0, 90, hidden)
+    with jax.enable_x64():
+        spectrum = decompose(form, 2)
+    assert {array.dtype for array in (spectrum.values, spectrum.vectors, spectrum.residuals)} == {np.dtype("float32")}
+
+
 def test_unconverged_outputs_are_solved_densely_or_flagged(monkeypatch, caplog, only):
     monkeypatch.setattr(lanczos, "_most_steps", lambda problem: 4)
     form = form_with_spectra([HARD["rank two"], leaders(rest=1)])

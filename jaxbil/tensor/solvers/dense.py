@@ -52,7 +52,8 @@ def wants_table(problem: Problem) -> bool:
 
 def solve(problem: Problem, part: Part, shared_table: Array | None = None) -> Iterator[Solved]:
     workers, chunk_size, batch_size = _sizes(problem, len(part.out), tabulated=shared_table is not None)
-    columns, right = jax.device_put((problem.left.T.copy(), problem.right))
+    left, right = problem.sides
+    columns, right = jax.device_put((left.T.copy(), right))
     solve_batch = _with_lapack if _uses_lapack(problem) else _with_eigh
     for start in range(0, len(part.out), batch_size):
         outputs = np.arange(start, min(start + batch_size, len(part.out)))

@@ -117,7 +117,7 @@ def _footprint(problem: Problem) -> tuple[int, int]:
 
 def _shared(problem: Problem) -> _Shared:
     slab_count = min(8, math.ceil(problem.hidden / _SLAB_UNITS)) if problem.backend.is_host else 1
-    sides = zip(np.array_split(problem.left, slab_count), np.array_split(problem.right, slab_count), strict=True)
+    sides = zip(*(np.array_split(side, slab_count) for side in problem.sides), strict=True)
     slabs = [np.concatenate(pair) for pair in sides]
     # The same start for every output, so that a result does not depend on the output's neighbours.
     random = np.random.default_rng(0x1A2C205).standard_normal((_most_steps(problem) + 1, problem.k, problem.width))

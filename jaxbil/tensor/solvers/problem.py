@@ -16,7 +16,7 @@ class Problem:
     """Find `k` eigenpairs per output, with residuals within `tolerance` of its largest |eigenvalue|.
 
     Attributes:
-        left, right: the hidden units, at unit scale.
+        left, right: the hidden units, at unit scale. They may be more precise than `dtype`.
         inner: if `out` is kept factored, the few rows of which every output is a combination.
         outputs: how many outputs each device will solve in all. They may come in several parts.
         budget: bytes on each device.
@@ -25,6 +25,7 @@ class Problem:
     left: np.ndarray
     right: np.ndarray
     inner: np.ndarray | None
+    dtype: np.dtype
     outputs: int
     k: int
     tolerance: float
@@ -41,8 +42,9 @@ class Problem:
         return self.left.shape[1]
 
     @property
-    def dtype(self) -> np.dtype:
-        return self.left.dtype
+    def sides(self) -> tuple[np.ndarray, np.ndarray]:
+        """`left` and `right` in the type that the device computes in."""
+        return self.left.astype(self.dtype, copy=False), self.right.astype(self.dtype, copy=False)
 
     @property
     def workers(self) -> int:

@@ -41,7 +41,7 @@ def cost(problem: Problem) -> float:
 
 def build(problem: Problem) -> Array:
     """[tiles, rows, entries of a tile]."""
-    return _build(problem.left, problem.right, problem.inner)
+    return _build(*problem.sides, problem.inner)
 
 
 def weights_of(part: Part) -> tuple[np.ndarray, np.ndarray]:
