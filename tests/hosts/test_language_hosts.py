@@ -248,5 +248,6 @@ def test_a_run_on_a_split_model_and_split_saes_equals_one_on_one_device(ordinary
     one, split = (jaxbil.load_runs(tmp_path / name / "run") for name in ("one", "split"))
     pd.testing.assert_frame_equal(split.table, one.table, atol=2e-3)
     pd.testing.assert_frame_equal(split.tables["features"], one.tables["features"], atol=5e-3)
+    pd.testing.assert_frame_equal(split.tables["ablations"], one.tables["ablations"], atol=5e-3)
     names = ["contexts_out_values", "contexts_in_values", "profiles_logits_values", "profiles_windows"]
     assert_same_arrays(tmp_path / "one", tmp_path / "split", 1e-3, names)

@@ -30,6 +30,12 @@ def windows(batch: Batch, places: np.ndarray) -> np.ndarray:
     return np.where(inside, batch.tokens[row, column.clip(0, length - 1)], NO_TOKEN)
 
 
+def lots(batch: Batch) -> np.ndarray:
+    """A random number in [0, 1) for each place of the flattened batch. Its document seeds it, and not its batch."""
+    rows, length = batch.tokens.shape
+    return np.concatenate([np.random.default_rng(batch.first_document + row).random(length) for row in range(rows)])
+
+
 @dataclasses.dataclass(frozen=True)
 class _Best:
     """Per feature, the entries of highest `score`, best first. An empty place has a score of zero.
@@ -125,13 +131,13 @@ class Samples(_Best):
         )
 
     def add(self, batch: Batch, pairs: Active, predicted: np.ndarray) -> None:
-        lots = 1 - np.random.default_rng(batch.first_document).random(len(predicted), np.float32)
+        scores = (1 - lots(batch)[pairs.token]).astype(np.float32)
         documents = batch.first_document + pairs.token // batch.tokens.shape[1]
 
         def entries_at(chosen: np.ndarray) -> Fields:
             return {"true": pairs.value[chosen], "predicted": predicted[chosen], "document": documents[chosen]}
 
-        self._offer(pairs.feature, lots, entries_at)
+        self._offer(pairs.feature, scores, entries_at)
 
     def table(self, index: int) -> pd.DataFrame:
         """The samples of one feature."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxbil.analysis.circuits.examples import windows
+from jaxbil.analysis.circuits.examples import lots, windows
 from jaxbil.analysis.circuits.observation import Observation
 from jaxbil.analysis.circuits.profiles.sample import Limits, Sample, Tokens, room_for
 from jaxbil.analysis.circuits.site import Site
@@ -72,8 +72,6 @@ def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
     """The counted tokens of a batch."""
     rows, length = batch.tokens.shape
     documents = batch.first_document + np.arange(rows)
-    # Seeded by the document, so that a token's lot does not depend on its batch.
-    lots = [np.random.default_rng(document).random(length) for document in documents]
     return Tokens(
         x=np.asarray(seen.reading["mlp-in"]),
         scale=site.scale(seen.reading)[:, 0],
@@ -81,7 +79,7 @@ def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
         input_shift=seen.input_shift,
         window=windows(batch, np.arange(batch.tokens.size)),
         document=documents.repeat(length),
-        lot=np.concatenate(lots),
+        lot=lots(batch),
         outputs=seen.outputs._replace(feature=seen.outputs.feature.astype(np.int32)),
         true=site.outputs.true_values(seen.reading, seen.outputs),
         inputs=seen.inputs,
