@@ -108,6 +108,14 @@ def test_the_processes_of_a_host_share_all_its_gpus(variables, gpus, monkeypatch
         assert "--xla_cpu_collective_timeout_seconds=604800" in os.environ["XLA_FLAGS"]  # the lead may work for days
 
 
+@pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.1:abc", "127.0.0.1:99999", "http://127.0.0.1:1234"])
+def test_a_coordinator_that_is_no_address_is_refused(address, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: pytest.fail("it tried to connect"))
+    options = argparse.Namespace(distributed=False, coordinator=address, processes=2, process_id=0)
+    with pytest.raises(jaxbil.ConfigError, match="must be HOST:PORT"), hosts.joined(options):
+        pass
+
+
 @pytest.mark.parametrize("kept", [True, False])
 def test_the_command_line_keeps_compilations(kept, tmp_path, monkeypatch):
     updates = {}

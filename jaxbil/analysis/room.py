@@ -1,5 +1,6 @@
 """Whether a job's arrays fit, each in the memory in which it lives. docs/large-models.md lists them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jaxbil.lm.stream import Parts
 from jaxbil.resources import format_bytes, require_memory, resolve_budget
 
 FLOAT_BYTES = 4
+WORKING_MEMORY = "one batch's working memory"  # the same whatever is asked for, and on any number of devices
 
 
 class Need(NamedTuple):
@@ -50,10 +52,13 @@ def require_room(job: str, needs: Sequence[Need], memory_budget: float | None, r
     if on_a_device > limit and not (is_host and memory_budget is None):
         largest = max(needs, key=lambda need: need.device)
         source = "which has" if memory_budget is None else "where the memory budget is"
-        more = "use more devices" if memory_budget is None else "use more devices or a larger --memory-budget"
+        remedies = [] if largest.what == WORKING_MEMORY else [remedy.lower(), "use more devices"]
+        if memory_budget is not None:
+            remedies.append(f"raise --memory-budget to {math.ceil(on_a_device / 1e6)}MB")
+        advice = ", or ".join(remedies or ["use devices with more memory"])
         raise InputError(
             f"{job} takes {format_bytes(on_a_device)} on a device, {source} {format_bytes(limit)}. The largest part is "
-            f"{largest.what}, with {format_bytes(largest.device)}. {remedy}, or {more}."
+            f"{largest.what}, with {format_bytes(largest.device)}. {advice[0].upper()}{advice[1:]}."
         )
     # A CPU's arrays are the host's own, and need no second copy there.
     shared = jax.local_device_count() if is_host else 0

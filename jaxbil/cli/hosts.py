@@ -3,11 +3,15 @@
 import argparse
 import atexit
 import contextlib
+import logging
 import os
+import re
 from collections.abc import Iterator
 
 from jaxbil.cli.gpus import own_gpus
-from jaxbil.errors import ConfigError
+from jaxbil.errors import ConfigError, JaxbilError
+
+_log = logging.getLogger(__name__)
 
 _PATIENCE = 7 * 24 * 3600  # seconds. A host that dies is noticed by its heartbeat, long before
 
@@ -31,10 +35,14 @@ def joined(options: argparse.Namespace) -> Iterator[None]:
     _join(options)
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         if jax.distributed.is_initialized():
             # JAX would wait at the exit for hosts that are waiting for this one. Gone, it stops them too.
             atexit.register(os._exit, 2)
+            if "Gloo" in str(error):  # the library through which CPU hosts talk
+                raise JaxbilError(
+                    "Another host has stopped, or cannot be reached. Its output says why. Start all again to resume."
+                ) from error
         raise
 
 
@@ -46,6 +54,10 @@ def _join(options: argparse.Namespace) -> None:
         return
     if not options.distributed and None in given:
         raise ConfigError("Give --coordinator, --processes and --process-id together, or --distributed to detect them.")
+    if options.coordinator is not None and not _is_address(options.coordinator):
+        raise ConfigError(f"--coordinator must be HOST:PORT, such as first-host:1234; got {options.coordinator!r}.")
+    _log.info("Waiting up to five minutes for all hosts to join.")
+    jax.config.update("jax_enable_preemption_service", False)  # it would catch SIGTERM, and go on
     # Hosts wait while the lead works alone, and a CPU would give up after half an hour. The user's own flags win.
     os.environ["XLA_FLAGS"] = f"--xla_cpu_collective_timeout_seconds={_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
     try:
@@ -55,3 +67,8 @@ def _join(options: argparse.Namespace) -> None:
         raise ConfigError(
             f"Cannot join the other hosts: {error} Check --coordinator, --processes and --process-id."
         ) from error
+
+
+def _is_address(text: str) -> bool:
+    match = re.fullmatch(r"[^/\s]+:(\d+)", text)
+    return match is not None and 0 < int(match[1]) < 2**16

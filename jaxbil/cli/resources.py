@@ -17,6 +17,6 @@ def add_options(parser: argparse.ArgumentParser, budget_help: str = _ANALYSIS_BU
 
 def _size(text: str) -> float:
     match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *([kmgt]i?|)b?", text.strip().lower())
-    if match is None:
+    if match is None or not float(match[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write bytes, or a size such as 500MB or 2GiB.")
     return float(match[1]) * _UNITS[match[2]]

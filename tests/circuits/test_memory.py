@@ -1,5 +1,7 @@
 """What a circuits run holds, and in which memory."""
 
+import re
+import sys
 import types
 
 import jax
@@ -56,14 +58,18 @@ def test_a_run_keeps_to_its_budget_and_never_builds_every_features_hidden_weight
 
 
 @pytest.mark.parametrize("command", ["circuits", "quadratic"])
-def test_a_budget_that_is_too_small_is_refused_before_any_work(command, config, tmp_path, capsys):
+def test_a_budget_that_is_too_small_is_refused_before_any_work(command, config, tmp_path, capsys, monkeypatch):
     flags = ["--layer", "0", "--sae-out", config.sae_out] if command == "circuits" else []
     flags += ["--text", config.dataset, "--out", str(tmp_path / "run"), "--memory-budget", "1MB"]
     assert main([command, config.model, *flags]) == 2
     message = capsys.readouterr().err
     assert "on a device, where the memory budget is 1.0 MB" in message
-    assert "a larger --memory-budget" in message
     assert not (tmp_path / "run").exists()
+    # Its remedy is enough: the next thing to stop the run is no lack of memory.
+    [enough] = re.findall(r"working memory, with .*\. Raise --memory-budget to (\d+MB)\.", message)
+    monkeypatch.setattr("jaxbil.experiments.steps.claim", lambda *_, **__: sys.exit("claimed"))
+    with pytest.raises(SystemExit, match="claimed"):
+        main([command, config.model, *flags[:-1], enough])
 
 
 @pytest.mark.parametrize(

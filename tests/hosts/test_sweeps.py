@@ -89,9 +89,10 @@ def test_two_hosts_equal_one_also_after_one_is_killed(disks, start_hosts, train_
 )
 def test_a_host_with_other_settings_or_no_data_stops(start_hosts, train_tiny, flag, message, tmp_path):
     command = [*COMMAND, *train_tiny, "--out", tmp_path / "run"]
-    _, other = start_hosts(command, [*command, f"--config.{flag}"])
+    lead, other = start_hosts(command, [*command, f"--config.{flag}"])
     assert message in other.communicate(timeout=PATIENCE)[0]
     assert other.returncode != 0
+    assert "jaxbil: error:" in (printed := lead.communicate(timeout=PATIENCE)[0]), printed
     assert not (tmp_path / "run").exists()
 
 

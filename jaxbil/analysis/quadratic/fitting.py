@@ -76,7 +76,7 @@ def fit_needs(parts: Parts, layers: int, context: int) -> list[Need]:
         room.of_weights("the model", parts.weights),
         Need("the sums", layers * sums, 3 * layers * sums),  # with the copies that saving makes
         Need("the fits", layers * fit, layers * fit),
-        Need("one batch's working memory", max(summing, room.model_working_bytes(parts, tokens, context))),
+        Need(room.WORKING_MEMORY, max(summing, room.model_working_bytes(parts, tokens, context))),
         Need("solving", host=32 * unknowns**2),
     ]
 

@@ -63,7 +63,7 @@ class Sizes:
             *self.weights(),
             eigenvectors(self.features, self.ranks[-1], self.width, slopes),
             Need("the tally", host=_TALLY_BYTES * self.features),
-            Need("one batch's working memory", self.working_bytes()),
+            Need(room.WORKING_MEMORY, self.working_bytes()),
         ]
 
 
