@@ -29,6 +29,10 @@ def several_hosts() -> bool:
     return not _alone.get() and jax.process_count() > 1
 
 
+def host_count() -> int:
+    return jax.process_count() if several_hosts() else 1
+
+
 def is_lead() -> bool:
     """Whether this process is the one that writes."""
     return not several_hosts() or jax.process_index() == _lead
@@ -118,9 +122,13 @@ def require_same(facts: Any, what: str) -> None:
             raise InputError(f"Host {others[0]} has other {what} than host 0. Give all the same files and command.")
 
 
+def local_mesh() -> Mesh:
+    return Mesh(np.array(jax.local_devices()), ("devices",))
+
+
 def place(tree: T, spec: PartitionSpec) -> T:
     """Arrays on this host's devices: `SPLIT` along their first axis, or `WHOLE` on each."""
-    mesh = Mesh(np.array(jax.local_devices()), ("devices",))
+    mesh = local_mesh()
     return jax.device_put(tree, NamedSharding(mesh, spec) if mesh.size > 1 else None)
 
 

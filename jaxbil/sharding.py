@@ -26,10 +26,6 @@ AXIS = devices.SPLIT[0]
 Place = Callable[[np.ndarray], Array]
 
 
-def mesh() -> Mesh:
-    return Mesh(np.array(jax.local_devices()), (AXIS,))
-
-
 def device_memory() -> int:
     """All of one device's. The default budget is half of it."""
     return 2 * resolve_budget(None)
@@ -45,7 +41,7 @@ def split(array: np.ndarray | Array) -> Array:
     """From the host, each device is sent its own part and no more."""
     if (count := jax.local_device_count()) == 1:
         return jnp.asarray(array)
-    return jax.device_put(array, NamedSharding(mesh(), spec_of(array.shape, count)))
+    return jax.device_put(array, NamedSharding(devices.local_mesh(), spec_of(array.shape, count)))
 
 
 def split_by_row(array: np.ndarray | Array) -> Array:
@@ -60,7 +56,8 @@ def split_by_row(array: np.ndarray | Array) -> Array:
         some = rows[index]
         return np.pad(some, [(0, share - len(some))] + [(0, 0)] * (rows.ndim - 1)) if len(some) < share else some
 
-    return jax.make_array_from_callback((share * count, *rows.shape[1:]), NamedSharding(mesh(), devices.SPLIT), part)
+    by_row = NamedSharding(devices.local_mesh(), devices.SPLIT)
+    return jax.make_array_from_callback((share * count, *rows.shape[1:]), by_row, part)
 
 
 def is_split(tree: Any) -> bool:

@@ -19,7 +19,7 @@ class Hosts:
     """
 
     def __init__(self) -> None:
-        self.count = jax.process_count() if devices.several_hosts() else 1
+        self.count = devices.host_count()
         self.is_lead = devices.is_lead()
         lead = devices.from_lead(jax.process_index)
         self.place = 0 if self.is_lead else jax.process_index() + (jax.process_index() < lead)

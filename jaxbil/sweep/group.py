@@ -10,10 +10,11 @@ import numpy as np
 from jaxbil import devices
 from jaxbil.errors import InputError
 from jaxbil.resources import require_memory
+from jaxbil.sharding import whole_bytes
 from jaxbil.store import Arrays
 from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.optimizer_keys import with_raw_keys
-from jaxbil.sweep.planner import Planner, bytes_in
+from jaxbil.sweep.planner import Planner
 from jaxbil.sweep.program import State
 from jaxbil.sweep.runner import Runner, rows_of, set_rows
 from jaxbil.sweep.snapshot import SavedGroup
@@ -52,7 +53,7 @@ class Group:
         self.planner = Planner(self.task, self.streams, hyper_keys, self._feed.first, first_data)
         shapes = self.planner.state
         require_memory(
-            2 * len(members) * bytes_in(shapes),
+            2 * len(members) * whole_bytes(shapes),
             f"Holding {len(members)} models",
             "Train fewer or smaller ones at once.",
         )

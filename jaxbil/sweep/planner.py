@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
 from jaxbil import backends, devices
 from jaxbil.resources import cpu_cores, in_threads
+from jaxbil.sharding import whole_bytes
 from jaxbil.sweep import data_parallel
 from jaxbil.sweep.layout import Footprint, Layout
 from jaxbil.sweep.program import State, batch_shapes, initial_state, make_program, task_data
@@ -151,23 +152,22 @@ class Planner:
         def saved_for_gradient(weights: Any, batch: Any, hyper: Any) -> list[Any]:
             return jax.tree.leaves(jax.vjp(lambda weights: self._task.loss(weights, batch, hyper), weights)[1])
 
-        step = bytes_in(self.state.weights)  # the gradient
+        step = whole_bytes(self.state.weights)  # the gradient
         if len(self._streams) > 1:  # otherwise there is nothing to choose
             saved = jax.eval_shape(saved_for_gradient, self.state.weights, self._batch, self._hyper)
             # The weights are among what is saved, and the rest is split with the batch.
-            step += max(0, bytes_in(saved) - step) // site.num_devices
+            step += max(0, whole_bytes(saved) - step) // site.num_devices
         return Footprint(
-            data=bytes_in(self._data), state=bytes_in(self.state), member_data=bytes_in(self._member_data), step=step
+            data=whole_bytes(self._data),
+            state=whole_bytes(self.state),
+            member_data=whole_bytes(self._member_data),
+            step=step,
         )
 
     def _step_flops(self) -> float:
         """Roughly the arithmetic in one member's step, found without compiling."""
         cost = jax.jit(jax.grad(self._task.loss)).lower(self.state.weights, self._batch, self._hyper).cost_analysis()
         return float((cost or {}).get("flops", 0))
-
-
-def bytes_in(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _bytes_in_use(program: jax.stages.Compiled) -> int:

@@ -67,11 +67,10 @@ def decompose(
 
     if metric is None:
         return solve(form)
-    units = Units(form)
     metric = as_metric(metric, form.n_outputs, form.n_inputs)
     # All pairs must add up to the form even where the metric is small, which takes float64.
     if metric.ndim == 2 and k < form.n_inputs and method != "dense":
         return in_metric.solve_whitened(form, metric, solve)
-    spectrum = in_metric.solve_each(form, units.factors(), metric, k, tolerance, progress)
+    spectrum = in_metric.solve_each(form, Units(form).factors(), metric, k, tolerance, progress)
     warn_of_unsolved(np.asarray(spectrum.converged), tolerance)
     return spectrum

@@ -24,10 +24,11 @@ from jaxbil.experiments.saes import task as revived_sae_task
 from jaxbil.experiments.saes.config import SAESettings
 from jaxbil.experiments.saes.spool import Shards
 from jaxbil.models.boolean_net import BooleanNet
+from jaxbil.sharding import whole_bytes
 from jaxbil.sweep import data_parallel
 from jaxbil.sweep.group import Group
 from jaxbil.sweep.layout import Layout
-from jaxbil.sweep.planner import Planner, bytes_in
+from jaxbil.sweep.planner import Planner
 
 BUDGET = harness.V5E_BYTES // 2  # the engine's default
 TS_MEDIUM = jaxbil.LanguageConfig(
@@ -90,12 +91,12 @@ def check(target, monkeypatch):
         harness.check_no_host_calls(lowered)
         if plan:
             program = plan.programs[sites[0]]
-            chunk = bytes_in(arguments[:4])
+            chunk = whole_bytes(arguments[:4])
             waiting = (len(layout.chunks(group.streams)) - 1) * chunk * layout.resident
             needed = harness.bytes_per_chip(program) + waiting
             harness.record(name, chips, needed, budget)
             assert needed <= budget
-            assert program.memory_analysis().alias_size_in_bytes >= bytes_in(arguments[0])  # the state is donated
+            assert program.memory_analysis().alias_size_in_bytes >= whole_bytes(arguments[0])  # the state is donated
         return plan
 
     return check

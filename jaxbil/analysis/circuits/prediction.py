@@ -87,7 +87,7 @@ class Predictor:
         tokens[slot] = pairs.token
 
         x = devices.place(x, devices.WHOLE)
-        mesh = sharding.mesh()
+        mesh = devices.local_mesh()
         placed = (devices.place(part, devices.SPLIT) for part in zip(features, tokens, strict=True))
         sums = jax.device_get([_partial_sums(self._terms, x, *part, self._ranks, mesh) for part in placed])
         return np.stack(sums)[slot]

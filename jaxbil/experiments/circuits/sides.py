@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from jaxbil import sharding
+from jaxbil import devices, sharding
 from jaxbil.analysis.circuits.dictionaries import Dictionary
 from jaxbil.analysis.circuits.outputs import Directions, Outputs, directions_of
 from jaxbil.analysis.circuits.site import checked_sides
@@ -71,7 +71,7 @@ def sae_weights(sides: Sides, width: int, memory_budget: float | None) -> list[d
     matrix = jax.ShapeDtypeStruct((sides.features, width), "float32")
     if is_large({"encoder": matrix, "decoder": matrix}, memory_budget):
         spec = sharding.spec_of(matrix.shape, jax.local_device_count())
-        matrix = matrix.update(sharding=NamedSharding(sharding.mesh(), spec))
+        matrix = matrix.update(sharding=NamedSharding(devices.local_mesh(), spec))
     return 2 * [{"encoder": matrix, "decoder": matrix}]
 
 

@@ -58,11 +58,11 @@ def decompose_in_stages(
     form: Interaction, rank: int, stages: Stage, progress: bool, memory_budget: float | None = None
 ) -> Spectrum:
     """Every host gets the whole spectrum. The eigenpairs stay on the host, since they may not fit on a device."""
-    hosts = jax.process_count() if devices.several_hosts() else 1
+    own_share = math.ceil(form.n_outputs / devices.host_count())
 
     @functools.cache
     def decomposer() -> Decomposer:
-        return Decomposer(form, rank, outputs=math.ceil(form.n_outputs / hosts), memory_budget=memory_budget)
+        return Decomposer(form, rank, outputs=own_share, memory_budget=memory_budget)
 
     def save_affine() -> None:
         (stages / _AFFINE).once(_AffineTerms, lambda: affine)

@@ -33,11 +33,11 @@ def fill(spool: Spool, lm: Transformer, layer: int, rows: Rows, progress: bool) 
 
 def _pieces(reader: Reader, layer: int, rows: Rows, wanted: range, bar: tqdm) -> Iterator[np.ndarray]:
     """The `wanted` ones of the counted tokens, as [tokens, points, width]."""
-    host, hosts = (jax.process_index(), jax.process_count()) if devices.several_hosts() else (0, 1)
+    host = jax.process_index() if devices.several_hosts() else 0
     batches = _batches(reader, rows, wanted)
-    while turn := list(itertools.islice(batches, hosts)):
+    while turn := list(itertools.islice(batches, devices.host_count())):
         own = _read(reader, layer, *turn[host]) if host < len(turn) else None
-        for piece in devices.from_each(own):
+        for piece in devices.from_each(own):  # to every host, so that all stop at the same error
             if piece is None:
                 continue
             if not np.isfinite(piece).all():
