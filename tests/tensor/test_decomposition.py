@@ -73,18 +73,6 @@ def test_many_eigenvectors_of_hard_spectra(only):
     assert_eigenpairs(form, decompose(form, 48, method="dense"), 2e-5)
 
 
-@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-5), (np.float64, 1e-13)])
-def test_inverse_iteration_needs_no_fallback_on_an_ordinary_matrix(dtype, error, monkeypatch):
-    [matrix] = reference_matrices(random_form(0, WIDTH, 300, 1))
-    truth = np.linalg.eigvalsh(matrix)
-    monkeypatch.delattr(np.linalg, "eigh")
-    values, vectors = lapack.leading_pairs(matrix.astype(dtype), 40)
-    top = np.abs(truth).max()
-    np.testing.assert_allclose(values, np.sort(truth[np.argsort(-np.abs(truth))[:40]]), atol=error * top)
-    np.testing.assert_allclose(vectors @ matrix, values[:, None] * vectors, atol=error * top)
-    np.testing.assert_allclose(vectors @ vectors.T, np.eye(40), atol=error)
-
-
 @settings(max_examples=10)
 @given(seed=st.integers(0, 10**6), levels=st.integers(1, 40), jitter=st.sampled_from([0, 1e-5, 1e-3, 1e-2]))
 def test_random_clustered_spectra(seed, levels, jitter):

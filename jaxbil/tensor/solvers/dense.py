@@ -145,8 +145,9 @@ def _with_lapack(problem: Problem, batch: _Batch, chunks: list[np.ndarray], work
     probes, images = np.zeros((2, len(batch.out), problem.width), problem.dtype)
 
     def run(chunk: np.ndarray) -> None:
-        for output, matrix in dict(zip(chunk, np.asarray(program(batch, chunk)), strict=True)).items():
-            values[output], vectors[output] = lapack.leading_pairs(matrix, problem.k)
+        matrices = np.asarray(program(batch, chunk))
+        values[chunk], vectors[chunk] = lapack.leading_pairs(matrices, problem.k)
+        for output, matrix in zip(chunk, matrices, strict=True):
             its_images = vectors[output] @ matrix
             residuals[output] = np.linalg.norm(its_images - values[output, :, None] * vectors[output], axis=1)
             top = np.abs(values[output]).argmax()

@@ -1,7 +1,7 @@
-"""The leading eigenpairs of one matrix, on the host, without computing the other eigenvectors.
+"""The leading eigenpairs of symmetric matrices, on the host, without computing the other eigenvectors.
 
 LAPACK's drivers for a subset take one end of the spectrum, and the leaders lie at both. So this runs their steps:
-reduce to a tridiagonal matrix, find all its eigenvalues, find the wanted eigenvectors, and rotate those back.
+reduce to a tridiagonal matrix, find its leading eigenpairs, and rotate their vectors back.
 """
 
 import ctypes
@@ -12,53 +12,67 @@ import numpy as np
 from scipy import LowLevelCallable
 from scipy.linalg import cython_lapack
 
+from jaxbil.tensor.solvers import tridiagonal
+
 _BLOCK = 64  # columns of workspace, for the blocked algorithms
-_ORTHOGONAL = 1e-3  # vectors this close to orthonormal become so, to rounding, in one correction
+_NEARLY_ORTHONORMAL = 0.1  # correcting more than this would magnify the vectors' residuals
 
 
 def applies(width: int, k: int) -> bool:
     """Whether this beats finding all eigenvectors, and LAPACK takes C's `int`, as it does in SciPy's own builds."""
-    takes_int = LowLevelCallable.from_cython(cython_lapack, "ssterf").signature.startswith("void (int *")
+    takes_int = LowLevelCallable.from_cython(cython_lapack, "sstein").signature.startswith("void (int *")
     return width >= 128 and k <= width // 4 and takes_int
 
 
 def cost(width: int, k: int) -> float:
-    """In floating-point operations at matmul speed, fitted to LAPACK's times."""
-    return 2.5 * width**3 + 1500 * width**2 + k * (4000 * width + 4 * width**2)
+    """In floating-point operations at matmul speed, fitted to measured times."""
+    return 2.5 * width**3 + 700 * width**2 + k * (3000 * width + 4 * width**2)
 
 
-def leading_pairs(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `k` eigenvalues of largest magnitude, and their eigenvectors as rows."""
-    if (pairs := _by_inverse_iteration(matrix, k)) is not None:
-        return pairs
+def leading_pairs(matrices: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each matrix's `k` eigenvalues of largest magnitude, and their eigenvectors as rows."""
+    count, n, _ = matrices.shape
+    call = functools.partial(_call, matrices.dtype)
+    reflectors = matrices.copy()
+    diagonals, besides, scales = np.empty((3, count, n), matrices.dtype)
+    work = np.empty(_BLOCK * (n + _BLOCK + 1), matrices.dtype)
+    for i in range(count):
+        call("sytrd", b"U", n, reflectors[i], n, diagonals[i], besides[i], scales[i], work, len(work))
+
+    values, vectors = tridiagonal.leading_pairs(diagonals, besides[:, :-1], k)
+    for i in range(count):
+        if _made_orthonormal(vectors[i]) or _by_inverse_iteration(diagonals[i], besides[i], values[i], vectors[i]):
+            call("ormtr", b"L", b"U", b"N", n, k, reflectors[i], n, scales[i], vectors[i], n, work, len(work))
+        else:
+            values[i], vectors[i] = _from_all_pairs(matrices[i], k)
+    return values, vectors
+
+
+def _from_all_pairs(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     values, vectors = np.linalg.eigh(matrix)
     leaders = np.argsort(-np.abs(values))[:k]
     return values[leaders], vectors.T[leaders]
 
 
-def _by_inverse_iteration(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """None where that fails, as it may on a tight cluster of eigenvalues."""
-    n = len(matrix)
-    call = functools.partial(_call, matrix.dtype)
-    reflectors = matrix.copy()
-    diagonal, beside, scales = np.empty((3, n), matrix.dtype)
-    work = np.empty(_BLOCK * (n + _BLOCK + 1), matrix.dtype)
-    call("sytrd", b"U", n, reflectors, n, diagonal, beside, scales, work, len(work))
-
-    values = diagonal.copy()
-    if not call("sterf", n, values, beside.copy()):
-        return None
-    values = np.sort(values[np.argsort(-np.abs(values))[:k]])
-
-    vectors = np.empty((k, n), matrix.dtype)
+def _by_inverse_iteration(diagonal: np.ndarray, beside: np.ndarray, values: np.ndarray, vectors: np.ndarray) -> bool:
+    """Fill `vectors` in a slower way, which keeps those of a cluster apart. It may still fail on a tight one."""
+    k, n = vectors.shape
     blocks = np.ones(n, np.intc)  # the matrix is one block, which ends at row n
-    indices, failures = np.empty((2, n), np.intc)
-    if not call("stein", n, diagonal, beside, k, values, blocks, n * blocks, vectors, n, work, indices, failures):
-        return None
-    call("ormtr", b"L", b"U", b"N", n, k, reflectors, n, scales, vectors, n, work, len(work))
+    scratch = (np.empty(5 * n, vectors.dtype), *np.empty((2, n), np.intc))
+    found = _call(vectors.dtype, "stein", n, diagonal, beside, k, values, blocks, n * blocks, vectors, n, *scratch)
+    return found and _made_orthonormal(vectors)
 
-    errors = vectors @ vectors.T - np.eye(k, dtype=matrix.dtype)
-    return (values, vectors - errors @ vectors / 2) if np.abs(errors).max() < _ORTHOGONAL else None
+
+def _made_orthonormal(vectors: np.ndarray) -> bool:
+    """Correct the rows in place, unless they are far from orthonormal. Each correction squares their error."""
+    while True:
+        errors = vectors @ vectors.T - np.eye(len(vectors), dtype=vectors.dtype)
+        error = np.linalg.norm(errors)
+        if not error < _NEARLY_ORTHONORMAL:
+            return False
+        vectors -= errors @ vectors / 2
+        if np.abs(errors).max() ** 2 < np.finfo(vectors.dtype).eps:
+            return True
 
 
 def _call(dtype: np.dtype, name: str, *arguments: bytes | int | np.ndarray) -> bool:
