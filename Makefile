@@ -12,7 +12,7 @@ demo: $(VENV)/installed
 	$(BIN)/python -m jaxbil.train --config vision.py:quick
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
 
 hosts: $(VENV)/installed-test
 	$(BIN)/python -m pytest tests/hosts $(ARGS)

@@ -56,6 +56,7 @@ for index in range(2):
 """
 
 
+@pytest.mark.slow
 def test_three_devices_give_the_results_of_one_and_resume_its_run(tmp_path):
     stored = shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
     done = subprocess.run(

@@ -34,6 +34,7 @@ def test_any_folder_name_round_trips_also_after_a_move(name, tmp_path):
         assert plain_orbax.restore(moved / "stage/1/arrays", {"0": ARRAYS})["0"]["weights/w"].sum() == 15
 
 
+@pytest.mark.slow
 def test_a_run_and_a_model_under_brackets(tiny_config, tiny_run, tmp_path):
     runs = jaxbil.run_experiment(tiny_config, tmp_path / "run[1]")
     model = jaxbil.load_runs(runs.path).model(regime="full", seed=2)

@@ -24,6 +24,7 @@ def test_a_users_formula_comes_back(tmp_path):
     assert jaxbil.recover_formula(model) == Formula.parse(text)
 
 
+@pytest.mark.slow
 def test_trained_nets_of_each_family_and_of_the_papers_sampler_are_recovered(tmp_path):
     for name, settings in (
         ("general", {"family": "signed,cnf"}),
@@ -49,6 +50,7 @@ def test_trained_nets_of_each_family_and_of_the_papers_sampler_are_recovered(tmp
     ],
 )
 @pytest.mark.draws
+@pytest.mark.slow
 def test_topics(topic, settings, check, tmp_path):
     run = jaxbil.run_experiment(jaxbil.load_config(f"boolean.py:{topic}", **{**SMALL, **settings}), tmp_path)
     assert run.table.eval(check).all()

@@ -85,6 +85,7 @@ def test_each_rank_has_its_own_best_linear_term(fitted):
 
 
 @pytest.mark.parametrize("normalize", [None, "layer_norm"])
+@pytest.mark.slow
 def test_features_behind_norms_take_each_tokens_true_scale(fitted, normalize):
     lm, fit = fitted("gemma2")
     encoder = random_rows(8, 12)

@@ -65,6 +65,7 @@ def figures(runs):
     return {path.name for path in (runs.path / "figures").iterdir()}
 
 
+@pytest.mark.slow
 def test_other_questions_reuse_every_stage(fresh, readings, tmp_path):
     folder = shutil.copytree(fresh.path, tmp_path / "run")
     stages = contents(folder / "checkpoint")

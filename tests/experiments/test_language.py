@@ -83,6 +83,7 @@ def recorded(monkeypatch, owner, name):
     return calls
 
 
+@pytest.mark.slow
 def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monkeypatch):
     folder = shutil.copytree(run.path, tmp_path / "run")
     before = {**contents(folder / "models"), **contents(folder / "checkpoint")}

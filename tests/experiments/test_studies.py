@@ -49,6 +49,7 @@ def test_noise_on_colour_arrays(tmp_path):
     assert {claim["verdict"] for claim in run.results["claims"]} == {"not comparable"}
 
 
+@pytest.mark.slow
 def test_sizes(small, tmp_path):
     run = jaxbil.run_experiment(jaxbil.SizeConfig(**{**small, "width": (8, 4)}), tmp_path)
     tops = []
@@ -80,6 +81,7 @@ def test_masks_from_the_weights_send_images_to_the_target(small, tmp_path):
     assert sent["weights"] > max(0.9, sent["random"] + 0.3)
 
 
+@pytest.mark.slow
 def test_transfer_to_letters_that_are_the_digits_own_shapes(tmp_path):
     rng = np.random.default_rng(0)
     shapes = dict(
@@ -105,6 +107,7 @@ def test_transfer_to_letters_that_are_the_digits_own_shapes(tmp_path):
     np.testing.assert_allclose(run.analysis["exact_letters"][0], jaxbil.similarity(*forms), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_penalties_prune_and_validation_chooses(small, tmp_path):
     settings = {**small, "seeds": 1, "epochs": 40}
     config = jaxbil.CPConfig(
@@ -128,6 +131,7 @@ def test_the_published_cp_protocol_takes_one_step_an_epoch(small, tmp_path):
 
 
 @pytest.mark.browser
+@pytest.mark.slow
 def test_a_table_reports_which_features_interact(browser, tmp_path):
     names = ["dose", "<b>age</b>", "=noise", "$w$"]
     table = pd.DataFrame(np.random.default_rng(0).normal(50, 10, (600, 4)), columns=names)
