@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from jaxbil.errors import InputError, NotQuadraticError, suggest
 from jaxbil.models.bilinear import check_gate, gated, layer_interaction
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum
-from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.chains.chain import Chain
+from jaxbil.tensor.interaction import Interaction, plus_terms, shifted
 
 
 class BilinearMLP(nnx.Module):
@@ -60,8 +61,8 @@ class BilinearMLP(nnx.Module):
     ) -> "BilinearMLP":
         """A model from arrays in PyTorch's [out, in] orientation.
 
-        The names are `embed.weight`, `blocks.N.weight` (left rows, then right rows), optionally
-        `blocks.N.bias`, and `head.weight`.
+        The names are `embed.weight`, `blocks.N.weight` (left rows, then right rows) and `head.weight`. A block may
+        also have `blocks.N.down.weight`, which maps its products to its output. Each weight may have a `.bias`.
         """
         model = nnx.eval_shape(lambda: cls(1, 1, rngs=nnx.Rngs(0)))
         model._adopt(weights, residual, gate)
@@ -78,42 +79,59 @@ class BilinearMLP(nnx.Module):
                 raise InputError(f"The weights lack {name!r}; they hold {', '.join(weights) or 'nothing'}.")
             return nnx.Param(as_floats(name, unread.pop(name), **axes))
 
-        self.embed = take("embed.weight", width=None, inputs=None)
-        width = self.embed.shape[0]
-        blocks: list[_Block] = []
-        while not blocks or f"blocks.{len(blocks)}.weight" in unread:
-            name = f"blocks.{len(blocks)}"
-            weight = take(f"{name}.weight", rows=2 * width if residual else None, width=width)
+        def take_if_given(name: str, **axes: int | None) -> nnx.Param | None:
+            return take(name, **axes) if name in unread else None
+
+        def take_block(name: str, width: int) -> _Block:
+            has_down = f"{name}.down.weight" in unread
+            weight = take(f"{name}.weight", rows=2 * width if residual and not has_down else None, width=width)
             rows = weight.shape[0]
             if rows % 2:
                 raise InputError(f"{name}.weight must hold left rows, then as many right rows; got {rows}.")
-            blocks.append(_Block(weight, take(f"{name}.bias", rows=rows) if f"{name}.bias" in unread else None))
-            width = rows // 2
+            bias = take_if_given(f"{name}.bias", rows=rows)
+            if not has_down:
+                return _Block(weight, bias)
+            down = take(f"{name}.down.weight", width=width if residual else None, hidden=rows // 2)
+            return _Block(weight, bias, down, take_if_given(f"{name}.down.bias", width=down.shape[0]))
+
+        self.embed = take("embed.weight", width=None, inputs=None)
+        width = self.embed.shape[0]
+        self.embed_bias = nnx.data(take_if_given("embed.bias", width=width))
+        blocks: list[_Block] = []
+        while not blocks or f"blocks.{len(blocks)}.weight" in unread:
+            blocks.append(take_block(f"blocks.{len(blocks)}", width))
+            width = blocks[-1].width
         self.blocks = nnx.List(blocks)
         self.head = take("head.weight", outputs=None, width=width)
+        self.head_bias = nnx.data(take_if_given("head.bias", outputs=self.head.shape[0]))
         self.residual, self.gate = residual, gate
         if unread:
             raise InputError(f"A bilinear MLP has no place for the weights {', '.join(unread)}.")
 
     def weights(self) -> dict[str, Array]:
         """The arrays that `from_weights` takes."""
-        weights = {"embed.weight": self.embed[...], "head.weight": self.head[...]}
+        params = {
+            "embed.weight": self.embed,
+            "embed.bias": self.embed_bias,
+            "head.weight": self.head,
+            "head.bias": self.head_bias,
+        }
         for layer, block in enumerate(self.blocks):
-            weights[f"blocks.{layer}.weight"] = block.weight[...]
-            if block.bias is not None:
-                weights[f"blocks.{layer}.bias"] = block.bias[...]
-        return weights
+            params[f"blocks.{layer}.weight"] = block.weight
+            params[f"blocks.{layer}.bias"] = block.bias
+            params[f"blocks.{layer}.down.weight"] = block.down
+            params[f"blocks.{layer}.down.bias"] = block.down_bias
+        return {name: param[...] for name, param in params.items() if param is not None}
 
     def __call__(self, x: Any) -> Float[Array, "... outputs"]:
         x = as_inputs(x, self.embed.shape[1])
         # Examples run along the last axis, so that no gradient needs a transposed activation.
-        h = einsum("wi,bi->wb", self.embed[...], x.reshape(-1, x.shape[-1]))
+        h = _biased(einsum("wi,bi->wb", self.embed[...], x.reshape(-1, x.shape[-1])), self.embed_bias)
         for block in self.blocks:
-            both = _matmul(block.weight[...], h)
-            left, right = jnp.split(both if block.bias is None else both + block.bias[...][:, None], 2)
-            product = gated(self.gate, left) * right
-            h = h + product if self.residual else product
-        return _matmul(self.head[...], h).T.reshape(*x.shape[:-1], self.head.shape[0])
+            output = block(h, self.gate)
+            h = h + output if self.residual else output
+        logits = _biased(_matmul(self.head[...], h), self.head_bias)
+        return logits.T.reshape(*x.shape[:-1], self.head.shape[0])
 
     def interaction(self, basis: str = "input") -> Interaction:
         """The whole model as a quadratic function of its input, or with `basis="embed"` of `embed @ x`."""
@@ -122,21 +140,59 @@ class BilinearMLP(nnx.Module):
         if len(self.blocks) > 1:
             raise NotQuadraticError(
                 f"This model has {len(self.blocks)} bilinear layers, so it is a polynomial of degree "
-                f"{2 ** len(self.blocks)}, not a quadratic. Only a model with layers=1 has an interaction."
+                f"{2 ** len(self.blocks)}, not a quadratic. Only a model with layers=1 has an interaction. "
+                "Read this one through model.chain(), with bond_spectra and class_tree, or run `jaxbil report` on it."
             )
-        block, head = self.blocks[0], self.head[...]
-        form = layer_interaction(block.weight[...], None if block.bias is None else block.bias[...], head, self.gate)
-        if self.residual:
-            form = Interaction(
-                form.left, form.right, head, head if form.linear is None else form.linear + head, form.constant
-            )
+        form = self.blocks[0].interaction(self.head[...], self.residual, self.gate)
+        if self.embed_bias is not None:
+            form = shifted(form, self.embed_bias[...])
+        form = plus_terms(form, constant=_value(self.head_bias))
         return form if basis == "embed" else form.compose(before=self.embed[...])
+
+    def chain(self) -> Chain:
+        """The whole model as a stack of forms, for any number of layers."""
+        layers = [block.interaction(jnp.eye(block.width), self.residual, self.gate) for block in self.blocks]
+        biases = {"embed_bias": _value(self.embed_bias), "head_bias": _value(self.head_bias)}
+        return Chain(self.embed[...], layers, self.head[...], **biases)
 
 
 class _Block(nnx.Module):
-    def __init__(self, weight: nnx.Param, bias: nnx.Param | None) -> None:
+    def __init__(
+        self,
+        weight: nnx.Param,
+        bias: nnx.Param | None,
+        down: nnx.Param | None = None,
+        down_bias: nnx.Param | None = None,
+    ) -> None:
         self.weight = weight
         self.bias = nnx.data(bias)
+        self.down = nnx.data(down)
+        self.down_bias = nnx.data(down_bias)
+
+    @property
+    def width(self) -> int:
+        """Of its output."""
+        return self.weight.shape[0] // 2 if self.down is None else self.down.shape[0]
+
+    def __call__(self, h: Array, gate: str | None) -> Array:
+        left, right = jnp.split(_biased(_matmul(self.weight[...], h), self.bias), 2)
+        product = gated(gate, left) * right
+        return product if self.down is None else _biased(_matmul(self.down[...], product), self.down_bias)
+
+    def interaction(self, after: Array, residual: bool, gate: str | None) -> Interaction:
+        """The form of `after @ block(h)`, with its residual path."""
+        out = after if self.down is None else einsum("ow,wh->oh", after, self.down[...])
+        form = layer_interaction(self.weight[...], _value(self.bias), out, gate)
+        constant = None if self.down_bias is None else einsum("ow,w->o", after, self.down_bias[...])
+        return plus_terms(form, after if residual else None, constant)
+
+
+def _value(param: nnx.Param | None) -> Array | None:
+    return None if param is None else param[...]
+
+
+def _biased(columns: Array, bias: nnx.Param | None) -> Array:
+    return columns if bias is None else columns + bias[...][:, None]
 
 
 @jax.custom_jvp

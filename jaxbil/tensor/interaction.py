@@ -155,6 +155,22 @@ def with_affine(form: Interaction, linear: Array | None, constant: Array | None)
     return _with_out(form.left, form.right, _out_as_kept(form), linear, constant)
 
 
+def plus_terms(form: Interaction, linear: Array | None = None, constant: Array | None = None) -> Interaction:
+    """The form with these added to its own linear and constant terms."""
+
+    def total(own: Array | None, added: Array | None) -> Array | None:
+        return own if added is None else added if own is None else own + added
+
+    return with_affine(form, total(form.linear, linear), total(form.constant, constant))
+
+
+def shifted(form: Interaction, offset: Array) -> Interaction:
+    """The function `form(x + offset)`."""
+    at_left, at_right = (einsum("hi,i->h", side, offset)[:, None] for side in (form.left, form.right))
+    slope = einsum("oh,hi->oi", form.out, at_right * form.left + at_left * form.right)
+    return plus_terms(with_affine(form, form.linear, form(offset)), slope)
+
+
 def with_sides(form: Interaction, left: Any, right: Any) -> Interaction:
     """As `with_affine`, for other hidden units of the same shape."""
     return _with_out(jnp.asarray(left), jnp.asarray(right), _out_as_kept(form), form.linear, form.constant)

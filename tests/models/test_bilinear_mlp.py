@@ -77,7 +77,7 @@ def test_bad_weights_are_named():
     for change, message in [
         ({"head.weight": np.ones((3, 5))}, "head.weight must have shape"),
         ({"blocks.0.weight": np.ones((7, 4))}, "as many right rows"),
-        ({"head.bias": np.ones(3)}, "no place for the weights head.bias"),
+        ({"norm.weight": np.ones(4)}, "no place for the weights norm.weight"),
     ]:
         with pytest.raises(InputError, match=message):
             BilinearMLP.from_weights({**weights, **change})

@@ -1,0 +1,141 @@
+"""A stack of bilinear layers between an embedding and a head."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxbil.errors import InputError
+from jaxbil.tensor.arrays import as_floats, as_inputs, einsum, pytree
+from jaxbil.tensor.interaction import Interaction
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+class Chain:
+    """The function `head @ layers[-1](... layers[0](embed @ x + embed_bias)) + head_bias`.
+
+    Each layer is an `Interaction`, whose `linear` and `constant` hold its biases and its residual path.
+    The vector after the embedding, and that after each layer, is a *bond*.
+
+    >>> square = Interaction([[1]], [[1]], [[1]])
+    >>> chain = Chain([[1, 1]], [square, square], [[1]])
+    >>> chain([1, 2]).tolist()
+    [81.0]
+
+    Attributes:
+        error_bound: after `truncate`, the most that its tree can differ from that of the chain that it was cut from,
+            as a share of that tree's norm. Otherwise None.
+    """
+
+    embed: Float[Array, "width inputs"]
+    layers: tuple[Interaction, ...]
+    head: Float[Array, "outputs last_width"]
+    embed_bias: Float[Array, " width"] | None
+    head_bias: Float[Array, " outputs"] | None
+    error_bound: float | None
+
+    def __init__(
+        self,
+        embed: Any,
+        layers: Sequence[Interaction],
+        head: Any,
+        *,
+        embed_bias: Any = None,
+        head_bias: Any = None,
+        error_bound: float | None = None,
+    ) -> None:
+        embed = as_floats("embed", embed, width=None, inputs=None)
+        _check_layers(layers, len(embed))
+        head = as_floats("head", head, outputs=None, width=layers[-1].n_outputs)
+        if embed_bias is not None:
+            embed_bias = as_floats("embed_bias", embed_bias, width=len(embed))
+        if head_bias is not None:
+            head_bias = as_floats("head_bias", head_bias, outputs=len(head))
+        vars(self).update(embed=embed, layers=tuple(layers), head=head)
+        vars(self).update(embed_bias=embed_bias, head_bias=head_bias, error_bound=error_bound)
+
+    @property
+    def n_inputs(self) -> int:
+        return self.embed.shape[-1]
+
+    @property
+    def n_outputs(self) -> int:
+        return self.head.shape[-2]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the bonds: after the embedding, and after each layer."""
+        return (self.embed.shape[-2], *(layer.n_outputs for layer in self.layers))
+
+    def __repr__(self) -> str:
+        return f"Chain(inputs={self.n_inputs}, widths={self.widths}, outputs={self.n_outputs})"
+
+    def __call__(self, x: Any) -> Float[Array, "... outputs"]:
+        return _affine(self.head, self.head_bias, self.activations(x)[-1])
+
+    def activations(self, x: Any) -> list[Array]:
+        """The vector at each bond."""
+        bonds = [_affine(self.embed, self.embed_bias, as_inputs(x, self.n_inputs))]
+        for layer in self.layers:
+            bonds.append(layer(bonds[-1]))
+        return bonds
+
+    def truncate(
+        self,
+        ranks: int | Sequence[int] | None = None,
+        *,
+        tolerance: float | None = None,
+        mean: Any = None,
+        covariance: Any = None,
+    ) -> "Chain":
+        """A narrower chain, which keeps the leading directions of each bond. Give `ranks` or `tolerance`.
+
+        Its `error_bound` concerns the tree's coefficients, and not a loss. Its output at `mean` stays as it is.
+
+        Args:
+            ranks: the most dimensions to keep, for all bonds or for each. Directions that hold nothing are not kept.
+            tolerance: drop as many dimensions as leave `error_bound` at or under this.
+            mean, covariance: of the inputs, as for `bond_spectra`.
+        """
+        from jaxbil.tensor.chains.truncation import Truncator, check_request  # which builds on this module
+
+        check_request(self, ranks, tolerance)
+        truncator = Truncator(self, mean, covariance)
+        return truncator.to_ranks(ranks) if tolerance is None else truncator.to_tolerance(tolerance)
+
+
+def as_chain(model: Any, name: str = "model") -> Chain:
+    """A chain as it is, a form as a chain of one layer, or the `chain()` or `interaction()` of a model."""
+    if hasattr(model, "chain"):
+        model = model.chain()
+    elif hasattr(model, "interaction"):
+        model = model.interaction()
+    if isinstance(model, Interaction):
+        return Chain(jnp.eye(model.n_inputs), [model], jnp.eye(model.n_outputs))
+    if not isinstance(model, Chain):
+        raise InputError(f"{name} must be a Chain, an Interaction or a bilinear model; got {type(model).__name__}.")
+    return model
+
+
+def _check_layers(layers: Any, width: int) -> None:
+    if not isinstance(layers, list | tuple) or not layers:
+        raise InputError(f"layers must be a list of one or more Interactions, as in [form]; got {layers!r:.80}.")
+    source = "embed"
+    for place, layer in enumerate(layers):
+        if not isinstance(layer, Interaction):
+            raise InputError(f"layers[{place}] is a {type(layer).__name__}. Pass Interaction(left, right, out).")
+        if layer.n_inputs != width:
+            raise InputError(
+                f"layers[{place}] reads {layer.n_inputs} numbers, but {source} gives {width}. "
+                "List the layers from the input on, with each matrix as [out, in]."
+            )
+        source = f"layers[{place}]"
+        width = layer.n_outputs
+
+
+def _affine(weight: Array, bias: Array | None, x: Array) -> Array:
+    product = einsum("oi,...i->...o", weight, x)
+    return product if bias is None else product + bias

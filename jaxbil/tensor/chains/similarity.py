@@ -1,0 +1,92 @@
+"""The similarity of two whole models, from their weights."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbil.errors import InputError, NotQuadraticError
+from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
+from jaxbil.tensor.chains.chain import as_chain
+from jaxbil.tensor.chains.whitened import next_gram, quadratic_gram, reading, require_in_range
+
+
+def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None) -> float:
+    """The cosine `E[a(x) @ b(x)] / sqrt(E|a(x)|² E|b(x)|²)` of two models of one layer, for Gaussian x.
+
+    It is exact, counts biases and residual paths, and is NaN if a model is zero. Each model is an `Interaction`,
+    a `Chain` or a bilinear model. By default, x has a mean of zero and the identity as its covariance.
+
+    >>> from jaxbil import Interaction
+    >>> first, second = Interaction([[1, 0]], [[1, 0]], [[1]]), Interaction([[0, 1]], [[0, 1]], [[1]])
+    >>> round(function_similarity(first, second), 3)  # E[x² y²] / E[x⁴]
+    0.333
+    """
+    first, second = _centred_pair(a, b, mean, covariance)
+    for name, model in (("a", first), ("b", second)):
+        if (depth := len(model.chain.layers)) > 1:
+            raise NotQuadraticError(
+                f"{name} has {depth} layers, and the similarity of functions is exact only for one. "
+                "Use tree_similarity."
+            )
+    return _cosine(*(_expected_product(*pair) for pair in ((first, second), (first, first), (second, second))))
+
+
+def tree_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None) -> float:
+    """The cosine of the trees of two chains, or models, of equal depth and any widths. It is NaN if a tree is zero.
+
+    At 1, the two compute the same function up to a factor. Beyond one layer the reverse does not hold, since
+    different trees can give one polynomial. `mean` and `covariance` are as for `bond_spectra`.
+    """
+    first, second = _centred_pair(a, b, mean, covariance)
+    depths = [len(model.chain.layers) for model in (first, second)]
+    if depths[0] != depths[1]:
+        raise InputError(
+            f"Trees compare only at equal depth; got {depths[0]} and {depths[1]} layers. "
+            "Compare such models by their outputs on data."
+        )
+    return _cosine(*(_tree_product(*pair) for pair in ((first, second), (first, first), (second, second))))
+
+
+def _centred_pair(a: Any, b: Any, mean: Any, covariance: Any) -> tuple[Centred, Centred]:
+    a = as_chain(a, "a")
+    b = as_chain(b, "b")
+    if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
+        raise InputError(
+            f"Similarity needs models with the same inputs and outputs; a maps {a.n_inputs} to {a.n_outputs}, "
+            f"and b {b.n_inputs} to {b.n_outputs}. Compare them in the input basis."
+        )
+    inputs = as_distribution(a.n_inputs, mean, covariance)
+    return Centred(a, inputs, "a"), Centred(b, inputs, "b")
+
+
+@np.errstate(over="ignore", invalid="ignore")  # `_cosine` reports it
+def _tree_product(a: Centred, b: Centred) -> float:
+    gram = a.embedded_gram(b)
+    for place in range(len(a.chain.layers)):
+        gram = next_gram(reading(a.layer(place), gram), b.layer(place))
+    return a.output @ b.output + np.sum((a.head @ gram) * b.head)
+
+
+def _expected_product(a: Centred, b: Centred) -> float:
+    """By Isserlis' theorem: the means' product, plus the covariances of the linear and of the quadratic parts."""
+    first = reading(_to_outputs(a), a.embedded_gram(b))
+    second = _to_outputs(b)
+    linear = 0 if first.slope is None or second.slope is None else np.sum(first.slope * second.slope)
+    return _expected_output(a) @ _expected_output(b) + linear + 2 * np.trace(quadratic_gram(first, second))
+
+
+def _expected_output(model: Centred) -> np.ndarray:
+    layer = _to_outputs(model)
+    return model.output + layer.out @ np.sum((layer.left @ model.embedded_gram(model)) * layer.right, 1)
+
+
+def _to_outputs(model: Centred) -> Layer:
+    layer = model.layer(0)
+    return layer._replace(out=model.head @ layer.out, slope=None if layer.slope is None else model.head @ layer.slope)
+
+
+def _cosine(product: float, first_square: float, second_square: float) -> float:
+    require_in_range(np.array([product, first_square, second_square]))
+    if min(first_square, second_square) <= 0:
+        return float("nan")
+    return float(np.clip(product / np.sqrt(first_square) / np.sqrt(second_square), -1, 1))
