@@ -1,13 +1,15 @@
-"""Bilinear image classifiers as Pearce et al.'s code saves them."""
+"""Bilinear classifiers, as jaxbil or other people's code saved them."""
 
 import os
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxbil.convert import stored
 from jaxbil.convert.checkpoint import Checkpoint
+from jaxbil.convert.classifier_layout import obstacle
+from jaxbil.convert.classifier_names import check_names
+from jaxbil.convert.classifier_weights import read_weights
 from jaxbil.convert.options import Options
 from jaxbil.convert.source import Source, local_path
 from jaxbil.convert.tensors import Tensors, embedded_config
@@ -16,37 +18,48 @@ from jaxbil.models.bilinear import check_gate
 from jaxbil.models.bilinear_mlp import BilinearMLP
 
 SETTINGS = {"residual", "gate"}  # what the weights do not show
-_REQUIRED = {"embed.weight", "blocks.0.weight", "head.weight"}
-_BLOCK = re.compile(r"blocks\.\d+\.(weight|bias)")
 
 
-def load_classifier(path: str | os.PathLike[str], *, residual: bool = False, gate: str | None = None) -> BilinearMLP:
+def load_classifier(
+    path: str | os.PathLike[str],
+    *,
+    residual: bool = False,
+    gate: str | None = None,
+    names: Mapping[str, str] | None = None,
+) -> BilinearMLP:
     """A bilinear MLP from a saved state dict, or from what `save_model` or `export_model` wrote.
 
     A state dict does not show a residual connection or a gate: say so if the model has one.
+
+    Common names such as `body.left` and `blocks.0.mlp.L` are recognised. `names` maps the ends of any other modules'
+    names to their roles, as in `{"fc_in": "embed", "w1": "left", "w2": "right", "w3": "down", "fc_out": "head"}`.
     """
     path = local_path(path)
     check_gate(gate)
-    if path.is_dir() and not (path / "model.safetensors").is_file():
-        settings, weights = stored.load(Source.of(path), "bilinear_mlp")
-    else:
-        tensors = Tensors.open(path)
-        settings = _exported_settings(tensors.path)
-        weights = {name: tensors.take(name, *shape) for name, shape in tensors.shapes().items()}
-    residual = residual or settings.get("residual", False)
+    names = {} if names is None else names
+    check_names(names)
+    is_stored = path.is_dir() and not (path / "model.safetensors").is_file()
     try:
+        if is_stored:
+            settings, weights = stored.load(Source.of(path), "bilinear_mlp")
+            if names:
+                raise InputError("It is in jaxbil's format, where every tensor has its role. Leave out the names.")
+        else:
+            tensors = Tensors.open(path)
+            settings = _exported_settings(tensors.path)
+            weights = read_weights(tensors, names, residual)
+        residual = residual or settings.get("residual", False)
         return BilinearMLP.from_weights(weights, residual=residual, gate=gate or settings.get("gate"))
     except InputError as error:
-        raise CheckpointError(f"{path} is not a bilinear classifier. {error}") from None
+        raise CheckpointError(f"Cannot read {path} as a bilinear classifier. {error}") from None
 
 
 def as_checkpoint(model: BilinearMLP) -> Checkpoint:
     return Checkpoint(model.weights(), {"residual": model.residual, "gate": model.gate})
 
 
-def is_classifier(names: Collection[str]) -> bool:
-    """Whether these are all the tensors of a classifier, and no others."""
-    return _REQUIRED.issubset(names) and all(name in _REQUIRED or _BLOCK.fullmatch(name) for name in names)
+def is_classifier(tensors: Collection[str]) -> bool:
+    return obstacle(tensors) is None
 
 
 def _exported_settings(file: Path) -> dict[str, Any]:

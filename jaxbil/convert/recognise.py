@@ -27,6 +27,8 @@ def recognise(place: str) -> str:
         options = _config_beside(source)
         if options is None or options.values.keys() == SETTINGS:  # an export of plain arrays, or of a classifier
             return _kind_of_file(path / "model.safetensors", source)
+        if not catalog.is_ordinary(options) and is_classifier(Tensors.open(path).shapes()):  # with its author's config
+            return "bilinear_mlp"
     config = source.require("config.json", "cfg.json", *gemma_scope.FILES)
     return "transformer" if config.name == "config.json" and _is_transformer(Options.load(config)) else "sae"
 

@@ -31,6 +31,7 @@ class Tensors:
     def __init__(self, path: Path, entries: dict[str, _Entry]) -> None:
         self.path = path
         self.dtypes: dict[str, str] = {}  # of the tensors that `floats` has read, before it widened them
+        self.beside: list[str] = []  # the file's tensors that lie outside its state dict
         self._entries = entries
 
     @classmethod
@@ -59,7 +60,9 @@ class Tensors:
         if not state:
             raise CheckpointError(f"{path} holds no named tensors. Save torch.save(model.state_dict(), path).")
         entries = {name: _Entry(path, a.shape, functools.partial(np.asarray, a), a.nbytes) for name, a in state.items()}
-        return cls(path, entries)
+        tensors = cls(path, entries)
+        tensors.beside = [] if "" in found else list(arrays(saved))
+        return tensors
 
     @classmethod
     def of_model(cls, source: Source) -> Self:
