@@ -11,7 +11,7 @@ from jaxbil.errors import CheckpointError, InputError
 _LOADERS = {
     "transformer": ("load_transformer", ("scale_attn", "tokenizer")),
     "sae": ("load_sae", ("layer", "point", "expansion", "k", "tag", "input_scale", "transcoder")),
-    "bilinear_mlp": ("load_classifier", ("residual", "gate")),
+    "bilinear_mlp": ("load_classifier", ("residual", "gate", "names")),
 }
 
 
@@ -26,22 +26,46 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--transcoder", action=argparse.BooleanOptionalAction, help="whether it predicts another point than it reads"
     )
-    group = parser.add_argument_group("for a classifier", "Its weights show neither of these.")
+    group = parser.add_argument_group("for a classifier", "Say what its weights do not show.")
     group.add_argument("--residual", action="store_true", default=None)
     group.add_argument("--gate", metavar="NAME")
+    add_names_option(group)
+
+
+def add_names_option(group: Any) -> None:
+    group.add_argument(
+        "--names",
+        nargs="+",
+        action="extend",
+        metavar="MODULE=ROLE",
+        help="the roles of modules with uncommon names, as in fc_in=embed w1=left w2=right w3=down fc_out=head",
+    )
 
 
 def kind_of(place: str, options: argparse.Namespace) -> str:
     from jaxbil.convert.recognise import recognise
 
+    if options.names is not None:
+        return "bilinear_mlp"
     return "sae" if options.layer is not None or options.point is not None else recognise(place)
 
 
 def load(place: str, kind: str, options: argparse.Namespace) -> Any:
+    from jaxbil.convert.classifier_layout import obstacle
+    from jaxbil.convert.classifier_names import parse_names
+    from jaxbil.convert.source import local_path
+    from jaxbil.convert.tensors import Tensors
+
     if kind not in _LOADERS:
-        raise CheckpointError(f"{place} is no transformer, SAE or classifier. `jaxbil info` lists its tensors.")
-    loader, names = _LOADERS[kind]
-    return getattr(jaxbil, loader)(place, **given_options(options, place, kind, allowed=names))
+        raise CheckpointError(
+            f"{place} is no transformer, SAE or classifier that jaxbil knows. `jaxbil info` lists its tensors. "
+            f"If it is a bilinear classifier, read on.\n{obstacle(Tensors.open(local_path(place)).shapes())}"
+        )
+    loader, allowed = _LOADERS[kind]
+    given = given_options(options, place, kind, allowed)
+    if "names" in given:
+        given["names"] = parse_names(given["names"])
+    return getattr(jaxbil, loader)(place, **given)
 
 
 def given_options(options: argparse.Namespace, place: str, kind: str, allowed: Collection[str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxbil
+from jaxbil.cli.checkpoints import add_names_option
 from jaxbil.cli.output import add_figures_option, print_summary
 from jaxbil.errors import InputError
 
@@ -17,16 +18,18 @@ def add_to(commands: Any) -> None:
     group = parser.add_argument_group("for a checkpoint")
     group.add_argument("--dataset", help="the data set that it was trained on")
     group.add_argument("--residual", action="store_true", help="the model has a residual connection")
+    add_names_option(group)
     group.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/NAME)")
     group.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
+    from jaxbil.convert.classifier_names import parse_names
     from jaxbil.experiments.views import rebuild_report
 
     if options.dataset is None:
-        if options.path.is_file() or options.residual or options.out or options.overwrite:
+        if options.path.is_file() or options.residual or options.names or options.out or options.overwrite:
             raise InputError(
                 "A run folder takes only --figures, and a checkpoint needs its data set, as in --dataset mnist."
             )
@@ -34,7 +37,10 @@ def run(options: argparse.Namespace) -> None:
         print(f"Report: {options.path / 'report.html'}")
         return
     out = options.out or Path("runs", options.path.stem)
-    config = jaxbil.ClassifierConfig(checkpoint=options.path, dataset=options.dataset, residual=options.residual)
+    names = parse_names(options.names or ())
+    config = jaxbil.ClassifierConfig(
+        checkpoint=options.path, dataset=options.dataset, residual=options.residual, names=names
+    )
     runs = jaxbil.run_experiment(config, out, overwrite=options.overwrite)
     if options.figures:
         rebuild_report(out, options.figures)

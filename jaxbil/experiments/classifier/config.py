@@ -1,11 +1,25 @@
 """Which classifier to report on."""
 
+from typing import Annotated, Any
+
+import pydantic
+
+from jaxbil.convert.classifier_names import parse_names
 from jaxbil.experiments.config import PathText, Settings
 
 
+def _typed_names(value: Any) -> Any:
+    if value is None:
+        return {}
+    return parse_names([value]) if isinstance(value, str) else value
+
+
 class ClassifierConfig(Settings):
-    """`checkpoint` and `residual` are as for `load_classifier`. `dataset` supplies the test images."""
+    """`checkpoint`, `residual` and `names` are as for `load_classifier`. `dataset` supplies the test images."""
+
+    FREE = ("names",)  # the fingerprint of the weights tells whether two mappings give the same model
 
     checkpoint: PathText
     dataset: PathText
     residual: bool = False
+    names: Annotated[dict[str, str], pydantic.BeforeValidator(_typed_names)] = pydantic.Field(default_factory=dict)

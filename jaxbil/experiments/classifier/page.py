@@ -22,6 +22,7 @@ def make_page(runs: Runs) -> Page:
         title=f"The bilinear classifier {runs.table['regime'][0]}",
         subtitle=f"{tested} {reading}{notes_pointer(data)}",
         lead=lead(runs),
+        warnings=findings(runs),
         sections=[
             *leading_sections(runs),
             Section("Accuracy and effective rank", rank_text(data), [Table(summary(runs))]),
@@ -35,6 +36,23 @@ def make_page(runs: Runs) -> Page:
             **provenance(runs.results),
         },
     )
+
+
+def findings(runs: Runs) -> list[str]:
+    """A warning if the model is clearly more accurate with `residual` the other way."""
+    model = runs.results["model"]
+    other = model.get("other_reading")  # which earlier runs lack
+    if other is None or not other["clearly_better"]:
+        return []
+    read, better = ("with", "without") if model["residual"] else ("without", "with")
+    remedy = f"Repeat the command {better} --residual, and add --overwrite."
+    if model["residual"] and not runs.config["residual"]:
+        remedy = "The checkpoint's own settings ask for the connection, so report on the original state dict instead."
+    return [
+        f"Warning: this model was probably trained {better} a residual connection. Read that way, it gets "
+        f"{other['accuracy']:.1%} of the test {example_noun(runs.results['data'])} right. This report reads it "
+        f"{read} one, where it gets {runs.table['accuracy'][0]:.1%}. {remedy}"
+    ]
 
 
 def summary(runs: Runs) -> pd.DataFrame:

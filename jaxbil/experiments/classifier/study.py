@@ -11,6 +11,7 @@ from jaxbil.data.loading import load_dataset
 from jaxbil.errors import ConfigError
 from jaxbil.experiments import steps
 from jaxbil.experiments.classifier.config import ClassifierConfig
+from jaxbil.experiments.classifier.residual import other_reading
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.images.steps import data_facts
 from jaxbil.experiments.vision.measure import measure
@@ -23,7 +24,7 @@ from jaxbil.workspace.writer import Workspace
 
 def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
     name = Path(config.checkpoint).stem
-    model = load_classifier(config.checkpoint, residual=config.residual)
+    model = load_classifier(config.checkpoint, residual=config.residual, names=config.names)
     form = model.interaction()
     unit_factors(form, name)  # refuses NaN before anything is written
     data = load_dataset(config.dataset)
@@ -44,7 +45,11 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
         models=[StoredModel("bilinear_mlp", folder=copy.relative_to(workspace.path).as_posix())],
         record=record,
         data_facts=data_facts(data),
-        model_facts={"kind": "bilinear_mlp", "residual": model.residual},
+        model_facts={
+            "kind": "bilinear_mlp",
+            "residual": model.residual,
+            "other_reading": other_reading(model, data.test),
+        },
     )
 
 
