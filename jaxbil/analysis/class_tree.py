@@ -12,6 +12,7 @@ from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs
 from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
 from jaxbil.tensor.chains.chain import Chain, as_chain
+from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import bases, whitened_layers
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
@@ -42,7 +43,7 @@ class TreeExplanation(NamedTuple):
         """From that output down to a picture, through the child with the largest |term| at each level."""
         if output not in range(len(self.logits)):
             raise InputError(f"Choose an output from 0 to {len(self.logits) - 1}; got {output!r}.")
-        path = (int(output),)
+        path: tuple[int, ...] = (int(output),)
         for terms in self.terms:
             path += (int(np.abs(terms[path]).argmax()),)
         return path
@@ -147,7 +148,12 @@ def class_tree(chain: Chain, branches: int = 4, *, mean: Any = None, covariance:
     """
     chain = as_chain(chain, "chain")
     branches = as_count("branches", branches)
-    centred = Centred(chain, as_distribution(chain.n_inputs, mean, covariance))
+    with threads_for(chain):
+        return _from_the_top(Centred(chain, as_distribution(chain.n_inputs, mean, covariance)), branches)
+
+
+def _from_the_top(centred: Centred, branches: int) -> ClassTree:
+    chain = centred.chain
     found = bases(centred)
     if not all(len(basis.pivots) for basis in found):
         raise InputError("No input moves the chain's outputs, so they have no tree. Is one of its layers zero?")
@@ -168,7 +174,7 @@ def class_tree(chain: Chain, branches: int = 4, *, mean: Any = None, covariance:
         readers.append(below.reader(vectors.reshape(-1, vectors.shape[-1])).reshape(*shape, -1))
         directions = vectors.reshape(*shape, -1)
     readers[-1] = readers[-1] @ centred.embed
-    origin = np.zeros(chain.n_inputs) if mean is None else centred.inputs.mean
+    origin = np.zeros(chain.n_inputs) if centred.inputs.mean is None else centred.inputs.mean
     return ClassTree(weights, readers, centred.is_affine, chain, np.asarray(origin))
 
 

@@ -152,8 +152,13 @@ class BilinearMLP(nnx.Module):
     def chain(self) -> Chain:
         """The whole model as a stack of forms, for any number of layers."""
         layers = [block.interaction(jnp.eye(block.width), self.residual, self.gate) for block in self.blocks]
-        biases = {"embed_bias": _value(self.embed_bias), "head_bias": _value(self.head_bias)}
-        return Chain(self.embed[...], layers, self.head[...], **biases)
+        return Chain(
+            self.embed[...],
+            layers,
+            self.head[...],
+            embed_bias=_value(self.embed_bias),
+            head_bias=_value(self.head_bias),
+        )
 
 
 class _Block(nnx.Module):

@@ -1,6 +1,7 @@
 """Figures that compare the regimes of a vision run. Diverged models are left out."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,12 @@ from jaxbil.runs import Runs
 
 _BASES = {"embed": "Embedding basis", "input": "Input basis"}
 _ERROR_TICKS: tuple[float, ...] = (0, 1, 2, 5, 10, 20, 50, 100)
+
+
+class _Curves(NamedTuple):
+    """The part that the records of all depths share."""
+
+    history: dict[str, np.ndarray]
 
 
 def accuracy_vs_rank(runs: Runs) -> Figure:
@@ -41,8 +48,8 @@ def spectra(runs: Runs) -> Figure:
 
 def losses_and_accuracy(runs: Runs) -> Figure:
     """After each epoch."""
-    figure, (training, test, accuracy) = _figure(runs, 3)
-    history = runs.record(ClassifierRecord).history
+    figure, (training, test, accuracy) = _with_legend(runs, 3)
+    history = runs.record(_Curves).history
     for axes, losses, title in (
         (training, history["loss"], "Training loss"),
         (test, history["test_loss"], "Test loss"),
@@ -62,16 +69,21 @@ def truncation(runs: Runs) -> Figure:
         _bands(axes, runs, 100 * (1 - getattr(runs.record(ClassifierRecord).truncation, basis)))
     for axes, title in zip(panels, _BASES.values(), strict=True):
         axes.set_xscale("log")
-        axes.set_yscale("symlog", linthresh=1, subs=range(2, 10))  # an error of zero must stay drawable
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter("{x:g}")
-        low, high = axes.get_ylim()
-        ticks = [tick for tick in _ERROR_TICKS if low <= tick <= high]
-        if len(ticks) < 2:  # the range is narrow
-            ticks = [tick for tick in MaxNLocator(4).tick_values(low, high) if low <= tick <= high]
-        axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+        error_axis(axes)
         tidy(axes, title, "Eigenvectors kept per class", "Test error, %")
     return figure
+
+
+def error_axis(axes: Axes) -> None:
+    """For test errors in per cent, once they are drawn."""
+    axes.set_yscale("symlog", linthresh=1, subs=range(2, 10))  # an error of zero must stay drawable
+    low, high = axes.get_ylim()
+    ticks = [tick for tick in _ERROR_TICKS if low <= tick <= high]
+    if len(ticks) < 2:  # the range is narrow
+        ticks = [tick for tick in MaxNLocator(4).tick_values(low, high) if low <= tick <= high]
+    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
 
 
 def require_runs(runs: object) -> None:
@@ -91,7 +103,13 @@ def _regimes(runs: Runs) -> Iterator[tuple[str, pd.DataFrame]]:
 def _figure(runs: Runs, panels: int, sharey: bool = False) -> tuple[Figure, list[Axes]]:
     require_runs(runs)
     if not {"regime", "effective_rank_input"} <= set(runs.stored_table()):
-        raise InputError(f"This figure is for a run of vision.py or noise.py, and {runs.path} holds another kind.")
+        raise InputError(
+            f"This figure is for a run of vision.py or noise.py with one layer, and {runs.path} holds another kind."
+        )
+    return _with_legend(runs, panels, sharey)
+
+
+def _with_legend(runs: Runs, panels: int, sharey: bool = False) -> tuple[Figure, list[Axes]]:
     figure = Figure(10, 3.7)
     names = {verbatim(rows["regime"].iloc[0]): shade for shade, rows in _regimes(runs)}
     if names:

@@ -90,6 +90,11 @@ class Browser:
     packs: Mapping[str, Mapping[str, np.ndarray]] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass(frozen=True)
+class TreeWalker(Browser):
+    """The class trees of deep nets, to be walked from a class down to pictures. A page has at most one."""
+
+
 Part = Picture | Tiles | Text | Table | BothEnds | Chooser | Browser
 
 

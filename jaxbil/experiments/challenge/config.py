@@ -1,6 +1,8 @@
 """The settings of the challenge task."""
 
-from pydantic import Field
+from typing import Any
+
+from pydantic import Field, ValidationInfo, field_validator
 
 from jaxbil.experiments.vision.config import VisionConfig
 
@@ -10,3 +12,10 @@ class ChallengeConfig(VisionConfig):
 
     target: str | int = "1"
     threshold: float = Field(default=0.6, gt=0, lt=1)
+
+    @field_validator("layers", "keep")
+    @classmethod
+    def _left_at_default(cls, value: Any, info: ValidationInfo) -> Any:
+        if value != cls.model_fields[str(info.field_name)].default:
+            raise ValueError("the challenge task reads the final weights of one layer. Use vision.py for this.")
+        return value

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from jaxbil.experiments.deep import page as deep
 from jaxbil.experiments.images.page import example_noun, notes_pointer, notes_sections
 from jaxbil.experiments.vision.lead import lead
 from jaxbil.experiments.vision.sections import detail_sections, leading_sections, rank_text
@@ -21,14 +22,9 @@ def make_page(runs: Runs) -> Page:
     return Page(
         title=f"The bilinear classifier {runs.table['regime'][0]}",
         subtitle=f"{tested} {reading}{notes_pointer(data)}",
-        lead=lead(runs),
+        lead=deep.lead(runs) if deep.is_deep(runs) else lead(runs),
         warnings=findings(runs),
-        sections=[
-            *leading_sections(runs),
-            Section("Accuracy and effective rank", rank_text(data), [Table(summary(runs))]),
-            *detail_sections(runs),
-            *notes_sections(data),
-        ],
+        sections=[*_sections(runs), *notes_sections(data)],
         facts={
             "Checkpoint": runs.config["checkpoint"],
             "Weights fingerprint": runs.config["weights_fingerprint"],
@@ -36,6 +32,13 @@ def make_page(runs: Runs) -> Page:
             **provenance(runs.results),
         },
     )
+
+
+def _sections(runs: Runs) -> list[Section]:
+    if deep.is_deep(runs):
+        return deep.sections(runs, summary(runs))
+    ranks = Section("Accuracy and effective rank", rank_text(runs.results["data"]), [Table(summary(runs))])
+    return [*leading_sections(runs), ranks, *detail_sections(runs)]
 
 
 def findings(runs: Runs) -> list[str]:
@@ -56,6 +59,8 @@ def findings(runs: Runs) -> list[str]:
 
 
 def summary(runs: Runs) -> pd.DataFrame:
+    if deep.is_deep(runs):
+        return pd.DataFrame([{"Model": runs.table["regime"][0], **deep.scores(runs.table)}])
     return pd.DataFrame(
         {
             "Model": row.regime,

@@ -1,5 +1,7 @@
 """The vision protocol as a task for the sweep engine."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,31 @@ def mlp_task(config: ImageSettings, data: Dataset, *, noisy: bool, bias: bool = 
         return BilinearMLP(data.train.x.shape[1], len(data.classes), width=config.width, bias=bias, rngs=rngs)
 
     return classifier_task(config, len(data.train.y), create, BilinearMLP.from_weights, noisy)
+
+
+def deep_task(config: ImageSettings, data: Dataset, layers: int, *, noisy: bool, bias: bool = False) -> Task:
+    """Each layer squares the scale of its input, so a plain stack starts at zero or overflows.
+
+    A norm would mend that, but is no polynomial. Here each layer adds to its input, and starts by adding nothing.
+    """
+
+    def create(rngs: nnx.Rngs) -> BilinearMLP:
+        model = BilinearMLP(
+            data.train.x.shape[1], len(data.classes), width=config.width, layers=layers, bias=bias, rngs=rngs
+        )
+        weights = model.weights()
+        for name in weights:
+            if name.startswith("blocks."):
+                weights[name] = weights[name].at[config.width :].set(0)  # the right half
+        return rebuild(weights)
+
+    def optimizer(hyper: Hyper) -> optax.GradientTransformation:
+        # At this degree one outlying example can give a gradient that Adam would remember for the rest of the run.
+        return optax.chain(optax.clip_by_global_norm(1), task.optimizer(hyper))
+
+    rebuild = functools.partial(BilinearMLP.from_weights, residual=True)
+    task = classifier_task(config, len(data.train.y), create, rebuild, noisy)
+    return dataclasses.replace(task, optimizer=optimizer)
 
 
 def classifier_task(

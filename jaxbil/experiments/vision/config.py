@@ -3,10 +3,10 @@
 from typing import Any
 
 import pydantic
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from jaxbil.errors import suggest
-from jaxbil.experiments.config import Settings, comma_separated
+from jaxbil.experiments.config import Settings, Several, comma_separated
 from jaxbil.experiments.images.config import ImageSettings
 
 
@@ -30,6 +30,8 @@ def study_regimes() -> dict[str, Regime]:
 class VisionConfig(ImageSettings):
     """A model is trained for each regime and seed. `regimes` may also list the study's regimes by name.
 
+    With several `layers`, each has a residual connection. `keep` lists epochs after which to keep the weights.
+
     >>> list(VisionConfig(regimes=["none", "full"], seeds=range(3)).regimes)
     ['none', 'full']
     """
@@ -37,9 +39,12 @@ class VisionConfig(ImageSettings):
     GROWING = ("seeds", "regimes")
 
     regimes: dict[str, Regime] = pydantic.Field(default_factory=study_regimes)
+    layers: int = pydantic.Field(default=1, ge=1, le=8)
+    keep: Several[NonNegativeInt] = ()
 
     def protocol_values(self) -> dict[str, Any]:
         values = super().protocol_values()
+        del values["keep"]  # it changes no model
         for regime in values["regimes"].values():
             if regime["learning_rate"] == self.learning_rate:
                 regime["learning_rate"] = None

@@ -22,9 +22,9 @@ def lead(runs: Runs) -> list[str]:
 
 def _image_lead(runs: Runs, record: ClassifierRecord) -> list[str]:
     regime = runs.table.loc[record.shown[-1], "regime"]
-    models = _models(runs, regime)
+    models = finished_models(runs, regime)
     classes = len(runs.results["data"]["classes"])
-    accuracy = f"{_accuracy(runs, models)}; {baseline(runs.results['data'])}."
+    accuracy = f"{accuracy_clause(runs, models)}; {baseline(runs.results['data'])}."
     curve = record.truncation.input[models.index].mean(0)
     enough = 1 + int(np.argmax(curve >= curve[-1] - _TOLERANCE))
     if enough < len(curve):
@@ -48,8 +48,8 @@ def _image_lead(runs: Runs, record: ClassifierRecord) -> list[str]:
 def _table_lead(runs: Runs, terms: pd.DataFrame) -> list[str]:
     accuracies = by_accuracy(runs)["accuracy"]
     regime = accuracies.index[0]
-    models = _models(runs, regime)
-    accuracy = _accuracy(runs, models, _standing(accuracies))
+    models = finished_models(runs, regime)
+    accuracy = accuracy_clause(runs, models, _standing(accuracies))
     guessing = baseline(runs.results["data"])
     if LINEAR_ACCURACY in models:
         scores = f"{accuracy}. The linear part alone gets {models[LINEAR_ACCURACY].mean():.1%}, and {guessing}."
@@ -69,11 +69,11 @@ def _standing(accuracies: pd.Series) -> str:
     return f", {'tied for ' if is_tied else ''}the most accurate of {len(accuracies)}"
 
 
-def _models(runs: Runs, regime: str) -> pd.DataFrame:
+def finished_models(runs: Runs, regime: str) -> pd.DataFrame:
     return runs.table[(runs.table["regime"] == regime) & ~runs.table["diverged"]]
 
 
-def _accuracy(runs: Runs, models: pd.DataFrame, remark: str = "") -> str:
+def accuracy_clause(runs: Runs, models: pd.DataFrame, remark: str = "") -> str:
     """A model that was trained elsewhere has no seed, and no regime to speak of."""
     where = f"In regime {_described(models.iloc[0])}{remark}, the" if "seed" in models else "The"
     subject = "model gets" if len(models) == 1 else f"{len(models)} models get on average"

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,10 @@ from tqdm import tqdm
 
 from jaxbil.analysis.classifier_record import ByBasis, ClassifierRecord, Predictions
 from jaxbil.analysis.eigenimages import class_templates, decompose_through, leading, roughness, template_match
-from jaxbil.analysis.explanation import Explanation, explain
+from jaxbil.analysis.explanation import Explanation, examples_to_explain, explain
 from jaxbil.analysis.truncation import truncation_accuracy
 from jaxbil.data.dataset import Dataset, Split
+from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.vision.features import LINEAR_ACCURACY, interaction_table, linear_accuracies
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.resources import release_free_memory
@@ -20,6 +22,8 @@ from jaxbil.sweep.engine import Trained
 from jaxbil.tensor.closed_form import similarity
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum, effective_rank
+
+Record = TypeVar("Record", ClassifierRecord, DeepRecord)
 
 KEPT = 20  # eigenvectors a class, which the study finds to be enough
 ACCURACY_WHEN_TRUNCATED = f"accuracy_top{KEPT}"
@@ -52,8 +56,11 @@ def measure_sweep(trained: Trained, data: Dataset, progress: bool) -> tuple[pd.D
     models = {i: BilinearMLP.from_weights(trained.weights(i)) for i in indices if not trained.diverged(i)}
     width = len(trained.weights(0)["embed.weight"])
     table, record = measure(pd.DataFrame(trained.members), models, width, data, progress)
+    return with_training(trained, table, record)
 
-    history = {name: np.stack([trained.history(index)[name] for index in indices]) for name in trained.history(0)}
+
+def with_training(trained: Trained, table: pd.DataFrame, record: Record) -> tuple[pd.DataFrame, Record]:
+    history = {name: np.stack([trained.history(index)[name] for index in table.index]) for name in trained.history(0)}
     table["train_loss"] = np.where(table["diverged"], np.nan, history["loss"][:, -1].astype(float))
     table["test_loss"] = np.where(table["diverged"], np.nan, history["test_loss"][:, -1].astype(float))
     return table, dataclasses.replace(record, history=history)
@@ -118,10 +125,7 @@ def _seed_similarity(models: list[BilinearMLP]) -> np.ndarray:
 
 
 def _pictures(spectrum: Spectrum, test: Split, predictions: np.ndarray) -> _Pictures:
-    """The examples are the first two test images, and the model's first mistake after them."""
-    later_mistakes = 2 + np.flatnonzero(predictions[2:] != test.y[2:])
-    third = later_mistakes[0] if len(later_mistakes) else 2
-    examples = np.minimum([0, 1, third], len(test.y) - 1)
+    examples = examples_to_explain(predictions, test.y)
     explanations = [explain(spectrum, test.x[example]) for example in examples]
     return _Pictures(spectrum.truncate(min(_SAVED_VECTORS, spectrum.k)), examples, explanations)
 

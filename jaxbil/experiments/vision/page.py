@@ -3,7 +3,9 @@
 import pandas as pd
 
 from jaxbil import plots
+from jaxbil.experiments.deep import page as deep
 from jaxbil.experiments.images.page import ALL_DIVERGED, BAND, example_noun, image_page
+from jaxbil.experiments.images.seeds import seed_sections
 from jaxbil.experiments.vision.features import LINEAR_ACCURACY
 from jaxbil.experiments.vision.lead import lead
 from jaxbil.experiments.vision.sections import detail_sections, leading_sections, rank_text
@@ -17,7 +19,11 @@ _PAPER_DATA = ("mnist", "fashion_mnist")
 def make_page(runs: Runs) -> Page:
     if runs.table["diverged"].all():
         return image_page(runs, _TITLE, [ALL_DIVERGED], [], _PAPER_DATA)
-    return image_page(runs, _TITLE, lead(runs), _sections(runs), _PAPER_DATA)
+    if not deep.is_deep(runs):
+        return image_page(runs, _TITLE, lead(runs), [*_sections(runs), *_training_sections(runs)], _PAPER_DATA)
+    title = f"{_TITLE} of {runs.config['layers']} layers"
+    sections = [*deep.sections(runs, summary(runs)), *_training_sections(runs)]
+    return image_page(runs, title, deep.lead(runs), sections, _PAPER_DATA)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -28,26 +34,37 @@ def summary(runs: Runs) -> pd.DataFrame:
             "Noise": f"{rows['noise'].iloc[0]:g}",
             "Weight decay": f"{rows['weight_decay'].iloc[0]:g}",
             "Seeds": rows["accuracy"].count(),
-            "Accuracy, %": spread(100 * rows["accuracy"], 2),
-            **({"Linear part, %": spread(100 * rows[LINEAR_ACCURACY], 2)} if LINEAR_ACCURACY in rows else {}),
-            "Rank (embedding)": spread(rows["effective_rank_embed"], 1),
-            "Rank (input)": spread(rows["effective_rank_input"], 1),
+            **(deep.scores(rows) if deep.is_deep(runs) else _scores(rows)),
         }
         for regime, rows in runs.table.groupby("regime", sort=False)
     )
 
 
+def _scores(rows: pd.DataFrame) -> dict[str, str]:
+    return {
+        "Accuracy, %": spread(100 * rows["accuracy"], 2),
+        **({"Linear part, %": spread(100 * rows[LINEAR_ACCURACY], 2)} if LINEAR_ACCURACY in rows else {}),
+        "Rank (embedding)": spread(rows["effective_rank_embed"], 1),
+        "Rank (input)": spread(rows["effective_rank_input"], 1),
+    }
+
+
 def _sections(runs: Runs) -> list[Section]:
-    data = runs.results["data"]
-    examples = example_noun(data)
     return [
         *leading_sections(runs),
         Section(
             "Accuracy against effective rank",
-            rank_text(data),
+            rank_text(runs.results["data"]),
             [Table(summary(runs)), Picture("accuracy_vs_rank", plots.accuracy_vs_rank(runs), "A point per model.")],
         ),
         *detail_sections(runs),
+    ]
+
+
+def _training_sections(runs: Runs) -> list[Section]:
+    examples = example_noun(runs.results["data"])
+    return [
+        *seed_sections(runs.table, deep.is_deep(runs)),
         Section(
             "Training",
             f"The training loss is on noisy {examples} in regimes with noise; test {examples} are always clean.",

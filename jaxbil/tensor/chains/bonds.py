@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
 from jaxbil.tensor.chains.chain import Chain, as_chain
+from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import Basis, bases, require_in_range, whitened_layers
 
 
@@ -42,12 +43,13 @@ def bond_spectra(chain: Chain, *, constant: bool = True, mean: Any = None, covar
     [[1.0, 1.0, 0.0], [2.0]]
     """
     chain = as_chain(chain, "chain")
-    centred = Centred(chain, as_distribution(chain.n_inputs, mean, covariance))
-    with_constant = constant and centred.is_affine
-    spectra = []
-    for width, environment in zip(chain.widths, environments(centred, bases(centred)), strict=True):
-        values = np.linalg.eigvalsh(environment.whole() if with_constant else environment.varying)
-        spectra.append(np.pad(np.maximum(values[::-1], 0), (0, width + with_constant - len(values))))
+    with threads_for(chain):
+        centred = Centred(chain, as_distribution(chain.n_inputs, mean, covariance))
+        with_constant = constant and centred.is_affine
+        spectra = []
+        for width, environment in zip(chain.widths, environments(centred, bases(centred)), strict=True):
+            values = np.linalg.eigvalsh(environment.whole() if with_constant else environment.varying)
+            spectra.append(np.pad(np.maximum(values[::-1], 0), (0, width + with_constant - len(values))))
     return spectra
 
 

@@ -43,7 +43,7 @@ class Centred:
     """
 
     def __init__(self, chain: Chain, inputs: Inputs, name: str = "chain") -> None:
-        _require_finite(chain, name)
+        require_finite(chain, name)
         self.chain = chain
         self.inputs = inputs
         self.embed = _wide(chain.embed)
@@ -100,7 +100,7 @@ def _checked(name: str, value: Any, **axes: int) -> np.ndarray:
     return array
 
 
-def _require_finite(chain: Chain, name: str) -> None:
+def require_finite(chain: Chain, name: str) -> None:
     for path, leaf in jax.tree_util.tree_leaves_with_path(chain):
         if isinstance(leaf, jax.core.Tracer):
             raise InputError(f"{name} is being traced. Call this outside jit, vmap and grad.")

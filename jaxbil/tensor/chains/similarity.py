@@ -1,5 +1,6 @@
 """The similarity of two whole models, from their weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
 from jaxbil.tensor.chains.chain import as_chain
+from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import next_gram, quadratic_gram, reading, require_in_range
 
 
@@ -28,7 +30,7 @@ def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = N
                 f"{name} has {depth} layers, and the similarity of functions is exact only for one. "
                 "Use tree_similarity."
             )
-    return _cosine(*(_expected_product(*pair) for pair in ((first, second), (first, first), (second, second))))
+    return _cosine_by(expected_products, first, second)
 
 
 def tree_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None) -> float:
@@ -44,7 +46,7 @@ def tree_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None)
             f"Trees compare only at equal depth; got {depths[0]} and {depths[1]} layers. "
             "Compare such models by their outputs on data."
         )
-    return _cosine(*(_tree_product(*pair) for pair in ((first, second), (first, first), (second, second))))
+    return _cosine_by(tree_products, first, second)
 
 
 def _centred_pair(a: Any, b: Any, mean: Any, covariance: Any) -> tuple[Centred, Centred]:
@@ -55,24 +57,26 @@ def _centred_pair(a: Any, b: Any, mean: Any, covariance: Any) -> tuple[Centred, 
             f"Similarity needs models with the same inputs and outputs; a maps {a.n_inputs} to {a.n_outputs}, "
             f"and b {b.n_inputs} to {b.n_outputs}. Compare them in the input basis."
         )
-    inputs = as_distribution(a.n_inputs, mean, covariance)
-    return Centred(a, inputs, "a"), Centred(b, inputs, "b")
+    with threads_for(a, b):
+        inputs = as_distribution(a.n_inputs, mean, covariance)
+        return Centred(a, inputs, "a"), Centred(b, inputs, "b")
 
 
-@np.errstate(over="ignore", invalid="ignore")  # `_cosine` reports it
-def _tree_product(a: Centred, b: Centred) -> float:
+@np.errstate(over="ignore", invalid="ignore")  # `cosine` reports it
+def tree_products(a: Centred, b: Centred) -> np.ndarray:
+    """The inner product of the tree of each output of `a` with that of each output of `b`."""
     gram = a.embedded_gram(b)
     for place in range(len(a.chain.layers)):
         gram = next_gram(reading(a.layer(place), gram), b.layer(place))
-    return a.output @ b.output + np.sum((a.head @ gram) * b.head)
+    return np.outer(a.output, b.output) + a.head @ gram @ b.head.T
 
 
-def _expected_product(a: Centred, b: Centred) -> float:
-    """By Isserlis' theorem: the means' product, plus the covariances of the linear and of the quadratic parts."""
+def expected_products(a: Centred, b: Centred) -> np.ndarray:
+    """`E[outer(a(x), b(x))]`, by Isserlis' theorem: the means' products, and the covariances of like parts."""
     first = reading(_to_outputs(a), a.embedded_gram(b))
     second = _to_outputs(b)
-    linear = 0 if first.slope is None or second.slope is None else np.sum(first.slope * second.slope)
-    return _expected_output(a) @ _expected_output(b) + linear + 2 * np.trace(quadratic_gram(first, second))
+    linear = 0 if first.slope is None or second.slope is None else first.slope @ second.slope.T
+    return np.outer(_expected_output(a), _expected_output(b)) + linear + 2 * quadratic_gram(first, second)
 
 
 def _expected_output(model: Centred) -> np.ndarray:
@@ -85,7 +89,12 @@ def _to_outputs(model: Centred) -> Layer:
     return layer._replace(out=model.head @ layer.out, slope=None if layer.slope is None else model.head @ layer.slope)
 
 
-def _cosine(product: float, first_square: float, second_square: float) -> float:
+def _cosine_by(products: Callable[[Centred, Centred], np.ndarray], a: Centred, b: Centred) -> float:
+    with threads_for(a.chain, b.chain):
+        return cosine(*(np.trace(products(*pair)) for pair in ((a, b), (a, a), (b, b))))
+
+
+def cosine(product: float, first_square: float, second_square: float) -> float:
     require_in_range(np.array([product, first_square, second_square]))
     if min(first_square, second_square) <= 0:
         return float("nan")

@@ -11,6 +11,7 @@ from jaxbil.tensor.arrays import as_count, as_python
 from jaxbil.tensor.chains.bonds import Environment, environments
 from jaxbil.tensor.chains.centred import Centred, as_distribution
 from jaxbil.tensor.chains.chain import Chain
+from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import Basis, bases, reading
 from jaxbil.tensor.interaction import Interaction
 
@@ -35,9 +36,10 @@ class Truncator:
     """
 
     def __init__(self, chain: Chain, mean: Any = None, covariance: Any = None) -> None:
-        self._chain = Centred(chain, as_distribution(chain.n_inputs, mean, covariance))
-        found = bases(self._chain)
-        spectra, self._directions = zip(*map(_diagonalised, found, environments(self._chain, found)), strict=True)
+        with threads_for(chain):
+            self._chain = Centred(chain, as_distribution(chain.n_inputs, mean, covariance))
+            found = bases(self._chain)
+            spectra, self._directions = zip(*map(_diagonalised, found, environments(self._chain, found)), strict=True)
         # Without the output at the mean input, which no truncation changes, and which would only flatter the bound.
         squared_norm = spectra[-1].sum() or 1
         copies = 2.0 ** np.arange(len(spectra))[::-1]
@@ -47,7 +49,8 @@ class Truncator:
         ranks = _ranks_by_bond(self._chain.chain, ranks)
         dropped = sum(costs[rank:].sum() for costs, rank in zip(self._costs, ranks, strict=True))
         kept = [directions.leading(rank) for directions, rank in zip(self._directions, ranks, strict=True)]
-        return projected(self._chain, kept, float(np.sqrt(dropped)))
+        with threads_for(self._chain.chain):
+            return projected(self._chain, kept, float(np.sqrt(dropped)))
 
     def to_tolerance(self, tolerance: float) -> Chain:
         """The cheapest dimensions go first, from whichever bond. Each bond keeps one."""

@@ -1,0 +1,70 @@
+"""Decompose every deep classifier, and collect the numbers that the table and figures use."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from jaxbil.analysis.class_tree import class_tree
+from jaxbil.analysis.narrowing import Narrowing, narrowing
+from jaxbil.data.dataset import Dataset
+from jaxbil.experiments.deep.record import HEADLINE_SHARE, DeepRecord, ShownTrees
+from jaxbil.experiments.deep.trees import branches_to_measure, shown_tree
+from jaxbil.experiments.images.seeds import training_sample
+from jaxbil.models.bilinear_mlp import BilinearMLP
+from jaxbil.resources import release_free_memory
+from jaxbil.tensor.chains.bonds import bond_spectra
+
+_SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, HEADLINE_SHARE, 0.5, 0.7, 1.0)
+_PCA_SAMPLE = 10_000
+
+
+def measure(
+    settings: pd.DataFrame, models: Mapping[int, BilinearMLP], layers: int, data: Dataset, progress: bool
+) -> tuple[pd.DataFrame, DeepRecord]:
+    """`settings` has a row with a `regime` for each model. The rows that `models` lacks diverged, and get NaN."""
+    table = settings.assign(accuracy=np.nan, diverged=~settings.index.isin(list(models)))
+    shown = table[~table["diverged"]].drop_duplicates("regime").index
+    widest = max((max(model.chain().widths) for model in models.values()), default=0)
+    counts = branches_to_measure(layers, data)
+    branches = [0, *counts] if counts else []
+    spectra = np.full((len(table), layers + 1, widest), np.nan)
+    narrowed = np.full((len(Narrowing._fields), len(table), len(_SHARES)), np.nan)
+    tree_sizes, tree_accuracy = np.full((2, len(table), len(branches)), np.nan)
+
+    x, y = data.test
+    trees = []
+    for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
+        chain = model.chain()
+        predictions = np.asarray(model(x)).argmax(-1)
+        table.loc[index, "accuracy"] = np.mean(predictions == y)
+        for bond, values in enumerate(bond_spectra(chain, constant=False)):
+            spectra[index, bond, : len(values)] = values
+        narrowed[:, index] = narrowing(chain, _SHARES, training_sample(data, _PCA_SAMPLE), data.test)
+        if branches:
+            tree = class_tree(chain, branches[-1])
+            for place in range(0 if tree.has_linear else 1, len(branches)):
+                pruned = tree.prune(branches[place])
+                tree_sizes[index, place] = pruned.size
+                tree_accuracy[index, place] = np.mean(pruned(x).argmax(-1) == y)
+            if index in shown:
+                trees.append(shown_tree(tree, predictions, data))
+        release_free_memory()
+
+    curves = Narrowing(*narrowed)
+    for name, curve in curves._asdict().items():
+        table[f"narrowed_{name}"] = curve[:, _SHARES.index(HEADLINE_SHARE)]
+    record = DeepRecord(
+        history={},
+        spectra=spectra,
+        shares=np.array(_SHARES),
+        narrowing=curves,
+        branches=np.array(branches, int),
+        tree_sizes=tree_sizes,
+        tree_accuracy=tree_accuracy,
+        shown=shown.to_numpy(),
+        trees=ShownTrees(*map(np.stack, zip(*map(dataclasses.astuple, trees), strict=True))) if trees else None,
+    )
+    return table, record

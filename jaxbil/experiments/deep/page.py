@@ -1,0 +1,149 @@
+"""What a page says about deep classifiers, wherever they were trained."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from jaxbil.experiments.deep import figures
+from jaxbil.experiments.deep.record import HEADLINE_SHARE, DeepRecord, ShownTrees
+from jaxbil.experiments.images.page import BAND, baseline, example_noun
+from jaxbil.experiments.vision.lead import accuracy_clause, finished_models
+from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, TreeWalker, spread
+from jaxbil.runs import Runs
+
+_PACKED = ("weights", "pictures", "ends", "examples", "offsets", "activations", "terms", "rests")
+
+
+def is_deep(runs: Runs) -> bool:
+    return runs.results["model"].get("layers", 1) > 1
+
+
+def lead(runs: Runs) -> list[str]:
+    """About the regime at which the page's menus start. At least one model must have finished."""
+    record = runs.record(DeepRecord)
+    _, models = _regimes(runs, record)[0]
+    means = models.mean(numeric_only=True)
+    sentences = [
+        f"{accuracy_clause(runs, models)}; {baseline(runs.results['data'])}.",
+        f"Narrowed from the weights alone to {HEADLINE_SHARE:.0%} of the dimensions between its layers, "
+        f"{'it' if len(models) == 1 else 'a model'} gets {means['narrowed_bond_spectra']:.1%}. At the same widths, "
+        f"per-layer SVD gets {means['narrowed_layer_svd']:.1%}, and PCA of the activations, which needs data, gets "
+        f"{means['narrowed_activation_pca']:.1%}.",
+    ]
+    if record.trees is not None:
+        sizes, accuracies = (curve[models.index].mean(0) for curve in (record.tree_sizes, record.tree_accuracy))
+        leaves = "weighted sums of columns" if "features" in runs.results["data"] else "pictures"
+        tree = f"A tree of {sizes[-1]:,.0f} {leaves} for each class gets {accuracies[-1]:.1%} by itself."
+        if record.trees.has_linear[0]:
+            sentences.append(f"{tree} The net's linear part alone gets {accuracies[0]:.1%}.")
+        else:
+            sentences.append(f"{tree} With a single one, it gets {accuracies[1]:.1%}.")
+    return sentences
+
+
+def scores(rows: pd.DataFrame) -> dict[str, str]:
+    """The cells of a summary's row."""
+    narrowed = {name: rows[f"narrowed_{method}"] for method, name in figures.METHODS.items()}
+    return {
+        "Accuracy, %": spread(100 * rows["accuracy"]),
+        **{f"At {HEADLINE_SHARE:.0%}: {name}": spread(100 * accuracies) for name, accuracies in narrowed.items()},
+    }
+
+
+def sections(runs: Runs, summary: pd.DataFrame) -> list[Section]:
+    record = runs.record(DeepRecord)
+    band = BAND if "seed" in runs.table else ""
+    about = (
+        "A bond is the vector after the embedding, or after a layer. Its spectrum tells how much each of its "
+        "directions adds to the net's coefficients, given all the layers below and above. Here every bond keeps the "
+        "same share of its dimensions, with no further training. Per-layer SVD chooses them by the matrices next to "
+        "the bond, and PCA by the variance on training data. The table gives test accuracies in per cent."
+    )
+
+    def narrowing(name: str, place: int, rows: pd.DataFrame) -> Picture:
+        caption = f"The eigenvalues leave out the constant coordinate, and start at 1. {band}"
+        return Picture(f"narrowing_{name}", figures.narrowing(record, rows), caption)
+
+    return [
+        *_tree_sections(runs, record, band),
+        Section("Narrowing the net", about, [Table(summary), _by_regime(runs, record, narrowing)]),
+    ]
+
+
+def _tree_sections(runs: Runs, record: DeepRecord, band: str) -> list[Section]:
+    trees = record.trees
+    data = runs.results["data"]
+    layers = runs.results["model"]["layers"]
+    if trees is None:
+        about = f"With {layers} layers, even the smallest tree has {2**layers:,} leaves a class, so none is shown."
+        return [Section("Class trees", about, [])]
+
+    def size(name: str, place: int, rows: pd.DataFrame) -> Picture:
+        counts = ", ".join(map(str, record.branches[1 - trees.has_linear[place] :]))
+        caption = f"The points have {counts} eigenvectors under each node. {band}"
+        return Picture(f"tree_size_{name}", figures.tree_size(record, rows), caption)
+
+    def pictures(name: str, place: int, rows: pd.DataFrame) -> Picture:
+        figure = figures.first_pictures(trees, place, layers, data["image_shape"], data["classes"])
+        return Picture(f"pictures_{name}", figure, "In every other layer, the path takes the first child.")
+
+    about_size = "The classifier when each class is computed from its tree alone, from the leaves up."
+    about_pictures = "A few leaves of every class's tree, side by side."
+    overview = [] if "features" in data else [Section("Pictures", about_pictures, [_by_regime(runs, record, pictures)])]
+    return [
+        Section("Class trees", _about_trees(data, bool(trees.has_linear[0])), [_walker(runs, record, trees)]),
+        *overview,
+        Section("Size of the tree", about_size, [_by_regime(runs, record, size)]),
+    ]
+
+
+def _about_trees(data: dict[str, Any], has_linear: bool) -> str:
+    linear = " A linear part, from biases or a residual connection, adds its weight times its value." * has_linear
+    leaves = "weighted sums of the standardised columns, listed with their largest weights scaled to 1."
+    if "features" not in data:
+        leaves = (
+            "pictures, red where positive and blue where negative, whose value is their overlap with the image. "
+            "A node above them shows the mean of the test images on which it is lowest, and highest."
+        )
+    return (
+        "A class's logit is a sum over eigenvectors of the last layer, each of which adds its eigenvalue times its "
+        f"value squared.{linear} Each of these is such a sum in the layer below. The nodes of layer 1 are {leaves} "
+        "Click a node to open it, or choose a prediction to explain."
+    )
+
+
+def _walker(runs: Runs, record: DeepRecord, trees: ShownTrees) -> TreeWalker:
+    data = runs.results["data"]
+    models = []
+    packs = {}
+    for option, (place, rows) in enumerate(_regimes(runs, record)):
+        examples = pd.DataFrame({name: getattr(trees, name)[place] for name in ("index", "label", "predicted")})
+        seed = f", seed {rows['seed'].iloc[0]}" if "seed" in rows else ""
+        models.append({"name": rows["regime"].iloc[0] + seed, "examples": examples.to_dict("records")})
+        packs[f"tree-{option}"] = {name: getattr(trees, name)[place] for name in _PACKED}
+    facts = {
+        "models": models,
+        "layers": runs.results["model"]["layers"],
+        "children": int(trees.children[0]),
+        "has_linear": bool(trees.has_linear[0]),
+        "noun": example_noun(data).removesuffix("s"),
+        **{key: data.get(key) for key in ("classes", "image_shape", "features")},
+    }
+    return TreeWalker(facts, packs)
+
+
+def _regimes(runs: Runs, record: DeepRecord) -> list[tuple[int, pd.DataFrame]]:
+    """Each shown model's place, and the models of its regime. The last regime comes first, as for one layer."""
+    regimes = runs.table.loc[record.shown, "regime"]
+    return [(place, finished_models(runs, regime)) for place, regime in enumerate(regimes)][::-1]
+
+
+def _by_regime(runs: Runs, record: DeepRecord, picture: Callable[[str, int, pd.DataFrame], Picture]) -> Part:
+    pictures = {}
+    for place, rows in _regimes(runs, record):
+        regime = rows["regime"].iloc[0]
+        pictures[regime] = picture(f"{place}_{regime}", place, rows)
+    if len(pictures) == 1:
+        return pictures.popitem()[1]
+    return Chooser({"Regime": list(pictures)}, {(option,): [each] for option, each in enumerate(pictures.values())})

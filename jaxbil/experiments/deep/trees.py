@@ -1,0 +1,86 @@
+"""How large a class tree to measure and to show, and a tree as the arrays of the page."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbil.analysis.class_tree import ClassTree
+from jaxbil.analysis.explanation import examples_to_explain
+from jaxbil.data.dataset import Dataset
+from jaxbil.experiments.deep.record import ShownTrees
+
+_BRANCHES = (1, 2, 3, 4, 5, 7, 9, 12, 16)
+_MOST_BRANCHES_SHOWN = 5
+_MOST_LEAVES = 1024  # of a class
+# In all the pictures of one model.
+_NUMBERS_MEASURED = 8_000_000
+_NUMBERS_SHOWN = 2_100_000
+_END_SHARE = 0.02  # of the test images, at either end of a node
+_END_SAMPLE = 2500
+_FULL = 127
+
+
+def branches_to_measure(layers: int, data: Dataset) -> list[int]:
+    """Rising numbers of eigenvectors under each node. There are none if even one would make too large a tree."""
+    allowed = [count for count in _BRANCHES if (1 + count) ** layers <= _MOST_LEAVES]
+    return allowed[:1] + [count for count in allowed[1:] if _numbers(count, layers, data) <= _NUMBERS_MEASURED]
+
+
+def shown_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> ShownTrees:
+    """Of one model, so without the first axis."""
+    layers = len(tree.weights)
+    counts = branches_to_measure(layers, data)
+    fitting = [count for count in counts if _numbers(count, layers, data) <= _NUMBERS_SHOWN]
+    branches = min(max(fitting, default=1), _MOST_BRANCHES_SHOWN)
+    children = tree.has_linear + branches
+    tree = tree.prune(branches)
+    root = np.zeros(tree.chain.n_outputs)
+
+    def in_a_row(levels: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate([_flat(level, depth, children) for depth, level in enumerate(levels)], 1, dtype="float32")
+
+    index = examples_to_explain(predictions, data.test.y)
+    explained = [tree.explain(data.test.x[example]) for example in index]
+    return ShownTrees(
+        children=np.array(children),
+        has_linear=np.array(tree.has_linear),
+        weights=in_a_row([root, *tree.weights]),
+        pictures=_quantised(_flat(tree.pictures, layers, children)),
+        ends=_ends(tree, children, data),
+        index=index,
+        label=data.test.y[index],
+        predicted=predictions[index],
+        examples=_quantised(data.test.x[index]),
+        offsets=explained[0].offsets,
+        activations=np.stack([in_a_row([each.logits - each.offsets, *each.activations]) for each in explained]),
+        terms=np.stack([in_a_row([root, *each.terms]) for each in explained]),
+        rests=np.stack([in_a_row(each.rests) for each in explained]),
+    )
+
+
+def _numbers(branches: int, layers: int, data: Dataset) -> int:
+    return len(data.classes) * (1 + branches) ** layers * data.test.x.shape[1]
+
+
+def _flat(level: np.ndarray, depth: int, children: int) -> np.ndarray:
+    """[classes, nodes, ...], with zeros where a narrow bond gave fewer children."""
+    padding = [(0, children - size if 0 < axis <= depth else 0) for axis, size in enumerate(level.shape)]
+    return np.pad(level, padding).reshape(len(level), children**depth, *level.shape[1 + depth :])
+
+
+def _ends(tree: ClassTree, children: int, data: Dataset) -> np.ndarray:
+    if data.features:
+        return np.zeros(0, np.int8)
+    x = data.test.x[:: 1 + len(data.test.x) // _END_SAMPLE]
+    count = max(1, round(_END_SHARE * len(x)))
+    levels = []
+    for depth, activations in enumerate(tree.activations(x)[:-1], 1):
+        places = activations.argsort(0).argsort(0)
+        chosen = np.stack([places < count, places >= len(x) - count], -1)
+        levels.append(_quantised(_flat(np.tensordot(chosen.astype(np.float32), x, (0, 0)), depth, children)))
+    return np.concatenate(levels, 1)
+
+
+def _quantised(images: np.ndarray) -> np.ndarray:
+    largest = np.abs(images).max(-1, keepdims=True)
+    return np.round(_FULL * images / np.where(largest > 0, largest, 1)).astype(np.int8)

@@ -1,0 +1,34 @@
+"""The spectra of a chain's bonds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from jaxbil.drawing import Figure, colour, curves, legend, tidy
+from jaxbil.errors import InputError
+
+_ROUNDING = 1e-13  # of the largest eigenvalue
+
+
+def bond_spectra(spectra: Any) -> Figure:
+    """The result of `jaxbil.bond_spectra`, with each bond's eigenvalues divided by its largest."""
+    if not isinstance(spectra, list | tuple) or not spectra or any(np.ndim(values) != 1 for values in spectra):
+        raise InputError(f"Expected the result of jaxbil.bond_spectra(chain); got {type(spectra).__name__}.")
+    figure = Figure(6.5, 3.7)
+    draw_bonds(figure.subplots(), [np.atleast_2d(values) for values in spectra])
+    return figure
+
+
+def draw_bonds(axes: Axes, bonds: Iterable[np.ndarray]) -> None:
+    """Each bond is [models, eigenvalues], and is drawn as the mean over its models inside their range."""
+    for bond, values in enumerate(bonds):
+        shares = pd.DataFrame(values.T, 1 + np.arange(values.shape[1])) / values[:, 0]
+        points = shares.where(shares > _ROUNDING).reset_index().melt("index").dropna()
+        name = f"After layer {bond}" if bond else "After the embedding"
+        curves(axes, points, "index", "value", label=name, color=colour(bond))
+    axes.set_yscale("log")
+    tidy(axes, "Bond spectra", "Eigenvalue, by descending size", "Eigenvalue ÷ largest")
+    legend(axes)
