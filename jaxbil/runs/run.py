@@ -78,6 +78,11 @@ class Runs:
         index = self._find(where)
         return self.snapshot.kept(index) if self._cohorts else {}
 
+    def kept_epochs(self, /, **where: Any) -> list[int]:
+        """The epochs of the weights in `kept`."""
+        index = self._find(where)
+        return self.snapshot.kept_epochs(index) if self._cohorts else []
+
     @functools.cached_property
     def analysis(self) -> Arrays:
         """The arrays behind the figures; docs/formats.md lists them."""

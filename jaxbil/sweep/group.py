@@ -39,6 +39,7 @@ class Group:
         member_data: Sequence[Any] | None = None,
     ) -> None:
         self.task = dataclasses.replace(task, optimizer=lambda hyper: with_raw_keys(task.optimizer(hyper)))
+        self._keep = [int(epoch) for epoch in task.keep]
         self._feed = Feed(data)
         self.member_data = None if member_data is None else _stacked(member_data)
         self.seeds = np.array([member["seed"] for member in members], np.uint32)
@@ -114,7 +115,7 @@ class Group:
         return self._finished or SavedGroup(
             indices=indices,
             epochs_done=self.epochs_done,
-            keep=[int(epoch) for epoch in self.task.keep],
+            keep=self._keep,
             weights=_named(self.state.weights),
             history=_named(self.state.history),
             kept=_named(self.state.kept),
@@ -134,7 +135,7 @@ class Group:
     def restore(self, saved: SavedGroup) -> None:
         self.epochs_done = saved.epochs_done
         if saved.finished:
-            self._finished = saved
+            self._finished = dataclasses.replace(saved, keep=self._keep)  # which format 1 lacks
             return
         stored = saved.stored().arrays
         for name, array in self.saved(saved.indices).stored().arrays.items():

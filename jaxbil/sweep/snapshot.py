@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxbil.errors import StorageError
 from jaxbil.store import Arrays
 from jaxbil.sweep.task import Member
 from jaxbil.workspace.stage import ArrayGroup, Checkpoint
@@ -96,6 +97,16 @@ class Snapshot:
         """That member's weights at each epoch in `Task.keep`, along the first axis."""
         group, row = self._places[index]
         return _row(group.kept, row)
+
+    def kept_epochs(self, index: int) -> list[int]:
+        """The epochs of `kept(index)`, as in `Task.keep`. Copies from after an early stop are the final weights."""
+        group, _ = self._places[index]
+        if group.keep is None and group.kept:
+            raise StorageError(
+                "This sweep was stored in format 1, which does not record the epochs of its kept weights. Repeat its "
+                "call of sweep.train, with the same Task.keep, and use what that returns. Nothing is trained again."
+            )
+        return list(group.keep or ())
 
     def epochs(self, index: int) -> int:
         """How many epochs that member trained, which `Task.stop` may have cut short."""
