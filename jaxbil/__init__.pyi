@@ -7,6 +7,9 @@ from .analysis.boolean.recovery import recover_formula as recover_formula
 from .analysis.circuits.circuit import Circuit as Circuit
 from .analysis.circuits.interface import Circuits as Circuits
 from .analysis.circuits.prompt import PromptExplanation as PromptExplanation
+from .analysis.class_tree import ClassTree as ClassTree
+from .analysis.class_tree import TreeExplanation as TreeExplanation
+from .analysis.class_tree import class_tree as class_tree
 from .analysis.cp_fit import fit_cp as fit_cp
 from .analysis.eigenimages import localisation as localisation
 from .analysis.eigenimages import mapped_back as mapped_back
@@ -17,6 +20,7 @@ from .analysis.likeness import permutation_test as permutation_test
 from .analysis.likeness import spectrum_similarity as spectrum_similarity
 from .analysis.masks import adversarial_masks as adversarial_masks
 from .analysis.masks import mask_effect as mask_effect
+from .analysis.over_training import TrainingSpectra as TrainingSpectra
 from .analysis.quadratic.fit import QuadraticFit as QuadraticFit
 from .analysis.quadratic.fit import fit_quadratic as fit_quadratic
 from .analysis.quadratic.plain import MLP as MLP
@@ -45,6 +49,7 @@ from .experiments.circuits.config import CircuitsConfig as CircuitsConfig
 from .experiments.classifier.config import ClassifierConfig as ClassifierConfig
 from .experiments.config_file import load_config as load_config
 from .experiments.cp.config import CPConfig as CPConfig
+from .experiments.grokking.config import GrokkingConfig as GrokkingConfig
 from .experiments.language.config import LanguageConfig as LanguageConfig
 from .experiments.masks.config import MaskConfig as MaskConfig
 from .experiments.noise.config import NoiseConfig as NoiseConfig
@@ -61,6 +66,11 @@ from .models.boolean_net import BooleanNet as BooleanNet
 from .models.cp import CPModel as CPModel
 from .runs import Runs as Runs
 from .runs import load_runs as load_runs
+from .runs.over_training import spectra_over_training as spectra_over_training
+from .tensor.chains.bonds import bond_spectra as bond_spectra
+from .tensor.chains.chain import Chain as Chain
+from .tensor.chains.similarity import function_similarity as function_similarity
+from .tensor.chains.similarity import tree_similarity as tree_similarity
 from .tensor.closed_form import explained_share as explained_share
 from .tensor.closed_form import frobenius_norm as frobenius_norm
 from .tensor.closed_form import similarity as similarity

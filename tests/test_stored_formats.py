@@ -73,6 +73,17 @@ def test_a_users_own_sweep_opens_resumes_and_grows(stored):
     assert_array_equal(train_toy(old.path, [0, 1, 2]).weights(3)["w"], old.weights(seed=1, width=3)["w"])
 
 
+def test_kept_epochs_that_format_1_lacks_come_from_the_task(stored):
+    def to_model(weights):
+        return jaxbil.Interaction(weights["w"].T, weights["w"].T, np.ones((1, weights["w"].shape[1])))
+
+    with pytest.raises(jaxbil.StorageError, match=r"format 1.*Repeat its call of sweep\.train"):
+        jaxbil.spectra_over_training(jaxbil.load_runs(stored / "own-sweep"), to_model)
+    repeated = train_toy(stored / "own-sweep", [0, 1])
+    assert repeated.resumed_from_step == repeated.step
+    assert jaxbil.spectra_over_training(repeated, to_model, where={"seed": 0}).models["epoch"].tolist() == [0, 2, 4] * 2
+
+
 def test_weights_that_format_1_saved_under_brackets_are_recovered():
     recovered, twin = (jaxbil.load_runs(FIXTURES / "format-1" / name) for name in ("saved-under-brackets", "own-sweep"))
     assert not list(recovered.path.glob("checkpoint/*/arrays/manifest.ocdbt"))
@@ -103,6 +114,10 @@ def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
         return
     if path.name == "quadratic":
         assert pd.read_csv(run / "layers.csv")["unexplained"].item() == pytest.approx(0.0733, abs=1e-4)
+        return
+    if path.name == "grokking":
+        spectra = jaxbil.spectra_over_training(runs)
+        assert_allclose(spectra.outputs, runs.tables["spectra_outputs"], atol=1e-3)
         return
     model = runs.model(**row[row.index.intersection(["regime", "seed", "source", "variant"])])
     if path.name == "language":

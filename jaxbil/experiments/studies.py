@@ -20,6 +20,7 @@ STUDIES = {
     "masks": "MaskConfig",
     "transfer": "TransferConfig",
     "cp": "CPConfig",
+    "grokking": "GrokkingConfig",
     "boolean": "BooleanConfig",
     "classifier": "ClassifierConfig",
     "quadratic": "QuadraticConfig",

@@ -3,6 +3,7 @@
 from jaxbil.plots.boolean import clause_weights
 from jaxbil.plots.images import eigenvectors, explanation
 from jaxbil.plots.language import circuit, correlation
+from jaxbil.plots.over_training import spectra_over_training
 from jaxbil.plots.regimes import accuracy_vs_rank, spectra, truncation
 from jaxbil.plots.training import training_curves
 
@@ -14,6 +15,7 @@ __all__ = [
     "eigenvectors",
     "explanation",
     "spectra",
+    "spectra_over_training",
     "training_curves",
     "truncation",
 ]

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxbil.errors import StorageError
 from jaxbil.store import Arrays
 
 EXTERNAL = "external"  # a model that the run only read
 PLAIN_WEIGHTS = "weights"  # a member of the user's own task
+CENTRED_LAYER = "centred_layer"  # `left`, `right` and `out` under a softmax, which ignores the mean logit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ class StoredModel:
 
         builders: dict[str, Callable[..., Any]] = {
             "bilinear_mlp": BilinearMLP.from_weights,
+            CENTRED_LAYER: lambda layer: BilinearMLP.from_weights(_centred_mlp(layer)),
             "cp": CPModel.from_weights,
             "boolean": BooleanNet,
             PLAIN_WEIGHTS: dict,
@@ -46,3 +50,12 @@ class StoredModel:
         if self.kind not in functions:
             raise StorageError(f"The run holds a {self.kind!r} model, which this jaxbil lacks. Upgrade jaxbil.")
         return functions[self.kind]
+
+
+def _centred_mlp(layer: Arrays) -> Arrays:
+    """The logits less their mean, as a `BilinearMLP`, which can be saved and exported like any classifier."""
+    return {
+        "embed.weight": np.eye(layer["left"].shape[1], dtype=layer["left"].dtype),
+        "blocks.0.weight": np.concatenate([layer["left"], layer["right"]]),
+        "head.weight": layer["out"] - layer["out"].mean(0),
+    }
