@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 NAMES = (
     "sweep",
     "eigen",
+    "chains",
     "transformer",
     "ordinary_models",
     "language",

@@ -174,3 +174,8 @@ def quick_run(shared):
 @pytest.fixture(scope="session")
 def language_run(shared):
     return run_once(jaxbil.load_config("language.py:quick"), shared / "language-quick")
+
+
+@pytest.fixture(scope="session")
+def deep_run(tiny_config, shared):
+    return run_once(tiny_config.replace(layers=3, keep=(0, 2), learning_rate=0.01), shared / "deep")

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxbil.errors import InputError
 from jaxbil.resources import require_memory
-from jaxbil.tensor.arrays import as_count, as_floats, as_inputs
+from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, as_labels, einsum
 from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
 from jaxbil.tensor.chains.chain import Chain, as_chain
 from jaxbil.tensor.chains.threads import threads_for
@@ -63,6 +64,7 @@ class ClassTree:
             the input itself, and are the `pictures`.
         has_linear: whether the chain has a bias or a residual path, or a mean was given.
         chain, mean: what it was made from.
+        offsets: the outputs at the mean input.
     """
 
     weights: list[np.ndarray]
@@ -70,6 +72,7 @@ class ClassTree:
     has_linear: bool
     chain: Chain
     mean: np.ndarray
+    offsets: np.ndarray
 
     @property
     def pictures(self) -> np.ndarray:
@@ -88,10 +91,18 @@ class ClassTree:
     def __call__(self, x: Any) -> np.ndarray:
         """The outputs as the tree alone computes them, from its pictures up. With every branch, this is `chain(x)`."""
         x = np.asarray(as_inputs(x, self.chain.n_inputs))
-        rows = x.reshape(-1, x.shape[-1])
-        parts = np.array_split(rows, 1 + len(rows) * self.weights[-1].size // _NUMBERS_AT_ONCE)
-        outputs = np.concatenate([self._from_leaves(part) for part in parts]) + np.asarray(self.chain(self.mean))
+        outputs = np.concatenate([self._from_leaves(leaves) for leaves in self._leaves(x.reshape(-1, x.shape[-1]))])
         return outputs.reshape(*x.shape[:-1], self.chain.n_outputs)
+
+    def accuracies(self, x: Any, y: Any) -> pd.DataFrame:
+        """The `accuracy` on `x`, `y` for each number of `branches` up to the tree's, with the `size` of that tree."""
+        x = np.asarray(as_floats("x", x, examples=None, inputs=self.chain.n_inputs))
+        y = as_labels(y, len(x), self.chain.n_outputs)
+        branches = 1 + np.arange(max(self.weights[-1].shape[1:])) - self.has_linear
+        trees = [self.prune(count) for count in branches]
+        parts = [[tree._from_leaves(leaves).argmax(-1) for tree in trees] for leaves in self._leaves(x)]
+        accuracy = np.mean(np.hstack(parts) == y, axis=1)
+        return pd.DataFrame({"branches": branches, "size": [tree.size for tree in trees], "accuracy": accuracy})
 
     def prune(self, branches: int) -> "ClassTree":
         """The tree with at most that many eigenvectors under each node. With 0, the linear path alone is left."""
@@ -104,30 +115,35 @@ class ClassTree:
 
     def explain(self, x: Any) -> TreeExplanation:
         """How the single input `x` moves each node, and through it each output."""
-        both = np.stack([as_floats("x", x, inputs=self.chain.n_inputs), self.mean])
-        logits, offsets = np.asarray(self.chain(both), np.float64)
-        activations = [moves[0] for moves in self._activations(both[:1])]
+        x = as_floats("x", x, inputs=self.chain.n_inputs)
+        logits = np.asarray(self.chain(x), np.float64)
+        activations = [values[0] for values in self.activations(x[None])]
         terms = [self._terms(*level) for level in zip(self.weights, activations, strict=True)]
-        parents = [logits - offsets, *activations[:-1]]
+        parents = [logits - self.offsets, *activations[:-1]]
         rests = [parent - its_terms.sum(-1) for parent, its_terms in zip(parents, terms, strict=True)]
-        return TreeExplanation(logits, offsets, activations, terms, rests)
+        return TreeExplanation(logits, self.offsets, activations, terms, rests)
 
     def activations(self, x: Any) -> list[np.ndarray]:
         """For each level, the exact value of each node on the rows of `x`: [examples, outputs, children, ...]."""
-        return list(self._activations(np.asarray(as_floats("x", x, examples=None, inputs=self.chain.n_inputs))))
-
-    def _activations(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        rows = np.vstack([self.mean, rows])
+        rows = np.vstack([self.mean, as_floats("x", x, examples=None, inputs=self.chain.n_inputs)])
         # The first layer's nodes read the input, in place of its embedding.
         bonds = [rows, *(np.asarray(bond, np.float64) for bond in self.chain.activations(rows)[1:-1])]
-        for readers, bond in zip(self.readers, reversed(bonds), strict=True):
-            yield np.tensordot(bond[1:] - bond[0], readers, (1, -1))
+        levels = zip(self.readers, reversed(bonds), strict=True)
+        return [np.tensordot(bond[1:] - bond[0], readers, (1, -1)) for readers, bond in levels]
 
-    def _from_leaves(self, rows: np.ndarray) -> np.ndarray:
-        values = np.tensordot(rows - self.mean, self.pictures, (1, -1))
+    def _leaves(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """The leaves' values, for some rows at a time."""
+        pictures = as_floats("pictures", self.pictures)
+        at_once = max(1, _NUMBERS_AT_ONCE // self.weights[-1].size)
+        for start in range(0, len(rows), at_once):
+            yield np.asarray(einsum("ni,...i->n...", rows[start : start + at_once] - self.mean, pictures))
+
+    def _from_leaves(self, values: np.ndarray) -> np.ndarray:
+        """The values may be those of a larger tree, from which this one was pruned."""
+        values = values[(slice(None), *map(slice, self.weights[-1].shape))]
         for weights in reversed(self.weights):
             values = self._terms(weights, values).sum(-1)
-        return values
+        return values + self.offsets
 
     def _terms(self, weights: np.ndarray, activations: np.ndarray) -> np.ndarray:
         terms = weights * activations
@@ -175,7 +191,7 @@ def _from_the_top(centred: Centred, branches: int) -> ClassTree:
         directions = vectors.reshape(*shape, -1)
     readers[-1] = readers[-1] @ centred.embed
     origin = np.zeros(chain.n_inputs) if centred.inputs.mean is None else centred.inputs.mean
-    return ClassTree(weights, readers, centred.is_affine, chain, np.asarray(origin))
+    return ClassTree(weights, readers, centred.is_affine, chain, np.asarray(origin), centred.output)
 
 
 def _children(layer: Layer, parents: np.ndarray, count: int, has_linear: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.explanation import Explanation
+from jaxbil.analysis.over_training import TrainingSpectra
 from jaxbil.records import INLINE
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -35,7 +36,7 @@ class ClassifierRecord:
     """`history`, `values` and `truncation` have a row per model, which is NaN if it diverged.
 
     `shown` lists the models that the page pictures. The fields after it follow that list, and are None if it is
-    empty. `interactions` is for a table of named features.
+    empty. `interactions` is for a table of named features, and `over_training` for a run that kept weights.
     """
 
     history: dict[str, np.ndarray]
@@ -46,6 +47,7 @@ class ClassifierRecord:
     shown_vectors: np.ndarray | None = None
     explained: Predictions | None = None
     interactions: pd.DataFrame | None = None
+    over_training: TrainingSpectra | None = None
 
     def shown_spectra(self) -> list[Spectrum]:
         """Each shown model's leading eigenpairs, in the input basis."""

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxbil.errors import InputError
-from jaxbil.tensor.arrays import as_floats
+from jaxbil.tensor.arrays import as_floats, as_labels
 from jaxbil.tensor.interaction import plus_affine
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
@@ -22,9 +21,7 @@ def truncation_accuracy(spectrum: Spectrum, x: Any, y: Any) -> Float[np.ndarray,
     """
     require_spectrum(spectrum)
     x = as_floats("x", x, examples=None, inputs=spectrum.vectors.shape[-1])
-    y, classes = np.asarray(y), len(spectrum.values)
-    if y.shape != (len(x),) or not np.isin(y, np.arange(classes)).all():
-        raise InputError(f"y must hold a label from 0 to {classes - 1} for each of the {len(x)} rows of x.")
+    y = as_labels(y, len(x), len(spectrum.values))
     starts = range(0, len(x), _ROWS)
     hits = sum(np.asarray(_hits(spectrum, x[i : i + _ROWS], y[i : i + _ROWS])) for i in starts)
     return np.asarray(hits) / len(x)

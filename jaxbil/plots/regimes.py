@@ -79,6 +79,7 @@ def truncation(runs: Runs) -> Figure:
 def error_axis(axes: Axes) -> None:
     """For test errors in per cent, once they are drawn."""
     axes.set_yscale("symlog", linthresh=1, subs=range(2, 10))  # an error of zero must stay drawable
+    axes.autoscale(axis="y")
     low, high = axes.get_ylim()
     ticks = [tick for tick in _ERROR_TICKS if low <= tick <= high]
     if len(ticks) < 2:  # the range is narrow

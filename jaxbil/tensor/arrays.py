@@ -84,6 +84,13 @@ def as_inputs(x: Any, width: int) -> Array:
     return x
 
 
+def as_labels(y: Any, rows: int, classes: int) -> np.ndarray:
+    y = np.asarray(y)
+    if y.shape != (rows,) or not np.isin(y, np.arange(classes)).all():
+        raise InputError(f"y must hold a label from 0 to {classes - 1} for each of the {rows} rows of x.")
+    return y
+
+
 def as_python(value: Any) -> Any:
     """A NumPy or JAX scalar as a Python number, and anything else as it is."""
     scalar = isinstance(value, np.generic | np.ndarray | Array) and not isinstance(value, jax.core.Tracer)

@@ -18,7 +18,7 @@ from jaxbil.data.dataset import Split
 from jaxbil.experiments.boolean import grid as boolean_grid
 from jaxbil.experiments.boolean import task as boolean_task
 from jaxbil.experiments.boolean.problems import VALID_EXAMPLES
-from jaxbil.experiments.images.task import mlp_task
+from jaxbil.experiments.images.task import deep_task, mlp_task
 from jaxbil.experiments.language import sae_task, transformer_task
 from jaxbil.experiments.saes import task as revived_sae_task
 from jaxbil.experiments.saes.config import SAESettings
@@ -40,10 +40,11 @@ def array(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def vision(seeds=5, **settings):
+def vision(seeds=5, layers=1, **settings):
     splits = [Split(array(count, 784), array(count, dtype=np.int32)) for count in (60_000, 10_000)]
     mnist = types.SimpleNamespace(train=splits[0], classes=range(10))
-    task = mlp_task(jaxbil.VisionConfig(**settings), mnist, noisy=True)
+    config = jaxbil.VisionConfig(**settings)
+    task = mlp_task(config, mnist, noisy=True) if layers == 1 else deep_task(config, mnist, layers, noisy=True)
     members = sweep.grid(seed=range(seeds), noise=[0, 0.4], weight_decay=[0, 1], learning_rate=[1e-3])
     return Group(task, members, ["noise", "weight_decay", "learning_rate"], tuple(splits))
 
@@ -107,6 +108,7 @@ def check(target, monkeypatch):
     [
         ("20 MNIST models", vision, "float32"),
         ("20 MNIST models, mixed precision", lambda: vision(mixed_precision=True), "bfloat16"),
+        ("20 MNIST models of 4 layers", lambda: vision(layers=4), "float32"),
         ("1,000 Boolean nets", boolean, "float32"),
     ],
 )

@@ -28,11 +28,10 @@ def measure(
     table = settings.assign(accuracy=np.nan, diverged=~settings.index.isin(list(models)))
     shown = table[~table["diverged"]].drop_duplicates("regime").index
     widest = max((max(model.chain().widths) for model in models.values()), default=0)
-    counts = branches_to_measure(layers, data)
-    branches = [0, *counts] if counts else []
+    branches = branches_to_measure(layers, data)
     spectra = np.full((len(table), layers + 1, widest), np.nan)
     narrowed = np.full((len(Narrowing._fields), len(table), len(_SHARES)), np.nan)
-    tree_sizes, tree_accuracy = np.full((2, len(table), len(branches)), np.nan)
+    tree_sizes, tree_accuracy = np.full((2, len(table), 1 + branches), np.nan)
 
     x, y = data.test
     trees = []
@@ -44,11 +43,12 @@ def measure(
             spectra[index, bond, : len(values)] = values
         narrowed[:, index] = narrowing(chain, _SHARES, training_sample(data, _PCA_SAMPLE), data.test)
         if branches:
-            tree = class_tree(chain, branches[-1])
-            for place in range(0 if tree.has_linear else 1, len(branches)):
-                pruned = tree.prune(branches[place])
-                tree_sizes[index, place] = pruned.size
-                tree_accuracy[index, place] = np.mean(pruned(x).argmax(-1) == y)
+            tree = class_tree(chain, branches)
+            curve = tree.accuracies(x, y)
+            # A narrow bond ends the curve early, and a larger tree would then be the same tree.
+            curve = curve.set_index("branches").reindex(range(1 + branches)).ffill()
+            tree_sizes[index] = curve["size"]
+            tree_accuracy[index] = curve["accuracy"]
             if index in shown:
                 trees.append(shown_tree(tree, predictions, data))
         release_free_memory()
@@ -61,7 +61,6 @@ def measure(
         spectra=spectra,
         shares=np.array(_SHARES),
         narrowing=curves,
-        branches=np.array(branches, int),
         tree_sizes=tree_sizes,
         tree_accuracy=tree_accuracy,
         shown=shown.to_numpy(),

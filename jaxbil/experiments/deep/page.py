@@ -80,8 +80,8 @@ def _tree_sections(runs: Runs, record: DeepRecord, band: str) -> list[Section]:
         return [Section("Class trees", about, [])]
 
     def size(name: str, place: int, rows: pd.DataFrame) -> Picture:
-        counts = ", ".join(map(str, record.branches[1 - trees.has_linear[place] :]))
-        caption = f"The points have {counts} eigenvectors under each node. {band}"
+        counts = f"{int(not trees.has_linear[place])} to {record.tree_sizes.shape[1] - 1}"
+        caption = f"The points have from {counts} eigenvectors under each node. {band}"
         return Picture(f"tree_size_{name}", figures.tree_size(record, rows), caption)
 
     def pictures(name: str, place: int, rows: pd.DataFrame) -> Picture:

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxbil.analysis.narrowing import Narrowing
+from jaxbil.analysis.over_training import TrainingSpectra
 
 HEADLINE_SHARE = 0.3  # of each bond's dimensions, at which the run's table gives the accuracy
 
@@ -46,16 +47,17 @@ class DeepRecord:
     Attributes:
         spectra: [models, bonds, widest], without the constant coordinate.
         shares: of each bond's dimensions, for the columns of `narrowing`.
-        branches: the eigenvectors under each node, for the columns of `tree_sizes` and `tree_accuracy`.
+        tree_sizes, tree_accuracy: with 0, 1, 2, ... eigenvectors under each node. With 0, only a linear part is left.
         shown: the models that `trees` holds.
+        over_training: for a run that kept weights.
     """
 
     history: dict[str, np.ndarray]
     spectra: np.ndarray
     shares: np.ndarray
     narrowing: Narrowing
-    branches: np.ndarray
     tree_sizes: np.ndarray
     tree_accuracy: np.ndarray
     shown: np.ndarray
     trees: ShownTrees | None = None
+    over_training: TrainingSpectra | None = None

@@ -9,7 +9,7 @@ from jaxbil.analysis.explanation import examples_to_explain
 from jaxbil.data.dataset import Dataset
 from jaxbil.experiments.deep.record import ShownTrees
 
-_BRANCHES = (1, 2, 3, 4, 5, 7, 9, 12, 16)
+_MOST_BRANCHES_MEASURED = 12
 _MOST_BRANCHES_SHOWN = 5
 _MOST_LEAVES = 1024  # of a class
 # In all the pictures of one model.
@@ -20,18 +20,15 @@ _END_SAMPLE = 2500
 _FULL = 127
 
 
-def branches_to_measure(layers: int, data: Dataset) -> list[int]:
-    """Rising numbers of eigenvectors under each node. There are none if even one would make too large a tree."""
-    allowed = [count for count in _BRANCHES if (1 + count) ** layers <= _MOST_LEAVES]
-    return allowed[:1] + [count for count in allowed[1:] if _numbers(count, layers, data) <= _NUMBERS_MEASURED]
+def branches_to_measure(layers: int, data: Dataset) -> int:
+    """The eigenvectors under each node, or 0 if even one would make too large a tree."""
+    return _fitting(layers, data, _MOST_BRANCHES_MEASURED, _NUMBERS_MEASURED) if 2**layers <= _MOST_LEAVES else 0
 
 
 def shown_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> ShownTrees:
     """Of one model, so without the first axis."""
     layers = len(tree.weights)
-    counts = branches_to_measure(layers, data)
-    fitting = [count for count in counts if _numbers(count, layers, data) <= _NUMBERS_SHOWN]
-    branches = min(max(fitting, default=1), _MOST_BRANCHES_SHOWN)
+    branches = _fitting(layers, data, _MOST_BRANCHES_SHOWN, _NUMBERS_SHOWN)
     children = tree.has_linear + branches
     tree = tree.prune(branches)
     root = np.zeros(tree.chain.n_outputs)
@@ -51,15 +48,17 @@ def shown_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> Shown
         label=data.test.y[index],
         predicted=predictions[index],
         examples=_quantised(data.test.x[index]),
-        offsets=explained[0].offsets,
+        offsets=tree.offsets,
         activations=np.stack([in_a_row([each.logits - each.offsets, *each.activations]) for each in explained]),
         terms=np.stack([in_a_row([root, *each.terms]) for each in explained]),
         rests=np.stack([in_a_row(each.rests) for each in explained]),
     )
 
 
-def _numbers(branches: int, layers: int, data: Dataset) -> int:
-    return len(data.classes) * (1 + branches) ** layers * data.test.x.shape[1]
+def _fitting(layers: int, data: Dataset, most_branches: int, most_numbers: int) -> int:
+    """As many branches as fit, and at least one."""
+    leaves = min(_MOST_LEAVES, most_numbers // (len(data.classes) * data.test.x.shape[1]))
+    return max((count for count in range(1, most_branches + 1) if (1 + count) ** layers <= leaves), default=1)
 
 
 def _flat(level: np.ndarray, depth: int, children: int) -> np.ndarray:

@@ -8,9 +8,9 @@ import pandas as pd
 from jaxbil.analysis.seed_similarity import seed_similarity
 from jaxbil.data.dataset import Dataset
 from jaxbil.models.bilinear_mlp import BilinearMLP
-from jaxbil.report.parts import Section, Table, spread
+from jaxbil.report.parts import Section, Table, number
 
-_COLUMNS = {"model_similarity": "Same class", "model_similarity_control": "Different classes"}
+_COLUMNS = {"model_similarity": "Similarity", "model_similarity_control": "With shuffled inputs"}
 _SAMPLE = 2000
 
 
@@ -42,8 +42,11 @@ def seed_sections(table: pd.DataFrame, is_deep: bool) -> list[Section]:
             "training data. At 1 the nets compute the same up to a factor, but nets that agree may still score low."
         )
     rows = pd.DataFrame(
-        {"Regime": regime, **{name: spread(models[column], 3) for column, name in _COLUMNS.items()}}
+        {"Regime": regime, **{name: number(models[column].mean()) for column, name in _COLUMNS.items()}}
         for regime, models in table.groupby("regime", sort=False)
     )
-    control = "As a control, the last column matches each class of one seed with the other classes of another."
+    control = (
+        "The mean logit, which changes no prediction, is left out. As a control, one of the two nets reads its inputs "
+        "in a shuffled order."
+    )
     return [Section("Similarity across seeds", f"{about} {control}", [Table(rows)])]

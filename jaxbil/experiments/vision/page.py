@@ -1,9 +1,13 @@
 """The vision report, from a run's saved numbers."""
 
+import dataclasses
+
 import pandas as pd
 
 from jaxbil import plots
+from jaxbil.analysis.classifier_record import ClassifierRecord
 from jaxbil.experiments.deep import page as deep
+from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.images.page import ALL_DIVERGED, BAND, example_noun, image_page
 from jaxbil.experiments.images.seeds import seed_sections
 from jaxbil.experiments.vision.features import LINEAR_ACCURACY
@@ -70,4 +74,18 @@ def _training_sections(runs: Runs) -> list[Section]:
             f"The training loss is on noisy {examples} in regimes with noise; test {examples} are always clean.",
             [Picture("training_curves", plots.training_curves(runs), BAND)],
         ),
+        *_over_training_sections(runs),
     ]
+
+
+def _over_training_sections(runs: Runs) -> list[Section]:
+    spectra = (runs.record(DeepRecord) if deep.is_deep(runs) else runs.record(ClassifierRecord)).over_training
+    if spectra is None:
+        return []
+    about = (
+        "The models at the epochs that were kept, less their mean logit. Their similarity is the cosine of their "
+        f"{'trees' if deep.is_deep(runs) else 'logits'} for standard Gaussian inputs, and needs no data."
+    )
+    by_regime = dataclasses.replace(spectra, members=spectra.members[["regime", "seed"]])
+    picture = Picture("spectra_over_training", plots.spectra_over_training(by_regime), BAND)
+    return [Section("Spectra over training", about, [picture])]

@@ -4,12 +4,15 @@ import dataclasses
 
 import pandas as pd
 
+from jaxbil.analysis.classifier_record import ClassifierRecord
+from jaxbil.analysis.seed_similarity import less_mean_logit
 from jaxbil.data.catalog import describe
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import Data
 from jaxbil.errors import ConfigError
 from jaxbil.experiments import steps
 from jaxbil.experiments.deep import measure as deep
+from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.images.seeds import with_seed_similarity
 from jaxbil.experiments.images.steps import load_examples, mlp_findings
@@ -17,8 +20,8 @@ from jaxbil.experiments.images.task import deep_task, mlp_task
 from jaxbil.experiments.vision.claims import judge
 from jaxbil.experiments.vision.config import VisionConfig, members
 from jaxbil.experiments.vision.measure import measure_sweep, with_training
-from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.runs.models import StoredModel
+from jaxbil.runs.over_training import spectra_over_training
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Task
 from jaxbil.workspace.writer import Workspace
@@ -30,30 +33,35 @@ def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) ->
 
     steps.claim(workspace, config, {"data_fingerprint": examples.fingerprint})
     trained = steps.train(workspace, task, members(config, config.regimes), (examples.train, examples.test))
-
-    if config.layers > 1:
-        return _deep_findings(trained, config.layers, examples, workspace.progress)
-    table, record = measure_sweep(trained, examples, workspace.progress)
-    table = with_seed_similarity(table, _finished_models(trained, residual=False), examples)
-    claims = judge(table, config, describe(examples)["recognised_as"])
-    return mlp_findings(trained, examples, table, record, claims)
+    return _findings(config, trained, examples, workspace.progress)
 
 
-def _deep_findings(trained: Trained, layers: int, examples: Dataset, progress: bool) -> Findings:
-    """The study's claims are all about one layer, so there are none."""
-    models = _finished_models(trained, residual=True)
-    table, record = deep.measure(pd.DataFrame(trained.members), models, layers, examples, progress)
-    table, record = with_training(trained, with_seed_similarity(table, models, examples), record)
+def _findings(config: VisionConfig, trained: Trained, examples: Dataset, progress: bool) -> Findings:
+    is_deep = config.layers > 1
+    stored = StoredModel("bilinear_mlp", {"residual": True} if is_deep else {})
+    indices = range(len(trained.members))
+    models = {index: stored.from_weights(trained.weights(index)) for index in indices if not trained.diverged(index)}
+
+    record: ClassifierRecord | DeepRecord
+    if is_deep:
+        table, record = deep.measure(pd.DataFrame(trained.members), models, config.layers, examples, progress)
+        table, record = with_training(trained, table, record)
+        claims = []  # the study's are all about one layer
+    else:
+        table, record = measure_sweep(trained, examples, progress)
+        claims = judge(table, config, describe(examples)["recognised_as"])
+    table = with_seed_similarity(table, models, examples)
+    if config.keep and models:
+        spectra = spectra_over_training(
+            trained, lambda weights: less_mean_logit(stored.from_weights(weights).chain()), progress=progress
+        )
+        record = dataclasses.replace(record, over_training=spectra)
+
     return dataclasses.replace(
-        mlp_findings(trained, examples, table, record, claims=()),
-        models=[StoredModel("bilinear_mlp", {"residual": True})] * len(table),
-        model_facts={"kind": "bilinear_mlp", "layers": layers, "residual": True},
+        mlp_findings(trained, examples, table, record, claims),
+        models=[stored] * len(table),
+        model_facts={"kind": stored.kind, **({"layers": config.layers, **stored.options} if is_deep else {})},
     )
-
-
-def _finished_models(trained: Trained, residual: bool) -> dict[int, BilinearMLP]:
-    finished = [index for index in range(len(trained.members)) if not trained.diverged(index)]
-    return {index: BilinearMLP.from_weights(trained.weights(index), residual=residual) for index in finished}
 
 
 def _task(config: VisionConfig, examples: Dataset) -> Task:

@@ -99,8 +99,8 @@ function draw() {
   for (let depth = 0; depth < data.layers; depth++) {
     const children = Array.from({ length: data.children }, (_, place) => parent * data.children + 1 + place).filter(weightOf);
     const strongest = children.reduce((best, node) => (strength(node) > strength(best) ? node : best), children[0]);
-    const subject = parent ? `${nodeName(parent).toLowerCase()} above` : `class ${data.classes[menus.class.selectedIndex]}`;
-    const row = make("div", { className: "level" }, make("h3", {}, `Layer ${data.layers - depth}: the parts of ${subject}`));
+    const subject = parent ? `${isLinear(parent) ? "the " : ""}${nodeName(parent).toLowerCase()} above` : `class ${data.classes[menus.class.selectedIndex]}`;
+    const row = make("div", { className: "level" }, make("h3", {}, `Layer ${data.layers - depth}: what makes up ${subject}`));
     rows.push(row);
     if (example() >= 0) row.append(balance(parent, children));
     if (!children.length) {

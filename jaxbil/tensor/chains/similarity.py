@@ -30,7 +30,7 @@ def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = N
                 f"{name} has {depth} layers, and the similarity of functions is exact only for one. "
                 "Use tree_similarity."
             )
-    return _cosine_by(expected_products, first, second)
+    return _cosine_by(expected_product, first, second)
 
 
 def tree_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None) -> float:
@@ -46,7 +46,7 @@ def tree_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None)
             f"Trees compare only at equal depth; got {depths[0]} and {depths[1]} layers. "
             "Compare such models by their outputs on data."
         )
-    return _cosine_by(tree_products, first, second)
+    return _cosine_by(tree_product, first, second)
 
 
 def _centred_pair(a: Any, b: Any, mean: Any, covariance: Any) -> tuple[Centred, Centred]:
@@ -63,20 +63,19 @@ def _centred_pair(a: Any, b: Any, mean: Any, covariance: Any) -> tuple[Centred, 
 
 
 @np.errstate(over="ignore", invalid="ignore")  # `cosine` reports it
-def tree_products(a: Centred, b: Centred) -> np.ndarray:
-    """The inner product of the tree of each output of `a` with that of each output of `b`."""
+def tree_product(a: Centred, b: Centred) -> float:
     gram = a.embedded_gram(b)
     for place in range(len(a.chain.layers)):
         gram = next_gram(reading(a.layer(place), gram), b.layer(place))
-    return np.outer(a.output, b.output) + a.head @ gram @ b.head.T
+    return a.output @ b.output + np.sum((a.head @ gram) * b.head)
 
 
-def expected_products(a: Centred, b: Centred) -> np.ndarray:
-    """`E[outer(a(x), b(x))]`, by Isserlis' theorem: the means' products, and the covariances of like parts."""
+def expected_product(a: Centred, b: Centred) -> float:
+    """`E[a(x) @ b(x)]`, by Isserlis' theorem: the means' product, and the covariances of like parts."""
     first = reading(_to_outputs(a), a.embedded_gram(b))
     second = _to_outputs(b)
-    linear = 0 if first.slope is None or second.slope is None else first.slope @ second.slope.T
-    return np.outer(_expected_output(a), _expected_output(b)) + linear + 2 * quadratic_gram(first, second)
+    linear = 0 if first.slope is None or second.slope is None else np.sum(first.slope * second.slope)
+    return _expected_output(a) @ _expected_output(b) + linear + 2 * np.trace(quadratic_gram(first, second))
 
 
 def _expected_output(model: Centred) -> np.ndarray:
@@ -89,9 +88,9 @@ def _to_outputs(model: Centred) -> Layer:
     return layer._replace(out=model.head @ layer.out, slope=None if layer.slope is None else model.head @ layer.slope)
 
 
-def _cosine_by(products: Callable[[Centred, Centred], np.ndarray], a: Centred, b: Centred) -> float:
+def _cosine_by(product: Callable[[Centred, Centred], float], a: Centred, b: Centred) -> float:
     with threads_for(a.chain, b.chain):
-        return cosine(*(np.trace(products(*pair)) for pair in ((a, b), (a, a), (b, b))))
+        return cosine(*(product(*pair) for pair in ((a, b), (a, a), (b, b))))
 
 
 def cosine(product: float, first_square: float, second_square: float) -> float:
