@@ -40,6 +40,9 @@ class TreeExplanation(NamedTuple):
     terms: list[np.ndarray]
     rests: list[np.ndarray]
 
+    def __repr__(self) -> str:
+        return f"TreeExplanation(outputs={len(self.logits)}, levels={len(self.terms)})"
+
     def path(self, output: int) -> tuple[int, ...]:
         """From that output down to a picture, through the child with the largest |term| at each level."""
         if output not in range(len(self.logits)):
@@ -116,6 +119,8 @@ class ClassTree:
     def explain(self, x: Any) -> TreeExplanation:
         """How the single input `x` moves each node, and through it each output."""
         x = as_floats("x", x, inputs=self.chain.n_inputs)
+        if not np.isfinite(x).all():
+            raise InputError("x holds NaN or infinity. Fill in its missing values.")
         logits = np.asarray(self.chain(x), np.float64)
         activations = [values[0] for values in self.activations(x[None])]
         terms = [self._terms(*level) for level in zip(self.weights, activations, strict=True)]
@@ -135,7 +140,7 @@ class ClassTree:
         """The leaves' values, for some rows at a time."""
         pictures = as_floats("pictures", self.pictures)
         at_once = max(1, _NUMBERS_AT_ONCE // self.weights[-1].size)
-        for start in range(0, len(rows), at_once):
+        for start in range(0, len(rows) or 1, at_once):
             yield np.asarray(einsum("ni,...i->n...", rows[start : start + at_once] - self.mean, pictures))
 
     def _from_leaves(self, values: np.ndarray) -> np.ndarray:

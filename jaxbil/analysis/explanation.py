@@ -36,10 +36,3 @@ def explain(spectrum: Spectrum, x: Any, k: int = 4) -> Explanation:
     largest = np.take_along_axis(terms, order, 1)
     vectors = np.take_along_axis(np.asarray(readers(spectrum)), order[..., None], 1)
     return Explanation(np.asarray(x), logits, largest, vectors, logits - largest.sum(1))
-
-
-def examples_to_explain(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The first two examples, and the model's first mistake after them."""
-    later_mistakes = 2 + np.flatnonzero(predictions[2:] != labels[2:])
-    third = later_mistakes[0] if len(later_mistakes) else 2
-    return np.minimum([0, 1, third], len(labels) - 1)

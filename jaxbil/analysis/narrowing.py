@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxbil.data.dataset import Split
+from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.chains.centred import Centred, Inputs
 from jaxbil.tensor.chains.chain import Chain
 from jaxbil.tensor.chains.threads import threads_for
@@ -19,7 +20,7 @@ class Narrowing(NamedTuple):
 
     Attributes:
         bond_spectra: by `Chain.truncate`.
-        layer_svd: by the SVD of the matrices on either side of each bond, which ignores the rest of the net.
+        layer_svd: with each weight matrix cut to its bond's rank by its own SVD. A residual path stays whole.
         activation_pca: by the principal components of each bond. This one needs data.
     """
 
@@ -29,46 +30,53 @@ class Narrowing(NamedTuple):
     error_bound: np.ndarray
 
 
-def narrowing(chain: Chain, shares: Sequence[float], sample: np.ndarray, test: Split) -> Narrowing:
+def narrowing(model: BilinearMLP, shares: Sequence[float], sample: np.ndarray, test: Split) -> Narrowing:
     """Every method keeps the same share of every bond. Only PCA sees the `sample` of training inputs."""
-    truncator = Truncator(chain)
+    chain = model.chain()
     centred = Centred(chain, Inputs(None, None))
-    with threads_for(chain):
-        baselines = (layer_svd(centred), activation_pca(centred, sample))
     x = jax.device_put(test.x)
     rows = []
-    for share in shares:
-        ranks = ranks_at(share, chain.widths)
-        truncated = truncator.to_ranks(ranks)
-        unbounded = dataclasses.replace(truncated, error_bound=None)  # so that all three share a compiled program
-        others = [projected(centred, list(map(Directions.leading, bonds, ranks))) for bonds in baselines]
-        accuracies = [np.mean(np.asarray(_predictions(narrow, x)) == test.y) for narrow in (unbounded, *others)]
-        rows.append([*accuracies, truncated.error_bound])
+    with threads_for(chain):
+        truncator = Truncator(chain)
+        layer_svd = _LayerSVD(model)
+        components = _principal_components(centred, sample)
+        for share in shares:
+            ranks = ranks_at(share, chain.widths)
+            truncated = truncator.to_ranks(ranks)
+            unbounded = dataclasses.replace(truncated, error_bound=None)  # so that it shares PCA's compiled program
+            by_pca = projected(centred, list(map(Directions.leading, components, ranks)))
+            logits = (_logits(unbounded, x), layer_svd.to_ranks(ranks)(x), _logits(by_pca, x))
+            rows.append([*(np.mean(np.asarray(each).argmax(-1) == test.y) for each in logits), truncated.error_bound])
     return Narrowing(*np.array(rows).T)
-
-
-@jax.jit
-def _predictions(chain: Chain, x: jax.Array) -> jax.Array:
-    return chain(x).argmax(-1)
 
 
 def ranks_at(share: float, widths: Sequence[int]) -> list[int]:
     return [max(1, int(share * width)) for width in widths]
 
 
-def layer_svd(chain: Centred) -> list[Directions]:
-    """For each bond, the SVD of the product of all that reads it with all that writes it."""
-    bonds = []
-    writer = chain.embed
-    for place in range(len(chain.chain.layers)):
-        layer = chain.layer(place)
-        slopes = [] if layer.slope is None else [layer.slope]
-        bonds.append(_between(np.vstack([layer.left, layer.right, *slopes]), writer))
-        writer = np.hstack([layer.out, *slopes])
-    return [*bonds, _between(chain.head, writer)]
+class _LayerSVD:
+    """A layer's left and right rows count as one matrix, so that both read the same directions."""
+
+    def __init__(self, model: BilinearMLP) -> None:
+        self._model = model
+        weights = model.weights()
+        layers = len(model.blocks)
+        self._bonds = {"embed.weight": 0, "head.weight": layers}
+        for layer in range(layers):
+            self._bonds.update({f"blocks.{layer}.weight": layer, f"blocks.{layer}.down.weight": layer + 1})
+        self._factors = {
+            name: np.linalg.svd(weights[name], full_matrices=False) for name in self._bonds if name in weights
+        }
+
+    def to_ranks(self, ranks: Sequence[int]) -> BilinearMLP:
+        cut = {}
+        for name, (outputs, values, inputs) in self._factors.items():
+            rank = ranks[self._bonds[name]]
+            cut[name] = outputs[:, :rank] * values[:rank] @ inputs[:rank]
+        return BilinearMLP.from_weights(self._model.weights() | cut, residual=self._model.residual)
 
 
-def activation_pca(chain: Centred, sample: np.ndarray) -> list[Directions]:
+def _principal_components(chain: Centred, sample: np.ndarray) -> list[Directions]:
     bonds = []
     for activations, centre in zip(chain.chain.activations(sample), chain.centres, strict=True):
         moves = np.asarray(activations) - centre
@@ -77,10 +85,4 @@ def activation_pca(chain: Centred, sample: np.ndarray) -> list[Directions]:
     return bonds
 
 
-def _between(reader: np.ndarray, writer: np.ndarray) -> Directions:
-    """The oblique projections that make `reader @ writer` its own best approximation at each rank."""
-    outputs, values, inputs = np.linalg.svd(reader @ writer, full_matrices=False)
-    rank = np.sum(values > 1e-10 * values[0])
-    writers = writer @ inputs[:rank].T
-    lengths = np.linalg.norm(writers, axis=0)
-    return Directions((outputs[:, :rank] * lengths / values[:rank]).T @ reader, writers / lengths)
+_logits = jax.jit(Chain.__call__)

@@ -110,7 +110,7 @@ def _finished(sweep: Snapshot, chosen: Sequence[int]) -> list[int]:
     if not any(sweep.kept_epochs(index) for index in chosen):
         raise InputError(
             "This sweep kept no weights from along the way. Train it again with the epochs to keep, as in "
-            "keep=[0, 1, 10], in your Task or in the config of a study that has that key."
+            "keep=[0, 1, 10] in your Task, or --config.keep=0,1,10 for vision.py."
         )
     finished = [index for index in chosen if not sweep.diverged(index)]
     if not finished:

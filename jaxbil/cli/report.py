@@ -29,7 +29,9 @@ def run(options: argparse.Namespace) -> None:
     from jaxbil.experiments.views import rebuild_report
 
     if options.dataset is None:
-        if options.path.is_file() or options.residual or options.names or options.out or options.overwrite:
+        if options.path.is_file():
+            raise InputError("A checkpoint needs the data set that it was trained on, as in --dataset mnist.")
+        if options.residual or options.names or options.out or options.overwrite:
             raise InputError(
                 "A run folder takes only --figures, and a checkpoint needs its data set, as in --dataset mnist."
             )

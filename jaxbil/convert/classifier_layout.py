@@ -78,10 +78,11 @@ def _refuse_unknown(tensors: list[str]) -> None:
             f"as in {_example(**{module: IGNORE})}."
         )
     if tensors:
+        modules = list(dict.fromkeys(_key(module_of(tensor)) for tensor in tensors))
         raise InputError(
-            f"The role of these tensors is unknown: {listed(tensors)}. Map each module to embed, left, right, down or "
+            f"The role of these modules is unknown: {listed(modules)}. Map each one to embed, left, right, down or "
             f"head, to both if it holds the left rows and then the right, or to {IGNORE} if the net does not use it. "
-            f"The form is {_example(**{_key(module_of(tensors[0])): 'ROLE'})}, and * stands for a layer's number."
+            f"The form is {_example(**{modules[0]: 'ROLE'})}, and * stands for a layer's number."
         )
 
 

@@ -67,7 +67,7 @@ def check_names(names: object) -> None:
 
 def roles_of(tensors: Collection[str], names: Mapping[str, str]) -> dict[str, Role | None]:
     """Each tensor's role, or None. The user's names come before the common ones, and the longer before the shorter."""
-    roles = {tensor: _common_role(tensor) for tensor in tensors}
+    roles = {tensor: _common_role(tensor, tensors) for tensor in tensors}
     for key in sorted(names, key=lambda key: len(_ANY_NUMBER.sub("", key.removesuffix(".weight")))):
         roles.update(_mapped_roles(tensors, key, names[key]))
     return roles
@@ -78,7 +78,7 @@ def module_of(tensor: str) -> str:
     return re.sub(r"\.(weight|bias)$", "", tensor)
 
 
-def _common_role(tensor: str) -> Role | None:
+def _common_role(tensor: str, tensors: Collection[str]) -> Role | None:
     """Only of Linear layers, since a bare parameter may be [in, out] as well as [out, in]."""
     for role, spellings in _COMMON.items():
         pattern = rf"(.*\.)?({spellings})([._]?\d+)?\.(?P<part>weight|bias)"
@@ -86,7 +86,9 @@ def _common_role(tensor: str) -> Role | None:
             layer = _numbers(tensor)
             if role not in ENDS:
                 return Role(role, match["part"].lower(), layer, _series(module_of(tensor)))
-            if not layer:  # a numbered one may be part of a block
+            # A numbered one may be part of a block, unless the number is that of a wrapper around the whole net.
+            wrapper = match[1]
+            if not layer or (wrapper and not match[3] and all(other.startswith(wrapper) for other in tensors)):
                 return Role(role, match["part"].lower())
     return None
 

@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxbil.convert import classifier, transformer
+from jaxbil.convert.chain import as_classifier
 from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.saes import writing
 from jaxbil.convert.staging import destination, staged
@@ -20,9 +21,10 @@ from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.models.boolean_net import BooleanNet
 from jaxbil.models.cp import CPModel
 from jaxbil.models.sae import SAE
+from jaxbil.tensor.chains.chain import Chain
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
-Model = Transformer | SAE | BilinearMLP | CPModel | BooleanNet | Mapping[str, Any]
+Model = Transformer | SAE | BilinearMLP | Chain | CPModel | BooleanNet | Mapping[str, Any]
 
 # A folder of such a name would pass for a file of that format.
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npz", ".npy", ".json", ".safetensor")
@@ -55,14 +57,16 @@ def _checkpoint(model: Model) -> Checkpoint:
         return writing.as_checkpoint(model)
     if isinstance(model, BilinearMLP):
         return classifier.as_checkpoint(model)
+    if isinstance(model, Chain):
+        return classifier.as_checkpoint(as_classifier(model))
     if isinstance(model, CPModel | BooleanNet):
         return Checkpoint(model.weights())
     if isinstance(model, Mapping):
         return Checkpoint(model)
     advice = "Call export_spectrum." if isinstance(model, Spectrum) else "Pass its arrays as a dict."
     raise InputError(
-        "export_model takes a transformer, an SAE, a BilinearMLP, a CPModel, a BooleanNet or a dict of arrays; "
-        f"got {type(model).__name__}. {advice}"
+        "export_model takes a transformer, an SAE, a BilinearMLP, a Chain, a CPModel, a BooleanNet or a dict of "
+        f"arrays; got {type(model).__name__}. {advice}"
     )
 
 

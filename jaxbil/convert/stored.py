@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbil import store
+from jaxbil.convert.chain import as_classifier
 from jaxbil.convert.source import Source
 from jaxbil.convert.staging import destination, staged
 from jaxbil.convert.tokenizer import tokenizer_to_save
@@ -19,14 +20,19 @@ from jaxbil.lm.layout import ModelConfig
 from jaxbil.lm.transformer import Transformer, has_edits
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.models.sae import SAE, Origin
+from jaxbil.tensor.chains.chain import Chain
 
 _MANIFEST = "model.json"
 _LOADERS = {"transformer": "load_transformer", "sae": "load_sae", "bilinear_mlp": "load_classifier"}
 
 
-def save_model(model: Transformer | SAE | BilinearMLP, folder: str | os.PathLike[str]) -> None:
-    """Write a transformer, SAE or classifier into a new folder, whole or not at all. Its loader reads it back."""
+def save_model(model: Transformer | SAE | BilinearMLP | Chain, folder: str | os.PathLike[str]) -> None:
+    """Write a transformer, SAE or classifier into a new folder, whole or not at all. Its loader reads it back.
+
+    A `Chain` is written as a classifier.
+    """
     path = destination(folder)
+    model = as_classifier(model) if isinstance(model, Chain) else model
     kind, settings, tokenizer = _describe(model)
     weights = jax.device_get(model.weights())
     manifest = {"format_version": store.FORMAT_VERSION, "kind": kind, "settings": settings}

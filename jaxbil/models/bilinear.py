@@ -24,6 +24,7 @@ def layer_interaction(weight: Array, bias: Array | None, out: Array, gate: str |
     """The form of `out @ (left * right)`, where `weight @ x + bias` is left over right."""
     if gate is not None:
         raise NotQuadraticError(
-            f"This model has a {gate} gate, so it is not quadratic. Only a model with gate=None has an interaction."
+            f"This model has a {gate} gate, so it is not quadratic. Only a model with gate=None has an interaction "
+            "or a chain."
         )
     return product_of_affine(weight, bias, out)

@@ -137,7 +137,7 @@ class BilinearMLP(nnx.Module):
         """The whole model as a quadratic function of its input, or with `basis="embed"` of `embed @ x`."""
         if basis not in ("input", "embed"):
             raise InputError(f"Unknown basis {basis!r}. {suggest(basis, ['input', 'embed'])}")
-        if len(self.blocks) > 1:
+        if len(self.blocks) > 1 and self.gate is None:
             raise NotQuadraticError(
                 f"This model has {len(self.blocks)} bilinear layers, so it is a polynomial of degree "
                 f"{2 ** len(self.blocks)}, not a quadratic. Only a model with layers=1 has an interaction. "

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from jaxbil.drawing import Figure, colour, curves, legend, tidy
 from jaxbil.errors import InputError
@@ -27,8 +28,12 @@ def draw_bonds(axes: Axes, bonds: Iterable[np.ndarray]) -> None:
     for bond, values in enumerate(bonds):
         shares = pd.DataFrame(values.T, 1 + np.arange(values.shape[1])) / values[:, 0]
         points = shares.where(shares > _ROUNDING).reset_index().melt("index").dropna()
-        name = f"After layer {bond}" if bond else "After the embedding"
-        curves(axes, points, "index", "value", label=name, color=colour(bond))
+        curves(axes, points, "index", "value", label=bond_name(bond), color=colour(bond))
     axes.set_yscale("log")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     tidy(axes, "Bond spectra", "Eigenvalue, by descending size", "Eigenvalue ÷ largest")
     legend(axes)
+
+
+def bond_name(bond: int) -> str:
+    return f"After layer {bond}" if bond else "After the embedding"

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from jaxbil.analysis.over_training import TrainingSpectra
 from jaxbil.drawing import COLOUR_COUNT, Figure, colour, curves, shortened, tidy, verbatim
 from jaxbil.errors import InputError
+from jaxbil.plots.chains import bond_name
 
 _MOST_LABELS = 24
 _LABEL_CHARACTERS = 60
@@ -37,7 +38,7 @@ def spectra_over_training(spectra: TrainingSpectra) -> Figure:
         raise InputError(f"Expected the result of jaxbil.spectra_over_training(runs); got {type(spectra).__name__}.")
     settings = settings_of(spectra.members, spectra.models["member"].unique().tolist())
     rows = {"mean over outputs": spectra.outputs} if len(spectra.outputs) else {}
-    rows.update({f"bond {bond}": table for bond, table in spectra.bonds.groupby("bond")})
+    rows.update({bond_name(bond): table for bond, table in spectra.bonds.groupby("bond")})
 
     figure = Figure(10, 2.7 * len(rows) + 0.9)
     grid = figure.add_gridspec(len(rows), 3)

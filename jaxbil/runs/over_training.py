@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxbil.analysis.over_training import ModelOf, TrainingSpectra, measure_spectra
+from jaxbil.analysis.seed_similarity import less_mean_logit
 from jaxbil.errors import InputError, suggest
 from jaxbil.runs.models import PLAIN_WEIGHTS, StoredModel
 from jaxbil.runs.run import Runs
 from jaxbil.store import Arrays
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.snapshot import Snapshot
+from jaxbil.tensor.chains.chain import Chain, as_chain
 
 
 def spectra_over_training(
@@ -30,7 +32,8 @@ def spectra_over_training(
 
     Args:
         runs: from `load_runs` or `sweep.train`.
-        to_model: from one set of weights to an `Interaction`, a `Chain` or a bilinear model. A study's run needs none.
+        to_model: from one set of weights to an `Interaction`, a `Chain` or a bilinear model. A study's run needs none,
+            and its classifiers are taken less their mean logit.
         k: how many eigenvalues to list. The rank counts all of them.
         where: measure only the members with these settings, as in `{"width": 64}`.
         mean, covariance: of the inputs, for the similarity of whole models and for bonds, as in `bond_spectra`.
@@ -53,7 +56,11 @@ def _model_of(runs: Runs | Trained, to_model: Callable[[Arrays], Any] | None) ->
         raise InputError(f"to_model must be a function, such as {example}; got {type(to_model).__name__}.")
     if not isinstance(runs, Runs) or runs.results["model"]["kind"] == PLAIN_WEIGHTS:
         raise InputError(f"jaxbil does not know what these weights compute. Pass to_model, such as {example}.")
-    return lambda index, weights: StoredModel(**runs.results["models"][index]).from_weights(weights)
+
+    def classifier(index: int, weights: Arrays) -> Chain:
+        return less_mean_logit(as_chain(StoredModel(**runs.results["models"][index]).from_weights(weights)))
+
+    return classifier
 
 
 def _members_with(sweep: Snapshot, where: Mapping[str, Any]) -> list[int]:

@@ -93,8 +93,9 @@ class Cohort:
         same_groups = [group.indices for group in saved.groups] == self._indices
         if not (same_setup and same_groups and all(map(Group.fits, self.groups, saved.groups))):
             raise StorageError(
-                f"The checkpoint in {self.stage.path} has other members, data, shapes, epochs or batches than this "
-                "sweep. Choose another folder, or overwrite that run."
+                f"The checkpoint in {self.stage.path} has other members, data, shapes, epochs, kept epochs or "
+                "batches than this sweep. Choose another folder, or replace that run: with overwrite=True in Python, "
+                "or --overwrite."
             )
         for group, saved_group in zip(self.groups, saved.groups, strict=True):
             group.restore(saved_group)

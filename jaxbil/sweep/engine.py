@@ -72,6 +72,11 @@ def train(
     )
     if folder is not None and trained.step > trained.resumed_from_step:
         devices.from_lead(lambda: folder.folder.remove(folder.folder.views()))  # they lack the new members
+    elif folder is not None and progress:
+        _log.warning(
+            "%s is finished, so nothing was trained. If the task's code has changed, pass overwrite=True to claim.",
+            folder.path,
+        )
     return trained
 
 

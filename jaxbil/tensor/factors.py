@@ -97,7 +97,7 @@ def require_form(form: object, name: str = "form") -> None:
     if not isinstance(form, Interaction):
         raise InputError(
             f"{name} must be an Interaction; got {type(form).__name__}. "
-            "Pass model.interaction(), or Interaction(left, right, out)."
+            "Pass model.interaction(), or Interaction(left, right, out). For several layers, use class_tree."
         )
 
 

@@ -114,7 +114,12 @@ def test_a_sweep_of_two_depths_has_outputs_and_bonds():
     )
 
     figure = plots.spectra_over_training(spectra)
-    assert [axes.get_ylabel() for axes in figure.axes[:-1:2]] == ["Mean over outputs", "Bond 0", "Bond 1", "Bond 2"]
+    assert [axes.get_ylabel() for axes in figure.axes[:-1:2]] == [
+        "Mean over outputs",
+        "After the embedding",
+        "After layer 1",
+        "After layer 2",
+    ]
     assert figure.png()  # which fails if the name is read as mathematics
 
 

@@ -6,7 +6,17 @@ import tree_reference as reference
 from hypothesis import strategies as st
 from tree_reference import TERMS, random_chain, regauged
 
-from jaxbil import Chain, InputError, Interaction, bond_spectra
+from jaxbil import (
+    Chain,
+    InputError,
+    Interaction,
+    bond_spectra,
+    class_tree,
+    export_model,
+    load_classifier,
+    save_model,
+    tree_similarity,
+)
 
 X = np.random.default_rng(0).standard_normal((5, 3))
 SOME_TERMS = [(), TERMS, *((term,) for term in TERMS)]
@@ -130,6 +140,31 @@ def test_very_unequal_scales_change_nothing(scales, terms):
     assert_same_outputs(scaled.truncate(tolerance=0), chain)
 
 
+def test_a_bond_may_be_mixed_at_very_unequal_scales_in_float64():
+    with jax.enable_x64():
+        chain = random_chain(6, (3, 3, 3))
+        mixing = np.linalg.qr(X[:3]).Q @ np.diag([1e4, 1, 1])
+        assert_same_spectra(bond_spectra(regauged(chain, [mixing] * 3)), bond_spectra(chain), 1e-6)
+
+
+def test_coefficients_that_underflow_are_refused_until_the_inputs_scale_is_given():
+    square = Interaction(np.eye(2), np.eye(2), np.eye(2))
+    chain = Chain(np.eye(2) / 1000, [square] * 6, np.eye(2))
+    for measure in (bond_spectra, class_tree, lambda chain: chain.truncate(2), lambda c: tree_similarity(c, c)):
+        with pytest.raises(InputError, match="underflow float64.*covariance"):
+            measure(chain)
+    assert_same_outputs(chain.truncate(2, covariance=1e6 * np.eye(2)), chain, [1000, 1001])
+
+
+@pytest.mark.parametrize("terms", [(), TERMS])
+def test_a_stored_chain_comes_back_with_the_same_tree(terms, tmp_path):
+    chain = random_chain(0, terms=terms)
+    export_model(chain, tmp_path / "chain.safetensors")
+    save_model(chain, tmp_path / "chain")
+    for name in ("chain.safetensors", "chain"):
+        np.testing.assert_array_equal(reference.tree(load_classifier(tmp_path / name).chain()), reference.tree(chain))
+
+
 def test_a_large_bias_does_not_drown_the_spectra_without_the_constant():
     chain = random_chain(7, terms=())
     biased = Chain(chain.embed, chain.layers, chain.head, head_bias=[1e12, -1e12])
@@ -178,6 +213,8 @@ def test_bad_chains_and_requests_are_named():
         (lambda: bond_spectra(chain, covariance=-np.eye(3)), "no negative eigenvalue"),
         (lambda: bond_spectra(diverged), r"chain.layers\[1\].left holds NaN"),
         (lambda: bond_spectra(Chain([[1]], [huge] * 3, [[1]])), "overflow float64"),
+        (lambda: chain.truncate([[1, 2], [3], [1]]), r"ranks\[0\] must be a whole number"),
+        (lambda: bond_spectra(jax.tree.map(lambda array: array[None], chain)), "one at a time"),
         (lambda: jax.jit(bond_spectra)(chain), "outside jit"),
     ]:
         with pytest.raises(InputError, match=message):

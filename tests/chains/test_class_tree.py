@@ -47,6 +47,7 @@ def test_the_whole_tree_is_the_net(terms, inputs):
     assert tree.size == (4 if terms or inputs else 3) ** 3
     expected = np.stack([reference.forward(chain, x) for x in X[:5]])
     np.testing.assert_allclose(tree(X[:5]), expected, atol=1e-4 * np.abs(expected).max())
+    assert tree(X[:0]).shape == (0, 2)
     explained = tree.explain(X[0])
     for rests, terms in zip(explained.rests, explained.terms, strict=True):
         assert np.abs(rests).max() < 1e-4 * np.abs(terms).max()
@@ -73,6 +74,8 @@ def test_bad_requests_are_named():
         (lambda: class_tree(zero), "No input moves"),
         (lambda: tree.prune(0), "branches must be a whole number"),
         (lambda: tree.explain(np.ones((2, 4))), "x must have shape"),
+        (lambda: tree.explain([np.nan, 1, 1, 1]), "NaN"),
+        (lambda: class_tree(tree), "must be a Chain"),
         (lambda: tree.explain(np.ones(4)).path(1), "output from 0 to 0"),
         (lambda: tree.accuracies(np.ones((2, 4)), [0, 1]), "label from 0 to 0"),
     ]:
@@ -96,12 +99,13 @@ def test_a_models_chain_is_the_model(residual):
 
 def test_only_the_bond_spectra_see_that_a_strong_direction_is_never_used():
     """Class 1 is x0⁴ and class 0 is 1. The first layer also writes a loud x1², which the second reads in vain."""
-    first = Interaction(np.eye(2), np.eye(2), np.diag([1, 50]))
-    second = Interaction(np.eye(2), np.eye(2), [[1, 0]])
-    chain = Chain(np.diag([1, 3]), [first, second], [[0], [1]], head_bias=[1, 0])
+    squares = np.vstack([np.eye(2), np.eye(2)])
+    weights = {"embed.weight": np.diag([1, 3]), "head.weight": [[0], [1]], "head.bias": [1, 0]}
+    weights |= {"blocks.0.weight": squares, "blocks.0.down.weight": np.diag([1, 50])}
+    weights |= {"blocks.1.weight": squares, "blocks.1.down.weight": [[1, 0]]}
     x = X[:, :2]
     labels = (np.abs(x[:, 0]) > 1).astype(int)
-    found = narrowing(chain, [0.5, 1], x, Split(x, labels))
+    found = narrowing(BilinearMLP.from_weights(weights), [0.5, 1], x, Split(x, labels))
     assert found.bond_spectra.tolist() == [1, 1]
     for halved, whole in (found.layer_svd, found.activation_pca):
         assert halved < 0.6

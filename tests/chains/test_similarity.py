@@ -44,6 +44,15 @@ def test_tree_similarity_is_the_cosine_of_the_explicit_trees(terms, given, input
     assert tree_similarity(a, b, **given) == pytest.approx(expected, abs=1e-12)
 
 
+@pytest.mark.parametrize("terms", [(), TERMS])
+def test_forms_with_as_many_outputs_as_a_vocabulary_compare_without_a_square_of_them(terms):
+    head = np.random.default_rng(0).standard_normal((200_000, 4))
+    forms = [random_chain(seed, (3, 4), terms).layers[0] for seed in range(2)]
+    small_head = np.linalg.qr(head, mode="r")  # which gives the same inner products
+    expected = cosine(*(on_quadrature_points(Chain(np.eye(3), [form], small_head)) for form in forms))
+    assert function_similarity(*(form.compose(after=head) for form in forms)) == pytest.approx(expected, abs=1e-6)
+
+
 def test_other_coordinates_and_a_factor_leave_the_cosine_whole():
     chain = random_chain(4)
     generator = np.random.default_rng(0)
@@ -68,7 +77,7 @@ def test_a_zero_model_has_no_cosine_and_unlike_models_are_refused():
     deep = random_chain(0)
     zero = Interaction(np.ones((1, 3)), np.ones((1, 3)), np.zeros((2, 1)))
     assert np.isnan(function_similarity(zero, random_chain(0, (3, 3))))
-    with pytest.raises(NotQuadraticError, match="b has 2 layers.*tree_similarity"):
+    with pytest.raises(NotQuadraticError, match="second model has 2 layers.*tree_similarity"):
         function_similarity(zero, deep)
     with pytest.raises(InputError, match="equal depth; got 1 and 2"):
         tree_similarity(zero, deep)

@@ -144,3 +144,10 @@ def test_blocks_alone_are_bilinear_only_if_the_user_says_so(tmp_path):
 def test_mistakes_in_the_mapping(names, error, message, tmp_path):
     with pytest.raises(error, match=re.escape(message)):
         load_classifier(saved(Net(UNCOMMON).state, tmp_path), names=parse_names([names]))
+
+
+@pytest.mark.parametrize("wrapper", ["net2.", "0."])
+def test_a_wrapper_may_have_a_number_in_its_name(wrapper, tmp_path):
+    net = Net(BODY)
+    path = saved({wrapper + name: array for name, array in net.state.items()}, tmp_path)
+    assert_allclose(load_classifier(path)(X), net(X), atol=1e-5)

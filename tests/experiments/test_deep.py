@@ -83,7 +83,7 @@ def test_kept_weights_give_the_spectra_over_training(deep_run):
     weights["head.weight"] = weights["head.weight"] - weights["head.weight"].mean(0)
     spectra = jaxbil.bond_spectra(jaxbil.BilinearMLP.from_weights(weights, residual=True), constant=False)
     assert_allclose(stored.bonds.query("member == 0 and epoch == 2")["eigenvalue_1"], np.max(spectra, 1), rtol=1e-5)
-    assert jaxbil.spectra_over_training(deep_run, progress=False).bonds.shape == stored.bonds.shape
+    pd.testing.assert_frame_equal(jaxbil.spectra_over_training(deep_run, progress=False).bonds, stored.bonds)
     assert "Spectra over training" in (deep_run.path / "report.html").read_text()
 
 

@@ -19,8 +19,9 @@ def make_page(runs: Runs) -> Page:
         "The weights show neither: if the accuracy is lower than in training, one of them is wrong."
     )
     tested = f"Tested on {data['test_examples']:,} {example_noun(data)} of {short_name(data['name'])}."
+    depth = f", of {runs.results['model']['layers']} layers" if deep.is_deep(runs) else ""
     return Page(
-        title=f"The bilinear classifier {runs.table['regime'][0]}",
+        title=f"The bilinear classifier {runs.table['regime'][0]}{depth}",
         subtitle=f"{tested} {reading}{notes_pointer(data)}",
         lead=deep.lead(runs) if deep.is_deep(runs) else lead(runs),
         warnings=findings(runs),

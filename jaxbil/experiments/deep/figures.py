@@ -29,7 +29,7 @@ def tree_size(record: DeepRecord, rows: pd.DataFrame) -> Figure:
     figure = Figure(6.5, 3.7)
     axes = figure.subplots()
     _errors(axes, record.tree_sizes[rows.index], record.tree_accuracy[rows.index], "The tree alone", 0)
-    _finish(axes, rows, "Test error against the size of the tree", "Pictures for each class")
+    _finish(axes, rows, "Test error against the size of the class trees", "Leaves for each class")
     return figure
 
 

@@ -41,7 +41,7 @@ def measure(
         table.loc[index, "accuracy"] = np.mean(predictions == y)
         for bond, values in enumerate(bond_spectra(chain, constant=False)):
             spectra[index, bond, : len(values)] = values
-        narrowed[:, index] = narrowing(chain, _SHARES, training_sample(data, _PCA_SAMPLE), data.test)
+        narrowed[:, index] = narrowing(model, _SHARES, training_sample(data, _PCA_SAMPLE), data.test)
         if branches:
             tree = class_tree(chain, branches)
             curve = tree.accuracies(x, y)

@@ -1,10 +1,12 @@
 """What a page says about deep classifiers, wherever they were trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from jaxbil.analysis.narrowing import ranks_at
 from jaxbil.experiments.deep import figures
 from jaxbil.experiments.deep.record import HEADLINE_SHARE, DeepRecord, ShownTrees
 from jaxbil.experiments.images.page import BAND, baseline, example_noun
@@ -24,10 +26,12 @@ def lead(runs: Runs) -> list[str]:
     record = runs.record(DeepRecord)
     _, models = _regimes(runs, record)[0]
     means = models.mean(numeric_only=True)
+    widths = np.isfinite(record.spectra[models.index[0]]).sum(1)
     sentences = [
         f"{accuracy_clause(runs, models)}; {baseline(runs.results['data'])}.",
-        f"Narrowed from the weights alone to {HEADLINE_SHARE:.0%} of the dimensions between its layers, "
-        f"{'it' if len(models) == 1 else 'a model'} gets {means['narrowed_bond_spectra']:.1%}. At the same widths, "
+        f"Narrowed from the weights alone to {HEADLINE_SHARE:.0%} of the dimensions between its layers "
+        f"({_listed(ranks_at(HEADLINE_SHARE, widths))} of {_listed(widths)}), "
+        f"{'it' if len(models) == 1 else 'a model'} gets {means['narrowed_bond_spectra']:.1%}. At the same ranks, "
         f"per-layer SVD gets {means['narrowed_layer_svd']:.1%}, and PCA of the activations, which needs data, gets "
         f"{means['narrowed_activation_pca']:.1%}.",
     ]
@@ -57,8 +61,9 @@ def sections(runs: Runs, summary: pd.DataFrame) -> list[Section]:
     about = (
         "A bond is the vector after the embedding, or after a layer. Its spectrum tells how much each of its "
         "directions adds to the net's coefficients, given all the layers below and above. Here every bond keeps the "
-        "same share of its dimensions, with no further training. Per-layer SVD chooses them by the matrices next to "
-        "the bond, and PCA by the variance on training data. The table gives test accuracies in per cent."
+        "same share of its dimensions, with no further training. Per-layer SVD cuts each weight matrix to that rank by "
+        "itself, and leaves a residual path whole. PCA goes by the variance on training data. The table gives test "
+        "accuracies in per cent."
     )
 
     def narrowing(name: str, place: int, rows: pd.DataFrame) -> Picture:
@@ -85,8 +90,10 @@ def _tree_sections(runs: Runs, record: DeepRecord, band: str) -> list[Section]:
         return Picture(f"tree_size_{name}", figures.tree_size(record, rows), caption)
 
     def pictures(name: str, place: int, rows: pd.DataFrame) -> Picture:
+        first = "linear part" if trees.has_linear[place] else "first eigenvector"
+        caption = f"For {_name(rows)}. In the layers that a row does not name, it follows the {first}."
         figure = figures.first_pictures(trees, place, layers, data["image_shape"], data["classes"])
-        return Picture(f"pictures_{name}", figure, "In every other layer, the path takes the first child.")
+        return Picture(f"pictures_{name}", figure, caption)
 
     about_size = "The classifier when each class is computed from its tree alone, from the leaves up."
     about_pictures = "A few leaves of every class's tree, side by side."
@@ -94,7 +101,7 @@ def _tree_sections(runs: Runs, record: DeepRecord, band: str) -> list[Section]:
     return [
         Section("Class trees", _about_trees(data, bool(trees.has_linear[0])), [_walker(runs, record, trees)]),
         *overview,
-        Section("Size of the tree", about_size, [_by_regime(runs, record, size)]),
+        Section("Size of the class trees", about_size, [_by_regime(runs, record, size)]),
     ]
 
 
@@ -102,8 +109,11 @@ def _about_trees(data: dict[str, Any], has_linear: bool) -> str:
     linear = " A linear part, from biases or a residual connection, adds its weight times its value." * has_linear
     leaves = "weighted sums of the standardised columns, listed with their largest weights scaled to 1."
     if "features" not in data:
+        colours = "red where positive and blue where negative"
+        if len(data["image_shape"]) == 3:
+            colours = "in which grey is zero and each channel is brighter where positive"
         leaves = (
-            "pictures, red where positive and blue where negative, whose value is their overlap with the image. "
+            f"pictures, {colours}, whose value is their overlap with the image. "
             "A node above them shows the mean of the test images on which it is lowest, and highest."
         )
     return (
@@ -119,8 +129,7 @@ def _walker(runs: Runs, record: DeepRecord, trees: ShownTrees) -> TreeWalker:
     packs = {}
     for option, (place, rows) in enumerate(_regimes(runs, record)):
         examples = pd.DataFrame({name: getattr(trees, name)[place] for name in ("index", "label", "predicted")})
-        seed = f", seed {rows['seed'].iloc[0]}" if "seed" in rows else ""
-        models.append({"name": rows["regime"].iloc[0] + seed, "examples": examples.to_dict("records")})
+        models.append({"name": _name(rows), "examples": examples.to_dict("records")})
         packs[f"tree-{option}"] = {name: getattr(trees, name)[place] for name in _PACKED}
     facts = {
         "models": models,
@@ -131,6 +140,17 @@ def _walker(runs: Runs, record: DeepRecord, trees: ShownTrees) -> TreeWalker:
         **{key: data.get(key) for key in ("classes", "image_shape", "features")},
     }
     return TreeWalker(facts, packs)
+
+
+def _listed(widths: Iterable[int]) -> str:
+    texts = list(map(str, widths))
+    return texts[0] if len(set(texts)) == 1 else "/".join(texts)
+
+
+def _name(rows: pd.DataFrame) -> str:
+    """Of the one model of a regime whose trees are shown."""
+    first = rows.iloc[0]
+    return f"{first['regime']}, seed {first['seed']}" if "seed" in rows else first["regime"]
 
 
 def _regimes(runs: Runs, record: DeepRecord) -> list[tuple[int, pd.DataFrame]]:

@@ -21,7 +21,7 @@ class ShownTrees:
         weights: [classes, nodes]. A node that the tree lacks has zero.
         pictures: [classes, leaves, inputs].
         ends: [classes, inner nodes, 2, inputs], the mean test images at a node's lowest and highest values.
-        index, label, predicted, examples: of the test examples that are explained.
+        index, label, predicted, examples: of the test examples that are explained. A table's rows stay floats.
         offsets, activations, terms, rests: as in `TreeExplanation`. The last three are [examples, classes, nodes].
     """
 

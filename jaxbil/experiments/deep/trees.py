@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxbil.analysis.class_tree import ClassTree
-from jaxbil.analysis.explanation import examples_to_explain
 from jaxbil.data.dataset import Dataset
 from jaxbil.experiments.deep.record import ShownTrees
 
@@ -17,6 +16,8 @@ _NUMBERS_MEASURED = 8_000_000
 _NUMBERS_SHOWN = 2_100_000
 _END_SHARE = 0.02  # of the test images, at either end of a node
 _END_SAMPLE = 2500
+_MOST_CLASSES_EXPLAINED = 10
+_MISTAKES_EXPLAINED = 3
 _FULL = 127
 
 
@@ -36,7 +37,7 @@ def shown_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> Shown
     def in_a_row(levels: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([_flat(level, depth, children) for depth, level in enumerate(levels)], 1, dtype="float32")
 
-    index = examples_to_explain(predictions, data.test.y)
+    index = _examples(predictions, data.test.y)
     explained = [tree.explain(data.test.x[example]) for example in index]
     return ShownTrees(
         children=np.array(children),
@@ -47,12 +48,20 @@ def shown_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> Shown
         index=index,
         label=data.test.y[index],
         predicted=predictions[index],
-        examples=_quantised(data.test.x[index]),
+        examples=data.test.x[index] if data.features else _quantised(data.test.x[index]),
         offsets=tree.offsets,
         activations=np.stack([in_a_row([each.logits - each.offsets, *each.activations]) for each in explained]),
         terms=np.stack([in_a_row([root, *each.terms]) for each in explained]),
         rests=np.stack([in_a_row(each.rests) for each in explained]),
     )
+
+
+def _examples(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The first example of each class, then the model's first other mistakes. All models get equally many."""
+    firsts = np.unique(labels, return_index=True)[1][:_MOST_CLASSES_EXPLAINED]
+    others = np.delete(np.arange(len(labels)), firsts)
+    mistakes_first = others[np.argsort(predictions[others] == labels[others], kind="stable")]
+    return np.concatenate([firsts, mistakes_first[:_MISTAKES_EXPLAINED]])
 
 
 def _fitting(layers: int, data: Dataset, most_branches: int, most_numbers: int) -> int:

@@ -116,7 +116,8 @@ def _settings(record: GrokkingRecord) -> list[Setting]:
 
 
 def _named_members(record: GrokkingRecord) -> pd.DataFrame:
-    return record.spectra.members.rename(columns={"weight_decay": "Decay"})
+    members = record.spectra.members
+    return pd.DataFrame({"seed": members["seed"], "Decay": members["weight_decay"].map("{:g}".format)})
 
 
 def _first_row(record: GrokkingRecord, setting: Setting) -> int:

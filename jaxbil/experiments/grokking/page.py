@@ -105,10 +105,11 @@ def findings(runs: Runs) -> list[str]:
         f"On the held-out pairs, the accuracy ends at {at_ends('test_accuracy', '.1%')}; a random guess gets "
         f"{1 / runs.config['modulus']:.1%}. {_with(ends.index[0]).capitalize()}, "
         f"{_learned(strongest['memorised_at'], 'training')}, and {_learned(strongest['generalised_at'], 'held-out')}.",
-        f"The exact rule is a sum of waves. Their share of the logits ends at {at_ends('fourier_share', '.2f')}, "
-        f"against {baselines('fourier_share')} that only stores the training pairs. The purity by "
-        f"wave, which is 1 if each eigenvector has a single frequency, ends at {at_ends('wave_purity', '.2f')}, "
-        f"against {baselines('wave_purity')}.",
+        "The exact rule is a sum of waves. The purity by wave, which is 1 if each eigenvector has a single frequency, "
+        f"ends at {at_ends('wave_purity', '.2f')}, against {baselines('wave_purity')} that only stores the training "
+        "pairs.",
+        f"The waves' share of the logits is a weaker test, since that table already scores "
+        f"{record.lookup['fourier_share'].item():.2f}. It ends at {at_ends('fourier_share', '.2f')}.",
     ]
 
 

@@ -38,7 +38,7 @@ def seed_sections(table: pd.DataFrame, is_deep: bool) -> list[Section]:
     )
     if is_deep:
         about = (
-            "The cosine of two seeds' coefficients, unfolded as trees over inputs with the mean and covariance of the "
+            "The cosine of two seeds' coefficients, written out over inputs with the mean and covariance of the "
             "training data. At 1 the nets compute the same up to a factor, but nets that agree may still score low."
         )
     rows = pd.DataFrame(
@@ -47,6 +47,6 @@ def seed_sections(table: pd.DataFrame, is_deep: bool) -> list[Section]:
     )
     control = (
         "The mean logit, which changes no prediction, is left out. As a control, one of the two nets reads its inputs "
-        "in a shuffled order."
+        "in a shuffled order. That may score well above 0, since both still respond to the input's overall level."
     )
     return [Section("Similarity across seeds", f"{about} {control}", [Table(rows)])]

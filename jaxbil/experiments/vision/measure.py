@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from jaxbil.analysis.classifier_record import ByBasis, ClassifierRecord, Predictions
 from jaxbil.analysis.eigenimages import class_templates, decompose_through, leading, roughness, template_match
-from jaxbil.analysis.explanation import Explanation, examples_to_explain, explain
+from jaxbil.analysis.explanation import Explanation, explain
 from jaxbil.analysis.truncation import truncation_accuracy
 from jaxbil.data.dataset import Dataset, Split
 from jaxbil.experiments.deep.record import DeepRecord
@@ -125,7 +125,10 @@ def _seed_similarity(models: list[BilinearMLP]) -> np.ndarray:
 
 
 def _pictures(spectrum: Spectrum, test: Split, predictions: np.ndarray) -> _Pictures:
-    examples = examples_to_explain(predictions, test.y)
+    """The examples are the first two test images, and the model's first mistake after them."""
+    later_mistakes = 2 + np.flatnonzero(predictions[2:] != test.y[2:])
+    third = later_mistakes[0] if len(later_mistakes) else 2
+    examples = np.minimum([0, 1, third], len(test.y) - 1)
     explanations = [explain(spectrum, test.x[example]) for example in examples]
     return _Pictures(spectrum.truncate(min(_SAVED_VECTORS, spectrum.k)), examples, explanations)
 

@@ -84,7 +84,7 @@ def _over_training_sections(runs: Runs) -> list[Section]:
         return []
     about = (
         "The models at the epochs that were kept, less their mean logit. Their similarity is the cosine of their "
-        f"{'trees' if deep.is_deep(runs) else 'logits'} for standard Gaussian inputs, and needs no data."
+        f"{'coefficients' if deep.is_deep(runs) else 'logits'} for standard Gaussian inputs, and needs no data."
     )
     by_regime = dataclasses.replace(spectra, members=spectra.members[["regime", "seed"]])
     picture = Picture("spectra_over_training", plots.spectra_over_training(by_regime), BAND)

@@ -13,6 +13,8 @@ const isLinear = (node) => data.has_linear && (node - 1) % data.children === 0;
 const weightOf = (node) => at(arrays.weights, menus.class.selectedIndex, node)[0];
 const onExample = (name, node) => at(arrays[name], example(), menus.class.selectedIndex, node)[0];
 const nodeName = (node) => (isLinear(node) ? "Linear part" : `Eigenvector ${((node - 1) % data.children) + !data.has_linear}`);
+const signedFixed = (value) => (value > 0 ? "+" : "") + fixed(value);
+const largestColumns = (values) => [...values.keys()].sort((a, b) => Math.abs(values[b]) - Math.abs(values[a])).slice(0, COLUMNS_LISTED);
 
 // The entries of an array under its leading indices.
 function at({ values, shape }, ...indices) {
@@ -46,8 +48,8 @@ function image(values, label, isSigned) {
 function leafView(node) {
   const values = at(arrays.pictures, menus.class.selectedIndex, node - FIRST_LEAF);
   if (!data.features) return [image(values, nodeName(node), true)];
-  const largest = [...values.keys()].sort((a, b) => Math.abs(values[b]) - Math.abs(values[a])).slice(0, COLUMNS_LISTED);
-  return largest.map((column) => make("span", {}, `${values[column] > 0 ? "+" : ""}${fixed(values[column] / FULL)} ${data.features[column]}`));
+  const cells = largestColumns(values).flatMap((column) => [make("b", {}, signedFixed(values[column] / FULL)), make("span", {}, data.features[column])]);
+  return [make("span", { className: "columns" }, ...cells)];
 }
 
 function innerView(node) {
@@ -88,7 +90,11 @@ function exampleView() {
   const { index, label, predicted } = data.models[menus.model.selectedIndex].examples[example()];
   const verdict = label === predicted ? "which is right" : `but its label is ${data.classes[label]}`;
   const text = make("p", {}, `The net gives test ${data.noun} ${index} the class ${data.classes[predicted]}, ${verdict}.`);
-  return data.features ? [text] : [image(at(arrays.examples, example()), "The test image", false), text];
+  const input = at(arrays.examples, example());
+  if (!data.features) return [image(input, "The test image", false), text];
+  const unusual = largestColumns(input).map((column) => `${data.features[column]} ${signedFixed(input[column])}`);
+  text.append(` Its columns farthest from their means, in standard deviations: ${unusual.join(", ")}.`);
+  return [text];
 }
 
 // Below the reader's last click, the path follows the largest term, or without an example the largest eigenvalue.
@@ -134,12 +140,13 @@ async function openModel() {
   if (model !== menus.model.selectedIndex) return; // the reader has moved on meanwhile
   arrays = loaded;
   const place = Math.max(0, menus.example.selectedIndex);
-  const names = data.models[model].examples.map(({ index, label, predicted }) => `test ${data.noun} ${index}${label === predicted ? "" : ", a mistake"}`);
+  const names = data.models[model].examples.map(({ index, label, predicted }) => `${data.noun} ${index}: ${data.classes[label]}${label === predicted ? "" : `, mistaken for ${data.classes[predicted]}`}`);
   menus.example.replaceChildren(...["no prediction", ...names].map((name) => new Option(name)));
   menus.example.selectedIndex = place;
   openExample();
 }
 
+document.getElementById("tree").classList.toggle("of-columns", Boolean(data.features));
 menus.model.append(...data.models.map(({ name }) => new Option(name)));
 menus.class.append(...data.classes.map((name) => new Option(name)));
 menus.model.onchange = openModel;

@@ -1,6 +1,7 @@
 """A stack of bilinear layers between an embedding and a head."""
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,15 +110,28 @@ class Chain:
 
 def as_chain(model: Any, name: str = "model") -> Chain:
     """A chain as it is, a form as a chain of one layer, or the `chain()` or `interaction()` of a model."""
-    if hasattr(model, "chain"):
+    if inspect.ismethod(getattr(model, "chain", None)):
         model = model.chain()
     elif hasattr(model, "interaction"):
         model = model.interaction()
     if isinstance(model, Interaction):
-        return Chain(jnp.eye(model.n_inputs), [model], jnp.eye(model.n_outputs))
+        return _of_form(model)
     if not isinstance(model, Chain):
         raise InputError(f"{name} must be a Chain, an Interaction or a bilinear model; got {type(model).__name__}.")
+    if model.embed.ndim != 2:
+        raise InputError(f"{name} holds several chains, stacked. Pass one at a time.")
     return model
+
+
+def _of_form(form: Interaction) -> Chain:
+    embed = jnp.eye(form.n_inputs)
+    if form.n_outputs <= form.n_hidden + form.n_inputs:
+        return Chain(embed, [form], jnp.eye(form.n_outputs))
+    # An identity head would be vast. The bond holds the hidden units and the input instead, and the head reads them.
+    hidden, passed = jnp.split(jnp.eye(form.n_hidden + form.n_inputs), [form.n_hidden], axis=1)
+    layer = Interaction(form.left, form.right, hidden, None if form.linear is None else passed)
+    linear = jnp.zeros((form.n_outputs, form.n_inputs)) if form.linear is None else form.linear
+    return Chain(embed, [layer], jnp.hstack([form.out, linear]), head_bias=form.constant)
 
 
 def _check_layers(layers: Any, width: int) -> None:

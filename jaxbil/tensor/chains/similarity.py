@@ -9,7 +9,7 @@ from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
 from jaxbil.tensor.chains.chain import as_chain
 from jaxbil.tensor.chains.threads import threads_for
-from jaxbil.tensor.chains.whitened import next_gram, quadratic_gram, reading, require_in_range
+from jaxbil.tensor.chains.whitened import hidden_gram, next_gram, reading, require_in_range
 
 
 def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None) -> float:
@@ -24,7 +24,7 @@ def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = N
     0.333
     """
     first, second = _centred_pair(a, b, mean, covariance)
-    for name, model in (("a", first), ("b", second)):
+    for name, model in (("The first model", first), ("The second model", second)):
         if (depth := len(model.chain.layers)) > 1:
             raise NotQuadraticError(
                 f"{name} has {depth} layers, and the similarity of functions is exact only for one. "
@@ -75,7 +75,8 @@ def expected_product(a: Centred, b: Centred) -> float:
     first = reading(_to_outputs(a), a.embedded_gram(b))
     second = _to_outputs(b)
     linear = 0 if first.slope is None or second.slope is None else np.sum(first.slope * second.slope)
-    return _expected_output(a) @ _expected_output(b) + linear + 2 * np.trace(quadratic_gram(first, second))
+    quadratic = 2 * np.sum(hidden_gram(first, second) * (first.out.T @ second.out))
+    return _expected_output(a) @ _expected_output(b) + linear + quadratic
 
 
 def _expected_output(model: Centred) -> np.ndarray:

@@ -89,7 +89,7 @@ def check_request(chain: Chain, ranks: Any, tolerance: Any) -> None:
 
 def _ranks_by_bond(chain: Chain, ranks: Any) -> list[int]:
     bonds = len(chain.widths)
-    if np.ndim(ranks) == 0:
+    if not isinstance(ranks, list | tuple) and np.ndim(ranks) == 0:
         return [as_count("ranks", ranks)] * bonds
     if len(ranks) != bonds:
         raise InputError(

@@ -14,6 +14,7 @@ from jaxbil.tensor.chains.centred import Centred, Layer
 
 # Of a coordinate's own variance. What is left of it below this is the rounding of a float64 Gram matrix.
 _ROUNDING = 1e-14
+_LOG_SMALLEST = -200  # of a Gram matrix, which leaves room for its small eigenvalues and for a small head
 
 
 class Basis(NamedTuple):
@@ -64,19 +65,22 @@ def next_gram(a: Layer, b: Layer) -> np.ndarray:
 
     The linear term is half in either branch, which halves its squared norm.
     """
-    gram = quadratic_gram(a, b)
+    if -np.inf < _log_size(a, b) < _LOG_SMALLEST:
+        raise _out_of_range("underflow")
+    gram = a.out @ hidden_gram(a, b) @ b.out.T
     if a.slope is not None and b.slope is not None:
         gram += (a.slope / 2) @ b.slope.T
     return gram
 
 
-def quadratic_gram(a: Layer, b: Layer) -> np.ndarray:
-    """`tr(A_i @ B_j)` for the symmetric matrices of all outputs i of `a` and j of `b`."""
+def hidden_gram(a: Layer, b: Layer) -> np.ndarray:
+    """`tr(A_i @ B_j)` for the symmetric matrices of all hidden units i of `a` and j of `b`."""
     hidden = a.left @ b.left.T
     hidden *= a.right @ b.right.T
     crossed = a.left @ b.right.T
     hidden += crossed * (crossed.T if a is b else a.right @ b.left.T)
-    return (a.out / 2) @ hidden @ b.out.T
+    hidden /= 2
+    return hidden
 
 
 def basis_of(gram: np.ndarray) -> Basis:
@@ -93,7 +97,22 @@ def basis_of(gram: np.ndarray) -> Basis:
 
 def require_in_range(array: np.ndarray) -> None:
     if not np.isfinite(array).all():
-        raise InputError(
-            "The chain's coefficients overflow float64, since each layer squares their size. "
-            "Divide the embedding by a constant, or give the inputs' covariance if they are small."
-        )
+        raise _out_of_range("overflow")
+
+
+def _log_size(a: Layer, b: Layer) -> float:
+    """About the largest entry of their `next_gram`, as a power of ten, which cannot itself underflow."""
+
+    def of_product(*factors: np.ndarray) -> float:
+        with np.errstate(divide="ignore"):
+            return sum(np.log10(max(factor.max(initial=0), -factor.min(initial=0))) for factor in factors)
+
+    quadratic = of_product(a.left, a.right, a.out, b.left, b.right, b.out)
+    return quadratic if a.slope is None or b.slope is None else max(quadratic, of_product(a.slope, b.slope))
+
+
+def _out_of_range(how: str) -> InputError:
+    return InputError(
+        f"The chain's coefficients {how} float64, since each layer squares their size. If its inputs are far from "
+        "unit size, give their covariance. Otherwise rescale its embedding."
+    )
