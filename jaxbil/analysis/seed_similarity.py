@@ -25,6 +25,7 @@ class SeedSimilarity(NamedTuple):
 def seed_similarity(chains: Sequence[Chain], sample: np.ndarray) -> SeedSimilarity:
     """The cosine of the functions for one layer, and of the trees for more, at the sample's mean and covariance.
 
+    It leaves out the mean logit, and the logits at the mean input.
     Each model meets its neighbours in the list, so that the work does not grow as the square of the seeds.
     A lone model gets NaN.
     """
@@ -78,4 +79,6 @@ def _derangement(count: int) -> np.ndarray:
 def _on_standard_inputs(chain: Chain, mean: np.ndarray, root: np.ndarray) -> Centred:
     embed = np.asarray(chain.embed, np.float64)
     bias = embed @ mean + (0 if chain.embed_bias is None else chain.embed_bias)
-    return Centred(dataclasses.replace(chain, embed=embed @ root, embed_bias=bias), Inputs(None, None))
+    model = Centred(dataclasses.replace(chain, embed=embed @ root, embed_bias=bias), Inputs(None, None))
+    model.output[:] = 0  # on MNIST, these few numbers would be half of a deep net's squared norm
+    return model

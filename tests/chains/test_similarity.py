@@ -96,5 +96,10 @@ def test_seeds_are_compared_at_the_samples_moments_without_their_mean_logit(widt
         for chain in chains
     )
     swapped = [dataclasses.replace(other, embed=other.embed[:, ::-1]) for other in others]
+
+    def zero_at_the_mean(chain):
+        return dataclasses.replace(chain, head_bias=chain.head_bias - chain(moments["mean"]))
+
     for found, models in zip(seed_similarity(chains, sample), (others, swapped), strict=True):
-        assert found[0] == pytest.approx(np.mean([similarity(first, model, **moments) for model in models]), abs=1e-5)
+        cosines = [similarity(zero_at_the_mean(first), zero_at_the_mean(model), **moments) for model in models]
+        assert found[0] == pytest.approx(np.mean(cosines), abs=1e-5)

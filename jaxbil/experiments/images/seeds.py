@@ -46,7 +46,7 @@ def seed_sections(table: pd.DataFrame, is_deep: bool) -> list[Section]:
         for regime, models in table.groupby("regime", sort=False)
     )
     control = (
-        "The mean logit, which changes no prediction, is left out. As a control, one of the two nets reads its inputs "
-        "in a shuffled order. That may score well above 0, since both still respond to the input's overall level."
+        "The mean logit and the logits at the mean input are left out, since they would make unlike nets look alike. "
+        "As a control, one of the two nets reads its inputs in a shuffled order."
     )
     return [Section("Similarity across seeds", f"{about} {control}", [Table(rows)])]
