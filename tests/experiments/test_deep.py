@@ -45,7 +45,8 @@ def test_a_deep_net_starts_linear_whatever_the_inputs_scale(tiny_config):
     assert_allclose(logits, x @ (weights["head.weight"] @ weights["embed.weight"]).T, atol=1e-2)
 
 
-@pytest.mark.parametrize("layers", [pytest.param(2, marks=pytest.mark.slow), 4])
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [2, 4])
 def test_deep_nets_train_stably_and_beat_linear_regression(layers):
     config = jaxbil.load_config("vision.py:quick", regimes=["none", "full"], seeds=1, width=32, epochs=10)
     data = jaxbil.load_dataset(config.dataset)
