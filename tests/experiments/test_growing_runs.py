@@ -34,8 +34,10 @@ def test_more_seeds_and_regimes(tiny_config, tiny_run, copy, trained_members):
     assert grown.table[["regime", "seed"]].values.tolist() == [[r, s] for r in larger.regimes for s in larger.seeds]
     assert_same_models(opened_before, grown, ["regime", "seed"])
     old_rows = grown.table.query("seed > 0 and regime != 'wd'").reset_index(drop=True)
-    unaffected = old_rows.columns.drop("seed_similarity")  # that one is a mean over the other seeds
+    means_over_other_seeds = ["seed_similarity", "model_similarity", "model_similarity_control"]
+    unaffected = old_rows.columns.drop(means_over_other_seeds)
     pd.testing.assert_frame_equal(old_rows[unaffected], tiny_run.table[unaffected], check_exact=True)
+    assert (old_rows[means_over_other_seeds] != tiny_run.table[means_over_other_seeds]).all(axis=None)
 
     assert len(pd.read_csv(copy / "runs.csv")) == 9
     assert (copy / "figures" / "eigenvectors_1_wd.svg").exists()
