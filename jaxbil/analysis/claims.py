@@ -1,4 +1,4 @@
-"""A published claim beside our measurement, and the verdict that follows from them."""
+"""A published claim beside our measurement and its control, and the verdict that follows from them."""
 
 import dataclasses
 import math
@@ -12,10 +12,14 @@ import numpy as np
 class Claim:
     """A claim holds for a seed whose value lies strictly between `above` and `below`.
 
+    It is inconclusive if its control meets that criterion too, since the measure then cannot tell the two apart.
+
     Attributes:
         measure: what is measured, with its unit.
         published: the published value, or None where the source gives no number.
         values: ours, one per seed. NaN marks a seed that could not be measured.
+        control: what ours is set against: a case in which the claim should be false.
+        control_values: the same measure of the control. Empty if the measure is a ratio to it or a difference from it.
         differences: how our data or protocol differ from the source's.
         note: where the criterion comes from, or why nothing was measured.
     """
@@ -25,13 +29,17 @@ class Claim:
     measure: str
     published: float | None = None
     values: Iterable[float] = ()
+    control: str = ""
+    control_values: Iterable[float] = ()
     above: float | None = None
     below: float | None = None
     differences: tuple[str, ...] = ()
     note: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "values", [float(value) for value in self.values if math.isfinite(value)])
+        for name in ("values", "control_values"):
+            finite = [float(value) for value in getattr(self, name) if math.isfinite(value)]
+            object.__setattr__(self, name, finite)
 
     @property
     def criterion(self) -> str:
@@ -41,23 +49,33 @@ class Claim:
 
     def record(self) -> dict[str, Any]:
         """The claim with its statistics and verdict, as JSON."""
-        values = np.array(self.values)
-        low, high = (
-            (-np.inf if self.above is None else self.above),
-            (np.inf if self.below is None else self.below),
-        )
-        met = int(np.sum((low < values) & (values < high)))
-        if not (len(values) and self.criterion):
+        values = list(self.values)
+        met = sum(map(self._meets_criterion, values))
+        control_mean = _mean(self.control_values)
+        if not (values and self.criterion):
             verdict = "not tested"
         elif self.differences:
             verdict = "not comparable"
+        elif not met:
+            verdict = "not reproduced"
+        elif control_mean is not None and self._meets_criterion(control_mean):
+            verdict = "inconclusive"
         else:
-            verdict = {len(values): "reproduced", 0: "not reproduced"}.get(met, "mixed")
+            verdict = "reproduced" if met == len(values) else "mixed"
         return {
             **dataclasses.asdict(self),
             "criterion": self.criterion,
-            "mean": float(values.mean()) if len(values) else None,
-            "std": float(values.std(ddof=1)) if len(values) > 1 else None,
+            "mean": _mean(values),
+            "std": float(np.std(values, ddof=1)) if len(values) > 1 else None,
+            "control_mean": control_mean,
             "met": met,
             "verdict": verdict,
         }
+
+    def _meets_criterion(self, value: float) -> bool:
+        return (self.above is None or value > self.above) and (self.below is None or value < self.below)
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return float(np.mean(listed)) if listed else None

@@ -16,7 +16,7 @@ STUDY = (
     "The claims are those of “A Reproduction Study of Weight-Based Mechanistic Interpretability in Bilinear "
     "MLPs”, which reproduces Pearce et al. (2025)."
 )
-_VERDICTS = ("reproduced", "mixed", "not reproduced", "not comparable", "not tested")
+_VERDICTS = ("reproduced", "mixed", "inconclusive", "not reproduced", "not comparable", "not tested")
 _COMMON_NAMES = ("model", "transformer", "checkpoint", "data", "train", "valid", "test")
 
 

@@ -72,3 +72,18 @@ def test_template_match_and_roughness_of_known_images():
 def test_verdicts(values, differences, verdict):
     claim = Claim(label="", statement="", measure="", values=values, above=1, below=2, differences=differences)
     assert claim.record()["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("values", "control_values", "verdict"),
+    [
+        ([60, 70], [5, 55], "reproduced"),
+        ([60, 70], [100], "inconclusive"),
+        ([40, 70], [100], "inconclusive"),
+        ([30, 40], [100], "not reproduced"),
+        ([60, 70], [np.nan], "reproduced"),
+    ],
+)
+def test_a_claim_whose_control_passes_too_is_inconclusive(values, control_values, verdict):
+    claim = Claim(label="V2", statement="", measure="", values=values, control_values=control_values, above=50)
+    assert claim.record()["verdict"] == verdict
