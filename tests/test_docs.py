@@ -12,10 +12,28 @@ from jaxbil import boolean, plots, sweep
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REAL = [pytest.mark.real_models, pytest.mark.real_data]
+
+
+def programs(page):
+    """Each Python block stands alone, except in the tutorial, whose blocks continue one another."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return ["\n".join(blocks)] if page.name == "tutorial.md" else blocks
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings: lower case, no punctuation, and hyphens for spaces."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}", marks=REAL if "stories.jsonl" in code else ())
     for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for number, code in enumerate(programs(page))
 ]
 
 
@@ -38,6 +56,13 @@ def test_links_lead_to_files():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", prose(page))
+    broken = [f"{file}#{anchor}" for file, anchor in links if anchor not in anchors(page.parent / (file or page.name))]
+    assert broken == []
 
 
 def test_the_reference_lists_every_public_name():
