@@ -1,7 +1,6 @@
 """The named data sets."""
 
 import dataclasses
-import string
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from jaxbil.data.download import data_folder, download
 from jaxbil.data.formats import arrays, idx_folder
 from jaxbil.data.formats.idx_folder import IDX_FILES
 from jaxbil.data.formats.libsvm import read_libsvm
+from jaxbil.data.official import OFFICIAL, why_not_official
 from jaxbil.errors import DataError
 
 _DIGITS = tuple("0123456789")
@@ -76,20 +76,16 @@ SOURCES: Mapping[str, Source] = {
     ),
 }
 
-# The classes, the first label, and the sizes of the official splits.
-_EMNIST = {
-    "emnist_digits": (_DIGITS, 0, [240_000, 40_000]),
-    "emnist_letters": (tuple(string.ascii_uppercase), 1, [124_800, 20_800]),
-}
+_EMNIST_FIRST_LABELS = {"emnist_digits": 0, "emnist_letters": 1}
 _EMNIST_URL = "https://biometrics.nist.gov/cs_links/EMNIST/gzip.zip"
 _USPS_MIRRORS = ("https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/",)
 _USPS_MD5S = {"usps.bz2": "ec16c51db3855ca6c91edd34d0e9b197", "usps.t.bz2": "8ea070ee2aca1ac39742fdd1ef5ed118"}
-NAMES = (*SOURCES, *_EMNIST, "usps")
+NAMES = (*SOURCES, *_EMNIST_FIRST_LABELS, "usps")
 
 
 def load(name: str) -> Dataset:
     if name not in SOURCES:
-        return assemble(name, _usps() if name == "usps" else _emnist(name))
+        return _noted_if_unofficial(assemble(name, _usps() if name == "usps" else _emnist(name)))
     folder = _locate(name, SOURCES[name])
     data = assemble(name, dataclasses.replace(idx_folder.read(folder), classes=SOURCES[name].classes))
     if data.fingerprint == SOURCES[name].fingerprint:
@@ -117,6 +113,13 @@ def describe(data: Dataset) -> dict[str, Any]:
     return record
 
 
+def _noted_if_unofficial(data: Dataset) -> Dataset:
+    if (reason := why_not_official(data.name, data)) is None:
+        return data
+    note = f"This is a subset or other data, not the official {OFFICIAL[data.name].title}: {reason}."
+    return dataclasses.replace(data, notes=(note, *data.notes))
+
+
 def _locate(name: str, source: Source) -> Path:
     folder = data_folder(name)
     found = idx_folder.find(folder)
@@ -128,7 +131,7 @@ def _locate(name: str, source: Source) -> Path:
 
 
 def _emnist(name: str) -> Examples:
-    classes, first, official = _EMNIST[name]
+    first = _EMNIST_FIRST_LABELS[name]
     prefix = name.replace("_", "-") + "-"
     folders = [data_folder(folder) for folder in ("emnist", name, "emnist/gzip", "emnist-subset")]
     folder = next((folder for folder in folders if all(idx_folder.find(folder, prefix))), None)
@@ -137,8 +140,7 @@ def _emnist(name: str) -> Examples:
         raise DataError(f"Download {_EMNIST_URL} (562 MB), and put these of its files in {folders[0]}:{files}")
     examples = idx_folder.read(folder, prefix)
     train, test = (part._replace(y=part.y.astype(int) - first) for part in (examples.train, examples.test) if part)
-    note = f"This is a subset, not the official splits: {len(train.y):,} training and {len(test.y):,} test images."
-    return Examples(train, test, classes=classes, notes=[] if [len(train.y), len(test.y)] == official else [note])
+    return Examples(train, test, classes=OFFICIAL[name].classes)
 
 
 def _usps() -> Examples:

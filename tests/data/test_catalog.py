@@ -1,15 +1,19 @@
+import dataclasses
 import gzip
 
 import numpy as np
 import pytest
-from helpers import idx_bytes, unavailable, write_images
+from helpers import idx_bytes, shared_data, unavailable, write_images
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
 from jaxbil import DataError, load_dataset
 from jaxbil.data import catalog
 from jaxbil.data.catalog import IDX_FILES, SOURCES
+from jaxbil.data.dataset import Dataset, Split
 from jaxbil.data.formats.idx import read_idx
+from jaxbil.data.official import OFFICIAL, why_not_official
 
 IMAGES = idx_bytes(np.zeros((96, 4, 5)))
 
@@ -30,6 +34,74 @@ def test_the_official_data_is_recognised(name, mean, monkeypatch):
     assert data.fingerprint == SOURCES[name].fingerprint
     assert (len(data.train.y), len(data.test.y)) == (60_000, 10_000)
     assert data.train.x.mean(dtype=np.float64) == pytest.approx(mean, abs=1e-4)
+
+
+def with_splits(data, change):
+    """`change` maps a split's images and labels to new ones."""
+
+    def changed(split):
+        images, labels = change(split.x.reshape(-1, *data.image_shape), split.y)
+        return Split(images.reshape(len(images), -1), labels)
+
+    return dataclasses.replace(data, train=changed(data.train), test=changed(data.test))
+
+
+def like_usps():
+    """Images of four flat quarters, with its counts and its ink."""
+    usps = OFFICIAL["usps"]
+    images = np.kron(np.reshape(list(usps.ink.values()), (10, 2, 2)), np.ones((8, 8))).reshape(10, 256) / 100
+    labels = [np.arange(10).repeat(counts) for counts in (usps.train_counts, usps.test_counts)]
+    return Dataset("copy", *(Split(images[y], y) for y in labels), usps.classes, (16, 16))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda x, y: (x[1:], y[1:]), "7,290 training and 2,006 test images, not 7,291 and 2,007"),
+        (lambda x, y: (x, (y + 1) % 10), "other numbers of training images"),
+        (lambda x, y: (x, np.random.default_rng(0).permutation(y)), "look different"),
+        (lambda x, y: (x.mT, y), "look different"),
+        (lambda x, y: (2 * x - 1, y), "look different"),
+        (lambda x, y: (np.random.default_rng(0).random(x.shape) / 2, y), "look different"),
+    ],
+    ids=["fewer", "renumbered", "mislabelled", "transposed", "rescaled", "noise"],
+)
+def test_other_data_does_not_pass_as_usps(change, reason):
+    data = like_usps()
+    assert why_not_official("usps", data) is None
+    other = with_splits(data, change)
+    assert reason in why_not_official("usps", other)
+    assert why_not_official("usps", dataclasses.replace(data, test=other.test))
+
+
+@pytest.mark.real_data
+def test_honest_copies_of_usps_are_recognised():
+    usps = load_dataset(shared_data("usps/usps.npz"))
+    rounded = with_splits(usps, lambda x, y: (np.round(255 * x[::-1]) / 255, y[::-1]))
+    # This gives the pixels the deviation of LIBSVM's copy, 0.299.
+    smoothed = with_splits(usps, lambda x, y: (ndimage.gaussian_filter(x, (0, 0.75, 0.75), mode="constant"), y))
+    assert [why_not_official("usps", copy) for copy in (usps, rounded, smoothed)] == [None] * 3
+    assert not load_dataset("usps").notes
+    assert "look different" in why_not_official("usps", with_splits(usps, lambda x, y: (x.mT, y)))
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("name", ["emnist_digits", "emnist_letters"])
+def test_real_emnist_lacks_nothing_but_its_counts(name, monkeypatch):
+    shared_data("emnist-subset")
+    data = load_dataset(name)
+    counts = {"train_counts": np.bincount(data.train.y), "test_counts": np.bincount(data.test.y)}
+    monkeypatch.setitem(OFFICIAL, name, dataclasses.replace(OFFICIAL[name], **counts))
+    assert why_not_official(name, data) is None
+    assert "look different" in why_not_official(name, with_splits(data, lambda x, y: (x.mT, y)))
+
+
+def test_other_files_in_the_place_of_usps_are_not_passed_off(tmp_path):
+    (folder := tmp_path / "data-dir" / "usps").mkdir(parents=True)
+    x = np.random.default_rng(0).random((20, 16, 16))
+    y = np.arange(20) % 10
+    np.savez(folder / "usps.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    assert "not the official USPS: it has 20 training" in load_dataset("usps").notes[0]
 
 
 def test_a_folder_with_its_own_labels(tmp_path):

@@ -5,16 +5,18 @@ from collections.abc import Mapping
 from jaxbil.data.centring import centred
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import load_dataset
+from jaxbil.data.official import OFFICIAL, why_not_official
 from jaxbil.errors import DataError
 from jaxbil.experiments.transfer.config import TransferConfig
 from jaxbil.experiments.transfer.similarity import DISSIMILAR, SIMILAR
 
 _BOX = 20 / 28  # MNIST's digits fill a 20-pixel box in a 28-pixel frame
+_PUBLISHED_ON = {"digits": "emnist_digits", "letters": "emnist_letters", "usps": "usps"}  # by config key
 
 
 def load_others(config: TransferConfig, main: Dataset) -> dict[str, Dataset]:
     """The data sets beside the main one, by config key. All must have the classes that the claims name."""
-    others = {key: load_dataset(getattr(config, key)) for key in ("digits", "letters", "usps")}
+    others = {key: load_dataset(getattr(config, key)) for key in _PUBLISHED_ON}
     digits = {pair[0] for pair in (*SIMILAR, *DISSIMILAR)}
     letters = {pair[1] for pair in (*SIMILAR, *DISSIMILAR)}
     for key, data in {"main": main, **others}.items():
@@ -24,6 +26,15 @@ def load_others(config: TransferConfig, main: Dataset) -> dict[str, Dataset]:
         if not (is_grey and labels_agree and needed <= set(data.classes)):
             raise DataError(f"{data.name} must hold grey images of the classes {', '.join(sorted(needed))}.")
     return others
+
+
+def unofficial_sets(others: Mapping[str, Dataset]) -> dict[str, str]:
+    """By config key: how each set differs from the one that the reproduction study used, if it does."""
+    differences = {}
+    for key, name in _PUBLISHED_ON.items():
+        if (reason := why_not_official(name, others[key])) is not None:
+            differences[key] = f"the data under {key} is not the official {OFFICIAL[name].title} ({reason})"
+    return differences
 
 
 def centred_sets(main: Dataset, others: Mapping[str, Dataset]) -> dict[str, Dataset]:

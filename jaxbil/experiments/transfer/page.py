@@ -31,29 +31,35 @@ def make_page(runs: Runs) -> Page:
     sections = [
         Section(
             "Accuracy across data sets",
-            "The study's Tables 7 to 9. Every image is centred by its mass. USPS is enlarged to the whole frame, as "
-            "in the study, and also to MNIST's 20-pixel box.",
+            "The reproduction study's Tables 7 to 9. Every image is centred by its mass. USPS is enlarged to the whole "
+            "frame, as it is there, and also to MNIST's 20-pixel box.",
             [Table(summary(runs)), Table(letters)],
         ),
         Section(
             "Quadratic Form Similarity",
             "Exact is Eq. 6 over the pixels. As published, it is Appendix G's formula on 20 embedding-basis "
-            "eigenvalues and their pixel pictures, which are not orthogonal. The t-test is the study's, of 4 pairs "
-            "against 8; the permutation test matches the four digits with any letters. Each p is the largest over "
-            "seeds, and ranks are among all letters (Table 10). The models of one seed start from the same embedding.",
+            "eigenvalues and their pixel pictures, which are not orthogonal. The t-test is the reproduction study's, "
+            "of 4 pairs against 8; the permutation test matches the four digits with any letters. Each p is the "
+            "largest over seeds, and ranks are among all letters (Table 10). The models of one seed start from the "
+            "same embedding.",
             [
                 Table(_tests(record.tests)),
                 Picture(
                     "similarity",
                     _matrices(record, runs.results["data"]["classes"]),
-                    "The study's Figures 18 and 20. Means over seeds.",
+                    "The reproduction study's Figures 18 and 20. Means over seeds.",
                 ),
-                Picture("by_rank", _by_rank(record.by_rank), "The study's Figure 19, with 90% t intervals over pairs."),
+                Picture(
+                    "by_rank",
+                    _by_rank(record.by_rank),
+                    "The reproduction study's Figure 19, with 90% t intervals over pairs.",
+                ),
             ],
         ),
         Section(
             "Eigenvectors of 0, O and X",
-            "The study's Figure 17 and Table 11: each picture of the digit, and its best |cos| among the letter's ten.",
+            "The reproduction study's Figure 17 and Table 11: each picture of the digit, and its best |cos| among the "
+            "letter's ten.",
             [Picture("zero_o_x", sheet, "Pixel pictures, for the last seed."), Table(cosines)],
         ),
     ]

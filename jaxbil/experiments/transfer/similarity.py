@@ -46,7 +46,7 @@ class TransferRecord:
 
 
 class _Views:
-    """One model's form, its `exact` input-basis spectrum, and the `published` one of the study's pixel pictures."""
+    """One model's form, its `exact` input-basis spectrum, and the `published` one, which holds pixel pictures."""
 
     def __init__(self, model: BilinearMLP) -> None:
         embed = model.embed[...]
@@ -140,7 +140,6 @@ def _tested(matrix: np.ndarray, places: Mapping[str, tuple[int, int]]) -> dict[s
         "p_t_test": stats.ttest_ind(similar, dissimilar).pvalue,
         "p_permutation": permutation_test(matrix, [places[pair] for pair in SIMILAR]),
     }
-    for pair in SIMILAR:
-        digit, letter = places[pair]
+    for pair, (digit, letter) in places.items():
         row[rank_column(pair)] = 1 + np.sum(matrix[digit] > matrix[digit, letter])
     return row

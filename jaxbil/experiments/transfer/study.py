@@ -15,7 +15,7 @@ from jaxbil.experiments.images.steps import finished_members, load_examples, mem
 from jaxbil.experiments.images.task import mlp_task
 from jaxbil.experiments.transfer.claims import judge
 from jaxbil.experiments.transfer.config import TransferConfig
-from jaxbil.experiments.transfer.data import centred_sets, load_others
+from jaxbil.experiments.transfer.data import centred_sets, load_others, unofficial_sets
 from jaxbil.experiments.transfer.similarity import SIMILAR, compare_models
 from jaxbil.experiments.vision.config import Regime, members
 from jaxbil.models.bilinear_mlp import BilinearMLP
@@ -48,8 +48,9 @@ def run(config: TransferConfig, workspace: Workspace, data: Data | None = None) 
     record = compare_models(regularised, main.classes, sets["letters"].classes)
 
     protocol = mnist_protocol(config, TransferConfig(), main, *others)
-    subsets = [f"{other.name} is not the official data" for other in others.values() if other.notes]
-    findings = mlp_findings(trained, main, table, record, judge(table, record.tests, protocol, subsets))
+    majorities = {key: np.bincount(data.test.y).max() / len(data.test.y) for key, data in sets.items()}
+    claims = judge(table, record.tests, protocol, unofficial_sets(others), majorities)
+    findings = mlp_findings(trained, main, table, record, claims)
     notes = [f"{dataset.name}: {note}" for dataset in (main, *others.values()) for note in dataset.notes]
     return dataclasses.replace(findings, data_facts={**findings.data_facts, "notes": notes})
 
@@ -71,15 +72,17 @@ def _make_task(config: TransferConfig, sets: Mapping[str, Dataset], source: str)
 
 
 def _accuracies(model: BilinearMLP, sets: Mapping[str, Dataset]) -> dict[str, float]:
-    """A digit model's accuracy on each set of digits, and how often it takes a letter for the digit like it."""
+    """A digit model's accuracy on each set of digits, and how often it takes letters for the digits like them."""
     answers = {key: np.asarray(model(data.test.x)).argmax(-1) for key, data in sets.items()}
     row = {f"on_{key}": np.mean(answers[key] == data.test.y) for key, data in sets.items() if key != "letters"}
     letters = sets["letters"]
     digits = sets["main"].classes
     for digit, letter in SIMILAR:
-        on_letter = answers["letters"][letters.test.y == letters.classes.index(letter)]
+        is_letter = letters.test.y == letters.classes.index(letter)
+        on_letter = answers["letters"][is_letter]
         shares = np.bincount(on_letter, minlength=len(digits)) / max(1, len(on_letter))
         expected = digits.index(digit)
         row[f"{letter}_as_{digit}"] = shares[expected]
         row[f"{letter}_lead"] = shares[expected] - np.delete(shares, expected).max()
+        row[f"others_as_{digit}"] = np.mean(answers["letters"][~is_letter] == expected)
     return row
