@@ -1,8 +1,8 @@
-"""A bilinear transformer with SAEs, or the study's published ones. docs/language.md lists the keys."""
+"""A bilinear transformer with SAEs, or the published ones of Pearce et al. docs/language.md lists the keys."""
 
 from jaxbil import CircuitsConfig, ConfigError, LanguageConfig
 
-# The study's model, layer, output SAE and input SAE. Each needs text: --config.dataset=FILE.
+# The reproduction study's model, layer, output SAE and input SAE. Each needs text: --config.dataset=FILE.
 PUBLISHED = {
     "ts-medium": ("ts-medium", 4, "mlp-out-x4-k30", "resid-mid-x4-k30"),
     "fw-small": ("fw-small", 8, "mlp-out-x4-k30", None),
@@ -10,6 +10,8 @@ PUBLISHED = {
     "fw-medium-negation": ("fw-medium", 7, "mlp-out-x8-k30", "mlp-in-x8-k30"),
     **{f"fw-medium-v{v}": ("fw-medium", 12, f"mlp-out-x16-k30-v{v}", None) for v in range(5)},
 }
+# The reproduction study's 1,572,864 tokens are 6,144 rows of 256 with their padding. Without padding that takes more.
+DOCUMENTS = 10_000
 
 
 def get_config(variant: str | None = None) -> LanguageConfig | CircuitsConfig:
@@ -42,7 +44,7 @@ def get_config(variant: str | None = None) -> LanguageConfig | CircuitsConfig:
     model, layer, out_folder, in_folder = PUBLISHED[variant]
     sae_out, sae_in = (f"tdooms/{model}-scope/{layer}-{folder}" for folder in (out_folder, in_folder))
     config = CircuitsConfig(
-        model=f"tdooms/{model}", layer=layer, sae_out=sae_out, sae_in=in_folder and sae_in, documents=6144
+        model=f"tdooms/{model}", layer=layer, sae_out=sae_out, sae_in=in_folder and sae_in, documents=DOCUMENTS
     )
     if variant == "fw-medium-negation":
         return config.replace(features=(3834, 751), ranks=(1, 2), unembed=("bad - good",), inputs_at=("not",))

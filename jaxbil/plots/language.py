@@ -112,7 +112,7 @@ def fit_errors(layers: pd.DataFrame) -> Figure:
 
 
 def circuit(circuit: Circuit, *, names: Sequence[str] | Mapping[int, str] | None = None) -> Figure:
-    """The study's Figure 4: interactions, the plane of the top two eigenvectors, and true against predicted.
+    """The reproduction study's Figure 4: interactions, the top two eigenvectors' plane, and true against predicted.
 
     `names[i]` labels input feature i. A panel with nothing to show is left out.
     """

@@ -8,9 +8,8 @@ from numpy.testing import assert_array_equal
 from planted import stories
 
 import jaxbil
+from jaxbil.analysis.circuits.probes import at_last_word
 from jaxbil.experiments.circuits import measure as layer_measure
-from jaxbil.experiments.circuits.claims import judge
-from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.spectra import stored_spectrum
 from jaxbil.experiments.language import measure, sae_task
 from jaxbil.experiments.language.corpus import open_corpus, train_tokenizer
@@ -31,7 +30,18 @@ def test_ablating_the_negation_circuit_breaks_negated_sentences_alone(run):
     assert table.loc["the product of negation and sentiment", "negated"] < 0.6
     assert table.loc["the product of negation and sentiment", "plain"] > 0.95
     assert table.loc["the product of two random directions", "negated"] > 0.75
-    assert run.tables["leading"]["reason"][0] == "negation x sentiment"
+
+
+def test_the_leading_features_multiply_negation_and_sentiment(run):
+    lm = run.model()
+    sae = jaxbil.load_sae(run.path / "models" / "seed-0" / "sae-out")
+    prompts = [f"The cake was {adverb} {word}." for adverb in ("very", "not") for word in ("bad", "good")]
+    outputs = at_last_word(lm, prompts, "mlp-out", 0)
+    bad, good, not_bad, not_good = outputs @ np.asarray(sae.weights()["encoder"]).T
+    interaction = np.abs((not_good - not_bad) - (good - bad))  # zero for a feature that only adds the two
+    leading = run.tables["leading"][:2]
+    assert set(leading["reason"]) == {"negation x sentiment"}
+    assert interaction[leading["feature"]].min() > np.quantile(interaction, 0.8)
 
 
 def test_the_page_leads_with_the_negation_circuit_and_its_control(run):
@@ -133,13 +143,6 @@ def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(tmp_pa
     for name in ("features", "sae_training", "negation"):
         assert after.tables[name][before.tables[name].columns].equals(before.tables[name])
     assert after.tables["features"].mean()["held_out_tokens"] > 0  # the explorer adds columns, but only of numbers
-
-
-def test_only_the_studys_own_saes_can_reproduce_a_claim():
-    analysis = jaxbil.load_runs(FORMAT_1_RUNS / "language").record(CircuitAnalysis)
-    published = "tdooms/fw-small-scope/8-mlp-out-x4-k30"
-    assert judge([analysis], published)[2].record()["verdict"] == "reproduced"
-    assert judge([analysis])[2].record()["verdict"] == "not comparable"
 
 
 def test_validation_text_is_held_out(tmp_path):

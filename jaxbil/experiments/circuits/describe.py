@@ -75,6 +75,8 @@ def describe_layer(
         next_tokens=next_tokens,
         ends=None if tally.ends is None else spelt_ends(tally.ends, site.lm.tokenizer),
         profiles=measured.profiles,
+        token_count=np.array(tally.tokens[0]),
+        random_directions=measured.random_directions,
     )
 
 

@@ -20,12 +20,12 @@ from jaxbil.analysis.circuits.profiles.sample import Sample
 from jaxbil.analysis.circuits.profiles.sampler import Sampler
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.analysis.circuits.refit import Refit, refit
-from jaxbil.analysis.circuits.search import SCORES, scores
+from jaxbil.analysis.circuits.search import SCORES, random_direction_scores, scores
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.hosts import Hosts
 from jaxbil.experiments.circuits.explore import profile_columns, profiles_in_stages
 from jaxbil.experiments.circuits.reading import Reader, read_text
-from jaxbil.experiments.circuits.record import Profiles
+from jaxbil.experiments.circuits.record import Profiles, RandomDirections
 from jaxbil.experiments.circuits.spectra import decompose_in_stages
 from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.tensor.spectrum import Spectrum
@@ -41,6 +41,8 @@ _TALLY_STAGE = "tally"
 _SAMPLE_STAGE = "sample"
 _FIT_CHECK_STAGE = "fit-check"
 _REFIT_STAGE = "refit"
+_RANDOM_DIRECTIONS_STAGE = "random-directions"
+_MOST_RANDOM_DIRECTIONS = 8192  # as many as the features that the reproduction study searched
 _DOCUMENTS_WITHOUT_SAES = 8  # then only the eigenpairs are checked, and any tokens show a fault in them
 
 
@@ -61,6 +63,7 @@ class Measurements:
     resumed_from: int
     profiler: Profiler | None
     profiles: Profiles | None
+    random_directions: RandomDirections | None
 
     def row(self) -> dict[str, Any]:
         """The layer's columns of runs.csv."""
@@ -82,9 +85,9 @@ def mean_r_column(rank: int) -> str:
     return f"mean_{r_column(rank)}"
 
 
-def share_well_predicted(features: pd.DataFrame) -> float:
-    """Of the features that have an r at rank 2, the share above the study's threshold of 0.75."""
-    return float((features[r_column(2)].dropna() > 0.75).mean())
+def share_well_predicted(features: pd.DataFrame, column: str = r_column(2)) -> float:
+    """Of the features that have an r in that column, the share above Pearce et al.'s threshold of 0.75."""
+    return float((features[column].dropna() > 0.75).mean())
 
 
 def measure_fit(site: Site, text: AnalysedText, stages: Stage) -> dict[str, float]:
@@ -133,7 +136,12 @@ def measure_layer(
         profiler = Profiler(site, sample, spectrum, linear_terms)
         profiles = profiles_in_stages(site, sample, profiler, stages, progress)
         features = features.join(profile_columns(profiles))
-    return Measurements(site, checks, spectrum, tally, features, resumed_from, profiler, profiles)
+
+    random_directions = None
+    if site.fit is None:  # a run with a fit judges no claims
+        control = functools.partial(_random_directions, site)
+        random_directions = _once_on_the_lead(stages / _RANDOM_DIRECTIONS_STAGE, RandomDirections, control)
+    return Measurements(site, checks, spectrum, tally, features, resumed_from, profiler, profiles, random_directions)
 
 
 def _once_on_the_lead(stage: Stage, kind: type[R], compute: Callable[[], R]) -> R:
@@ -162,6 +170,13 @@ def _faithfulness(site: Site, text: AnalysedText, memory_budget: float | None) -
     _log.info("Checking the eigenpairs against the model.")
     most = None if site.dictionaries else _DOCUMENTS_WITHOUT_SAES
     return faithfulness(site, itertools.islice(text.sample(site), most), memory_budget)
+
+
+def _random_directions(site: Site) -> RandomDirections:
+    """Each is as long as one of the features' rows, since a longer row makes a feature stronger."""
+    lengths = np.linalg.norm(np.asarray(site.raw_readout), axis=1)
+    longest = np.sort(lengths)[::-1][:_MOST_RANDOM_DIRECTIONS]
+    return RandomDirections(np.array(len(longest)), random_direction_scores(site.mlp, longest))
 
 
 def _collect(

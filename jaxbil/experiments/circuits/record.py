@@ -69,6 +69,14 @@ class Profiles:
         return dict(zip(self.tokens.tolist(), self.words.tolist(), strict=True))
 
 
+@dataclasses.dataclass(frozen=True)
+class RandomDirections:
+    """The control of the search for circuits: the `scores` of the leaders among `count` random output directions."""
+
+    count: np.ndarray
+    scores: pd.DataFrame
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CircuitAnalysis:
     """The numbers behind the page.
@@ -83,6 +91,8 @@ class CircuitAnalysis:
         next_tokens: for each row of `ablations`, the tokens whose probability moved most.
         ends: what lies at both ends of the outputs, if they are tokens or directions.
         profiles: None in a run that was made without the explorer's sample.
+        token_count: the tokens that were analysed. Not every stored run has it.
+        random_directions: None with a fit, and in a stored run that was made without this control.
     """
 
     site: np.ndarray
@@ -104,6 +114,8 @@ class CircuitAnalysis:
     next_tokens: pd.DataFrame | None = None
     ends: SpeltEnds | None = None
     profiles: Profiles | None = None
+    token_count: np.ndarray | None = None
+    random_directions: RandomDirections | None = None
 
     def name(self, feature: int) -> str:
         """A token's or direction's label, or else the feature's number."""

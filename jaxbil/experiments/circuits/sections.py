@@ -36,9 +36,9 @@ def circuit_sections(
         *own_metric_sections(analysis),
         Section(
             "Circuits",
-            "Strength is |λ1| + |λ2|. The AND score is the study's Eq. 9, which peaks at rank one. The product score "
-            "is 1 only for a product of two orthogonal directions. These are the leaders by each among the features "
-            "with five active tokens, after any that you asked for or found by a contrast.",
+            "Strength is |λ1| + |λ2|. The AND score is the reproduction study's Eq. 9, which peaks at rank one. The "
+            "product score is 1 only for a product of two orthogonal directions. These are the leaders by each among "
+            "the features with five active tokens, after any that you asked for or found by a contrast.",
             [Table(_leading(analysis)), *_contrast(analysis.contrast, config), circuit_pictures(analysis, row)],
         ),
     ]
@@ -74,7 +74,7 @@ def _about_r(row: pd.Series, transcoder: bool) -> str:
 
 
 def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
-    """The study's Table 3, with a row for each value of `by`."""
+    """The reproduction study's Table 3, with a row for each value of `by`."""
 
     def cell(row: pd.Series) -> str:
         if row.statistic.startswith("above"):

@@ -73,7 +73,7 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
         record=analysis,
         data_facts=data_facts,
         model_facts=_model_facts(site),
-        # With a fit, r includes a refitted linear term, and is not the r that the study's claims are about.
+        # With a fit, r includes a refitted linear term, and is not the r of the reproduction study's claims.
         claims=judge([analysis], config.sae_out or "") if site.fit is None else [],
         work=Work(steps=text.documents, resumed_from_step=measured.resumed_from, devices=device_count),
     )

@@ -37,7 +37,7 @@ class LanguageConfig(CircuitSettings):
 
     @property
     def sae_layer(self) -> int:
-        """By default two thirds of the way up, as in the study."""
+        """By default two thirds of the way up, as in the reproduction study."""
         return round(2 * (self.layers - 1) / 3) if self.layer is None else self.layer
 
     @property

@@ -96,8 +96,8 @@ def _sae_training(features: pd.DataFrame) -> Section:
         for sixteenths, (name, rows) in zip(KEPT_SIXTEENTHS, versions.items(), strict=True)
     )
     about = (
-        "Each checkpoint of the output SAE trained twice as long as the last. In the study's Figure 15, mean r at "
-        "rank 2 rises from 0.15 to 0.39."
+        "Each checkpoint of the output SAE trained twice as long as the last. In the reproduction study's Figure 15, "
+        "mean r at rank 2 rises from 0.15 to 0.39."
     )
     return Section(
         "Correlation as the SAE trains",

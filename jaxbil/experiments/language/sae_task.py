@@ -68,7 +68,7 @@ def make_task(config: LanguageConfig, tokens: int) -> Task:
         x = both[hyper["point"].astype(int)] - weights["decoder_bias"]
         winners = top_k(jax.lax.stop_gradient(x @ weights["encoder"].T), config.sae_k)
         # From here on only the winners' rows are touched, also by the gradient.
-        # `saes.sparse` adds in another order, which would change the rounding of this study's runs.
+        # `saes.sparse` adds in another order, which would change the rounding of stored language runs.
         values = jax.nn.relu(jnp.sum(weights["encoder"][winners] * x[:, None], -1))
         rebuilt = jnp.sum(values[..., None] * unit_rows(weights["decoder"])[winners], 1)
         return jnp.mean((rebuilt - x) ** 2)
