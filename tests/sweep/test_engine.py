@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from toy_task import DATA, toy_task, train
 
 from jaxbil import InputError, backends, sweep
 from jaxbil.sweep import layout
+from jaxbil.sweep.group import Group
 from jaxbil.sweep.layout import Layout
 
 GRID = sweep.grid(noise=[0.0, 0.3], seed=[7, 3, 5], rate=[0.01, 0.05])
@@ -90,9 +92,21 @@ def test_each_epoch_reshuffles_and_drops_the_partial_batch():
     assert counts.min() > 0
 
 
-def test_progress_shows_a_time_estimate(capsys):
+def test_progress_shows_a_time_estimate(capsys, monkeypatch):
+    # On the bar's clock, each epoch takes a minute.
+    visits = []
+    advance = Group.advance
+
+    def timed(group, epochs, *rest):
+        visits.append(epochs)
+        advance(group, epochs, *rest)
+
+    monkeypatch.setattr(Group, "advance", timed)
+    monkeypatch.setattr("tqdm.std.time", lambda: 60.0 * sum(visits))
     sweep.train(toy_task(), GRID[:1], DATA)
-    assert "4/4 model-epochs, 00:00 gone, 00:00 left" in capsys.readouterr().err
+    shown = re.findall(r"(\d)/4 model-epochs, (\S+) gone, (\S+) left", capsys.readouterr().err)
+    assert ("1", "01:00", "03:00") in shown
+    assert shown[-1] == ("4", "04:00", "00:00")
 
 
 @pytest.mark.parametrize(

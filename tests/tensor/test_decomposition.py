@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,16 +16,16 @@ METHODS = ["dense", "iterative"]
 WIDTH = 192
 
 
+def remove_fallbacks(patch, method):
+    """They would otherwise hide a broken fast path."""
+    patch.setattr(dense, "solve_in_float64", lambda *_: iter(()))
+    if method == "iterative":
+        patch.setattr(dense, "solve", lambda *_: iter(()))
+
+
 @pytest.fixture
 def only(monkeypatch):
-    """Take away the fallbacks, which would otherwise hide a broken fast path."""
-
-    def keep(method):
-        monkeypatch.setattr(dense, "solve_in_float64", lambda *_: iter(()))
-        if method == "iterative":
-            monkeypatch.setattr(dense, "solve", lambda *_: iter(()))
-
-    return keep
+    return functools.partial(remove_fallbacks, monkeypatch)
 
 
 def leaders(*values, rest=0.5):
@@ -78,11 +80,20 @@ def test_many_eigenvectors_of_hard_spectra(only):
 def test_random_clustered_spectra(seed, levels, jitter):
     rng = np.random.default_rng(seed)
     values = rng.choice(rng.standard_normal(levels), (len(HARD), WIDTH), p=rng.dirichlet(np.full(levels, 0.3)))
+    values[0] = HARD["negative top"]
     form = form_with_spectra(values + jitter * rng.standard_normal(values.shape), seed)
-    assert_eigenpairs(form, decompose(form, 3, method="iterative"))
+    with pytest.MonkeyPatch.context() as patch:
+        remove_fallbacks(patch, "iterative")
+        spectrum = decompose(form, 3, method="iterative")
+    # Lanczos may give up on a tight cluster, which the first is not. What it calls converged must be right.
+    solved = np.asarray(spectrum.converged).all(1)
+    assert solved[0]
+    solved_form = Interaction(form.left, form.right, np.asarray(form.out)[solved])
+    assert_eigenpairs(solved_form, jax.tree.map(lambda array: np.asarray(array)[solved], spectrum))
 
 
-def test_small_residuals_alone_overlook_eigenvalues_and_the_risk_bound_does_not():
+def test_small_residuals_alone_overlook_eigenvalues_and_the_risk_bound_does_not(only):
+    only("iterative")
     values = np.random.default_rng(0).standard_normal((200, WIDTH)) * 0.003 + np.arange(WIDTH) % 8 / 7
     form, expected = form_with_spectra(values), -np.sort(-values)[:, :2]
 
@@ -105,8 +116,9 @@ def test_small_residuals_alone_overlook_eigenvalues_and_the_risk_bound_does_not(
         (200, 150, 2, 8),
     ],
 )
-def test_shapes(method, inputs, hidden, outputs, k):
+def test_shapes(method, inputs, hidden, outputs, k, only):
     form = random_form(0, inputs, hidden, outputs)
+    only(method if inputs >= 90 else "dense")  # a narrow form leaves Lanczos too few steps
     spectrum = decompose(form, k, method=method)
     assert spectrum.vectors.shape == (outputs, k or inputs, inputs)
     assert_eigenpairs(form, spectrum)
@@ -137,12 +149,13 @@ def test_small_differences_of_large_terms(method):
     assert_eigenpairs(difference, decompose(difference, 2, method=method))
 
 
-def test_float64_stays_float64():
+@pytest.mark.parametrize("method", METHODS)
+def test_float64_stays_float64(method, only):
+    only(method)
     with jax.enable_x64():
         form = form_with_spectra([leaders(1, -0.9)])
-        for method in METHODS:
-            values = decompose(form, 2, method=method, tolerance=1e-10).values
-            np.testing.assert_allclose(values, [[1, -0.9]], rtol=1e-12)
+        values = decompose(form, 2, method=method, tolerance=1e-10).values
+        np.testing.assert_allclose(values, [[1, -0.9]], rtol=1e-12)
 
 
 @pytest.mark.parametrize("hidden", [20, 50])  # the first is solved within its span
