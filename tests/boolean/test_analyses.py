@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from boolean_nets import hand_built
 from numpy.testing import assert_allclose
 
 from jaxbil import BooleanNet, Formula, InputError, boolean, recover_formula
@@ -9,15 +10,6 @@ from jaxbil.models.boolean_net import make_embedding
 
 W1 = np.array([[1, 1, 1, 1], [1, 1, -1, 1], [-1, -1, 1, 1], [1, -1, -1, 1], [1, 1, 1, -1]])
 W2 = np.array([1, 2, 1, -1, -1])
-
-
-def hand_built(formula, n_inputs, copies=2, **options):
-    """Each clause has a code of `copies` neurons, at scales of their own."""
-    signs = formula.signs(n_inputs).repeat(copies, 0)
-    scales, polarity = np.random.default_rng(0).uniform(0.5, 2, len(signs)), 1 if formula.kind == "dnf" else -1
-    return BooleanNet.from_weights(
-        signs * scales[:, None], (1 - (signs > 0).sum(1)) * scales, polarity / scales, -polarity / 2, **options
-    )
 
 
 def test_codes_and_their_statistics_by_hand_and_in_a_batch():

@@ -33,6 +33,7 @@ def test_claims_need_enough_finished_seeds(seeds, diverged, verdict):
 def test_a_diverged_net_counts_only_against_the_claims_about_it():
     config = jaxbil.load_config("boolean.py:and-or")
     table = table_of(config, "family == 'or' and seed == 4", mean_bias=-0.5)
+    table.loc[table.eval("family == 'or' and not diverged"), "mean_bias"] = 0.0
     of_and, of_or = judge(config, table, None)
     assert of_and.record()["verdict"] == "reproduced"
     assert of_or.differences == ("9 of the 10 seeds needed",)
@@ -94,3 +95,21 @@ def test_the_topic_decides_only_the_keys_left_unset(settings, wide, parts):
     assert (np.abs(made.init(jax.random.key(0), {})["b1"]).max() > 16**-0.5) == wide
     assert made.parts == parts
     assert bool(made.keep) == (parts > 1)
+
+
+@pytest.mark.parametrize(("uncoded", "verdict"), [(2.0, "reproduced"), (0.0, "inconclusive")])
+def test_a_claim_that_untrained_nets_meet_is_inconclusive(uncoded, verdict):
+    config = jaxbil.load_config("boolean.py:cnf")
+    table = table_of(config, positive_rows=0.2, uncoded=0.0)
+    claims = judge(config, table, None, table.assign(positive_rows=0.5, uncoded=uncoded))
+    assert [claim.record()["control_mean"] for claim in claims] == [50, uncoded]
+    assert [claim.record()["verdict"] for claim in claims] == ["reproduced", verdict]
+
+
+@pytest.mark.parametrize(("paired", "verdict"), [(0.94, "not reproduced"), (0.2, "reproduced")])
+def test_pairs_count_as_not_found_only_if_most_are_not(paired, verdict):
+    config = jaxbil.load_config("boolean.py:pair-recovery")
+    table = table_of(config, accuracy=1.0, paired=1.0)
+    table.loc[table["examples"] == 128, ["accuracy", "paired"]] = 0.8, paired
+    claim = judge(config, table, None)[1].record()
+    assert (claim["verdict"], claim["control_mean"]) == (verdict, 100)

@@ -22,6 +22,8 @@ def test_a_users_formula_comes_back(tmp_path):
     assert table[["seed", "accuracy", "recovered"]].to_numpy().tolist() == [[0, 1, text], [1, 1, text]]
     assert table["epochs"].max() < 30
     assert jaxbil.recover_formula(model) == Formula.parse(text)
+    assert table["recovered_from_weights"].tolist() == [text, text]
+    assert "Neurons that fire for it" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.slow
@@ -33,7 +35,7 @@ def test_trained_nets_of_each_family_and_of_the_papers_sampler_are_recovered(tmp
         run = jaxbil.run_experiment(
             jaxbil.BooleanConfig(**{**SMALL, "examples": 8192}, clauses=4, **settings), tmp_path / name
         )
-        assert run.table["exact"].all()
+        assert run.table[["exact", "exact_from_weights"]].all(axis=None)
         assert run.table["formula"].is_unique
     assert (run.table["positive_4P"] > 2 * run.table["positive_4P_by_chance"]).all()
     np.testing.assert_allclose(np.abs(run.model(seed=0).weights()["embedding"]), 32**-0.5)
@@ -77,6 +79,22 @@ def test_every_claim_and_figure_names_what_is_measured():
         for check in topic.checks:
             assert len(row.eval(check.value)) == len(row.eval(check.where or "seed")) == 1
             assert len(pd.DataFrame([member]).eval(check.nets or "seed")) == 1
+
+
+def test_the_initial_scale_and_the_weight_decay_reach_the_weights():
+    def made(**settings):
+        config = jaxbil.BooleanConfig(**settings).resolved()
+        return task.make_task(config, "relu", inputs=16, hidden=8, outputs=1, embedding="hadamard", examples=640)
+
+    usual = made().init(jax.random.key(0), {})
+    small = made(initial_scale=0.25).init(jax.random.key(0), {})
+    for name in ("w1", "b1", "w2"):
+        np.testing.assert_allclose(small[name], usual[name] / 4, rtol=1e-5)
+
+    optimizer = made(weight_decay=0.1, learning_rate=0.01).optimizer({})
+    steps, _ = optimizer.update(jax.tree.map(np.zeros_like, usual), optimizer.init(usual), usual)
+    np.testing.assert_allclose(steps["w1"], -0.01 * np.sign(usual["w1"]), rtol=0.01)
+    assert not steps["embedding"].any()
 
 
 def test_the_short_gradient_matches_float64():

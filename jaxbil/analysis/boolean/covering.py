@@ -13,6 +13,10 @@ _MISTAKE = 4  # how many newly covered inputs one wrongly covered input cancels
 _LEAST_GAIN = 4
 _PROBES = 128
 HELD, _NEEDLESS = 0.55, 0.75  # shares of accepted inputs: at a clause, and at its near miss
+# A literal is needed if the net refuses this share of the inputs without it, and those are nearly all its refusals.
+_NEEDED = 0.4
+_NEARLY_ALL = 0.9
+_LEAST_REFUSALS = 16
 _ROUNDS = 4
 _WALKS = 16
 
@@ -107,17 +111,49 @@ def _bits(rows: np.ndarray) -> np.ndarray:
 
 
 def _checked(net: Oracle, rng: np.random.Generator, signs: np.ndarray) -> np.ndarray:
-    """Drop the clauses that the net does not hold to, and the literals that it does not need."""
-    signs = signs.copy()
-    for index in range(len(signs) - 1, -1, -1):  # the last found are the least sure
+    """Give each clause the literals that the net needs and no others, and drop those that it does not hold to."""
+    for index in reversed(range(len(signs))):  # the last found are the least sure
         others = np.delete(signs, index, 0)
-        while True:
-            variables = np.flatnonzero(signs[index])
-            variants = np.where(variables[:, None] == np.arange(net.n_inputs), -signs[index], signs[index])
-            own, *misses = acceptance(net, rng, np.vstack([signs[index], variants]), others)
-            # A near miss that other clauses always cover shows the literal to be needless too.
-            if not own > HELD or not (needless := np.nan_to_num(misses, nan=1)).size or needless.max() <= _NEEDLESS:
-                break
-            signs[index, variables[needless.argmax()]] = 0
-        signs = signs if own > HELD else others
+        clause, accepted = _shortened(net, rng, _completed(net, rng, signs[index], others), others)
+        signs = np.insert(others, index, clause, 0) if accepted > HELD else others
     return signs
+
+
+def _completed(net: Oracle, rng: np.random.Generator, clause: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The clause with the literals that it lacks.
+
+    Three literals of a clause are accepted half of the time, and more often while a clause that overlaps them is
+    still unknown. That can pass for a whole clause, but the refusals then all have one literal in common.
+    """
+    clause = clause.copy()
+    for _ in range(WIDEST - np.count_nonzero(clause)):
+        x = avoiding(rng, others, np.tile(clause, (4 * _PROBES, 1)))
+        x = x[~decided(x, others).any(1)]
+        refused = ~net(x)
+        literals = np.hstack([x, ~x])
+        failing = (~literals).sum(0)
+        refused_where_failing = (~literals[refused]).sum(0)
+        is_needed = (refused_where_failing > _NEEDED * failing) & (refused_where_failing >= _LEAST_REFUSALS)
+        is_needed &= refused_where_failing > _NEARLY_ALL * refused.sum()
+        is_needed &= failing < len(x)  # not the opposite of one that it has
+        if not is_needed.any():
+            break
+        is_negated, variable = divmod(np.argmin(np.where(is_needed, failing, len(x) + 1)), net.n_inputs)
+        clause[variable] = -1 if is_negated else 1
+    return clause
+
+
+def _shortened(
+    net: Oracle, rng: np.random.Generator, clause: np.ndarray, others: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """The clause without its needless literals, and the share of its inputs that the net accepts."""
+    clause = clause.copy()
+    while True:
+        variables = np.flatnonzero(clause)
+        near_misses = np.where(variables[:, None] == np.arange(net.n_inputs), -clause, clause)
+        accepted, *misses = acceptance(net, rng, np.vstack([clause, near_misses]), others)
+        # A near miss that other clauses always cover shows the literal to be needless too.
+        needless = np.nan_to_num(misses, nan=1)
+        if not accepted > HELD or needless.max(initial=0) <= _NEEDLESS:
+            return clause, accepted
+        clause[variables[needless.argmax()]] = 0

@@ -1,6 +1,7 @@
 """The formula back from a trained net, and how far the two agree."""
 
 import contextlib
+import functools
 import logging
 
 import numpy as np
@@ -10,6 +11,8 @@ from jaxbil.analysis.boolean import covering
 from jaxbil.analysis.boolean.code_reading import read_codes
 from jaxbil.analysis.boolean.oracle import Oracle
 from jaxbil.analysis.boolean.sparse_search import minimal_sets
+from jaxbil.analysis.boolean.support import clause_support
+from jaxbil.analysis.boolean.weight_reading import EVEN_DENSITY, read_weights
 from jaxbil.data.samplers import any_density, sample, with_ones
 from jaxbil.errors import InputError, suggest
 from jaxbil.logic.formula import Formula, as_formula, from_signs
@@ -18,7 +21,7 @@ from jaxbil.tensor.interaction import Interaction
 
 _log = logging.getLogger(__name__)
 
-_METHODS = ("search", "codes")
+_METHODS = ("search", "weights", "codes")
 _FIRST_LOOK, _MOST_CLAUSES = 20, 128
 _CHECKED = 2000
 _GOOD, _SETTLED = 0.97, 0.99
@@ -26,11 +29,23 @@ _NEAR, _NEAR_SPARSE = "near the clauses, any density", "near the clauses, few on
 
 
 class Recovered(Formula):
-    """A formula with its `agreement` table."""
+    """A formula that was read from a net. Its two tables are computed when they are first asked for."""
 
-    def __init__(self, formula: Formula, agreement: pd.DataFrame) -> None:
+    def __init__(self, formula: Formula, model: BooleanNet, output: int | None, density: float = EVEN_DENSITY) -> None:
         super().__init__(sorted(formula.clauses), formula.kind)
-        self.agreement = agreement
+        self._model = BooleanNet({name: np.array(weight) for name, weight in model.weights().items()})
+        self._output = output
+        self._density = density
+
+    @functools.cached_property
+    def agreement(self) -> pd.DataFrame:
+        """How often formula and net agree, by kind of input. This runs the net."""
+        return agreement(self._model, self, output=self._output)
+
+    @functools.cached_property
+    def support(self) -> pd.DataFrame:
+        """For each clause, the net's mean logit there and the neurons that produce it. This only reads the weights."""
+        return clause_support(self._model, self, self._output, self._density)
 
 
 def recover_formula(
@@ -38,20 +53,32 @@ def recover_formula(
 ) -> Recovered:
     """The DNF or CNF that a net computes, with clauses of up to four literals, from the net alone.
 
-    "search" asks the net about inputs of its own choosing; "codes" only reads the weights, and fails far more often.
-    The result's `agreement` says on which inputs it matches the net, and with `warn` a poor match is logged.
+    "search" asks the net about inputs of its own choosing, and "weights" runs it on none. "codes" reads only the
+    ties between columns, and fails far more often. With `warn`, a doubtful result is logged.
 
-    >>> recover_formula(BooleanNet.from_weights([[1, -1, 0], [0, 0, 1]], [0, 0], [[2, 2]], b2=[-1]))
+    >>> net = BooleanNet.from_weights([[1, -1, 0], [0, 0, 1]], [0, 0], [[2, 2]], b2=[-1])
+    >>> recover_formula(net)
     Formula.parse('(x0 & ~x1) | x2')
+    >>> recover_formula(net, method="weights").support[["clause", "firing"]].to_numpy().tolist()
+    [['x0 & ~x1', [0]], ['x2', [1]]]
     """
     if method not in _METHODS:
         raise InputError(f"Unknown method {method!r}. {suggest(method, _METHODS)}")
+    if method == "weights":
+        reading = read_weights(model, output)
+        if warn and not reading.is_firm():
+            _log.warning(
+                "The weights bear out the recovered formula only faintly, so it may have a wrong or missing clause. "
+                "Its `support` has each clause's logits, and its `agreement` checks it against the net."
+            )
+        return Recovered(reading.formula, model, output, reading.density)
+
     formula = _search(model, output) if method == "search" else read_codes(Oracle(model, output))
-    table = agreement(model, formula, output=output)
-    if warn and (poor := table[table["agreement"] < _GOOD]).size:
+    found = Recovered(formula, model, output)
+    if warn and (poor := found.agreement[found.agreement["agreement"] < _GOOD]).size:
         places = "; ".join(f"{row.agreement:.0%} {row.inputs}" for row in poor.itertuples())
         _log.warning("The recovered formula agrees with the net on only these shares of inputs: %s.", places)
-    return Recovered(formula, table)
+    return found
 
 
 def agreement(model: BooleanNet, formula: Formula | str, *, output: int | None = None) -> pd.DataFrame:

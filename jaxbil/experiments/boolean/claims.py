@@ -1,16 +1,22 @@
 """A topic's checks as claims, judged on the nets at the paper's values whose seeds finished."""
 
+import dataclasses
+
 import pandas as pd
 
 from jaxbil.analysis.claims import Claim
 from jaxbil.experiments.boolean.config import BooleanConfig
 from jaxbil.experiments.boolean.topics import TOPICS
-from jaxbil.experiments.boolean.topics.parts import Check
+from jaxbil.experiments.boolean.topics.parts import UNTRAINED, Check
 from jaxbil.experiments.protocol import Protocol, finished_seeds
 
+_NOT_MEASURED = (KeyError, pd.errors.UndefinedVariableError)
 
-def judge(config: BooleanConfig, table: pd.DataFrame, emergence: pd.DataFrame | None) -> list[Claim]:
-    """Each row of `emergence` has the index of its net in `table`."""
+
+def judge(
+    config: BooleanConfig, table: pd.DataFrame, emergence: pd.DataFrame | None, untrained: pd.DataFrame | None = None
+) -> list[Claim]:
+    """Each row of `emergence` and of `untrained` has the index of its net in `table`."""
     if config.formula is not None:
         return []
     topic = TOPICS[config.topic]
@@ -19,20 +25,29 @@ def judge(config: BooleanConfig, table: pd.DataFrame, emergence: pd.DataFrame | 
     if not set(paper.embedding) <= set(config.embedding):
         ignored.append("embedding")  # the paper trains with and without one
     protocol = Protocol(config, paper, ignored)
-    return [_claim(check, protocol, protocol.select(table), emergence) for check in topic.checks]
+    return [_claim(check, protocol, protocol.select(table), emergence, untrained) for check in topic.checks]
 
 
-def _claim(check: Check, protocol: Protocol, table: pd.DataFrame, emergence: pd.DataFrame | None) -> Claim:
-    nets = finished_seeds(table.query(check.nets) if check.nets else table)
-    if not check.during_training:
-        values = _values(check, nets)
-    elif emergence is not None:
-        values = _values(check, emergence[emergence.index.isin(nets.index)])
+def _claim(
+    check: Check,
+    protocol: Protocol,
+    table: pd.DataFrame,
+    emergence: pd.DataFrame | None,
+    untrained: pd.DataFrame | None,
+) -> Claim:
+    rows = _rows(check, table, emergence)
+    control = check.control
+    if control is UNTRAINED:
+        control_values = [] if untrained is None else _values(check, untrained.loc[rows.index])
     else:
-        values = []
+        replaced = {key: getattr(control, key) or getattr(check, key) for key in ("nets", "where", "value")}
+        control_check = dataclasses.replace(check, **replaced)
+        control_values = _values(control_check, _rows(control_check, table, emergence))
     return protocol.claim(
-        nets,
-        values=values,
+        _nets(check, table),
+        values=_values(check, rows),
+        control=control.about,
+        control_values=control_values,
         pooled=check.pooled,
         label=check.label,
         statement=check.statement,
@@ -43,10 +58,24 @@ def _claim(check: Check, protocol: Protocol, table: pd.DataFrame, emergence: pd.
     )
 
 
+def _nets(check: Check, table: pd.DataFrame) -> pd.DataFrame:
+    return finished_seeds(table.query(check.nets) if check.nets else table)
+
+
+def _rows(check: Check, table: pd.DataFrame, emergence: pd.DataFrame | None) -> pd.DataFrame:
+    """Those that the check is about; none if this grid did not measure what picks them."""
+    rows = _nets(check, table)
+    if check.during_training:
+        rows = rows[:0] if emergence is None else emergence[emergence.index.isin(rows.index)]
+    try:
+        return rows.query(check.where) if check.where else rows
+    except _NOT_MEASURED:
+        return rows[:0]
+
+
 def _values(check: Check, rows: pd.DataFrame) -> list[float]:
     try:
-        rows = rows.query(check.where) if check.where else rows
         values = rows.eval(check.value).astype(float)
-    except (KeyError, pd.errors.UndefinedVariableError):  # this grid did not measure it
+    except _NOT_MEASURED:
         return []
     return [values.mean()] if check.pooled else values.tolist()

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxbil.experiments.config import Axis, Seeds, Settings
 from jaxbil.logic.parsing import MOST_VARIABLES
@@ -44,6 +44,8 @@ class BooleanConfig(Settings):
     patience: PositiveInt | None = 10
     batch_size: PositiveInt = 64
     learning_rate: PositiveFloat = 3e-3
+    weight_decay: NonNegativeFloat = 0.0
+    initial_scale: PositiveFloat = 1.0
     mixed_precision: bool = False
     wide_biases: bool | None = None
     track_emergence: bool | None = None

@@ -44,8 +44,9 @@ def measure(model: BooleanNet | BilinearMLP, problem: Problem, member: Member, r
 
     net = Oracle(model, 0)
     if recover:
-        found = recover_formula(model, output=0, method="codes", warn=False)
-        row |= {f"{name}_from_codes": value for name, value in _scored(found, formula).items()}
+        for method in ("weights", "codes"):
+            found = recover_formula(model, output=0, method=method, warn=False)
+            row |= {f"{name}_from_{method}": value for name, value in _scored(found, formula).items()}
     if member["family"] in ("pairs", "cnf_pairs"):
         row |= _pairing(net, formula)
     if member["family"] == "consecutive":

@@ -22,7 +22,23 @@ from jaxbil.models.boolean_net import BooleanNet
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, Text
 
 _LISTED_CLAUSES = 16
-_FORMULA_LABELS = {"formula": "Formula", "recovered": "Recovered", "recovered_from_codes": "From the codes alone"}
+_FORMULA_LABELS = {
+    "formula": "Trained on",
+    "recovered": "Recovered by search",
+    "recovered_from_weights": "From the weights alone",
+    "recovered_from_codes": "From the ties between columns",
+}
+_SUPPORT_HEADINGS = {
+    "clause": "Clause from the weights",
+    "logit": "Mean logit there",
+    "near_miss_logit": "At its best near miss",
+    "firing": "Neurons that fire for it",
+    "silenced": "Neurons that it silences",
+}
+_SUPPORT = (
+    "A near miss is a clause with one literal turned round. The listed neurons, the largest first, give four fifths of "
+    "all that neurons add to the difference between a clause and its near misses."
+)
 _SORTED = "Rows are sorted by output weight, with the positive witnesses on top. Red is positive."
 
 
@@ -62,8 +78,11 @@ def _formula_parts(net: ShownNet, row: pd.Series) -> list[Part]:
             parts.append(Text(f"{label}: {textwrap.shorten(text, 600)}"))
     if net.agreement is not None:
         in_percent = net.agreement.assign(agreement=net.agreement["agreement"].map("{:.1%}".format))
-        headings = ["Inputs", "Net and recovered formula agree", "The ones in an input where they differ"]
+        headings = ["Inputs", "The net and the formula from the search agree", "The ones in an input where they differ"]
         parts.append(Table(in_percent.set_axis(headings, axis=1)))
+    if net.support is not None:
+        support = net.support[list(_SUPPORT_HEADINGS)].round(1)
+        parts += [Text(_SUPPORT), Table(support.rename(columns=_SUPPORT_HEADINGS))]
     return parts
 
 

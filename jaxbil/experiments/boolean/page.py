@@ -1,5 +1,6 @@
 """The Boolean report."""
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -57,7 +58,8 @@ def summary(runs: Runs) -> pd.DataFrame:
     table = runs.table
     varied = varied_axes(table)
     if _lists_each_net(runs):
-        rows = table.reindex(columns=[*varied, "seed", "accuracy", "recovered", "exact", "agreement"])
+        from_weights = ["exact_from_weights"] if "exact_from_weights" in table else []
+        rows = table.reindex(columns=[*varied, "seed", "accuracy", "recovered", "exact", *from_weights, "agreement"])
         return rows.round(4).rename(columns=_heading)
     topic = TOPICS[runs.config["topic"]]
     columns = [column for column in ("accuracy", *topic.columns) if column in table]
@@ -105,9 +107,11 @@ def _pictures(plots: Sequence[Plot], nets: pd.DataFrame, emergence: pd.DataFrame
     pictures: list[Picture] = []
     for plot in plots:
         table = emergence if plot.during_training else nets
-        if table is not None and {plot.x, *plot.columns} <= set(table) and table[plot.x].nunique() > 1:
-            name = f"{len(pictures)}_{plot.title}"
-            pictures.append(Picture(name, _figure(plot, table), "Means over seeds, with their range."))
+        if table is None or plot.x not in table or table[plot.x].nunique() < 2:
+            continue
+        if columns := [column for column in plot.columns if column in table]:
+            figure = _figure(dataclasses.replace(plot, columns=columns), table)
+            pictures.append(Picture(f"{len(pictures)}_{plot.title}", figure, "Means over seeds, with their range."))
     return pictures
 
 

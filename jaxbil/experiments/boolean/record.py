@@ -18,6 +18,7 @@ class ShownNet:
     Attributes:
         formulas: what each output was trained on.
         agreement: of the net with the formula recovered from it, by kind of input.
+        support: the neurons behind each clause that was read from its weights.
         start: its weights before training. Only the first of the shown nets can have them.
     """
 
@@ -25,6 +26,7 @@ class ShownNet:
     weights: Arrays
     formulas: list[Formula]
     agreement: pd.DataFrame | None = None
+    support: pd.DataFrame | None = None
     start: Arrays | None = None
 
 
@@ -42,6 +44,7 @@ class BooleanRecord:
             stored |= _prefixed(f"net{net.index}/", net.weights)
             stored[f"formulas{net.index}"] = np.array([str(formula) for formula in net.formulas])
             stored[f"agreement{net.index}"] = net.agreement
+            stored[f"support{net.index}"] = net.support
         stored |= _prefixed("start/", self.shown[0].start or {})
         stored["emergence"] = self.emergence
         return stored
@@ -55,6 +58,7 @@ class BooleanRecord:
                 weights=_under(f"net{index}/", arrays),
                 formulas=[Formula.parse(text) for text in arrays[f"formulas{index}"].tolist()],
                 agreement=runs.tables.get(f"agreement{index}"),
+                support=runs.tables.get(f"support{index}"),
             )
             for index in arrays["shown"].tolist()
         ]

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from jaxbil.analysis.boolean.recovery import agreement
+from jaxbil.analysis.boolean.recovery import agreement, recover_formula
 from jaxbil.experiments.boolean.config import AXES
 from jaxbil.experiments.boolean.data import SampledData
 from jaxbil.experiments.boolean.record import ShownNet
@@ -26,8 +26,17 @@ def shown_nets(trained: Trained, data: SampledData, table: pd.DataFrame) -> list
         agreement_table = None
         if pd.notna(row.get("agreement")):
             agreement_table = agreement(BooleanNet(weights), row["recovered"], output=0)
+        support = _support(BooleanNet(weights)) if pd.notna(row.get("exact_from_weights")) else None
         start = None
         if index == indices[0] and row["model"] == "relu":
             start = {name: copies[0] for name, copies in trained.kept(index).items()} or None
-        nets.append(ShownNet(index, weights, data.problems[index].formulas, agreement_table, start))
+        nets.append(ShownNet(index, weights, data.problems[index].formulas, agreement_table, support, start))
     return nets
+
+
+def _support(model: BooleanNet) -> pd.DataFrame | None:
+    """With the lists of neurons as text, which can be stored. A constant has no clauses."""
+    support = recover_formula(model, output=0, method="weights", warn=False).support
+    for column in ("firing", "silenced"):
+        support[column] = [" ".join(map(str, neurons)) or "none" for neurons in support[column]]
+    return support if len(support) else None

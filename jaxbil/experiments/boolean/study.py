@@ -11,7 +11,7 @@ from jaxbil.experiments.boolean.data import sample_data
 from jaxbil.experiments.boolean.problems import TEST_EXAMPLES
 from jaxbil.experiments.boolean.record import BooleanRecord
 from jaxbil.experiments.boolean.shown import shown_nets
-from jaxbil.experiments.boolean.tables import emergence_table, net_table
+from jaxbil.experiments.boolean.tables import emergence_table, net_table, untrained_table
 from jaxbil.experiments.findings import Findings, Work
 from jaxbil.workspace.writer import Workspace
 
@@ -40,6 +40,6 @@ def run(config: BooleanConfig, workspace: Workspace) -> Findings:
         record=record.by_stored_name(),
         data_facts={"name": "sampled", "fingerprint": data.fingerprint, "test_examples": TEST_EXAMPLES},
         model_facts={"kind": "boolean"},
-        claims=judge(config, table, emergence),
+        claims=judge(config, table, emergence, untrained_table(config, trained, data)),
         work=Work.of(trained),
     )

@@ -1,5 +1,9 @@
-"""The measurements of a whole sweep. Both tables are indexed by the net's place in it."""
+"""The measurements of a whole sweep. Its tables are indexed by the net's place in it."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import jax
 import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
@@ -16,6 +20,7 @@ from jaxbil.experiments.boolean.topics import TOPICS
 from jaxbil.models.boolean_net import BooleanNet
 from jaxbil.resources import cpu_cores, in_threads
 from jaxbil.sweep.engine import Trained
+from jaxbil.sweep.task import Member
 
 
 def net_table(config: BooleanConfig, trained: Trained, data: SampledData, progress: bool) -> pd.DataFrame:
@@ -40,18 +45,32 @@ def emergence_table(config: BooleanConfig, trained: Trained, data: SampledData) 
     return pd.concat(courses) if courses else None
 
 
+def untrained_table(config: BooleanConfig, trained: Trained, data: SampledData) -> pd.DataFrame | None:
+    """The control of the claims: for each net, the measures of one drawn as it was before training."""
+    if config.formula is not None or not TOPICS[config.topic].checks:
+        return None
+    rows = []
+    for index, member in enumerate(trained.members):
+        shape = [member[key] for key in ("model", "inputs", "hidden", "outputs")]
+        weights = task.initial_weights(config, jax.random.key(member["seed"]), *shape)
+        rows.append(_measured({**member, "embedding": "identity"}, weights, data, index, recover=False))
+    return pd.DataFrame(rows)
+
+
 def _net_row(config: BooleanConfig, trained: Trained, data: SampledData, index: int) -> Row:
     member = trained.members[index]
-    row = {**member, "diverged": trained.diverged(index)}
-    if row["diverged"]:
-        return row
-    model = task.build(member["model"], trained.weights(index))
+    if trained.diverged(index):
+        return {**member, "diverged": True}
     recover = TOPICS[config.topic].recovers or config.formula is not None
-    row |= measure(model, data.problems[index], member, recover)
+    row = _measured(member, trained.weights(index), data, index, recover)
+    return {**member, "diverged": False, **row, "epochs": trained.epochs(index) / task.parts_per_epoch(config)}
 
+
+def _measured(member: Member, weights: Mapping[str, Any], data: SampledData, index: int, recover: bool) -> Row:
+    model = task.build(member["model"], weights)
+    row = measure(model, data.problems[index], member, recover)
     x, y = unpacked(data.splits[index]["train"], member["inputs"], member["outputs"])
     row["train_error"] = (answers(model, x) != y).any(1).mean()
-    row["epochs"] = trained.epochs(index) / task.parts_per_epoch(config)
     return {key: value.item() if isinstance(value, np.ndarray | np.generic) else value for key, value in row.items()}
 
 

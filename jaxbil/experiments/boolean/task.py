@@ -48,6 +48,30 @@ def kept_parts(config: BooleanConfig) -> list[int]:
     return [*every_part[:early], *every_part[early::_TRACKED_PARTS]]
 
 
+def initial_weights(
+    config: BooleanConfig, key: Array, model: str, inputs: int, hidden: int, outputs: int
+) -> dict[str, Array]:
+    """As PyTorch's Linear layers start, times `initial_scale`, but for the paper's wide biases."""
+    rngs = nnx.Rngs(key)
+    scale = config.initial_scale
+    if model == "bilinear":
+        weights = BilinearMLP(inputs, outputs, width=hidden, bias=True, rngs=rngs).weights()
+        return {name: scale * weight for name, weight in weights.items()}
+
+    def uniform(limit: float, *shape: int) -> Array:
+        return limit * jax.random.uniform(rngs.params(), shape, minval=-1)
+
+    weights = {
+        "w1": uniform(scale * inputs**-0.5, hidden, inputs),
+        "b1": uniform(1 if config.wide_biases else scale * inputs**-0.5, hidden),
+        "w2": uniform(scale * hidden**-0.5, outputs, hidden),
+    }
+    if model == "deep":
+        weights["w_middle"] = uniform(scale * hidden**-0.5, hidden, hidden)
+        weights["b_middle"] = uniform(scale * hidden**-0.5, hidden)
+    return weights
+
+
 def make_task(
     config: BooleanConfig, model: str, inputs: int, hidden: int, outputs: int, embedding: str, examples: int
 ) -> Task:
@@ -56,23 +80,7 @@ def make_task(
     constants = {} if embedding == "identity" else {"embedding": jnp.asarray(make_embedding(embedding, inputs))}
 
     def init(key: Array, hyper: Hyper) -> Weights:
-        rngs = nnx.Rngs(key)
-        if model == "bilinear":
-            return BilinearMLP(inputs, outputs, width=hidden, bias=True, rngs=rngs).weights()
-
-        def uniform(limit: float, *shape: int) -> Array:
-            return limit * jax.random.uniform(rngs.params(), shape, minval=-1)
-
-        # As PyTorch's Linear layers start, but for the wide biases of the paper's consecutive-four net.
-        weights = {
-            "w1": uniform(inputs**-0.5, hidden, inputs),
-            "b1": uniform(1 if config.wide_biases else inputs**-0.5, hidden),
-            "w2": uniform(hidden**-0.5, outputs, hidden),
-        }
-        if model == "deep":
-            weights["w_middle"] = uniform(hidden**-0.5, hidden, hidden)
-            weights["b_middle"] = uniform(hidden**-0.5, hidden)
-        return {**weights, **constants}
+        return initial_weights(config, key, model, inputs, hidden, outputs) | constants
 
     def batch_of(words: Array) -> tuple[Array, Array]:
         return _bits(words[1:], inputs), _bits(words[:1], outputs)
@@ -92,6 +100,16 @@ def make_task(
             logits = net(x.T).T
         return jnp.mean(jax.nn.softplus(logits) - y * logits)
 
+    def optimizer(hyper: Hyper) -> optax.GradientTransformation:
+        adam = optax.adam(config.learning_rate)
+        if not config.weight_decay:
+            return adam
+        # Into the gradient, as PyTorch's Adam does it.
+        decay = optax.add_decayed_weights(
+            config.weight_decay, mask=lambda weights: {name: name not in constants for name in weights}
+        )
+        return optax.chain(decay, adam)
+
     def evaluate(weights: Weights, data: Any, hyper: Hyper) -> dict[str, Array]:
         _, splits = data
         return {"valid_loss": loss(weights, batch_of(splits["valid"]), hyper)}
@@ -107,7 +125,7 @@ def make_task(
         init=init,
         draw=draw,
         loss=loss,
-        optimizer=lambda hyper: optax.adam(config.learning_rate),
+        optimizer=optimizer,
         evaluate=evaluate,
         examples=examples,
         batch_size=config.batch_size,

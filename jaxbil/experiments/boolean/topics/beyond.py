@@ -2,22 +2,25 @@
 
 from jaxbil.experiments.boolean.topics.parts import Plot, Topic
 
+_EXACT = ["exact", "exact_from_weights", "exact_from_codes"]
+_CLAUSES_FOUND = ["clauses_found", "clauses_found_from_weights", "clauses_found_from_codes"]
+
 TOPICS = {
     "recovery": Topic(
         "The formula back from the net",
         {},
-        ["exact", "clauses_found", "exact_from_codes", "clauses_found_from_codes", "agreement"],
+        [*_EXACT, *_CLAUSES_FOUND, "agreement"],
         [],
         [
-            Plot("Formulas recovered exactly", "clauses", ["exact", "exact_from_codes"], "family"),
-            Plot("Clauses found", "clauses", ["clauses_found", "clauses_found_from_codes"], "family"),
+            Plot("Formulas recovered exactly", "clauses", _EXACT, "family"),
+            Plot("Clauses found", "clauses", _CLAUSES_FOUND, "family"),
         ],
         recovers=True,
     ),
     "bilinear": Topic(
         "Pairs from bilinear nets and from ReLU nets",
         {"family": "pairs", "model": ("bilinear", "relu"), "hidden": 16, "examples": 10_000, "seeds": range(100)},
-        ["exact", "all_paired", "exact_from_codes"],
+        [*_EXACT, "all_paired"],
         [],
         recovers=True,
     ),

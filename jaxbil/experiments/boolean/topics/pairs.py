@@ -1,6 +1,6 @@
 """The experiments on clauses of two variables."""
 
-from jaxbil.experiments.boolean.topics.parts import TEN_SEEDS, Check, Plot, Topic
+from jaxbil.experiments.boolean.topics.parts import BEYOND_CHANCE, TEN_SEEDS, Check, Control, Plot, Topic
 
 # The paper gives no batch size for Figure 1.
 _FIGURE_1 = {
@@ -33,7 +33,7 @@ TOPICS = {
                 "Negative witnesses compute XOR",
                 "1P1N rows ÷ chance",
                 "negative_1P1N / negative_1P1N_by_chance",
-                above=1,
+                above=BEYOND_CHANCE,
             ),
             Check(
                 "Fig. 2", "Column correlation finds the pairs", "% of variables", "100 * paired", above=95, pooled=True
@@ -63,12 +63,13 @@ TOPICS = {
             ),
             Check(
                 "Fig. 2",
-                "With high test error, they are not",
+                "With high test error, most pairs are not found",
                 "% of variables, in nets below 90%",
                 "100 * paired",
                 where="accuracy < 0.9",
-                below=95,
+                below=50,
                 pooled=True,
+                control=Control("nets above 99%", where="accuracy > 0.99"),
             ),
         ],
         [
@@ -106,6 +107,7 @@ TOPICS = {
                 nets="family == 'pairs'",
                 published=-0.61,
                 below=-0.2,
+                control=Control("nets that learnt an OR", nets="family == 'or'"),
             ),
             Check(
                 "Table 1",
@@ -116,6 +118,7 @@ TOPICS = {
                 published=0.0079,
                 above=-0.1,
                 below=0.1,
+                control=Control("nets that learnt ANDs", nets="family == 'pairs'"),
             ),
         ],
     ),
@@ -125,7 +128,7 @@ TOPICS = {
         ["positive_rows", "code_size", "uncoded", "exact"],
         [
             Check(
-                "Fig. 22", "Most rows are negative witnesses", "%", "100 - 100 * positive_rows", above=50, pooled=True
+                "Fig. 22", "Most rows are negative witnesses", "%", "100 - 100 * positive_rows", above=55, pooled=True
             ),
             Check(
                 "Fig. 22", "They code every negated clause", "clauses without a code", "uncoded", published=0, below=0.5

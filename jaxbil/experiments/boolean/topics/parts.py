@@ -6,6 +6,21 @@ from typing import Any
 
 TEN_SEEDS = {"seeds": range(10)}
 PER_CLAUSE = "rows per clause"
+BEYOND_CHANCE = 1.1  # a ratio to chance that untrained nets do not reach on average, as they would 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Control:
+    """A case in which a claim should be false. Its expressions, where given, replace those of the check."""
+
+    about: str
+    _: dataclasses.KW_ONLY
+    nets: str | None = None
+    where: str | None = None
+    value: str | None = None
+
+
+UNTRAINED = Control("untrained nets")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +46,7 @@ class Check:
     below: float | None = None
     pooled: bool = False
     during_training: bool = False
+    control: Control = UNTRAINED
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The experiments on clauses of four variables."""
 
-from jaxbil.experiments.boolean.topics.parts import PER_CLAUSE, TEN_SEEDS, Check, Plot, Topic
+from jaxbil.experiments.boolean.topics.parts import BEYOND_CHANCE, PER_CLAUSE, TEN_SEEDS, Check, Control, Plot, Topic
 
 
 def _patterns(side: str, suffix: str = "") -> list[str]:
@@ -27,6 +27,7 @@ TOPICS = {
                 below=1.5,
                 pooled=True,
                 during_training=True,
+                control=Control("the nets after 20 epochs", where="epoch == 20"),
             ),
             Check(
                 "Fig. 4",
@@ -36,6 +37,7 @@ TOPICS = {
                 where="epoch == 2",
                 above=2,
                 during_training=True,
+                control=Control("the nets before training", where="epoch == 0"),
             ),
             Check(
                 "Fig. 4",
@@ -71,7 +73,7 @@ TOPICS = {
                 "4P rows ÷ chance",
                 "positive_4P / positive_4P_by_chance",
                 nets="hidden == 32 and clauses == 64",
-                above=1,
+                above=BEYOND_CHANCE,
             ),
             Check(
                 "D.1",
@@ -101,6 +103,7 @@ TOPICS = {
                 nets="clauses > hidden",
                 above=1,
                 pooled=True,
+                control=Control("nets with half as many clauses", nets="2 * clauses <= hidden"),
             ),
             Check(
                 "Fig. 15",
@@ -137,7 +140,7 @@ TOPICS = {
                 "rows ÷ chance, up to 4 clauses",
                 "negative_1P3N / negative_1P3N_by_chance",
                 nets="clauses <= 4",
-                above=1,
+                above=BEYOND_CHANCE,
                 pooled=True,
             ),
             Check(
@@ -148,6 +151,7 @@ TOPICS = {
                 where="train_error > 0.02",
                 above=1,
                 pooled=True,
+                control=Control("nets below 0.5% error", where="train_error < 0.005"),
             ),
         ],
         [
@@ -184,14 +188,14 @@ TOPICS = {
                 "4P is above chance at every width",
                 "rows ÷ chance",
                 "positive_4P / positive_4P_by_chance",
-                above=1,
+                above=BEYOND_CHANCE,
             ),
             Check(
                 "Fig. 6",
-                "So is 3N1P in negative rows",
+                "3N1P is above chance in negative rows at every width",
                 "rows ÷ chance",
                 "negative_1P3N / negative_1P3N_by_chance",
-                above=1,
+                above=BEYOND_CHANCE,
             ),
         ],
         [
@@ -216,6 +220,7 @@ TOPICS = {
                 nets="positives == 0.9",
                 below=25,
                 pooled=True,
+                control=Control("balanced classes", nets="positives == 0.5"),
             )
         ],
         [Plot("Positive rows", "positives", ["positive_rows"])],
@@ -230,7 +235,7 @@ TOPICS = {
                 "Aligned 3P1N is the code",
                 "rows ÷ chance",
                 "positive_aligned / positive_aligned_by_chance",
-                above=1,
+                above=BEYOND_CHANCE,
             ),
             Check(
                 "Fig. 21",
@@ -239,6 +244,7 @@ TOPICS = {
                 "positive_4P / positive_4P_by_chance",
                 below=1.5,
                 pooled=True,
+                control=Control("the aligned pattern", value="positive_aligned / positive_aligned_by_chance"),
             ),
         ],
         [
@@ -294,13 +300,14 @@ TOPICS = {
                 published=66.7,
                 above=55,
                 below=80,
+                control=Control("two outputs", nets="outputs == 2"),
             ),
             Check(
                 "App. C",
                 "Each output has codes",
                 "4P rows ÷ chance, first output",
                 "positive_4P / positive_4P_by_chance",
-                above=1,
+                above=BEYOND_CHANCE,
             ),
         ],
     ),

@@ -1,0 +1,157 @@
+"""A net's DNF from its weights: find the clauses that stand out, explain them away, and look again."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxbil.analysis.boolean.covering import WIDEST
+from jaxbil.analysis.boolean.evidence import Evidence
+from jaxbil.analysis.boolean.expectation import ExpectedNet, near_misses, with_literals
+from jaxbil.logic import cubes
+from jaxbil.logic.formula import from_signs
+
+_ROUNDS = 30
+_BEAM = 96
+_GROWN = 6 * _BEAM  # extensions that are scored in full
+_COMMON_SLOPE = 0.5  # the share of a literal's slope in any context that does not count for it in this one
+_TESTS = 100  # in a round
+_RIVAL = 0.6  # a round adds the clauses with this share of its greatest lead
+_ADDITIONS = 2  # of one clause, so that adding and pruning cannot take turns for ever
+_MILDER = 0.4  # the share of the explaining away that a second look keeps
+
+
+def find_clauses(net: ExpectedNet, density: float, most: int) -> np.ndarray:
+    """The net's DNF among inputs of about this density, as rows of signs. It stops beyond the `most` clauses."""
+    clauses = np.zeros((0, net.n_inputs))
+    additions: Counter[bytes] = Counter()
+    for _ in range(_ROUNDS):
+        evidence = Evidence(net, clauses, density)
+        for candidates in _looks(evidence):
+            grown = _with_best(evidence, candidates, additions)
+            if len(grown) > len(clauses):
+                break
+        if len(clauses) < len(grown) <= most:
+            clauses = grown
+            continue
+        clauses = _pruned(net, grown, density)
+        if np.array_equal(clauses, grown) or len(clauses) > most:
+            return clauses
+    return _pruned(net, clauses, density)
+
+
+def _looks(evidence: Evidence) -> Iterator[np.ndarray]:
+    """Lists of candidates, of which a later one is needed only if the earlier ones have nothing to add."""
+    nothing = np.zeros((1, evidence.net.n_inputs))
+    background = evidence.chances(nothing)
+    yield _candidates(evidence, nothing, background)
+    if len(evidence.known):
+        # Explaining a clause away makes its literals rare, which hides the clauses that share them.
+        milder = _MILDER * background + (1 - _MILDER) * evidence.density
+        yield _candidates(evidence, nothing, milder)
+        yield _candidates(evidence, nothing, np.full_like(background, evidence.density))
+        if len(shared := _pairs(evidence.known)):
+            yield _candidates(evidence, shared, milder)
+
+
+def _pairs(clauses: np.ndarray) -> np.ndarray:
+    """Every two literals of one clause."""
+    variables = np.arange(clauses.shape[1])
+    pairs = [
+        clause * np.isin(variables, pair)
+        for clause in clauses
+        for pair in itertools.combinations(np.flatnonzero(clause), 2)
+    ]
+    return _distinct(np.reshape(pairs, (-1, len(variables))))
+
+
+def _candidates(evidence: Evidence, beam: np.ndarray, background: np.ndarray) -> np.ndarray:
+    """Of each greater width, the sets of literals that stand highest above their near misses, by beam search."""
+    net = evidence.net
+    common_slopes = net.slopes(background)
+    candidates = [beam[:0]]
+    for width in range(np.count_nonzero(beam[0]) + 1, min(WIDEST, net.n_inputs) + 1):
+        slopes = net.slopes(with_literals(beam, background))
+        promise = np.stack([slopes, -slopes])
+        if width > 1:
+            promise -= _COMMON_SLOPE * np.maximum(np.stack([common_slopes, -common_slopes]), 0)
+        grown = _grown(beam, promise)
+        grown = grown[~_contains_any(grown, evidence.known)]
+        if width == WIDEST or not len(grown):
+            return np.vstack([*candidates, grown])  # at full width, `Evidence` is the better judge
+        levels = net.logits(with_literals(grown, background))
+        misses = net.logits(with_literals(near_misses(grown)[0], background)).reshape(-1, width)
+        beam = grown[np.argsort(misses.max(1) - levels, kind="stable")[:_BEAM]]
+        candidates.append(beam)
+    return np.vstack(candidates)
+
+
+def _grown(beam: np.ndarray, promise: np.ndarray) -> np.ndarray:
+    """The beam's rows with one more literal. `promise` is [plain or negated, rows, variables]."""
+    promise = np.where(beam == 0, promise, -np.inf)
+    count = min(_GROWN, np.isfinite(promise).sum())
+    best = np.argpartition(-promise, count - 1, axis=None)[:count]
+    negated, parents, variables = np.unravel_index(best, promise.shape)
+    grown = beam[parents]
+    grown[np.arange(count), variables] = 1 - 2 * negated
+    return _distinct(grown)
+
+
+def _with_best(evidence: Evidence, candidates: np.ndarray, additions: Counter[bytes]) -> np.ndarray:
+    """The known clauses and the best candidates, each of which is tested with the better ones explained away."""
+    candidates = candidates[[additions[_key(clause)] < _ADDITIONS for clause in candidates]]
+    hopes = evidence.hoped_leads(candidates)
+    greatest = 0.0
+    for _ in range(min(_TESTS, len(candidates))):
+        best = hopes.argmax()
+        if hopes[best] <= _RIVAL * greatest:
+            break
+        hopes[best] = 0
+        clause = candidates[best]
+        lead = 0 if _is_implied(clause, evidence.known) else evidence.lead(clause)
+        if lead <= _RIVAL * max(greatest, hopes.max()):
+            hopes[best] = lead  # it gets another turn if the rest disappoint
+            continue
+        evidence = Evidence(evidence.net, np.vstack([evidence.known, clause]), evidence.density)
+        additions[_key(clause)] += 1
+        greatest = max(greatest, lead)
+    return evidence.known
+
+
+def _pruned(net: ExpectedNet, clauses: np.ndarray, density: float) -> np.ndarray:
+    """Without the clauses that fail once all others are explained away, and the literals that they do not need."""
+    for index in reversed(range(len(clauses))):  # the last found are the least sure
+        others = Evidence(net, np.delete(clauses, index, 0), density)
+        clause = _shortened(others, clauses[index])
+        is_kept = not _is_implied(clause, others.known) and others.lead(clause) > 0
+        clauses = np.insert(others.known, index, clause, 0) if is_kept else others.known
+    return clauses
+
+
+def _shortened(others: Evidence, clause: np.ndarray) -> np.ndarray:
+    while np.count_nonzero(clause) > 1:
+        misses, _ = near_misses(clause[None])
+        logits = others.logits(misses)
+        shorter = (clause + misses[logits.argmax()]) / 2
+        if logits.max() <= 0 or others.worst_case(shorter) <= 0:
+            break
+        clause = shorter
+    return clause
+
+
+def _contains_any(rows: np.ndarray, clauses: np.ndarray) -> np.ndarray:
+    return (rows @ clauses.T == np.abs(clauses).sum(1)).any(1)
+
+
+def _is_implied(clause: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the others are true wherever the clause is."""
+    return cubes.implies(map(frozenset, from_signs([clause]).clauses), [*map(frozenset, from_signs(others).clauses)])
+
+
+def _distinct(rows: np.ndarray) -> np.ndarray:
+    return rows[list({_key(row): index for index, row in enumerate(rows)}.values())]
+
+
+def _key(clause: np.ndarray) -> bytes:
+    return clause.astype(np.int8).tobytes()

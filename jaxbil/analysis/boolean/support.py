@@ -1,0 +1,54 @@
+"""The neurons behind each clause of a formula, from the weights alone."""
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.analysis.boolean.evidence import Evidence, against_the_others
+from jaxbil.analysis.boolean.expectation import ExpectedNet, near_misses
+from jaxbil.analysis.boolean.oracle import Oracle
+from jaxbil.logic.formula import Formula
+from jaxbil.models.boolean_net import BooleanNet
+
+_COLUMNS = ["clause", "logit", "near_miss_logit", "firing", "silenced", "share"]
+_LISTED_SHARE = 0.8  # of all that neurons add to a clause
+
+
+def clause_support(model: BooleanNet, formula: Formula, output: int | None, density: float) -> pd.DataFrame:
+    """A row per clause. docs/boolean.md describes the columns."""
+    is_cnf = formula.kind == "cnf"
+    net = ExpectedNet(Oracle(model, output, flipped=is_cnf))
+    signs = formula.signs(net.n_inputs)
+    sign = -1 if is_cnf else 1  # back to the model's own logit
+    rows = []
+    for literals, clause, others in zip(formula.clauses, signs, against_the_others(net, signs, density), strict=True):
+        if not literals:  # the formula is a constant
+            continue
+        (level,), (miss,) = others.levels(clause[None])
+        added = _contributions(others, clause)
+        neurons = _leading(added)
+        rows.append(
+            {
+                "clause": str(Formula([literals], formula.kind)),
+                "logit": sign * level,
+                "near_miss_logit": sign * miss,
+                "firing": [neuron for neuron in neurons if net.w2[neuron] > 0],
+                "silenced": [neuron for neuron in neurons if net.w2[neuron] < 0],
+                "share": added[neurons].sum() / added[added > 0].sum() if neurons else 0.0,
+            }
+        )
+    return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+def _contributions(others: Evidence, clause: np.ndarray) -> np.ndarray:
+    """What each neuron adds to the mean logit at the clause, beyond the mean of its near misses."""
+    at_clause = others.net.hidden(others.chances(clause[None]))[0]
+    at_misses = others.net.hidden(others.chances(near_misses(clause[None])[0])).mean(0)
+    return others.net.w2 * (at_clause - at_misses)
+
+
+def _leading(contributions: np.ndarray) -> list[int]:
+    """The fewest neurons that give most of the positive contributions, the largest first."""
+    order = np.argsort(-contributions, kind="stable")
+    gains = np.maximum(contributions[order], 0)
+    before = np.cumsum(gains) - gains
+    return order[before < _LISTED_SHARE * gains.sum()].tolist()

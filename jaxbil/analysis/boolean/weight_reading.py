@@ -1,0 +1,101 @@
+"""Read a formula from the weights alone, as a DNF or as a CNF, whichever the weights bear out."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbil.analysis.boolean.clause_finding import find_clauses
+from jaxbil.analysis.boolean.evidence import Evidence, against_the_others
+from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, explained_away, near_misses
+from jaxbil.analysis.boolean.oracle import Oracle
+from jaxbil.logic.formula import Formula, from_signs
+from jaxbil.models.boolean_net import BooleanNet
+
+EVEN_DENSITY = 0.5
+
+_FIRST_LOOK = 20  # clauses
+_MOST_CLAUSES = 128
+# A net that was trained on few ones shows its DNF only among such inputs. For a CNF it is few zeros.
+_SPARSE_DENSITIES = (0.25, 0.06)
+_PROBED_DENSITIES = (0.25, 0.5, 0.75)
+_CLEARLY_STRONGER = 1.3
+_FIRM = 0.8  # the mean share of their height above the near misses that clauses keep against further literals
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The `clauses` as rows of signs. For a CNF, the `net` is negated and they are its DNF."""
+
+    net: ExpectedNet
+    kind: str
+    clauses: np.ndarray
+    density: float
+
+    @property
+    def formula(self) -> Formula:
+        return from_signs(self.clauses, self.kind)
+
+    @functools.cached_property
+    def evidence(self) -> list[Evidence]:
+        return against_the_others(self.net, self.clauses, self.density)
+
+    @functools.cached_property
+    def levels(self) -> np.ndarray:
+        """[3, clauses]: the mean logit at each clause, at its best near miss, and in its worst case."""
+        rows = [
+            (*np.ravel(others.levels(clause[None])), others.worst_case(clause))
+            for others, clause in zip(self.evidence, self.clauses, strict=True)
+        ]
+        return np.reshape(rows, (-1, 3)).T
+
+    @functools.cached_property
+    def probes(self) -> np.ndarray:
+        """The chances of the inputs at each clause, at each near miss, and where no clause is decided."""
+        nothing = np.zeros((1, self.net.n_inputs))
+        no_clause = [explained_away(nothing, self.clauses, density) for density in _PROBED_DENSITIES]
+        near = [
+            others.chances(np.vstack([clause, near_misses(clause[None])[0]]))
+            for others, clause in zip(self.evidence, self.clauses, strict=True)
+        ]
+        return np.vstack([*no_clause, *near])
+
+    def contradictions(self, probes: np.ndarray) -> int:
+        """At how many probes the net's mean logit has one sign, while the clauses are fairly sure of the other."""
+        decided = 1 - np.prod(1 - clause_chances(probes, self.clauses), axis=1)
+        return int(np.sum(np.where(self.net.logits(probes) > 0, decided < 0.25, decided > 0.75)))
+
+    def is_firm(self) -> bool:
+        """Whether every clause is true at its worst, and the net is false where none is decided."""
+        level, miss, worst = self.levels
+        if self.contradictions(self.probes) or np.any(worst <= 0):
+            return False
+        return bool(np.sum(worst - miss) >= _FIRM * np.sum(level - miss))
+
+    def strength(self) -> float:
+        """It grows with each clause's lead faster than with their number, so a few clear ones beat many faint ones."""
+        _, miss, worst = self.levels
+        return float(np.sum(np.maximum(worst - miss, 0) ** 2) / np.sqrt(max(1, len(miss))))
+
+
+def read_weights(model: BooleanNet, output: int | None) -> Reading:
+    nets = {kind: ExpectedNet(Oracle(model, output, flipped=kind == "cnf")) for kind in ("dnf", "cnf")}
+
+    def read(kind: str, density: float, most: int = _FIRST_LOOK) -> Reading:
+        return Reading(nets[kind], kind, find_clauses(nets[kind], density, most), density)
+
+    best = _least_contradicted([read(kind, EVEN_DENSITY) for kind in nets])
+    if not best.is_firm():
+        sparse = [read("dnf", density) for density in _SPARSE_DENSITIES]
+        dense = [read("cnf", 1 - density) for density in _SPARSE_DENSITIES]
+        rival = max([*sparse, *dense], key=Reading.strength)
+        if rival.strength() > _CLEARLY_STRONGER * best.strength():
+            best = rival
+    return read(best.kind, best.density, _MOST_CLAUSES) if len(best.clauses) > _FIRST_LOOK else best
+
+
+def _least_contradicted(readings: Sequence[Reading]) -> Reading:
+    """A reading in the wrong form can agree with itself, but not with the clauses of the right one."""
+    probes = np.vstack([reading.probes for reading in readings])
+    return min(readings, key=lambda reading: (reading.contradictions(probes), np.count_nonzero(reading.clauses)))

@@ -1,0 +1,132 @@
+import itertools
+
+import numpy as np
+import pytest
+from boolean_nets import hand_built
+from numpy.testing import assert_allclose
+
+from jaxbil import BooleanNet, Formula, InputError, boolean, recover_formula
+from jaxbil.analysis.boolean import covering
+from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, explained_away
+from jaxbil.analysis.boolean.oracle import Oracle
+from jaxbil.logic.formula import from_signs
+from jaxbil.models.boolean_net import make_embedding
+
+
+def read(net, **options):
+    return recover_formula(net, method="weights", **options)
+
+
+def test_the_closed_form_is_near_the_mean_over_all_inputs():
+    rng = np.random.default_rng(0)
+    w1, b1, w2 = rng.normal(size=(6, 14)), rng.normal(size=6), rng.normal(size=6)
+    net = ExpectedNet(Oracle(BooleanNet.from_weights(w1, b1, w2, b2=[0.3])))
+    x = np.array(list(itertools.product([0, 1], repeat=14)))
+    logits = np.maximum(x @ w1.T + b1, 0) @ w2 + 0.3
+    chances = rng.uniform(0.25, 0.75, (5, 14))
+    chances[:, :3] = rng.integers(0, 2, (5, 3))
+    exact = np.where(x, chances[:, None], 1 - chances[:, None]).prod(-1) @ logits
+    assert np.ptp(exact) > 1
+    assert_allclose(net.logits(chances), exact, atol=0.03)
+    assert_allclose(net.logits(x[::1000].astype(float)), logits[::1000], atol=1e-5)  # nothing is left to chance
+
+
+def test_explaining_away_makes_clauses_rare_and_leaves_the_rest():
+    known = Formula.parse("x0 | x1 & ~x2 | x3 & x4 & x5 & x6").signs(8)
+    fixed = np.zeros((2, 8))
+    fixed[1, 1] = 1
+    chances = explained_away(fixed, known, 0.5)
+    assert clause_chances(chances, known).max() < 0.02
+    assert chances[:, 7].tolist() == [0.5, 0.5]
+    assert chances[1, 1] == 1
+
+
+@pytest.mark.parametrize("kind", ["dnf", "cnf"])
+@pytest.mark.parametrize("seed", range(5))
+def test_mixed_widths_and_negation_in_either_form(kind, seed):
+    formula = boolean.random_formula(32, 4 + seed, (1, 2, 3, 4), negated=0.5, kind=kind, seed=seed)
+    assert read(hand_built(formula, 32)) == formula
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x0",
+        "~x1 & x2",
+        "x0 & ~x1 | ~x0 & x1",
+        "x0 & x1 | x0 & x2 | x1 & x2",
+        "x0 & x1 & x2 & x3 | x0 & x1 & x2 & ~x4 | x0 & x5",
+    ],
+)
+def test_small_and_overlapping_formulas(text):
+    formula = Formula.parse(text)
+    assert read(hand_built(formula, formula.n_inputs)) == formula
+
+
+@pytest.mark.parametrize(("w2", "text"), [(1, "true"), (-1, "false")])
+def test_constants(w2, text):
+    found = read(BooleanNet.from_weights([[0, 0, 0]], [1], [w2]))
+    assert found == Formula.parse(text)
+    assert found.support.empty
+
+
+def test_an_embedding_a_second_output_and_many_inputs():
+    formulas = [boolean.random_formula(128, 3, (2, 4), negated=0.3, seed=seed) for seed in (0, 1)]
+    first, second = (hand_built(formula, 128).weights() for formula in formulas)
+    embedding = make_embedding("hadamard", 128)
+    net = BooleanNet.from_weights(
+        np.vstack([first["w1"], second["w1"]]) @ embedding.T,
+        np.hstack([first["b1"], second["b1"]]),
+        np.block([[first["w2"], np.zeros((1, 6))], [np.zeros((1, 6)), second["w2"]]]),
+        [-0.5, -0.5],
+        embedding=embedding,
+    )
+    assert [read(net, output=output) for output in (0, 1)] == formulas
+
+
+def test_the_net_is_run_on_no_input(monkeypatch):
+    formula = Formula.parse("x0 & ~x3 | x1 & x2 & x5")
+    net = hand_built(formula, 12)
+    for owner, name in ((Oracle, "hidden"), (BooleanNet, "__call__")):
+        monkeypatch.setattr(owner, name, lambda *_: pytest.fail("the net was run"))
+    found = read(net)
+    assert found == formula
+    assert len(found.support) == 2
+    monkeypatch.undo()
+    assert found.agreement["agreement"].min() == 1
+
+
+@pytest.mark.parametrize(("text", "sign"), [("x0 & ~x3 | x1 & x2 & x5", 1), ("(x0 | ~x3) & (x1 | x2 | x5)", -1)])
+def test_each_clause_is_shown_with_its_neurons(text, sign):
+    support = read(hand_built(Formula.parse(text), 12)).support
+    assert [sorted(neurons) for neurons in support["firing"]] == [[0, 1], [2, 3]]
+    assert not any(support["silenced"])
+    assert_allclose(sign * support["logit"], 1.5, atol=0.15)
+    assert_allclose(sign * support["near_miss_logit"], -0.5, atol=0.15)
+
+
+def test_a_clause_can_be_computed_by_silencing():
+    either_missing = BooleanNet.from_weights([[-1, 0, 0], [0, -1, 0], [0, 0, 1]], [1, 1, 0], [-2, -2, 0.01], b2=[1])
+    support = recover_formula(either_missing).support
+    assert sorted(neuron for neurons in (*support["silenced"], *support["firing"]) for neuron in neurons) == [0, 1]
+
+
+def test_a_net_that_is_no_small_formula_is_doubted(caplog):
+    read(hand_built(Formula.parse("x0 & x1 | x2 & x3"), 8))
+    assert not caplog.text
+    read(BooleanNet.from_weights(np.ones((1, 21)), [-10], [2], [-1]))  # a majority
+    assert "only faintly" in caplog.text
+
+
+def test_two_hidden_layers_are_refused():
+    deep = BooleanNet.from_weights([[1, 1]], [0], [1], middle=([[1]], [0]))
+    with pytest.raises(InputError, match="one hidden layer"):
+        read(deep)
+
+
+def test_the_search_restores_literals_that_overlapping_clauses_hid():
+    """Each shortened clause is accepted on most of its inputs, so only its refusals show that it lacks a literal."""
+    formula = Formula.parse("x5 & ~x14 & x25 & x28 | x5 & ~x25 & x28 & x31 | ~x5 & x6 & x28 & x31")
+    shortened = Formula.parse("x5 & ~x14 & x25 & x28 | x5 & x28 & x31 | x6 & x28 & x31").signs(32)
+    refined = covering.refine(Oracle(hand_built(formula, 32)), np.random.default_rng(0), shortened, 20)
+    assert from_signs(refined) == formula
