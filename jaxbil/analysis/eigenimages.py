@@ -1,4 +1,4 @@
-"""Eigenvectors as pictures, and numbers for what the study judges by eye."""
+"""Eigenvectors as pictures, and numbers for what the reproduction study judges by eye."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,9 @@ from jaxbil.tensor.arrays import as_floats, einsum
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum, effective_rank, readers, require_spectrum, with_fixed_signs
+
+STROKES = 20
+_STROKE_IMAGES = 500  # a class
 
 
 def decompose_through(form: Interaction, embed: Float[Array, "width inputs"]) -> tuple[Spectrum, Array]:
@@ -27,7 +30,7 @@ def decompose_through(form: Interaction, embed: Float[Array, "width inputs"]) ->
 
 
 def mapped_back(spectrum: Spectrum, embed: Any) -> Spectrum:
-    """The study's pixel pictures: embedding-basis eigenvectors times `embed`, each scaled to unit length.
+    """The reproduction study's pixel pictures: embedding-basis eigenvectors times `embed`, each scaled to unit length.
 
     They are not orthogonal, and keep the eigenvalues and the order of the embedding basis. The result holds their
     `lengths`, so that on an input x it gives `spectrum(embed @ x)`. Duals have no such map, and are dropped.
@@ -86,6 +89,26 @@ def template_match(vectors: Float[np.ndarray, "classes inputs"], templates: np.n
     closeness = np.abs(vectors @ units.T)
     own = closeness.argmax(1) == np.arange(len(vectors))
     return float(np.mean(own & np.isfinite(closeness).all(1)))
+
+
+def class_strokes(x: np.ndarray, y: np.ndarray, classes: int) -> list[Float[np.ndarray, "strokes inputs"]]:
+    """For each class, orthonormal rows that span the directions in which its images have most of their ink."""
+    spans = []
+    for label in range(classes):
+        images = x[y == label][:_STROKE_IMAGES].astype(np.float64)
+        sizes, mixes = np.linalg.eigh(images @ images.T)
+        kept = np.flatnonzero(sizes > 1e-10 * sizes.max(initial=0))[-STROKES:]
+        spans.append((mixes[:, kept] / np.sqrt(sizes[kept])).T @ images)
+    return spans
+
+
+def stroke_share(vectors: Float[np.ndarray, "classes inputs"], strokes: Sequence[np.ndarray]) -> float:
+    """The mean share of each class's unit vector, by squared length, that lies among that class's strokes.
+
+    A class with no such vector counts as 0. White noise has `STROKES / inputs`.
+    """
+    shares = [np.sum((span @ vector) ** 2) for vector, span in zip(vectors, strokes, strict=True) if len(span)]
+    return float(np.mean(np.nan_to_num(shares)))
 
 
 def roughness(images: Float[np.ndarray, "count height width *channels"]) -> float:

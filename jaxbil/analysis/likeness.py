@@ -24,7 +24,8 @@ def spectrum_similarity(a: Spectrum, b: Spectrum) -> np.ndarray:
     """[outputs_a, outputs_b]: `sum(value_i * value_j * cos_ij ** 2)` over the norms of the two sets of values.
 
     With orthonormal vectors this is the Quadratic Form Similarity of the truncated forms, which spectra in a metric
-    also give. With the pixel pictures from `mapped_back` it is what the study published, which is not bounded by 1.
+    also give. With the pixel pictures from `mapped_back` it is what the reproduction study published, which is
+    not bounded by 1.
     """
     _require_comparable(a, b)
     first, second = (np.asarray(spectrum.values, np.float64) for spectrum in (a, b))

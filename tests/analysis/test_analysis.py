@@ -51,6 +51,20 @@ def test_leading_pairs_of_one_sign():
     assert_allclose(eigenimages.leading(spectrum, -1, 2)[0], [[-3, np.nan]])
 
 
+def test_the_stroke_share_tells_a_stroke_from_noise_with_the_right_mean():
+    rng = np.random.default_rng(0)
+    strokes = np.eye(400)[:40].reshape(2, 20, 400)
+    y = np.arange(200) % 2
+    x = np.einsum("ns,nsi->ni", rng.random((200, 20)), strokes[y])
+    spans = eigenimages.class_strokes(x, y, 3)  # the last class has no images
+    own = np.eye(400)[[3, 25, 0]]
+    assert eigenimages.stroke_share(own, spans) == pytest.approx(1)
+    assert eigenimages.stroke_share(own[[1, 0, 2]], spans) == pytest.approx(0)
+    templates = eigenimages.class_templates(x, y, 2)
+    noisy = 0.2 * templates / np.linalg.norm(templates, axis=1, keepdims=True) + 0.98 * np.eye(400)[[300, 301]]
+    assert eigenimages.stroke_share(noisy, spans[:2]) == pytest.approx(0.02, abs=0.002)
+
+
 def test_template_match_and_roughness_of_known_images():
     templates = eigenimages.class_templates(np.eye(4), np.arange(4), 4)
     assert eigenimages.template_match(-np.eye(4), templates) == 1

@@ -30,14 +30,16 @@ def noise_claims(config, finished):
 
 
 def size_claims(config, finished):
-    table = table_of(config.seeds, finished, ["accuracy", "accuracy_top20"], width=config.width)
+    table = table_of(config.seeds, finished, ["accuracy", "accuracy_top20"], width=config.width, accuracy_top2=[0.1])
     seeds = config.seeds[:finished]
     pairs = pd.DataFrame(sweep.grid(width=config.width, first_seed=seeds, second_seed=seeds, rank=[1], cosine=[0.9]))
+    pairs["cosine_control"] = 0.2
     return sizes.judge(table, pairs.query("first_seed < second_seed"), Protocol(config, jaxbil.SizeConfig()))
 
 
-def challenge_claims(config, finished):
-    table = table_of(config.seeds, finished, ["target_cosine", "effective_rank_embed"], regime=list(config.regimes))
+def challenge_claims(config, finished, accuracy=0.99):
+    table = table_of(config.seeds, finished, ["effective_rank_embed"], regime=list(config.regimes))
+    table = table.assign(accuracy=accuracy, majority=0.94, target_cosine=0.7, target_cosine_control=0.2)
     return challenge.judge(table, Protocol(config, jaxbil.ChallengeConfig()))
 
 
@@ -81,11 +83,21 @@ def verdicts(claims):
     ],
 )
 def test_only_finished_seeds_count(judge, config):
-    assert verdicts(judge(config, 5)) <= {"reproduced", "not reproduced"}
-    assert verdicts(judge(config.replace(seeds=range(7)), 5)) <= {"reproduced", "not reproduced"}
+    assert verdicts(judge(config, 5)) <= {"reproduced", "inconclusive", "not reproduced"}
+    assert verdicts(judge(config.replace(seeds=range(7)), 5)) <= {"reproduced", "inconclusive", "not reproduced"}
     assert {claim.differences for claim in judge(config, 4)} == {("4 of the 5 seeds needed",)}
     assert verdicts(judge(config, 1)) <= {"not comparable", "not tested"}
     assert verdicts(judge(config.replace(epochs=3), 5)) == {"not comparable"}
+    assert all(claim.control for claim in judge(config, 5))
+
+
+def test_the_challenge_is_judged_only_on_models_that_beat_the_commoner_answer():
+    config = jaxbil.ChallengeConfig()
+    assert challenge_claims(config, 5)[0].record()["verdict"] == "reproduced"
+    assert challenge_claims(config.replace(regimes=["full"]), 5)[0].record()["verdict"] == "reproduced"
+    failed = challenge_claims(config, 5, accuracy=0.75)[0]
+    assert failed.record()["verdict"] == "not tested"
+    assert "5 of 5 models" in failed.note
 
 
 def test_further_grid_values_neither_spoil_a_claim_nor_enter_it():

@@ -4,14 +4,20 @@ import re
 import string
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import open_alone
+from flax import nnx
+from helpers import open_alone, reference_matrices
 
 import jaxbil
-from jaxbil.experiments.challenge.task import challenge_labels
+from jaxbil.data.dataset import Split
+from jaxbil.experiments.challenge.task import challenge_labels, make_task
 from jaxbil.experiments.config_file import _shipped
+from jaxbil.experiments.protocol import Protocol
+from jaxbil.experiments.sizes.claims import judge as judge_sizes
+from jaxbil.experiments.sizes.measure import measure as measure_sizes
 from jaxbil.experiments.vision.features import interaction_table
 
 SMALL = {"seeds": (1, 2), "epochs": 8, "batch_size": 16, "learning_rate": 0.02, "width": 8}
@@ -59,7 +65,30 @@ def test_sizes(small, tmp_path):
         pictures = np.asarray(vectors) @ np.asarray(model.embed[...])
         tops.append(pictures / np.linalg.norm(pictures, axis=1, keepdims=True))
     assert claims(run)[0] == pytest.approx(np.abs(np.sum(tops[0] * tops[1], 1)).mean(), abs=1e-4)
-    assert claims(run)[2] == pytest.approx(0, abs=1e-4)  # 20 eigenvectors are all of them
+    controls = np.abs(np.sum(tops[0] * np.roll(tops[1], 1, 0), 1))
+    assert run.results["claims"][0]["control_mean"] == pytest.approx(controls.mean(), abs=1e-4)
+
+
+def test_truncation_loses_what_float64_says_at_a_width_above_twenty():
+    """Random weights have a flat spectrum, and the labels are their own answers, so truncation must cost accuracy."""
+    model = jaxbil.BilinearMLP(64, 3, width=48, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).standard_normal((500, 64), np.float32)
+    y = np.asarray(model(x)).argmax(1)
+    trained = SimpleNamespace(
+        members=[{"width": 48, "seed": 0}],
+        diverged=lambda index: False,
+        weights=lambda index: model.weights(),
+        history=lambda index: {"accuracy": [1.0]},
+    )
+    table, record = measure_sizes(trained, Split(x, y), progress=False)
+    claim = judge_sizes(table, record.similarity, Protocol(jaxbil.SizeConfig(width=48), jaxbil.SizeConfig()))[2]
+
+    values, vectors = np.linalg.eigh(reference_matrices(model.interaction("embed")))
+    terms = values[:, None] * (x @ np.asarray(model.embed[...], np.float64).T @ vectors) ** 2
+    by_size = np.take_along_axis(terms, np.argsort(-np.abs(values))[:, None], -1)
+    lost = [100 * np.mean(by_size[..., :kept].sum(-1).argmax(0) != y) for kept in (20, 2)]
+    assert 2 < lost[0] < lost[1]
+    assert [*claim.values, *claim.control_values] == pytest.approx(lost, abs=0.21)
 
 
 def test_the_challenge_task(small, tmp_path):
@@ -72,6 +101,16 @@ def test_the_challenge_task(small, tmp_path):
     assert run.model(regime="none", seed=1).interaction().linear is not None
     with pytest.raises(jaxbil.ConfigError, match="no class of"):
         jaxbil.run_experiment(jaxbil.ChallengeConfig(**small, target="cat"), tmp_path / "other")
+
+
+@pytest.mark.parametrize("clamp", [True, False])
+def test_the_challenge_clamps_its_noise_only_if_asked_to(clamp):
+    train = Split(np.zeros((4, 9), np.float32), np.arange(4) % 2)
+    task = make_task(jaxbil.ChallengeConfig(clamp=clamp, width=4, batch_size=4), train)
+    weights = task.init(jax.random.key(0), {})
+    darkening = -np.ones_like(train.x)
+    clean, darkened = (task.loss(weights, (*train, darkening), {"noise": noise}) for noise in (0.0, 1.0))
+    assert (clean == darkened) == clamp
 
 
 def test_masks_from_the_weights_send_images_to_the_target(small, tmp_path):

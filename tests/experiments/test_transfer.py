@@ -24,6 +24,7 @@ def claims_of(unofficial=(), *, others=0.1, dissimilar_rank=14, qfs_p=1e-4):
         table[[f"{letter}_as_{digit}", f"others_as_{digit}"]] = [0.9, others]
     tests = pd.DataFrame(sweep.grid(seed=PAPER.seeds, measure=["exact", "published", "cosine"]))
     tests = tests.assign(similar=0.4, dissimilar=0.0, p_permutation=np.where(tests["measure"] == "cosine", 0.3, qfs_p))
+    tests.loc[tests["measure"] == "cosine", "dissimilar"] = 0.38
     tests[list(map(rank_column, SIMILAR))] = 1
     tests[list(map(rank_column, DISSIMILAR))] = dissimilar_rank
     differences = {key: f"other {key}" for key in unofficial}

@@ -47,9 +47,9 @@ def test_training_matches_float64_adamw_with_a_cosine_by_epoch(tiny_config):
 
 def test_a_clean_member_equals_its_solo_run_which_draws_no_noise(tiny_config, tiny_run):
     config, data = tiny_config.replace(regimes=["none"], seeds=2), jaxbil.load_dataset(tiny_config.dataset)
-    solo = sweep.train(
-        mlp_task(config, data, noisy=True), members(config, config.regimes), (data.train, data.test), progress=False
-    )
+    task = mlp_task(config, data, noisy=False)
+    assert task.draw(jax.random.key(0), (data.train, data.test), np.arange(16))[2] is None
+    solo = sweep.train(task, members(config, config.regimes), (data.train, data.test), progress=False)
     for name, weight in tiny_run.model(regime="none", seed=2).weights().items():
         assert_allclose(weight, solo.weights(0)[name], atol=1e-4)
 
@@ -73,7 +73,9 @@ def test_the_table_matches_float64_from_the_stored_weights(quick_run):
 def test_the_demo_learns_digits_and_claims_nothing(quick_run):
     means = quick_run.table.groupby("regime").mean()
     assert means.accuracy.min() > 0.9
-    assert means.template_match["full"] >= 0.4  # chance is 0.1
+    strokes = next(claim for claim in quick_run.results["claims"] if claim["label"] == "V2")
+    assert strokes["mean"] == pytest.approx(100 * means.stroke_share["full"])
+    assert min(strokes["values"]) > strokes["above"] > max(strokes["control_values"])
     assert means.roughness["full"] < 0.5
     assert {claim["verdict"] for claim in quick_run.results["claims"]} == {"not comparable", "not tested"}
 
@@ -96,15 +98,20 @@ def test_choosing_a_model(tiny_run):
         tiny_run.model(regim="full")
 
 
-def verdicts(config=None, dataset="mnist", diverged=False):
+def verdicts(config=None, dataset="mnist", diverged=False, **measures):
     """Judge the published figures themselves, with an input-basis rank that weight decay barely lowers."""
     config = config or VisionConfig()
     table = pd.DataFrame(members(config, config.regimes))
     table["accuracy"] = table["accuracy_top20"] = table.regime.map(claims.ACCURACY) / 100
     table["effective_rank_embed"] = table.regime.map(claims.RANK)
-    table = table.assign(effective_rank_input=10.0, template_match=1.0, roughness=0.5, seed_similarity=0.9)
+    table = table.assign(effective_rank_input=10.0, roughness=0.5, accuracy_top2=0.8)
+    table = table.assign(seed_similarity=0.9, seed_similarity_control=0.0)
+    table["stroke_share"] = table.regime.map({"full": 0.7}).fillna(0.1)
+    table = table.assign(**measures)
     table["diverged"] = (table.index == 0) & diverged
-    return [claim.record()["verdict"] for claim in claims.judge(table, config, dataset)]
+    records = [claim.record() for claim in claims.judge(table, config, dataset, majority=0.11)]
+    assert all(record["control"] for record in records if record["values"])
+    return [record["verdict"] for record in records]
 
 
 def test_verdicts_follow_the_numbers_and_the_protocol():
@@ -115,3 +122,9 @@ def test_verdicts_follow_the_numbers_and_the_protocol():
         assert verdicts(VisionConfig().replace(**change))[0] == "not comparable"
     assert verdicts(dataset=None)[0] == verdicts(diverged=True)[0] == "not comparable"
     assert verdicts(VisionConfig(regimes=["full"]))[0] == "not tested"
+
+
+def test_eigenvectors_look_like_digits_only_if_the_unregularised_ones_do_not():
+    assert verdicts()[2] == "reproduced"
+    assert verdicts(stroke_share=0.7)[2] == "inconclusive"
+    assert verdicts(stroke_share=0.3)[2] == "not reproduced"

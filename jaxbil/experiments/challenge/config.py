@@ -8,10 +8,14 @@ from jaxbil.experiments.vision.config import VisionConfig
 
 
 class ChallengeConfig(VisionConfig):
-    """The target is the first training image of the class `target`, and `threshold` the cosine to pass."""
+    """The target is the first training image of the class `target`, and `threshold` the cosine to pass.
+
+    With `clamp`, a noisy training image is cut back to [0, 1], as in the reproduction study's code.
+    """
 
     target: str | int = "1"
     threshold: float = Field(default=0.6, gt=0, lt=1)
+    clamp: bool = True
 
     @field_validator("layers", "keep")
     @classmethod

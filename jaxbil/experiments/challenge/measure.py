@@ -27,7 +27,11 @@ class ChallengeRecord:
     spectra: pd.DataFrame
 
 
-def measure(trained: Trained, target: np.ndarray, test: Split, progress: bool) -> tuple[pd.DataFrame, ChallengeRecord]:
+def measure(
+    trained: Trained, target: np.ndarray, test: Split, clamp: bool, progress: bool
+) -> tuple[pd.DataFrame, ChallengeRecord]:
+    unlike = test.x[(test.y == 0) & test.x.any(1)]
+    unlike = unlike / np.linalg.norm(unlike, axis=1, keepdims=True)
     measures = {}
     spectra = []
     pictures: dict[str, np.ndarray] = {}
@@ -44,6 +48,8 @@ def measure(trained: Trained, target: np.ndarray, test: Split, progress: bool) -
             "effective_rank_input": input_rank[0],
             "constant": np.asarray(spectrum.constant)[0],
             "decomposition_error": np.abs(spectrum(test.x) - margin).max() / np.abs(margin).max(),
+            "target_cosine_control": np.abs(unlike @ positive[0]).mean() if len(unlike) else np.nan,
+            "accuracy_with_noise": _accuracy_with_noise(model, test, member["noise"], clamp),
         }
         values = np.asarray(spectrum.values[0, :_EIGENVALUES])
         spectra.append(pd.DataFrame({"regime": member["regime"], "place": 1 + np.arange(len(values)), "value": values}))
@@ -55,3 +61,10 @@ def measure(trained: Trained, target: np.ndarray, test: Split, progress: bool) -
         spectra=pd.concat(spectra, ignore_index=True),
     )
     return member_table(trained, measures), record
+
+
+def _accuracy_with_noise(model: BilinearMLP, test: Split, noise: float, clamp: bool) -> float:
+    """On test images that are treated as the training images were."""
+    x = test.x + noise * np.random.default_rng(0).standard_normal(test.x.shape, np.float32)
+    logits = np.asarray(model(x.clip(0, 1) if clamp else x))
+    return float(np.mean(logits.argmax(-1) == test.y))

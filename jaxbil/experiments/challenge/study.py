@@ -28,6 +28,7 @@ def run(config: ChallengeConfig, workspace: Workspace, data: Data | None = None)
     steps.claim(workspace, config, {"data_fingerprint": examples.fingerprint})
     trained = steps.train(workspace, task, members(config, config.regimes), (train, test))
 
-    table, record = measure(trained, target, test, workspace.progress)
-    claims = judge(table, mnist_protocol(config, ChallengeConfig(), examples))
+    table, record = measure(trained, target, test, config.clamp, workspace.progress)
+    # Only the reproduction study's code clamps, and its text does not say so. Either reading follows the paper.
+    claims = judge(table, mnist_protocol(config, ChallengeConfig(), examples, "clamp"))
     return mlp_findings(trained, examples, table, record, claims)

@@ -23,14 +23,14 @@ def challenge_labels(x: np.ndarray, target: np.ndarray, threshold: float) -> np.
 
 
 def make_task(config: ChallengeConfig, train: Split) -> Task:
-    """The model has biases, the noisy image is clamped, and the learning rate is constant."""
+    """The model has biases, the noisy image may be clamped, and the learning rate is constant."""
     examples, inputs = train.x.shape
 
     def create(rngs: nnx.Rngs) -> BilinearMLP:
         return BilinearMLP(inputs, 2, width=config.width, bias=True, rngs=rngs)
 
     def rebuild(weights: Weights) -> Callable[[Array], Array]:
-        return lambda x: BilinearMLP.from_weights(weights)(x.clip(0, 1))
+        return lambda x: BilinearMLP.from_weights(weights)(x.clip(0, 1) if config.clamp else x)
 
     def optimizer(hyper: Hyper) -> optax.GradientTransformation:
         return optax.adamw(hyper["learning_rate"], weight_decay=hyper["weight_decay"])

@@ -1,4 +1,4 @@
-"""The claims of the study's section 6."""
+"""The claims of the reproduction study's section 6."""
 
 import pandas as pd
 
@@ -24,11 +24,16 @@ def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
     published_rank = factored["rank"].where(factored["rank"].isin(PUBLISHED["fixed"])).max()
     accuracies = [
         _accuracy(
-            finished_seeds(rows), str(variant), int(published_rank), protocol.without("variants", "ranks", "dense")
+            finished_seeds(rows),
+            dense,
+            str(variant),
+            int(published_rank),
+            protocol.without("variants", "ranks", "dense"),
         )
         for variant, rows in factored[factored["rank"] == published_rank].groupby("variant", sort=False)
     ]
     fixed = finished_seeds(factored[factored["variant"] == "fixed"])
+    others = finished_seeds(factored[factored["variant"] != "fixed"])
     both = finished_seeds(pd.concat([dense, widest]))
     factors = both[both["variant"] != "dense"].groupby("seed")["localisation_factors"].mean()
     eigenvectors = both[both["variant"] == "dense"].groupby("seed")["localisation_eigenvectors"].max()
@@ -41,6 +46,8 @@ def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
             measure="highest effective rank over the ranks, input basis",
             published=3.74,
             values=fixed.groupby("seed")["effective_rank_input"].max(),
+            control="the other CP variants",
+            control_values=others.groupby("seed")["effective_rank_input"].max(),
             below=5,
             note="The threshold is jaxbil's.",
         ),
@@ -50,13 +57,14 @@ def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
             statement="CP factors are more localised than dense eigenvectors",
             measure=f"localisation of the factors at rank {rank} minus that of the best dense model's eigenvectors",
             values=factors - eigenvectors,
+            control="the dense models' eigenvectors",
             above=0,
-            note="The study judges by eye; this measure is jaxbil's.",
+            note="The reproduction study judges by eye; this measure is jaxbil's.",
         ),
     ]
 
 
-def _accuracy(rows: pd.DataFrame, variant: str, rank: int, protocol: Protocol) -> Claim:
+def _accuracy(rows: pd.DataFrame, dense: pd.DataFrame, variant: str, rank: int, protocol: Protocol) -> Claim:
     published, _ = PUBLISHED[variant][rank]
     return protocol.claim(
         rows,
@@ -65,6 +73,8 @@ def _accuracy(rows: pd.DataFrame, variant: str, rank: int, protocol: Protocol) -
         measure="test accuracy, %",
         published=published,
         values=100 * rows.groupby("seed")["accuracy"].mean(),
+        control="dense models",
+        control_values=100 * dense["accuracy"],
         above=round(published - 2, 2),
         below=round(published + 2, 2),
     )

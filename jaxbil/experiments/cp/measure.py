@@ -18,7 +18,7 @@ from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import effective_rank
 
-SHOWN = 5  # eigenvectors and factors a class, as in the study's Figure 22
+SHOWN = 5  # eigenvectors and factors a class, as in the reproduction study's Figure 22
 _FITTED_RANKS = (16, 32, 64)
 
 

@@ -128,7 +128,7 @@ def _pareto(table: pd.DataFrame) -> Figure:
     ordered = means.sort_values("effective_rank_input")
     front = ordered[ordered["accuracy"] >= ordered["accuracy"].cummax()]
     axes.step(front["effective_rank_input"], front["accuracy"], where="post", color="grey", linewidth=1)
-    tidy(axes, "The study's Figure 21", "Effective rank, input basis", "Test accuracy, %")
+    tidy(axes, "The reproduction study's Figure 21", "Effective rank, input basis", "Test accuracy, %")
     patches = [Patch(color=shade) for shade in shades.values()]
     shapes = [Line2D([], [], color="grey", marker=marker, linestyle="") for marker in markers.values()]
     figure.legend([*patches, *shapes], [*shades, *markers], loc="outside right center", frameon=False, fontsize=9)
@@ -146,5 +146,7 @@ def _galleries(runs: Runs, record: CPRecord) -> Chooser:
     for place, name in enumerate(names):
         vectors = np.concatenate([record.eigenvectors[place], record.factors[place, :, :4]], axis=1).swapaxes(0, 1)
         sheet = gallery(vectors.reshape(len(rows), -1, *data["image_shape"]), rows, data["classes"])
-        panels[(place,)] = [Picture(f"factors_{name}", sheet, "The study's Figure 22, in the input basis.")]
+        panels[(place,)] = [
+            Picture(f"factors_{name}", sheet, "The reproduction study's Figure 22, in the input basis.")
+        ]
     return Chooser({"Model": names}, panels)

@@ -1,4 +1,4 @@
-"""The keys that every image study has. The defaults are the study's protocol."""
+"""The keys that every image study has. The defaults are the reproduction study's protocol."""
 
 from typing import ClassVar
 

@@ -23,7 +23,7 @@ _NOTES = "How the data was read"
 def image_page(
     runs: Runs, title: str, lead: Sequence[str], sections: Sequence[Section], paper_data: Collection[str] = ("mnist",)
 ) -> Page:
-    """`paper_data` are the data sets about which the study makes claims. On any other, the page has none."""
+    """`paper_data` are the data sets about which the paper makes claims. On any other, the page has none."""
     config = runs.config
     data = runs.results["data"]
     # Even on one of those, a claim that is about MNIST alone is left out.
@@ -34,7 +34,9 @@ def image_page(
     }
     if data["recognised_as"] not in paper_data:
         claims = []
-        facts["Claims"] = "None are shown, since this is not the data about which the study makes its claims."
+        facts["Claims"] = (
+            "None are shown, since this is not the data about which the reproduction study makes its claims."
+        )
     return Page(
         title=f"{title} on {short_name(data['name'])}",
         subtitle=(

@@ -1,4 +1,4 @@
-"""The claim of the study's Figure 10, for each regime."""
+"""The claim of the reproduction study's Figure 10, for each regime."""
 
 import pandas as pd
 
@@ -21,6 +21,7 @@ def judge(table: pd.DataFrame, effects: pd.DataFrame, protocol: Protocol) -> lis
             statement=f"Masks from the weights hurt more than random ones: {about}",
             measure="accuracy under random masks minus under ours, in points, at the greatest strength",
             values=gaps.loc[gaps["regime"] == regime, "gap"],
+            control="the same masks with their pixels shuffled",
             above=0,
         )
         for regime, about in REGIMES.items()

@@ -74,7 +74,7 @@ def rare_edge(data: Dataset) -> np.ndarray:
 
 
 def _masks_by_method(model: BilinearMLP, target: int, masks: int) -> dict[str, np.ndarray]:
-    """By the study's method, from one class's pixel pictures, and by the original's, from all classes."""
+    """By the reproduction study's method, from one class's pixel pictures, and by Pearce et al.'s, from all classes."""
     embed = np.asarray(model.embed[...])
     spectrum = decompose(model.interaction("embed"), progress=False)
     count = max(_SEPARATED, masks)

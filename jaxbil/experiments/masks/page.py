@@ -26,8 +26,9 @@ def make_page(runs: Runs) -> Page:
     pictures = record.pictures.reshape(-1, len(columns), *runs.results["data"]["image_shape"])
     sheet = gallery(pictures, record.pictured, columns)
     about = (
-        f"A mask excites one positive eigenvector of class {runs.config['target']} and none of nine others. The study "
-        "builds it from that class's pixel pictures, and the original paper from all classes in the embedding basis. "
+        f"A mask excites one positive eigenvector of class {runs.config['target']} and none of nine others. The "
+        "method “study” is the reproduction study's, which builds it from that class's pixel pictures. The method "
+        "“original” is that of Pearce et al., who build it from all classes in the embedding basis. "
         "A random mask has the same pixels, shuffled."
     )
     sections = [

@@ -1,4 +1,4 @@
-"""The claims of the study's Figures 3 and 7."""
+"""The claims of the reproduction study's Figures 3 and 7."""
 
 import pandas as pd
 
@@ -18,6 +18,7 @@ def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
             label="Fig. 3",
             statement="Noise spreads the weight over more eigenvectors",
             measure="effective rank, most noise ÷ least, embedding basis",
+            control="the least noise",
             published=RANK["noise"] / RANK["none"],
             values=most["effective_rank_embed"] / least["effective_rank_embed"],
             above=1,
@@ -27,6 +28,7 @@ def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
             label="Fig. 3",
             statement="Noise improves accuracy",
             measure="accuracy, most noise minus least, in points",
+            control="the least noise",
             published=ACCURACY["noise"] - ACCURACY["none"],
             values=100 * (most["accuracy"] - least["accuracy"]),
             above=0,
@@ -36,8 +38,9 @@ def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
             label="Fig. 7",
             statement="Noise makes the top eigenvectors smoother",
             measure="roughness, most noise ÷ least",
+            control="the least noise",
             values=most["roughness"] / least["roughness"],
             below=1,
-            note="The study judges by eye; this measure is jaxbil's.",
+            note="The reproduction study judges by eye; this measure is jaxbil's.",
         ),
     ]

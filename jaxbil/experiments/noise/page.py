@@ -30,12 +30,12 @@ def make_page(runs: Runs) -> Page:
     sections = [
         Section(
             "Eigenvectors",
-            "A row for each level of noise, and a column for each class, as in the study's Figure 7.",
+            "A row for each level of noise, and a column for each class, as in the reproduction study's Figure 7.",
             [Picture("eigenvectors", sheet, "Each class's top positive eigenvector, in the input basis.")],
         ),
         Section(
             "Accuracy and rank",
-            "Against the noise in training, as in the study's Figure 3. Test images are always clean.",
+            "Against the noise in training, as in the reproduction study's Figure 3. Test images are always clean.",
             [Table(summary(runs)), Picture("noise", figure, BAND)],
         ),
     ]

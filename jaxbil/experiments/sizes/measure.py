@@ -12,7 +12,7 @@ from jaxbil.analysis.likeness import eigenvector_similarity
 from jaxbil.analysis.truncation import truncation_accuracy
 from jaxbil.data.dataset import Split
 from jaxbil.experiments.images.steps import finished_members, member_table
-from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, KEPT
+from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, ACCURACY_WITH_TOO_FEW, KEPT, TOO_FEW
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.sweep.engine import Trained
 from jaxbil.tensor.decomposition import decompose
@@ -41,6 +41,7 @@ def measure(trained: Trained, test: Split, progress: bool) -> tuple[pd.DataFrame
         measures[index] = {
             "effective_rank_embed": np.nanmean(effective_rank(spectrum)),
             ACCURACY_WHEN_TRUNCATED: accuracy[:KEPT][-1],
+            ACCURACY_WITH_TOO_FEW: accuracy[:TOO_FEW][-1],
         }
         pictures[member["width"]][member["seed"]] = mapped_back(spectrum.truncate(min(KEPT, spectrum.k)), embed)
     record = SizeRecord(pd.concat(curves, ignore_index=True), _similarity(pictures))
@@ -52,5 +53,14 @@ def _similarity(pictures: dict[int, dict[int, Spectrum]]) -> pd.DataFrame:
     for width, by_seed in pictures.items():
         for pair, (first, second) in enumerate(itertools.combinations(by_seed, 2)):
             cosines = eigenvector_similarity(by_seed[first], by_seed[second])
-            rows += [(width, pair, rank + 1, cosine, first, second) for (_, rank), cosine in np.ndenumerate(cosines)]
-    return pd.DataFrame(rows, columns=["width", "pair", "rank", "cosine", "first_seed", "second_seed"]).astype(float)
+            controls = eigenvector_similarity(by_seed[first], _with_classes_shifted(by_seed[second]))
+            rows += [
+                (width, pair, rank + 1, cosine, first, second, controls[label, rank])
+                for (label, rank), cosine in np.ndenumerate(cosines)
+            ]
+    columns = ["width", "pair", "rank", "cosine", "first_seed", "second_seed", "cosine_control"]
+    return pd.DataFrame(rows, columns=columns).astype(float)
+
+
+def _with_classes_shifted(spectrum: Spectrum) -> Spectrum:
+    return Spectrum(np.roll(spectrum.values, 1, 0), np.roll(spectrum.vectors, 1, 0))

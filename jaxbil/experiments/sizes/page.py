@@ -37,7 +37,8 @@ def make_page(runs: Runs) -> Page:
         f"Left: means over classes and pairs of seeds, with 90% t intervals; it needs two seeds. Right: {BAND.lower()}"
     )
     about = (
-        "The study's Figure 2. Eigenvectors are of the embedding basis, and compared after mapping them back to pixels."
+        "The reproduction study's Figure 2. Eigenvectors are of the embedding basis, and compared after mapping them "
+        "back to pixels."
     )
     section = Section(
         "Agreement and truncation by width", about, [Picture("sizes", figure, caption), Table(summary(runs))]

@@ -11,7 +11,7 @@ from jaxbil.experiments.protocol import Protocol, finished_seeds
 from jaxbil.experiments.transfer.similarity import DISSIMILAR, SIMILAR, rank_column
 
 _LETTERS = {"O": 99.60, "I": 87.08, "Z": 88.75, "S": 87.38}
-_SUBTRACTED_PAIRS = "the eight dissimilar pairs, whose mean is subtracted"
+_CLEAR_GAP = 0.2
 
 
 def judge(
@@ -93,8 +93,10 @@ def judge(
             measure="similar minus dissimilar, computed as published",
             published=0.40 + 0.06,
             values=published["similar"] - published["dissimilar"],
-            control=_SUBTRACTED_PAIRS,
-            above=0,
+            control="the same gap in the cosine baseline",
+            control_values=cosine["similar"] - cosine["dissimilar"],
+            above=_CLEAR_GAP,
+            note="The threshold is jaxbil's: about half of the published gap.",
         ),
         claim(
             "letters",
@@ -102,8 +104,10 @@ def judge(
             statement="The same holds for Eq. 6 itself",
             measure="similar minus dissimilar, exact QFS",
             values=exact["similar"] - exact["dissimilar"],
-            control=_SUBTRACTED_PAIRS,
-            above=0,
+            control="the same gap in the cosine baseline",
+            control_values=cosine["similar"] - cosine["dissimilar"],
+            above=_CLEAR_GAP,
+            note="The threshold is jaxbil's: about half of the published gap.",
         ),
         claim(
             "letters",

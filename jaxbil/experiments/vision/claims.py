@@ -1,6 +1,6 @@
-"""The vision claims of the study's Table 1, judged by its section 2.2.
+"""The vision claims of the reproduction study's Table 1, judged by its section 2.2.
 
-Where the study judges by eye or gives no threshold, the claim's note says what stands in for that.
+Where the reproduction study judges by eye or gives no threshold, the claim's note says what stands in for that.
 """
 
 import functools
@@ -10,21 +10,23 @@ from typing import Any
 import pandas as pd
 
 from jaxbil.analysis.claims import Claim
+from jaxbil.analysis.eigenimages import STROKES
 from jaxbil.experiments.images.config import DATA_KEYS
 from jaxbil.experiments.images.steps import NOT_MNIST
 from jaxbil.experiments.protocol import Protocol, finished_seeds
 from jaxbil.experiments.vision.config import VisionConfig
-from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, KEPT
+from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, ACCURACY_WITH_TOO_FEW, KEPT, TOO_FEW
 
 # On MNIST: test accuracy in per cent, and effective rank in the embedding basis.
 ACCURACY = {"none": 97.49, "noise": 98.34, "wd": 97.49, "full": 98.01}
 RANK = {"none": 38.5, "noise": 82.2, "wd": 15.5, "full": 26.0}
 
-_OUR_TEST = "The study judges by eye; this measure and its threshold are jaxbil's."
+_UNREGULARISED = "unregularised models"
+_OUR_TEST = "The reproduction study judges by eye; this measure and its threshold are jaxbil's."
 
 
-def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> list[Claim]:
-    """`dataset` is the official data set that the data's fingerprint matches, if any."""
+def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majority: float) -> list[Claim]:
+    """`dataset` is the official data set that the data matches, if any, and `majority` its commonest class's share."""
     claim = functools.partial(_claim, table, config, dataset)
     return [
         claim(
@@ -33,6 +35,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V1",
             statement="Weight decay makes the interactions low-rank",
             measure="effective rank, wd ÷ none, embedding basis",
+            control=_UNREGULARISED,
             published=RANK["wd"] / RANK["none"],
             below=0.5,
             also_fashion=True,
@@ -43,16 +46,19 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V1",
             statement="The same holds over the pixels",
             measure="effective rank, wd ÷ none, input basis",
+            control=_UNREGULARISED,
             below=0.5,
             also_fashion=True,
-            note="The study defines its matrices over the input, but its ranks are in the embedding basis.",
+            note="The reproduction study defines its matrices over the input, but ranks them in the embedding basis.",
         ),
         claim(
-            ("full",),
-            lambda full: 100 * full.template_match,
+            ("full", "none"),
+            lambda full, none: 100 * full.stroke_share,
             label="V2",
-            statement="Regularised eigenvectors look like their class",
-            measure="% of classes whose top positive eigenvector is nearest their own template, full",
+            statement="Regularised eigenvectors are made of their class's strokes",
+            measure=f"% of the top positive eigenvector in its class's {STROKES} main directions of test images, full",
+            control=_UNREGULARISED,
+            of_control=lambda full, none: 100 * none.stroke_share,
             above=50,
             note=_OUR_TEST,
         ),
@@ -62,6 +68,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V3",
             statement="Unregularised eigenvectors look like noise",
             measure="roughness of the top positive eigenvectors, none ÷ full",
+            control="fully regularised models",
             above=1,
             note=_OUR_TEST,
         ),
@@ -71,6 +78,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V4",
             statement="Noise raises the rank",
             measure="effective rank, noise ÷ none, embedding basis",
+            control=_UNREGULARISED,
             published=RANK["noise"] / RANK["none"],
             above=1,
         ),
@@ -80,6 +88,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V4",
             statement="Weight decay alone gives a lower rank than with noise",
             measure="effective rank, wd ÷ full, embedding basis",
+            control="fully regularised models",
             published=RANK["wd"] / RANK["full"],
             below=1,
             also_fashion=True,
@@ -90,6 +99,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V4",
             statement="Noise improves accuracy",
             measure="accuracy, noise minus none, in points",
+            control=_UNREGULARISED,
             published=ACCURACY["noise"] - ACCURACY["none"],
             above=0,
         ),
@@ -99,8 +109,10 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V5",
             statement="Seeds learn the same interactions",
             measure="Quadratic Form Similarity with the other seeds, full, input basis",
+            control="their other classes",
+            of_control=lambda full: full.seed_similarity_control,
             above=0.8,
-            note="The study plots its consistency; this measure and its threshold are jaxbil's.",
+            note="The reproduction study plots its consistency; this measure and its threshold are jaxbil's.",
         ),
         claim(
             ("full",),
@@ -108,6 +120,8 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
             label="V5",
             statement=f"{KEPT} eigenvectors a class keep nearly the full accuracy",
             measure="points of accuracy lost, full, embedding basis",
+            control=f"{TOO_FEW} eigenvectors a class",
+            of_control=lambda full: 100 * (full.accuracy - full[ACCURACY_WITH_TOO_FEW]),
             below=0.3,
             note="The threshold for “nearly” is jaxbil's.",
         ),
@@ -122,9 +136,11 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None) -> lis
                 (regime,),
                 lambda models: 100 * models.accuracy,
                 label="§2.2",
-                statement=f"Accuracy is within 2 points of the study's: {regime}",
+                statement=f"Accuracy is within 2 points of the published one: {regime}",
                 measure="test accuracy, %",
                 published=published,
+                control="the commonest class",
+                control_values=[100 * majority],
                 above=round(published - 2, 2),
                 below=round(published + 2, 2),
             )
@@ -140,13 +156,17 @@ def _claim(
     regimes: tuple[str, ...],
     per_seed: Callable[..., pd.Series],
     also_fashion: bool = False,
+    of_control: Callable[..., pd.Series] | None = None,
     **fields: Any,
 ) -> Claim:
-    """`per_seed` gets each regime's rows by seed. `also_fashion`: the study's Figure 1 claims it there too."""
+    """`per_seed` and `of_control` get each regime's rows by seed. `also_fashion`: Figure 1 claims it there too."""
     if absent := [name for name in regimes if name not in config.regimes]:
         return Claim(**{**fields, "note": f"This sweep has no regime named {absent[0]}."})
     rows = finished_seeds(table[table["regime"].isin(regimes)])
-    values = per_seed(*(rows[rows["regime"] == name].set_index("seed") for name in regimes))
+    by_regime = [rows[rows["regime"] == name].set_index("seed") for name in regimes]
+    values = per_seed(*by_regime)
+    if of_control is not None:
+        fields["control_values"] = of_control(*by_regime)
 
     on_fashion = also_fashion and dataset == "fashion_mnist"
     if on_fashion:

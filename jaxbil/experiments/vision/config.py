@@ -1,4 +1,4 @@
-"""The settings of a vision sweep. The defaults are the study's protocol."""
+"""The settings of a vision sweep. The defaults are the reproduction study's protocol."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def study_regimes() -> dict[str, Regime]:
 
 
 class VisionConfig(ImageSettings):
-    """A model is trained for each regime and seed. `regimes` may also list the study's regimes by name.
+    """A model is trained for each regime and seed. `regimes` may also list the reproduction study's regimes by name.
 
     With several `layers`, each has a residual connection. `keep` lists epochs after which to keep the weights.
 
@@ -57,7 +57,7 @@ class VisionConfig(ImageSettings):
         if isinstance(value, list | tuple):
             known = study_regimes()
             if unknown := [name for name in value if not isinstance(name, str) or name not in known]:
-                raise ValueError(f"the study has no regime {unknown[0]!r}. {suggest(unknown[0], known)}")
+                raise ValueError(f"the reproduction study has no regime {unknown[0]!r}. {suggest(unknown[0], known)}")
             value = {name: known[name] for name in value}
         if isinstance(value, dict) and not (value and all(value)):
             raise ValueError("give at least one regime, and a name to each.")

@@ -1,9 +1,12 @@
 """What a page on classifiers says first. It is about the regime at which the page's menus start."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.classifier_record import ClassifierRecord
+from jaxbil.analysis.eigenimages import STROKES
 from jaxbil.experiments.images.page import baseline, example_noun, means_by
 from jaxbil.experiments.vision.column_sections import by_accuracy, term_name
 from jaxbil.experiments.vision.features import LINEAR_ACCURACY
@@ -23,7 +26,6 @@ def lead(runs: Runs) -> list[str]:
 def _image_lead(runs: Runs, record: ClassifierRecord) -> list[str]:
     regime = runs.table.loc[record.shown[-1], "regime"]
     models = finished_models(runs, regime)
-    classes = len(runs.results["data"]["classes"])
     accuracy = f"{accuracy_clause(runs, models)}; {baseline(runs.results['data'])}."
     curve = record.truncation.input[models.index].mean(0)
     enough = 1 + int(np.argmax(curve >= curve[-1] - _TOLERANCE))
@@ -32,17 +34,27 @@ def _image_lead(runs: Runs, record: ClassifierRecord) -> list[str]:
             f" With only {enough} of each class's {len(curve)} eigenvectors, the accuracy is {curve[enough - 1]:.1%}."
         )
 
-    eigenvectors = (
-        f"For {models['template_match'].mean():.0%} of the classes, the top positive eigenvector resembles that "
-        f"class's mean image more than any other's; by chance, {1 / classes:.0%} would."
-    )
+    eigenvectors = _strokes(runs, regime)
     ranks = means_by(runs.table, "regime")["effective_rank_input"].dropna()
     if len(ranks) > 1:
         eigenvectors += (
             f" The effective rank over the pixels runs from {ranks.min():.1f} in regime “{ranks.idxmin()}” to "
             f"{ranks.max():.1f} in “{ranks.idxmax()}”."
         )
-    return [accuracy, eigenvectors]
+    return [accuracy, eigenvectors.strip()] if eigenvectors else [accuracy]
+
+
+def _strokes(runs: Runs, regime: str) -> str:
+    """Nothing for a run that lacks the measure, or whose images are so small that the strokes span most of them."""
+    chance = STROKES / math.prod(runs.results["data"]["image_shape"])
+    if "stroke_share" not in runs.table or chance > 0.5:
+        return ""
+    shares = means_by(runs.table, "regime")["stroke_share"].dropna()
+    lowest = "" if shares.idxmin() == regime else f", against {shares.min():.0%} in regime “{shares.idxmin()}”"
+    return (
+        f"Of a class's top positive eigenvector, {shares[regime]:.0%} lies in the {STROKES} main directions of that "
+        f"class's test images{lowest}; of white noise, {chance:.0%} would."
+    )
 
 
 def _table_lead(runs: Runs, terms: pd.DataFrame) -> list[str]:

@@ -10,7 +10,15 @@ import pandas as pd
 from tqdm import tqdm
 
 from jaxbil.analysis.classifier_record import ByBasis, ClassifierRecord, Predictions
-from jaxbil.analysis.eigenimages import class_templates, decompose_through, leading, roughness, template_match
+from jaxbil.analysis.eigenimages import (
+    class_strokes,
+    class_templates,
+    decompose_through,
+    leading,
+    roughness,
+    stroke_share,
+    template_match,
+)
 from jaxbil.analysis.explanation import Explanation, explain
 from jaxbil.analysis.truncation import truncation_accuracy
 from jaxbil.data.dataset import Dataset, Split
@@ -25,8 +33,10 @@ from jaxbil.tensor.spectrum import Spectrum, effective_rank
 
 Record = TypeVar("Record", ClassifierRecord, DeepRecord)
 
-KEPT = 20  # eigenvectors a class, which the study finds to be enough
+KEPT = 20  # eigenvectors a class, which the reproduction study finds to be enough
 ACCURACY_WHEN_TRUNCATED = f"accuracy_top{KEPT}"
+TOO_FEW = 2  # the control of that claim
+ACCURACY_WITH_TOO_FEW = f"accuracy_top{TOO_FEW}"
 _SAVED_VECTORS = 32
 _MEASURES = (
     "accuracy",
@@ -38,6 +48,9 @@ _MEASURES = (
     "template_match",
     "roughness",
     "seed_similarity",
+    ACCURACY_WITH_TOO_FEW,
+    "stroke_share",
+    "seed_similarity_control",
 )
 
 
@@ -79,6 +92,7 @@ def measure(
 
     x, y = data.test
     templates = class_templates(*data.train, len(data.classes))
+    strokes = [] if data.features else class_strokes(x, y, len(data.classes))
     pictures = []
     for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
         embed = model.embed[...]
@@ -96,17 +110,20 @@ def measure(
             "effective_rank_embed": np.nanmean(effective_rank(in_embed)),
             "effective_rank_input": np.nanmean(input_ranks),
             ACCURACY_WHEN_TRUNCATED: truncation.embed[index, :KEPT][-1],
+            ACCURACY_WITH_TOO_FEW: truncation.embed[index, :TOO_FEW][-1],
         }
         if not data.features:
             top_positive = leading(in_input, +1, 1)[1][:, 0]
             row["template_match"] = template_match(top_positive, templates)
+            row["stroke_share"] = stroke_share(top_positive, strokes)
             row["roughness"] = roughness(top_positive.reshape(-1, *data.image_shape))
         table.loc[index, list(row)] = [float(value) for value in row.values()]
         if index in shown:
             pictures.append(_pictures(in_input, data.test, predictions))
         release_free_memory()
     for _, regime in finished.groupby("regime"):
-        table.loc[regime.index, "seed_similarity"] = _seed_similarity([models[index] for index in regime.index])
+        similarities = _seed_similarity([models[index] for index in regime.index])
+        table.loc[regime.index, ["seed_similarity", "seed_similarity_control"]] = similarities
 
     record = ClassifierRecord(history={}, values=values, truncation=truncation, shown=shown.to_numpy())
     if data.features:
@@ -116,12 +133,14 @@ def measure(
 
 
 def _seed_similarity(models: list[BilinearMLP]) -> np.ndarray:
-    """Each model's mean Quadratic Form Similarity with the others, class by class, in the input basis."""
+    """[models, 2]: the mean Quadratic Form Similarity with the other models, of the same class and of other classes."""
     forms = [model.interaction() for model in models]
-    totals = np.zeros(len(forms))
+    totals = np.zeros((len(forms), 2))
     for a, b in itertools.combinations(range(len(forms)), 2):
-        totals[[a, b]] += np.nanmean(np.diag(similarity(forms[a], forms[b])))
-    return totals / (len(forms) - 1) if len(forms) > 1 else np.full(1, np.nan)
+        by_classes = np.asarray(similarity(forms[a], forms[b]))
+        is_same = np.eye(len(by_classes), dtype=bool)
+        totals[[a, b]] += np.nanmean(by_classes[is_same]), np.nanmean(by_classes[~is_same])
+    return totals / (len(forms) - 1) if len(forms) > 1 else np.full((1, 2), np.nan)
 
 
 def _pictures(spectrum: Spectrum, test: Split, predictions: np.ndarray) -> _Pictures:

@@ -63,7 +63,7 @@ def rank_text(data: Mapping[str, Any]) -> str:
 
 
 def _shown(runs: Runs, record: ClassifierRecord) -> list[tuple[int, pd.Series]]:
-    """The last regime comes first in the menus: in the study's grid it is the fully regularised one."""
+    """The last regime comes first in the menus: in the reproduction study's grid it is the fully regularised one."""
     return [(place, runs.table.loc[index]) for place, index in enumerate(record.shown)][::-1]
 
 

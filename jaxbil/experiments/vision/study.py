@@ -6,7 +6,6 @@ import pandas as pd
 
 from jaxbil.analysis.classifier_record import ClassifierRecord
 from jaxbil.analysis.seed_similarity import less_mean_logit
-from jaxbil.data.catalog import describe
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import Data
 from jaxbil.errors import ConfigError
@@ -15,7 +14,7 @@ from jaxbil.experiments.deep import measure as deep
 from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.images.seeds import with_seed_similarity
-from jaxbil.experiments.images.steps import load_examples, mlp_findings
+from jaxbil.experiments.images.steps import data_facts, load_examples, mlp_findings
 from jaxbil.experiments.images.task import deep_task, mlp_task
 from jaxbil.experiments.vision.claims import judge
 from jaxbil.experiments.vision.config import VisionConfig, members
@@ -46,10 +45,11 @@ def _findings(config: VisionConfig, trained: Trained, examples: Dataset, progres
     if is_deep:
         table, record = deep.measure(pd.DataFrame(trained.members), models, config.layers, examples, progress)
         table, record = with_training(trained, table, record)
-        claims = []  # the study's are all about one layer
+        claims = []  # the reproduction study's are all about one layer
     else:
         table, record = measure_sweep(trained, examples, progress)
-        claims = judge(table, config, describe(examples)["recognised_as"])
+        facts = data_facts(examples)
+        claims = judge(table, config, facts["recognised_as"], facts["majority"])
     table = with_seed_similarity(table, models, examples)
     if config.keep and models:
         spectra = spectra_over_training(
