@@ -40,7 +40,7 @@ def test_every_claim_has_a_control_that_fails_where_the_claim_holds():
     claims = claims_of()
     assert {claim["verdict"] for claim in claims} == {"reproduced"}
     assert all(claim["control"] for claim in claims)
-    expected = [10, 11, None, 10, 10, 10, 10, None, None, 14, 1e-4]
+    expected = [10, 11, None, 10, 10, 10, 10, 2e-2, 2e-2, 14, 1e-4]
     assert [claim["control_mean"] for claim in claims] == pytest.approx(expected)
 
 
