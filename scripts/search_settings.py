@@ -24,14 +24,22 @@ SEEDS = (500, 501, 502)
 class Search:
     """`measures` are pandas expressions over the columns of runs.csv. Every run has the settings in `fixed`."""
 
-    settings: Mapping[str, Sequence[Any]]
+    grids: Sequence[Mapping[str, Sequence[Any]]]
     measures: Mapping[str, str]
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 SEARCHES = {
     "consecutive": Search(
-        {"learning_rate": (0.01, 0.001, 0.1), "initial_scale": (1.0, 0.1), "weight_decay": (0.0, 1e-5, 1e-4)},
+        [
+            {"learning_rate": (0.01, 0.001, 0.1), "initial_scale": (1.0, 0.1), "weight_decay": (0.0, 1e-5, 1e-4)},
+            {
+                "learning_rate": (0.01, 0.003),
+                "initial_scale": (0.1, 10.0),
+                "weight_decay": (0.0, 1e-4, 1e-3),
+                "batch_size": (64, 8),
+            },
+        ],
         {
             "rows a code": "code_size",
             "overlap": "code_overlap",
@@ -40,15 +48,16 @@ SEARCHES = {
         },
     ),
     "width": Search(
-        {"learning_rate": (0.001, 0.01), "initial_scale": (1.0, 0.1), "weight_decay": (0.0, 1e-4)},
+        [{"learning_rate": (0.001, 0.01), "initial_scale": (1.0, 0.1), "weight_decay": (0.0, 1e-4)}],
         {
             "4P ÷ chance": "positive_4P / positive_4P_by_chance",
             "3N1P ÷ chance": "negative_1P3N / negative_1P3N_by_chance",
+            "2P2N ÷ chance": "negative_2P2N / negative_2P2N_by_chance",
         },
         {"hidden": (32, 128, 512)},
     ),
     "balance": Search(
-        {"learning_rate": (0.001, 0.01), "initial_scale": (1.0, 0.1, 0.01), "weight_decay": (0.0, 1e-4)},
+        [{"learning_rate": (0.001, 0.01), "initial_scale": (1.0, 0.1, 0.01), "weight_decay": (0.0, 1e-4)}],
         {"negative rows, %": "100 - 100 * positive_rows"},
         {"positives": (0.5, 0.9)},
     ),
@@ -72,9 +81,9 @@ def main() -> None:
     parser.add_argument("variant", choices=SEARCHES)
     parser.add_argument("--out", type=Path, default=Path("runs/search"))
     arguments = parser.parse_args()
-    grid = sweep.grid(**SEARCHES[arguments.variant].settings)
-    table = pd.concat([results(arguments.variant, settings, arguments.out) for settings in grid])
-    print(table.round(2).to_string())
+    for grid in SEARCHES[arguments.variant].grids:
+        table = pd.concat([results(arguments.variant, settings, arguments.out) for settings in sweep.grid(**grid)])
+        print(table.round(2).to_string())
 
 
 if __name__ == "__main__":

@@ -130,3 +130,10 @@ def test_the_search_restores_literals_that_overlapping_clauses_hid():
     shortened = Formula.parse("x5 & ~x14 & x25 & x28 | x5 & x28 & x31 | x6 & x28 & x31").signs(32)
     refined = covering.refine(Oracle(hand_built(formula, 32)), np.random.default_rng(0), shortened, 20)
     assert from_signs(refined) == formula
+
+
+def test_the_search_does_not_settle_for_a_literal_that_overlapping_clauses_nearly_cover():
+    formula = Formula.parse(
+        "~x8 & x11 | ~x0 & ~x2 & ~x9 | x4 & x6 & ~x8 & ~x11 | ~x7 & ~x10 | x2 & ~x8 & ~x9 | ~x3 & x7 & x9 | x8 & ~x9"
+    )
+    assert recover_formula(hand_built(formula, 12)) == formula

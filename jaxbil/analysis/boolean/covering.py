@@ -1,5 +1,7 @@
 """Learn a DNF from a net's answers on inputs of every density. Clauses are rows of signs, as in `Formula.signs`."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxbil.analysis.boolean.oracle import Oracle
@@ -9,10 +11,8 @@ from jaxbil.logic.formula import decided
 WIDEST = 4
 _POOL = 8192
 _BEAM = 48
-_MISTAKE = 4  # how many newly covered inputs one wrongly covered input cancels
 _LEAST_GAIN = 4
 _PROBES = 128
-HELD, _NEEDLESS = 0.55, 0.75  # shares of accepted inputs: at a clause, and at its near miss
 # A literal is needed if the net refuses this share of the inputs without it, and those are nearly all its refusals.
 _NEEDED = 0.4
 _NEARLY_ALL = 0.9
@@ -21,20 +21,35 @@ _ROUNDS = 4
 _WALKS = 16
 
 
-def cover(net: Oracle, rng: np.random.Generator, most: int) -> tuple[np.ndarray, float]:
+class Tolerance(NamedTuple):
+    """How far the net may depart from its formula."""
+
+    mistake: int  # how many newly covered inputs one wrongly covered input cancels
+    held: float  # the share of a clause's inputs that the net must accept
+    needless: float  # the share of accepted near misses at which a literal is dropped
+
+
+LENIENT = Tolerance(4, 0.55, 0.75)
+# Where many clauses overlap, a false one can be true on nine inputs in ten. Only an accurate net can show that.
+STRICT = Tolerance(100, 0.95, 0.98)
+
+
+def cover(net: Oracle, rng: np.random.Generator, most: int, tolerance: Tolerance = LENIENT) -> tuple[np.ndarray, float]:
     """One greedy pass, and the share of the pool that it gets wrong."""
     x = _balanced(net, rng)
     y = net(x)
-    signs = _greedy(x, y, np.zeros((0, net.n_inputs), np.float32), most)
+    signs = _greedy(x, y, np.zeros((0, net.n_inputs), np.float32), most, tolerance)
     return signs, float(np.mean(decided(x, signs).any(1) != y))
 
 
-def refine(net: Oracle, rng: np.random.Generator, signs: np.ndarray, most: int) -> np.ndarray:
+def refine(
+    net: Oracle, rng: np.random.Generator, signs: np.ndarray, most: int, tolerance: Tolerance = LENIENT
+) -> np.ndarray:
     """Check each clause where it alone decides, then look for more where none does."""
-    signs = _checked(net, rng, signs)
+    signs = _checked(net, rng, signs, tolerance)
     for _ in range(_ROUNDS):
         x = avoiding(rng, signs, np.zeros((_POOL, net.n_inputs), np.float32))
-        grown = _checked(net, rng, _greedy(x, net(x), signs, most))
+        grown = _checked(net, rng, _greedy(x, net(x), signs, most, tolerance), tolerance)
         if {row.tobytes() for row in grown} == {row.tobytes() for row in signs}:
             break
         signs = grown
@@ -66,15 +81,15 @@ def acceptance(net: Oracle, rng: np.random.Generator, fixed: np.ndarray, others:
     return (net(x).reshape(-1, _PROBES) & alone).sum(1) / np.where(alone.any(1), alone.sum(1), np.nan)
 
 
-def _greedy(x: np.ndarray, y: np.ndarray, signs: np.ndarray, most: int) -> np.ndarray:
+def _greedy(x: np.ndarray, y: np.ndarray, signs: np.ndarray, most: int, tolerance: Tolerance) -> np.ndarray:
     literals = np.hstack([x, ~x])
     refused = _bits(literals[~y])
     while len(signs) < most:
         uncovered = literals[y & ~decided(x, signs).any(1)]
-        if (
-            len(uncovered) < _LEAST_GAIN
-            or (best := _best_clause(_bits(uncovered), len(uncovered), refused, np.sum(~y))) is None
-        ):
+        if len(uncovered) < _LEAST_GAIN:
+            break
+        best = _best_clause(_bits(uncovered), len(uncovered), refused, np.sum(~y), tolerance.mistake)
+        if best is None:
             break
         row = np.zeros(literals.shape[1], np.float32)
         row[best] = 1
@@ -82,7 +97,9 @@ def _greedy(x: np.ndarray, y: np.ndarray, signs: np.ndarray, most: int) -> np.nd
     return signs
 
 
-def _best_clause(accepted: np.ndarray, n_accepted: int, refused: np.ndarray, n_refused: int) -> list[int] | None:
+def _best_clause(
+    accepted: np.ndarray, n_accepted: int, refused: np.ndarray, n_refused: int, mistake: int
+) -> list[int] | None:
     """Beam search for the literals of most gain. Sets of inputs are bit masks, so a count is a popcount."""
     if not n_refused:
         return []
@@ -94,7 +111,7 @@ def _best_clause(accepted: np.ndarray, n_accepted: int, refused: np.ndarray, n_r
             for bits in (accepted, refused)
         )
         np.put_along_axis(good, beam, 0, 1)
-        gain = good - _MISTAKE * bad
+        gain = good - mistake * bad
         parent, literal = np.unravel_index(gain.argmax(), gain.shape)
         if gain[parent, literal] > most_gain:
             best, most_gain = [*beam[parent], literal], gain[parent, literal]
@@ -110,12 +127,12 @@ def _bits(rows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.packbits(np.pad(rows, ((0, -len(rows) % 64), (0, 0))), axis=0).T).view(np.uint64)
 
 
-def _checked(net: Oracle, rng: np.random.Generator, signs: np.ndarray) -> np.ndarray:
+def _checked(net: Oracle, rng: np.random.Generator, signs: np.ndarray, tolerance: Tolerance) -> np.ndarray:
     """Give each clause the literals that the net needs and no others, and drop those that it does not hold to."""
     for index in reversed(range(len(signs))):  # the last found are the least sure
         others = np.delete(signs, index, 0)
-        clause, accepted = _shortened(net, rng, _completed(net, rng, signs[index], others), others)
-        signs = np.insert(others, index, clause, 0) if accepted > HELD else others
+        clause, accepted = _shortened(net, rng, _completed(net, rng, signs[index], others), others, tolerance)
+        signs = np.insert(others, index, clause, 0) if accepted > tolerance.held else others
     return signs
 
 
@@ -144,7 +161,7 @@ def _completed(net: Oracle, rng: np.random.Generator, clause: np.ndarray, others
 
 
 def _shortened(
-    net: Oracle, rng: np.random.Generator, clause: np.ndarray, others: np.ndarray
+    net: Oracle, rng: np.random.Generator, clause: np.ndarray, others: np.ndarray, tolerance: Tolerance
 ) -> tuple[np.ndarray, float]:
     """The clause without its needless literals, and the share of its inputs that the net accepts."""
     clause = clause.copy()
@@ -154,6 +171,6 @@ def _shortened(
         accepted, *misses = acceptance(net, rng, np.vstack([clause, near_misses]), others)
         # A near miss that other clauses always cover shows the literal to be needless too.
         needless = np.nan_to_num(misses, nan=1)
-        if not accepted > HELD or needless.max(initial=0) <= _NEEDLESS:
+        if not accepted > tolerance.held or needless.max(initial=0) <= tolerance.needless:
             return clause, accepted
         clause[variables[needless.argmax()]] = 0

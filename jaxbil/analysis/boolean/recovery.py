@@ -25,6 +25,10 @@ _METHODS = ("search", "weights", "codes")
 _FIRST_LOOK, _MOST_CLAUSES = 20, 128
 _CHECKED = 2000
 _GOOD, _SETTLED = 0.97, 0.99
+# Between these agreements a strict search is tried too. It also fits the net's own mistakes, so it must do far better.
+_CLOSE = 0.9
+_EXACT = 0.998
+_FEWER_ERRORS = 5
 _NEAR, _NEAR_SPARSE = "near the clauses, any density", "near the clauses, few ones"
 
 
@@ -134,9 +138,20 @@ def _search(model: BooleanNet, output: int | None) -> Formula:
     found = []
     for kind in sorted(looks, key=lambda kind: looks[kind][1] + 1e-4 * np.abs(looks[kind][0]).sum()):
         formula = from_signs(covering.refine(nets[kind], rng, looks[kind][0], _MOST_CLAUSES), kind)
-        found.append((score(formula, "of any density", _NEAR), formula))
-        if found[-1][0] >= _SETTLED:
+        agreed = score(formula, "of any density", _NEAR)
+        if _CLOSE < agreed < _EXACT:
+            strict = _strict_formula(nets[kind], rng, kind)
+            if (strictly_agreed := score(strict, "of any density", _NEAR)) >= 1 - (1 - agreed) / _FEWER_ERRORS:
+                formula = strict
+                agreed = strictly_agreed
+        if agreed >= _SETTLED:
             return formula
+        found.append((agreed, formula))
     if (signs := minimal_sets(nets["dnf"], rng, _MOST_CLAUSES)) is not None:
         found.append((score(from_signs(signs), _NEAR_SPARSE), from_signs(signs)))
     return max(found, key=lambda entry: entry[0])[1]
+
+
+def _strict_formula(net: Oracle, rng: np.random.Generator, kind: str) -> Formula:
+    signs, _ = covering.cover(net, rng, _FIRST_LOOK, covering.STRICT)
+    return from_signs(covering.refine(net, rng, signs, _FIRST_LOOK, covering.STRICT), kind)

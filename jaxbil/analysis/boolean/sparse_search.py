@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jaxbil.analysis.boolean.covering import HELD, WIDEST, acceptance
+from jaxbil.analysis.boolean.covering import LENIENT, WIDEST, acceptance
 from jaxbil.analysis.boolean.oracle import Oracle
 from jaxbil.data.samplers import with_ones
 from jaxbil.logic.formula import decided
@@ -40,7 +40,7 @@ def _without_accidents(net: Oracle, rng: np.random.Generator, signs: np.ndarray)
     """Overlapping codes can add up to accept a set that is no clause: weakly, and not among more ones."""
     margins = net.logits(signs > 0)
     for index in np.flatnonzero(margins < 0.85 * np.median(margins))[::-1]:
-        if acceptance(net, rng, signs[[index]], others := np.delete(signs, index, 0))[0] < HELD:
+        if acceptance(net, rng, signs[[index]], others := np.delete(signs, index, 0))[0] < LENIENT.held:
             signs = others
     return signs
 
