@@ -15,9 +15,10 @@ from typing import Any
 import pandas as pd
 
 import jaxbil
-from jaxbil import sweep
+from jaxbil import boolean, sweep
 
 SEEDS = (500, 501, 502)
+LEAST_LIVE_WEIGHT = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ SEARCHES = {
         ],
         {
             "rows a code": "code_size",
+            "of live neurons": "live_code_size",
             "overlap": "code_overlap",
             "negative biases, %": "100 * coding_negative_bias",
             "decoder exact, %": "100 * decoder_exact",
@@ -64,12 +66,24 @@ SEARCHES = {
 }
 
 
+def live_code_size(runs: jaxbil.Runs, seed: int) -> float:
+    """Weight decay leaves dead neurons, whose tiny weights still have signs, and so count as codes."""
+    weights = runs.model(seed=seed).weights()
+    is_live = abs(weights["w1"]).max(1) > LEAST_LIVE_WEIGHT
+    formula = runs.table.set_index("seed").loc[seed, "formula"]
+    codes = boolean.clause_codes(weights["w1"], weights["w2"] * is_live, formula)
+    return float(boolean.code_statistics(codes)["code_size"])
+
+
 def results(variant: str, settings: Mapping[str, Any], out: Path) -> pd.DataFrame:
     """The means over seeds at one point of the search, with a row for each value in its `fixed` settings."""
     search = SEARCHES[variant]
     config = jaxbil.load_config(f"boolean.py:{variant}", seeds=SEEDS, **search.fixed, **settings)
     folder = out / variant / "-".join(f"{key}={value}" for key, value in settings.items())
-    nets = jaxbil.run_experiment(config, folder, progress=False).table
+    runs = jaxbil.run_experiment(config, folder, progress=False)
+    nets = runs.table
+    if variant == "consecutive":
+        nets = nets.assign(live_code_size=[live_code_size(runs, seed) for seed in nets["seed"]])
     measures = {"accuracy, %": "100 * accuracy", **search.measures}
     table = pd.DataFrame({name: nets.eval(expression) for name, expression in measures.items()})
     keys = nets.assign(**settings)[[*settings, *search.fixed]]
