@@ -24,8 +24,8 @@ def row(claim: Mapping[str, Any]) -> str:
     measured = number(claim["mean"])
     if claim["std"]:
         measured += f" ± {claim['std']:.2f}"
-    control = claim["control"]
-    if claim["control_mean"] is not None:
+    control = claim.get("control", "")
+    if claim.get("control_mean") is not None:
         control = f"{number(claim['control_mean'])}: {control}"
     verdict = claim["verdict"]
     if verdict in ("mixed", "not comparable"):

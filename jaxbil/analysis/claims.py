@@ -19,7 +19,7 @@ class Claim:
         published: the published value, or None where the source gives no number.
         values: ours, one per seed. NaN marks a seed that could not be measured.
         control: what ours is set against: a case in which the claim should be false.
-        control_values: the same measure of the control. Empty if the measure is a ratio to it or a difference from it.
+        control_values: the same measure of the control. None if the measure is a ratio to it or a difference from it.
         differences: how our data or protocol differ from the source's.
         note: where the criterion comes from, or why nothing was measured.
     """
@@ -30,16 +30,16 @@ class Claim:
     published: float | None = None
     values: Iterable[float] = ()
     control: str = ""
-    control_values: Iterable[float] = ()
+    control_values: Iterable[float] | None = None
     above: float | None = None
     below: float | None = None
     differences: tuple[str, ...] = ()
     note: str = ""
 
     def __post_init__(self) -> None:
-        for name in ("values", "control_values"):
-            finite = [float(value) for value in getattr(self, name) if math.isfinite(value)]
-            object.__setattr__(self, name, finite)
+        object.__setattr__(self, "values", _finite(self.values))
+        if self.control_values is not None:
+            object.__setattr__(self, "control_values", _finite(self.control_values))
 
     @property
     def criterion(self) -> str:
@@ -51,10 +51,13 @@ class Claim:
         """The claim with its statistics and verdict, as JSON."""
         values = list(self.values)
         met = sum(map(self._meets_criterion, values))
-        control_mean = _mean(self.control_values)
+        control_mean = _mean(self.control_values or ())
+        differences = self.differences
+        if values and self.control_values is not None and control_mean is None and not differences:
+            differences = ("the control could not be measured",)
         if not (values and self.criterion):
             verdict = "not tested"
-        elif self.differences:
+        elif differences:
             verdict = "not comparable"
         elif not met:
             verdict = "not reproduced"
@@ -64,6 +67,7 @@ class Claim:
             verdict = "reproduced" if met == len(values) else "mixed"
         return {
             **dataclasses.asdict(self),
+            "differences": differences,
             "criterion": self.criterion,
             "mean": _mean(values),
             "std": float(np.std(values, ddof=1)) if len(values) > 1 else None,
@@ -74,6 +78,10 @@ class Claim:
 
     def _meets_criterion(self, value: float) -> bool:
         return (self.above is None or value > self.above) and (self.below is None or value < self.below)
+
+
+def _finite(values: Iterable[float]) -> list[float]:
+    return [float(value) for value in values if math.isfinite(value)]
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -102,13 +102,16 @@ def class_strokes(x: np.ndarray, y: np.ndarray, classes: int) -> list[Float[np.n
     return spans
 
 
-def stroke_share(vectors: Float[np.ndarray, "classes inputs"], strokes: Sequence[np.ndarray]) -> float:
-    """The mean share of each class's unit vector, by squared length, that lies among that class's strokes.
+def stroke_shares(vectors: Float[np.ndarray, "classes inputs"], strokes: Sequence[np.ndarray]) -> tuple[float, float]:
+    """The mean share of each class's unit vector, by squared length, among its own strokes and among another class's.
 
-    A class with no such vector counts as 0. White noise has `STROKES / inputs`.
+    White noise has little of either, and a smooth blob as much of both. A class with no vector counts as 0.
     """
-    shares = [np.sum((span @ vector) ** 2) for vector, span in zip(vectors, strokes, strict=True) if len(span)]
-    return float(np.mean(np.nan_to_num(shares)))
+    seen = [label for label, span in enumerate(strokes) if len(span)]
+    known = np.nan_to_num(vectors[seen])
+    shares = np.stack([np.sum((known @ strokes[label].T) ** 2, 1) for label in seen])
+    is_own = np.eye(len(seen), dtype=bool)
+    return float(shares[is_own].mean()), float(shares[~is_own].mean()) if len(seen) > 1 else np.nan
 
 
 def roughness(images: Float[np.ndarray, "count height width *channels"]) -> float:

@@ -51,18 +51,19 @@ def test_leading_pairs_of_one_sign():
     assert_allclose(eigenimages.leading(spectrum, -1, 2)[0], [[-3, np.nan]])
 
 
-def test_the_stroke_share_tells_a_stroke_from_noise_with_the_right_mean():
+def test_the_stroke_share_tells_a_stroke_from_noise_and_from_a_blob():
     rng = np.random.default_rng(0)
     strokes = np.eye(400)[:40].reshape(2, 20, 400)
     y = np.arange(200) % 2
     x = np.einsum("ns,nsi->ni", rng.random((200, 20)), strokes[y])
     spans = eigenimages.class_strokes(x, y, 3)  # the last class has no images
     own = np.eye(400)[[3, 25, 0]]
-    assert eigenimages.stroke_share(own, spans) == pytest.approx(1)
-    assert eigenimages.stroke_share(own[[1, 0, 2]], spans) == pytest.approx(0)
-    templates = eigenimages.class_templates(x, y, 2)
-    noisy = 0.2 * templates / np.linalg.norm(templates, axis=1, keepdims=True) + 0.98 * np.eye(400)[[300, 301]]
-    assert eigenimages.stroke_share(noisy, spans[:2]) == pytest.approx(0.02, abs=0.002)
+    assert eigenimages.stroke_shares(own, spans) == pytest.approx((1, 0))
+    assert eigenimages.stroke_shares(own[[1, 0, 2]], spans) == pytest.approx((0, 1))
+    blob = np.tile(np.arange(400) < 40, (3, 1)) / 40**0.5
+    assert eigenimages.stroke_shares(blob, spans) == pytest.approx((0.5, 0.5))
+    noisy = 0.2 * own + 0.98 * np.eye(400)[[300, 301, 302]]
+    assert eigenimages.stroke_shares(noisy, spans) == pytest.approx((0.04, 0))
 
 
 def test_template_match_and_roughness_of_known_images():
@@ -95,7 +96,8 @@ def test_verdicts(values, differences, verdict):
         ([60, 70], [100], "inconclusive"),
         ([40, 70], [100], "inconclusive"),
         ([30, 40], [100], "not reproduced"),
-        ([60, 70], [np.nan], "reproduced"),
+        ([60, 70], [np.nan], "not comparable"),
+        ([60, 70], None, "reproduced"),
     ],
 )
 def test_a_claim_whose_control_passes_too_is_inconclusive(values, control_values, verdict):

@@ -74,6 +74,7 @@ def test_claims_about_the_course_of_training_follow_the_same_rules(diverged, ver
     nets = table[~table["diverged"]]
     start = pd.DataFrame({"epoch": 0.0, "positive_4P": nets["hidden"] / 32, "positive_4P_by_chance": 1.0})
     emergence = pd.concat([start, start.assign(epoch=2.0, positive_4P=3 * start["positive_4P"])])
+    emergence = pd.concat([emergence, start.assign(epoch=20.0, positive_4P=5.0)])
     assert [set(claim.values) for claim in judge(config, table, emergence)] == [{1}, {3}, {2}]
     assert verdicts(config, table, emergence) == [verdict] * 3
 

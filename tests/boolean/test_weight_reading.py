@@ -9,6 +9,7 @@ from jaxbil import BooleanNet, Formula, InputError, boolean, recover_formula
 from jaxbil.analysis.boolean import covering
 from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, explained_away
 from jaxbil.analysis.boolean.oracle import Oracle
+from jaxbil.analysis.boolean.recovery import Recovered
 from jaxbil.logic.formula import from_signs
 from jaxbil.models.boolean_net import make_embedding
 
@@ -108,7 +109,38 @@ def test_each_clause_is_shown_with_its_neurons(text, sign):
 def test_a_clause_can_be_computed_by_silencing():
     either_missing = BooleanNet.from_weights([[-1, 0, 0], [0, -1, 0], [0, 0, 1]], [1, 1, 0], [-2, -2, 0.01], b2=[1])
     support = recover_formula(either_missing).support
-    assert sorted(neuron for neurons in (*support["silenced"], *support["firing"]) for neuron in neurons) == [0, 1]
+    assert (support["firing"].tolist(), sorted(support["silenced"][0])) == ([[]], [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("weights", "text"),
+    [
+        (([[1, 1]], [-1], [1]), "x0 & x1"),
+        (([[1e-12, 1e-12, 0, 0, 0, 0]], [-1e-12], [1]), "x0 & x1"),
+        (([[1, 1, 1, 1, 0, 0]], [-3], [1], [-0.01]), "x0 & x1 & x2 & x3"),
+        (([[1, 1, 0, 0, 0], [0, 0, 1, -1, 0]], [-1, 0], [1, 3]), "x0 & x1 | x2 & ~x3"),
+        (([[-1, -1, 0, 0], [0, 0, -1, -1]], [1, 1], [-1, -1], [0.01]), "(x0 | x1) & (x2 | x3)"),
+        ((np.eye(6), np.zeros(6), np.full(6, 2), [-1]), " | ".join(f"x{n}" for n in range(6))),
+        ((np.ones((1, 12)), [0], [1]), " | ".join(f"x{n}" for n in range(12))),
+    ],
+)
+def test_textbook_nets_with_no_margin_or_many_single_literals(weights, text):
+    assert read(BooleanNet.from_weights(*weights)) == Formula.parse(text)
+
+
+def test_a_constant_that_the_weights_do_not_prove_is_doubted(caplog):
+    read(BooleanNet.from_weights([[1, 1]], [-5], [1], [-1]))
+    assert not caplog.text
+    parity_of_four = BooleanNet.from_weights(np.ones((4, 1)) * (np.arange(16) < 4), -np.arange(4), [2, -4, 4, -4], [-1])
+    assert read(parity_of_four).agreement["agreement"].min() < 0.9
+    assert "only faintly" in caplog.text
+
+
+def test_the_support_of_a_searched_formula_is_given_where_the_net_is_right():
+    """The second neuron spoils the clause among many ones, as in a net that was trained on few."""
+    net = BooleanNet.from_weights([[1, 1] + [0] * 30, [0, 0] + [1] * 30], [-1, -6], [2, -1], [-1])
+    (logit,) = Recovered(Formula.parse("x0 & x1"), net, None).support["logit"]
+    assert logit == pytest.approx(1, abs=0.05)
 
 
 def test_a_net_that_is_no_small_formula_is_doubted(caplog):

@@ -13,7 +13,7 @@ from jaxbil.experiments.noise import claims as noise
 from jaxbil.experiments.protocol import Protocol
 from jaxbil.experiments.sizes import claims as sizes
 from jaxbil.experiments.transfer import claims as transfer
-from jaxbil.experiments.transfer.similarity import SIMILAR, rank_column
+from jaxbil.experiments.transfer.similarity import DISSIMILAR, SIMILAR, rank_column
 
 
 def table_of(seeds, finished, measures, **axes):
@@ -61,10 +61,11 @@ def cp_claims(config, finished):
 
 def transfer_claims(config, finished):
     measures = ["on_main", "on_digits", "on_usps", *(f"{letter}_as_{digit}" for digit, letter in SIMILAR)]
+    measures += [f"others_as_{digit}" for digit, _ in SIMILAR]
     table = table_of(config.seeds, finished, measures, source=["main", "digits"], regime=["none", "full"])
-    measures = ["similar", "dissimilar", "p_permutation", *map(rank_column, SIMILAR)]
+    measures = ["similar", "dissimilar", "p_permutation", *map(rank_column, (*SIMILAR, *DISSIMILAR))]
     tests = table_of(config.seeds, finished, measures, measure=["exact", "published", "cosine"]).dropna()
-    return transfer.judge(table, tests, Protocol(config, jaxbil.TransferConfig()), [])
+    return transfer.judge(table, tests, Protocol(config, jaxbil.TransferConfig()), {}, {"main": 0.1, "digits": 0.1})
 
 
 def verdicts(claims):

@@ -74,7 +74,7 @@ def test_the_demo_learns_digits_and_claims_nothing(quick_run):
     means = quick_run.table.groupby("regime").mean()
     assert means.accuracy.min() > 0.9
     strokes = next(claim for claim in quick_run.results["claims"] if claim["label"] == "V2")
-    assert strokes["mean"] == pytest.approx(100 * means.stroke_share["full"])
+    assert strokes["mean"] == pytest.approx(100 * (means.stroke_share - means.stroke_share_control)["full"])
     assert min(strokes["values"]) > strokes["above"] > max(strokes["control_values"])
     assert means.roughness["full"] < 0.5
     assert {claim["verdict"] for claim in quick_run.results["claims"]} == {"not comparable", "not tested"}
@@ -105,7 +105,7 @@ def verdicts(config=None, dataset="mnist", diverged=False, **measures):
     table["accuracy"] = table["accuracy_top20"] = table.regime.map(claims.ACCURACY) / 100
     table["effective_rank_embed"] = table.regime.map(claims.RANK)
     table = table.assign(effective_rank_input=10.0, roughness=0.5, accuracy_top2=0.8)
-    table = table.assign(seed_similarity=0.9, seed_similarity_control=0.0)
+    table = table.assign(seed_similarity=0.9, seed_similarity_control=0.0, stroke_share_control=0.1)
     table["stroke_share"] = table.regime.map({"full": 0.7}).fillna(0.1)
     table = table.assign(**measures)
     table["diverged"] = (table.index == 0) & diverged
@@ -128,3 +128,4 @@ def test_eigenvectors_look_like_digits_only_if_the_unregularised_ones_do_not():
     assert verdicts()[2] == "reproduced"
     assert verdicts(stroke_share=0.7)[2] == "inconclusive"
     assert verdicts(stroke_share=0.3)[2] == "not reproduced"
+    assert verdicts(stroke_share=0.9, stroke_share_control=0.85)[2] == "not reproduced"  # a blob

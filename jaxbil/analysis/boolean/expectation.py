@@ -1,7 +1,7 @@
 """A net's mean output over random inputs, in closed form from its weights.
 
 The inputs are independent, and a row of `chances` gives each one's chance of being 1. Each neuron's sum over them
-is taken as Gaussian, and the mean of a ReLU of a Gaussian has a formula. No input is ever run through the net.
+is taken as Gaussian, and the mean of a ReLU of a Gaussian has a formula. So no inputs are drawn and run.
 """
 
 import numpy as np
@@ -14,18 +14,33 @@ _STEPS = 14
 _DAMPING = 0.3
 _SUREST_LOG_ODDS = 8
 _TINY = 1e-12
+_LEAST_SPREAD = 1e-100
 
 
 class ExpectedNet:
-    """The output of a `flipped` net is negated, so that a CNF is read as the DNF of where the net is false."""
+    """The output of a `flipped` net is negated, so that a CNF is read as the DNF of where the net is false.
+
+    Attributes:
+        is_constant: whether the neurons' ranges prove that the answer never changes.
+        shift: what is added to the net's own logits, as `_clearance` explains.
+    """
 
     def __init__(self, net: Oracle) -> None:
         net.require_shallow()
-        sign = -1 if net.flipped else 1
         self.w1 = net.w1.astype(np.float64)
         self.b1 = net.b1.astype(np.float64)
-        self.w2 = sign * net.w2.astype(np.float64)
-        self.b2 = sign * float(net.b2)
+        w2 = net.w2.astype(np.float64)
+        most_active = np.maximum(self.b1 + np.maximum(self.w1, 0).sum(1), 0)
+        least_active = np.maximum(self.b1 + np.minimum(self.w1, 0).sum(1), 0)
+        ends = w2 * np.stack([least_active, most_active])
+        lowest = net.b2 + ends.min(0).sum()
+        highest = net.b2 + ends.max(0).sum()
+        self.is_constant = bool(lowest > 0 or highest <= 0)
+        shift = 0 if self.is_constant else _clearance(lowest, highest, _least_step(self.w1, w2, most_active))
+        sign = -1 if net.flipped else 1
+        self.shift = sign * shift
+        self.w2 = sign * w2
+        self.b2 = sign * float(net.b2) + self.shift
         self.n_inputs = net.n_inputs
         self._squares = self.w1**2
 
@@ -44,8 +59,24 @@ class ExpectedNet:
 
     def _standardised(self, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each neuron's mean sum in standard deviations, and that deviation."""
-        spread = np.sqrt((chances * (1 - chances)) @ self._squares.T) + _TINY
+        spread = np.sqrt((chances * (1 - chances)) @ self._squares.T) + _LEAST_SPREAD
         return (chances @ self.w1.T + self.b1) / spread, spread
+
+
+def _least_step(w1: np.ndarray, w2: np.ndarray, most_active: np.ndarray) -> float:
+    """About the least by which one neuron that comes on moves the logit."""
+    steps = np.abs(w2) * np.minimum(np.where(w1 == 0, np.inf, np.abs(w1)).min(1), most_active)
+    return float(steps[steps > 0].min(initial=np.inf))
+
+
+def _clearance(lowest: float, highest: float, step: float) -> float:
+    """A shift of the logits that puts zero half a step inside their range.
+
+    A hand-built net such as `relu(a + b - 1)` says false with a logit of exactly zero. Any chance of true then lifts
+    its mean above zero. The range of a trained net is far too wide for this to shift it.
+    """
+    margin = min(step, highest - lowest) / 2
+    return min(0, -margin - lowest) + max(0, margin - highest)
 
 
 def with_literals(fixed: np.ndarray, background: np.ndarray | float) -> np.ndarray:

@@ -12,7 +12,7 @@ from jaxbil.analysis.boolean.code_reading import read_codes
 from jaxbil.analysis.boolean.oracle import Oracle
 from jaxbil.analysis.boolean.sparse_search import minimal_sets
 from jaxbil.analysis.boolean.support import clause_support
-from jaxbil.analysis.boolean.weight_reading import EVEN_DENSITY, read_weights
+from jaxbil.analysis.boolean.weight_reading import read_weights
 from jaxbil.data.samplers import any_density, sample, with_ones
 from jaxbil.errors import InputError, suggest
 from jaxbil.logic.formula import Formula, as_formula, from_signs
@@ -35,7 +35,7 @@ _NEAR, _NEAR_SPARSE = "near the clauses, any density", "near the clauses, few on
 class Recovered(Formula):
     """A formula that was read from a net. Its two tables are computed when they are first asked for."""
 
-    def __init__(self, formula: Formula, model: BooleanNet, output: int | None, density: float = EVEN_DENSITY) -> None:
+    def __init__(self, formula: Formula, model: BooleanNet, output: int | None, density: float | None = None) -> None:
         super().__init__(sorted(formula.clauses), formula.kind)
         self._model = BooleanNet({name: np.array(weight) for name, weight in model.weights().items()})
         self._output = output

@@ -6,6 +6,7 @@ import pandas as pd
 from jaxbil.analysis.boolean.evidence import Evidence, against_the_others
 from jaxbil.analysis.boolean.expectation import ExpectedNet, near_misses
 from jaxbil.analysis.boolean.oracle import Oracle
+from jaxbil.analysis.boolean.weight_reading import EVEN_DENSITY, Reading, uneven_densities
 from jaxbil.logic.formula import Formula
 from jaxbil.models.boolean_net import BooleanNet
 
@@ -13,11 +14,14 @@ _COLUMNS = ["clause", "logit", "near_miss_logit", "firing", "silenced", "share"]
 _LISTED_SHARE = 0.8  # of all that neurons add to a clause
 
 
-def clause_support(model: BooleanNet, formula: Formula, output: int | None, density: float) -> pd.DataFrame:
-    """A row per clause. docs/boolean.md describes the columns."""
+def clause_support(model: BooleanNet, formula: Formula, output: int | None, density: float | None) -> pd.DataFrame:
+    """A row per clause. docs/boolean.md describes the columns. With no `density`, it takes the one that suits best."""
     is_cnf = formula.kind == "cnf"
     net = ExpectedNet(Oracle(model, output, flipped=is_cnf))
     signs = formula.signs(net.n_inputs)
+    if density is None:
+        densities = [EVEN_DENSITY, *uneven_densities(formula.kind)]
+        density = max(densities, key=lambda density: _borne_out(Reading(net, formula.kind, signs, density)))
     sign = -1 if is_cnf else 1  # back to the model's own logit
     rows = []
     for literals, clause, others in zip(formula.clauses, signs, against_the_others(net, signs, density), strict=True):
@@ -29,14 +33,20 @@ def clause_support(model: BooleanNet, formula: Formula, output: int | None, dens
         rows.append(
             {
                 "clause": str(Formula([literals], formula.kind)),
-                "logit": sign * level,
-                "near_miss_logit": sign * miss,
+                "logit": sign * (level - net.shift),
+                "near_miss_logit": sign * (miss - net.shift),
                 "firing": [neuron for neuron in neurons if net.w2[neuron] > 0],
                 "silenced": [neuron for neuron in neurons if net.w2[neuron] < 0],
                 "share": added[neurons].sum() / added[added > 0].sum() if neurons else 0.0,
             }
         )
     return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+def _borne_out(reading: Reading) -> int:
+    """How many clauses are true on average, with near misses that are false."""
+    level, miss, _ = reading.levels
+    return int(np.sum((level > 0) & (miss < 0)))
 
 
 def _contributions(others: Evidence, clause: np.ndarray) -> np.ndarray:

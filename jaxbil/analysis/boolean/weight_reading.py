@@ -17,7 +17,6 @@ EVEN_DENSITY = 0.5
 
 _FIRST_LOOK = 20  # clauses
 _MOST_CLAUSES = 128
-# A net that was trained on few ones shows its DNF only among such inputs. For a CNF it is few zeros.
 _SPARSE_DENSITIES = (0.25, 0.06)
 _PROBED_DENSITIES = (0.25, 0.5, 0.75)
 _CLEARLY_STRONGER = 1.3
@@ -68,6 +67,8 @@ class Reading:
 
     def is_firm(self) -> bool:
         """Whether every clause is true at its worst, and the net is false where none is decided."""
+        if not len(self.clauses):
+            return self.net.is_constant
         level, miss, worst = self.levels
         if self.contradictions(self.probes) or np.any(worst <= 0):
             return False
@@ -86,13 +87,17 @@ def read_weights(model: BooleanNet, output: int | None) -> Reading:
         return Reading(nets[kind], kind, find_clauses(nets[kind], density, most), density)
 
     best = _least_contradicted([read(kind, EVEN_DENSITY) for kind in nets])
-    if not best.is_firm():
-        sparse = [read("dnf", density) for density in _SPARSE_DENSITIES]
-        dense = [read("cnf", 1 - density) for density in _SPARSE_DENSITIES]
-        rival = max([*sparse, *dense], key=Reading.strength)
+    if not (best.is_firm() or best.net.is_constant):
+        rivals = [read(kind, density) for kind in nets for density in uneven_densities(kind)]
+        rival = max(rivals, key=Reading.strength)
         if rival.strength() > _CLEARLY_STRONGER * best.strength():
             best = rival
     return read(best.kind, best.density, _MOST_CLAUSES) if len(best.clauses) > _FIRST_LOOK else best
+
+
+def uneven_densities(kind: str) -> list[float]:
+    """A net that was trained on few ones shows its DNF only among such inputs. For a CNF it is few zeros."""
+    return [density if kind == "dnf" else 1 - density for density in _SPARSE_DENSITIES]
 
 
 def _least_contradicted(readings: Sequence[Reading]) -> Reading:

@@ -7,7 +7,7 @@ import pandas as pd
 from jaxbil.analysis.claims import Claim
 from jaxbil.experiments.boolean.config import BooleanConfig
 from jaxbil.experiments.boolean.topics import TOPICS
-from jaxbil.experiments.boolean.topics.parts import UNTRAINED, Check
+from jaxbil.experiments.boolean.topics.parts import Check
 from jaxbil.experiments.protocol import Protocol, finished_seeds
 
 _NOT_MEASURED = (KeyError, pd.errors.UndefinedVariableError)
@@ -37,11 +37,11 @@ def _claim(
 ) -> Claim:
     rows = _rows(check, table, emergence)
     control = check.control
-    if control is UNTRAINED:
-        control_values = [] if untrained is None else _values(check, untrained.loc[rows.index])
+    replaced = {key: getattr(control, key) or getattr(check, key) for key in ("nets", "where", "value")}
+    control_check = dataclasses.replace(check, **replaced)
+    if control.untrained:
+        control_values = None if untrained is None else _values(control_check, untrained.loc[rows.index])
     else:
-        replaced = {key: getattr(control, key) or getattr(check, key) for key in ("nets", "where", "value")}
-        control_check = dataclasses.replace(check, **replaced)
         control_values = _values(control_check, _rows(control_check, table, emergence))
     return protocol.claim(
         _nets(check, table),

@@ -53,13 +53,16 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majori
         ),
         claim(
             ("full", "none"),
-            lambda full, none: 100 * full.stroke_share,
+            lambda full, none: _own_strokes(full),
             label="V2",
             statement="Regularised eigenvectors are made of their class's strokes",
-            measure=f"% of the top positive eigenvector in its class's {STROKES} main directions of test images, full",
+            measure=(
+                f"% of the top positive eigenvector in its class's {STROKES} main directions of test images, "
+                "minus the % in another class's, full"
+            ),
             control=_UNREGULARISED,
-            of_control=lambda full, none: 100 * none.stroke_share,
-            above=50,
+            of_control=lambda full, none: _own_strokes(none),
+            above=25,
             note=_OUR_TEST,
         ),
         claim(
@@ -147,6 +150,10 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majori
             for regime, published in ACCURACY.items()
         ),
     ]
+
+
+def _own_strokes(models: pd.DataFrame) -> pd.Series:
+    return 100 * (models.stroke_share - models.stroke_share_control)
 
 
 def _claim(

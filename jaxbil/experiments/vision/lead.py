@@ -49,11 +49,11 @@ def _strokes(runs: Runs, regime: str) -> str:
     chance = STROKES / math.prod(runs.results["data"]["image_shape"])
     if "stroke_share" not in runs.table or chance > 0.5:
         return ""
-    shares = means_by(runs.table, "regime")["stroke_share"].dropna()
-    lowest = "" if shares.idxmin() == regime else f", against {shares.min():.0%} in regime “{shares.idxmin()}”"
+    models = finished_models(runs, regime)
     return (
-        f"Of a class's top positive eigenvector, {shares[regime]:.0%} lies in the {STROKES} main directions of that "
-        f"class's test images{lowest}; of white noise, {chance:.0%} would."
+        f"Of a class's top positive eigenvector, {models['stroke_share'].mean():.0%} lies in the {STROKES} main "
+        f"directions of that class's test images, and {models['stroke_share_control'].mean():.0%} in those of another "
+        f"class; of white noise, {chance:.0%} would."
     )
 
 

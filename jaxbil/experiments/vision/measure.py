@@ -16,7 +16,7 @@ from jaxbil.analysis.eigenimages import (
     decompose_through,
     leading,
     roughness,
-    stroke_share,
+    stroke_shares,
     template_match,
 )
 from jaxbil.analysis.explanation import Explanation, explain
@@ -50,6 +50,7 @@ _MEASURES = (
     "seed_similarity",
     ACCURACY_WITH_TOO_FEW,
     "stroke_share",
+    "stroke_share_control",
     "seed_similarity_control",
 )
 
@@ -115,7 +116,7 @@ def measure(
         if not data.features:
             top_positive = leading(in_input, +1, 1)[1][:, 0]
             row["template_match"] = template_match(top_positive, templates)
-            row["stroke_share"] = stroke_share(top_positive, strokes)
+            row["stroke_share"], row["stroke_share_control"] = stroke_shares(top_positive, strokes)
             row["roughness"] = roughness(top_positive.reshape(-1, *data.image_shape))
         table.loc[index, list(row)] = [float(value) for value in row.values()]
         if index in shown:

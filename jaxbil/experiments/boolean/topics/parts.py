@@ -18,9 +18,10 @@ class Control:
     nets: str | None = None
     where: str | None = None
     value: str | None = None
+    untrained: bool = False
 
 
-UNTRAINED = Control("untrained nets")
+UNTRAINED = Control("untrained nets", untrained=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -133,6 +133,11 @@ TOPICS = {
                 above=45,
                 below=55,
                 pooled=True,
+                control=Control(
+                    "positive rows on the variables of two clauses",
+                    nets="clauses == 2",
+                    value="100 * positive_rows_used",
+                ),
             ),
             Check(
                 "Fig. 17",
