@@ -131,8 +131,9 @@ def test_textbook_nets_with_no_margin_or_many_single_literals(weights, text):
 def test_a_constant_that_the_weights_do_not_prove_is_doubted(caplog):
     read(BooleanNet.from_weights([[1, 1]], [-5], [1], [-1]))
     assert not caplog.text
-    parity_of_four = BooleanNet.from_weights(np.ones((4, 1)) * (np.arange(16) < 4), -np.arange(4), [2, -4, 4, -4], [-1])
-    assert read(parity_of_four).agreement["agreement"].min() < 0.9
+    steps = np.ones((6, 1)) * (np.arange(16) < 6)
+    parity_of_six = BooleanNet.from_weights(steps, -np.arange(6), [2, -4, 4, -4, 4, -4], [-1])
+    assert read(parity_of_six).agreement["agreement"].min() < 0.9
     assert "only faintly" in caplog.text
 
 
