@@ -8,7 +8,7 @@ def get_config(variant: str | None = None) -> ChallengeConfig:
         case None:
             return ChallengeConfig()
         case "unclamped":
-            return ChallengeConfig(clamp=False, regimes=["noise", "full"])
+            return ChallengeConfig(clamp=False).replace(regimes=["noise", "full"])
         case "original":
             return ChallengeConfig(threshold=0.4, width=64)
         case "quick":
