@@ -7,8 +7,6 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 import jaxbil
 
 
@@ -17,12 +15,12 @@ def number(value: float | None) -> str:
         return ""
     if 0 < abs(value) < 0.001:
         return f"{value:.0e}"
-    return np.format_float_positional(value, precision=2, trim="-")
+    return f"{round(value, 2) + 0.0:g}"  # the sum turns -0 into 0
 
 
 def row(claim: Mapping[str, Any]) -> str:
     measured = number(claim["mean"])
-    if claim["std"]:
+    if round(claim["std"] or 0, 2):
         measured += f" ± {claim['std']:.2f}"
     control = claim.get("control", "")
     if claim.get("control_mean") is not None:

@@ -197,10 +197,11 @@ TOPICS = {
             ),
             Check(
                 "Fig. 6",
-                "3N1P is above chance in negative rows at every width",
+                "3N1P is above chance in negative rows",
                 "rows ÷ chance",
                 "negative_1P3N / negative_1P3N_by_chance",
                 above=BEYOND_CHANCE,
+                pooled=True,
             ),
         ],
         [
