@@ -34,7 +34,12 @@ def test_more_seeds_and_regimes(tiny_config, tiny_run, copy, trained_members):
     assert grown.table[["regime", "seed"]].values.tolist() == [[r, s] for r in larger.regimes for s in larger.seeds]
     assert_same_models(opened_before, grown, ["regime", "seed"])
     old_rows = grown.table.query("seed > 0 and regime != 'wd'").reset_index(drop=True)
-    means_over_other_seeds = ["seed_similarity", "model_similarity", "model_similarity_control"]
+    means_over_other_seeds = [
+        "seed_similarity",
+        "seed_similarity_control",
+        "model_similarity",
+        "model_similarity_control",
+    ]
     unaffected = old_rows.columns.drop(means_over_other_seeds)
     pd.testing.assert_frame_equal(old_rows[unaffected], tiny_run.table[unaffected], check_exact=True)
     assert (old_rows[means_over_other_seeds] != tiny_run.table[means_over_other_seeds]).all(axis=None)

@@ -57,10 +57,10 @@ def _recovery(nets: pd.DataFrame, formula: str | None) -> str:
     text = f"The formula was recovered exactly from {nets['exact'].sum():.0f} of {counted(len(nets), 'net')}."
     text += _range(nets, "exact", ".0%", "rate")
     if len(read := _measured(nets, "exact_from_weights")):
-        text += " That search runs the net on inputs of its choosing. From the weights alone, with no input,"
+        text += " That was by a search that runs the net on inputs of its choosing. From the weights alone,"
         text += f" {read['exact_from_weights'].sum():.0f} of {len(read)} come back."
     if len(read := _measured(nets, "exact_from_codes")):
-        text += f" Reading only the ties between columns recovers {read['exact_from_codes'].sum():.0f} of {len(read)}."
+        text += f" Merely grouping similar columns of the weights gets {read['exact_from_codes'].sum():.0f}."
     if formula:
         text += f" The commonest result is {shortened_formula(nets['recovered'].mode()[0])}"
     return text

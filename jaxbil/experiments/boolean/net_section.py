@@ -26,7 +26,7 @@ _FORMULA_LABELS = {
     "formula": "Trained on",
     "recovered": "Recovered by search",
     "recovered_from_weights": "From the weights alone",
-    "recovered_from_codes": "From the ties between columns",
+    "recovered_from_codes": "From similar columns",
 }
 _SUPPORT_HEADINGS = {
     "clause": "Clause from the weights",
@@ -36,10 +36,15 @@ _SUPPORT_HEADINGS = {
     "silenced": "Neurons that it silences",
 }
 _SUPPORT = (
-    "A near miss is a clause with one literal turned round. The listed neurons, the largest first, give four fifths of "
-    "all that neurons add to the difference between a clause and its near misses."
+    "These clauses were read from the weights. A near miss is a clause with one literal turned round. Going from its "
+    "near misses to a clause, some neurons fire more and others fall silent. Those listed, the largest first, do 80% "
+    "of the pushing towards the clause's answer."
 )
-_SORTED = "Rows are sorted by output weight, with the positive witnesses on top. Red is positive."
+_CODES = "A code goes by the weights' signs alone, so it may include neurons whose weights are tiny or that never fire."
+_SORTED = (
+    "Rows are sorted by output weight, with the positive witnesses on top. Red is a positive weight, so a neuron that "
+    "detects a negated literal is blue in its column."
+)
 
 
 class _Matrix(NamedTuple):
@@ -78,7 +83,8 @@ def _formula_parts(net: ShownNet, row: pd.Series) -> list[Part]:
             parts.append(Text(f"{label}: {textwrap.shorten(text, 600)}"))
     if net.agreement is not None:
         in_percent = net.agreement.assign(agreement=net.agreement["agreement"].map("{:.1%}".format))
-        headings = ["Inputs", "The net and the formula from the search agree", "The ones in an input where they differ"]
+        in_percent["example"] = in_percent["example"].replace("", "they never differ")
+        headings = ["Inputs", "The net and the formula from the search agree", "Variables that are 1 where they differ"]
         parts.append(Table(in_percent.set_axis(headings, axis=1)))
     if net.support is not None:
         support = net.support[list(_SUPPORT_HEADINGS)].round(1)
@@ -124,7 +130,7 @@ def _code_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Part]:
     if row["family"] == "consecutive":
         matrices = [_Matrix("Correlation of the columns", column_correlations(oracle.w1), "Variable", "Variable")]
         return [_matrices(f"columns_{net.index}", matrices, "The paper's Figure 26."), Table(_decoded(oracle, formula))]
-    return [Table(_codes(oracle, formula)), _traces(model, formula, oracle.n_inputs, net.index)]
+    return [Text(_CODES), Table(_codes(oracle, formula)), _traces(model, formula, oracle.n_inputs, net.index)]
 
 
 def _matrices(name: str, matrices: Sequence[_Matrix], caption: str) -> Picture:
@@ -165,7 +171,10 @@ def _traces(model: BooleanNet, formula: Formula, n_inputs: int, index: int) -> P
         axes.set_ylabel("Neuron, by output weight")
         if not len(neuron_labels):
             axes.set_yticks([])  # they would count places, not neurons
-    caption = "Execution traces, a neuron a row: the first clause decided, and missed by one literal."
+    caption = (
+        "How the net computes two inputs, with a row for each neuron. On the left the input matches the first clause, "
+        "and on the right it misses it by one literal. Each panel has its own colour scale."
+    )
     return Picture(f"traces_{index}", figure, caption)
 
 

@@ -46,7 +46,8 @@ def seed_sections(table: pd.DataFrame, is_deep: bool) -> list[Section]:
         for regime, models in table.groupby("regime", sort=False)
     )
     control = (
-        "The mean logit and the logits at the mean input are left out, since they would make unlike nets look alike. "
+        "Two parts are left out, since they would make unlike nets look alike: what all classes' logits share, and "
+        "each logit's value on the mean input. "
         "As a control, one of the two nets reads its inputs in a shuffled order."
     )
     return [Section("Similarity across seeds", f"{about} {control}", [Table(rows)])]

@@ -51,9 +51,9 @@ def _strokes(runs: Runs, regime: str) -> str:
         return ""
     models = finished_models(runs, regime)
     return (
-        f"Of a class's top positive eigenvector, {models['stroke_share'].mean():.0%} lies in the {STROKES} main "
-        f"directions of that class's test images, and {models['stroke_share_control'].mean():.0%} in those of another "
-        f"class; of white noise, {chance:.0%} would."
+        f"The {STROKES} patterns that best describe a class's test images can rebuild "
+        f"{models['stroke_share'].mean():.0%} of its top positive eigenvector. Another class's patterns rebuild "
+        f"{models['stroke_share_control'].mean():.0%} of it, and any {STROKES} rebuild {chance:.0%} of white noise."
     )
 
 
