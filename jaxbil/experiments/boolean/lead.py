@@ -62,7 +62,7 @@ def _recovery(nets: pd.DataFrame, formula: str | None) -> str:
     if len(read := _measured(nets, "exact_from_codes")):
         text += f" Merely grouping similar columns of the weights gets {read['exact_from_codes'].sum():.0f}."
     if formula:
-        text += f" The commonest result is {shortened_formula(nets['recovered'].mode()[0])}"
+        text += f" The search most often gives {shortened_formula(nets['recovered'].mode()[0])}"
     return text
 
 
