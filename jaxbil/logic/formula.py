@@ -125,6 +125,14 @@ def decided(x: np.ndarray, signs: np.ndarray) -> np.ndarray:
     return x.astype(np.float32) @ signs.T == (signs > 0).sum(1)
 
 
+def near_misses(clauses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every clause with each of its literals turned round in turn, and the clause that each row is from."""
+    owners, variables = np.nonzero(clauses)
+    misses = clauses[owners]
+    misses[np.arange(len(owners)), variables] *= -1
+    return misses, owners
+
+
 def from_signs(signs: Iterable[np.ndarray], kind: str = "dnf") -> Formula:
     dnf = Formula([(variable, row[variable] > 0) for variable in np.flatnonzero(row).tolist()] for row in signs)
     return dnf if kind == "dnf" else ~dnf

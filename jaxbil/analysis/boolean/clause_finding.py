@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxbil.analysis.boolean.covering import WIDEST
 from jaxbil.analysis.boolean.evidence import Evidence
-from jaxbil.analysis.boolean.expectation import ExpectedNet, near_misses, with_literals
+from jaxbil.analysis.boolean.expectation import ExpectedNet, with_literals
 from jaxbil.logic import cubes
-from jaxbil.logic.formula import from_signs
+from jaxbil.logic.formula import from_signs, near_misses
 
 _ROUNDS = 30
 _BEAM = 96

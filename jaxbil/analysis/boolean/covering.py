@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbil.analysis.boolean.oracle import Oracle
 from jaxbil.data.samplers import any_density, avoiding
-from jaxbil.logic.formula import decided
+from jaxbil.logic.formula import decided, near_misses
 
 WIDEST = 4
 _POOL = 8192
@@ -167,8 +167,8 @@ def _shortened(
     clause = clause.copy()
     while True:
         variables = np.flatnonzero(clause)
-        near_misses = np.where(variables[:, None] == np.arange(net.n_inputs), -clause, clause)
-        accepted, *misses = acceptance(net, rng, np.vstack([clause, near_misses]), others)
+        turned, _ = near_misses(clause[None])
+        accepted, *misses = acceptance(net, rng, np.vstack([clause, turned]), others)
         # A near miss that other clauses always cover shows the literal to be needless too.
         needless = np.nan_to_num(misses, nan=1)
         if not accepted > tolerance.held or needless.max(initial=0) <= tolerance.needless:

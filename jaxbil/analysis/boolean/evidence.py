@@ -9,7 +9,8 @@ import dataclasses
 import numpy as np
 
 from jaxbil.analysis.boolean.covering import WIDEST
-from jaxbil.analysis.boolean.expectation import ExpectedNet, explained_away, near_misses
+from jaxbil.analysis.boolean.expectation import ExpectedNet, explained_away
+from jaxbil.logic.formula import near_misses
 
 _FURTHER_LITERALS = 2
 _STEEPEST = 8  # variables tried for those, beside the variables of the other clauses

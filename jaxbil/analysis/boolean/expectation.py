@@ -110,11 +110,3 @@ def explained_away(fixed: np.ndarray, known: np.ndarray, density: float) -> np.n
         chances = with_literals(fixed, expit(log_odds))
     all_chances[:, used] = chances
     return all_chances
-
-
-def near_misses(clauses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every clause with each of its literals turned round in turn, and the clause that each row is from."""
-    owners, variables = np.nonzero(clauses)
-    misses = clauses[owners]
-    misses[np.arange(len(owners)), variables] *= -1
-    return misses, owners

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.boolean.evidence import Evidence, against_the_others
-from jaxbil.analysis.boolean.expectation import ExpectedNet, near_misses
+from jaxbil.analysis.boolean.expectation import ExpectedNet
 from jaxbil.analysis.boolean.oracle import Oracle
 from jaxbil.analysis.boolean.weight_reading import EVEN_DENSITY, Reading, uneven_densities
-from jaxbil.logic.formula import Formula
+from jaxbil.logic.formula import Formula, near_misses
 from jaxbil.models.boolean_net import BooleanNet
 
 _COLUMNS = ["clause", "logit", "near_miss_logit", "firing", "silenced", "share"]

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxbil.analysis.boolean.clause_finding import find_clauses
 from jaxbil.analysis.boolean.evidence import Evidence, against_the_others
-from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, explained_away, near_misses
+from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, explained_away
 from jaxbil.analysis.boolean.oracle import Oracle
-from jaxbil.logic.formula import Formula, from_signs
+from jaxbil.logic.formula import Formula, from_signs, near_misses
 from jaxbil.models.boolean_net import BooleanNet
 
 EVEN_DENSITY = 0.5

@@ -78,7 +78,11 @@ def member_table(trained: Trained, measures: Mapping[int, Mapping[str, Any]]) ->
 
 def data_facts(data: Dataset) -> dict[str, Any]:
     """With the baseline of every accuracy: `majority` is the commonest class's share of the test examples."""
-    return {**describe(data), "majority": float(np.bincount(data.test.y).max() / len(data.test.y))}
+    return {**describe(data), "majority": majority_share(data)}
+
+
+def majority_share(data: Dataset) -> float:
+    return float(np.bincount(data.test.y).max() / len(data.test.y))
 
 
 def mlp_findings(

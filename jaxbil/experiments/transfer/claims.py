@@ -19,7 +19,7 @@ def judge(
     tests: pd.DataFrame,
     protocol: Protocol,
     unofficial: Mapping[str, str],
-    majorities: Mapping[str, float] | None = None,
+    majorities: Mapping[str, float],
 ) -> list[Claim]:
     """The last two are by data set: how it differs from the official one, and its commonest class's share."""
     rows = finished_seeds(table)
@@ -53,7 +53,7 @@ def judge(
                 published=value,
                 values=100 * trained[f"on_{tested}"],
                 control="always answering the commonest class",
-                control_values=[100 * majorities[tested]] if majorities else [],
+                control_values=[100 * majorities[tested]],
                 above=round(value - 2, 2),
             )
             for way, value, trained, tested in (
@@ -80,7 +80,7 @@ def judge(
                 published=_LETTERS[letter],
                 values=100 * main[f"{letter}_as_{digit}"],
                 control=f"the images of all other letters, classed as {digit}",
-                control_values=[100 * share for share in main.get(f"others_as_{digit}", ())],
+                control_values=100 * main[f"others_as_{digit}"],
                 above=50,
                 note="A majority is enough to be the commonest answer.",
             )
@@ -117,7 +117,7 @@ def judge(
             published=1.25,
             values=published[list(map(rank_column, SIMILAR))].mean(axis=1),
             control="the letters of the eight dissimilar pairs",
-            control_values=published.filter(list(map(rank_column, DISSIMILAR))).mean(axis=1),
+            control_values=published[list(map(rank_column, DISSIMILAR))].mean(axis=1),
             below=3,
             note="Chance is 13.5; the threshold is jaxbil's.",
         ),

@@ -11,7 +11,14 @@ from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import Data
 from jaxbil.experiments import steps
 from jaxbil.experiments.findings import Findings
-from jaxbil.experiments.images.steps import finished_members, load_examples, member_table, mlp_findings, mnist_protocol
+from jaxbil.experiments.images.steps import (
+    finished_members,
+    load_examples,
+    majority_share,
+    member_table,
+    mlp_findings,
+    mnist_protocol,
+)
 from jaxbil.experiments.images.task import mlp_task
 from jaxbil.experiments.transfer.claims import judge
 from jaxbil.experiments.transfer.config import TransferConfig
@@ -48,7 +55,7 @@ def run(config: TransferConfig, workspace: Workspace, data: Data | None = None) 
     record = compare_models(regularised, main.classes, sets["letters"].classes)
 
     protocol = mnist_protocol(config, TransferConfig(), main, *others)
-    majorities = {key: np.bincount(data.test.y).max() / len(data.test.y) for key, data in sets.items()}
+    majorities = {key: majority_share(data) for key, data in sets.items()}
     claims = judge(table, record.tests, protocol, unofficial_sets(others), majorities)
     findings = mlp_findings(trained, main, table, record, claims)
     notes = [f"{dataset.name}: {note}" for dataset in (main, *others.values()) for note in dataset.notes]
