@@ -50,13 +50,17 @@ def mask_claims(config, finished):
     return masks.judge(table, effects, Protocol(config, jaxbil.MaskConfig()))
 
 
-def cp_claims(config, finished):
+def cp_table(config, finished):
     measures = ["accuracy", "effective_rank_input", "localisation_factors", "localisation_eigenvectors"]
     dense = table_of(config.seeds, finished, measures, variant=["dense"], rank=[256], weight_decay=config.dense)
     factored = table_of(
         config.seeds, finished, measures, variant=config.variants, rank=config.ranks, weight_decay=[0.1]
     )
-    return cp.judge(pd.concat([dense, factored], ignore_index=True), Protocol(config, jaxbil.CPConfig()))
+    return pd.concat([dense, factored], ignore_index=True)
+
+
+def cp_claims(config, finished):
+    return cp.judge(cp_table(config, finished), Protocol(config, jaxbil.CPConfig()))
 
 
 def transfer_claims(config, finished):
@@ -113,5 +117,15 @@ def test_each_cp_claim_needs_the_ranks_and_baselines_that_it_is_about():
         return [(claim.label, not claim.differences) for claim in cp_claims(jaxbil.CPConfig(**changes), 5)]
 
     assert comparable(ranks=(32, 64, 128, 256, 512)) == comparable()
-    assert comparable(ranks=32, variants="fixed") == [("Table 13", True), ("§6.2", False), ("§6.3", False)]
-    assert comparable(dense=1000.0)[-2:] == [("§6.2", True), ("§6.3", False)]
+    assert comparable(ranks=32, variants="fixed") == [("Table 13", True), *[("§6.2", False)] * 2, ("§6.3", False)]
+    assert comparable(dense=1000.0)[-3:] == [("§6.2", True), ("§6.2", False), ("§6.3", False)]
+
+
+@pytest.mark.parametrize(("cp_rank", "verdict"), [(12, "reproduced"), (18, "not reproduced")])
+def test_the_widest_scaled_cp_models_are_set_against_the_dense_model_with_weight_decay(cp_rank, verdict):
+    config = jaxbil.CPConfig()
+    table = cp_table(config, 5).assign(effective_rank_input=99.0)
+    table.loc[table["weight_decay"] == 1, "effective_rank_input"] = 10
+    table.loc[table["variant"].isin(["lambda", "gated"]) & (table["rank"] == 256), "effective_rank_input"] = cp_rank
+    claim = cp.judge(table, Protocol(config, config))[-2].record()
+    assert (claim["mean"], claim["verdict"]) == (pytest.approx(cp_rank / 10), verdict)

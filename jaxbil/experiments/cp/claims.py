@@ -4,6 +4,7 @@ import pandas as pd
 
 from jaxbil.analysis.claims import Claim
 from jaxbil.experiments.protocol import Protocol, finished_seeds
+from jaxbil.experiments.vision.claims import RANK
 
 # Table 13: accuracy in per cent and effective rank, by variant and rank.
 PUBLISHED = {
@@ -51,6 +52,7 @@ def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
             below=5,
             note="The threshold is jaxbil's.",
         ),
+        _rank_against_dense(widest[widest["variant"] != "fixed"], dense, protocol),
         protocol.claim(
             both,
             label="§6.3",
@@ -77,4 +79,25 @@ def _accuracy(rows: pd.DataFrame, dense: pd.DataFrame, variant: str, rank: int, 
         control_values=100 * dense["accuracy"],
         above=round(published - 2, 2),
         below=round(published + 2, 2),
+    )
+
+
+def _rank_against_dense(scaled: pd.DataFrame, dense: pd.DataFrame, protocol: Protocol) -> Claim:
+    """`scaled` are the lambda and gated models with the most factors."""
+    decayed = dense[(dense["weight_decay"] > 0) & (dense["weight_decay"] == dense["weight_decay"].max())]
+    rows = finished_seeds(pd.concat([scaled, decayed]))
+    is_dense = rows["variant"] == "dense"
+    cp_ranks = rows[~is_dense].groupby("seed")["effective_rank_input"].mean()
+    dense_ranks = rows[is_dense].groupby("seed")["effective_rank_input"].mean()
+    _, published = PUBLISHED["lambda"][256]
+    return protocol.claim(
+        rows,
+        label="§6.2",
+        statement="Lambda and gated CP have nearly as low a rank as dense models with weight decay",
+        measure="effective rank with the most factors ÷ the dense model's, input basis",
+        published=published / RANK["wd"],
+        values=cp_ranks / dense_ranks,
+        control="dense models with weight decay",
+        below=1.5,
+        note="The published dense rank is in the embedding basis, where ranks are higher. The threshold is jaxbil's.",
     )
