@@ -28,17 +28,16 @@ def make_page(runs: Runs) -> Page:
         "model computes. The published CP ranks skip the normalisation of lambda and gated factors, and its dense "
         "ranks are in the embedding basis."
     )
+    caption = (
+        "Means over seeds. The line joins the models that no other beats in both. With no penalty, lambda and gated "
+        "models learn the same function, so their points coincide."
+    )
     local = {"localisation_eigenvectors": "Eigenvectors", "localisation_factors": "Factors"}
     sections = [
         Section(
             "Accuracy and rank",
             about,
-            [
-                Picture(
-                    "pareto", _pareto(table), "Means over seeds. The line joins the models that no other beats in both."
-                ),
-                Table(summary(runs)),
-            ],
+            [Picture("pareto", _pareto(table), caption), Table(summary(runs))],
         ),
         Section(
             "Factors and eigenvectors",
