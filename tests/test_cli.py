@@ -56,6 +56,7 @@ def test_a_mistake_exits_with_2_before_anything_is_written(flags, flag, message,
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone(flags, tiny_run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     out = shutil.copytree(tiny_run.path, tmp_path / "runs" / "vision")
@@ -80,6 +81,7 @@ def test_a_finished_run_is_left_alone(flags, tiny_run, tmp_path, monkeypatch, ca
     assert not list(out.glob("figures/*none*"))
 
 
+@pytest.mark.slow
 def test_changed_data_is_another_run(tiny_config, tiny_run, tmp_path):
     out = shutil.copytree(tiny_run.path, tmp_path / "out")
     write_images(tmp_path / "other", seed=1)
@@ -88,6 +90,7 @@ def test_changed_data_is_another_run(tiny_config, tiny_run, tmp_path):
 
 
 @pytest.mark.draws
+@pytest.mark.slow
 def test_report_needs_only_the_saved_numbers(tiny_run, tmp_path, capsys):
     out = shutil.copytree(
         tiny_run.path, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoint", "figures", "*.html")
@@ -100,6 +103,7 @@ def test_report_needs_only_the_saved_numbers(tiny_run, tmp_path, capsys):
     assert "has not finished" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_same_command_ends_with_the_same_weights(flags, tmp_path, capsys):
     flags = [*flags, "--config.epochs=1500", "--config.regimes=full", "--out"]
     out = tmp_path / "killed"
@@ -154,6 +158,7 @@ def test_an_import_loads_only_what_it_uses(code, unused):
     assert unused & set(loaded.split()) == set()
 
 
+@pytest.mark.slow
 def test_export_writes_a_runs_model_and_its_spectrum(tiny_run, tmp_path, capsys):
     command = ["export", str(tiny_run.path), "--where", "regime=full", "seed=2", "noise=.5"]
     model, spectrum = (str(tmp_path / name) for name in ("model.safetensors", "spectrum.safetensors"))
@@ -171,6 +176,7 @@ def test_export_writes_a_runs_model_and_its_spectrum(tiny_run, tmp_path, capsys)
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_tables_columns_and_encoding_are_config_keys(tmp_path, capsys):
     rows = [f"{number},{number % 7},{number % 5},{'да' if number % 2 else 'нет'}" for number in range(40)]
     table = tmp_path / "table.csv"

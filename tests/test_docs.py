@@ -30,8 +30,13 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def marks(page, code):
+    needs = REAL if "stories.jsonl" in code else []
+    return needs if page.name == "README.md" else [*needs, pytest.mark.slow]
+
+
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}", marks=REAL if "stories.jsonl" in code else ())
+    pytest.param(code, id=f"{page.name}-{number}", marks=marks(page, code))
     for page in PAGES
     for number, code in enumerate(programs(page))
 ]

@@ -65,7 +65,15 @@ def test_a_save_that_cannot_be_read_back_replaces_nothing(tmp_path, monkeypatch)
     assert contents(tmp_path) == before
 
 
-def test_ctrl_c_lets_a_save_finish(tmp_path, monkeypatch):
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell makes its background jobs ignore Ctrl-C, and the tests may run in one."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_lets_a_save_finish(ctrl_c_interrupts, tmp_path, monkeypatch):
     save_arrays = store.save_arrays
     monkeypatch.setattr(store, "save_arrays", lambda *given: signal.raise_signal(signal.SIGINT) or save_arrays(*given))
     with pytest.raises(KeyboardInterrupt):
@@ -83,6 +91,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_a_failing_disk_gives_one_message(tiny_config, tmp_path):
     flags = ["--config.dataset", tiny_config.dataset, "--config.width=64", "--config.batch_size=16", "--config.seeds=1"]
     command = [sys.executable, "-B", "-c", WITH_SMALL_FILES, "train", "--config", "vision.py", *flags]

@@ -40,6 +40,7 @@ def test_the_permutation_test_counts_assignments():
     assert jaxbil.permutation_test(np.ones((2, 5)), [(0, 0), (1, 1)]) == 1
 
 
+@pytest.mark.slow
 def test_a_cp_fit_finds_hidden_factors_and_reports_its_true_error():
     few = random_form(inputs=20, hidden=3, outputs=4, affine=True)
     spread = Interaction(np.tile(few.left, (2, 1)), np.tile(few.right, (2, 1)), np.tile(few.out, 2) / 2, few.linear)

@@ -9,6 +9,8 @@ from helpers import FIXTURES
 import jaxbil
 from jaxbil.experiments.boolean import problems
 
+pytestmark = pytest.mark.slow
+
 TINY = {"seeds": (0, 1), "clauses": 2, "inputs": 8, "hidden": 4, "examples": 320, "epochs": 2}
 
 

@@ -44,6 +44,7 @@ def test_explaining_away_makes_clauses_rare_and_leaves_the_rest():
 
 @pytest.mark.parametrize("kind", ["dnf", "cnf"])
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_mixed_widths_and_negation_in_either_form(kind, seed):
     formula = boolean.random_formula(32, 4 + seed, (1, 2, 3, 4), negated=0.5, kind=kind, seed=seed)
     assert read(hand_built(formula, 32)) == formula
@@ -71,6 +72,7 @@ def test_constants(w2, text):
     assert found.support.empty
 
 
+@pytest.mark.slow
 def test_an_embedding_a_second_output_and_many_inputs():
     formulas = [boolean.random_formula(128, 3, (2, 4), negated=0.3, seed=seed) for seed in (0, 1)]
     first, second = (hand_built(formula, 128).weights() for formula in formulas)
@@ -124,6 +126,7 @@ def test_a_clause_can_be_computed_by_silencing():
         ((np.ones((1, 12)), [0], [1]), " | ".join(f"x{n}" for n in range(12))),
     ],
 )
+@pytest.mark.slow
 def test_textbook_nets_with_no_margin_or_many_single_literals(weights, text):
     assert read(BooleanNet.from_weights(*weights)) == Formula.parse(text)
 

@@ -16,7 +16,7 @@ from jaxbil.experiments.circuits import claims
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.report import html
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 FEATURES = 300  # more than one pack holds
 DEAD = 299

@@ -17,6 +17,8 @@ from jaxbil.experiments.circuits.claims import judge
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.lm.transformer import Transformer
 
+pytestmark = pytest.mark.slow
+
 HIDDEN = 96
 PUBLISHED_TOKENS = 1_572_864
 NEGATION_SAE = "tdooms/fw-medium-scope/7-mlp-out-x8-k30"

@@ -29,6 +29,7 @@ def config(tmp_path_factory):
     return saved_config(folder).replace(sae_out=folder / "wide", ranks=4, leading=1, ablations=0, documents=20)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_budget_and_never_builds_every_features_hidden_weights(config, tmp_path, monkeypatch):
     built, budgets = [], []
     multiply_out, decomposer = Interaction.__getattr__, spectra.Decomposer

@@ -126,6 +126,7 @@ def test_a_tokens_direction_gives_its_logit_through_the_final_norm(fitted, case)
     assert_allclose(read - read.mean(0), expected - expected.mean(0), atol=1e-3)  # the norm's bias adds a constant
 
 
+@pytest.mark.slow
 def test_a_transcoders_features_are_outputs_and_its_error_stands_beside_the_fits(fitted):
     lm, fit = fitted("gpt2")
     encoder, decoder = np.split(random_rows(16, 12), 2)

@@ -21,6 +21,8 @@ from jaxbil.data.sampling import lot
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.spectra import stored_spectrum
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "=</script><b>"
 WORDS = [*"abcdefghijklmnop", HOSTILE]
 TEXTS = [" ".join(words) for words in np.random.default_rng(0).choice(WORDS, (160, 14))]
@@ -126,7 +128,6 @@ def test_the_page_says_what_drives_a_token_how_exactly_and_what_an_edit_does(run
     assert not trouble
 
 
-@pytest.mark.slow
 def test_trained_saes_are_saved_and_measured_on_other_documents(config, tmp_path):
     settings = {"sae_expansion": 2, "sae_k": 4, "sae_batch_size": 32, "sae_epochs": 8, "sae_learning_rate": 0.02}
     run = jaxbil.run_experiment(config.replace(train_saes=True, leading=1, **settings), tmp_path)

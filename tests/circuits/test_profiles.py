@@ -24,6 +24,8 @@ from jaxbil.analysis.circuits.profiles.sampler import Sampler
 from jaxbil.analysis.circuits.refit import refit
 from jaxbil.experiments.circuits.labels import labels
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [" ".join(letters) for letters in np.random.default_rng(0).choice(list("abcdefghijklmnopq"), (80, 11))]
 
 

@@ -20,6 +20,8 @@ from jaxbil.tensor.decomposer import Decomposer
 from jaxbil.workspace.fingerprints import fingerprint
 from jaxbil.workspace.stage import Stage
 
+pytestmark = pytest.mark.slow
+
 STORED = FIXTURES / "format-1" / "circuit-stages"
 CONFIG = jaxbil.CircuitsConfig(
     model=STORED.parent / "transformer",
@@ -65,7 +67,6 @@ def figures(runs):
     return {path.name for path in (runs.path / "figures").iterdir()}
 
 
-@pytest.mark.slow
 def test_other_questions_reuse_every_stage(fresh, readings, tmp_path):
     folder = shutil.copytree(fresh.path, tmp_path / "run")
     stages = contents(folder / "checkpoint")

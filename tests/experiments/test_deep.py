@@ -16,6 +16,8 @@ from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.images.task import deep_task
 from jaxbil.experiments.vision.config import members
 
+pytestmark = pytest.mark.slow
+
 MLP = {
     "embed": "embed",
     "left": "blocks.{}.mlp.L",
@@ -45,7 +47,6 @@ def test_a_deep_net_starts_linear_whatever_the_inputs_scale(tiny_config):
     assert_allclose(logits, x @ (weights["head.weight"] @ weights["embed.weight"]).T, atol=1e-2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layers", [2, 4])
 def test_deep_nets_train_stably_and_beat_linear_regression(layers):
     config = jaxbil.load_config("vision.py:quick", regimes=["none", "full"], seeds=1, width=32, epochs=10)
@@ -140,7 +141,6 @@ def test_report_takes_someone_elses_deep_checkpoint(biased, tmp_path, capsys):
     assert ("linear part alone" in (runs.path / "report.html").read_text()) == bool(biased)
 
 
-@pytest.mark.slow
 @pytest.mark.browser
 def test_the_tree_of_a_table_lists_its_columns_as_text(browser, tiny_config, tmp_path):
     x = np.random.default_rng(0).standard_normal((300, 3))
@@ -156,7 +156,6 @@ def test_the_tree_of_a_table_lists_its_columns_as_text(browser, tiny_config, tmp
     assert trouble == []
 
 
-@pytest.mark.slow
 def test_a_diverged_regime_is_left_out_and_so_is_a_whole_diverged_run(tiny_config, tmp_path):
     wild = {"wild": jaxbil.Regime(learning_rate=1e6)}
     config = tiny_config.replace(layers=3, seeds=1, regimes=wild, keep=(0,))

@@ -11,6 +11,8 @@ import jaxbil
 from jaxbil import StorageError
 from jaxbil.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def copy(tiny_run, tmp_path):

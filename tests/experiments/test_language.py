@@ -24,6 +24,7 @@ def run(language_run):
     return language_run
 
 
+@pytest.mark.slow
 def test_ablating_the_negation_circuit_breaks_negated_sentences_alone(run):
     table = run.tables["negation"].groupby("edit").mean()
     assert table.loc["none"].tolist() == [1, 1]
@@ -32,6 +33,7 @@ def test_ablating_the_negation_circuit_breaks_negated_sentences_alone(run):
     assert table.loc["the product of two random directions", "negated"] > 0.75
 
 
+@pytest.mark.slow
 def test_the_leading_features_multiply_negation_and_sentiment(run):
     lm = run.model()
     sae = jaxbil.load_sae(run.path / "models" / "seed-0" / "sae-out")
@@ -44,12 +46,14 @@ def test_the_leading_features_multiply_negation_and_sentiment(run):
     assert interaction[leading["feature"]].min() > np.quantile(interaction, 0.8)
 
 
+@pytest.mark.slow
 def test_the_page_leads_with_the_negation_circuit_and_its_control(run):
     right = run.tables["negation"].groupby("edit")["negated"].mean()
     edits = ["none", "the product of negation and sentiment", "the product of two random directions"]
     assert re.findall(r"\d+%", make_page(run).lead[0]) == [f"{right[edit]:.0%}" for edit in edits]
 
 
+@pytest.mark.slow
 def test_the_saved_models_are_those_that_were_analysed(run):
     lm, folder = run.model(), run.path / "models" / "seed-0"
     assert lm.generate("The cake was not good.", temperature=0) == "The cake was not good. :("
@@ -65,6 +69,7 @@ def test_the_saved_models_are_those_that_were_analysed(run):
     assert run.table["loss"][0] == pytest.approx(np.log(256) / 8, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_saved_model_is_analysed_on_another_corpus_but_never_over_itself(run, tmp_path):
     (tmp_path / "other.txt").write_text("The soup was not bad. :)\n" * 9)
     saved = run.path / "models" / "seed-0"
@@ -131,6 +136,7 @@ def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monke
         stored_spectrum(lost, seed=1)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(tmp_path, monkeypatch):
     before = jaxbil.load_runs(FORMAT_1_RUNS / "language")
     folder = shutil.copytree(before.path, tmp_path / "run")

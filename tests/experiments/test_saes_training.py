@@ -24,6 +24,8 @@ from jaxbil.experiments.saes.training import check_sae_settings, train_on, train
 from jaxbil.experiments.saes.weights import POINTS
 from jaxbil.workspace.stage import Stage
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = SAESettings(sae_expansion=2, sae_k=2, sae_epochs=8, sae_batch_size=64, sae_learning_rate=0.02)
 WIDTH = 12
 ATOMS = 16

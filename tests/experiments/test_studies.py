@@ -42,6 +42,7 @@ def test_every_config_has_a_quick_variant_and_names_its_others(path):
 
 
 @pytest.mark.draws
+@pytest.mark.slow
 def test_noise_on_colour_arrays(tmp_path):
     rng = np.random.default_rng(0)
     y = np.arange(120) % 3
@@ -91,6 +92,7 @@ def test_truncation_loses_what_float64_says_at_a_width_above_twenty():
     assert [*claim.values, *claim.control_values] == pytest.approx(lost, abs=0.21)
 
 
+@pytest.mark.slow
 def test_the_challenge_task(small, tmp_path):
     assert challenge_labels(
         np.array([[1, 0, 0], [0, 1, 1], [1, 1, 0], [0, 0, 0]]), np.array([1, 0, 0]), 0.75
@@ -113,6 +115,7 @@ def test_the_challenge_clamps_its_noise_only_if_asked_to(clamp):
     assert (clean == darkened) == clamp
 
 
+@pytest.mark.slow
 def test_masks_from_the_weights_send_images_to_the_target(small, tmp_path):
     effects = jaxbil.run_experiment(jaxbil.MaskConfig(**small, target=2, masks=1), tmp_path).tables["effects"]
     assert effects.query("strength == 0")["accuracy"].min() == 1
@@ -197,6 +200,7 @@ def test_a_table_reports_which_features_interact(browser, tmp_path):
     assert trouble == []
 
 
+@pytest.mark.slow
 def test_the_categories_of_one_column_do_not_interact(tmp_path):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"port": rng.choice(list("CQSS"), 200), "age": rng.normal(size=200)})

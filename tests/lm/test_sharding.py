@@ -59,6 +59,7 @@ def on_four_devices():
     np.save("table.npy", tally.table().to_numpy())
 
 
+@pytest.mark.slow
 def test_four_devices_hold_a_quarter_each_and_give_the_results_of_one(tmp_path):
     call_on_devices(4, on_four_devices, tmp_path)
     lm, sae, *_ = planted(tmp_path / "tokenizer")

@@ -42,6 +42,7 @@ def test_members_equal_their_solo_runs_in_one_program(plan, solos, monkeypatch, 
     assert trained.history(1)["error"][-1] < trained.history(1)["error"][0] / 3
 
 
+@pytest.mark.slow
 def test_ragged_members_and_shape_groups(solos):
     members = [
         {**GRID[7], "width": 3},
@@ -67,6 +68,7 @@ def test_a_tight_budget_cuts_chunks_and_changes_nothing(solos, monkeypatch):
 
 
 @pytest.mark.parametrize(("optimizer", "rate"), [(optax.sgd, 1e6), (optax.adam, 1e4)], ids=["to NaN", "finite"])
+@pytest.mark.slow
 def test_a_diverging_member_is_flagged_and_harms_no_other(optimizer, rate, caplog):
     task = toy_task(optimizer=optimizer)
     trained = train([{**GRID[0], "rate": rate}, GRID[0]], task)

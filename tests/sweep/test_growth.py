@@ -15,6 +15,8 @@ from jaxbil import StorageError, sweep
 from jaxbil.sweep.snapshot import from_checkpoint
 from jaxbil.workspace.stage import Stage
 
+pytestmark = pytest.mark.slow
+
 
 def members(seeds=(0, 1), rates=(0.05,), widths=(2,)):
     return sweep.grid(width=widths, rate=rates, seed=seeds, noise=[0.2])

@@ -17,6 +17,7 @@ from jaxbil.tensor.arrays import einsum
 MEMBERS = sweep.grid(seed=[0, 1], rate=[0.001, 0.1], noise=[0.1])
 
 
+@pytest.mark.slow
 def test_parts_cut_a_pass_without_changing_it_and_keep_holds_the_weights_between():
     whole = train(MEMBERS, toy_task(epochs=2))
     cut = train(MEMBERS, dataclasses.replace(toy_task(epochs=8), parts=2, keep=[0, 4, 8]))

@@ -92,6 +92,7 @@ def test_random_clustered_spectra(seed, levels, jitter):
     assert_eigenpairs(solved_form, jax.tree.map(lambda array: np.asarray(array)[solved], spectrum))
 
 
+@pytest.mark.slow
 def test_small_residuals_alone_overlook_eigenvalues_and_the_risk_bound_does_not(only):
     only("iterative")
     values = np.random.default_rng(0).standard_normal((200, WIDTH)) * 0.003 + np.arange(WIDTH) % 8 / 7
