@@ -19,7 +19,8 @@ import pandas as pd
 from jax import Array
 
 import jaxbil
-from jaxbil.lm.transformer import Transformer
+from jaxbil.analysis.outliers import sparing_outliers
+from jaxbil.lm.transformer import Transformer, parts_of
 
 TEMPLATE = "The {thing} was {adverb} {word}, so I felt"
 TOKENS_AFTER_THE_WORD = 4
@@ -102,7 +103,7 @@ class Layer:
 
     def __init__(self, lm: Transformer, run: str, layer: int, choosing: np.ndarray) -> None:
         self.layer = layer
-        self.fit = jaxbil.load_quadratic(run, layer)
+        self.fit = jaxbil.load_quadratic(run, layer, lm)
         self.design = Design.of(at_the_word(lm, choosing, "mlp-in", layer))
         self._inputs = np.asarray(lm.activations(choosing, "mlp-in", layer))[..., 1:, :]
         self._circuits = self._circuits_of(lm)
@@ -124,7 +125,10 @@ class Layer:
 
     def _equally_large(self, lm: Transformer, readers: np.ndarray, product: np.ndarray) -> Transformer:
         scale = self._size(self._readers, self.product) / self._size(readers, product)
-        return lm.with_edit("mlp-raw", self.layer, jax.tree_util.Partial(_subtract_product, readers, scale * product))
+        change = jax.tree_util.Partial(_subtract_product, readers, scale * product)
+        after_mlp = parts_of(lm).block(self.layer).after_mlp
+        edit = sparing_outliers("mlp-raw", change, self.fit._approximation.limits, after_mlp)  # as the true edit does
+        return lm.with_edit(edit.point, self.layer, edit.change, first_token=edit.first_token)
 
     def _size(self, readers: np.ndarray, product: np.ndarray) -> float:
         """Of the change to the MLP's output, over all tokens of the choosing prompts."""

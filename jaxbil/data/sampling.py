@@ -1,106 +1,181 @@
-"""A random sample of a text's documents, drawn in one pass and in memory that does not grow with the text.
+"""What a document is, and how the distinct ones of a text are chosen.
 
-Each document draws its lot from its own words. So the sample does not depend on the order of the file, a repeated
-document is drawn once, and the lots tell later which documents a fit or an SAE has seen.
+A document is the tokens that the model reads of it. Texts that differ only past the context, or in what the tokenizer
+drops, are therefore one document. Its *lot* is a hash of those tokens, by which a fit or an SAE remembers it.
 """
 
 import dataclasses
 import hashlib
 import heapq
-import logging
+import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbil.data.packing import Rows, pack
+from jaxbil.data.tokens import within_reach_of
+from jaxbil.errors import DataError
 from jaxbil.tokenizing import encoded
 
-_log = logging.getLogger(__name__)
+FEWEST_DOCUMENTS = 5  # for an interval, and so for a run
 
-# Upper bounds. A text with longer tokens only gives a smaller sample.
-_CHARACTERS_A_TOKEN = 16
-_LONGEST_TOKEN = 256
+NO_LOTS = np.zeros(0, np.int64)
 
 
-def lot(document: str) -> int:
-    return int.from_bytes(hashlib.blake2b(document.encode(), digest_size=8).digest(), signed=True)
+class Document(NamedTuple):
+    """`is_cut` says that the `text` goes on past its `tokens`."""
+
+    text: str
+    tokens: np.ndarray
+    lot: int
+    is_cut: bool
 
 
-def unseen(texts: Iterable[str], lots: np.ndarray) -> Iterator[str]:
-    """The documents that have none of these lots."""
-    seen = set(lots.tolist())
-    return (document for document in texts if lot(document) not in seen)
+def as_documents(texts: Iterable[str], tokenizer: Any, context: int) -> Iterator[Document]:
+    texts, to_encode = itertools.tee(within_reach_of(context, texts))
+    for text, (ids, _) in zip(texts, encoded(to_encode, tokenizer), strict=True):
+        tokens = np.array(ids[:context], "<i4")
+        yield Document(text, tokens, hashed(tokens.tobytes()), len(ids) > context)
 
 
-def warn_if_seen(texts: Iterable[str], lots: np.ndarray) -> Iterator[str]:
-    """All the documents. A warning follows the last if a fit with these lots has seen some."""
-    seen = set(lots.tolist())
-    repeated = 0
-    for document in texts:
-        repeated += lot(document) in seen
-        yield document
-    if repeated:
-        _log.warning("The fit has seen %d of these documents, so it looks more exact than it is.", repeated)
+def hashed(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
+
+@dataclasses.dataclass
+class Census:
+    """What became of the texts that were looked at.
+
+    Attributes:
+        documents, cut: the distinct ones that were taken, and those of them that go on past the `context`.
+        repeats, seen: those that were left out as copies of another, and as known to a fit or an SAE.
+    """
+
+    context: int
+    documents: int = 0
+    cut: int = 0
+    repeats: int = 0
+    seen: int = 0
+
+    def require(self, fewest: int, name: str, remedy: str = "Give more text.") -> None:
+        if self.documents < fewest:
+            raise DataError(
+                f"{name} has too few distinct documents: {self.documents:,}, and at least {fewest} "
+                f"{'is' if fewest == 1 else 'are'} needed. {self.left_out()}{remedy}"
+            )
+
+    def left_out(self) -> str:
+        """Why there are fewer documents than the text seems to have, as sentences that each end in a space."""
+        repeats = f"Left out as repeats of another's first {self.context:,} tokens: {self.repeats:,}. "
+        if self.cut:
+            repeats += "If they differ further on, raise the context or remove the opening that they share. "
+        seen = f"Left out because a fit or an SAE has seen them: {self.seen:,}. "
+        return (repeats if self.repeats else "") + (seen if self.seen else "")
+
+
+class Distinct:
+    """Lets each document of a text pass once, unless its lot is among those `seen`."""
+
+    def __init__(self, tokenizer: Any, context: int, seen: np.ndarray = NO_LOTS) -> None:
+        self.census = Census(context)
+        self._tokenizer = tokenizer
+        self._seen = set(seen.tolist())
+        self._passed = bytearray()
+
+    def __call__(self, texts: Iterable[str]) -> Iterator[str]:
+        census = self.census
+        earlier: set[int] = set()
+        texts, to_read = itertools.tee(texts)
+        for text, document in zip(texts, as_documents(to_read, self._tokenizer, census.context), strict=True):
+            is_repeat = document.lot in earlier
+            is_seen = not is_repeat and document.lot in self._seen
+            earlier.add(document.lot)
+            census.repeats += is_repeat
+            census.seen += is_seen
+            self._passed.append(not (is_repeat or is_seen))
+            if self._passed[-1]:
+                census.documents += 1
+                census.cut += document.is_cut
+                yield text
+
+    def again(self, texts: Iterable[str]) -> Iterator[str]:
+        """Those of the same texts that have passed, without tokenizing them anew."""
+        return itertools.compress(itertools.islice(texts, len(self._passed)), self._passed)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """Tokenized `documents` in random order, each cut at `context` tokens, and their `lots`."""
+    """Distinct tokenized `documents` in random order, each of at most `context` tokens, and their `lots`.
+
+    The `census` is that of the whole draw, also in the parts of a split.
+    """
 
     documents: list[np.ndarray]
     lots: np.ndarray
     context: int
+    census: Census = dataclasses.field(default_factory=lambda: Census(0))
 
     @property
     def tokens(self) -> int:
-        """How many count: all but each document's first."""
+        """All but each document's first."""
         return sum(len(document) - 1 for document in self.documents)
 
     def split(self, tokens: float) -> tuple["Sample", "Sample"]:
         """The first documents that together have that many tokens, and the rest."""
         totals = np.cumsum([len(document) - 1 for document in self.documents])
         count = int(np.searchsorted(totals, tokens)) + 1
-        first = Sample(self.documents[:count], self.lots[:count], self.context)
-        return first, Sample(self.documents[count:], self.lots[count:], self.context)
+        first, rest = (
+            dataclasses.replace(self, documents=self.documents[some], lots=self.lots[some])
+            for some in (slice(count), slice(count, None))
+        )
+        return first, rest
 
     def rows(self) -> Rows:
         return pack(self.documents, self.context)[0]
 
 
-def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int) -> Sample:
-    """Documents with that many tokens, or all if the text has fewer."""
-    lots, drawn = _lowest_lots(texts, context, tokens * _CHARACTERS_A_TOKEN)
-    documents: list[np.ndarray] = []
-    kept_lots = []
+def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int, seen: np.ndarray = NO_LOTS) -> Sample:
+    """Documents with that many tokens, or all if the text has fewer, and none whose lot is among those `seen`.
+
+    There are at least `FEWEST_DOCUMENTS`, if the text has them. They are the first in the order of a hash of their
+    text, so the file's own order does not matter. The text passes once, in memory that does not grow with it, and
+    only what may still enter the sample is tokenized.
+    """
+    census = Census(context)
+    known = set(seen.tolist())
+    kept: dict[int, tuple[int, Document]] = {}  # by lot, with its place in the order
+    last: list[tuple[int, int]] = []  # a heap of their negated places, each with its lot
     total = 0
-    for its_lot, (ids, _) in zip(lots, encoded(drawn, tokenizer), strict=True):
-        if total >= tokens:
-            break
-        if len(ids) > 1:
-            documents.append(np.array(ids[:context], np.int32))
-            kept_lots.append(its_lot)
-            total += len(documents[-1]) - 1
-    return Sample(documents, np.array(kept_lots, np.int64), context)
 
+    def is_full(without: int = 0) -> bool:
+        """Also `without` a document of that many tokens."""
+        return total - without >= tokens and len(kept) - bool(without) >= FEWEST_DOCUMENTS
 
-def _lowest_lots(texts: Iterable[str], context: int, characters: int) -> tuple[list[int], list[str]]:
-    """The documents of the lowest lots that together have that many characters within their contexts."""
-
-    def size(document: str) -> int:
-        return min(len(document), context * _CHARACTERS_A_TOKEN)
-
-    kept: dict[int, str] = {}
-    highest: list[int] = []  # a heap of the negated lots
-    total = 0
-    for document in texts:
-        its_lot = lot(document)
-        if its_lot in kept:
+    placed = ((hashed(text.encode()), text) for text in texts)
+    places, candidates = itertools.tee(one for one in placed if not is_full() or one[0] <= -last[0][0])
+    documents = as_documents((text for _, text in candidates), tokenizer, context)
+    for (place, _), document in zip(places, documents, strict=True):
+        if document.lot in known:
+            census.seen += 1
             continue
-        kept[its_lot] = document[: context * _LONGEST_TOKEN]
-        heapq.heappush(highest, -its_lot)
-        total += size(document)
-        while total - size(kept[-highest[0]]) >= characters:
-            total -= size(kept.pop(-heapq.heappop(highest)))
-    lots = sorted(kept)
-    return lots, [kept[its_lot] for its_lot in lots]
+        if document.lot in kept:
+            census.repeats += 1
+            if place >= kept[document.lot][0]:
+                continue
+            last.remove((-kept[document.lot][0], document.lot))
+            heapq.heapify(last)
+        elif len(document.tokens) > 1:
+            total += len(document.tokens) - 1
+        else:
+            continue
+        kept[document.lot] = place, document._replace(text="")
+        heapq.heappush(last, (-place, document.lot))
+        while is_full(without=(spare := len(kept[last[0][1]][1].tokens) - 1)):
+            del kept[heapq.heappop(last)[1]]
+            total -= spare
+
+    drawn = [kept[lot][1] for _, lot in sorted(last, reverse=True)]
+    census.documents = len(drawn)
+    census.cut = sum(document.is_cut for document in drawn)
+    return Sample([one.tokens for one in drawn], np.array([one.lot for one in drawn], np.int64), context, census)

@@ -9,10 +9,11 @@ import numpy as np
 from jaxbil.tokenizing import encoded
 
 _SHORTEST_ROW = 16
+_LONGEST_TOKEN = 256  # in characters
 
 
 class Batch(NamedTuple):
-    """A document a row, padded on the right. `counted` is false on padding and on the BOS token."""
+    """A document a row, padded on the right. As in `Rows`, padding and first tokens are not `counted`."""
 
     tokens: np.ndarray
     counted: np.ndarray
@@ -36,29 +37,32 @@ def batches(
         length = min(context, max(_SHORTEST_ROW, 1 << (longest - 1).bit_length()))
         return max(1, size // length // multiple) * multiple, length
 
-    rows: list[tuple[list[int], list[int]]] = []
+    rows: list[list[int]] = []
     longest = 1
-    # No token is this long, so the cut spares the tokenizer whole books and changes nothing.
-    texts = (text[: 256 * context] for text in itertools.islice(texts, skip, None))
-    for tokens, added in encoded(texts, tokenizer):
+    for tokens, _ in encoded(within_reach_of(context, itertools.islice(texts, skip, None)), tokenizer):
         if len(rows) >= shape(max(longest, len(tokens)))[0]:
             yield _padded(rows, shape(longest), skip)
             skip += len(rows)
             rows = []
             longest = 1
-        rows.append((tokens[:context], added))
+        rows.append(tokens[:context])
         longest = max(longest, len(tokens))
     if rows:
         yield _padded(rows, shape(longest), skip)
 
 
-def _padded(rows: Sequence[tuple[list[int], list[int]]], shape: tuple[int, int], first_document: int) -> Batch:
+def within_reach_of(context: int, texts: Iterable[str]) -> Iterator[str]:
+    """No token is this long, so the cut spares the tokenizer whole books and changes nothing."""
+    return (text[: _LONGEST_TOKEN * context] for text in texts)
+
+
+def _padded(rows: Sequence[list[int]], shape: tuple[int, int], first_document: int) -> Batch:
     tokens = np.zeros(shape, np.int32)
     counted = np.zeros(shape, bool)
-    for row, (own, added) in enumerate(rows):
+    for row, own in enumerate(rows):
         tokens[row, : len(own)] = own
-        counted[row, sum(added[:1]) : len(own)] = True
-    return Batch(tokens, counted, np.array([len(own) for own, _ in rows]), first_document)
+        counted[row, 1 : len(own)] = True
+    return Batch(tokens, counted, np.array([len(own) for own in rows]), first_document)
 
 
 def packed(texts: Iterable[str], tokenizer: Any, context: int) -> np.ndarray:

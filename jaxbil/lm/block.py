@@ -29,7 +29,7 @@ class Edit:
 
     point: str = dataclasses.field(metadata=STATIC)
     change: Callable[[Array, Mapping[str, Array]], Array]
-    first_token: bool = dataclasses.field(default=False, metadata=STATIC)
+    first_token: bool = dataclasses.field(default=True, metadata=STATIC)
 
     def __call__(self, value: Array, earlier: Mapping[str, Array], positions: Array) -> Array:
         try:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbil.errors import InputError
+from jaxbil.errors import CheckpointError, InputError
 from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.layout import ModelConfig
 from jaxbil.tensor.arrays import as_floats
@@ -36,6 +36,30 @@ def checked_tokens(tokens: Any, config: TransformerConfig | ModelConfig) -> Arra
             "Use the model's own tokenizer."
         )
     return jnp.asarray(tokens) if placed is None else placed
+
+
+def refuse_unmasked_padding(tokens: Array, tokenizer: Callable[[], Any], *, also_at_the_end: bool = False) -> None:
+    """Without a mask, padding before a text changes all its logits, and padding after it would count in a loss.
+
+    The padding token often starts or ends a text too. One alone passes where all rows have it, or where it also stands
+    between the texts of a packed row.
+    """
+    if isinstance(tokens, jax.core.Tracer):
+        return
+    try:
+        padding, start = tokenizer().pad_token_id, tokenizer().bos_token_id
+    except CheckpointError:  # without a tokenizer, no token is padding
+        return
+    is_text = np.asarray(tokens).reshape(-1, tokens.shape[-1]) != padding
+    is_text = is_text[is_text.any(1)]
+    before, after = is_text.argmax(1), is_text[:, ::-1].argmax(1)
+    is_packed = (is_text.sum(1) < is_text.shape[1] - before - after).any()
+    starts_every_text = padding == start and before.all()
+    if (before > (is_packed or starts_every_text)).any() or (also_at_the_end and (after > 1).any()):
+        raise InputError(
+            f"A row seems to be padded with the token {padding}, which would be read as text. Pass the tokenizer's "
+            "attention_mask as the second argument, or a mask of ones if these tokens are no padding."
+        )
 
 
 def positions_of(shape: tuple[int, ...], mask: Any) -> Array:

@@ -17,7 +17,7 @@ from jaxbil import devices, sharding
 from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.block import Edit
-from jaxbil.lm.inputs import checked_change, checked_tokens, positions_of
+from jaxbil.lm.inputs import checked_change, checked_tokens, positions_of, refuse_unmasked_padding
 from jaxbil.lm.layout import ModelConfig
 from jaxbil.lm.parts import Feedforward
 from jaxbil.lm.stream import Parts, Stream
@@ -59,7 +59,7 @@ class Transformer(nnx.Module):
     def __call__(self, tokens: Any, mask: Any = None) -> Array:
         """Logits [..., positions, vocabulary] for tokens [..., positions].
 
-        `mask` is 0 on padding. Give it if any padding comes before the text.
+        `mask` is 0 on padding. Padding before the text is refused without it.
         """
         stream, shape = self._start(tokens, mask)
         logits = stream.logits()
@@ -79,12 +79,12 @@ class Transformer(nnx.Module):
         layer: int,
         change: Callable[[Array, Mapping[str, Array]], Array],
         *,
-        first_token: bool = False,
+        first_token: bool = True,
     ) -> "Transformer":
         """A copy of the model in which the value at that hook point becomes `change(value, earlier)`.
 
         `value` is [rows, positions, width], and `earlier` has the layer's earlier hook points, by name. JAX compiles
-        `change`. A text's first token, whose activations are often huge, is left alone unless `first_token` is set.
+        `change`. It applies to every token, or with `first_token=False` to all but each text's first.
         """
         layer = checked_layer(self, layer)
         edit = Edit(self.config.layout.blocks[layer].point(point), checked_change(change), bool(first_token))
@@ -95,6 +95,8 @@ class Transformer(nnx.Module):
     def loss(self, tokens: Any, mask: Any = None) -> Array:
         """The mean next-token cross-entropy. `mask` is 0 on padding, which must follow the text."""
         tokens = checked_tokens(tokens, self.config)
+        if mask is None:
+            refuse_unmasked_padding(tokens, self._tokenizer, also_at_the_end=True)
         mask = jnp.ones(tokens.shape) if mask is None else as_floats("mask", mask)
         if tokens.shape[-1] < 2 or mask.shape != tokens.shape:
             raise InputError(
@@ -103,7 +105,8 @@ class Transformer(nnx.Module):
             )
         if not isinstance(mask, jax.core.Tracer) and (jnp.diff(mask != 0, prepend=True) & (mask != 0)).any():
             raise InputError("Padding comes before text, where attention would read it. Pad on the right.")
-        losses = optax.softmax_cross_entropy_with_integer_labels(self(tokens[..., :-1]), tokens[..., 1:])
+        logits = self._stream(tokens[..., :-1], None).logits().reshape(*tokens[..., 1:].shape, -1)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[..., 1:])
         return jnp.sum(losses * mask[..., 1:]) / jnp.sum(mask[..., 1:])
 
     def interaction(self, layer: int) -> Interaction:
@@ -132,7 +135,7 @@ class Transformer(nnx.Module):
         fresh = checked_tokens([tokens], self.config)
         length = min(self.config.n_ctx, len(tokens) + as_count("max_new_tokens", max_new_tokens))
         parts = parts_of(self)
-        dtype = self._start(fresh, None)[0].x.dtype
+        dtype = self._stream(fresh, None).x.dtype
         caches = [block.attention.empty_cache(length, dtype) for block in self.config.layout.blocks]
         rng = np.random.default_rng(seed)
         while len(tokens) < length:
@@ -151,11 +154,16 @@ class Transformer(nnx.Module):
     def _start(self, tokens: Any, mask: Any) -> tuple[Stream, tuple[int, ...]]:
         """The embedded tokens as rows, and the shape in which they came."""
         tokens = checked_tokens(tokens, self.config)
+        if mask is None:
+            refuse_unmasked_padding(tokens, self._tokenizer)
+        return self._stream(tokens, mask), tokens.shape
+
+    def _stream(self, tokens: Array, mask: Any) -> Stream:
         rows = tokens if tokens.ndim == 2 else tokens.reshape(-1, tokens.shape[-1])
         parts = parts_of(self)
         if len(rows) % jax.local_device_count() == 0 and sharding.is_split(parts.weights):
             rows = devices.place(rows, devices.SPLIT)
-        return Stream.embed(parts, rows, positions_of(tokens.shape, mask)), tokens.shape
+        return Stream.embed(parts, rows, positions_of(tokens.shape, mask))
 
 
 def parts_of(lm: Transformer) -> Parts:
@@ -184,10 +192,14 @@ def why_not_quadratic(lm: Transformer, layer: int) -> str | None:
         return "This model has bilinear=False"
     if not mlp.is_quadratic:
         return f"This model has a {mlp.activation} {'gate' if mlp.gated else 'activation'}"
-    inside = ("mlp-gate", "mlp-up", "mlp-hidden", "mlp-raw", "mlp-out")
-    if points := [edit.point for edit in lm._edits[layer] if edit.point in inside]:
-        return f"Layer {layer} has an edit of {points[0]}"
+    if edits := edits_inside_mlp(lm, layer):
+        return f"Layer {layer} has an edit of {edits[0].point}"
     return None
+
+
+def edits_inside_mlp(lm: Transformer, layer: int) -> list[Edit]:
+    inside = ("mlp-gate", "mlp-up", "mlp-hidden", "mlp-raw", "mlp-out")
+    return [edit for edit in lm._edits[layer] if edit.point in inside]
 
 
 def exact_form(mlp: Feedforward) -> Interaction:

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxbil.analysis.circuits.dictionaries import Reading
-from jaxbil.analysis.circuits.intervals import FEWEST_DOCUMENTS
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.passes import LOGIT_BATCH_TOKENS
 from jaxbil.data.packing import Rows, pack
+from jaxbil.data.sampling import FEWEST_DOCUMENTS
 
 ENOUGH_TOKENS = 200  # active ones
 ENOUGH_DOCUMENTS = 30  # an interval rests on documents, however many tokens each one has
@@ -77,16 +77,19 @@ def _documents(site: Site, feature: int, texts: Iterable[str]) -> Iterator[_Docu
     for batch in site.batches(texts):
         tokens = [row[:length] for row, length in zip(batch.tokens, batch.lengths, strict=False)]
         rows, starts = pack(tokens, site.context)
-        gates = np.concatenate([_gates(site, feature, some) for some in site.reader.batches(rows, LOGIT_BATCH_TOKENS)])
-        for its_tokens, counted, start in zip(tokens, batch.counted, starts, strict=False):
-            length = len(its_tokens)
-            yield _Document(its_tokens, counted[:length], gates[start : start + length])
+        by_batch = [_read(site, feature, some) for some in site.reader.batches(rows, LOGIT_BATCH_TOKENS)]
+        counted, gates = map(np.concatenate, zip(*by_batch, strict=True))
+        for its_tokens, start in zip(tokens, starts, strict=True):
+            places = slice(start, start + len(its_tokens))
+            yield _Document(its_tokens, counted[places], gates[places])
 
 
-def _gates(site: Site, feature: int, batch: Rows) -> np.ndarray:
+def _read(site: Site, feature: int, batch: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """For each place of the flattened batch, whether it counts, and the feature's gate."""
     # The shapes and the call are those of the unedited pass that follows, so the two compile once and round alike.
     _, values = site.reader.embed(batch).up_to(site.layer).advance(site.points)
-    return at_tokens(site.outputs.gate, site, feature, values, np.ones(batch.tokens.size, bool))
+    counted = site.counted(dict(zip(site.points, values, strict=True)), batch.counted).ravel()
+    return counted, at_tokens(site.outputs.gate, site, feature, values, np.ones(batch.tokens.size, bool))
 
 
 def _active(site: Site, documents: Sequence[_Document]) -> list[np.ndarray]:

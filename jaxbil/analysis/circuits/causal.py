@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from jaxbil.analysis.circuits import active_text, edits, moves
 from jaxbil.analysis.circuits.active_text import ActiveText
-from jaxbil.analysis.circuits.intervals import FEWEST_DOCUMENTS, mean_by_document
+from jaxbil.analysis.circuits.intervals import mean_by_document
 from jaxbil.analysis.circuits.outputs import Directions
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.circuits.words import Logit
 from jaxbil.analysis.passes import LOGIT_BATCH_TOKENS
 from jaxbil.data.packing import Rows
+from jaxbil.data.sampling import FEWEST_DOCUMENTS
 from jaxbil.lm.block import Edit
 from jaxbil.lm.parts import Head
 from jaxbil.lm.stream import Stream

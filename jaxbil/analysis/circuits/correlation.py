@@ -14,6 +14,7 @@ from jaxbil.analysis.circuits.prediction import Predictor
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.analysis.circuits.refit import Refit
 from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.outliers import Outliers
 from jaxbil.data.tokens import Batch
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -27,7 +28,7 @@ class TallyState:
     """All that one pass over the text collects. Its size does not grow with the text.
 
     `tokens` holds one number, the count so far. The contexts and samples are None unless examples were asked for,
-    and the `ends` unless the outputs are directions too.
+    and the `ends` unless the outputs are directions too. A stored tally from before the `outliers` lacks those.
     """
 
     tokens: np.ndarray
@@ -36,6 +37,7 @@ class TallyState:
     contexts_in: Contexts | None
     samples: Samples | None
     ends: Ends | None = None
+    outliers: Outliers | None = None
 
     @property
     def alive_inputs(self) -> np.ndarray | None:
@@ -45,7 +47,7 @@ class TallyState:
     def merge(self, later: "TallyState") -> None:
         """Add what was collected on later documents."""
         self.tokens[:] += later.tokens
-        for name in ("moments", "contexts_out", "contexts_in", "samples", "ends"):
+        for name in ("moments", "contexts_out", "contexts_in", "samples", "ends", "outliers"):
             if (own := getattr(self, name)) is not None:
                 own.merge(getattr(later, name))
 
@@ -93,12 +95,16 @@ class Tally:
             contexts_in=Contexts.empty(site.input_features) if with_inputs else None,
             samples=Samples.empty(count) if self._examples else None,
             ends=None if self._signals is None else Ends.empty(self._signals.shape, site.lm.config.n_vocab),
+            outliers=Outliers.none_yet(site.limits, site.lm.config.n_vocab),
         )
 
     def add(self, batch: Batch, seen: Observation | None = None) -> None:
         site = self.site
         state = self.state
         seen = seen or Observation(site, batch)
+        assert state.outliers is not None
+        state.outliers.note(batch.tokens, batch.counted, seen.batch.counted)
+        batch = seen.batch
         reading = seen.reading
         pairs = seen.outputs.only(self._places[seen.outputs.feature] >= 0)
         true = site.outputs.true_values(reading, pairs)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxbil.analysis.circuits.search import product_terms
 from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.outliers import sparing_outliers
 from jaxbil.errors import InputError
 from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.block import Edit
@@ -100,14 +101,21 @@ def removing_product(site: Site, a: Any, b: Any, keep: Iterable[Any]) -> Edit:
     basis = np.stack([as_floats("Each direction", row, width=len(terms)) for row in (a, b, *keep)]).astype(np.float64)
     first, second = np.linalg.pinv(basis, rtol=1e-6).T[:2]
     change = _Add(Interaction([first], [second], [[1.0]]), jnp.zeros(len(terms)), jnp.asarray(-terms), NO_NORM)
-    return Edit("mlp-raw", change, first_token=site.fit is None)
+    return _edit(site, "mlp-raw", change)
 
 
 def _adding(site: Site, term: Interaction, direction: np.ndarray, centre: np.ndarray | None = None) -> Edit:
     centre = np.zeros(term.n_inputs) if centre is None else centre
     norm = site.block.after_mlp if site.is_behind_norm else NO_NORM
     change = _Add(term, jnp.asarray(centre), jnp.asarray(direction), norm)
-    return Edit(site.outputs.point, change, first_token=site.fit is None)
+    return _edit(site, site.outputs.point, change)
+
+
+def _edit(site: Site, point: str, change: _Add) -> Edit:
+    """A fit says nothing of the tokens that it left out. An exact form holds on all of them."""
+    if site.fit is None:
+        return Edit(point, change)
+    return sparing_outliers(point, change, site.limits, site.block.after_mlp)
 
 
 def _writer(site: Site, feature: int) -> np.ndarray:

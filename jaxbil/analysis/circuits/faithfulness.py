@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxbil.analysis.circuits.dictionaries import Reading, mlp_in_from
 from jaxbil.analysis.circuits.moments import Moments
+from jaxbil.analysis.circuits.observation import Observation
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.quadratic import errors
 from jaxbil.data.sampling import draw
@@ -68,8 +69,9 @@ def faithfulness(site: Site, texts: Iterable[str], memory_budget: float | None =
     rebuilt_out = Moments.empty(site.form.n_inputs, 1)
     through_input = Moments.empty(features, 1)
     for batch in site.batches(texts):
-        reading = site.read(batch)
-        counted = batch.counted.ravel()
+        seen = Observation(site, batch)
+        reading = seen.reading
+        counted = seen.batch.counted.ravel()
         _add_columns(eigenpairs, *_exact_and_from_eigenpairs(site, reading, spectrum, sampled), counted)
         if (dictionary := outputs.dictionary) is not None:
             rebuilt = _rebuilt(dictionary.on_devices, dictionary.input(reading))
@@ -79,7 +81,7 @@ def faithfulness(site: Site, texts: Iterable[str], memory_budget: float | None =
             rebuilt = _rebuilt(site.inputs.on_devices, source)
             _add_columns(rebuilt_in, source, rebuilt, counted)
             raw = _through_mlp(site.block, rebuilt, source, point=site.inputs.reads)
-            pairs = outputs.active(reading, batch)
+            pairs = seen.outputs
             predicted = np.asarray(outputs.values(site.with_raw_output(reading, raw)))[pairs.token, pairs.feature]
             through_input.add(pairs.feature, outputs.true_values(reading, pairs), predicted[:, None])
     r = through_input.correlations()

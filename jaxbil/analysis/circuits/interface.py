@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from jaxbil.analysis.circuits.refit import refit
 from jaxbil.analysis.circuits.search import products, scores
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.quadratic.fit import QuadraticFit, text_of
-from jaxbil.data.sampling import warn_if_seen
+from jaxbil.data.sampling import NO_LOTS, Distinct
 from jaxbil.data.text import Text, documents
 from jaxbil.errors import InputError
 from jaxbil.lm.transformer import Transformer, require_transformer
@@ -39,7 +39,7 @@ class Circuits:
 
     The outputs are called features, and are numbered from 0. They are either the latents of `sae_out`, which may be
     a transcoder, or the `tokens` followed by the `directions`. A `text` is a .txt or .jsonl file, a folder of them,
-    or a list of strings.
+    or a list of strings. A repeated document counts once, and no score uses one that the fit has seen.
 
     Args:
         point_in: the hook point that the input SAE reads, if its files do not say.
@@ -97,11 +97,11 @@ class Circuits:
 
         With a fit, its errors on that text follow, as in `fit_unexplained` and `fit_kl_linear`.
         """
-        site = self._site
+        site, texts = self._on(text)
         if site.fit is None:
-            return faithfulness(site, self._some(text)).as_dict()
-        texts = list(self._some(text))
-        return {**faithfulness(site, texts).as_dict(), **fit_check(site, texts).as_dict()}
+            return faithfulness(site, texts).as_dict()
+        listed = list(texts)
+        return {**faithfulness(site, listed).as_dict(), **fit_check(site, listed).as_dict()}
 
     def circuit(
         self, feature: int, *, inputs: int = 15, directions: Mapping[str, Any] | None = None, text: Text | None = None
@@ -127,7 +127,9 @@ class Circuits:
         Calling the result on the MLP's input predicts `form` at that rank. If the form has a linear term, the result's
         is the one that suits these `k` pairs, so ask again for another rank rather than truncating.
         """
-        return own_spectrum(self._site, self._site.feature(feature), self._some(text), k)[0]
+        feature = self._site.feature(feature)
+        site, texts = self._on(text, held_out=False)
+        return own_spectrum(site, feature, texts, k)[0]
 
     def explain(self, feature: int, prompt: str, *, pairs: int = 4, text: Text | None = None) -> PromptExplanation:
         """The feature on each token of `prompt`, split into its leading eigenpairs and into pairs of input features.
@@ -139,7 +141,8 @@ class Circuits:
         pairs = min(as_count("pairs", pairs), self.form.n_inputs)
         batch = prompt_batch(site, prompt)
         if text is not None:
-            return explain(site, feature, batch, *own_spectrum(site, feature, self._some(text), pairs))
+            on_text, texts = self._on(text, held_out=False)
+            return explain(site, feature, batch, *own_spectrum(on_text, feature, texts, pairs))
         spectrum = decompose(self.form.select(feature), pairs, progress=False)
         centre = np.zeros(self.form.n_inputs) if site.fit is None else site.fit_inputs.mean(0, np.float64)
         return explain(site, feature, batch, spectrum, centre)
@@ -183,7 +186,8 @@ class Circuits:
         """
         feature = self._site.feature(feature)
         controls = 0 if controls == 0 else as_count("controls", controls)
-        effects = causal.effects(self._site, feature, self._some(text), pairs, _finite(scale), controls)
+        site, texts = self._on(text)
+        effects = causal.effects(site, feature, texts, pairs, _finite(scale), controls)
         return effects if next_tokens else moves.apart(effects)[0]
 
     def _tally(self, text: Text, ranks: Iterable[int], features: Iterable[int] | None, examples: bool) -> Tally:
@@ -193,7 +197,7 @@ class Circuits:
         if features is not None:
             features = features if isinstance(features, Iterable) else [features]
             chosen = np.unique([site.feature(feature) for feature in features])
-        texts = self._some(text)
+        site, texts = self._on(text)
         spectrum = decompose(self.form.select(chosen), ranks[-1])
         linear_terms = None if site.fit is None else refit(spectrum, ranks, site.fit_inputs, progress=True)
         tally = Tally(site, spectrum, ranks, chosen, examples, linear_terms)
@@ -201,12 +205,18 @@ class Circuits:
             tally.add(batch)
         return tally
 
-    def _some(self, text: Text) -> Iterable[str]:
-        texts = documents(text)
+    def _on(self, text: Text, held_out: bool = True) -> tuple[Site, Iterator[str]]:
+        """The site with its limits for this text, and the text's distinct documents."""
+        site = self._site
+        seen = text_of(site.fit).lots if held_out and site.fit is not None else NO_LOTS
+        distinct = Distinct(site.lm.tokenizer, site.context, seen)
+        texts = distinct(documents(text))
         if (first := next(texts, None)) is None:
+            if distinct.census.seen:
+                distinct.census.require(1, "The text", "Give other text than the fit's own.")
             raise InputError("The text is empty. Give at least one document.")
-        texts = itertools.chain([first], texts)
-        return texts if self._site.fit is None else warn_if_seen(texts, text_of(self._site.fit).lots)
+        for_limits, texts = itertools.tee(itertools.chain([first], texts))
+        return site.with_limits(site.limits_on(for_limits)), texts
 
 
 def _finite(scale: float) -> float:

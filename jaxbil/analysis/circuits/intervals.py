@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-FEWEST_DOCUMENTS = 5
+from jaxbil.data.sampling import FEWEST_DOCUMENTS
 
 
 class Interval(NamedTuple):

@@ -59,6 +59,7 @@ def prompt_batch(site: Site, prompt: str) -> Batch:
     if (length := np.flatnonzero(np.equal(added, 0)).max(initial=-1) + 1) > site.context:
         raise InputError(f"The prompt has {length} tokens, and the context is {site.context}. Shorten it.")
     [batch] = site.batches([prompt], size=1)
+    batch.counted[0, 0] = site.fit is None and not any(added[:1])  # an exact form holds there too
     batch.counted[0, length:] = False
     if not batch.counted.any():
         skipped = " A fit leaves out a text's first token." if site.fit is not None else ""
@@ -69,7 +70,9 @@ def prompt_batch(site: Site, prompt: str) -> Batch:
 def explain(site: Site, feature: int, batch: Batch, spectrum: Spectrum, centre: np.ndarray) -> PromptExplanation:
     """`spectrum` is that of the one feature, and its pairs are taken about `centre`."""
     seen = Observation(site, batch)
-    positions = np.flatnonzero(batch.counted)
+    positions = np.flatnonzero(seen.batch.counted)
+    if not len(positions):
+        raise InputError("The prompt has only outlying tokens, of which a fit says nothing. Give a longer one.")
     x = np.asarray(seen.reading["mlp-in"], np.float64)[positions]
     scale = site.scale(seen.reading)[:, 0]
     quadratic = quadratics(site)(feature)

@@ -1,5 +1,6 @@
 """One MLP with its quadratic form, its outputs and its input SAE, checked to belong together."""
 
+import copy
 import functools
 import logging
 import reprlib
@@ -10,12 +11,13 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxbil.analysis import outliers
 from jaxbil.analysis.circuits import dictionaries
 from jaxbil.analysis.circuits.dictionaries import Dictionary, Reading
 from jaxbil.analysis.circuits.outputs import Directions, Outputs, features_of
 from jaxbil.analysis.circuits.reach import within_reach
-from jaxbil.analysis.passes import Reader, checked_context
-from jaxbil.analysis.quadratic.fit import QuadraticFit, text_of
+from jaxbil.analysis.passes import Reader, checked_context, first_rows
+from jaxbil.analysis.quadratic.fit import QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.data.tokens import Batch, batches
 from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.lm.transformer import Transformer, checked_layer, parts_of, require_transformer, why_not_quadratic
@@ -34,7 +36,7 @@ class Site:
     """`mlp` is the MLP as a quadratic form: its own if it is bilinear, or else the `fit`.
 
     `form` maps the MLP's input to every output. Behind a norm, an output is `scale * form(x) + offset`, with a
-    scale for each token.
+    scale for each token. The `limits` on a token's size are the fit's. Without one, they come from `limits_on`.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Site:
         self.fit = fit
         self.mlp = _quadratic_form(lm, self.layer, fit)
         self.context = checked_context(lm, context) if fit is None else text_of(fit).context
+        self.limits = outliers.NO_LIMITS if fit is None else fit._approximation.limits
         self.outputs, self.inputs = checked_sides(lm, self.layer, outputs, sae_in, point_in)
         self.warnings = [one.warning for one in self.dictionaries if one.warning is not None]
         for warning in self.warnings:
@@ -73,8 +76,22 @@ class Site:
         finite_matrix("The MLP's projection", self.mlp.out)
 
         read_by_saes = [one.reads for one in self.dictionaries]
-        self.points = tuple(dict.fromkeys(["mlp-in", self.raw_point, self.outputs.point, *read_by_saes]))
+        self._sized = ("resid-pre", self.raw_point, "mlp-out")
+        self.points = tuple(dict.fromkeys(["mlp-in", *self._sized, self.outputs.point, *read_by_saes]))
         self.reader = Reader(lm)
+
+    def limits_on(self, texts: Iterable[str]) -> np.ndarray:
+        """The fit's, or else those that the first of these texts set."""
+        if self.fit is not None:
+            return self.limits
+        return self.reader.limits(first_rows(texts, self.lm, self.context), self.layer)
+
+    def with_limits(self, limits: np.ndarray) -> "Site":
+        if self.fit is not None:
+            return self
+        site = copy.copy(self)
+        site.limits = limits
+        return site
 
     @property
     def dictionaries(self) -> list[Dictionary]:
@@ -96,7 +113,8 @@ class Site:
         """[tokens, width]: the MLP's input on some of the fit's own text."""
         assert self.fit is not None
         _log.info("Reading some of the fit's text again, for the linear terms and the edits.")
-        return np.concatenate([x for [x] in self.reader.counted(text_of(self.fit).rows, self.layer, ["mlp-in"])])
+        inputs = self.reader.counted(text_of(self.fit).rows, self.layer, self.limits, ["mlp-in"])
+        return np.concatenate([x for [x] in inputs])
 
     def feature(self, index: Any) -> int:
         return checked_feature(index, self.form.n_outputs)
@@ -105,13 +123,15 @@ class Site:
         """`size` is the tokens of a batch on each device."""
         count = jax.local_device_count()
         size = size or batch_tokens(max(self.form.n_outputs, self.input_features))
-        for batch in batches(texts, self.lm.tokenizer, self.context, size * count, skip=skip, multiple=count):
-            if self.fit is not None:
-                batch.counted[:, 0] = False  # a fit leaves out each text's first token, be it a BOS or not
-            yield batch
+        return batches(texts, self.lm.tokenizer, self.context, size * count, skip=skip, multiple=count)
 
     def read(self, batch: Batch) -> Reading:
         return dict(zip(self.points, self.reader.padded(batch, self.layer, self.points), strict=True))
+
+    def counted(self, reading: Reading, counted: np.ndarray) -> np.ndarray:
+        """Those of the reading's `counted` tokens that are not outlying."""
+        sizes = np.asarray(outliers.sizes_of(*(reading[point] for point in self._sized)))
+        return outliers.counted_within(self.limits, sizes.reshape(*counted.shape, -1), counted)
 
     def with_raw_output(self, reading: Reading, raw: Array) -> Reading:
         """The reading as it would be if the MLP had given `raw`."""
@@ -160,8 +180,8 @@ def _quadratic_form(lm: Transformer, layer: int, fit: QuadraticFit | None) -> In
         raise InputError(f"fit must come from fit_quadratic or load_quadratic; got {type(fit).__name__}.")
     if fit.layer is None:
         raise InputError("That fit is of plain weights. Fit the model itself, with fit_quadratic(lm, layer, text).")
-    # A fit keeps the MLP's gate as its left factor.
-    if fit.layer != layer or not np.array_equal(fit.form.left, parts_of(lm).block(layer).mlp.matrices()[0]):
-        other = f"layer {fit.layer}" if fit.layer != layer else "another model"
-        raise InputError(f"That fit is of {other}. Give one of this model's layer {layer}.")
+    if fit.layer != layer:
+        raise InputError(f"That fit is of layer {fit.layer}. Give one of this model's layer {layer}.")
+    require_usable(fit)
+    require_fit_of(lm, fit)
     return within_reach(fit.form, parts_of(lm).block(layer).mlp_norm)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbil.lm.block import Edit
+from jaxbil.analysis.outliers import NO_LIMITS, Outliers
 from jaxbil.lm.parts import part
 from jaxbil.tensor.arrays import as_inputs
 from jaxbil.tensor.interaction import Interaction, plus_affine
@@ -30,11 +30,19 @@ class Affine:
 
 @part
 class Approximation:
-    """The quadratic `form`, the best `linear` map, and the `mean` output, all from the same tokens."""
+    """The quadratic `form`, the best `linear` map, and the `mean` output, all from the same tokens.
+
+    `outliers` are those that were left out. A stored fit that counted them has none, and cannot be measured.
+    """
 
     form: Interaction
     linear: Affine
     mean: Array
+    outliers: Outliers | None = None
+
+    @property
+    def limits(self) -> np.ndarray:
+        return NO_LIMITS if self.outliers is None else np.asarray(self.outliers.limits)
 
     def stand_in(self, name: str) -> Interaction | Affine:
         if name == "mean":
@@ -43,16 +51,13 @@ class Approximation:
 
 
 @part
-class _Replace:
+class Replace:
+    """The change of `mlp-raw` that puts the stand-in in the MLP's place."""
+
     stand_in: Interaction | Affine
 
     def __call__(self, value: Array, earlier: Mapping[str, Array]) -> Array:
         return self.stand_in(earlier["mlp-in"])
-
-
-def replacing(stand_in: Interaction | Affine) -> Edit:
-    """The edit that puts it in the MLP's place, on all but each text's first token."""
-    return Edit("mlp-raw", _Replace(stand_in))
 
 
 @dataclasses.dataclass
@@ -64,21 +69,24 @@ class ErrorSums:
     squares: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(len(STAND_INS)))
     offset: np.ndarray | float = 0.0
 
-    def add(self, x: Array, y: Array, counted: np.ndarray) -> None:
-        squares, offset = jax.device_get(_errors(self.approximation, x, y, counted))
-        self.tokens += int(counted.sum())
+    def add(self, x: Array, y: Array, counted: Array) -> None:
+        fit = self.approximation
+        squares, offset, tokens = jax.device_get(_errors(fit.form, fit.linear, fit.mean, x, y, counted))
+        self.tokens += int(tokens)
         self.squares += squares
         self.offset = self.offset + offset.astype(np.float64)
 
     def unexplained(self) -> dict[str, float]:
         """Each stand-in's squared error as a share of the variance about these tokens' own mean."""
-        variance = self.squares[-1] - np.sum(self.offset**2) / self.tokens
+        variance = self.squares[-1] - np.sum(self.offset**2) / max(1, self.tokens)
         shares = self.squares / (variance if variance > 0 else np.nan)
         return {f"unexplained{ending}": float(share) for ending, share in zip(STAND_INS.values(), shares, strict=True)}
 
 
 @jax.jit
-def _errors(approximation: Approximation, x: Array, y: Array, counted: Array) -> tuple[Array, Array]:
-    predictions = (approximation.form(x), approximation.linear(x), approximation.mean)
+def _errors(
+    form: Interaction, linear: Affine, mean: Array, x: Array, y: Array, counted: Array
+) -> tuple[Array, Array, Array]:
+    predictions = (form(x), linear(x), mean)
     errors = [jnp.where(counted[..., None], y - predicted, 0).reshape(-1, y.shape[-1]) for predicted in predictions]
-    return jnp.stack([jnp.sum(error**2) for error in errors]), errors[-1].sum(0)
+    return jnp.stack([jnp.sum(error**2) for error in errors]), errors[-1].sum(0), counted.sum()

@@ -1,28 +1,30 @@
 """`fit_quadratic`, the way in from Python, and the fit that it returns."""
 
 import dataclasses
-import logging
+import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxbil import devices
+from jaxbil.analysis.outliers import sparing_outliers
 from jaxbil.analysis.passes import Reader, checked_context
 from jaxbil.analysis.quadratic import errors, fitting, plain
-from jaxbil.analysis.quadratic.approximation import STAND_INS, Affine, Approximation, replacing
+from jaxbil.analysis.quadratic.approximation import STAND_INS, Affine, Approximation, Replace
 from jaxbil.analysis.quadratic.plain import MLP
 from jaxbil.data.packing import Rows
 from jaxbil.data.sampling import Sample, draw
 from jaxbil.data.text import Text, documents
 from jaxbil.errors import InputError, suggest
-from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
+from jaxbil.lm.transformer import Transformer, checked_layer, edits_inside_mlp, parts_of
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.interaction import Interaction
-
-_log = logging.getLogger(__name__)
+from jaxbil.workspace.fingerprints import fingerprint
 
 KEPT_TOKENS_PER_INPUT = 32
+TOKENIZING = "tokenizing_fingerprint"  # stored runs that lack this key also counted outlying tokens and repeats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,17 +56,24 @@ class QuadraticFit:
         form: an `Interaction` from the MLP's input to its output, before any norm that follows it.
         linear: the baseline, the best linear map on the same tokens. Call it, or read its `weight` and `constant`.
         layer: the MLP's layer, or None for plain weights.
-        tokens: how many it was fitted on.
+        tokens: how many it read, with the outlying ones.
     """
 
     def __init__(
-        self, model: Transformer | MLP | None, layer: int | None, approximation: Approximation, text: FitText | int
+        self,
+        model: Transformer | MLP | None,
+        layer: int | None,
+        approximation: Approximation,
+        text: FitText | int,
+        fingerprints: Mapping[str, Any] | None = None,
     ) -> None:
+        """A stored fit that comes without its `model` has that model's `fingerprints`."""
         self.form: Interaction = approximation.form
         self.linear: Affine = approximation.linear
         self.layer = layer
         self.tokens = int(text.tokens if isinstance(text, FitText) else text)
         self._model = model
+        self._fingerprints = fingerprints
         self._approximation = approximation
         self._text = text if isinstance(text, FitText) else None
 
@@ -74,29 +83,34 @@ class QuadraticFit:
     def error(
         self, text: Any, *, tokens: int = errors.UNEXPLAINED_TOKENS, kl_tokens: int = errors.DIVERGENCE_TOKENS
     ) -> dict[str, float]:
-        """How far the fit is from the real MLP on `text`, which should be new to it.
+        """How far the fit is from the real MLP on those documents of `text` that it has not seen.
 
         "unexplained" is the share of the output's variance that the fit misses, on a sample of that many `tokens`.
         "kl" is the divergence of the model's predictions with the fit in the MLP's place, on `kl_tokens`.
         Each also has a "_linear" and a "_mean" baseline. A fit of plain weights takes activations, and has no KL.
+        "tokens" is how many were measured, and "outlying" how many more were left out for their size.
         """
         if isinstance(self._model, MLP):
             no_model = {f"kl{ending}": math.nan for ending in STAND_INS.values()}
             return {**plain.unexplained_on(self._model, self._approximation, text), **no_model}
         lm, layer, fit_text = self._in_model("An error")
-        sample = draw(documents(text), lm.tokenizer, fit_text.context, as_count("tokens", tokens))
-        if seen := np.isin(sample.lots, fit_text.lots).sum():
-            _log.warning("The fit has seen %d of these %d documents, so its error is too low.", seen, len(sample.lots))
-        found = errors.of_one_layer(Reader(lm), layer, self._approximation, sample, as_count("kl_tokens", kl_tokens))
-        return {**found, "tokens": sample.tokens}
+        require_usable(self)
+        sample = draw(documents(text), lm.tokenizer, fit_text.context, as_count("tokens", tokens), fit_text.lots)
+        if sample.census.seen:
+            sample.census.require(1, "The text", "Give other text than the fit's own.")
+        return errors.of_one_layer(Reader(lm), layer, self._approximation, sample, as_count("kl_tokens", kl_tokens))
 
     def replaced(self, by: str = "quadratic") -> Transformer:
-        """A copy of the model with the "quadratic" fit, the "linear" one or the "mean" in place of the MLP."""
+        """A copy of the model with the "quadratic" fit, the "linear" one or the "mean" in place of the MLP.
+
+        The real MLP still serves each text's first token, and the outlying ones.
+        """
         lm, layer, _ = self._in_model("Replacing an MLP")
         if not isinstance(by, str) or by not in STAND_INS:
             raise InputError(f"An MLP cannot be replaced by {by!r}. {suggest(by, STAND_INS)}")
-        edit = replacing(self._approximation.stand_in(by))
-        return lm.with_edit(edit.point, layer, edit.change)
+        change = Replace(self._approximation.stand_in(by))
+        edit = sparing_outliers("mlp-raw", change, self._approximation.limits, parts_of(lm).block(layer).after_mlp)
+        return lm.with_edit(edit.point, layer, edit.change, first_token=edit.first_token)
 
     def _in_model(self, job: str) -> tuple[Transformer, int, FitText]:
         if not isinstance(self._model, Transformer) or self.layer is None or self._text is None:
@@ -111,6 +125,60 @@ def text_of(fit: QuadraticFit) -> FitText:
     """Of a language model's fit."""
     assert fit._text is not None
     return fit._text
+
+
+def require_usable(fit: QuadraticFit) -> None:
+    if fit._approximation.outliers is None:
+        raise InputError(
+            "That fit is from an earlier jaxbil, which fitted outlying tokens too and told documents apart by their "
+            "text. It cannot be measured honestly. Fit the layer again, with `jaxbil quadratic` or fit_quadratic."
+        )
+
+
+def require_fit_of(lm: Transformer, fit: QuadraticFit) -> None:
+    """Refuse a model that differs from the fitted one in a weight, in its tokenizer, or by an edit of that MLP."""
+    assert fit.layer is not None
+    fitted = fit._model if isinstance(fit._model, Transformer) else None
+    its_edits = [] if fitted is None else edits_inside_mlp(fitted, fit.layer)
+    if list(map(id, edits_inside_mlp(lm, fit.layer))) != list(map(id, its_edits)):
+        raise InputError(f"Layer {fit.layer}'s MLP has other edits than when it was fitted. Fit this model anew.")
+    if fitted is not None and _shares_weights(lm, fitted):
+        return
+    expected = fit._fingerprints if fitted is None else model_fingerprints(fitted)
+    assert expected is not None
+    for key, value in model_fingerprints(lm).items():
+        if expected.get(key, value) != value:
+            other = "another model, or of other weights" if key == "weights_fingerprint" else "another tokenizer"
+            raise InputError(f"That fit is of {other}. Fit this model anew.")
+
+
+def _shares_weights(lm: Transformer, other: Transformer) -> bool:
+    """As an edited copy does, which then need not be hashed."""
+    ids = [{name: id(array) for name, array in one.weights().items()} for one in (lm, other)]
+    return lm.config == other.config and lm._tokenizer is other._tokenizer and ids[0] == ids[1]
+
+
+def weights_fingerprint(lm: Transformer) -> str:
+    return fingerprint(lm.weights(), lm.config)
+
+
+def model_fingerprints(lm: Transformer) -> dict[str, str]:
+    """Of the weights, of the vocabulary, and of all the rules by which text becomes tokens and tokens text."""
+    tokenizer = lm.tokenizer
+
+    def without_unset(settings: dict[str, Any]) -> dict[str, Any]:
+        """Or a library that gains an option would change the fingerprint."""
+        return {key: value for key, value in settings.items() if value is not None and value is not False}
+
+    rules = json.loads(tokenizer.backend_tokenizer.to_str(), object_hook=without_unset)
+    for of_the_last_call in ("truncation", "padding"):
+        rules.pop(of_the_last_call, None)
+    rules["framing"] = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.split_special_tokens]
+    return {
+        "weights_fingerprint": weights_fingerprint(lm),
+        "tokenizer_fingerprint": fingerprint({}, sorted(tokenizer.get_vocab().items())),
+        TOKENIZING: fingerprint({}, json.dumps(rules, sort_keys=True)),
+    }
 
 
 def fit_quadratic(
@@ -130,7 +198,7 @@ def fit_quadratic(
     Args:
         text: a .txt or .jsonl file, a folder of them, or a list of strings.
         activations: the MLP's inputs: an array of [..., width], which may be memory-mapped, or an iterable of such
-            arrays in random order. Leave out padding and each text's first token.
+            arrays in random order. Leave out padding. Outlying rows are left out by their size.
         tokens: about how many to use, from documents all over the text. By default, 32 for each input and hidden unit.
         context: how many tokens of each document to read. By default 512, or a bilinear model's own context.
     """

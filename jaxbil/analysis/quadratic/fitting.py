@@ -1,5 +1,6 @@
 """Fitting any number of a language model's MLPs in the same passes over the text."""
 
+import dataclasses
 import functools
 import logging
 import shutil
@@ -10,13 +11,14 @@ from tqdm import tqdm
 
 from jaxbil import backends, devices
 from jaxbil.analysis import room
+from jaxbil.analysis.outliers import Outliers
 from jaxbil.analysis.passes import Reader
 from jaxbil.analysis.quadratic import regression
 from jaxbil.analysis.quadratic.approximation import Approximation
 from jaxbil.analysis.quadratic.regression import Sums
 from jaxbil.analysis.quadratic.summing import SIDES, sum_over_text
 from jaxbil.analysis.room import FLOAT_BYTES, Need
-from jaxbil.data.sampling import Sample
+from jaxbil.data.sampling import FEWEST_DOCUMENTS, Sample
 from jaxbil.errors import DataError, InputError
 from jaxbil.lm.parts import Feedforward
 from jaxbil.lm.stream import Parts
@@ -48,8 +50,9 @@ def check_fit(
 ) -> None:
     """Refuse, before any long work, a fit that has too few tokens or does not fit in memory."""
     mlps = [parts_of(lm).block(layer).mlp for layer in layers]
-    cut = f"A repeated document counts once, and each up to {sample.context} tokens."
-    require_tokens(mlps[0], sample.tokens, f"{cut} {remedy}")
+    sample.census.require(FEWEST_DOCUMENTS, "The text for the fit")
+    cut = f"Each document is read up to {sample.context} tokens. {sample.census.left_out()}"
+    require_tokens(mlps[0], sample.tokens, cut + remedy)
     for layer, mlp in zip(layers, mlps, strict=True):
         if mlp.is_quadratic and (cause := why_not_quadratic(lm, layer)):
             raise InputError(f"{cause}, which a bilinear MLP's own form would miss. Fit the model without that edit.")
@@ -93,9 +96,10 @@ def fit_layers(
         saved = None if stage is None else layer_stage(stage, layer).latest_record(Approximation)
         return None if saved is None else saved[1]
 
-    def solve(layer: int, sums: Sums) -> Approximation:
+    def solve(layer: int, sums: Sums, outliers: Outliers) -> Approximation:
         mlp = parts_of(lm).block(layer).mlp
         approximation = regression.solve(mlp, sums, lm.interaction(layer) if mlp.is_quadratic else None)
+        approximation = dataclasses.replace(approximation, outliers=outliers)
         if stage is not None:
             layer_stage(stage, layer).save_record(approximation)
         return approximation
@@ -111,9 +115,9 @@ def fit_layers(
         shortfall = f" The fit does best with {usual:,}." if sample.tokens < usual else ""
         _log.info("Fitting on %s tokens.%s", f"{sample.tokens:,}", shortfall)
         sums_stage = None if stage is None else stage / "sums"
-        sums = sum_over_text(Reader(lm), missing, sample.rows(), sums_stage, progress)
+        sums, found = sum_over_text(Reader(lm), missing, sample.rows(), sums_stage, progress)
         for layer in tqdm(missing, "Solving", unit="layer", delay=2, disable=not progress):
-            fitted[layer] = devices.from_lead(functools.partial(solve, layer, sums.pop(layer)))
+            fitted[layer] = devices.from_lead(functools.partial(solve, layer, sums.pop(layer), found[layer]))
         if sums_stage is not None and devices.is_lead():
             shutil.rmtree(sums_stage.path, ignore_errors=True)
     return {layer: jax.device_put(fitted[layer]) for layer in layers}

@@ -1,5 +1,6 @@
 """An MLP given as plain weights, and its fit on activations, for models that run elsewhere."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbil.analysis import outliers
 from jaxbil.analysis.quadratic import regression, units
 from jaxbil.analysis.quadratic.approximation import Approximation, ErrorSums
 from jaxbil.analysis.quadratic.fitting import require_tokens
@@ -73,31 +75,42 @@ def fit_activations(mlp: MLP, activations: Any) -> tuple[Approximation, int]:
     first = list(itertools.islice(batches, units.TOKENS // _BATCH_TOKENS))
     if not first:
         require_tokens(parts, 0, _REMEDY)
-    sums = regression.empty_sums(parts, units.fit_units(parts, np.concatenate([x[counted] for x, counted in first])))
+    rows = np.concatenate([x[counted] for x, counted in first])
+    sizes = np.concatenate([np.asarray(_forward(parts, x)[0])[counted] for x, counted in first])
+    limits = outliers.limits_for(sizes, None)
+    usual = rows[outliers.counted_within(limits, sizes, True)]
+    sums = regression.empty_sums(parts, units.fit_units(parts, np.resize(usual, rows.shape)))
+    found = outliers.Outliers.none_yet(limits, 1)  # rows of activations name no tokens
     tokens = 0
-    for some in (first, batches):
-        for x, counted in some:
-            y, *sides = _forward(parts, x)
-            sums = jax.block_until_ready(regression.add_tokens(sums, jnp.asarray(counted), jnp.asarray(x), y, *sides))
-            tokens += int(counted.sum())
+    for x, given in itertools.chain(first, batches):
+        its_sizes, y, *sides = _forward(parts, x)
+        counted = outliers.counted_within(limits, its_sizes, given)
+        sums = jax.block_until_ready(regression.add_tokens(sums, counted, jnp.asarray(x), y, *sides))
+        found.note(np.zeros(len(x), int), given, counted)
+        tokens += int(given.sum())
     require_tokens(parts, tokens, _REMEDY)
-    return regression.solve(parts, sums, exact_form(parts) if parts.is_quadratic else None), tokens
+    approximation = regression.solve(parts, sums, exact_form(parts) if parts.is_quadratic else None)
+    return dataclasses.replace(approximation, outliers=found), tokens
 
 
 def unexplained_on(mlp: MLP, approximation: Approximation, activations: Any) -> dict[str, float]:
     sums = ErrorSums(approximation)
-    for x, counted in _batches(mlp, activations):
-        sums.add(jnp.asarray(x), _forward(mlp._parts, x)[0], counted)
+    rows = 0
+    for x, given in _batches(mlp, activations):
+        sizes, y, *_ = _forward(mlp._parts, x)
+        sums.add(jnp.asarray(x), y, outliers.counted_within(approximation.limits, sizes, given))
+        rows += int(given.sum())
     if sums.tokens < 2:
         raise InputError(f"An error needs at least two tokens; got {sums.tokens}. {_REMEDY}")
-    return {**sums.unexplained(), "tokens": sums.tokens}
+    return {**sums.unexplained(), "tokens": sums.tokens, "outlying": rows - sums.tokens}
 
 
 @jax.jit
 def _forward(mlp: Feedforward, x: Array) -> tuple[Any, ...]:
-    """The output, and the preactivations that a fit needs."""
+    """The tokens' sizes, with the input in the stream's place; the output; and the preactivations that a fit needs."""
     sides = mlp.preactivations(x)
-    return mlp.down(mlp.hidden(*sides)), *(() if mlp.is_quadratic else sides)
+    y = mlp.down(mlp.hidden(*sides))
+    return outliers.sizes_of(x, y, y), y, *(() if mlp.is_quadratic else sides)
 
 
 def _batches(mlp: MLP, activations: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:

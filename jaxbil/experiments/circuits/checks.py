@@ -1,12 +1,15 @@
 """What a circuits page says of its own exactness: that of the eigenpairs, the SAEs and the quadratic fit."""
 
+from collections.abc import Mapping
+
 import pandas as pd
 
 from jaxbil.analysis.circuits.faithfulness import EXACT_ENOUGH
 from jaxbil.drawing import Figure
+from jaxbil.experiments import left_out
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.quadratic.page import POOR_FIT
-from jaxbil.report.parts import Picture, Section, Table, number
+from jaxbil.report.parts import Picture, Section, Table, Text, counted, number
 
 _VARIANCE = "unexplained variance"
 _KL = "KL divergence, nats a token"
@@ -34,7 +37,7 @@ def noted_picture(name: str, figure: Figure, caption: str, row: pd.Series) -> Pi
 
 
 def warnings(analysis: CircuitAnalysis, row: pd.Series) -> list[str]:
-    notes = []
+    notes = [left_out.EARLIER_RULES] if analysis.outliers is None else []
     if has_fit(row) and not row.fit_unexplained <= POOR_FIT:
         notes.append(f"{fit_note(row)} So this is a rough account. A fit on more text of this kind may do better.")
     if row.eigenpair_error > EXACT_ENOUGH:
@@ -47,6 +50,33 @@ def warnings(analysis: CircuitAnalysis, row: pd.Series) -> list[str]:
     if unsolved := int((~analysis.features["converged"]).sum()):
         notes.append(f"The eigenpairs of {unsolved} features did not converge; features.csv marks them.")
     return notes
+
+
+def outlier_notes(analysis: CircuitAnalysis, row: pd.Series) -> list[str]:
+    """A sentence for the analysed text and one for the fit's, where either has outlying tokens."""
+    if analysis.outliers is None:
+        return []
+    notes = []
+    for text, found in analysis.outliers.groupby("text", sort=False):
+        count = int(found["count"].sum())
+        total, use = (row.fit_tokens, "fit") if text == left_out.FITTED else (row.tokens + count, "analysis")
+        notes.append(
+            f"The {use} leaves out {counted(count, 'token')} of {total:,.0f} for huge activations: "
+            f"{left_out.named(found)}."
+        )
+    return notes
+
+
+def left_out_sections(analysis: CircuitAnalysis, row: pd.Series, census: Mapping[str, int] | None) -> list[Section]:
+    """None for a stored run that counted everything."""
+    if analysis.outliers is None or census is None:
+        return []
+    documents = (
+        f"{left_out.about_documents(census, 'analysed')} That leaves out {counted(census['repeats'], 'repeat')}, and "
+        f"{census['seen']:,} that were used for fitting or training."
+    )
+    tokens = " ".join([left_out.RULE, *(outlier_notes(analysis, row) or ["This text has no outlying token."])])
+    return [Section(left_out.TITLE, documents, [Text(tokens)])]
 
 
 def faithfulness_section(row: pd.Series, transcoder: bool) -> Section:

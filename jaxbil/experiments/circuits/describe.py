@@ -25,6 +25,7 @@ from jaxbil.experiments.circuits.record import CircuitAnalysis, TopContexts
 from jaxbil.experiments.circuits.request import Request
 from jaxbil.experiments.circuits.sides import outputs_fingerprint
 from jaxbil.experiments.circuits.text import AnalysedText
+from jaxbil.experiments.left_out import FITTED, MEASURED, outlier_table
 from jaxbil.tensor.spectrum import Spectrum
 
 _CONTRAST_ROWS = 10
@@ -77,7 +78,13 @@ def describe_layer(
         profiles=measured.profiles,
         token_count=np.array(tally.tokens[0]),
         random_directions=measured.random_directions,
+        outliers=_outliers(site, tally),
     )
+
+
+def _outliers(site: Site, tally: TallyState) -> pd.DataFrame:
+    found = {MEASURED: tally.outliers, FITTED: None if site.fit is None else site.fit._approximation.outliers}
+    return outlier_table(site.lm.tokenizer, {text: one for text, one in found.items() if one is not None})
 
 
 def _contrast(site: Site, settings: CircuitSettings) -> pd.DataFrame | None:

@@ -23,6 +23,7 @@ from jaxbil.analysis.circuits.refit import Refit, refit
 from jaxbil.analysis.circuits.search import SCORES, random_direction_scores, scores
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.hosts import Hosts
+from jaxbil.analysis.outliers import Outliers
 from jaxbil.experiments.circuits.explore import profile_columns, profiles_in_stages
 from jaxbil.experiments.circuits.reading import Reader, read_text
 from jaxbil.experiments.circuits.record import Profiles, RandomDirections
@@ -37,7 +38,8 @@ R = TypeVar("R")
 
 FAITHFULNESS_STAGE = "faithfulness"
 FEATURES_STAGE = "features"
-_TALLY_STAGE = "tally"
+LIMITS_STAGE = "size-limits"
+TALLY_STAGE = "tally"
 _SAMPLE_STAGE = "sample"
 _FIT_CHECK_STAGE = "fit-check"
 _REFIT_STAGE = "refit"
@@ -49,6 +51,11 @@ _DOCUMENTS_WITHOUT_SAES = 8  # then only the eigenpairs are checked, and any tok
 @dataclasses.dataclass(frozen=True)
 class FeatureTable:
     features: pd.DataFrame
+
+
+@dataclasses.dataclass(frozen=True)
+class _SizeLimits:
+    limits: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +124,7 @@ def measure_layer(
 
     Several hosts call this together, and all get the result. Only the lead reads and writes the stages.
     """
+    site = _with_limits(site, text, stages / LIMITS_STAGE)
     check = functools.partial(_faithfulness, site, text, memory_budget)
     checks = _once_on_the_lead(stages / FAITHFULNESS_STAGE, Faithfulness, check)
     if checks.eigenpair_error > EXACT_ENOUGH:
@@ -146,6 +154,13 @@ def measure_layer(
 
 def _once_on_the_lead(stage: Stage, kind: type[R], compute: Callable[[], R]) -> R:
     return devices.from_lead(lambda: stage.once(kind, compute))
+
+
+def _with_limits(site: Site, text: AnalysedText, stage: Stage) -> Site:
+    if site.fit is not None:  # which has its own
+        return site
+    saved = _once_on_the_lead(stage, _SizeLimits, lambda: _SizeLimits(site.limits_on(text.stream())))
+    return site.with_limits(saved.limits)
 
 
 def _refit(site: Site, spectrum: Spectrum, ranks: tuple[int, ...], stage: Stage, progress: bool) -> Refit:
@@ -190,8 +205,10 @@ def _collect(
     progress: bool,
 ) -> tuple[int, TallyState, Sample | None]:
     """The number of the document at which this call took over, and the tally and the sample of the whole text."""
-    tally_stage = stages / _TALLY_STAGE
+    tally_stage = stages / TALLY_STAGE
     start, tally = devices.from_lead(lambda: tally_stage.latest_record(TallyState)) or (0, None)
+    if tally is not None and tally.outliers is None:  # an earlier jaxbil's, on a text that has been found to have none
+        tally = dataclasses.replace(tally, outliers=Outliers.none_yet(site.limits, site.lm.config.n_vocab))
     readers = []
     if tally is None or start < text.documents:
         tallier = Tally(site, spectrum, ranks, np.arange(site.form.n_outputs), examples=True, refit=linear_terms)

@@ -4,7 +4,7 @@ import pandas as pd
 
 from jaxbil.analysis.circuits.ends import MOST_OUTPUTS
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR
-from jaxbil.experiments.circuits.checks import fit_note, warnings
+from jaxbil.experiments.circuits.checks import fit_note, left_out_sections, outlier_notes, warnings
 from jaxbil.experiments.circuits.claims import is_of_the_study
 from jaxbil.experiments.circuits.config import FEATURES_FILE
 from jaxbil.experiments.circuits.direction_sections import direction_lead, direction_sections, finding, r_table
@@ -41,11 +41,11 @@ def make_page(runs: Runs) -> Page:
     return Page(
         title=f"Circuits in layer {config['layer']} of {short_name(config['model'])}",
         subtitle=subtitle,
-        lead=lead(analysis) if analysis.ends is None else direction_lead(analysis),
+        lead=[*(lead(analysis) if analysis.ends is None else direction_lead(analysis)), *outlier_notes(analysis, row)],
         warnings=[*model["warnings"], *warnings(analysis, row)],
         source=STUDY,
         claims=runs.results["claims"] if is_of_the_study(config["sae_out"]) else [],
-        sections=sections,
+        sections=[*sections, *left_out_sections(analysis, row, runs.results["data"].get("census"))],
         facts={**_files(runs), **provenance(runs.results)},
         csv_files={FEATURES_FILE: labelled_features(analysis)},
     )
@@ -67,11 +67,11 @@ def summary(runs: Runs) -> pd.DataFrame:
 def findings(runs: Runs) -> list[str]:
     analysis = runs.record(CircuitAnalysis)
     described = [] if analysis.ends is None else analysis.features["feature"][:MOST_OUTPUTS]
-    note = fit_note(runs.table.iloc[0])
+    row = runs.table.iloc[0]
     found = [finding(analysis, feature) for feature in described]
     if analysis.ends is None and len(scored(analysis.features)):
         found = lead(analysis)
-    return [*found, note] if note else found
+    return list(filter(None, [*found, fit_note(row), *outlier_notes(analysis, row)]))
 
 
 def _files(runs: Runs) -> dict[str, str]:

@@ -93,6 +93,7 @@ class CircuitAnalysis:
         profiles: None in a run that was made without the explorer's sample.
         token_count: the tokens that were analysed. Not every stored run has it.
         random_directions: None with a fit, and in a stored run that was made without this control.
+        outliers: the `outlier_table` of the tokens that were left out. None in a stored run that counted them.
     """
 
     site: np.ndarray
@@ -116,6 +117,7 @@ class CircuitAnalysis:
     profiles: Profiles | None = None
     token_count: np.ndarray | None = None
     random_directions: RandomDirections | None = None
+    outliers: pd.DataFrame | None = None
 
     def name(self, feature: int) -> str:
         """A token's or direction's label, or else the feature's number."""

@@ -1,7 +1,5 @@
 """The stages of `jaxbil circuits`."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -9,9 +7,10 @@ import pandas as pd
 from jaxbil import devices
 from jaxbil.analysis.circuits.ranks import checked_ranks
 from jaxbil.analysis.circuits.site import Site
-from jaxbil.data.sampling import unseen
-from jaxbil.data.text import documents, survey, text_files
-from jaxbil.errors import ConfigError, DataError
+from jaxbil.analysis.quadratic.fit import model_fingerprints
+from jaxbil.data.sampling import Distinct
+from jaxbil.data.text import documents, text_files
+from jaxbil.errors import ConfigError
 from jaxbil.experiments import steps
 from jaxbil.experiments.circuits import format_1, limits
 from jaxbil.experiments.circuits.claims import judge
@@ -21,10 +20,10 @@ from jaxbil.experiments.circuits.measure import measure_fit, measure_layer
 from jaxbil.experiments.circuits.request import checked_request
 from jaxbil.experiments.circuits.sides import check_choice, load_sides, sae_weights
 from jaxbil.experiments.circuits.spectra import output_stages
-from jaxbil.experiments.circuits.text import AnalysedText
-from jaxbil.experiments.circuits.training import Training, plan_training, trained_site
+from jaxbil.experiments.circuits.text import analysed_text
+from jaxbil.experiments.circuits.training import plan_training, trained_site
 from jaxbil.experiments.findings import Findings, Work
-from jaxbil.experiments.quadratic.stored import load_for_a_run, model_fingerprints
+from jaxbil.experiments.quadratic.stored import load_for_a_run
 from jaxbil.lm.transformer import checked_layer, parts_of
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.tokenizing import FrameWatch
@@ -43,7 +42,10 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     sizes = limits.Sizes(parts_of(lm), saes, sides.features, ranks, training.context, training.has_fit)
     budget = limits.checked_budget(sizes, workspace.memory_budget)
     frames = FrameWatch(lm.tokenizer)
-    text, data_facts = _analysed_text(config, training, frames)
+    distinct = Distinct(lm.tokenizer, training.context, seen=training.lots)
+    text, data_facts = analysed_text(
+        lambda: frames.watch(documents(config.dataset)), config.dataset, distinct, config.documents
+    )
 
     fingerprints = {
         "data_fingerprint": data_facts["fingerprint"],
@@ -86,22 +88,6 @@ def _check_without_model(config: CircuitsConfig) -> None:
     check_choice(config)
     for text in filter(None, (config.dataset, config.train_text)):
         text_files(text)
-
-
-def _analysed_text(
-    config: CircuitsConfig, training: Training, frames: FrameWatch
-) -> tuple[AnalysedText, dict[str, Any]]:
-    """The documents that nothing was fitted or trained on, and what a run records of them."""
-    lots = training.lots
-
-    def stream() -> Iterator[str]:
-        texts = documents(config.dataset)
-        return itertools.islice(unseen(texts, lots) if len(lots) else texts, config.documents)
-
-    if len(lots) and next(stream(), None) is None:
-        raise DataError(f"{config.dataset} has no document that is new to the fit and the SAEs. Give another --text.")
-    facts = survey(frames.watch(stream()), config.dataset)
-    return AnalysedText(stream, facts["documents"]), facts
 
 
 def _model_facts(site: Site) -> dict[str, Any]:

@@ -3,11 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import numpy as np
 
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.quadratic.errors import UNEXPLAINED_TOKENS
+from jaxbil.data.sampling import FEWEST_DOCUMENTS, Distinct
+from jaxbil.data.text import survey
 
 _SAMPLED_TOKENS = 32_768
 _DOCUMENTS_FOR_LENGTH = 256
@@ -34,3 +37,18 @@ class AnalysedText:
         """Those documents, by their numbers."""
         up_to_the_last = itertools.islice(self.stream(), max(numbers) + 1)
         return {number: text for number, text in enumerate(up_to_the_last) if number in numbers}
+
+
+def analysed_text(
+    read: Callable[[], Iterator[str]], name: str, distinct: Distinct, most: int | None
+) -> tuple[AnalysedText, dict[str, Any]]:
+    """At `most` so many of the distinct documents that `read` gives, and what a run records of them."""
+
+    def chosen() -> Iterator[str]:
+        yield from itertools.islice(distinct(read()), most)
+        if distinct.census.documents or distinct.census.seen:  # `survey` speaks of an empty text
+            remedy = "Raise documents." if distinct.census.documents == most else "Give more text."
+            distinct.census.require(FEWEST_DOCUMENTS, name, remedy)
+
+    facts = {**survey(chosen(), name), "census": dataclasses.asdict(distinct.census)}
+    return AnalysedText(lambda: distinct.again(read()), facts["documents"]), facts

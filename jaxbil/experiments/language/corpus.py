@@ -1,15 +1,15 @@
 """The training and validation text, and a tokenizer for it."""
 
 import dataclasses
-import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxbil.data import negation
 from jaxbil.data.download import data_folder
+from jaxbil.data.sampling import hashed
 from jaxbil.data.text import training_documents, training_files
 from jaxbil.errors import DataError
 
@@ -17,11 +17,13 @@ Stream = Callable[[], Iterator[str]]
 
 _HELD_OUT = 20
 _HELD_OUT_WORDS = {"val", "valid", "validation", "test"}
-_GENERATED = {"train": (8000, 0), "valid": (1000, 1)}  # how many sentences, and their seed
+_GENERATED = 8000  # sentences to train on
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
+    """No text is in both parts. Only the generated one repeats any, since it has so few to draw from."""
+
     train: Stream
     valid: Stream
     split: str
@@ -29,8 +31,8 @@ class Corpus:
 
 def open_corpus(dataset: str) -> Corpus:
     if dataset == negation.NAME:
-        train, valid = (negation.sentences(*_GENERATED[part])["text"].tolist() for part in _GENERATED)
-        return Corpus(train.__iter__, valid.__iter__, "generated apart from the training text")
+        train, valid = (part["text"].tolist() for part in (negation.sentences(_GENERATED, 0), negation.held_out()))
+        return Corpus(train.__iter__, valid.__iter__, "a quarter of the possible sentences, which are never trained on")
     place = data_folder(dataset) if dataset == "tinystories" and not Path(dataset).exists() else Path(dataset)
     if dataset == "tinystories" and not place.exists():
         raise DataError(
@@ -41,15 +43,24 @@ def open_corpus(dataset: str) -> Corpus:
     if 0 < len(held) < len(files):
         rest = [file for file in files if file not in held]
         return Corpus(
-            train=functools.partial(training_documents, rest),
-            valid=functools.partial(training_documents, held),
+            train=lambda: _once_each(training_documents(rest), without=training_documents(held)),
+            valid=lambda: _once_each(training_documents(held)),
             split=", ".join(file.name for file in held),
         )
     return Corpus(
-        train=lambda: (text for number, text in enumerate(training_documents(files)) if number % _HELD_OUT),
-        valid=lambda: itertools.islice(training_documents(files), 0, None, _HELD_OUT),
+        train=lambda: (text for number, text in enumerate(_once_each(training_documents(files))) if number % _HELD_OUT),
+        valid=lambda: itertools.islice(_once_each(training_documents(files)), 0, None, _HELD_OUT),
         split=f"every {_HELD_OUT}th document",
     )
+
+
+def _once_each(texts: Iterable[str], without: Iterable[str] = ()) -> Iterator[str]:
+    """Training reads a document whole, through a tokenizer that loses nothing, so its text stands for its tokens."""
+    known = {hashed(text.encode()) for text in without}
+    for text in texts:
+        if (its_hash := hashed(text.encode())) not in known:
+            known.add(its_hash)
+            yield text
 
 
 def train_tokenizer(texts: Iterator[str], vocabulary: int) -> Any:

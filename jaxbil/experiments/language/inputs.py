@@ -2,18 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxbil.data.sampling import Distinct, as_documents
 from jaxbil.data.text import survey
 from jaxbil.data.tokens import batches, packed
 from jaxbil.errors import ConfigError, DataError
 from jaxbil.experiments.circuits.limits import check_size
 from jaxbil.experiments.circuits.request import check_words
-from jaxbil.experiments.circuits.text import AnalysedText
+from jaxbil.experiments.circuits.text import AnalysedText, analysed_text
 from jaxbil.experiments.language import sae_task, transformer_task
 from jaxbil.experiments.language.config import SMALLEST_VOCABULARY, LanguageConfig
 from jaxbil.experiments.language.corpus import Corpus, open_corpus, train_tokenizer
@@ -27,7 +27,7 @@ _BYTES_A_WORD = 128  # the tokenizer's trainer reserves its tables at once, and 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """The rows are packed tokens. `analysed` is the validation text, as far as `documents` allows."""
+    """The rows are packed tokens. `analysed` is the validation text that is new, as far as `documents` allows."""
 
     corpus: Corpus
     analysed: AnalysedText
@@ -44,17 +44,17 @@ def prepare(config: LanguageConfig) -> Inputs:
     config.check()
     _require_room(config)
     corpus = open_corpus(config.dataset)
-
-    def analysed() -> Iterator[str]:
-        return itertools.islice(corpus.valid(), config.documents)
-
     whole = survey(itertools.chain(corpus.valid(), corpus.train()), config.dataset)
-    analysed_documents = survey(analysed(), f"The validation text of {config.dataset}")["documents"]
     tokenizer = train_tokenizer(corpus.train(), config.vocabulary)
     train_rows = packed(corpus.train(), tokenizer, config.context)
     valid_rows = packed(corpus.valid(), tokenizer, config.context)
     _require_rows(config, len(train_rows), len(valid_rows))
     _require_sae_tokens(config, corpus, tokenizer)
+    seen = np.fromiter((one.lot for one in as_documents(corpus.train(), tokenizer, config.context)), np.int64)
+    distinct = Distinct(tokenizer, config.context, seen)
+    analysed, facts = analysed_text(
+        corpus.valid, f"The validation text of {config.dataset}", distinct, config.documents
+    )
     sae_tokens = min(config.sae_tokens, train_rows.size + config.context)
     require_memory(16 * sae_tokens * config.width, "Holding the SAEs' activations", "Lower sae_tokens.")
 
@@ -67,14 +67,14 @@ def prepare(config: LanguageConfig) -> Inputs:
     check_words(untrained, config.sae_layer, config)
     return Inputs(
         corpus=corpus,
-        analysed=AnalysedText(analysed, analysed_documents),
+        analysed=analysed,
         tokenizer=tokenizer,
         train_rows=train_rows,
         valid_rows=valid_rows,
         sae_tokens=sae_tokens,
         shape=shape,
         task=task,
-        data_facts={**whole, "train_tokens": train_rows.size, "validation": corpus.split},
+        data_facts={**whole, "train_tokens": train_rows.size, "validation": corpus.split, "census": facts["census"]},
     )
 
 

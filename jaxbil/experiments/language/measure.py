@@ -33,7 +33,7 @@ class SAETraining:
 
 def validation_loss(lm: Transformer, rows: np.ndarray, batch_size: int) -> ValidationLoss:
     batches = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
-    losses = [lm.loss(batch) for batch in batches]
+    losses = [lm.loss(batch, np.ones_like(batch)) for batch in batches]
     return ValidationLoss(float(np.average(losses, weights=[len(batch) for batch in batches])))
 
 
@@ -44,7 +44,7 @@ def sae_training(measured: Measurements, early_versions: Sequence[SAE], text: An
     results = []
     for sae in early_versions:
         features = Circuits(lm, layer, sae).correlation(text.stream())
-        checks = faithfulness(Site(lm, layer, sae), text.sample(measured.site))
+        checks = faithfulness(Site(lm, layer, sae).with_limits(measured.site.limits), text.sample(measured.site))
         results.append((features, checks))
     results.append((measured.features, measured.checks))
 

@@ -14,7 +14,6 @@ from jaxbil.models.sae import SAE
 
 _SENTENCES = 400
 _SEARCH_SEED = 2
-_TEST_SEED = 3
 _CONTROLS = 5
 _FOUND = 2
 
@@ -31,7 +30,7 @@ class NegationCheck:
     Attributes:
         found: the features with the largest product of the two directions, of those active before the ending.
         edited: those of them whose eigenpairs can be removed.
-        negated, plain: after each edit, the share of such fresh sentences whose ending is still right.
+        negated, plain: after each edit, the share of such held-out sentences whose ending is still right.
     """
 
     found: np.ndarray
@@ -76,8 +75,8 @@ def check_negation(site: Site, sae: SAE) -> NegationCheck:
 
 
 def _right_endings(lm: Transformer) -> tuple[float, float]:
-    """Their share among the negated test sentences, and among the others."""
-    sentences = negation.sentences(_SENTENCES, _TEST_SEED)
+    """Their share among the negated held-out sentences, and among the others."""
+    sentences = negation.held_out()
     last = probes.at_last_word(lm, sentences["prompt"].tolist(), "resid-post", lm.config.n_layer - 1)
     first_ending, second_ending = negation.ENDINGS
     prefers_second = last @ words.unembedding(lm, second_ending, first_ending) > 0

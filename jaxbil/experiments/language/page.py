@@ -6,7 +6,7 @@ import pandas as pd
 from jaxbil import plots
 from jaxbil.analysis.circuits.ranks import r_column
 from jaxbil.drawing import Figure, colour, tidy
-from jaxbil.experiments.circuits.checks import warnings
+from jaxbil.experiments.circuits.checks import left_out_sections, warnings
 from jaxbil.experiments.circuits.config import FEATURES_FILE
 from jaxbil.experiments.circuits.held_out import lead
 from jaxbil.experiments.circuits.labels import labelled_features
@@ -41,6 +41,7 @@ def make_page(runs: Runs) -> Page:
         *circuit_sections(analysis.circuits, shown, config),
         Section("Training", "The loss is in nats a token, on packed rows.", training),
         _sae_training(analysis.sae_training),
+        *left_out_sections(analysis.circuits, shown, data.get("census")),
     ]
     found = lead(analysis.circuits)
     if analysis.negation is not None:
@@ -119,6 +120,6 @@ def _negation(shares: pd.DataFrame) -> Section:
     about = (
         "A quarter of the generated sentences hold a “not”, which flips the ending. Contrasts give a negation and a "
         "sentiment direction in the MLP's input. The features that multiply them most strongly lead the circuits "
-        "below. Each row removes something from the weights, and counts the fresh sentences that still end rightly."
+        "below. Each row removes something from the weights, and counts the held-out sentences that still end rightly."
     )
     return Section("The negation circuit", about, [Table(rows.set_axis(["Removed", "Negated", "Others"], axis=1))])

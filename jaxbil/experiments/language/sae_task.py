@@ -1,5 +1,6 @@
 """Top-k SAEs of an MLP's input and output, as a task for the sweep engine."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxbil.analysis.passes import Reader
+from jaxbil.analysis import outliers
+from jaxbil.analysis.passes import Reader, first_rows
 from jaxbil.data.tokens import batches
 from jaxbil.errors import DataError
 from jaxbil.experiments.language.config import LanguageConfig
@@ -30,8 +32,13 @@ class Activations:
         raw = np.empty((len(POINTS), tokens, lm.config.d_model), np.float32)
         filled = 0
         reader = Reader(lm)
+        for_limits, texts = itertools.tee(texts)
+        limits = reader.limits(first_rows(for_limits, lm, lm.config.n_ctx), layer)
+        del for_limits  # or it would keep all that is read after it
         for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 4096, multiple=jax.local_device_count()):
-            counted = np.stack(reader.padded(batch, layer, POINTS))[:, batch.counted.ravel()]
+            stream, x, out = reader.padded(batch, layer, ("resid-pre", *POINTS))
+            sizes = np.asarray(outliers.sizes_of(stream, out, out))  # no norm follows a bilinear MLP
+            counted = np.stack([x, out])[:, outliers.counted_within(limits, sizes, batch.counted.ravel())]
             taken = min(counted.shape[1], tokens - filled)
             raw[:, filled : filled + taken] = counted[:, :taken]
             filled += taken

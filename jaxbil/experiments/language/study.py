@@ -9,6 +9,7 @@ import pandas as pd
 from jaxbil import devices, sweep
 from jaxbil.analysis.circuits.ranks import checked_ranks
 from jaxbil.analysis.circuits.site import Site
+from jaxbil.analysis.quadratic.fit import weights_fingerprint
 from jaxbil.data import negation
 from jaxbil.errors import InputError
 from jaxbil.experiments import steps
@@ -26,7 +27,6 @@ from jaxbil.experiments.language.inputs import Inputs, prepare
 from jaxbil.experiments.language.negation_check import NegationCheck, check_negation
 from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.saes import models_folder, save_once, saved_saes, train_saes
-from jaxbil.experiments.quadratic.stored import weights_fingerprint
 from jaxbil.runs.models import StoredModel
 from jaxbil.workspace.writer import Workspace
 

@@ -2,10 +2,11 @@
 
 import pandas as pd
 
+from jaxbil.experiments import left_out
 from jaxbil.experiments.quadratic.config import LAYERS_FILE
 from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
 from jaxbil.plots.language import fit_errors
-from jaxbil.report.parts import Page, Picture, Section, Table, number, provenance, short_name
+from jaxbil.report.parts import Page, Picture, Section, Table, counted, number, provenance, short_name
 from jaxbil.runs import Runs
 
 POOR_FIT = 0.25  # of the variance, unexplained
@@ -34,7 +35,7 @@ def make_page(runs: Runs) -> Page:
             f"{tokens['held_out']:,} tokens of documents that the fit has not seen. "
             "“KL” is how far the model's next-token probabilities "
             f"move when the stand-in replaces that one MLP, in nats a token, on about {config['kl_tokens']:,} of those "
-            "tokens at most. Lower is better. Each document's first token is left out, and is never replaced.",
+            "tokens at most. Lower is better. All three are measured on the same tokens.",
             [Picture("layers", fit_errors(layers), "The vertical axes are logarithmic."), Table(_by_layer(layers))],
         ),
         _losses("Several layers at once", analysis.held_out),
@@ -49,11 +50,13 @@ def make_page(runs: Runs) -> Page:
         sections.append(Section("Each layer on the other text", about, [picture, Table(_by_layer(other.layers))]))
         sections.append(_losses("Several layers at once, on the other text", other))
         csv_files[LAYERS_FILE] = layers.merge(other.layers.set_index("layer").add_prefix("other_").reset_index())
+    if analysis.held_out.outliers is not None:
+        sections.append(_left_out(analysis, runs.results["data"]))
     return Page(
         title=f"The MLPs of {short_name(config['model'])} as quadratic forms",
         subtitle=f"Fitted on {tokens['fit']:,} tokens of {short_name(text)}, and tested on {tokens['held_out']:,}.",
-        lead=[_finding(layers), _effect_on_predictions(layers)],
-        warnings=_warnings(layers),
+        lead=[_finding(layers), _effect_on_predictions(layers), *findings(runs)],
+        warnings=[*_warnings(layers), *([left_out.EARLIER_RULES] if analysis.held_out.outliers is None else [])],
         sections=sections,
         facts={"Model": config["model"], "Text": text, **provenance(runs.results)},
         csv_files=csv_files,
@@ -62,6 +65,47 @@ def make_page(runs: Runs) -> Page:
 
 def summary(runs: Runs) -> pd.DataFrame:
     return _by_layer(runs.record(QuadraticAnalysis).held_out.layers).drop(columns="Unexplained: mean")
+
+
+def findings(runs: Runs) -> list[str]:
+    errors = runs.record(QuadraticAnalysis).held_out
+    if (outliers := errors.outliers) is None or outliers.empty:
+        return []
+    tokens = runs.results["data"]["tokens"]
+    by_layer = outliers.groupby("layer")["count"].sum()
+    layer = by_layer.idxmax()
+    where = f"Layer {layer} has"
+    if len(errors.layers) > 1:
+        where = f"{len(by_layer)} of the {len(errors.layers)} layers have some. Layer {layer} has the most:"
+    return [
+        f"Tokens with huge activations are left out of the fits and of these figures. {where} {by_layer[layer]:,} of "
+        f"the {tokens['fit'] + tokens['held_out']:,} tokens ({left_out.named(outliers[outliers['layer'] == layer])})."
+    ]
+
+
+def _left_out(analysis: QuadraticAnalysis, data: dict) -> Section:
+    tokens = data["tokens"]
+    columns = {
+        f"Of {tokens['fit']:,} fitted": (analysis.held_out.outliers, left_out.FITTED),
+        f"Of {tokens['held_out']:,} held out": (analysis.held_out.outliers, left_out.MEASURED),
+    }
+    if analysis.other is not None:
+        columns[f"Of {tokens['other']:,} in the other text"] = (analysis.other.outliers, left_out.MEASURED)
+    found = pd.concat(
+        table[table["text"] == text].assign(column=title)
+        for title, (table, text) in columns.items()
+        if table is not None
+    )
+    rows = []
+    for layer, its_own in found.groupby("layer"):
+        counts = {title: f"{its_own.loc[its_own['column'] == title, 'count'].sum():,}" for title in columns}
+        rows.append({"Layer": layer, **counts, "Which tokens": left_out.named(its_own)})
+    which = f"The table has the {counted(len(rows), 'layer')} with any." if rows else "These layers have none."
+    about = (
+        f"{left_out.about_documents(data['census'], 'drawn')} {left_out.RULE} Such tokens are never fitted, measured "
+        f"or replaced. {which}"
+    )
+    return Section(left_out.TITLE, about, [Table(pd.DataFrame(rows))] if rows else [])
 
 
 def _finding(layers: pd.DataFrame) -> str:

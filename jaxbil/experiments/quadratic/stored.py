@@ -7,16 +7,15 @@ import jax
 
 from jaxbil import devices
 from jaxbil.analysis.quadratic.approximation import Approximation
-from jaxbil.analysis.quadratic.fit import FitText, QuadraticFit, text_of
+from jaxbil.analysis.quadratic.fit import FitText, QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.analysis.quadratic.fitting import fit_layers, layer_stage
 from jaxbil.convert.transformer import load_transformer
 from jaxbil.data.sampling import Sample
 from jaxbil.errors import InputError, StorageError
-from jaxbil.lm.transformer import Transformer, checked_layer, has_edits, require_transformer
+from jaxbil.lm.transformer import Transformer, require_transformer
 from jaxbil.resources import resolve_budget
 from jaxbil.runs import Runs
 from jaxbil.tensor.arrays import as_python
-from jaxbil.workspace.fingerprints import fingerprint
 from jaxbil.workspace.folder import RunFolder
 from jaxbil.workspace.writer import Workspace
 
@@ -53,11 +52,6 @@ def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transfor
             f"{folder.path} has no fit of layer {layer!r}, but of: {', '.join(map(str, layers))}. "
             "Fit that layer with `jaxbil quadratic`, which can add it to a run of its own."
         )
-    if lm is not None:
-        require_transformer(lm)
-        if has_edits(lm) or weights_fingerprint(lm) != folder.read_config().values["weights_fingerprint"]:
-            raise InputError(f"The fit in {folder.path} is of another model, or of other weights. Fit this one anew.")
-        checked_layer(lm, layer)
     text = (stage / _TEXT).latest_record(FitText)
     approximation = layer_stage(stage, layer).latest_record(Approximation)
     if text is None or approximation is None:
@@ -65,7 +59,14 @@ def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transfor
             f"The fit in {stage.path} is damaged. To compute it again, delete {folder.results} and repeat the "
             "command that made the run."
         )
-    return QuadraticFit(lm, layer, jax.device_put(approximation[1]), text[1])
+    fit = QuadraticFit(None, layer, jax.device_put(approximation[1]), text[1], folder.read_config().values)
+    if lm is None:
+        return fit
+    require_transformer(lm)
+    if layer >= lm.config.n_layer:
+        raise InputError(f"The fit in {folder.path} is of another model, which has more layers. Fit this one anew.")
+    require_fit_of(lm, fit)
+    return QuadraticFit(lm, layer, fit._approximation, text[1])
 
 
 def load_on_the_lead(path: str | os.PathLike[str], layer: int, lm: Transformer) -> QuadraticFit:
@@ -73,6 +74,7 @@ def load_on_the_lead(path: str | os.PathLike[str], layer: int, lm: Transformer) 
 
     def load() -> tuple[Approximation, FitText]:
         fit = load_quadratic(path, layer, lm)
+        require_usable(fit)
         return fit._approximation, text_of(fit)
 
     return QuadraticFit(lm, layer, *devices.from_lead(load))
@@ -81,14 +83,3 @@ def load_on_the_lead(path: str | os.PathLike[str], layer: int, lm: Transformer) 
 def load_for_a_run(model: str, memory_budget: float | None, scale_attn: bool | None = None) -> Transformer:
     """A run keeps much else on the devices, so its model is split once it takes half of the budget."""
     return load_transformer(model, scale_attn=scale_attn, memory_budget=max(1, resolve_budget(memory_budget) // 2))
-
-
-def weights_fingerprint(lm: Transformer) -> str:
-    return fingerprint(lm.weights(), lm.config)
-
-
-def model_fingerprints(lm: Transformer) -> dict[str, str]:
-    return {
-        "weights_fingerprint": weights_fingerprint(lm),
-        "tokenizer_fingerprint": fingerprint({}, sorted(lm.tokenizer.get_vocab().items())),
-    }

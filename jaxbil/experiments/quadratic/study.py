@@ -4,21 +4,26 @@ import dataclasses
 import functools
 import logging
 import zlib
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
 from jaxbil import devices
+from jaxbil.analysis.outliers import Outliers
 from jaxbil.analysis.passes import Reader, checked_context
 from jaxbil.analysis.quadratic import errors, fitting
-from jaxbil.data.sampling import Sample, draw, unseen
+from jaxbil.analysis.quadratic.fit import model_fingerprints
+from jaxbil.data.sampling import FEWEST_DOCUMENTS, Sample, draw
 from jaxbil.data.text import documents, survey, text_files
-from jaxbil.errors import ConfigError, DataError
+from jaxbil.errors import ConfigError
 from jaxbil.experiments import steps
 from jaxbil.experiments.findings import Findings, Work
+from jaxbil.experiments.left_out import FITTED, MEASURED, outlier_table
 from jaxbil.experiments.quadratic.config import LAYERS_FILE, QuadraticConfig
 from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
-from jaxbil.experiments.quadratic.stored import fit_in_stages, load_for_a_run, model_fingerprints
+from jaxbil.experiments.quadratic.stored import fit_in_stages, load_for_a_run
 from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.workspace.stage import Stage
@@ -33,6 +38,14 @@ _COLUMNS = ["layer", "unexplained", "unexplained_linear", "kl", "kl_linear", "kl
 @dataclasses.dataclass(frozen=True)
 class _Table:
     rows: pd.DataFrame
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unexplained:
+    """`outlying` is [layers, vocabulary]: how often each token was left out."""
+
+    rows: pd.DataFrame
+    outlying: np.ndarray
 
 
 def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
@@ -54,7 +67,7 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
     device_count = len(devices.visible())
     steps.go_on_alone(workspace)
 
-    measure = functools.partial(_measure, Reader(lm), fits, config.kl_tokens, workspace.progress)
+    measure = functools.partial(_measure, Reader(lm), lm.tokenizer, fits, config.kl_tokens, workspace.progress)
     analysis = QuadraticAnalysis(
         held_out=measure(held_out, workspace.stages / "held-out"),
         other=None if other is None else measure(other, workspace.stages / f"text-{other_fingerprint[:16]}"),
@@ -64,7 +77,7 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
         table=analysis.held_out.layers,
         models=[StoredModel(EXTERNAL)] * len(layers),
         record=analysis,
-        data_facts={**data_facts, "tokens": tokens},
+        data_facts={**data_facts, "tokens": tokens, "census": dataclasses.asdict(training.census)},
         model_facts={"kind": EXTERNAL, "layers": lm.config.n_layer},
         work=Work(steps=training.tokens, devices=device_count),
     )
@@ -89,36 +102,43 @@ def _other_text(lm: Transformer, config: QuadraticConfig, training: Sample) -> t
     if config.other_text is None:
         return None, ""
     fingerprint = survey(documents(config.other_text), config.other_text)["fingerprint"]
-    new = unseen(documents(config.other_text), training.lots)
-    sample = draw(new, lm.tokenizer, training.context, errors.UNEXPLAINED_TOKENS)
-    if sample.tokens < 2:
-        raise DataError(f"{config.other_text} has no text that the fit has not seen. Give another --other-text.")
+    texts = documents(config.other_text)
+    sample = draw(texts, lm.tokenizer, training.context, errors.UNEXPLAINED_TOKENS, seen=training.lots)
+    sample.census.require(FEWEST_DOCUMENTS, config.other_text, "Give another --other-text.")
     return sample, fingerprint
 
 
 def _measure(
-    reader: Reader, fits: errors.Fits, kl_tokens: int, progress: bool, sample: Sample, stage: Stage
+    reader: Reader, tokenizer: Any, fits: errors.Fits, kl_tokens: int, progress: bool, sample: Sample, stage: Stage
 ) -> FitErrors:
     @functools.cache
     def comparison() -> errors.Comparison:
-        return errors.Comparison(reader, sample.split(kl_tokens)[0].rows())
+        return errors.Comparison(reader, fits, sample.split(kl_tokens)[0].rows())
 
-    def unexplained() -> _Table:
+    def unexplained() -> _Unexplained:
         _log.info("Measuring the fits on %s tokens.", f"{sample.tokens:,}")
-        by_layer = errors.unexplained(reader, fits, sample.rows())
-        return _Table(pd.DataFrame([{"layer": layer, **shares} for layer, shares in by_layer.items()]))
+        by_layer, found = errors.unexplained(reader, fits, sample.rows())
+        rows = [{"layer": layer, **by_layer[layer]} for layer in sorted(fits)]
+        return _Unexplained(pd.DataFrame(rows), np.stack([found[layer].counts for layer in sorted(fits)]))
 
     def divergences(layer: int) -> _Table:
-        return _Table(pd.DataFrame([{"layer": layer, **comparison().divergences(layer, fits[layer])}]))
+        return _Table(pd.DataFrame([{"layer": layer, **comparison().divergences(layer)}]))
 
     def losses() -> _Table:
         _log.info("Replacing one, half and all of the MLPs.")
-        return _Table(errors.replaced_losses(comparison(), fits))
+        return _Table(comparison().replaced_losses())
 
     these_layers = zlib.crc32(repr(sorted(fits)).encode())
-    table = (stage / f"unexplained-{these_layers:08x}").once(_Table, unexplained).rows
+    measured = (stage / f"unexplained-{these_layers:08x}").once(_Unexplained, unexplained)
+    outliers = []
+    for layer, counts in zip(sorted(fits), measured.outlying, strict=True):
+        in_the_fit = fits[layer].outliers
+        assert in_the_fit is not None
+        found = {FITTED: in_the_fit, MEASURED: Outliers(in_the_fit.limits, counts)}
+        outliers.append(outlier_table(tokenizer, found).assign(layer=layer))
     stage = stage / f"kl-{kl_tokens}"
     bar = tqdm(sorted(fits), "Replacing", unit="layer", delay=2, disable=not progress)
     rows = [(stage / f"layer-{layer}").once(_Table, functools.partial(divergences, layer)).rows for layer in bar]
     replaced = (stage / f"losses-{these_layers:08x}").once(_Table, losses).rows
-    return FitErrors(table.merge(pd.concat(rows))[_COLUMNS], errors.labelled_losses(replaced, sorted(fits)))
+    table = measured.rows.merge(pd.concat(rows))[_COLUMNS]
+    return FitErrors(table, errors.labelled_losses(replaced, sorted(fits)), pd.concat(outliers, ignore_index=True))

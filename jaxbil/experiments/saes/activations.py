@@ -24,19 +24,23 @@ def fill(spool: Spool, lm: Transformer, layer: int, rows: Rows, progress: bool) 
         return
     hidden = not (progress and devices.is_lead())
     with tqdm(desc="Activations", total=spool.tokens, initial=written, unit=" tokens", disable=hidden) as bar:
-        pieces = _pieces(Reader(lm), layer, rows, range(written, spool.tokens), bar)
+        reader = Reader(lm)
+        limits = devices.from_lead(lambda: reader.limits(rows, layer))
+        pieces = _pieces(reader, layer, limits, rows, range(written, spool.tokens), bar)
         if devices.is_lead():
             spool.extend(pieces)
         else:
             collections.deque(pieces, maxlen=0)
 
 
-def _pieces(reader: Reader, layer: int, rows: Rows, wanted: range, bar: tqdm) -> Iterator[np.ndarray]:
+def _pieces(
+    reader: Reader, layer: int, limits: np.ndarray, rows: Rows, wanted: range, bar: tqdm
+) -> Iterator[np.ndarray]:
     """The `wanted` ones of the counted tokens, as [tokens, points, width]."""
     host = jax.process_index() if devices.several_hosts() else 0
     batches = _batches(reader, rows, wanted)
     while turn := list(itertools.islice(batches, devices.host_count())):
-        own = _read(reader, layer, *turn[host]) if host < len(turn) else None
+        own = _read(reader, layer, limits, *turn[host]) if host < len(turn) else None
         for piece in devices.from_each(own):  # to every host, so that all stop at the same error
             if piece is None:
                 continue
@@ -60,6 +64,8 @@ def _batches(reader: Reader, rows: Rows, wanted: range) -> Iterator[tuple[Rows, 
             yield batch, slice(max(0, wanted.start - start), wanted.stop - start)
 
 
-def _read(reader: Reader, layer: int, batch: Rows, tokens: slice) -> np.ndarray:
-    [values] = reader.counted(batch, layer, POINTS)
-    return np.stack(values, 1)[tokens]
+def _read(reader: Reader, layer: int, limits: np.ndarray, batch: Rows, tokens: slice) -> np.ndarray:
+    """Others of the batch repeat in place of its outlying tokens, so that the spool's size is known beforehand."""
+    [values] = reader.counted(batch, layer, limits, POINTS)
+    usual = np.stack(values, 1)
+    return np.resize(usual, (int(batch.counted.sum()), *usual.shape[1:]))[tokens]

@@ -83,7 +83,6 @@ def train_on(
 ) -> list[SAE]:
     """An SAE for each of the points of a full spool."""
     scaling = devices.from_lead(lambda: Scaling.of(spool.shard(0)))
-    devices.from_lead(lambda: scaling.warn_of_huge_tokens(map(spool.shard, range(spool.shards.count))))
     trained = train_stage(
         stage,
         make_task(settings, spool.width, spool.shards),

@@ -34,7 +34,7 @@ class Sampler:
         return Sample(self._parts[0], self._limits, self._input_counts, np.array(self._thinned_to))
 
     def add(self, batch: Batch, seen: Observation) -> None:
-        tokens = tokens_of(self._site, batch, seen)
+        tokens = tokens_of(self._site, seen)
         self._input_counts += np.bincount(tokens.inputs.feature, minlength=len(self._input_counts))
         self._admit(tokens)
 
@@ -68,8 +68,9 @@ class Sampler:
             release_free_memory()
 
 
-def tokens_of(site: Site, batch: Batch, seen: Observation) -> Tokens:
+def tokens_of(site: Site, seen: Observation) -> Tokens:
     """The counted tokens of a batch."""
+    batch = seen.batch
     rows, length = batch.tokens.shape
     documents = batch.first_document + np.arange(rows)
     return Tokens(
