@@ -54,7 +54,8 @@ def planted(folder, bias=False):
 
 def stories(count=60, seed=0):
     rng = np.random.default_rng(seed)
-    return [" ".join(rng.choice(list("abcdefghijklmnopq"), rng.integers(1, 16))) for _ in range(count)]
+    texts = (" ".join(rng.choice(list("abcdefghijklmnopq"), rng.integers(1, 16))) for _ in range(2 * count))
+    return list(dict.fromkeys(texts))[:count]
 
 
 HOSTILE = "</script><script>window.ran=1</script>"

@@ -1,5 +1,7 @@
 """The quadratic fit in plain float64, and tiny models and texts to fit."""
 
+import hashlib
+
 import numpy as np
 from families import altered
 from numpy.testing import assert_allclose
@@ -26,6 +28,13 @@ def padded(texts, rows=160):
         ids = [WORDS.index(word) for word in ("[BOS]", *text.split(), "[EOS]")][:CONTEXT]
         tokens[row, : len(ids)] = ids
     return tokens, tokens > WORDS.index("[BOS]")
+
+
+def lot(text):
+    """Stored fits hold these, so the hash must never change."""
+    tokens = padded([text], rows=1)[0][0]
+    digest = hashlib.blake2b(tokens[tokens > 0].astype("<i4").tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
 
 
 def silu(x):

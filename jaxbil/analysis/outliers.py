@@ -5,6 +5,7 @@ rule every sum of squares. A document's first token is nearly always one, and `R
 place. The others, the *outlying* tokens, may stand anywhere, and are found here by their size at the layer.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from jax import Array
 
 from jaxbil.lm.block import Edit
 from jaxbil.lm.parts import Norm, part
+
+_log = logging.getLogger(__name__)
 
 POINTS = ("resid-pre", "mlp-raw", "mlp-out")  # whose lengths are a token's sizes
 TOKENS = 4096  # from which the limits are set
@@ -37,10 +40,12 @@ def limits_for(sizes: np.ndarray, after_mlp: Norm | None) -> np.ndarray:
 
     Where sizes vary widely anyway, a limit moves out to Tukey's fence of their logarithms. Nor is an output outlying
     while it is shorter than the usual stream, or an MLP that is mostly silent would lose the tokens that it acts on.
+    Outside a model there is no stream to tell that by, so the fence stands on the upper half's spread.
     """
     if not len(sizes):
         return NO_LIMITS
-    low, median, high = np.quantile(sizes.astype(np.float64), [0.25, 0.5, 0.75], axis=0)
+    quantiles = [0.5, 0.5, 0.9] if after_mlp is None else [0.25, 0.5, 0.75]
+    low, median, high = np.quantile(sizes.astype(np.float64), quantiles, axis=0)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         limits = np.maximum(TIMES_THE_MEDIAN * median, np.where(low > 0, high * (high / low) ** _FENCE, np.inf))
         if after_mlp is not None:
@@ -52,6 +57,12 @@ def limits_for(sizes: np.ndarray, after_mlp: Norm | None) -> np.ndarray:
 def counted_within(limits: np.ndarray | Array, sizes: Any, counted: Any) -> Any:
     """The `counted` tokens that are not outlying. NaN is not, so that it is still refused where it is found."""
     return counted & ~(sizes > limits).any(-1)
+
+
+def log_left_out(outlying: int, tokens: int) -> None:
+    """For a call from Python, which has no page to say so."""
+    if outlying:
+        _log.warning("Left out %s of %s tokens for their huge activations.", f"{outlying:,}", f"{tokens:,}")
 
 
 @part

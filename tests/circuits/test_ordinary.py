@@ -210,7 +210,10 @@ def test_a_fit_is_needed_and_must_be_of_that_mlp(fitted):
         Circuits(lm, LAYER, fit=fit)
 
 
-def test_text_that_the_fit_has_seen_is_warned_of(fitted, caplog):
+def test_repeats_and_text_that_the_fit_has_seen_enter_no_score(fitted):
     lm, fit = fitted("gpt2")
-    Circuits(lm, LAYER, directions=random_rows(3, 12), fit=fit).correlation([*ANALYSED[2:], *FITTED[:2]], ranks=[5])
-    assert "has seen 2 of these documents" in caplog.text
+    circuits = Circuits(lm, LAYER, directions=random_rows(3, 12), fit=fit)
+    expected = circuits.correlation(ANALYSED, ranks=[5])
+    assert circuits.correlation([*FITTED[:2], *ANALYSED, *ANALYSED[:9]], ranks=[5]).equals(expected)
+    with pytest.raises(jaxbil.DataError, match="other text than the fit's own"):
+        circuits.correlation(FITTED)

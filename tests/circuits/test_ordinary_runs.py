@@ -11,13 +11,13 @@ from families import altered
 from helpers import contents, open_alone
 from numpy.testing import assert_allclose
 from playwright.sync_api import expect
+from quadratic_reference import lot
 from toy_transformer import write_tokenizer
 
 import jaxbil
 from jaxbil.analysis.quadratic import regression
 from jaxbil.cli import main
 from jaxbil.convert.directions import load_directions
-from jaxbil.data.sampling import lot
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.spectra import stored_spectrum
 
@@ -52,7 +52,7 @@ def run(config, tmp_path_factory):
 
 def held_out(run):
     seen = jaxbil.load_quadratic(run, 0)._text.lots
-    return [text for text in TEXTS if lot(text) not in seen]
+    return [text for text in TEXTS if lot(text.replace(HOSTILE, "q")) not in seen]
 
 
 def test_the_analysis_is_on_documents_that_the_fit_has_not_seen(config, run):
@@ -174,7 +174,8 @@ def test_a_run_cannot_replace_the_fit_that_it_reads(config, run):
 
 
 @pytest.mark.draws
-def test_a_text_too_short_for_an_r_still_gets_its_page(config, run, tmp_path):
+def test_a_text_too_short_for_an_r_still_gets_its_page(config, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxbil.experiments.circuits.text.FEWEST_DOCUMENTS", 1)
     (tmp_path / "short.txt").write_text("a")
     short = config.replace(tokens="c", fit=run.path, dataset=tmp_path / "short.txt")
     jaxbil.run_experiment(short, tmp_path / "run")
@@ -182,7 +183,7 @@ def test_a_text_too_short_for_an_r_still_gets_its_page(config, run, tmp_path):
 
 
 def test_a_text_that_the_fit_has_wholly_seen_is_refused(config, tmp_path):
-    with pytest.raises(jaxbil.DataError, match="no document that is new"):
+    with pytest.raises(jaxbil.DataError, match="a fit or an SAE has seen them: 160"):
         jaxbil.run_experiment(config.replace(tokens="c", train_text=config.dataset, fit_tokens=10**6), tmp_path)
 
 

@@ -130,7 +130,7 @@ def test_an_interrupted_run_of_format_1_resumes(fresh, no_decomposing, tmp_path)
 @pytest.mark.parametrize("change", [{"ranks": 4}, {"documents": 5}, {"sae_in": None}, {"dataset": "other.txt"}])
 def test_a_change_to_what_was_measured_is_refused(change, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "other.txt").write_text("a b c\n")
+    (tmp_path / "other.txt").write_text("a\nb\nc\nd\ne\n")
     folder = shutil.copytree(STORED / "finished", tmp_path / "run")
     (folder / ".lock").touch()
     before = contents(folder)

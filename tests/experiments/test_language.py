@@ -71,7 +71,7 @@ def test_the_saved_models_are_those_that_were_analysed(run):
 
 @pytest.mark.slow
 def test_a_saved_model_is_analysed_on_another_corpus_but_never_over_itself(run, tmp_path):
-    (tmp_path / "other.txt").write_text("The soup was not bad. :)\n" * 9)
+    (tmp_path / "other.txt").write_text("".join(f"{count} soups were not bad. :)\n" for count in range(9)))
     saved = run.path / "models" / "seed-0"
     paths = {"model": saved / "transformer", "sae_out": saved / "sae-out", "dataset": tmp_path / "other.txt"}
     config = jaxbil.CircuitsConfig(**paths, layer=0, ranks=2, leading=1, ablations=0)
@@ -158,6 +158,22 @@ def test_validation_text_is_held_out(tmp_path):
     (tmp_path / "Stories-valid.txt").write_text("held")
     corpus = open_corpus(str(tmp_path))
     assert (list(corpus.valid()), len(list(corpus.train()))) == (["held"], 40)
+
+
+def test_a_repeated_text_stands_once_and_on_one_side_of_the_split(tmp_path):
+    (tmp_path / "twice.txt").write_text("\n".join(map(str, [*range(30), *range(40)])))
+    corpus = open_corpus(str(tmp_path))
+    assert (list(corpus.valid()), len(list(corpus.train()))) == (["0", "20"], 38)
+    (tmp_path / "valid.txt").write_text("7\n7\nheld")
+    corpus = open_corpus(str(tmp_path))
+    assert list(corpus.valid()) == ["7", "held"]
+    assert sorted(map(int, corpus.train())) == [*range(7), *range(8, 40)]
+
+
+def test_a_quarter_of_the_generated_sentences_is_never_trained_on():
+    corpus = open_corpus("negation")
+    train, valid = set(corpus.train()), list(corpus.valid())
+    assert (len(train), len(valid), len({*train, *valid})) == (192, 64, 256)
 
 
 def test_the_tokenizer_is_the_same_each_time_and_loses_nothing():

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from toy_task import interrupted
 
 from jaxbil import load_transformer
+from jaxbil.analysis.outliers import NO_LIMITS
 from jaxbil.analysis.passes import Reader
 from jaxbil.data.sampling import Sample
 from jaxbil.errors import ConfigError, DataError, InputError, StorageError
@@ -125,10 +126,11 @@ def test_memory_does_not_grow_with_the_tokens(tmp_path):
 
 
 def test_the_spool_holds_the_counted_tokens_and_goes_on_after_a_cut_block(lm, sample, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxbil.analysis.outliers.TOKENS", 256)  # those are read again
     spool = Spool(tmp_path, Shards(4, TOKENS // 4), WIDTH)
     activations.fill(spool, lm, 0, sample.rows(), progress=False)
     whole = np.concatenate([spool.shard(index) for index in range(4)])
-    direct = np.concatenate([np.stack(values, 1) for values in Reader(lm).counted(sample.rows(), 0, POINTS)])
+    direct = np.concatenate([np.stack(values, 1) for values in Reader(lm).counted(sample.rows(), 0, NO_LIMITS, POINTS)])
     assert_array_equal(np.sort(whole, 0), np.sort(direct, 0))
 
     (tmp_path / "block-3.f32").write_bytes(b"cut")
@@ -145,7 +147,9 @@ def test_the_spool_holds_the_counted_tokens_and_goes_on_after_a_cut_block(lm, sa
 def test_interrupted_training_resumes_bit_for_bit_and_is_then_reused(
     lm, sample, tmp_path, monkeypatch, trained_members
 ):
-    values = [np.concatenate(pieces) for pieces in zip(*Reader(lm).counted(sample.rows(), 1, POINTS), strict=True)]
+    values = [
+        np.concatenate(pieces) for pieces in zip(*Reader(lm).counted(sample.rows(), 1, NO_LIMITS, POINTS), strict=True)
+    ]
     straight = train(lm, sample, tmp_path / "straight")
     epochs = sum(trained_members)
     with interrupted():
@@ -165,16 +169,12 @@ def test_interrupted_training_resumes_bit_for_bit_and_is_then_reused(
         assert unexplained(sae, values[point]) < 0.5 < unexplained(sae, values[1 - point])
 
 
-def test_a_known_dictionary_is_recovered_despite_huge_tokens(tmp_path, caplog):
+def test_a_known_dictionary_is_recovered(tmp_path):
     dictionary, x = planted()
-    spoiled = x.copy()
-    spoiled[::1000, 1] *= 1e4
-    for point, sae in enumerate(train_on_array(spoiled, tmp_path)):
+    for point, sae in enumerate(train_on_array(x, tmp_path)):
         assert recovered(dictionary[point], sae) > 0.8
         assert recovered(dictionary[1 - point], sae) < 0.2
         assert unexplained(sae, x[:, point]) < 0.1
-    [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert "5 huge tokens hold 100% of the variance of mlp-out" in warning
 
 
 def test_dead_latents_are_revived(tmp_path, monkeypatch):

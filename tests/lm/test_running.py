@@ -31,6 +31,41 @@ def test_padding_on_either_side_changes_nothing_under_a_mask(case):
     assert np.abs(np.asarray(lm(tokens))[0, 3:] - expected["logits"][0]).max() > 0.01
 
 
+@pytest.mark.parametrize(
+    ("rows", "bos", "is_refused"),
+    [
+        ([[2, 5, 6, 7]], "[BOS]", True),
+        ([[2, 2, 6, 7], [2, 5, 6, 7]], "[EOS]", True),
+        ([[2, 5, 6, 7], [4, 5, 6, 7]], "[EOS]", True),
+        ([[2, 5, 6, 7], [2, 5, 2, 2]], "[EOS]", False),  # it starts every text
+        ([[2, 5, 6, 7], [4, 2, 6, 7]], "[BOS]", False),  # texts packed end to end
+        ([[1, 5, 2, 2], [2, 2, 2, 2]], "[BOS]", False),
+    ],
+)
+def test_padding_before_a_text_is_refused_without_a_mask(tmp_path, rows, bos, is_refused):
+    """The padding token is 2."""
+    write_tokenizer(altered("gpt2", tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text(f'{{"eos_token": "[EOS]", "bos_token": "{bos}"}}')
+    lm = load_transformer(tmp_path)
+    as_text = lm(rows, np.ones_like(rows))
+    if not is_refused:
+        assert_allclose(lm(rows), as_text, atol=1e-5)
+        return
+    for call in (lm, lm.loss, lambda tokens: lm.activations(tokens, "mlp-in", 0)):
+        with pytest.raises(InputError, match="padded with the token 2.*attention_mask"):
+            call(rows)
+
+
+def test_a_loss_does_not_count_padding_for_want_of_a_mask(tmp_path):
+    write_tokenizer(altered("gpt2", tmp_path))
+    lm = load_transformer(tmp_path)
+    batch = lm.tokenizer(["a b c", "a"], padding=True, return_tensors="np")
+    with pytest.raises(InputError, match="attention_mask"):
+        lm.loss(batch["input_ids"])
+    alone = [lm.loss(lm.tokenizer(text)["input_ids"]) for text in ("a b c", "a")]
+    assert lm.loss(batch["input_ids"], batch["attention_mask"]) == pytest.approx(np.average(alone, weights=[4, 2]))
+
+
 def test_activations_follow_the_mask_and_bad_masks_are_refused(llama):
     lm, [text], expected = llama
     tokens = np.pad(text, (2, 0))
@@ -75,27 +110,26 @@ def test_cached_generation_equals_sampling_from_whole_passes(tmp_path, case):
     assert lm.generate("c a", 9, temperature=0.5, seed=1) == expected
 
 
-def test_an_edit_changes_what_follows_it_and_spares_the_first_token(llama):
+def test_an_edit_changes_what_follows_it_on_every_token(llama):
     lm, tokens, expected = llama
     edited = lm.with_edit("mlp-out", 1, lambda value, earlier: 2 * value + earlier["mlp-in"])
     values = values_of(edited, tokens, expected)
     added = expected["mlp-out.1"] + expected["mlp-in.1"]
-    added[:, 0] = 0
     assert_allclose(values["resid-post.1"], expected["resid-post.1"] + added, atol=1e-4)
     assert_allclose(values["mlp-raw.1"], expected["mlp-raw.1"], atol=1e-4)
     assert_allclose(values_of(lm, tokens, expected)["logits"], expected["logits"], atol=1e-4)
 
 
-def test_edits_apply_in_order_and_may_include_the_first_token(llama):
+def test_edits_apply_in_order(llama):
     lm, tokens, expected = llama
     for change in (lambda value, _: value + 1, lambda value, _: 3 * value):
-        lm = lm.with_edit("resid-pre", 0, change, first_token=True)
+        lm = lm.with_edit("resid-pre", 0, change)
     assert_allclose(lm.activations(tokens, "resid-pre", 0), 3 * (expected["resid-pre.0"] + 1), atol=1e-5)
 
 
-def test_an_edit_spares_the_first_token_after_padding_too(llama):
+def test_an_edit_that_spares_the_first_token_does_so_after_padding_too(llama):
     lm, tokens, _ = llama
-    zeroed = lm.with_edit("resid-pre", 0, lambda value, _: 0 * value)
+    zeroed = lm.with_edit("resid-pre", 0, lambda value, _: 0 * value, first_token=False)
     value = np.asarray(zeroed.activations(tokens, "resid-pre", 0, np.arange(10)[None] > 1))
     assert value[0, 2].all() and not value[0, 3:].any()
 
@@ -113,7 +147,7 @@ def test_edits_that_differ_only_in_their_arrays_compile_once(llama, compilations
         return value + shift
 
     for shift in (1.0, 2.0):
-        edited = lm.with_edit("resid-pre", 0, jax.tree_util.Partial(shifted, jnp.float32(shift)), first_token=True)
+        edited = lm.with_edit("resid-pre", 0, jax.tree_util.Partial(shifted, jnp.float32(shift)))
         assert_allclose(edited.activations(tokens, "resid-pre", 0), expected["resid-pre.0"] + shift, atol=1e-5)
     assert compilations.count("run_block") == 1
 
@@ -125,7 +159,7 @@ def test_a_function_that_is_used_again_sees_its_variables_anew(llama):
         return value + shift
 
     for shift in (1.0, 2.0):
-        edited = lm.with_edit("resid-pre", 0, shifted, first_token=True)
+        edited = lm.with_edit("resid-pre", 0, shifted)
         assert_allclose(edited.activations(tokens, "resid-pre", 0), expected["resid-pre.0"] + shift, atol=1e-5)
 
 

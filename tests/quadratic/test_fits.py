@@ -126,8 +126,9 @@ def test_the_errors_equal_the_reference(llama, fit, caplog):
 
 
 def test_the_loss_is_over_tokens_that_are_followed_within_their_document(llama, fit):
-    comparison = errors.Comparison(Reader(llama), draw(NEW_TEXTS, llama.tokenizer, CONTEXT, 10_000).rows())
-    losses = errors.labelled_losses(errors.replaced_losses(comparison, {LAST: fit._approximation}), [LAST])
+    rows = draw(NEW_TEXTS, llama.tokenizer, CONTEXT, 10_000).rows()
+    comparison = errors.Comparison(Reader(llama), {LAST: fit._approximation}, rows)
+    losses = errors.labelled_losses(comparison.replaced_losses(), [LAST])
     tokens, counted = padded(NEW_TEXTS)
 
     def loss(stand_in=None):
@@ -148,9 +149,10 @@ def test_a_replaced_model_keeps_the_real_mlp_on_the_first_token(llama, fit):
         fit.replaced("lineal")
 
 
-def test_an_error_on_seen_text_warns_and_one_on_no_text_is_refused(fit, caplog):
-    fit.error([*TEXTS[:3], *NEW_TEXTS[:2]])
-    assert "has seen 3 of these" in caplog.text
+def test_an_error_leaves_out_seen_text_and_is_refused_without_any_other(fit):
+    assert fit.error([*TEXTS[:30], *NEW_TEXTS[:2] * 3]) == fit.error(NEW_TEXTS[:2])
+    with pytest.raises(DataError, match="has seen them: 150.*other text than the fit's own"):
+        fit.error(TEXTS)
     with pytest.raises(InputError, match="too short"):
         fit.error([" "])
 
@@ -158,9 +160,10 @@ def test_an_error_on_seen_text_warns_and_one_on_no_text_is_refused(fit, caplog):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"text": TEXTS[:1] * 500}, DataError, "at least 46,.*repeated document counts once.*Give more text"),
-        ({"text": []}, DataError, "would get 0 tokens"),
-        ({"tokens": 10}, DataError, "Too little text.*Raise tokens"),
+        ({"text": TEXTS[:1] * 500}, DataError, "distinct documents: 1, .*repeats.*499.*Give more text"),
+        ({"text": []}, DataError, "distinct documents: 0"),
+        ({"text": [f"{'a b ' * 9}{text}" for text in TEXTS], "context": 16}, DataError, "first 16 tokens.*opening"),
+        ({"tokens": 10, "context": 4}, DataError, "Too little text.*Raise tokens"),
         ({"layer": 2}, InputError, "layer must be from 0 to 1"),
         ({"context": 1}, InputError, "context must be at least 2"),
         ({"text": None}, InputError, "Fit a language model on text"),

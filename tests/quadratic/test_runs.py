@@ -17,6 +17,7 @@ from quadratic_reference import (
     decoder_mlp,
     evaluated,
     evaluated_linear,
+    lot,
     outputs,
     padded,
     random_texts,
@@ -27,11 +28,11 @@ from quadratic_reference import (
 
 import jaxbil
 from jaxbil.analysis.quadratic import errors, regression, summing
-from jaxbil.analysis.quadratic.approximation import replacing
+from jaxbil.analysis.quadratic.approximation import Replace
 from jaxbil.cli import main
-from jaxbil.data.sampling import lot
 from jaxbil.errors import InputError, StorageError
 from jaxbil.experiments.quadratic.record import QuadraticAnalysis
+from jaxbil.lm.transformer import Transformer
 
 TEXTS = random_texts(300)
 OTHER_TEXTS = random_texts(40, seed=1, letters=list("abcdef"))
@@ -112,7 +113,7 @@ def test_the_stored_fits_and_errors_are_those_of_one_layer_at_a_time_on_disjoint
 
 def test_the_divergence_with_several_layers_replaced_is_that_of_the_edited_model(lm, both_layers):
     first, second = (jaxbil.load_quadratic(both_layers, layer, lm) for layer in (0, 1))
-    edited = first.replaced().with_edit("mlp-raw", 1, replacing(second.form).change)
+    edited = first.replaced().with_edit("mlp-raw", 1, Replace(second.form), first_token=False)
     tokens, counted = padded([text for text in TEXTS if lot(text) not in first._text.lots])
     real, found = (scipy.special.softmax(np.asarray(model(tokens), np.float64), -1) for model in (lm, edited))
     losses = jaxbil.load_runs(both_layers).record(QuadraticAnalysis).held_out.losses
@@ -159,7 +160,7 @@ def test_another_text_is_measured_with_the_same_fits_and_without_the_documents_t
     fit = jaxbil.load_quadratic(run, 1, lm)
     seen = [text for text in TEXTS if lot(text) in fit._text.lots]
     assert quadratic(run, "--other-text", write_text(tmp_path, seen)) != 0
-    assert "no text that the fit has not seen" in capsys.readouterr().err
+    assert "a fit or an SAE has seen them: 240" in capsys.readouterr().err
 
     assert quadratic(run, "--other-text", write_text(tmp_path, seen + OTHER_TEXTS)) == 0
     assert not summed_tokens
@@ -177,7 +178,7 @@ def test_one_half_and_all_of_the_layers_are_replaced():
 
 
 def test_too_little_text_is_refused_and_changes_nothing(quadratic, both_layers, tmp_path, capsys):
-    short = write_text(tmp_path, TEXTS[:3])
+    short = write_text(tmp_path, ["a", "b", "c", "d", "e"])
     before = contents(both_layers)
     for out in (tmp_path / "new", both_layers):
         assert quadratic(out, "--text", short, "--overwrite") != 0
@@ -225,3 +226,54 @@ def test_a_fit_of_format_2_opens_with_its_model(lm):
     y = outputs(decoder_mlp(lm, 1), silu, x)
     found = [unexplained(evaluated(fit.form, x), y), unexplained(evaluated_linear(fit, x), y)]
     assert_allclose(found, jaxbil.load_runs(run).table.loc[0, COLUMNS[:2]], rtol=0.25)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"normalizer": {"type": "Replace", "pattern": {"String": "a"}, "content": "b"}},
+        {"post_processor": None},
+        {"pre_tokenizer": {"type": "WhitespaceSplit"}},
+        {"decoder": {"type": "Fuse"}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_another_tokenizer_makes_another_run_and_needs_another_fit(model, both_layers, tmp_path, change):
+    folder = shutil.copytree(model, tmp_path / "model")
+    settings = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps({**settings, **change}))
+    stored = jaxbil.load_runs(both_layers).config
+    config = jaxbil.QuadraticConfig(model=folder, **{key: stored[key] for key in ("dataset", "context", "fit_tokens")})
+    with pytest.raises(StorageError, match="another config.*tokenizing_fingerprint"):
+        jaxbil.run_experiment(config, both_layers)
+    with pytest.raises(InputError, match="another tokenizer"):
+        jaxbil.load_quadratic(both_layers, 0, jaxbil.load_transformer(folder))
+
+
+def test_using_a_tokenizer_does_not_make_it_another(model, both_layers):
+    lm = jaxbil.load_transformer(model)
+    lm.tokenizer(["a", "a b c"], padding=True, truncation=True, max_length=4)
+    assert jaxbil.load_quadratic(both_layers, 0, lm).layer == 0
+
+
+def test_circuits_refuse_the_fit_of_a_model_that_differs_in_any_weight(lm, both_layers):
+    name = "model.layers.0.mlp.down_proj.weight"
+    other = Transformer(lm.config, {**lm.weights(), name: 2 * lm.weights()[name]}, lm._tokenizer)
+    for fit in (jaxbil.load_quadratic(both_layers, 0), jaxbil.load_quadratic(both_layers, 0, lm)):
+        with pytest.raises(InputError, match="another model"):
+            jaxbil.Circuits(other, 0, directions=np.ones(12), fit=fit)
+        edited_later = lm.with_edit("mlp-out", 1, lambda value, _: 0 * value)
+        assert jaxbil.Circuits(edited_later, 0, directions=np.ones(12), fit=fit).form.n_outputs == 1
+
+
+def test_a_stored_fit_that_counted_outlying_tokens_opens_and_enters_no_new_score(lm, tmp_path):
+    run = shutil.copytree(FIXTURES / "format-2" / "runs" / "quadratic", tmp_path / "run")
+    fit = jaxbil.load_quadratic(run, 1, lm)
+    assert_allclose(
+        fit.replaced().activations([1, 5], "mlp-raw", 1)[1], fit.form(lm.activations([1, 5], "mlp-in", 1))[1], 1e-4
+    )
+    for measure in (lambda: fit.error(OTHER_TEXTS), lambda: jaxbil.Circuits(lm, 1, tokens="c", fit=fit)):
+        with pytest.raises(InputError, match="earlier jaxbil.*Fit the layer again"):
+            measure()
+    assert main(["report", str(run)]) == 0
+    assert "An earlier jaxbil made this run" in (run / "report.html").read_text()

@@ -43,7 +43,7 @@ def of_one_layer(reader: Reader, layer: int, fit: Approximation, sample: Sample,
     shares, found = unexplained(reader, {layer: fit}, sample.rows())
     outlying = int(found[layer].counts.sum())
     comparison = Comparison(reader, {layer: fit}, sample.split(kl_tokens)[0].rows())
-    return {**shares[layer], **comparison.divergences(layer), "tokens": sample.tokens - outlying, "outlying": outlying}
+    return {**shares[layer], **comparison.divergences(layer), "tokens": sample.tokens - outlying}
 
 
 class Comparison:

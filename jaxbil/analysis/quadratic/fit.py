@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxbil import devices
-from jaxbil.analysis.outliers import sparing_outliers
+from jaxbil.analysis.outliers import log_left_out, sparing_outliers
 from jaxbil.analysis.passes import Reader, checked_context
 from jaxbil.analysis.quadratic import errors, fitting, plain
 from jaxbil.analysis.quadratic.approximation import STAND_INS, Affine, Approximation, Replace
@@ -88,7 +88,7 @@ class QuadraticFit:
         "unexplained" is the share of the output's variance that the fit misses, on a sample of that many `tokens`.
         "kl" is the divergence of the model's predictions with the fit in the MLP's place, on `kl_tokens`.
         Each also has a "_linear" and a "_mean" baseline. A fit of plain weights takes activations, and has no KL.
-        "tokens" is how many were measured, and "outlying" how many more were left out for their size.
+        "tokens" is how many were measured, without the outlying ones.
         """
         if isinstance(self._model, MLP):
             no_model = {f"kl{ending}": math.nan for ending in STAND_INS.values()}
@@ -98,7 +98,9 @@ class QuadraticFit:
         sample = draw(documents(text), lm.tokenizer, fit_text.context, as_count("tokens", tokens), fit_text.lots)
         if sample.census.seen:
             sample.census.require(1, "The text", "Give other text than the fit's own.")
-        return errors.of_one_layer(Reader(lm), layer, self._approximation, sample, as_count("kl_tokens", kl_tokens))
+        found = errors.of_one_layer(Reader(lm), layer, self._approximation, sample, as_count("kl_tokens", kl_tokens))
+        log_left_out(sample.tokens - int(found["tokens"]), sample.tokens)
+        return found
 
     def replaced(self, by: str = "quadratic") -> Transformer:
         """A copy of the model with the "quadratic" fit, the "linear" one or the "mean" in place of the MLP.
@@ -139,17 +141,18 @@ def require_fit_of(lm: Transformer, fit: QuadraticFit) -> None:
     """Refuse a model that differs from the fitted one in a weight, in its tokenizer, or by an edit of that MLP."""
     assert fit.layer is not None
     fitted = fit._model if isinstance(fit._model, Transformer) else None
+    if fitted is None or not _shares_weights(lm, fitted):
+        expected = fit._fingerprints if fitted is None else model_fingerprints(fitted)
+        assert expected is not None
+        if weights_fingerprint(lm) != expected["weights_fingerprint"]:
+            raise InputError("That fit is of another model, or of other weights. Fit this one anew.")
+        if any(expected.get(key, value) != value for key, value in _tokenizer_fingerprints(lm.tokenizer).items()):
+            raise InputError("That fit was made with another tokenizer. Fit this model anew.")
     its_edits = [] if fitted is None else edits_inside_mlp(fitted, fit.layer)
     if list(map(id, edits_inside_mlp(lm, fit.layer))) != list(map(id, its_edits)):
-        raise InputError(f"Layer {fit.layer}'s MLP has other edits than when it was fitted. Fit this model anew.")
-    if fitted is not None and _shares_weights(lm, fitted):
-        return
-    expected = fit._fingerprints if fitted is None else model_fingerprints(fitted)
-    assert expected is not None
-    for key, value in model_fingerprints(lm).items():
-        if expected.get(key, value) != value:
-            other = "another model, or of other weights" if key == "weights_fingerprint" else "another tokenizer"
-            raise InputError(f"That fit is of {other}. Fit this model anew.")
+        raise InputError(
+            f"That fit is of another model: layer {fit.layer}'s MLP had other edits then. Fit this one anew."
+        )
 
 
 def _shares_weights(lm: Transformer, other: Transformer) -> bool:
@@ -163,8 +166,11 @@ def weights_fingerprint(lm: Transformer) -> str:
 
 
 def model_fingerprints(lm: Transformer) -> dict[str, str]:
-    """Of the weights, of the vocabulary, and of all the rules by which text becomes tokens and tokens text."""
-    tokenizer = lm.tokenizer
+    return {"weights_fingerprint": weights_fingerprint(lm), **_tokenizer_fingerprints(lm.tokenizer)}
+
+
+def _tokenizer_fingerprints(tokenizer: Any) -> dict[str, str]:
+    """Of the vocabulary, and of all the rules by which text becomes tokens and tokens text."""
 
     def without_unset(settings: dict[str, Any]) -> dict[str, Any]:
         """Or a library that gains an option would change the fingerprint."""
@@ -175,7 +181,6 @@ def model_fingerprints(lm: Transformer) -> dict[str, str]:
         rules.pop(of_the_last_call, None)
     rules["framing"] = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.split_special_tokens]
     return {
-        "weights_fingerprint": weights_fingerprint(lm),
         "tokenizer_fingerprint": fingerprint({}, sorted(tokenizer.get_vocab().items())),
         TOKENIZING: fingerprint({}, json.dumps(rules, sort_keys=True)),
     }
@@ -216,4 +221,6 @@ def fit_quadratic(
     fitting.check_fit(lm, [layer], sample, "Give more text." if sample.tokens < wanted else "Raise tokens.")
     with devices.alone():  # the caller may be one host of several
         approximation = fitting.fit_layers(lm, [layer], sample, progress=progress)[layer]
+    assert approximation.outliers is not None
+    log_left_out(int(approximation.outliers.counts.sum()), sample.tokens)
     return QuadraticFit(lm, layer, approximation, FitText.of(sample, lm.config.d_model))

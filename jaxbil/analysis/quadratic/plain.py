@@ -79,16 +79,17 @@ def fit_activations(mlp: MLP, activations: Any) -> tuple[Approximation, int]:
     sizes = np.concatenate([np.asarray(_forward(parts, x)[0])[counted] for x, counted in first])
     limits = outliers.limits_for(sizes, None)
     usual = rows[outliers.counted_within(limits, sizes, True)]
-    sums = regression.empty_sums(parts, units.fit_units(parts, np.resize(usual, rows.shape)))
-    found = outliers.Outliers.none_yet(limits, 1)  # rows of activations name no tokens
-    tokens = 0
+    sums = regression.empty_sums(parts, units.fit_units(parts, usual))
+    tokens = kept = 0
     for x, given in itertools.chain(first, batches):
         its_sizes, y, *sides = _forward(parts, x)
         counted = outliers.counted_within(limits, its_sizes, given)
         sums = jax.block_until_ready(regression.add_tokens(sums, counted, jnp.asarray(x), y, *sides))
-        found.note(np.zeros(len(x), int), given, counted)
+        kept += int(counted.sum())
         tokens += int(given.sum())
-    require_tokens(parts, tokens, _REMEDY)
+    outliers.log_left_out(tokens - kept, tokens)
+    require_tokens(parts, kept, _REMEDY)
+    found = outliers.Outliers(limits, np.array([tokens - kept]))  # rows of activations name no tokens
     approximation = regression.solve(parts, sums, exact_form(parts) if parts.is_quadratic else None)
     return dataclasses.replace(approximation, outliers=found), tokens
 
@@ -102,7 +103,8 @@ def unexplained_on(mlp: MLP, approximation: Approximation, activations: Any) -> 
         rows += int(given.sum())
     if sums.tokens < 2:
         raise InputError(f"An error needs at least two tokens; got {sums.tokens}. {_REMEDY}")
-    return {**sums.unexplained(), "tokens": sums.tokens, "outlying": rows - sums.tokens}
+    outliers.log_left_out(rows - sums.tokens, rows)
+    return {**sums.unexplained(), "tokens": sums.tokens}
 
 
 @jax.jit

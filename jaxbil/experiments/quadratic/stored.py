@@ -63,8 +63,6 @@ def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transfor
     if lm is None:
         return fit
     require_transformer(lm)
-    if layer >= lm.config.n_layer:
-        raise InputError(f"The fit in {folder.path} is of another model, which has more layers. Fit this one anew.")
     require_fit_of(lm, fit)
     return QuadraticFit(lm, layer, fit._approximation, text[1])
 
