@@ -23,7 +23,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--text", help="a transformer's loss on this text; a bilinear one's at both attention scales")
     parser.add_argument("--label", help="a CSV file's column of classes (default: label)")
     parser.add_argument("--drop-columns", nargs="+", metavar="NAME", help="a CSV file's columns to leave out")
-    parser.add_argument("--encoding", help="a CSV file's encoding, such as cp1251")
+    parser.add_argument("--encoding", help="a table's or a text's encoding, such as cp1251 (default: UTF-8)")
     checkpoints.add_options(parser)
     parser.set_defaults(run=run)
 
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
         reading = {name: getattr(options, name) for name in ("label", "drop_columns", "encoding")}
         _show({"kind": "data set", **describe(load_dataset(options.path, **reading))})
     elif is_text(options.path):
-        _show({"kind": "text", **survey(documents(options.path), options.path)})
+        _show({"kind": "text", **survey(documents(options.path, options.encoding), options.path)})
     elif (kind := checkpoints.kind_of(options.path, options)) == "tensors":
         _show({name: list(shape) for name, shape in Tensors.open(Path(options.path).expanduser()).shapes().items()})
     else:

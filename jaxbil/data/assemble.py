@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.data.dataset import Dataset, Split
-from jaxbil.data.labels import doubts, numbered
+from jaxbil.data.labels import check_classes, numbered
 from jaxbil.errors import DataError
 
 _TEST_SHARE = 0.2
+_BY_CHANCE = 0.01  # a row that a table is expected to hold this often may well come twice
 
 
 class Part(NamedTuple):
@@ -45,15 +46,16 @@ def assemble(name: str, examples: Examples) -> Dataset:
             f"{parts[-1].x.shape[1:]}. Use files of one data set."
         )
     classes, labels = numbered([part.y for part in parts], [part.origin for part in parts], examples.classes)
-    notes += doubts(classes, labels[0])
     inputs = [part.x for part in parts]
     features = examples.features
     if features is None and inputs[0].ndim == 2 and not flat_images(inputs[0]):
         features = [f"x{column}" for column in range(inputs[0].shape[1])]
+    if examples.classes is None:
+        notes += check_classes(classes, labels[0], origin, is_table=features is not None)
     if features is None:
         inputs = _as_pixels(inputs, origin, notes)
     if len(parts) == 1:
-        held = held_out(labels[0], _TEST_SHARE, origin)
+        held = _test_rows(inputs[0], labels[0], origin, notes, is_table=features is not None)
         inputs = [inputs[0][~held], inputs[0][held]]
         labels = [labels[0][~held], labels[0][held]]
         notes.append(
@@ -90,6 +92,36 @@ def held_out(labels: np.ndarray, share: float, origin: str) -> np.ndarray:
     if not held.any():
         raise DataError(f"{origin} has one example of each class, so none can be held out. Are those the labels?")
     return held
+
+
+def _test_rows(x: np.ndarray, labels: np.ndarray, origin: str, notes: list[str], is_table: bool) -> np.ndarray:
+    """As `held_out`, but never a copy of a training example, which would test the model's memory."""
+    held = held_out(labels, _TEST_SHARE, origin)
+    rows = np.arange(len(x))
+    keys = np.fromiter((hash((row.tobytes(), label)) for row, label in zip(x, labels.tolist(), strict=True)), np.int64)
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    original = firsts[groups]
+    if is_table and (original != rows).any():
+        expected = _expected_counts(x)
+        is_rare = expected < _BY_CHANCE
+        # Among many rare rows a few meet by chance, too: about half of this sum.
+        has_copies = np.sum(is_rare & (original != rows)) > 2 * expected[is_rare].sum()
+        original = np.where(is_rare & has_copies, original, rows)
+    if (held == held[original]).all():
+        return held
+    is_original = original == rows
+    held[is_original] = held_out(labels[is_original], _TEST_SHARE, f"Apart from its copies, {origin}")
+    notes.append(f"{np.sum(~is_original):,} of its examples are copies, and each went to the split of its original.")
+    return held[original]
+
+
+def _expected_counts(x: np.ndarray) -> np.ndarray:
+    """How often each row would occur if the columns were independent. Columns of few values repeat rows honestly."""
+    expected = np.full(len(x), float(len(x)))
+    for column in x.T:
+        _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
+        expected *= counts[places] / len(x)
+    return expected
 
 
 def _standardisation(x: np.ndarray, features: Sequence[str], origin: str) -> tuple[np.ndarray, np.ndarray]:

@@ -2,17 +2,22 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxbil.data.names import lookalikes
+from jaxbil.data.formats.cells import LONGEST_CELL
+from jaxbil.data.names import check_spellings
 from jaxbil.errors import DataError
 
 _MOST_CLASSES = 1000
 _MISSING = ("na", "nan", "null")  # in any case, where the other labels are numbers
+_MOST_FRACTIONS = 10  # as in ratings by half stars
+_MOST_LEVELS = 20  # of whole numbers that are classes, whatever they count
+_QUANTITY = re.compile(r"[$€£¥]?\s?(?P<number>[-+]?(\d{1,15}([.,]\d*)?|[.,]\d+)(e-\d+)?)(?P<unit>\D*)")
+_SUMMARY = re.compile(r"(grand |sub-?)?totals?:?|sum|mean|average|median|count", re.IGNORECASE)
 _LEADING_ZEROS = re.compile(r"\s*[-+]?(0*)\d")
 
 
@@ -20,44 +25,85 @@ def numbered(
     labels: Sequence[np.ndarray], origins: Sequence[str], names: Sequence[str] | None
 ) -> tuple[tuple[str, ...], list[np.ndarray]]:
     """Class names, and each split's labels as their numbers. Labels that are all numbers sort as numbers."""
-    labels = _comparable([_plain(y, origin) for y, origin in zip(labels, origins, strict=True)], origins[0])
+    codes, distinct = zip(*map(_factorized, labels, origins), strict=True)
+    labels = _comparable(list(distinct), origins[0])
     known = np.unique(labels[0]) if names is None else np.arange(len(names))
-    if names is None and len(known) > min(_MOST_CLASSES, max(20, len(labels[0]) // 2)):
-        raise DataError(
-            f"{origins[0]} has {len(known):,} different labels in {len(labels[0]):,} examples. Labels name "
-            f"classes, at most {_MOST_CLASSES:,}: sort a measured value into bins first."
-        )
+    if names is None and len(known) > min(_MOST_CLASSES, max(_MOST_LEVELS, len(codes[0]) // 2)):
+        raise _too_many(origins[0], len(known), len(codes[0]))
     for origin, y in zip(origins, labels, strict=True):
         if (unknown := np.setdiff1d(y, known)).size:
             raise DataError(
                 f"{origin} has the label {_spelt(unknown[0].item())}, which is not among the classes "
                 f"{', '.join(map(_spelt, known.tolist()))}. Use files of one data set."
             )
-    return tuple(names or map(_spelt, known.tolist())), [np.searchsorted(known, y).astype(np.int32) for y in labels]
+    classes = tuple(names or map(_spelt, known.tolist()))
+    return classes, [np.searchsorted(known, y).astype(np.int32)[own] for y, own in zip(labels, codes, strict=True)]
 
 
-def doubts(classes: Sequence[str], y: np.ndarray) -> list[str]:
-    """Notes on classes that look like slips."""
-    odd: Mapping[str, list[str]] = {
-        "differ only in case or form, and were kept apart": lookalikes(classes),
-        "have one example each, as a row of totals or a typing slip would": [
-            classes[i] for i in np.flatnonzero(np.bincount(y) == 1).tolist()
-        ],
-    }
-    return [f"The classes {names[:10]} {cause}." for cause, names in odd.items() if names]
+def check_classes(classes: Sequence[str], y: np.ndarray, origin: str, is_table: bool) -> list[str]:
+    """Refuse labels that are not what they would be taken for. Returns a note on classes of one example."""
+    counts = np.bincount(y, minlength=len(classes))
+    check_spellings(classes, origin)
+    if _is_measurement(classes, counts, is_table):
+        raise DataError(
+            f"The labels in {origin} seem to be a measurement: {len(classes):,} different numbers, such as "
+            f"{', '.join(classes[:3])} and {classes[-1]}. jaxbil trains classifiers, and does no regression. Sort the "
+            "values into a few bins, or if they do name classes, put a letter before each."
+        )
+    single = [name for name, count in zip(classes, counts, strict=True) if count == 1]
+    if is_table and (summary := next(filter(_SUMMARY.fullmatch, single), None)):
+        raise DataError(f"{origin} has one row labelled {summary!r}, which seems to sum up the others. Remove it.")
+    return [f"The classes {single[:10]} have one example each, as a typing slip would."] if single else []
+
+
+def _is_measurement(classes: Sequence[str], counts: np.ndarray, is_table: bool) -> bool:
+    """Many fractions are. So are a table's many whole numbers, unless they are laid out as class numbers or codes."""
+    found = [match for name in classes if (match := _QUANTITY.fullmatch(name))]
+    if len(found) < 0.9 * len(classes) or len({match["unit"] for match in found}) > 1:
+        return False
+    values = np.unique([float(match["number"].replace(",", ".")) for match in found])
+    if (values % 1).any():
+        return len(values) > _MOST_FRACTIONS
+    if not is_table or len(values) <= _MOST_LEVELS or (counts.min() > 1 and np.ptp(counts) <= 1):
+        return False
+    places = 1 + np.ptp(values) / np.gcd.reduce(np.diff(values).astype(np.int64))
+    if values[0] in (0, 1) and values[1] - values[0] == 1:  # a count thins out, and leaves gaps
+        return bool(places > len(values) and counts.min() == 1)
+    return bool(places < 3 * len(values) or np.median(counts) <= 2)
+
+
+def _too_many(origin: str, count: int, examples: int) -> DataError:
+    return DataError(
+        f"{origin} has {count:,} different labels in {examples:,} examples. Labels name classes, at most "
+        f"{_MOST_CLASSES:,}. jaxbil does no regression, so sort a measurement into a few bins first."
+    )
 
 
 def _spelt(label: Any) -> str:
     return label if isinstance(label, str) else f"{label:.15g}"
 
 
-def _plain(y: np.ndarray, origin: str) -> np.ndarray:
+def _factorized(y: np.ndarray, origin: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each example's place among the distinct labels, and those labels, as numbers or as text."""
     if (missing := np.flatnonzero(pd.isna(y))).size:
         raise DataError(f"{origin} has a missing label in example {missing[0]}. Fill or drop it.")
-    if y.dtype.kind in "iuf":
-        return y
-    texts = (label.decode(errors="replace") if isinstance(label, bytes) else str(label) for label in y.tolist())
-    return np.array([unicodedata.normalize("NFC", text) for text in texts])
+    is_numeric = y.dtype.kind in "iuf"
+    codes, distinct = np.unique(y, return_inverse=True)[::-1] if is_numeric else pd.factorize(_texts(y))
+    if len(distinct) > 10 * _MOST_CLASSES:  # a class may have several spellings
+        raise _too_many(origin, len(distinct), len(y))
+    if is_numeric:
+        return codes, distinct
+    if max(map(len, distinct)) > LONGEST_CELL:
+        raise DataError(f"{origin} has a label of more than {LONGEST_CELL:,} characters. Give each class a short name.")
+    return codes, np.array([unicodedata.normalize("NFC", text) for text in distinct])
+
+
+def _texts(y: np.ndarray) -> np.ndarray:
+    """As objects, since an array of text would give every label the room of the longest."""
+    texts = [
+        label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label) for label in y.tolist()
+    ]
+    return np.array(texts, object)
 
 
 def _comparable(labels: list[np.ndarray], origin: str) -> list[np.ndarray]:

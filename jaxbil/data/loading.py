@@ -11,6 +11,7 @@ from typing import Any
 from jaxbil.data import catalog
 from jaxbil.data.assemble import Examples, assemble
 from jaxbil.data.dataset import Dataset
+from jaxbil.data.folders import left_out
 from jaxbil.data.formats import arrays, idx_folder, pictures, table, tfds
 from jaxbil.errors import DataError, InputError, suggest
 from jaxbil.tensor.arrays import as_count
@@ -34,7 +35,7 @@ def load_dataset(
         label: the column of classes in a CSV file, or the feature in a TFDS set; by default "label".
         image_size: the longer side to which image files and TFDS images are resized; by default at most 64.
         drop_columns: the columns of a CSV file or a DataFrame to leave out.
-        encoding: a CSV file's encoding, such as "cp1251"; by default UTF-8, UTF-16 or Windows-1252.
+        encoding: a CSV file's encoding, such as "cp1251"; by default UTF-8, or what its byte-order mark names.
 
     >>> load_dataset("mnist_sample").train.x.shape
     (10000, 784)
@@ -107,7 +108,9 @@ def _read(name: str, options: table.Options, size: int | None) -> Examples:
 def _read_folder(folder: Path, options: table.Options, size: int | None) -> Examples:
     if any(idx_folder.find(folder)):
         _refuse_columns(str(folder), options)
-        return idx_folder.read(folder)
+        examples = idx_folder.read(folder)
+        used = [path for path in idx_folder.find(folder) if path]
+        return dataclasses.replace(examples, notes=left_out(folder, used, has_test=examples.test is not None))
     images = pictures.image_files(folder)
     tables = table.training_names(folder)
     # Images that cannot be two classes, such as plot.png or figures/plot.png, only lie beside a table.
@@ -120,6 +123,4 @@ def _read_folder(folder: Path, options: table.Options, size: int | None) -> Exam
             "labels. Give a folder with one of those, or a .csv or .npz file itself."
         )
     _refuse_columns(f"the folder of images {folder}", options)
-    examples = pictures.read(folder, size)
-    notes = [f"Its images were read, and {name} was left out. For that table, give the file itself." for name in tables]
-    return dataclasses.replace(examples, notes=[*examples.notes, *notes])
+    return pictures.read(folder, size)

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
+
+from jaxbil.errors import DataError
 
 TRAINING = ("train", "training")
 HELD_OUT = ("test", "testing", "val", "valid", "validation", "eval")  # in order of preference
@@ -32,12 +33,17 @@ def best_named(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
     return []
 
 
-def lookalikes(names: Sequence[str]) -> list[str]:
-    """The names that differ from another only in case, in the width of their letters, or by a closing full stop.
+def check_spellings(names: Sequence[str], origin: str) -> None:
+    """Refuse names that differ only in case, in the width of their letters, or by a closing full stop.
 
-    >>> lookalikes(["Red", "blue", "red."])
-    ['Red', 'red.']
+    Case does tell apart names of one or two letters, such as the letters themselves or the genotypes AA and Aa.
     """
-    folded = [unicodedata.normalize("NFKC", name).casefold().removesuffix(".") for name in names]
-    counts = Counter(folded)
-    return [name for name, key in zip(names, folded, strict=True) if counts[key] > 1]
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).removesuffix(".")
+        other = seen.setdefault(plain.casefold() if len(plain) > 2 else plain, name)
+        if other != name:
+            raise DataError(
+                f"{origin} has both {other!r} and {name!r}, which differ only in case or form. If they mean the "
+                "same, spell them alike, and otherwise name them further apart."
+            )

@@ -1,32 +1,48 @@
 """Documents, streamed from text files."""
 
+import functools
 import hashlib
 import itertools
 import json
+import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxbil.data.folders import is_paperwork, listed, visible_files
 from jaxbil.data.formats import lines
 from jaxbil.data.unpacking import unpacked_size
 from jaxbil.errors import DataError, InputError
 from jaxbil.resources import require_memory
 
+_log = logging.getLogger(__name__)
+
 Text = str | os.PathLike[str] | Iterable[str]
 
 # In characters. Analysis tokenizes only the start of a document, but training all of it, which takes gigabytes.
-LONGEST_DOCUMENT = 250_000_000
+LONGEST_DOCUMENT = 50_000_000
 LONGEST_TRAINING_DOCUMENT = 5_000_000
+_MOST_JSON_VALUES = 2_000_000  # in a line; each takes up to 200 bytes once it is parsed
 
 _SUFFIXES = (".txt", ".jsonl", ".ndjson")
+_UNREAD_SHARDS = (".parquet", ".arrow", ".zst", ".xz", ".bz2", ".json.gz")
+_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg")
 _SEPARATOR = "<|endoftext|>"
+_ALONE = re.compile(rf"^[ \t]*{re.escape(_SEPARATOR)}[ \t]*$", re.MULTILINE)
+# The separator where a text does not merely mention it: inside a sentence, or in quotes or brackets.
+_BOUNDARY = re.compile(rf"""(?<![\w,:] )(?<![`(=\[\u2018\u201c])(?<![ =(]["']){re.escape(_SEPARATOR)}(?! [a-z])""")
+_FEWEST_BOUNDARIES = 3
 
 
-def documents(text: Text) -> Iterator[str]:
-    """The documents in a file, a folder, or a list of strings. Blank ones are left out."""
+def documents(text: Text, encoding: str | None = None) -> Iterator[str]:
+    """The documents in a file, a folder, or a list of strings. Blank ones are left out.
+
+    `encoding` is that of the files without a byte-order mark; by default UTF-8.
+    """
     if isinstance(text, str | os.PathLike):
-        return _in_files(text_files(text), LONGEST_DOCUMENT)
+        return _in_files(text_files(text), LONGEST_DOCUMENT, encoding)
     if not isinstance(text, Iterable):
         raise InputError(f"text must be a path or a list of strings; got {type(text).__name__}.")
     return _usable(text)
@@ -36,34 +52,45 @@ def training_files(place: str | os.PathLike[str]) -> list[Path]:
     """As `text_files`, once it is known that their tokens fit in memory."""
     files = text_files(place)
     size = 0
-    for path in files:
-        size += unpacked_size(path)
+
+    def check(more: float) -> None:
         # A token of 4 bytes stands for 2 to 4 bytes of text.
-        require_memory(2 * size, f"Holding the tokens of {place}", "Train on a part of the text.")
+        require_memory(2 * (size + more), f"Holding the tokens of {place}", "Train on a part of the text.")
+
+    for path in files:
+        size += unpacked_size(path, check)
     return files
 
 
-def training_documents(files: Sequence[Path]) -> Iterator[str]:
+def training_documents(files: Sequence[Path], encoding: str | None = None) -> Iterator[str]:
     """The documents in some of the `training_files`, each short enough to tokenize whole."""
-    return _in_files(files, LONGEST_TRAINING_DOCUMENT)
+    return _in_files(files, LONGEST_TRAINING_DOCUMENT, encoding)
 
 
 def is_text(place: str | os.PathLike[str]) -> bool:
-    """Whether this is a file of text, or a folder that holds such files and no other."""
+    """Whether this is meant as text: a file of it, or a folder that holds such files and no other data."""
     path = Path(place).expanduser()
-    files = [file for file in (_visible(path) if path.is_dir() else [path]) if file.is_file()]
-    return bool(files) and all(_suffix(file) in _SUFFIXES for file in files)
+    files = _data_files(visible_files(path)) if path.is_dir() else [path] if path.is_file() else []
+    return bool(files) and all(_is_read(file) or file.name.lower().endswith(_UNREAD_SHARDS) for file in files)
 
 
 def text_files(place: str | os.PathLike[str]) -> list[Path]:
+    """The file, or all of a folder's files but its paperwork. A folder that can be read only in part is refused."""
     path = Path(place).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists fails on a long text passed by mistake)
         raise DataError(
             f"{str(place)[:200]!r} does not exist. Give a .txt or .jsonl file, a folder, or a list of texts."
         )
-    candidates = _visible(path) if path.is_dir() else [path]
-    files = sorted(file for file in candidates if file.is_file() and _suffix(file) in _SUFFIXES)
-    if not files:
+    everything = visible_files(path) if path.is_dir() else [path]
+    files = _data_files(everything) if path.is_dir() else everything
+    if path.is_dir() and (unread := [file for file in files if not _is_read(file)]):
+        raise DataError(
+            f"{path} holds {listed(unread, path)}, which cannot be read as text. Save them as .txt or .jsonl, plain "
+            "or gzipped, or if they are no part of the text, move them out of the folder."
+        )
+    if paperwork := sorted(set(everything) - set(files)):
+        _note_once(f"{path}: Its files {listed(paperwork, path)} are no documents by their names, and were left out.")
+    if not any(map(_is_read, files)):
         raise DataError(f"Found no .txt or .jsonl file, plain or gzipped, at {path}. Save the text as one of those.")
     return files
 
@@ -81,10 +108,18 @@ def survey(texts: Iterable[str], name: str) -> dict[str, Any]:
     return {"name": name, "fingerprint": digest.hexdigest(), "documents": count}
 
 
-def _visible(folder: Path) -> Iterator[Path]:
-    for path in folder.rglob("*"):
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts):
-            yield path
+@functools.cache
+def _note_once(note: str) -> None:
+    """A run reads its text many times over, and should not repeat what it found there."""
+    _log.warning(note)
+
+
+def _data_files(files: Sequence[Path]) -> list[Path]:
+    return [file for file in files if not is_paperwork(file) and file.suffix.lower() not in _PICTURES]
+
+
+def _is_read(path: Path) -> bool:
+    return _suffix(path) in _SUFFIXES
 
 
 def _suffix(path: Path) -> str:
@@ -100,35 +135,54 @@ def _usable(texts: Iterable[str]) -> Iterator[str]:
             yield document.encode(errors="replace").decode()
 
 
-def _in_files(files: Sequence[Path], longest: int) -> Iterator[str]:
-    return _usable(itertools.chain.from_iterable(_read(path, longest) for path in files))
+def _in_files(files: Sequence[Path], longest: int, encoding: str | None) -> Iterator[str]:
+    return _usable(itertools.chain.from_iterable(_read(path, longest, encoding) for path in files))
 
 
-def _read(path: Path, longest: int) -> Iterator[str]:
+def _read(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
     if _suffix(path) != ".txt":
-        return _json_documents(path, longest)
+        return _json_documents(path, longest, encoding)
     # A first document that can be trained on ends within this reach. To look further would hold up a stream.
-    if _SEPARATOR in lines.start(path, LONGEST_TRAINING_DOCUMENT + len(_SEPARATOR)):
-        return _separated_documents(path, longest)
-    return _line_documents(path, longest)
+    start = lines.read(path, LONGEST_TRAINING_DOCUMENT + len(_SEPARATOR), encoding)
+    if _SEPARATOR in start:
+        return _separated_documents(path, _separator(start, path), longest, encoding)
+    return _line_documents(path, longest, encoding)
 
 
-def _line_documents(path: Path, longest: int) -> Iterator[str]:
-    for _, line in lines.numbered(path, longest):
-        if _SEPARATOR in line:
-            lines.note_once(
-                f"{path} has no {_SEPARATOR} in its first {LONGEST_TRAINING_DOCUMENT:,} characters, so each line "
-                "was taken for a document. If the later ones separate documents, put one at the start of the file."
-            )
+def _separator(start: str, path: Path) -> re.Pattern[str]:
+    """What separates the documents of a file that has the separator in its `start`, unless that is in doubt."""
+    count = start.count(_SEPARATOR)
+    alone = len(_ALONE.findall(start))
+    if alone > count / 2:
+        return re.compile(rf"{_BOUNDARY.pattern}|{re.escape(_SEPARATOR)}\s*$")
+    is_frequent = 2 * count >= sum(1 for line in start.split("\n") if line.strip())
+    ends_texts = len(_BOUNDARY.findall(start)) >= max(_FEWEST_BOUNDARIES, count / 2)
+    if alone or is_frequent or ends_texts:
+        return re.compile(re.escape(_SEPARATOR))
+    raise _doubt(path, 1 + start.count("\n", 0, start.index(_SEPARATOR)))
+
+
+def _doubt(path: Path, number: int) -> DataError:
+    return DataError(
+        f"{path}, line {number}, has {_SEPARATOR}, which is too rare in the file to tell whether it separates the "
+        "documents or is only mentioned. If it separates them, add it as the file's first line. If each line is a "
+        "document, remove it, or save the text as .jsonl."
+    )
+
+
+def _line_documents(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
+    for number, line in lines.numbered(path, longest, encoding):
+        if _SEPARATOR in line and _BOUNDARY.search(line):
+            raise _doubt(path, number)
         yield line.removesuffix("\n")
 
 
-def _separated_documents(path: Path, longest: int) -> Iterator[str]:
+def _separated_documents(path: Path, separator: re.Pattern[str], longest: int, encoding: str | None) -> Iterator[str]:
     pieces: list[str] = []
     length = 0
     # A line may hold many documents, so it has the wider limit.
-    for number, line in lines.numbered(path, LONGEST_DOCUMENT):
-        for place, piece in enumerate(line.split(_SEPARATOR)):
+    for number, line in lines.numbered(path, LONGEST_DOCUMENT, encoding):
+        for place, piece in enumerate(separator.split(line) if _SEPARATOR in line else [line]):
             if place > 0:
                 yield "".join(pieces).strip()
                 pieces = []
@@ -143,19 +197,24 @@ def _separated_documents(path: Path, longest: int) -> Iterator[str]:
     yield "".join(pieces).strip()
 
 
-def _json_documents(path: Path, longest: int) -> Iterator[str]:
-    for number, line in lines.numbered(path, longest):
+def _json_documents(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
+    for number, line in lines.numbered(path, longest, encoding):
         if line.strip():
             yield _text_field(path, number, line)
 
 
 def _text_field(path: Path, number: int, line: str) -> str:
+    if len(line) > _MOST_JSON_VALUES and sum(map(line.count, ",[{")) > _MOST_JSON_VALUES:
+        raise DataError(
+            f"{path}, line {number}, has more than {_MOST_JSON_VALUES:,} commas and brackets, which is the limit. "
+            'Write one document on each line, as {"text": "..."}.'
+        )
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path}, line {number}, is not JSON ({error}). Put one whole object on each line.") from error
     text = record.get("text") if isinstance(record, dict) else record
     if not isinstance(text, str):
-        keys = f" Its keys are: {', '.join(record)}." if isinstance(record, dict) else ""
+        keys = f" Its keys are: {', '.join(record)[:500]}." if isinstance(record, dict) else ""
         raise DataError(f'{path}, line {number}, has no string under "text".{keys} Write lines as {{"text": "..."}}.')
     return text

@@ -40,7 +40,7 @@ def test_a_table_is_split_and_standardised_by_its_training_rows(tmp_path):
     "content",
     [
         SEMICOLONS,
-        SEMICOLONS.encode("cp1252"),
+        SEMICOLONS.encode("utf-32"),
         "sep=;\n" + SEMICOLONS,
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
@@ -158,13 +158,97 @@ def test_bad_arrays_are_named(arrays, message):
 
 
 def test_labels_that_look_like_slips(tmp_path):
-    notes = from_csv(
-        tmp_path, CLEAN.replace("-6,café", "-6,cafe\N{COMBINING ACUTE ACCENT}").replace("-3,tea", "-3,Tea")
-    ).notes
-    assert "['Tea', 'tea'] differ only in case" in notes[0]
-    assert "['Tea'] have one example" in notes[1]
+    assert from_csv(tmp_path, CLEAN.replace("-6,café", "-6,cafe\N{COMBINING ACUTE ACCENT}")).classes == ("café", "tea")
+    assert "['tae'] have one example" in from_csv(tmp_path, CLEAN.replace("-3,tea", "-3,tae")).notes[0]
+    for slip in ("Tea", "tea."):
+        with pytest.raises(DataError, match=f"(?=.*'{slip}').*'tea'.*differ only in case or form"):
+            from_csv(tmp_path, CLEAN.replace("-3,tea", f"-3,{slip}"))
+    with pytest.raises(DataError, match="one row labelled 'Total'"):
+        from_csv(tmp_path, CLEAN + "47.5,-570,Total\n")
+    assert load_dataset((np.eye(6), ["AA", "Aa", "aa"] * 2)).classes == ("AA", "Aa", "aa")
     assert load_dataset((np.eye(4), ["1.1", "1.10"] * 2)).classes == ("1.1", "1.10")
     assert load_dataset((np.eye(4), ["é".encode(), b"e"] * 2)).classes == ("e", "é")
+
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(600, 3))
+MEASURED = RANDOM.normal(50, 10, 600)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        (MEASURED / 10).round(1),
+        (MEASURED / 10).round(1).astype(np.float32),
+        [f"{value / 10:.1f}".replace(".", ",") for value in MEASURED],
+        [f"{value / 10:.1f} kg" for value in MEASURED],
+        [f"{value / 10:.1f}" if value < 70 else ">7" for value in MEASURED],
+        MEASURED.round(),
+        1000 * MEASURED.astype(int),
+        RANDOM.integers(18, 80, 600),
+        RANDOM.geometric(0.1, 600),
+    ],
+    ids=range(9),
+)
+def test_a_measurement_is_not_taken_for_classes(tmp_path, labels):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    frame.assign(label=labels).to_csv(tmp_path / "data.csv", index=False)
+    np.savez(tmp_path / "data.npz", x=X, y=labels)
+    for source in (tmp_path / "data.csv", tmp_path / "data.npz", (X, labels), (frame, pd.Series(labels))):
+        with pytest.raises(DataError, match="seem to be a measurement.*no regression"):
+            load_dataset(source)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        RANDOM.integers(0, 100, 600),
+        RANDOM.integers(1, 11, 600) / 2,
+        RANDOM.integers(3, 10, 600),
+        RANDOM.choice(RANDOM.integers(10_000, 99_999, 40), 600),
+        np.arange(600) % 30 + 101,
+        [f"c{value / 10:.1f}" for value in MEASURED],
+    ],
+    ids=["class numbers", "half stars", "grades", "codes", "balanced codes", "lettered"],
+)
+def test_classes_may_be_numbers(labels):
+    assert len(load_dataset((X, labels)).classes) == len(set(labels))
+
+
+@pytest.mark.parametrize("x", [X[:100], np.random.default_rng(0).random((100, 4, 4))], ids=["table", "images"])
+def test_copies_of_an_example_are_never_in_both_splits(x):
+    data = load_dataset((np.concatenate([x, x]), [0, 1] * 100))
+    train, test = ({row.tobytes() for row in split.x} for split in (data.train, data.test))
+    assert (len(train), len(test), len(train & test), len(data.test.y)) == (80, 20, 0, 40)
+    assert "100 of its examples are copies" in " ".join(data.notes)
+
+
+def test_rows_that_repeat_by_chance_are_split_like_any_others():
+    x = (X > 0).astype(int)
+    data = load_dataset((x, x[:, 0] ^ x[:, 1]))
+    assert [len(np.unique(split.x, axis=0)) for split in (data.train, data.test)] == [8, 8]
+    rounded = np.random.default_rng(0).normal(size=(5000, 4)).round(1)
+    assert len(np.unique(rounded, axis=0)) < 4995
+    assert "copies" not in " ".join(load_dataset((rounded, rounded[:, 0] > 0)).notes)
+
+
+def test_arrays_that_are_not_used_are_named():
+    data = load_dataset({"x_training": X, "y_training": X[:, 0] > 0, "x_more": X})
+    assert "x_more were left out" in data.notes[0]
+
+
+def test_an_idx_folder_with_a_test_split_that_cannot_be_read_is_refused(tmp_path):
+    write_images(tmp_path / "idx")
+    (tmp_path / "idx" / "README.txt").write_text("Digits.")
+    assert load_dataset(tmp_path / "idx").notes == ()
+    for path in list(tmp_path.glob("idx/t10k*")):
+        path.rename(path.with_name("other-" + path.name))
+    with pytest.raises(DataError, match="mixes data sets"):
+        load_dataset(tmp_path / "idx")
+    for path in list(tmp_path.glob("idx/other*")):
+        path.rename(path.with_name(path.stem.removeprefix("other-") + ".zip"))
+    with pytest.raises(DataError, match="t10k-images-idx3-ubyte.zip.*would be left out"):
+        load_dataset(tmp_path / "idx")
 
 
 def test_numbered_columns_are_features_unless_they_look_like_pixels(tmp_path):

@@ -10,8 +10,15 @@ PIXELS = np.linspace(0, 255, 24).astype(np.uint8).reshape(6, 4)
 
 def save(folder, pixels, suffix="tif", **options):
     folder.mkdir(parents=True)
-    for number in range(2):
-        Image.fromarray(pixels).save(folder / f"{number}.{suffix}", **options)
+    for number, image in enumerate([pixels, np.where(pixels > 0, pixels, pixels.max())]):
+        Image.fromarray(image).save(folder / f"{number}.{suffix}", **options)
+
+
+def assert_all_there(data):
+    """Both images of both classes."""
+    second = [255, *PIXELS.ravel()[1:]]
+    rows = np.vstack([data.train.x, data.test.x]) * 255
+    assert_allclose(rows[rows[:, 0].argsort()], [PIXELS.ravel()] * 2 + [second] * 2, atol=1e-4)
 
 
 @pytest.mark.parametrize(("suffix", "options"), [("tif", {}), ("tif", {"compression": "tiff_lzw"}), ("png", {})])
@@ -23,7 +30,7 @@ def test_an_image_stored_turned_comes_out_upright(tmp_path, suffix, options, ori
         save(tmp_path / name, np.rot90(PIXELS, turns), suffix, exif=exif, **options)
     data = load_dataset(tmp_path)
     assert data.image_shape == (6, 4)
-    assert_allclose(data.train.x[0] * 255, PIXELS.ravel(), atol=1e-4)
+    assert_all_there(data)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +47,7 @@ def test_depths_with_different_whites_are_refused_by_name(tmp_path, deep):
 def test_depths_with_one_white_may_be_mixed(tmp_path):
     save(tmp_path / "a", PIXELS.astype(np.float32))
     save(tmp_path / "b", PIXELS)
-    assert_allclose(load_dataset(tmp_path).train.x * 255, [PIXELS.ravel()] * 2, atol=1e-4)
+    assert_all_there(load_dataset(tmp_path))
 
 
 def test_a_folder_is_never_in_both_splits(tmp_path):
@@ -63,4 +70,20 @@ def test_a_table_beside_classes_of_images_gets_a_note(tmp_path):
     (tmp_path / "train.csv").write_text("file,label\n")
     data = load_dataset(tmp_path)
     assert data.classes == ("a", "b")
-    assert "train.csv was left out" in data.notes[0]
+    assert "train.csv were left out" in data.notes[0]
+
+
+def test_no_image_is_passed_over(tmp_path):
+    save(tmp_path / "data" / "train" / "a", PIXELS)
+    save(tmp_path / "elsewhere", PIXELS)
+    (folder := tmp_path / "data" / "train" / "b").mkdir()
+    (folder / "linked").symlink_to(tmp_path / "elsewhere")
+    for name in ("README.md", "0.xml", "Thumbs.db"):
+        (folder / name).write_text("no image")
+    assert_all_there(load_dataset(tmp_path / "data"))
+    (folder / "scan.dcm").write_bytes(b"DICM")
+    with pytest.raises(DataError, match="b/scan.dcm, which cannot be read as images"):
+        load_dataset(tmp_path / "data")
+    save(tmp_path / "data" / "train2" / "a", PIXELS)
+    with pytest.raises(DataError, match="train and train2 for one split"):
+        load_dataset(tmp_path / "data")

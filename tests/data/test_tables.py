@@ -62,6 +62,18 @@ def test_two_files_for_one_split_are_refused(tmp_path):
         load_dataset(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["test.xlsx", "train-00001-of-00002.parquet", "val/data.csv"])
+def test_a_part_of_a_split_that_cannot_be_read_is_refused(tmp_path, name):
+    write(tmp_path / "train.csv", a=range(6))
+    for other in ("README.txt", "train.py", "train.csv.zip", "train_config.json"):
+        (tmp_path / other).touch()
+    assert "Its files train.csv.zip, train_config.json were left out." in load_dataset(tmp_path).notes
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    with pytest.raises(DataError, match=f"has {name.partition('/')[0]} beside train.csv"):
+        load_dataset(tmp_path)
+
+
 @pytest.mark.parametrize("plot", ["plot.png", "figures/plot.png"])
 def test_a_plot_beside_the_table_is_ignored(tmp_path, plot):
     write(tmp_path / "train.csv", a=range(6))
@@ -90,7 +102,7 @@ def test_test_columns_are_matched_by_name(tmp_path):
         (";", ["900", "1,011", "0,5"], [900, 1.011, 0.5], None),
         (",", ["1.011", "2.500", "3.125"], [1.011, 2.5, 3.125], None),
         (";", ["1,011", "2,500", "3,125"], [1.011, 2.5, 3.125], "taken to mark decimals"),
-        ("\t", ["900", "1.011", "2.500"], [900, 1.011, 2.5], "taken to mark decimals"),
+        ("\t", ["900", "1.011", "2.5"], [900, 1.011, 2.5], None),
     ],
 )
 def test_thousands_and_decimals(tmp_path, delimiter, texts, expected, note):
@@ -105,9 +117,10 @@ def test_another_columns_decimals_show_the_thousands(tmp_path):
     assert "'income' was taken to mark thousands" in data.notes[0]
 
 
-def test_a_comma_that_may_mark_thousands_is_refused(tmp_path):
-    with pytest.raises(DataError, match="line 3, has '1,011' in column 'income'.*thousands or decimals"):
-        loaded(tmp_path, ";", income=["900", "1,011", "2,500"] * 2)
+@pytest.mark.parametrize(("delimiter", "mark", "small"), [(";", ",", "900"), (",", ".", "900"), ("\t", ".", "90")])
+def test_a_mark_that_may_mark_thousands_is_refused(tmp_path, delimiter, mark, small):
+    with pytest.raises(DataError, match=f"line 3, has '1{mark}011' in column 'income'.*thousands or decimals"):
+        loaded(tmp_path, delimiter, income=[small, f"1{mark}011", f"2{mark}500"] * 2)
 
 
 @pytest.mark.parametrize(
@@ -125,14 +138,11 @@ def test_labels_keep_what_tells_them_apart(tmp_path, labels, classes):
     assert load_dataset((np.eye(6), labels * 2)).classes == classes
 
 
-def test_an_encoding_is_named_if_guessed_and_can_be_given(tmp_path):
+def test_an_encoding_is_never_guessed_and_can_be_given(tmp_path):
     path = write(tmp_path / "pets.csv", encoding="cp1251", a=range(6), label=["кот", "пёс"] * 3)
-    assert "read as windows-1252, which is a guess" in load_dataset(path).notes[0]
-    data = load_dataset(path, encoding="cp1251")
-    assert data.classes == ("кот", "пёс")
-    assert "guess" not in " ".join(data.notes)
-    with pytest.raises(DataError, match="is not in utf-8"):
-        load_dataset(path, encoding="utf-8")
+    with pytest.raises(DataError, match="line 2, is not UTF-8.*`encoding`"):
+        load_dataset(path)
+    assert load_dataset(path, encoding="cp1251").classes == ("кот", "пёс")
     with pytest.raises(InputError, match="got 'cyrilic'"):
         load_dataset(path, encoding="cyrilic")
 
@@ -148,8 +158,12 @@ def test_categories_become_a_feature_each(tmp_path):
     assert "Only the test rows have 'green'" in data.notes[1]
 
 
-def test_categories_that_look_alike_get_a_note(tmp_path):
-    assert "'Red', 'red' differ only in case" in loaded(tmp_path, colour=["red", "Red", "blue"] * 2).notes[1]
+@pytest.mark.parametrize("slip", ["Red", "red.", "\uff52ed"])
+def test_categories_that_look_alike_are_refused_also_between_splits(tmp_path, slip):
+    write(tmp_path / "train.csv", colour=["red", "blue"] * 3)
+    write(tmp_path / "test.csv", colour=[slip, "blue"] * 3)
+    with pytest.raises(DataError, match=f"'colour'.*both 'red' and '{slip}'"):
+        load_dataset(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -185,18 +199,36 @@ def test_rows_between_stray_quotes_are_not_taken_for_a_label(tmp_path):
         load_dataset(tmp_path / "data.csv")
 
 
-def test_identifiers_get_a_note_and_can_be_dropped(tmp_path):
-    columns = {"PassengerId": range(12), "paid": [0, 1] * 6, "customer_id": [f"C{n}" for n in range(12)]}
+def test_identifiers_are_never_quantities(tmp_path):
+    columns = {
+        "PassengerId": range(12),
+        "paid": [0, 1] * 6,
+        "store_id": [7, 8, 90] * 4,
+        "pipe_ID": np.arange(12) / 4,
+        "customer_id": [f"C{n}" for n in range(12)],
+    }
     path = write(tmp_path / "data.csv", **columns, label=LABELS * 2)
-    data = load_dataset(path)
-    assert data.features == ("PassengerId", "paid")
-    assert "'customer_id' holds identifiers as text, and was left out" in data.notes[0]
-    assert "['PassengerId'] look like identifiers" in data.notes[1]
-    assert load_dataset((pd.DataFrame(columns), LABELS * 2)).notes == data.notes
-    for source in (path, (pd.DataFrame(columns), LABELS * 2)):
-        without = load_dataset(source, drop_columns=["PassengerId", "customer_id"])
-        assert without.features == ("paid",)
-        assert "identifiers" not in " ".join(without.notes)
+    for source in (path, (pd.DataFrame(columns), LABELS * 2), (pd.DataFrame(columns).iloc[:, :4], LABELS * 2)):
+        data = load_dataset(source)
+        assert data.features == ("paid", "store_id=7", "store_id=8", "store_id=90", "pipe_ID")
+        assert "'PassengerId' holds identifiers, and was left out" in data.notes[0]
+        assert "PassengerId" not in " ".join(load_dataset(source, drop_columns=["PassengerId"]).notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "message"),
+    [
+        ("Nr", np.arange(36) + 1, "seems to number the rows"),
+        ("userid", np.arange(36) * 7, "seems to number the rows"),
+        ("index", np.arange(36) / 8, "has fractions or repeats"),
+        ("Index", np.arange(36) % 5, "has fractions or repeats"),
+    ],
+)
+def test_a_column_that_may_or_may_not_number_the_rows_is_refused(tmp_path, name, numbers, message):
+    path = write(tmp_path / "data.csv", **{name: numbers}, a=np.arange(36) / 2, label=LABELS * 6)
+    with pytest.raises(DataError, match=f"{name!r}.*{message}.*drop_columns"):
+        load_dataset(path)
+    assert load_dataset(path, drop_columns=name).features == ("a",)
 
 
 def test_what_cannot_be_dropped(tmp_path):
@@ -255,7 +287,7 @@ def test_a_feature_beyond_a_floats_reach_is_refused(scale):
 
 def test_a_table_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(unpacking, "LARGEST_UNPACKED", 1000)
-    plain = write(tmp_path / "data.csv", a=range(600), label=LABELS * 100)
+    plain = write(tmp_path / "data.csv", a=range(2, 602), label=LABELS * 100)
     (tmp_path / "data.csv.gz").write_bytes(gzip.compress(plain.read_bytes()))
     with pytest.raises(DataError, match="unpacks to more than 1.0 kB"):
         load_dataset(tmp_path / "data.csv.gz")

@@ -6,8 +6,8 @@ from planted import planted, stories
 from tokenizers import processors
 
 from jaxbil import DataError, InputError
+from jaxbil.cli import main
 from jaxbil.data import text, unpacking
-from jaxbil.data.formats import lines
 from jaxbil.data.text import documents, training_documents, training_files
 from jaxbil.data.tokens import batches, packed
 from jaxbil.experiments.language.corpus import train_tokenizer
@@ -24,12 +24,13 @@ JSON = '{"id": 1, "text": "One, caf\\u00e9."}\n\n"Two\u2028halves"\n'
         ("a.txt", LINES.encode()),
         ("a.TXT", ("\n \n" + LINES + "\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.txt", LINES.encode("utf-16")),
+        ("a.txt", ("\ufeff" + LINES).encode("utf-32-be")),
         ("a.txt", "\n<|endoftext|>\n".join([*DOCUMENTS, ""]).encode()),
         ("a.txt", b"\n".join(line.encode("utf-8-sig") for line in DOCUMENTS)),
         ("a.jsonl", JSON.encode()),
         ("a.jsonl.gz", gzip.compress(JSON.encode())),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_every_way_of_saving_gives_the_same_documents(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -66,19 +67,61 @@ def test_batches_count_every_token_once_but_bos_and_padding(tmp_path):
     assert [b.tokens.tolist() for b in resumed] == [b.tokens.tolist() for b in every[3:]]
 
 
-def test_windows_text_is_read_with_one_note(tmp_path, caplog):
-    (tmp_path / "a.txt").write_bytes("BMW\ncafé\n".encode("cp1252"))
-    assert list(documents(tmp_path)) == list(documents(tmp_path)) == ["BMW", "café"]
-    assert caplog.text.count("read as windows-1252") == 1
+def test_an_encoding_is_never_guessed_and_can_be_given(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("BMW\n" + "кот", "cp1251")
+    (tmp_path / "b.jsonl").write_text('"пёс"\n', "cp1251")
+    (tmp_path / "c.txt").write_text("ёж\n", "utf-8-sig")
+    with pytest.raises(DataError, match="a.txt, line 2, is not UTF-8.*--encoding"):
+        list(documents(tmp_path))
+    assert list(documents(tmp_path, "cp1251")) == ["BMW", "кот", "пёс", "ёж"]
+    assert list(training_documents(training_files(tmp_path), "cp1251")) == ["BMW", "кот", "пёс", "ёж"]
+    assert main(["info", str(tmp_path), "--encoding", "cp1251"]) == 0
+    assert "documents    4" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("sample_bytes", range(16, 28, 2))
-def test_a_sample_that_ends_inside_a_character_gives_the_same_encoding(tmp_path, monkeypatch, encoding, sample_bytes):
-    monkeypatch.setattr(lines, "_SAMPLE_BYTES", sample_bytes)
-    story = "Once " + "😊猫é" * 9
-    (tmp_path / "a.txt").write_text(story, encoding)
-    assert list(documents(tmp_path)) == [story]
+def test_a_folder_is_read_whole_or_refused(tmp_path, capsys):
+    (corpus := tmp_path / "corpus").mkdir()
+    for name in ("SHA256SUMS.txt", "README.txt", "LICENSE-MIT", "train.md5.txt", "dataset_info.json", "get.py"):
+        (corpus / name).write_text("paperwork")
+    with pytest.raises(DataError, match="Found no .txt"):
+        documents(corpus)
+    assert list(documents(corpus / "README.txt")) == ["paperwork"]
+
+    (shards := tmp_path / "shards").mkdir()
+    (shards / "license_plates.txt").write_text("story")
+    (shards / "loop").symlink_to(corpus)
+    (corpus / "train").symlink_to(shards)
+    assert list(documents(corpus)) == ["story"]
+    for name in ("0.jsonl.zst", "1.parquet"):
+        (shards / name).touch()
+    assert main(["info", str(corpus)]) == 2
+    assert "train/0.jsonl.zst, train/1.parquet, which cannot be read" in capsys.readouterr().err
+
+
+FERRIES = [f"Ferry {number} left." for number in range(30)]
+
+
+@pytest.mark.parametrize("line", ["The string <|endoftext|> ends it.", 'eos = "<|endoftext|>"', "Bye.<|endoftext|>"])
+def test_a_stray_separator_among_lines_is_refused_with_a_remedy_that_works(tmp_path, line):
+    content = "\n".join([*FERRIES[:10], line, *FERRIES[10:]])
+    (tmp_path / "a.txt").write_text(content)
+    with pytest.raises(DataError, match="line 11.*separates the documents or is only mentioned.*first line"):
+        list(documents(tmp_path))
+    (tmp_path / "a.txt").write_text("<|endoftext|>\n" + content)
+    assert len(list(documents(tmp_path))) == 2
+
+
+@pytest.mark.parametrize("joint", ["\n<|endoftext|>\n", "<|endoftext|>", " <|endoftext|>\n", "\n<|endoftext|>"])
+@pytest.mark.parametrize("texts", [FERRIES, ["\n".join(FERRIES)] * 4], ids=["short", "long"])
+def test_separators_stand_anywhere_between_documents(tmp_path, joint, texts):
+    (tmp_path / "a.txt").write_text(joint.join(texts))
+    assert list(documents(tmp_path)) == texts
+
+
+def test_a_mention_does_not_split_a_document_where_separators_have_their_own_lines(tmp_path):
+    texts = [*FERRIES, "The string <|endoftext|> ends it."]
+    (tmp_path / "a.txt").write_text("\n<|endoftext|>\n".join(texts))
+    assert list(documents(tmp_path)) == texts
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -87,13 +130,13 @@ def test_an_empty_file_has_no_documents(tmp_path, encoding):
     assert list(documents(tmp_path)) == []
 
 
-def test_a_separator_after_a_long_first_document(tmp_path, monkeypatch, caplog):
+def test_a_separator_after_a_long_first_document(tmp_path, monkeypatch):
     first = "A line of a book.\n" * 9000
     (tmp_path / "a.txt").write_text(f"{first}<|endoftext|>\nThe second.")
     assert list(documents(tmp_path)) == [first.strip(), "The second."]
     monkeypatch.setattr(text, "LONGEST_TRAINING_DOCUMENT", 1000)
-    assert len(list(documents(tmp_path))) == 9002
-    assert "each line was taken for a document" in caplog.text
+    with pytest.raises(DataError, match="line 9001.*first line"):
+        list(documents(tmp_path))
 
 
 @pytest.mark.parametrize(

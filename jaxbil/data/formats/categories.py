@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from jaxbil.data.formats.cells import Column
-from jaxbil.data.names import lookalikes
+from jaxbil.data.names import check_spellings
 from jaxbil.errors import DataError
-from jaxbil.resources import require_memory
 
 _MOST_CATEGORIES = 250
 _ALWAYS_ALLOWED = 10  # however few the rows
@@ -43,13 +43,12 @@ def one_hot(columns: Sequence[Column]) -> tuple[list[str], list[np.ndarray], lis
     """The features' names, their values in each table, and notes. The first table decides the categories."""
     name = columns[0].name
     categories = sorted(set(columns[0].texts))
-    rows = sum(len(column.codes) for column in columns)
-    require_memory(32 * rows * len(categories), f"Encoding the column {name!r}", "Group its categories.")
-    values = [np.equal.outer(column.texts, categories)[column.codes] for column in columns]
+    unseen = sorted(set(columns[-1].texts) - set(categories))
+    check_spellings([*categories, *unseen], f"The column {name!r} in {columns[-1].table.origin}")
+    places = [pd.Index(categories).get_indexer(column.texts)[column.codes] for column in columns]
+    values = [np.equal.outer(place, np.arange(len(categories))) for place in places]
     notes = [f"Its column {name!r} holds categories, and became a feature of 0 and 1 for each: {_some(categories)}."]
-    if alike := lookalikes(categories):
-        notes.append(f"In column {name!r}, {_some(alike)} differ only in case or form, and were kept apart.")
-    if unseen := sorted(set(columns[-1].texts) - set(categories)):
+    if unseen:
         notes.append(f"Only the test rows have {_some(unseen)} in column {name!r}. There all its features are 0.")
     return [f"{name}={category}" for category in categories], values, notes
 

@@ -8,6 +8,9 @@ import pandas as pd
 
 from jaxbil.errors import DataError
 
+MOST_FEATURES = 10_000  # a model has a term for each pair
+LONGEST_CELL = 1000  # characters
+
 # Case matters, since Na and Nan are names.
 _MISSING = {"", "?", "NA", "na", "<NA>", "N/A", "n/a", "N/a", "#N/A", "#n/a", "NaN", "nan", "NAN", "NULL", "null"}
 
@@ -49,6 +52,11 @@ def text_column(table: Table, name: str) -> Column:
 def check_filled(column: Column, allowed: tuple[str, ...] = ()) -> None:
     """Refuse a missing value that is not `allowed`, and rows that a stray quote has drawn into one cell."""
     for text in column.texts:
+        if len(text) > LONGEST_CELL:
+            raise DataError(
+                f"{column.place_of(text)} has more than {LONGEST_CELL:,} characters in column {column.name!r}, which "
+                "is the limit. Shorten it, or close a quote that is left open."
+            )
         if text in _MISSING and text not in allowed:
             spelling = f" If {text!r} is a name, spell it in another way." if text else ""
             raise DataError(

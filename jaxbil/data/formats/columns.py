@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.data.formats import categories, numerals
-from jaxbil.data.formats.cells import Column, Table, check_filled, text_column
+from jaxbil.data.formats.cells import MOST_FEATURES, Column, Table, check_filled, text_column
 from jaxbil.data.names import words
 from jaxbil.errors import DataError, suggest
+from jaxbil.resources import require_memory
 
 _IDENTIFIER_WORDS = {"id", "uid", "uuid", "guid"}
 _SHORTEST_COUNT = 30  # fewer rows may count up by chance, or by design
@@ -65,11 +66,22 @@ def features(tables: Sequence[Table]) -> Features:
         raise DataError(f"{tables[0].origin} has two columns named {names[names.duplicated()][0]!r}. Rename one.")
     blocks = []
     faults = {}
+    count = 0
+    rows = sum(len(table.frame) for table in tables)
     for name in names:
         try:
             blocks.append(_column_features(tables, name))
         except DataError as error:
             faults[name] = str(error)
+            continue
+        count += len(blocks[-1].names)
+        if len(blocks[-1].names) > 1 and count > MOST_FEATURES:
+            raise DataError(
+                f"{tables[0].origin} gives more than {MOST_FEATURES:,} features, which is the limit; each category "
+                f"is one. Group the categories, or {_DROP}."
+            )
+        if len(blocks[-1].names) > 1:
+            require_memory(32 * rows * count, f"Encoding the column {name!r}", "Group the categories.")
     if faults:
         raise DataError(_listed(faults))
     if not any(block.names for block in blocks):
@@ -85,31 +97,33 @@ def features(tables: Sequence[Table]) -> Features:
     )
 
 
-def identifier_notes(names: Sequence[str], x: np.ndarray) -> list[str]:
-    """A note on the features in `x`, [rows, names], that seem to tell the rows apart rather than describe them."""
-    found = [name for name, values in zip(names, x.T, strict=True) if _is_identifier(name, values)]
-    if not found:
-        return []
-    return [f"Its columns {found[:10]} look like identifiers, but were used as features. To leave them out, {_DROP}."]
+def check_identifiers(names: Sequence[str], x: np.ndarray, origin: str) -> None:
+    """Refuse features that may tell the rows apart rather than describe them. `x` is [rows, names].
+
+    Tables are often sorted by class, and such a column then gives the class away.
+    """
+    if len(x) < _SHORTEST_COUNT:
+        return
+    for name, values in zip(names, x.T, strict=True):
+        if values[0] in (0, 1) and (values == values[0] + np.arange(len(values))).all():
+            remedy = "If it is a measurement, shuffle the rows"
+        elif name.lower().endswith("id") and not (values % 1).any() and len(np.unique(values)) == len(values):
+            remedy = "If it is a measurement, rename it"  # userid, or lipid
+        else:
+            continue
+        raise DataError(
+            f"The column {name!r} in {origin} seems to number the rows, which could give their classes away. "
+            f"{remedy}. To leave it out, {_DROP}."
+        )
 
 
-def _is_identifier(name: str, values: np.ndarray) -> bool:
-    counts_rows = values[0] in (0, 1) and (values == values[0] + np.arange(len(values))).all()
-    if counts_rows and len(values) >= _SHORTEST_COUNT:
-        return True
-    if "id" not in name.lower() or (values % 1).any():
-        return False
-    distinct = len(np.unique(values))
-    if _named_as_identifier(name):
-        return distinct > 2  # two values are a flag, such as has_id
-    return name.lower().endswith("id") and distinct == len(values)  # userid, but not paid
-
-
-def _named_as_identifier(name: str) -> bool:
+def named_as_identifier(name: str) -> bool:
     return not _IDENTIFIER_WORDS.isdisjoint(words(name))
 
 
 def _column_features(tables: Sequence[Table], name: str) -> Features:
+    if named_as_identifier(name) and (found := _identifiers(tables, name)):
+        return found
     dtypes = [table.frame[name].dtype for table in tables]
     if all(map(_holds_numbers, dtypes)):
         return Features([name], [_stored_numbers(table, name)[:, None] for table in tables], [])
@@ -126,15 +140,31 @@ def _column_features(tables: Sequence[Table], name: str) -> Features:
     is_number = ~np.isnan(np.concatenate(values))
     if is_number.all():
         return _read_numbers(columns, values)
-    if _named_as_identifier(name) and categories.too_many(columns[0]):
-        nothing = [np.empty((len(table.frame), 0), np.float32) for table in tables]
-        return Features([], nothing, [f"Its column {name!r} holds identifiers as text, and was left out."])
     texts = [text for column in columns for text in column.texts]
     # Beside other words, true and false are categories too.
     if any(not text.isalpha() for text in itertools.compress(texts, is_number)):
         raise _text_among_numbers(columns, values)
     categories.check_categories(columns[0])
     return Features(*categories.one_hot(columns))
+
+
+def _identifiers(tables: Sequence[Table], name: str) -> Features | None:
+    """Identifiers are no quantities, even as numbers: a few are categories, and many are left out."""
+    columns = [text_column(table, name) for table in tables]
+    values = numerals.numbers(columns[0])
+    is_numeric = not np.isnan(values).any()
+    if is_numeric and (len(set(values)) <= 2 or (values % 1).any()):
+        return None  # a flag such as has_id, or a measurement
+    if categories.too_many(columns[0]) or len(columns[0].texts) == len(columns[0].codes):
+        nothing = [np.empty((len(table.frame), 0), np.float32) for table in tables]
+        note = f"Its column {name!r} holds identifiers, and was left out. If it is a measurement, rename it."
+        return Features([], nothing, [note])
+    if not is_numeric:
+        return None
+    for column in columns:
+        check_filled(column)
+    whole = [column._replace(texts=[text.removesuffix(".0") for text in column.texts]) for column in columns]
+    return Features(*categories.one_hot(whole))
 
 
 def _holds_numbers(dtype: object) -> bool:

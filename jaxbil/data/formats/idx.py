@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxbil.data.unpacking import LARGEST_UNPACKED, unpacked, unpacked_size
+from jaxbil.data.unpacking import unpacked, unpacked_size
 from jaxbil.errors import DataError
 from jaxbil.resources import require_memory
 
 _UNSIGNED_BYTE = 0x08
 _BLOCK = 1 << 24
+_ALWAYS_FITS = 1 << 28
 
 
 def read_idx(path: Path, axes: int) -> np.ndarray:
@@ -31,8 +32,8 @@ def read_idx(path: Path, axes: int) -> np.ndarray:
             raise damaged(f"has {header[3]} axes, not {axes} (are images and labels swapped?)")
         shape = tuple(int(size) for size in np.frombuffer(header, ">u4", offset=4))
         size = math.prod(shape)
-        if size > LARGEST_UNPACKED:
-            require_memory(unpacked_size(path), f"Reading {path}", "Use fewer examples.")
+        if size > _ALWAYS_FITS:  # a pixel is held as its byte and as a float
+            unpacked_size(path, lambda found: require_memory(5 * found, f"Reading {path}", "Use fewer examples."))
         # In blocks, so that a header which claims terabytes allocates nothing.
         body = bytearray()
         while len(body) <= size and (block := file.read(_BLOCK)):

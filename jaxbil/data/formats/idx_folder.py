@@ -36,6 +36,8 @@ def read(folder: Path, prefix: str = r"[^.]*") -> Examples:
     if missing := [file for file, path in zip(IDX_FILES, paths, strict=False) if path is None]:
         raise DataError(f"{folder} lacks {', '.join(missing)}. Put them there, gzipped or unpacked.")
     files = [path for path in paths if path]
+    if len({re.sub(r"(train|t10k|test)-(images|labels)[-.]idx.*", "", path.name) for path in files}) > 1:
+        raise DataError(f"{folder} mixes data sets: {', '.join(path.name for path in files)}. Give all one prefix.")
     return Examples(_part(*files[:2]), _part(*files[2:]) if files[2:] else None)
 
 

@@ -1,23 +1,22 @@
 """The LIBSVM text format, in which USPS is published."""
 
-import bz2
 import math
 from pathlib import Path
 
 import numpy as np
 
+from jaxbil.data.formats import lines
 from jaxbil.errors import DataError
+
+_MOST_LINES = 100_000  # ten times USPS
 
 
 def read_libsvm(path: Path, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of `width` values, zero where absent, and their labels. bzip2 is recognised by content."""
-    try:
-        content = path.read_bytes()
-        text = (bz2.decompress(content) if content.startswith(b"BZh") else content).decode("utf-8-sig")
-    except (OSError, ValueError, EOFError) as error:
-        raise DataError(f"Cannot read {path}: {error}. Replace it with a good copy.") from error
+    """Rows of `width` values, zero where absent, and their labels."""
     rows, labels = [], []
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in lines.numbered(path, 100 * width):
+        if number > _MOST_LINES:
+            raise DataError(f"{path} has more than {_MOST_LINES:,} lines, which is the limit. Replace the file.")
         if not (words := line.partition("#")[0].split()):
             continue
         try:

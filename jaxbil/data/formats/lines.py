@@ -1,80 +1,75 @@
-"""The lines of a text file of any length, plain or gzipped."""
+"""The text in a file of any length, plain or compressed."""
 
+import codecs
 import contextlib
 import functools
 import io
-import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxbil.data.decoding import decode
 from jaxbil.data.unpacking import unpacked
-from jaxbil.errors import DataError
+from jaxbil.errors import DataError, InputError
 
-_log = logging.getLogger(__name__)
-_SAMPLE_BYTES = 1 << 20
+# The marks of UTF-32 come first, since one of them starts as one of UTF-16's does.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_REMEDY = (
+    "Save it as UTF-8, or name its encoding, such as cp1252 or cp1251, in `encoding` (a config key, or the flag "
+    "--encoding)."
+)
 
 
-def numbered(path: Path, longest: int) -> Iterator[tuple[int, str]]:
+def numbered(path: Path, longest: int, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Each line with its number, from 1. A line of more than `longest` characters is refused, and never read whole."""
-    with _opened(path) as file:
+    with _opened(path, encoding) as file:
         read_line = functools.partial(file.readline, longest + 1)
         for number, line in enumerate(iter(read_line, ""), 1):
             if len(line) > longest and not line.endswith("\n"):
                 raise DataError(
                     f"{path}, line {number}, has more than {longest:,} characters, which is the limit. "
-                    "Split it into documents, one on each line."
+                    "Split it into several lines."
                 )
-            if "\0" in line:
-                raise DataError(f"{path}, line {number}, holds a NUL character. Save the file as plain text in UTF-8.")
-            if not _decoded_cleanly(line):
-                raise DataError(f"{path}, line {number}, is not {file.encoding.upper()} text. Save the file as UTF-8.")
             # Files that were joined end to end have a byte-order mark at each joint.
-            yield number, line.removeprefix("\ufeff")
+            yield number, _checked(line, path, number, file.encoding)
 
 
-def start(path: Path, characters: int) -> str:
-    """The first `characters` of the text."""
-    with _opened(path) as file:
-        return file.read(characters)
-
-
-@functools.cache
-def note_once(note: str) -> None:
-    """A run reads its text many times over, and should not repeat what it found there."""
-    _log.warning(note)
+def read(path: Path, characters: int = -1, encoding: str | None = None) -> str:
+    """The first `characters` of the text, or all of it, with one kind of line end."""
+    with _opened(path, encoding) as file:
+        return _checked(file.read(characters), path, 1, file.encoding)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
+def _opened(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    """In the encoding that a byte-order mark names, or else in the one given, or else in UTF-8."""
     with unpacked(path) as file:
-        sample = decode(_whole_characters(file.read(_SAMPLE_BYTES)), path)
-        if sample.guessed and "\0" not in sample.text:
-            note_once(
-                f"{path} is not UTF-8, and was read as {sample.encoding}, which is a guess. "
-                "If its letters come out wrong, save it as UTF-8."
-            )
-        file.seek(0)
+        marked = next((name for mark, name in _MARKS.items() if file.peek().startswith(mark)), None)
         try:
             # Bytes that do not decode are let through, so that the error can name their line.
-            yield io.TextIOWrapper(file, sample.encoding, errors="surrogateescape")
+            text = io.TextIOWrapper(file, marked or encoding or "utf-8", errors="surrogateescape")
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"encoding must name a text encoding, such as 'cp1251'; got {encoding!r}.") from error
+        try:
+            yield text
         except UnicodeError as error:
-            raise DataError(f"{path} is truncated or corrupt ({error}). Replace it with a good copy.") from error
+            raise DataError(f"{path} is cut short, or is not {text.encoding.upper()} ({error}). {_REMEDY}") from error
 
 
-def _whole_characters(sample: bytes) -> bytes:
-    """A sample cut inside a character would pass for another encoding. An aligned pair of 7-bit bytes ends one."""
-    if len(sample) < _SAMPLE_BYTES:
-        return sample
-    end = len(sample)
-    while not sample[max(0, end - 2) : end].isascii():
-        end -= 2
-    return sample[:end]
-
-
-def _decoded_cleanly(line: str) -> bool:
-    try:
-        line.encode()
-    except UnicodeEncodeError:  # it holds an escaped byte
-        return False
-    return True
+def _checked(text: str, path: Path, first_line: int, encoding: str) -> str:
+    """The text without its byte-order mark."""
+    if (place := text.find("\0")) >= 0:
+        fault = "holds a NUL character, so it is no plain text"
+    elif not text.isascii() and (escaped := _ESCAPED_BYTE.search(text)):
+        place = escaped.start()
+        fault = f"is not {encoding.upper()} text"
+    else:
+        return text.removeprefix("\ufeff")
+    number = first_line + text.count("\n", 0, place)
+    raise DataError(f"{path}, line {number}, {fault}. {_REMEDY}")

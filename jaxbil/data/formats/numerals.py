@@ -12,7 +12,7 @@ from jaxbil.errors import DataError
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _MAYBE_THOUSANDS = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2}[.,]\d{3}")
-_HUNDREDS = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{2}")
+_BELOW_THOUSAND = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2}")
 # Digits in groups of three, with one mark between the groups and perhaps another before the decimals.
 _GROUPED = re.compile(
     r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2}(?P<mark>[.,'\u2019 \xa0\u202f])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?"
@@ -93,14 +93,14 @@ def check_marks(columns: Sequence[Column]) -> list[str]:
 def _doubt(mark: str, columns: Sequence[Column]) -> list[str]:
     """Every number with this mark has three digits after it, so it may mark thousands."""
     # A column that is written with three decimals has no bare 900 in it.
-    mixed = [column for column in columns if has(mark, column) and any(map(_HUNDREDS.fullmatch, column.texts))]
+    mixed = [column for column in columns if has(mark, column) and any(map(_BELOW_THOUSAND.fullmatch, column.texts))]
     example = _first_with(mark, mixed or columns)
-    if mark != _usual_mark(columns[0]) or (mixed and mark == ","):
+    if mark != _usual_mark(columns[0]) or mixed:
         raise DataError(
             f"{example}, where the {mark!r} may mark thousands or decimals. If thousands, save the table without "
             "those marks. If decimals, write one of the numbers with four."
         )
-    if mixed or mark == ",":
+    if mark == ",":
         return [f"{example}, where the {mark!r} was taken to mark decimals. If it marks thousands, remove it."]
     return []
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from jaxbil.data.assemble import Examples, Part
+from jaxbil.data.folders import beside, is_hidden, is_paperwork, listed, visible_files
 from jaxbil.data.names import HELD_OUT, TRAINING, best_named
 from jaxbil.errors import DataError
 from jaxbil.resources import require_memory
@@ -30,6 +32,7 @@ _SUFFIXES = (
     ".avif",
     ".heic",
 )
+_ANNOTATIONS = (".txt", ".json", ".jsonl", ".xml", ".xmp", ".csv", ".tsv", ".md")  # which hold no image
 _LONGEST_SIDE = 64
 _DEEP_MODES = {"I;16": "16-bit", "I": "32-bit", "F": "floating-point"}  # by how Pillow's name starts
 _LARGEST_CONTRAST = 8  # between the brightest pixels of two kinds of image
@@ -43,34 +46,31 @@ class _Header(NamedTuple):
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
-    return {path.name: path for path in sorted(folder.iterdir()) if path.is_dir() and not _hidden(path.name)}
+    return {path.name: path for path in sorted(folder.iterdir()) if path.is_dir() and not is_hidden(path.name)}
 
 
 def image_files(folder: Path) -> list[Path]:
-    paths = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in _SUFFIXES and not path.is_dir())
-    return [path for path in paths if not any(map(_hidden, path.relative_to(folder).parts))]
+    return list(filter(_is_image, visible_files(folder)))
 
 
 def read(folder: Path, size: int | None) -> Examples:
     """`folder/class/image`, or that under `train` and `test`."""
     roots = _split_folders(folder)
     _check_classes(roots[0])
-    listed = [_labelled_files(root) for root in roots]
-    headers = {path: _header(path) for files in listed for path, _ in files}
-    shapes = Counter(headers[path].size for path, _ in listed[0])
+    by_split = [_labelled_files(root) for root in roots]
+    headers = {path: _header(path) for files in by_split for path, _ in files}
+    shapes = Counter(headers[path].size for path, _ in by_split[0])
     shape, notes = fitted(shapes, size, len(headers))
-    stacks = [np.stack([resized(_upright(path), shape) for path, _ in files]) for files in listed]
+    stacks = [np.stack([resized(_upright(path), shape) for path, _ in files]) for files in by_split]
     _check_depths(headers, stacks)
     if all((stack == stack[..., :1]).all() for stack in stacks):
         stacks = [stack[..., 0] for stack in stacks]
-    loose = [path for root in roots for path in root.iterdir() if _is_image(path)]
-    if loose:
-        notes.append(f"{len(loose)} images lie outside the class folders, and were left out.")
-    if roots != [folder] and (unused := [name for name, path in subfolders(folder).items() if path not in roots]):
-        notes.append(f"Its folders {', '.join(unused)} were left out.")
+    used = {*roots, *(path for root in roots for path in subfolders(root).values())}
+    if unused := sorted(path for place in {folder, *roots} for path in beside(place, used)):
+        notes.append(f"Outside its class folders, {listed(unused, folder)} were left out.")
     parts = [
         Part(stack, [name for _, name in files], str(root))
-        for stack, files, root in zip(stacks, listed, roots, strict=True)
+        for stack, files, root in zip(stacks, by_split, roots, strict=True)
     ]
     return Examples(parts[0], parts[1] if len(parts) > 1 else None, notes=notes)
 
@@ -103,7 +103,10 @@ def _split_folders(folder: Path) -> list[Path]:
     if not train:
         return [folder]
     test = best_named([name for name in names if name != train[0]], HELD_OUT)
-    return [folder / name for name in train[:1] + test[:1]]
+    for split in (train, test):
+        if len(split) > 1:
+            raise DataError(f"{folder} has {' and '.join(split[:5])} for one split. Keep one of them there.")
+    return [folder / name for name in train + test]
 
 
 def _check_classes(root: Path) -> None:
@@ -124,7 +127,14 @@ def _check_classes(root: Path) -> None:
 
 
 def _labelled_files(root: Path) -> list[tuple[Path, str]]:
-    files = [(path, name) for name, folder in subfolders(root).items() for path in image_files(folder)]
+    found = [(path, name) for name, folder in subfolders(root).items() for path in visible_files(folder)]
+    others = [path for path, _ in found if not _is_image(path) and not is_paperwork(path)]
+    if unread := [path for path in others if path.suffix.lower() not in _ANNOTATIONS]:
+        raise DataError(
+            f"The class folders in {root} hold {listed(unread, root)}, which cannot be read as images. Save them as "
+            "PNG or JPEG, or move them out."
+        )
+    files = [(path, name) for path, name in found if _is_image(path)]
     if not files:
         raise DataError(f"{root} has no images in a folder per class. Sort them as in {root / 'cat' / '1.png'}.")
     return files
@@ -152,9 +162,17 @@ def _check_depths(headers: Mapping[Path, _Header], stacks: Sequence[np.ndarray])
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         # Given a name instead of a file, Pillow maps a plain TIFF into memory, and scrambles one that lies sideways.
-        with path.open("rb") as file, Image.open(file) as image:
+        with (
+            warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
+            path.open("rb") as file,
+            Image.open(file) as image,
+        ):
             yield image
-    except (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError) as error:
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
+        raise DataError(
+            f"The image {path} has more than {Image.MAX_IMAGE_PIXELS:,} pixels, which is the limit. Scale it down."
+        ) from error
+    except (OSError, ValueError, SyntaxError, struct.error) as error:
         cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(
             f"Cannot read the image {path}: {cause}. Save it again as PNG or JPEG, or remove it."
@@ -176,8 +194,4 @@ def _header(path: Path) -> _Header:
 
 
 def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and not _hidden(path.name)
-
-
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return path.suffix.lower() in _SUFFIXES

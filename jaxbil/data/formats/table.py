@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxbil.data.assemble import Examples, Part, flat_images
-from jaxbil.data.formats import columns
-from jaxbil.data.formats.cells import Table, check_filled, text_column
+from jaxbil.data.folders import left_out
+from jaxbil.data.formats import columns, numerals
+from jaxbil.data.formats.cells import MOST_FEATURES, Table, check_filled, text_column
 from jaxbil.data.formats.sheet import read_sheet
 from jaxbil.data.names import HELD_OUT, TRAINING, best_named
 from jaxbil.errors import DataError
@@ -51,23 +52,23 @@ def read_folder(folder: Path, options: Options) -> Examples:
     for split in (train, test):
         if len(split) > 1:
             raise DataError(f"{folder} has {' and '.join(split[:5])} for one split. Keep one of them there.")
-    examples = read([folder / name for name in train + test], options)
-    if unused := [name for name in others if name not in test]:
-        note = f"Its files {', '.join(unused[:10])} were left out."
-        return dataclasses.replace(examples, notes=[*examples.notes, note])
-    return examples
+    paths = [folder / name for name in train + test]
+    notes = left_out(folder, paths, has_test=bool(test))
+    examples = read(paths, options)
+    return dataclasses.replace(examples, notes=[*examples.notes, *notes])
 
 
 def read(paths: Sequence[Path], options: Options) -> Examples:
     """`paths` are the training file, and the test file if there is one."""
     if options.label.casefold() in map(str.casefold, options.drop_columns):
         raise DataError(f"drop_columns names {options.label!r}, the column of classes. Drop only features.")
-    sheets = [read_sheet(path, options.label, options.encoding) for path in paths]
-    notes = [note for sheet in sheets for note in sheet.notes]
+    sheets = [read_sheet(path, options.label, options.encoding, _check_count) for path in paths]
+    notes = []
     tables = [Table(sheet.cells, str(path), "line", sheet.delimiter) for path, sheet in zip(paths, sheets, strict=True)]
     tables = columns.dropped(tables, options.drop_columns)
     for name in tables[0].frame.columns:
         if _numbers_rows(name, options.label):
+            _check_row_numbers(tables[0], name)
             notes.append(f"Its column {name!r} was taken for row numbers, and left out.")
 
     inputs = columns.aligned([_inputs(table, options.label) for table in tables])
@@ -84,8 +85,17 @@ def read(paths: Sequence[Path], options: Options) -> Examples:
     elif all(map(_NUMBERED.fullmatch, found.names)) and flat_images(parts[0].x):
         names = None
     else:
-        notes += columns.identifier_notes(found.names, parts[0].x)
+        columns.check_identifiers(found.names, parts[0].x, parts[0].origin)
     return Examples(parts[0], parts[1] if len(parts) > 1 else None, names, notes=notes)
+
+
+def _check_count(path: Path, names: Sequence[str]) -> None:
+    """Before the rows are read, which takes seconds at such a width. The label is one of the `names`."""
+    if sum(1 for name in names if name and not _PIXEL.fullmatch(name)) > MOST_FEATURES + 1:
+        raise DataError(
+            f"{path} has more than {MOST_FEATURES:,} features, which is the limit. Keep fewer columns, or if they "
+            "are pixels, name them pixel0, pixel1 and so on."
+        )
 
 
 def _is_label(name: str, label: str) -> bool:
@@ -94,6 +104,17 @@ def _is_label(name: str, label: str) -> bool:
 
 def _numbers_rows(name: str, label: str) -> bool:
     return bool(_ROW_NUMBERS.fullmatch(name)) and not _is_label(name, label)
+
+
+def _check_row_numbers(table: Table, name: str) -> None:
+    """A measurement may bear such a name, as a refractive index does. Joined tables repeat unnamed row numbers."""
+    column = text_column(table._replace(frame=table.frame.loc[:, ~table.frame.columns.duplicated()]), name)
+    repeats = name.casefold() == "index" and len(column.texts) < len(column.codes)
+    if repeats or (numerals.numbers(column) % 1 > 0).any():
+        raise DataError(
+            f"The column {name!r} in {table.origin} is named as row numbers are, but has fractions or repeats. "
+            "Give it another name, or leave it out with drop_columns."
+        )
 
 
 def _inputs(table: Table, label: str) -> Table:
@@ -110,4 +131,4 @@ def _inputs(table: Table, label: str) -> Table:
 def _labels(table: Table, label: str) -> np.ndarray:
     column = text_column(table, next(name for name in table.frame.columns if _is_label(name, label)))
     check_filled(column, allowed=("NA",))  # NA may be a class, such as a region
-    return np.array(column.texts)[column.codes]
+    return np.array(column.texts, object)[column.codes]

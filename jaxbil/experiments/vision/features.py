@@ -8,9 +8,18 @@ from scipy.sparse import csr_array
 
 from jaxbil.data.dataset import Dataset
 from jaxbil.models.bilinear_mlp import BilinearMLP
+from jaxbil.resources import require_memory
 
 TERMS = 200  # kept for each regime and class
 LINEAR_ACCURACY = "accuracy_linear"
+
+
+def require_room(data: Dataset, seeds: int) -> None:
+    """Refuse a table so wide that `interaction_table` cannot hold one class's matrices."""
+    count = len(data.features or ())
+    require_memory(
+        (24 + 16 * seeds) * count**2, f"Ranking the products of {count:,} features", "Use fewer columns or seeds."
+    )
 
 
 def interaction_table(regimes: pd.Series, models: Mapping[int, BilinearMLP], data: Dataset) -> pd.DataFrame | None:
