@@ -16,7 +16,8 @@ from jaxbil.experiments.classifier.residual import other_reading
 from jaxbil.experiments.deep import measure as deep
 from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.findings import Findings
-from jaxbil.experiments.images.steps import data_facts
+from jaxbil.experiments.images.steps import data_facts, data_identity
+from jaxbil.experiments.vision.features import require_room
 from jaxbil.experiments.vision.measure import measure
 from jaxbil.runs.models import StoredModel
 from jaxbil.tensor.chains.centred import require_finite
@@ -32,8 +33,10 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
     require_finite(chain, name)  # before anything is written
     data = load_dataset(config.dataset)
     _require_same_sizes(config, chain, data)
+    if len(chain.layers) == 1:
+        require_room(data, seeds=1)
 
-    fingerprints = {"data_fingerprint": data.fingerprint, "weights_fingerprint": fingerprint(model.weights())}
+    fingerprints = {**data_identity(workspace, data), "weights_fingerprint": fingerprint(model.weights())}
     steps.claim(workspace, config, fingerprints)
     steps.go_on_alone(workspace)
     workspace.begin()

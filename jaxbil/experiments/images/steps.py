@@ -1,5 +1,7 @@
 """The steps that the image studies share, before and after training."""
 
+import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -7,19 +9,23 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from jaxbil import devices
 from jaxbil.analysis.claims import Claim
 from jaxbil.data.catalog import describe
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import Data, load_dataset
-from jaxbil.errors import ConfigError, DataError, InputError, suggest
+from jaxbil.errors import ConfigError, DataError, InputError, StorageError, suggest
 from jaxbil.experiments.findings import Findings, Work
 from jaxbil.experiments.images.config import DATA_KEYS, ImageSettings
 from jaxbil.experiments.protocol import Protocol
+from jaxbil.files import read_json
 from jaxbil.resources import release_free_memory
 from jaxbil.runs.models import StoredModel
 from jaxbil.store import Arrays
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Member
+from jaxbil.workspace.folder import RunFolder
+from jaxbil.workspace.writer import Workspace
 
 C = TypeVar("C", bound=ImageSettings)
 
@@ -40,6 +46,41 @@ def load_examples(config: C, given: Data | None, *, allow_table: bool = False) -
     if data.features and not allow_table:
         raise DataError(f"{data.name} is a table of features, and this study is of images. Use vision.py for it.")
     return config.replace(dataset=data.name), data
+
+
+def data_identity(workspace: Workspace, data: Dataset, **others: Dataset) -> dict[str, Any]:
+    """What identifies a run's data, and its `others` by their config keys: the examples, their names and their units.
+
+    The config of a stored run may lack names and units. Those then count only where its results recorded others.
+    """
+    sets = {"data": data, **others}
+    meaning = {name: value for key, own in sets.items() for name, value in _meaning(key, describe(own)).items()}
+    implied = devices.from_lead(lambda: _implied(workspace.folder, meaning))
+    return {
+        **{f"{key}_fingerprint": own.fingerprint for key, own in sets.items()},
+        **{name: value for name, value in meaning.items() if name not in implied},
+    }
+
+
+def _meaning(key: str, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of `describe` that the fingerprint does not cover."""
+    found = {name: facts[name] for name in ("classes", "image_shape", "features") if name in facts}
+    if "deviation" in facts:
+        # To a billionth of each deviation, since the last bits depend on the order of summation.
+        digits = [9 - math.floor(math.log10(deviation)) for deviation in facts["deviation"]]
+        found.update({name: list(map(round, facts[name], digits)) for name in ("mean", "deviation")})
+    return {f"{key}_{name}": value for name, value in found.items()}
+
+
+def _implied(folder: RunFolder, meaning: Mapping[str, Any]) -> list[str]:
+    """The keys that the stored run's config lacks, and that its results do not contradict."""
+    if not folder.holds_run:
+        return []
+    stored = folder.read_config().values
+    recorded = {}
+    with contextlib.suppress(StorageError, KeyError):  # it has not finished, so nothing bears the old names yet
+        recorded = _meaning("data", read_json(folder.results)["data"])
+    return [name for name, value in meaning.items() if name not in stored and recorded.get(name, value) == value]
 
 
 def class_number(data: Dataset, key: str, name: str | int) -> int:

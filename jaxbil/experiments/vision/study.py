@@ -14,10 +14,11 @@ from jaxbil.experiments.deep import measure as deep
 from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.images.seeds import with_seed_similarity
-from jaxbil.experiments.images.steps import data_facts, load_examples, mlp_findings
+from jaxbil.experiments.images.steps import data_facts, data_identity, load_examples, mlp_findings
 from jaxbil.experiments.images.task import deep_task, mlp_task
 from jaxbil.experiments.vision.claims import judge
 from jaxbil.experiments.vision.config import VisionConfig, members
+from jaxbil.experiments.vision.features import require_room
 from jaxbil.experiments.vision.measure import measure_sweep, with_training
 from jaxbil.runs.models import StoredModel
 from jaxbil.runs.over_training import spectra_over_training
@@ -30,7 +31,7 @@ def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) ->
     config, examples = load_examples(config, data, allow_table=True)
     task = _task(config, examples)
 
-    steps.claim(workspace, config, {"data_fingerprint": examples.fingerprint})
+    steps.claim(workspace, config, data_identity(workspace, examples))
     trained = steps.train(workspace, task, members(config, config.regimes), (examples.train, examples.test))
     return _findings(config, trained, examples, workspace.progress)
 
@@ -71,6 +72,7 @@ def _task(config: VisionConfig, examples: Dataset) -> Task:
     # Standardised features need biases: without them a model could not tell x from -x.
     bias = bool(examples.features)
     if config.layers == 1:
+        require_room(examples, len(config.seeds))
         task = mlp_task(config, examples, noisy=noisy, bias=bias)
     else:
         task = deep_task(config, examples, config.layers, noisy=noisy, bias=bias)
