@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbil.analysis.circuits import probes
 from jaxbil.analysis.circuits.site import checked_feature
-from jaxbil.analysis.circuits.words import unembedding
+from jaxbil.analysis.circuits.words import Logit
 from jaxbil.errors import ConfigError
 from jaxbil.experiments.circuits.config import CircuitSettings
 from jaxbil.lm.transformer import Transformer
@@ -34,8 +34,8 @@ def check_words(lm: Transformer, layer: int, settings: CircuitSettings) -> dict[
         probes.at_last_word(lm, [*settings.prompts, *settings.against], "mlp-in", layer)
     directions = {}
     for words in settings.unembed:
-        word, _, minus = words.partition(" - ")
-        directions[f"unembed {words}"] = unembedding(lm, word, minus or None)
+        logit = Logit.of(lm, words)
+        directions[f"unembed {logit.label(lm)}"] = logit.direction(lm)
     for prompt in settings.inputs_at:
         directions[f"input at “{prompt}”"] = probes.at_last_word(lm, prompt, "mlp-in", layer)[0]
     return directions
