@@ -1,10 +1,12 @@
 """A classifier's tensors arranged by role into an embedding, layers and a head, or refused with the reason."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection, Mapping
 
 from jaxbil.convert.classifier_names import ENDS, IGNORE, Role, module_of, roles_of
+from jaxbil.convert.options import MOST_LAYERS
 from jaxbil.errors import InputError
 
 _NORM = re.compile(r"norm|(^|[._])(ln|bn|rms)[\d._]|running_(mean|var)$", re.IGNORECASE)
@@ -41,8 +43,12 @@ def arrange(tensors: Collection[str], names: Mapping[str, str]) -> Layout:
         raise InputError(f"It has no bilinear layer. Name its two factors, as in {_example(w1='left', w2='right')}.")
     _require_an_order(inner)
 
+    numbers = sorted({role.layer for role in inner.values()})
+    if len(numbers) > MOST_LAYERS:
+        raise InputError(f"It has {len(numbers):,} layers, and the limit is {MOST_LAYERS}. Is it the right file?")
+
     layers = {}
-    for number in sorted({role.layer for role in inner.values()}):
+    for number in numbers:
         layers[number] = _modules({tensor: role for tensor, role in inner.items() if role.layer == number})
         _require_two_factors(layers[number])
     ends = _modules({tensor: role for tensor, role in roles.items() if role.name in ENDS})
@@ -61,6 +67,22 @@ def obstacle(tensors: Collection[str]) -> str | None:
     except InputError as error:
         return str(error)
     return None
+
+
+def refuse_gaps(layout: Layout) -> None:
+    """A skipped number is a module without weights: dropout, which changes nothing, or an activation function."""
+    for first, second in itertools.pairwise(layout.layers):
+        if first[:-1] == second[:-1] and second[-1] > first[-1] + 1:
+            numbered = {
+                module_of(linear.weight): f"{role}.{index}{'.T' * linear.transposed}"
+                for index, layer in enumerate(layout.layers.values())
+                for role, linear in layer.items()
+            }
+            raise InputError(
+                f"Layer {second[-1]} follows layer {first[-1]}, and the weights do not show what lay between them. "
+                "An activation function there is no polynomial. If it was only dropout, number the layers in a row, "
+                f"as in {_example(**numbered)}."
+            )
 
 
 def listed(tensors: list[str]) -> str:

@@ -1,17 +1,17 @@
 """A classifier's tensors under the names that `BilinearMLP` takes. Errors use the file's own names."""
 
-import itertools
 import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbil.convert.classifier_layout import Layout, Linear, Modules, arrange, listed
+from jaxbil.convert.classifier_layout import Layout, Linear, Modules, arrange, listed, refuse_gaps
 from jaxbil.convert.tensors import Tensors
 from jaxbil.errors import InputError
 
 _log = logging.getLogger(__name__)
+_WIDEST_IDENTITY = 2**15
 
 
 class _Affine(NamedTuple):
@@ -36,6 +36,7 @@ class _Affine(NamedTuple):
 
 def read_weights(tensors: Tensors, names: Mapping[str, str], residual: bool) -> dict[str, np.ndarray]:
     layout = arrange(tensors.shapes(), names)
+    refuse_gaps(layout)
     ends = _read(tensors, layout.ends)
     last = ends.get("embed")
     weights = {} if last is None else last.under("embed")
@@ -43,7 +44,7 @@ def read_weights(tensors: Tensors, names: Mapping[str, str], residual: bool) -> 
         layer = _read(tensors, modules)
         left, right = _halves(layer["both"]) if "both" in layer else (layer["left"], layer["right"])
         if last is None:
-            weights["embed.weight"] = np.eye(left.inputs, dtype=np.float32)
+            weights["embed.weight"] = _identity("an embedding", left.inputs)
         else:
             _require_fit(last, left)
         weights.update(_stacked(left, right).under(f"blocks.{index}"))
@@ -58,10 +59,19 @@ def read_weights(tensors: Tensors, names: Mapping[str, str], residual: bool) -> 
             )
 
     assert last is not None
-    head = ends.get("head", _Affine("the identity", np.eye(last.outputs, dtype=np.float32)))
+    head = ends.get("head") or _Affine("the identity", _identity("a head", last.outputs))
     _require_fit(last, head)
     _say_what_was_assumed(tensors, layout, last)
     return {**weights, **head.under("head")}
+
+
+def _identity(missing: str, width: int) -> np.ndarray:
+    if width > _WIDEST_IDENTITY:
+        raise InputError(
+            f"It lacks {missing}, and an identity of width {width:,} in its place is over the limit of "
+            f"{_WIDEST_IDENTITY:,}. Check the roles, or give the net {missing}."
+        )
+    return np.eye(width, dtype=np.float32)
 
 
 def _read(tensors: Tensors, modules: Modules) -> dict[str, _Affine]:
@@ -124,12 +134,3 @@ def _say_what_was_assumed(tensors: Tensors, layout: Layout, last: _Affine) -> No
         _log.warning("Left out of %s, since they lie beside its state dict: %s.", tensors.path, listed(tensors.beside))
     if "head" not in layout.ends:
         _log.warning("%s has no head, so the last layer's %d outputs are read as logits.", tensors.path, last.outputs)
-    for first, second in itertools.pairwise(layout.layers):
-        if first[:-1] == second[:-1] and second[-1] > first[-1] + 1:
-            _log.warning(
-                "In %s, layer %d follows layer %d. Whatever lay between them has no weights there, and is left out. "
-                "That is right for dropout, and wrong for an activation function.",
-                tensors.path,
-                second[-1],
-                first[-1],
-            )

@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbil.convert.source import check_contents
-from jaxbil.convert.tensors import Tensors
+from jaxbil.convert.tensors import Tensors, require_finite
 from jaxbil.convert.torch_file import load_torch
 from jaxbil.errors import CheckpointError
 
@@ -18,14 +19,18 @@ def load_directions(name: str | os.PathLike[str], width: int) -> dict[str, np.nd
     """By label. A vector has its name in the file, or else the file's; a matrix's rows add their numbers to it."""
     path = Path(name).expanduser()
     directions: dict[str, np.ndarray] = {}
-    for label, array in _arrays(path).items():
-        if label.rpartition(".")[2] == "bias":  # a probe's, which shifts its output and is no direction
+    arrays = _arrays(path)
+    for label, array in arrays.items():
+        is_of_a_probe = array.shape[-1:] != (width,) or label.removesuffix("bias") + "weight" in arrays
+        if label.rpartition(".")[2] == "bias" and is_of_a_probe:  # it shifts the output, and is no direction
             continue
         if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
             raise CheckpointError(
                 f"In {path}, {label} has shape {list(array.shape)}. Save vectors of the model's width, [{width}], or "
                 f"a matrix with one in each row, [directions, {width}]."
             )
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            require_finite(path, label, array)
         rows = array.reshape(-1, width)
         directions.update({label if len(rows) == 1 else f"{label}[{index}]": row for index, row in enumerate(rows)})
     return directions
@@ -52,6 +57,10 @@ def _torch(path: Path) -> dict[str, np.ndarray]:
 
 
 def _named(tensors: Tensors) -> dict[str, np.ndarray]:
+    if tensors.beside:
+        raise CheckpointError(
+            f"{tensors.path} holds a state dict, and {tensors.beside[0]} beside it. Save the directions in one dict."
+        )
     return {name: tensors.floats(name, *[None] * len(shape)) for name, shape in tensors.shapes().items()}
 
 

@@ -1,8 +1,8 @@
 """Another library's JSON config, read so that no setting passes unnoticed."""
 
 import json
-import logging
-import math
+import reprlib
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
@@ -10,21 +10,25 @@ from typing import Any, Self
 from jaxbil.convert.source import check_contents, unreadable
 from jaxbil.errors import CheckpointError
 
-_log = logging.getLogger(__name__)
+# Parsed, JSON can take thirty times its size. The largest published configs have about 1 MB.
+LARGEST_JSON = 3 * 10**6
+MOST_LAYERS = 1024
+_LARGEST_COUNT = 2**31 - 1
+_DEEPEST = 32
 _REQUIRED: Any = object()
 
 
 class Options:
     def __init__(self, path: Path, values: Any) -> None:
         if not isinstance(values, dict):
-            raise unreadable(path, f"expected a JSON object, found {values!r}")
+            raise unreadable(path, f"expected a JSON object, found {reprlib.repr(values)}")
         self.path = path
         self.values = values
         self._read: set[str] = set()
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        check_contents(path)
+        check_contents(path, LARGEST_JSON)
         return cls.parse(path, path.read_bytes())
 
     @classmethod
@@ -33,6 +37,14 @@ class Options:
             values = json.loads(text)
         except ValueError as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}. Mend it there, or download it again.") from error
+        except RecursionError:
+            raise _too_deep(path) from None
+        level: list[Any] = [[values]]
+        for _ in range(_DEEPEST + 1):
+            inside = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [item for items in inside for item in items if item and isinstance(item, dict | list)]
+        if level:
+            raise _too_deep(path)
         return cls(path, values)
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
@@ -52,14 +64,14 @@ class Options:
 
     def positive(self, key: str, default: Any = _REQUIRED) -> float:
         value = self.get(key, int | float, default)
-        if isinstance(value, bool) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not 0 < value <= sys.float_info.max:
             raise self.invalid(key, "a positive number")
         return float(value)
 
-    def count(self, key: str, most: int | None = None, default: Any = _REQUIRED) -> int:
+    def count(self, key: str, most: int = _LARGEST_COUNT, default: Any = _REQUIRED) -> int:
         value = self.get(key, int, default)
-        if value < 1 or (most is not None and value > most):
-            raise self.invalid(key, "at least 1" if most is None else f"from 1 to {most}")
+        if not 1 <= value <= most:
+            raise self.invalid(key, "at least 1" if value < 1 and most == _LARGEST_COUNT else f"from 1 to {most}")
         return value
 
     def choice(self, key: str, choices: Collection[Any], default: Any = _REQUIRED) -> Any:
@@ -67,13 +79,13 @@ class Options:
         value = self.get(key, object, default)
         if not any(value == choice for choice in choices):
             raise CheckpointError(
-                f"{self.path} sets {key} to {value!r}, which jaxbil does not implement. "
+                f"{self.path} sets {key} to {reprlib.repr(value)}, which jaxbil does not implement. "
                 f"It supports: {', '.join(map(repr, choices))}."
             )
         return value
 
     def invalid(self, key: str, rule: str) -> CheckpointError:
-        return CheckpointError(f"In {self.path}, {key} must be {rule}; got {self.values.get(key)!r}.")
+        return CheckpointError(f"In {self.path}, {key} must be {rule}; got {reprlib.repr(self.values.get(key))}.")
 
     def ignore(self, *keys: str) -> None:
         """Count these settings as known."""
@@ -82,12 +94,14 @@ class Options:
     def unread(self) -> list[str]:
         return [key for key in self.values if key not in self._read]
 
-    def warn_of_unknown(self, harmless: Collection[str]) -> None:
-        """Name the settings that were neither read nor are known to leave the model's function alone."""
+    def refuse_unknown(self, harmless: Collection[str]) -> None:
+        """Refuse the settings that were neither read nor are known to leave the model's function alone."""
         if unknown := [key for key in self.unread() if key not in harmless]:
-            _log.warning(
-                "%s has settings that jaxbil does not know: %s. If they change what the model computes, "
-                "its results here are wrong.",
-                self.path,
-                ", ".join(unknown),
+            raise CheckpointError(
+                f"{self.path} has settings that jaxbil does not know: {', '.join(unknown)[:500]}. They may change what "
+                "the model computes. If you know that they do not, remove them from a copy of the config."
             )
+
+
+def _too_deep(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is nested more than {_DEEPEST} levels deep, as no config is. Is it the right file?")

@@ -9,6 +9,7 @@ from jaxbil.convert.options import Options
 from jaxbil.convert.saes import config_source, gemma_scope, library_of
 from jaxbil.convert.source import Source, local_path
 from jaxbil.convert.tensors import Tensors, embedded_config
+from jaxbil.convert.transformer import refuse_adapter
 
 _ENCODERS = {"W_enc", "w_enc.weight", "encoder.weight"}
 _EMBEDDINGS = ("embed_tokens.weight", "embed_in.weight", "wte.weight")
@@ -29,6 +30,8 @@ def recognise(place: str) -> str:
             return _kind_of_file(path / "model.safetensors", source)
         if not catalog.is_ordinary(options) and is_classifier(Tensors.open(path).shapes()):  # with its author's config
             return "bilinear_mlp"
+    if not source.find("config.json"):
+        refuse_adapter(source)
     config = source.require("config.json", "cfg.json", *gemma_scope.FILES)
     return "transformer" if config.name == "config.json" and _is_transformer(Options.load(config)) else "sae"
 

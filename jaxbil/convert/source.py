@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 import urllib.parse
@@ -81,6 +82,10 @@ class Source:
         """The file, if it is there. When the Hub cannot be reached, the cache stands for the repo."""
         path = self.folder / name if self.repo is None else self._download(self.repo, name)
         return path if path is not None and path.is_file() else None
+
+    def has(self, name: str) -> bool:
+        """For a file that is seldom there. A mirror may answer so that its absence looks like a lost connection."""
+        return dataclasses.replace(self, _connection=dataclasses.replace(self._connection)).find(name) is not None
 
     def require(self, *names: str) -> Path:
         """The first of these files that is there."""
@@ -177,8 +182,8 @@ def local_path(place: str | os.PathLike[str]) -> Path:
     return path
 
 
-def check_contents(path: Path) -> None:
-    """Refuse what a failed download leaves in a file's place."""
+def check_contents(path: Path, largest: float = math.inf) -> None:
+    """Refuse what a failed download leaves in a file's place, and a file of more than `largest` bytes."""
     try:
         with path.open("rb") as file:
             start = file.read(64).lstrip().lower()
@@ -190,6 +195,8 @@ def check_contents(path: Path) -> None:
         raise CheckpointError(f"{path} is a web page. Download the file itself, from its raw link.")
     if path.stat().st_size == 0:
         raise CheckpointError(f"{path} is empty. Download or save it again.")
+    if path.stat().st_size > largest:
+        raise CheckpointError(f"{path} exceeds {largest / 1e6:.0f} MB, the limit for such a file. Is it the right one?")
 
 
 def unreadable(path: Path, cause: object) -> CheckpointError:

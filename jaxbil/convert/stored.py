@@ -11,11 +11,13 @@ import numpy as np
 
 from jaxbil import store
 from jaxbil.convert.chain import as_classifier
+from jaxbil.convert.options import Options
 from jaxbil.convert.source import Source
 from jaxbil.convert.staging import destination, staged
+from jaxbil.convert.tensors import require_finite
 from jaxbil.convert.tokenizer import tokenizer_to_save
-from jaxbil.errors import CheckpointError, InputError
-from jaxbil.files import read_json, write_json
+from jaxbil.errors import CheckpointError, InputError, StorageError
+from jaxbil.files import write_json
 from jaxbil.lm.layout import ModelConfig
 from jaxbil.lm.transformer import Transformer, has_edits
 from jaxbil.models.bilinear_mlp import BilinearMLP
@@ -49,7 +51,7 @@ def kind_of(source: Source) -> str | None:
     """The kind of model stored in a local folder, if jaxbil wrote it."""
     if source.repo is not None or not source.find(_MANIFEST) or not (source.folder / "arrays").is_dir():
         return None
-    manifest = read_json(source.folder / _MANIFEST)
+    manifest = _manifest(source)
     store.check_version(manifest, source.folder / _MANIFEST)
     if manifest.get("kind") not in _LOADERS:
         raise CheckpointError(f"{source} holds a model of kind {manifest.get('kind')!r}. Upgrade jaxbil.")
@@ -68,16 +70,25 @@ def read(source: Source, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarra
     if found != kind:
         advice = f"Open it with {_LOADERS[found]}." if found else "Give the checkpoint file itself."
         raise CheckpointError(f"{source} holds no {kind} in jaxbil's format. {advice}")
-    manifest = read_json(source.folder / _MANIFEST)
-    if not {"arrays", "settings"} <= manifest.keys():
+    manifest = _manifest(source)
+    if not all(isinstance(manifest.get(key), dict) for key in ("arrays", "settings")):
         raise store.damaged(source.folder, f"{_MANIFEST} is incomplete")
     [arrays] = store.load_arrays(source.folder, [manifest["arrays"]])
+    for name, array in arrays.items():
+        require_finite(source.folder, name, array)
     return manifest["settings"], arrays
+
+
+def _manifest(source: Source) -> dict[str, Any]:
+    try:
+        return Options.load(source.folder / _MANIFEST).values
+    except CheckpointError as error:
+        raise StorageError(str(error)) from error
 
 
 def origin_of(source: Source) -> Origin | None:
     """Where a stored SAE came from, if it was converted and the folder records it."""
-    origin = read_json(source.folder / _MANIFEST).get("origin")
+    origin = _manifest(source).get("origin")
     try:
         return None if origin is None else Origin(**origin)
     except TypeError as error:

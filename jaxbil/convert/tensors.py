@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,10 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jaxbil.convert.options import Options
+from jaxbil.convert.options import LARGEST_JSON, MOST_LAYERS, Options
 from jaxbil.convert.source import Source, check_contents, unreadable
-from jaxbil.convert.torch_file import load_torch
+from jaxbil.convert.torch_file import load_torch, open_zip
 from jaxbil.errors import CheckpointError
+
+_MOST_TENSORS = 16 * MOST_LAYERS
+_CHECKED_AT_ONCE = 2**18  # elements
+_MODEL_FILES = tuple(name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json"))
 
 
 class _Entry(NamedTuple):
@@ -29,6 +32,7 @@ class Tensors:
     """A converter takes each tensor once; `finish` then refuses any that are left."""
 
     def __init__(self, path: Path, entries: dict[str, _Entry]) -> None:
+        _check_count(path, len(entries))
         self.path = path
         self.dtypes: dict[str, str] = {}  # of the tensors that `floats` has read, before it widened them
         self.beside: list[str] = []  # the file's tensors that lie outside its state dict
@@ -65,17 +69,13 @@ class Tensors:
         return tensors
 
     @classmethod
-    def of_model(cls, source: Source) -> Self:
+    def of_model(cls, source: Source, named: Path | None = None) -> Self:
         """A Hugging Face model's weights, in one file or in shards."""
-        files = ("model.safetensors", "pytorch_model.bin")
-        path = source.require(*(name + end for name in files for end in ("", ".index.json")))
+        path = _weights_file(source, named)
         if path.suffix != ".json":
             return cls.open(path)
         entries: dict[str, _Entry] = {}
-        index = Options.load(path)
-        for shard in sorted(set(map(str, index.get("weight_map", dict).values()))):
-            if Path(shard).name != shard:
-                raise CheckpointError(f"{path} names the shard {shard!r}, which lies outside its folder.")
+        for shard in _shards(path):
             found = cls.open(source.require(shard))._entries
             if twice := sorted(set(found) & set(entries)):
                 raise CheckpointError(f"{twice[0]} is in both {shard} and {entries[twice[0]].path}. Save it again.")
@@ -123,6 +123,7 @@ class Tensors:
         if not jnp.issubdtype(array.dtype, jnp.integer if integer else jnp.floating):
             wanted = "integers" if integer else "floats (quantised weights are not supported)"
             raise CheckpointError(f"In {path}, {name} holds {array.dtype}, not {wanted}.")
+        require_finite(path, name, array)
         return array
 
     def floats(self, name: str, *shape: int | None) -> np.ndarray:
@@ -141,6 +142,45 @@ class Tensors:
             )
 
 
+def require_finite(path: Path, name: str, array: np.ndarray) -> None:
+    """A part at a time, so that a large tensor needs no mask of its own size."""
+    parts = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], buffersize=_CHECKED_AT_ONCE)
+    with np.errstate(invalid="ignore"):
+        if not all(np.isfinite(part).all() for part in parts):
+            raise CheckpointError(
+                f"In {path}, {name} holds NaN or infinity. Did training diverge, or did a cast to float16 overflow? "
+                "Use an earlier checkpoint, or save it in a wider type."
+            )
+
+
+def _check_count(path: Path, count: int) -> None:
+    if count > _MOST_TENSORS:
+        raise CheckpointError(f"{path} holds more than {_MOST_TENSORS:,} tensors. Save only those that are needed.")
+
+
+def _shards(index: Path) -> list[str]:
+    shards = sorted(set(map(str, Options.load(index).get("weight_map", dict).values())))
+    if outside := [shard for shard in shards if Path(shard).name != shard]:
+        raise CheckpointError(f"{index} names the shard {outside[0]!r}, which lies outside its folder.")
+    return shards
+
+
+def _weights_file(source: Source, named: Path | None) -> Path:
+    """The one that is `named`, or the index of which it is a shard, or else the first that transformers would take."""
+    if named is not None:
+        indexes = sorted(named.parent.glob("*.index*.json"))
+        return next((index for index in indexes if named.name in _shards(index)), named)
+    path = source.require(*_MODEL_FILES)
+    index = path.with_name(path.name + ".index.json")
+    # Saving in shards leaves an earlier save's single file in place.
+    if source.repo is None and index.is_file() and any(map(source.find, set(_shards(index)) - {path.name})):
+        raise CheckpointError(
+            f"{source} holds both {path.name} and the shards of {index.name}, and one may be left from an earlier "
+            "save. Give the path of the one that you mean, or remove the other."
+        )
+    return path
+
+
 def embedded_config(path: Path) -> Options | None:
     """The config in the header of a model that was exported as one file, under the name that its file would have."""
     if path.suffix.lower() != ".safetensors" or not path.is_file():
@@ -154,6 +194,10 @@ def embedded_config(path: Path) -> Options | None:
 
 
 def _open_safetensors(path: Path) -> Any:
+    with path.open("rb") as file:
+        header = int.from_bytes(file.read(8), "little")
+    if LARGEST_JSON < header < path.stat().st_size:
+        raise CheckpointError(f"{path} has a header of over {LARGEST_JSON // 10**6} MB. Save only the model's weights.")
     try:
         # Not the default memory map, whose pages would count as a second copy of the model.
         return safetensors.safe_open(path, framework="np", backend="pread")
@@ -178,13 +222,15 @@ def _safetensors(path: Path) -> dict[str, _Entry]:
 
     if not file.keys():
         raise CheckpointError(f"{path} holds no tensors. Download or save it again.")
+    _check_count(path, len(file.keys()))
     return {name: entry(name) for name in file.keys()}  # noqa: SIM118
 
 
 def _npz(path: Path) -> dict[str, np.ndarray]:
     arrays = {}
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open_zip(path, path) as archive:
+            _check_count(path, len(archive.infolist()))
             for member in archive.infolist():
                 with archive.open(member) as file:
                     old = np.lib.format.read_magic(file) == (1, 0)
@@ -195,6 +241,8 @@ def _npz(path: Path) -> dict[str, np.ndarray]:
                         raise ValueError(f"{member.filename} claims the shape {list(shape)}, more than it holds")
                     file.seek(0)
                     arrays[member.filename.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
+    except CheckpointError:
+        raise
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
         raise unreadable(path, error) from error
     return arrays

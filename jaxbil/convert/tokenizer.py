@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
+from pathlib import Path
 from typing import Any
 
+from jaxbil.convert.options import LARGEST_JSON, Options
 from jaxbil.convert.source import Source, check_contents, unreadable
 from jaxbil.errors import CheckpointError, suggest
 from jaxbil.lm.transformer import Transformer
@@ -14,14 +17,16 @@ _NAMED = {
     "mistral": ("mistral-community/Mixtral-8x22B-v0.1", "</s>"),
     "gpt2": ("openai-community/gpt2", "<|endoftext|>"),
 }
+_LARGEST_FILE = 64 * 10**6  # twice Gemma 3's
 
 
 @dataclasses.dataclass(frozen=True)
 class LazyTokenizer:
-    """Hashable, so that it can be a static part of the model's pytree."""
+    """Hashable, so that it can be a static part of the model's pytree. `rows` are those of its embedding."""
 
     beside: Source
     name: str | None
+    rows: int | None = None
 
     def __call__(self) -> Any:
         return self._loaded
@@ -43,9 +48,11 @@ class LazyTokenizer:
                 )
             source = Source.of(repo)
         path = source.require("tokenizer.json")
-        check_contents(path)
-        for optional in ("tokenizer_config.json", "special_tokens_map.json"):
-            source.find(optional)  # fetches it into the same folder
+        check_contents(path, _LARGEST_FILE)
+        config = _optional(source, "tokenizer_config.json")
+        _optional(source, "special_tokens_map.json")
+        if (added := path.with_name("added_tokens.json")).is_file():
+            check_contents(added, LARGEST_JSON)
 
         from transformers import PreTrainedTokenizerFast
 
@@ -59,7 +66,80 @@ class LazyTokenizer:
             tokenizer.bos_token = tokenizer.eos_token = "<|endoftext|>"  # GPT-2's files name neither
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right"  # it needs no mask, since causal attention never looks right
+        _set_frame(tokenizer, config)
+        _set_prefix_space(tokenizer.backend_tokenizer, config)
+        if getattr(tokenizer.backend_tokenizer.model, "dropout", None):
+            tokenizer.backend_tokenizer.model.dropout = None  # left on from training, it splits words at random
+        if self.rows is not None:
+            _require_rows(tokenizer, path, self.rows)
         return tokenizer
+
+
+def _optional(source: Source, name: str) -> Options:
+    """Also fetches it into the folder where transformers will look."""
+    path = source.find(name)
+    return Options(Path(name), {}) if path is None else Options.load(path)
+
+
+def _set_frame(tokenizer: Any, config: Options) -> None:
+    """Apply `add_bos_token` and `add_eos_token`, which transformers 4 obeyed, and 5 drops beside a tokenizer.json."""
+    from tokenizers.processors import TemplateProcessing
+
+    # No version obeyed them for this class, so that a false beside Llama 3's template never took its BOS away.
+    is_generic = config.get("tokenizer_class", str, "") == "PreTrainedTokenizerFast"
+    probe = tokenizer(f"{tokenizer.convert_ids_to_tokens(0)} a", return_special_tokens_mask=True)
+    added = [*probe["special_tokens_mask"], 0]
+    before = probe["input_ids"][: added.index(0)]
+    present = {"bos": before, "eos": list(itertools.compress(probe["input_ids"], added))[len(before) :]}
+    wanted = dict(present)
+    for end in present:
+        flag = config.get(f"add_{end}_token", bool, None)
+        token = getattr(tokenizer, f"{end}_token_id")
+        if flag and not present[end]:
+            if token is None:
+                raise CheckpointError(f"{config.path} sets add_{end}_token, but has no {end}_token. Name it there.")
+            wanted[end] = [token]
+        elif flag is False and not is_generic:
+            wanted[end] = [other for other in present[end] if token not in (None, other)]
+    if wanted != present:
+        # In the template, they are saved with the tokenizer, and hold for every library that reads it.
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single=[piece for piece in ("bos", "$A", "eos") if wanted.get(piece, True)],
+            pair=[piece for piece in ("bos", "$A", "eos", "bos", "$B:1", "eos") if wanted.get(piece, True)],
+            special_tokens=[
+                {"id": end, "ids": ids, "tokens": tokenizer.convert_ids_to_tokens(ids)} for end, ids in wanted.items()
+            ],
+        )
+
+
+def _set_prefix_space(backend: Any, config: Options) -> None:
+    """Apply `add_prefix_space` where the model's own class in transformers does."""
+    from tokenizers import normalizers, pre_tokenizers
+
+    wanted = config.get("add_prefix_space", bool, None)
+    step = backend.pre_tokenizer
+    if wanted is None:
+        return
+    if isinstance(step, pre_tokenizers.ByteLevel):
+        step.add_prefix_space = wanted
+    elif config.get("tokenizer_class", str, "").startswith("Llama"):
+        if isinstance(step, pre_tokenizers.Metaspace) and wanted == (step.prepend_scheme == "never"):
+            step.prepend_scheme = "first" if wanted else "never"
+        if isinstance(backend.normalizer, normalizers.Sequence) and not wanted:
+            kept = [part for part in backend.normalizer if not isinstance(part, normalizers.Prepend)]
+            backend.normalizer = normalizers.Sequence(kept)
+
+
+def _require_rows(tokenizer: Any, path: Path, rows: int) -> None:
+    """Added tokens may lack a row, as Gemma 3's for images does, unless every text gets them."""
+    ordinary = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values()
+    highest = max(itertools.chain(ordinary, tokenizer("")["input_ids"]), default=0)
+    if highest >= rows:
+        raise CheckpointError(
+            f"{path} has tokens up to {highest}, but the model embeds only {rows}. Use the model's own tokenizer."
+        )
+    if (tokenizer.pad_token_id or 0) >= rows:
+        tokenizer.pad_token = tokenizer.eos_token
 
 
 def tokenizer_to_save(lm: Transformer) -> tuple[str | None, Any]:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import io
-import math
 import mmap
 import os
 import pickle
 import pickletools
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 
 from jaxbil.convert.source import check_contents, unreadable
 from jaxbil.errors import CheckpointError
+from jaxbil.resources import format_bytes
 
 _DTYPES = {
     "Float": "float32",
@@ -33,7 +33,12 @@ _DTYPES = {
     "ComplexDouble": "complex128",
 }
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_MOST_REPEATED = 2**28  # elements in a view that repeats its storage
+# Weights hardly compress, so only a small file may unpack to many times its size.
+_ALWAYS_UNPACKED = 2**28
+_LARGEST_RATIO = 20
+# A state dict takes some thirty operations for each tensor, and names each class once.
+_MOST_OPERATIONS = 10**6
+_MOST_CLASSES = 10**4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +57,35 @@ def load_torch(path: str | os.PathLike[str]) -> Any:
             start = file.read(4)
             if start != b"PK\x03\x04" and not start.startswith(b"\x80"):
                 raise CheckpointError(f"{path} is not a torch.save file: it starts with {start!r}. Check the path.")
-            root, storage = _read_zip(file) if start.startswith(b"PK") else _read_legacy(file)
-            return _materialize(root, storage, {})
+            root, storage = _read_zip(open_zip(path, file)) if start.startswith(b"PK") else _read_legacy(file)
+            seen: dict[int, Any] = {}
+            saved = _materialize(root, storage, seen)
+            # Views may repeat their storage, and a converter copies each of them.
+            _check_unpacked(path, sum(item.nbytes for item in seen.values() if isinstance(item, np.ndarray)))
+            return saved
     except _Refused as error:
         raise CheckpointError(f"{path} {error}") from None
     except CheckpointError:
         raise
     except Exception as error:  # a damaged pickle can fail in nearly any way
         raise unreadable(path, f"{type(error).__name__}: {error}") from error
+
+
+def open_zip(path: Path, file: Any) -> zipfile.ZipFile:
+    """Refuses an archive that would unpack hugely. Read its members with a size, since it may understate theirs."""
+    archive = zipfile.ZipFile(file)
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in archive.infolist()):
+        raise CheckpointError(f"{path} has a compression that neither NumPy nor PyTorch writes. Save it again.")
+    _check_unpacked(path, sum(member.file_size for member in archive.infolist()))
+    return archive
+
+
+def _check_unpacked(path: Path, size: int) -> None:
+    if size > max(_ALWAYS_UNPACKED, _LARGEST_RATIO * path.stat().st_size):
+        raise CheckpointError(
+            f"{path} unpacks to {format_bytes(size)}, over {_LARGEST_RATIO} times its size. If its tensors are "
+            "really that large, save them as safetensors."
+        )
 
 
 class _Refused(Exception):
@@ -101,11 +127,21 @@ class _Tensor(_Inert):
     """Its arguments begin with the storage, offset, shape and strides."""
 
 
+def _operations(data: Any) -> Iterator[tuple[str, Any]]:
+    """Of one pickle, each by name with its argument."""
+    classes = 0
+    for count, (operation, argument, _) in enumerate(pickletools.genops(data)):
+        classes += operation.name in ("GLOBAL", "STACK_GLOBAL", "INST")
+        if count >= _MOST_OPERATIONS or classes > _MOST_CLASSES:
+            raise _Refused("holds too many Python objects. Save torch.save(model.state_dict(), path) alone.")
+        yield operation.name, argument
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, storages: dict[str, _Storage]) -> None:
         # The C unpickler allocates whatever a length or a memo index claims, so check those first.
-        for count, (operation, argument, _) in enumerate(pickletools.genops(data)):
-            if operation.name.endswith("PUT") and argument > count:  # type: ignore[operator]
+        for count, (operation, argument) in enumerate(_operations(data)):
+            if operation.endswith("PUT") and argument > count:
                 raise ValueError("a memo index lies past the end of the pickle")
         super().__init__(io.BytesIO(data), encoding="utf-8")
         self.storages = storages
@@ -140,21 +176,24 @@ class _Unpickler(pickle.Unpickler):
 Reader = Callable[[_Storage], np.ndarray]
 
 
-def _read_zip(file: Any) -> tuple[Any, Reader]:
-    archive = zipfile.ZipFile(file)
+def _read_zip(archive: zipfile.ZipFile) -> tuple[Any, Reader]:
+    def content(name: str) -> bytes:
+        with archive.open(name) as member:
+            return member.read(archive.getinfo(name).file_size)
+
     names = archive.namelist()
     top = next((name.removesuffix("data.pkl") for name in names if name.split("/")[1:] == ["data.pkl"]), None)
     if top is None or top + "constants.pkl" in names:
         raise _Refused("is a zip, but not from torch.save. Save torch.save(model.state_dict(), path).")
-    big_endian = top + "byteorder" in names and archive.read(top + "byteorder") == b"big"
+    big_endian = top + "byteorder" in names and content(top + "byteorder") == b"big"
     loaded: dict[str, np.ndarray] = {}
 
     def read(storage: _Storage) -> np.ndarray:
         if storage.key not in loaded:
-            loaded[storage.key] = _elements(archive.read(f"{top}data/{storage.key}"), storage, big_endian)
+            loaded[storage.key] = _elements(content(f"{top}data/{storage.key}"), storage, big_endian)
         return loaded[storage.key]
 
-    return _Unpickler(archive.read(top + "data.pkl"), {}).load(), read
+    return _Unpickler(content(top + "data.pkl"), {}).load(), read
 
 
 def _read_legacy(file: Any) -> tuple[Any, Reader]:
@@ -163,7 +202,7 @@ def _read_legacy(file: Any) -> tuple[Any, Reader]:
 
         def next_pickle() -> Any:
             start = data.tell()
-            for _ in pickletools.genops(data):  # type: ignore[arg-type]
+            for _ in _operations(data):
                 pass
             return _Unpickler(data[start : data.tell()], storages).load()
 
@@ -196,7 +235,7 @@ def _view(tensor: _Tensor, read: Reader) -> np.ndarray:
     if 0 in shape:
         return np.empty(shape, elements.dtype)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if last >= len(elements) or math.prod(shape) > max(len(elements), _MOST_REPEATED):
+    if last >= len(elements):
         raise ValueError(f"a tensor of shape {list(shape)} claims more than its storage's {len(elements):,} elements")
     steps = [stride * elements.itemsize for stride in strides]
     view = np.ndarray(shape, elements.dtype, elements.view(np.uint8).data, offset * elements.itemsize, steps)

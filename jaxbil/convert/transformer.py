@@ -2,11 +2,10 @@
 
 import dataclasses
 import json
-import logging
 import os
 from typing import Any
 
-from jaxbil import sharding
+from jaxbil import sharding, store
 from jaxbil.convert import stored
 from jaxbil.convert.checkpoint import Checkpoint
 from jaxbil.convert.families import bilinear, catalog
@@ -14,13 +13,11 @@ from jaxbil.convert.options import Options
 from jaxbil.convert.source import Source, local_path
 from jaxbil.convert.tensors import Tensors, embedded_config
 from jaxbil.convert.tokenizer import LazyTokenizer, tokenizer_to_save
-from jaxbil.errors import InputError
+from jaxbil.errors import CheckpointError, InputError
 from jaxbil.lm.bilinear import TransformerConfig
 from jaxbil.lm.layout import ModelConfig
 from jaxbil.lm.transformer import Transformer
 from jaxbil.resources import resolve_budget
-
-_log = logging.getLogger(__name__)
 
 
 def load_transformer(
@@ -35,6 +32,7 @@ def load_transformer(
     """A language model from a folder or a Hub repo, in its original format or jaxbil's.
 
     It may be a bilinear transformer, or a Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3, GPT-2 or GPT-NeoX model.
+    The path of a local config or weights file chooses that file over the usual one in its folder.
 
     Args:
         scale_attn: for a bilinear transformer, overrides whether attention outputs are divided by sqrt(2 n_layer).
@@ -51,25 +49,45 @@ def load_transformer(
     file = local_path(path_or_repo)
     embedded = embedded_config(file)
     overrides: dict[str, Any] = {} if scale_attn is None else {"scale_attn": bool(scale_attn)}
+    if tokenizer is not None and source.has("tokenizer.json"):
+        raise InputError(f"{source} has a tokenizer.json of its own. Leave the tokenizer's name out.")
     if not embedded and stored.kind_of(source):
         return _load_stored(source, overrides, tokenizer, shard, budget)
+    if not embedded:
+        refuse_adapter(source)
+    named = file if file.is_file() else None
+    is_config = named is not None and named.suffix == ".json" and ".index." not in named.name
 
     def tensors() -> Tensors:
         """Called only once the config has passed, since it may download gigabytes."""
-        return Tensors.open(file) if embedded else Tensors.of_model(source)
+        return Tensors.open(file) if embedded else Tensors.of_model(source, None if is_config else named)
 
-    options = embedded or Options.load(source.require("config.json"))
+    options = embedded or Options.load(file if is_config else source.require("config.json"))
     if catalog.is_ordinary(options):
         config = _ordinary_config(options, overrides)
         weights = catalog.read_weights(tensors(), config, shard, budget)
-        return Transformer(config, weights, LazyTokenizer(source, tokenizer))
+        return Transformer(config, weights, LazyTokenizer(source, tokenizer, config.n_vocab))
 
     if source.repo == "tdooms/ts-medium" and "scale_attn" not in {**options.values, **overrides}:
-        _log.warning("ts-medium seems to predate the attention scale. Compare lm.loss with scale_attn=False.")
+        raise CheckpointError(
+            "ts-medium seems to predate the attention scale, and its config does not say. Pass scale_attn=False "
+            "(--no-scale-attn) or True. `jaxbil info tdooms/ts-medium --no-scale-attn --text TEXT` gives both losses."
+        )
     name = options.get("tokenizer", str, None)
     settings = {**bilinear.read_settings(options), **overrides}
     shape, weights = bilinear.read_weights(tensors(), settings, shard, budget)
-    return Transformer(shape, weights, LazyTokenizer(source, tokenizer or name))
+    return Transformer(shape, weights, LazyTokenizer(source, tokenizer or name, shape.n_vocab))
+
+
+def refuse_adapter(source: Source) -> None:
+    """transformers applies an adapter that lies beside a model, so the weights alone are another model."""
+    source.find("config.json")  # first, so that a Hub that is out of reach is waited for once
+    if source.has("adapter_config.json"):
+        raise CheckpointError(
+            f"{source} holds a LoRA or other PEFT adapter (adapter_config.json), which jaxbil does not apply. Merge it "
+            "first, with peft.AutoPeftModelForCausalLM.from_pretrained(PATH).merge_and_unload().save_pretrained(NEW), "
+            "and copy the tokenizer's files there. For the weights without it, use a copy that lacks that file."
+        )
 
 
 def as_checkpoint(lm: Transformer) -> Checkpoint:
@@ -84,15 +102,21 @@ def _load_stored(
     source: Source, overrides: dict[str, Any], tokenizer: str | None, shard: bool | None, budget: int
 ) -> Transformer:
     settings, arrays = stored.read(source, "transformer")
-    name = settings.pop("tokenizer")
+    options = Options(source.folder / "model.json", settings)
+    name = options.get("tokenizer", str, None)
     config: ModelConfig | TransformerConfig
     if "config" in settings:
-        config = _ordinary_config(Options(source.folder / "model.json", settings["config"]), overrides)
+        config = _ordinary_config(Options(options.path, options.get("config", dict)), overrides)
     else:
-        config = TransformerConfig(**{**settings, **overrides})
+        config = TransformerConfig(n_vocab=options.count("n_vocab"), **{**bilinear.read_settings(options), **overrides})
+    needed = config.layout.shapes()
+    for part in sorted(needed.keys() | arrays.keys()):
+        may_be_wider = isinstance(config, TransformerConfig) and ".mlp." in part  # an edit adds hidden units
+        if part not in needed or part not in arrays or (arrays[part].shape != needed[part] and not may_be_wider):
+            raise store.damaged(source.folder, f"its settings and its arrays disagree about {part}")
     place = sharding.placement([(array.shape, array.nbytes) for array in arrays.values()], shard, budget)
     weights = {name: place(arrays.pop(name)) for name in list(arrays)}
-    return Transformer(config, weights, LazyTokenizer(source, tokenizer or name))
+    return Transformer(config, weights, LazyTokenizer(source, tokenizer or name, config.n_vocab))
 
 
 def _ordinary_config(options: Options, overrides: dict[str, Any]) -> ModelConfig:

@@ -184,9 +184,23 @@ def test_input_features_that_never_fire_are_left_out(parts):
         circuits.correlation([" "])
 
 
-def test_an_sae_of_unknown_place_is_warned_of(parts, caplog):
-    Circuits(parts[0], 0, make_sae(np.eye(WIDTH), np.eye(WIDTH), None, layer=None))
+def test_an_sae_of_unknown_place_is_taken_only_where_it_can_mean_one_point(parts, caplog):
+    unplaced = make_sae(np.eye(WIDTH), np.eye(WIDTH), None, layer=None)
+    Circuits(parts[0], 0, unplaced, unplaced, point_in="mlp-in")
     assert "do not say where it was trained" in caplog.text
+    with pytest.raises(InputError, match="do not say which of .* pass point_in"):
+        Circuits(parts[0], 0, parts[1], unplaced)
+    unplaced.config = dataclasses.replace(unplaced.config, transcoder=True)
+    with pytest.raises(InputError, match="do not say which of .* to its config"):
+        Circuits(parts[0], 0, unplaced)
+
+
+def test_an_sae_with_the_centring_folded_in_is_refused_behind_an_rms_norm(parts):
+    plain, folded = (make_sae(np.eye(WIDTH) - mean, np.eye(WIDTH), "mlp-out") for mean in (0, 1 / WIDTH))
+    plain.config = folded.config = dataclasses.replace(plain.config, centred=True)
+    Circuits(parts[0], 0, plain)
+    with pytest.raises(InputError, match="center_writing_weights"):
+        Circuits(parts[0], 0, folded)
 
 
 @pytest.mark.parametrize("feature", ["3", 3.5, [3]])

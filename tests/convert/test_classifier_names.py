@@ -81,8 +81,12 @@ def test_bare_transposed_and_fused_parameters(tmp_path):
 def test_what_is_left_out_or_assumed_is_said(tmp_path, caplog):
     net = Net(without(BLOCKS, "head"), layers=2)
     state = {name.replace("blocks.1", "blocks.2"): array for name, array in net.state.items()}
-    assert_computes(net, saved({**state, "meter.count": np.ones(1, int)}, tmp_path), "meter=ignore")
-    for remark in ("as the names ask: meter.count.", "4 outputs are read as logits", "layer 2 follows layer 0"):
+    path = saved({**state, "meter.count": np.ones(1, int)}, tmp_path)
+    with pytest.raises(CheckpointError, match="Layer 2 follows layer 0") as refusal:
+        load_classifier(path, names={"meter": "ignore"})
+    advised = re.search(r"--names (.*) \(in Python", str(refusal.value))[1]
+    assert_computes(net, path, f"meter=ignore {advised}")
+    for remark in ("as the names ask: meter.count.", "4 outputs are read as logits"):
         assert remark in caplog.text
 
 

@@ -58,6 +58,11 @@ def assert_same_model(lm, original):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("neox-sequential", {"rotary_pct": 1.5}, "rotary_pct must be at most 1"),
+        *((case, {"num_hidden_layers": 1025}, "from 1 to 1024") for case in ("llama", "gpt2", "neox-sequential")),
+        ("gpt2", {"n_layer": 1025}, "n_layer must be from 1 to 1024"),
+        ("llama", {"head_dim": 4096}, "rotates 4096 coordinates"),
+        ("gemma2", {"hidden_size": 10**400}, "hidden_size must be from 1 to"),
+        ("llama", {"rms_norm_eps": 10**400}, "rms_norm_eps must be a positive number"),
     ],
 )
 def test_a_config_is_refused_by_name_before_any_weights_are_read(tmp_path, case, settings, message):
@@ -94,6 +99,31 @@ def test_a_tied_table_may_be_stored_under_either_name_or_both(tmp_path, names):
     table = weights.pop("model.embed_tokens.weight")
     save_file({**weights, **dict.fromkeys(names, table)}, tmp_path / "model.safetensors")
     assert_same_model(load_transformer(tmp_path), load_transformer(TINY / "qwen3"))
+
+
+def test_a_file_that_is_named_wins_over_the_usual_one(tmp_path):
+    weights = load_file(altered("llama", tmp_path) / "model.safetensors")
+    save_file({name: 2 * array for name, array in weights.items()}, tmp_path / "model.ema.safetensors")
+    loaded = load_transformer(tmp_path / "model.ema.safetensors").weights()
+    assert_array_equal(loaded["lm_head.weight"], 2 * weights["lm_head.weight"])
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "short.json").write_text(json.dumps({**config, "max_position_embeddings": 5}))
+    assert load_transformer(tmp_path / "short.json").config.n_ctx == 5
+
+
+def test_a_single_file_beside_shards_is_refused_until_one_is_named(tmp_path):
+    shard, *others = altered(SHARDED, tmp_path).glob("model-*.safetensors")
+    original = load_transformer(TINY / SHARDED)
+    save_file(
+        {name: 0 * np.asarray(array) for name, array in original.weights().items()}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(CheckpointError, match="both model.safetensors and the shards"):
+        load_transformer(tmp_path)
+    for named in (shard, tmp_path / "model.safetensors.index.json"):
+        assert_same_model(load_transformer(named), original)
+    for stale in (shard, *others):
+        stale.unlink()
+    assert not load_transformer(tmp_path).weights()["model.norm.weight"].any()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from toy_transformer import write_tokenizer, write_transformer
 
 from jaxbil import CheckpointError, InputError, load_sae, load_transformer
+from jaxbil.cli import main
 from jaxbil.convert.recognise import recognise
 from jaxbil.convert.saes import load_sae_for
 from jaxbil.convert.source import Source
@@ -67,18 +68,19 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_a_published_model_and_its_tokenizer(hub, caplog):
+def test_a_published_model_and_its_tokenizer(hub):
     write_transformer(hub.root / "tdooms/ts-medium", tokenizer="ts-4096")
     (hub.root / "tdooms/ts-medium/optimizer.pt").write_text("large")
     write_tokenizer(hub.root / "tdooms/ts-tokenizer-4096")
     (hub.root / "tdooms/ts-tokenizer-4096/tokenizer_config.json").unlink()
-    lm = load_transformer("tdooms/ts-medium")
+    with pytest.raises(CheckpointError, match="Pass scale_attn=False"):
+        load_transformer("tdooms/ts-medium")
+    lm = load_transformer("tdooms/ts-medium", scale_attn=False)
     assert hub.fetched == ["tdooms/ts-medium/config.json", "tdooms/ts-medium/model.safetensors"]
-    assert "scale_attn=False" in caplog.text
     assert lm.tokenizer(["a b", "a"], padding=True)["input_ids"] == [[1, 3, 4, 2], [1, 3, 2, 2]]
     assert hub.fetched[2:] == ["tdooms/ts-tokenizer-4096/tokenizer.json"]
     hub.go_offline()
-    assert load_transformer("tdooms/ts-medium").tokenizer.pad_token == "[EOS]"
+    assert load_transformer("tdooms/ts-medium", scale_attn=True).tokenizer.pad_token == "[EOS]"
     with pytest.raises(CheckpointError, match="cannot be reached"):
         load_transformer("tdooms/fw-small")
 
@@ -152,6 +154,33 @@ def test_a_revision_holds_for_the_config_the_shards_and_the_tokenizer(hub):
         assert lm.tokenizer("a")["input_ids"] == [1, 3, 2]
     with pytest.raises(CheckpointError, match="has no revision step8"):
         load_transformer("owner/lm", revision="step8")
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, capsys, alone):
+    folder = altered("llama", hub.root / "owner/tuned")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    if alone:
+        (folder / "config.json").unlink()
+        (folder / "model.safetensors").unlink()
+    for place in ("owner/tuned", folder):
+        with pytest.raises(CheckpointError, match="adapter_config.json.*merge_and_unload"):
+            load_transformer(place)
+        assert main(["info", str(place)]) == 2
+        assert "merge_and_unload" in capsys.readouterr().err
+    assert "owner/tuned/model.safetensors" not in hub.fetched
+    hub.go_offline()
+    with pytest.raises(CheckpointError, match="merge_and_unload"):
+        load_transformer("owner/tuned")
+
+
+def test_a_failed_look_for_an_adapter_does_not_stop_the_download(hub, monkeypatch):
+    def mirror(repo, name, local_files_only=False):
+        return hub.download(repo, name, local_files_only=local_files_only or name.startswith("adapter"))
+
+    altered("llama", hub.root / "owner/lm")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", mirror)
+    assert load_transformer("owner/lm").config.family == "llama"
 
 
 def test_wrong_revisions(hub):

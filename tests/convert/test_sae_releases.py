@@ -175,13 +175,21 @@ def test_transformer_lens_hooks(tmp_path, caplog, metadata, place):
     assert not caplog.text
 
 
-def test_a_hook_whose_meaning_changed_is_named_until_it_is_settled(tmp_path, caplog):
+@pytest.mark.parametrize("point", ["mlp-in", "mlp-normed"])
+def test_a_hook_whose_meaning_changed_is_refused_until_it_is_settled(tmp_path, point):
     plain = FIXTURES / "saes/saelens-standard"
-    settled = edited(plain, tmp_path / "settled", metadata=trained(NORMED), jaxbil={"point": "mlp-in"})
-    assert load_sae(settled).config.point == "mlp-in"
-    assert not caplog.text
-    assert load_sae(edited(plain, tmp_path / "unsure", metadata=trained(NORMED))).config.point == "mlp-normed"
-    assert "before a LayerNorm's gain in TransformerLens 3" in caplog.text
+    sae = load_sae(edited(plain, tmp_path / "settled", metadata=trained(NORMED), jaxbil={"point": point}))
+    assert sae.config.point == load_sae(export_model(sae, tmp_path / "exported")).config.point == point
+    with pytest.raises(CheckpointError, match="before a LayerNorm's gain in TransformerLens 3"):
+        load_sae(edited(plain, tmp_path / "unsure", metadata=trained(NORMED)))
+
+
+@pytest.mark.parametrize("model", ["gpt2-small", "gemma-2-2b"])
+def test_centring_is_folded_in_only_where_transformer_lens_applied_it(tmp_path, model):
+    plain = FIXTURES / "saes/saelens-standard"
+    sae = load_sae(edited(plain, tmp_path / "sae", metadata=trained(STREAM, model=model, center_writing_weights=True)))
+    encoder = load_sae(plain).weights()["encoder"]
+    assert_allclose(sae.weights()["encoder"], encoder - (model == "gpt2-small") * encoder.mean(1)[:, None], atol=1e-6)
 
 
 @pytest.mark.parametrize(

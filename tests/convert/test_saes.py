@@ -127,9 +127,9 @@ def test_an_npz_that_claims_more_than_it_holds(tmp_path):
 
 @pytest.mark.parametrize("name", ["saelens-standard", "sparsify-topk"])
 @pytest.mark.parametrize("value", [False, 0, "", [], None, 1])
-def test_an_unknown_setting_is_named_whatever_its_value(tmp_path, caplog, name, value):
-    load_sae(edited(tmp_path, name, use_bias=value))
-    assert "does not know: use_bias." in caplog.text
+def test_an_unknown_setting_is_refused_whatever_its_value(tmp_path, name, value):
+    with pytest.raises(CheckpointError, match="does not know: use_bias."):
+        load_sae(edited(tmp_path, name, use_bias=value))
 
 
 @pytest.mark.parametrize(

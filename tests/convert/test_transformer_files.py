@@ -95,7 +95,8 @@ def test_damaged_files(tmp_path, damage, message):
         ({"gate": "tanh"}, "sets gate to 'tanh'"),
         ({"n_head": 3}, "heads of even width"),
         ({"n_layer": "2"}, "n_layer must be of type int"),
-        ({"n_layer": 10**9}, "lacks the tensor transformer.h.2"),
+        ({"n_layer": 10**9}, "n_layer must be from 1 to 1024"),
+        ({"n_layer": 3}, "lacks the tensor transformer.h.2"),
         ({"d_model": None}, "lacks 'd_model'"),
     ],
 )
@@ -105,10 +106,12 @@ def test_bad_settings(tmp_path, options, message):
         load_transformer(tmp_path)
 
 
-def test_unknown_settings_and_tokenizers_are_named(tmp_path, caplog):
+def test_unknown_settings_and_tokenizers_are_named(tmp_path):
     write_transformer(tmp_path, sliding_window=4, rotary=False, use_cache=False, transformers_version="5")
+    with pytest.raises(CheckpointError, match="does not know: sliding_window, rotary. They"):
+        load_transformer(tmp_path)
+    write_transformer(tmp_path, use_cache=False, transformers_version="5")
     lm = load_transformer(tmp_path)
-    assert "does not know: sliding_window, rotary." in caplog.text
     with pytest.raises(CheckpointError, match="tokenizer 'letters' is unknown"):
         lm.generate("a")
 

@@ -77,9 +77,9 @@ def output_dictionary(lm: Transformer, layer: int, sae: SAE) -> Dictionary:
     _require_sae("output", sae)
     rebuilds = raw_point(block) if sae.config.raw_output else "mlp-out"
     if sae.config.transcoder:
-        reads, warning = _checked_place("transcoder", sae, lm, layer, _input_points(block), "mlp-in")
+        reads, warning = _checked_place("transcoder", sae, lm, layer, _input_points(block))
     else:
-        _, warning = _checked_place("output SAE", sae, lm, layer, ("mlp-out",), "mlp-out")
+        _, warning = _checked_place("output SAE", sae, lm, layer, ("mlp-out",))
         reads = rebuilds
     return Dictionary(sae, _effective(sae.config, block), reads, rebuilds, warning)
 
@@ -95,7 +95,7 @@ def input_dictionary(lm: Transformer, layer: int, sae: SAE, point_in: str | None
             "The input SAE is a transcoder, so it does not describe its own input. "
             "Give it as the output SAE, where its features are the outputs."
         )
-    reads, warning = _checked_place("input SAE", sae, lm, layer, points, points[0] if point_in else "mlp-in")
+    reads, warning = _checked_place("input SAE", sae, lm, layer, points)
     return Dictionary(sae, _effective(sae.config, block), reads, reads, warning)
 
 
@@ -146,17 +146,25 @@ def _require_sae(role: str, sae: object) -> None:
         raise InputError(f"The {role} SAE must come from load_sae; got {type(sae).__name__}.")
 
 
-def _checked_place(
-    role: str, sae: SAE, lm: Transformer, layer: int, points: tuple[str, ...], assumed: str
-) -> tuple[str, str | None]:
-    """The hook point that the SAE reads, and a warning if that is only assumed."""
+def _checked_place(role: str, sae: SAE, lm: Transformer, layer: int, points: tuple[str, ...]) -> tuple[str, str | None]:
+    """Which of `points` the SAE reads, and a warning if only the user says so."""
     config = sae.config
+    block = lm.config.layout.blocks[layer]
     wanted = f"Give an SAE of {' or '.join(points)} at layer {layer}."
     for name in ("encoder", "decoder"):
         if (width := sae.weights()[name].shape[1]) != lm.config.d_model:
             raise InputError(f"The {role} has width {width}, and the model {lm.config.d_model}. {wanted}")
-        finite_matrix(f"The {role}'s {name}", sae.weights()[name])
-    point = _on_block(config.point or assumed, lm.config.layout.blocks[layer])
+    for name, array in sae.weights().items():
+        finite_matrix(f"The {role}'s {name}", jnp.atleast_2d(array))
+    if config.centred and block.mlp_norm.kind != "layer" and _ignores_the_mean(sae):
+        raise InputError(
+            f"The {role} ignores each input's mean, since its config sets center_writing_weights. TransformerLens "
+            "skips that setting for a model without LayerNorm, such as this one. Set it to false there."
+        )
+    if config.point is None and len(points) > 1:
+        remedy = 'add "jaxbil": {"point": POINT} to its config' if config.transcoder else "pass point_in (--point-in)"
+        raise InputError(f"The {role}'s files do not say which of {', '.join(points)} it reads. To say so, {remedy}.")
+    point = _on_block(config.point or points[0], block)
     if point not in points or config.layer not in (None, layer):
         place = f"{config.point or 'some hook point'} at layer {'?' if config.layer is None else config.layer}"
         raise InputError(f"The {role} was trained on {place}. {wanted}")
@@ -166,6 +174,11 @@ def _checked_place(
         f"The {role}'s files do not say where it was trained. It is taken to read {point} at layer {layer}; "
         "a high unexplained variance would show that it does not."
     )
+
+
+def _ignores_the_mean(sae: SAE) -> bool:
+    encoder = sae.weights()["encoder"]
+    return bool(jnp.abs(encoder.mean(1)).max() < 1e-5 * jnp.abs(encoder).max())
 
 
 def _effective(config: SAEConfig, block: Block) -> SAEConfig:

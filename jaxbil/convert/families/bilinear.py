@@ -8,25 +8,18 @@ from jax import Array
 
 from jaxbil import sharding
 from jaxbil.convert.checkpoint import Checkpoint
-from jaxbil.convert.options import Options
+from jaxbil.convert.families.harmless import refuse_unknown
+from jaxbil.convert.options import MOST_LAYERS, Options
 from jaxbil.convert.tensors import Tensors
 from jaxbil.errors import CheckpointError
 from jaxbil.lm.bilinear import TransformerConfig, rotary_frequencies
 from jaxbil.models.bilinear import GATES
 
-# Beside `repo`, these are what transformers may write into any config. The original class reads none of them.
-_HARMLESS = (
-    *("repo", "architectures", "transformers_version", "torch_dtype", "dtype", "model_type", "_name_or_path"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "use_cache", "return_dict"),
-    *("output_attentions", "output_hidden_states", "torchscript", "_attn_implementation_autoset"),
-)
-
 
 def read_settings(options: Options) -> dict[str, Any]:
     """The fields of a `TransformerConfig` but for `n_vocab`, which only the weights show."""
-    settings: dict[str, Any] = {
-        key: options.count(key) for key in ("n_layer", "n_head", "n_ctx", "d_model", "d_hidden")
-    }
+    settings: dict[str, Any] = {key: options.count(key) for key in ("n_head", "n_ctx", "d_model", "d_hidden")}
+    settings["n_layer"] = options.count("n_layer", MOST_LAYERS)
     if settings["d_model"] % (2 * settings["n_head"]):
         raise CheckpointError(
             f"In {options.path}, d_model ({settings['d_model']}) must split into n_head ({settings['n_head']}) "
@@ -36,7 +29,8 @@ def read_settings(options: Options) -> dict[str, Any]:
     for key in ("bilinear", "bias", "normalization", "scale_attn"):
         settings[key] = options.get(key, bool, getattr(TransformerConfig, key))
     settings["gate"] = options.choice("gate", [False, *GATES], False) or None
-    options.warn_of_unknown(_HARMLESS)
+    options.ignore("repo", "architectures", "model_type", "tie_word_embeddings")  # the original class reads none
+    refuse_unknown(options)
     return settings
 
 

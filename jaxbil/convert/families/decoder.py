@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxbil.convert.families.family import Settings, read_activation, require_multiple, stored_linear
 from jaxbil.convert.families.rope import Rope, read_rope, rope_section
-from jaxbil.convert.options import Options
+from jaxbil.convert.options import MOST_LAYERS, Options
 from jaxbil.lm.attention import Attention
 from jaxbil.lm.block import Block
 from jaxbil.lm.layout import Layout, Stored
@@ -118,7 +118,7 @@ def read_decoder(options: Options, defaults: Mapping[str, Any], section: dict[st
     options.choice("partial_rotary_factor", [1], 1)
     activation_key = "hidden_activation" if "hidden_activation" in defaults else "hidden_act"
     return Decoder(
-        layers=count("num_hidden_layers"),
+        layers=options.count("num_hidden_layers", MOST_LAYERS, defaults["num_hidden_layers"]),
         heads=heads,
         context=context,
         width=width,

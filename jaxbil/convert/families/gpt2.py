@@ -3,7 +3,7 @@
 import dataclasses
 
 from jaxbil.convert.families.family import Family, Settings, read_activation, require_multiple, stored_layer_norm
-from jaxbil.convert.options import Options
+from jaxbil.convert.options import MOST_LAYERS, Options
 from jaxbil.lm.attention import Attention
 from jaxbil.lm.block import Block
 from jaxbil.lm.layout import Layout, Stored
@@ -69,7 +69,7 @@ def _read(options: Options) -> _GPT2:
     heads = count("n_head", "num_attention_heads", 12)
     require_multiple(options, "n_embd", width, "n_head", heads)
     return _GPT2(
-        layers=count("n_layer", "num_hidden_layers", 12),
+        layers=options.count("num_hidden_layers", MOST_LAYERS, options.count("n_layer", MOST_LAYERS, 12)),
         heads=heads,
         context=count("n_positions", "max_position_embeddings", 1024),
         width=width,

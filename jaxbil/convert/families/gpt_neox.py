@@ -11,7 +11,7 @@ from jaxbil.convert.families.family import (
     stored_linear,
 )
 from jaxbil.convert.families.rope import Rope, read_rope, rope_section
-from jaxbil.convert.options import Options
+from jaxbil.convert.options import MOST_LAYERS, Options
 from jaxbil.lm.attention import Attention
 from jaxbil.lm.block import Block
 from jaxbil.lm.layout import Layout, Stored
@@ -63,7 +63,7 @@ def _read(options: Options) -> _NeoX:
     require_multiple(options, "hidden_size", width, "num_attention_heads", heads)
     context = options.count("max_position_embeddings", default=2048)
     return _NeoX(
-        layers=options.count("num_hidden_layers", default=44),
+        layers=options.count("num_hidden_layers", MOST_LAYERS, 44),
         heads=heads,
         context=context,
         width=width,

@@ -3,7 +3,6 @@
 import re
 
 from jaxbil.convert.options import Options
-from jaxbil.errors import CheckpointError
 
 _BOOKKEEPING = (
     *("_name_or_path", "name_or_path", "_commit_hash", "_from_model_config", "transformers_version", "dtype"),
@@ -30,8 +29,4 @@ _HARMLESS = frozenset({*_BOOKKEEPING, *_TRAINING, *_EXECUTION, *_GENERATION})
 
 
 def refuse_unknown(options: Options) -> None:
-    if unknown := [key for key in options.unread() if key not in _HARMLESS and not _PATTERN.fullmatch(key)]:
-        raise CheckpointError(
-            f"{options.path} has settings that jaxbil does not know: {', '.join(unknown)}. They may change what "
-            "the model computes. If you know that they do not, remove them from a copy of the config."
-        )
+    options.refuse_unknown(_HARMLESS.union(filter(_PATTERN.fullmatch, options.unread())))

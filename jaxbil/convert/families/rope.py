@@ -10,6 +10,8 @@ from jaxbil.convert.options import Options
 from jaxbil.errors import CheckpointError
 from jaxbil.lm.layout import Fixed
 
+_WIDEST = 2048  # every layer holds its frequencies before any weights have confirmed the width
+
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
@@ -43,8 +45,10 @@ def rope_section(options: Options) -> dict[str, Any]:
 def read_rope(options: Options, section: dict[str, Any], width: int, base: float, context: int) -> Rope:
     """`base` applies unless the section has its own."""
     rope = Options(options.path, section)
-    if width < 2 or width % 2:
-        raise CheckpointError(f"{options.path} rotates {width} coordinates of each head. jaxbil needs an even number.")
+    if not 2 <= width <= _WIDEST or width % 2:
+        raise CheckpointError(
+            f"{options.path} rotates {width} coordinates of each head. jaxbil needs an even number, up to {_WIDEST}."
+        )
     kind = rope.choice("rope_type", ("default", "linear", "llama3"), rope.get("type", str, "default"))
     rope.choice("partial_rotary_factor", [1], 1)
     base = rope.positive("rope_theta", base)

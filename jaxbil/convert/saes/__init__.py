@@ -91,6 +91,9 @@ def _load(source: Source, file: Path | None, input_scale: float | None, transcod
     if not (named and embedded_config(named)) and stored.kind_of(source):
         settings, weights = stored.read(source, "sae")
         _no_scale(source, input_scale)
+        options = Options(source.folder / "model.json", settings)
+        options.count("k", len(weights.get("decoder", ())), default=1)
+        options.refuse_unknown([field.name for field in dataclasses.fields(SAEConfig)])
         sae = SAE(SAEConfig(**settings), weights, stored.origin_of(source))
         return _marked(sae, transcoder, source)
     return _load_foreign(source, named, input_scale, transcoder)

@@ -104,7 +104,7 @@ def _open(path: Path) -> tuple[Tensors, float]:
         return Tensors.open(path), 1
     saved = load_torch(path)
     if isinstance(saved, dict) and "ae" in saved:
-        return Tensors.of(path, saved["ae"]), Options(path, saved).get("norm_factor", int | float, 1)
+        return Tensors.of(path, saved["ae"]), Options(path, saved).positive("norm_factor", 1)
     return Tensors.of(path, saved), 1
 
 

@@ -51,7 +51,7 @@ def convert(options: Options, path: Path) -> SAE:
     read = options.get("hf_hook_point_in", str, None)
     written = options.get("hf_hook_point_out", str, read)
     transcoder = options.get("type", str, None) == "transcoder" or written != read or outputs != inputs
-    options.warn_of_unknown(["model_name", "l0"])
+    options.refuse_unknown(["model_name", "l0"])
     config = SAEConfig(activation="jumprelu", center=False, transcoder=transcoder)
     return SAE(_place(read, written).given_to(config), weights, origin("saelens", {}, tensors))
 

@@ -59,13 +59,13 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
         transcoder=transcoder,
     )
     config = saelens_place.place_of(metadata, transcoder).given_to(config)
-    saelens_place.warn_if_unsure(metadata)
+    saelens_place.require_settled(metadata)
     outputs = options.count("d_out") if transcoder else inputs
     rescale = options.choice("rescale_acts_by_decoder_norm", [False, True] if k else [False], False)
     options.choice("finetuning_scaling_factor", [False], False)
     options.choice("reshape_activations", ["none", "hook_z"], "none")  # hook_z only flattens the heads
     if "metadata" in options.values:  # older configs hold the whole training set-up
-        options.warn_of_unknown(_HARMLESS)
+        options.refuse_unknown(_HARMLESS)
 
     tensors = Tensors.open(path)
     weights = _weights(tensors, architecture, inputs, latents, outputs)

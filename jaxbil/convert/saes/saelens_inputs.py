@@ -53,7 +53,7 @@ def _recorded_scale(source: Source) -> float | None:
     scale = scaler.get("scaling_factor", int | float, None)
     if scale is not None and (isinstance(scale, bool) or not 0 < scale < math.inf):
         raise scaler.invalid("scaling_factor", "a positive number")
-    scaler.warn_of_unknown([])
+    scaler.refuse_unknown([])
     return scale
 
 

@@ -1,7 +1,6 @@
 """Where a SAELens SAE belongs, which depends on how TransformerLens had processed the model's weights."""
 
 import dataclasses
-import logging
 import re
 
 from jaxbil.convert.options import Options
@@ -10,7 +9,6 @@ from jaxbil.convert.saes.parts import REMARKS
 from jaxbil.convert.saes.places import Place
 from jaxbil.errors import CheckpointError
 
-_log = logging.getLogger(__name__)
 # Earlier versions of SAELens took TransformerLens's defaults, which fold the norms and centre the writing weights.
 _FIRST_UNPROCESSED = (3, 19, 2)
 # Earlier versions of SAELens run only with TransformerLens 2 or older.
@@ -20,6 +18,7 @@ _STREAM_HOOKS = re.compile(
     r"hook_(resid_\w+|(attn|mlp)_(in|out)|[qkv]_input|(pos_)?embed)$|(\d|mlp)\.hook_out$|\d\.hook_in$"
 )
 _LAYER_NORM_MODELS = re.compile(r"gpt-?2|pythia|neox", re.IGNORECASE)
+_RMS_NORM_MODELS = re.compile(r"llama|mistral|qwen|gemma|smollm", re.IGNORECASE)
 
 
 def metadata_of(options: Options) -> Options:
@@ -43,6 +42,8 @@ def place_of(metadata: Options, transcoder: bool) -> Place:
         place = dataclasses.replace(place, point="mlp-normed")
     elif place.point == "mlp-normed" and _hook_follows_gain(metadata):
         place = dataclasses.replace(place, point="mlp-in")
+    if _is_unsure(metadata):
+        place = dataclasses.replace(place, point=None)
     if transcoder:
         written = places.of_hook(metadata.get("hook_name_out", str, "")) or Place()
         place = dataclasses.replace(place, raw_output=written.raw_output)
@@ -54,6 +55,8 @@ def states_centred_input(metadata: Options) -> bool:
     """Whether the config itself, and not just a default, says that each input's mean was taken away in training."""
     if not _model_settings(metadata).get("center_writing_weights", bool, False):
         return False
+    if _RMS_NORM_MODELS.search(metadata.get("model_name", str, "")):  # TransformerLens skips the setting for these
+        return False
     hook = _hook(metadata)
     if hook is None:
         raise CheckpointError(
@@ -63,17 +66,18 @@ def states_centred_input(metadata: Options) -> bool:
     return _STREAM_HOOKS.search(hook) is not None
 
 
-def warn_if_unsure(metadata: Options) -> None:
-    hook = _hook(metadata) or ""
-    settled = "point" in metadata.get(REMARKS, dict, {}) or _trained_before(metadata, _FIRST_WITH_LENS_3)
-    if hook.endswith("ln2.hook_normalized") and _has_unfolded_layer_norm(metadata) and not settled:
-        _log.warning(
-            "%s reads %s, which is before a LayerNorm's gain in TransformerLens 3, and after it in earlier versions. "
-            'It is taken as before. If it was trained with an earlier version, add "%s": {"point": "mlp-in"} there.',
-            metadata.path,
-            hook,
-            REMARKS,
+def require_settled(metadata: Options) -> None:
+    if _is_unsure(metadata) and "point" not in metadata.get(REMARKS, dict, {}):
+        raise CheckpointError(
+            f"{metadata.path} reads {_hook(metadata)}, which is before a LayerNorm's gain in TransformerLens 3, and "
+            f'after it in earlier versions. Say which one trained it: add "{REMARKS}": {{"point": "mlp-normed"}} there '
+            'for version 3, or "mlp-in" for an earlier one.'
         )
+
+
+def _is_unsure(metadata: Options) -> bool:
+    is_in_the_norm = (_hook(metadata) or "").endswith("ln2.hook_normalized")
+    return is_in_the_norm and _has_unfolded_layer_norm(metadata) and not _trained_before(metadata, _FIRST_WITH_LENS_3)
 
 
 def _hook(metadata: Options) -> str | None:

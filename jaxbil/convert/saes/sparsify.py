@@ -29,7 +29,7 @@ def convert(options: Options, path: Path) -> SAE:
         activation = "abs_topk"
     transcoder = options.get("transcode", bool, False)
     skip = options.get("skip_connection", bool, False)
-    options.warn_of_unknown(["expansion_factor", "normalize_decoder", "multi_topk"])
+    options.refuse_unknown(["expansion_factor", "normalize_decoder", "multi_topk"])
 
     tensors = Tensors.open(path)
     weights = {

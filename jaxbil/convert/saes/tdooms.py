@@ -75,7 +75,8 @@ def convert(options: Options, path: Path) -> SAE:
     place = options.get("point", list)
     if [type(item) for item in place] != [str, int]:
         raise options.invalid("point", 'a name and a layer, such as ["mlp-out", 7]')
-    through = np.atleast_1d(options.get("passthrough", int | list, [])).tolist()
+    through = options.get("passthrough", int | list, [])
+    through = through if isinstance(through, list) else [through]
     if not all(type(index) is int and -width <= index < width for index in through):
         raise options.invalid("passthrough", f"indices below {width}")
     config = SAEConfig(
@@ -87,7 +88,7 @@ def convert(options: Options, path: Path) -> SAE:
         point=place[0].replace("_", "-"),
         layer=place[1],
     )
-    options.warn_of_unknown(_HARMLESS)
+    options.refuse_unknown(_HARMLESS)
 
     tensors = Tensors.open(path)
     rows = latents * (2 if bilinear else 1)
