@@ -10,11 +10,12 @@ from typing import Any, Self
 from jaxbil.convert.source import check_contents, unreadable
 from jaxbil.errors import CheckpointError
 
-# Parsed, JSON can take thirty times its size. The largest published configs have about 1 MB.
+# Parsed, JSON can take thirty times its size.
 LARGEST_JSON = 3 * 10**6
 MOST_LAYERS = 1024
 _LARGEST_COUNT = 2**31 - 1
 _DEEPEST = 32
+_MOST_CONTAINERS = 150_000
 _REQUIRED: Any = object()
 
 
@@ -27,9 +28,12 @@ class Options:
         self._read: set[str] = set()
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        check_contents(path, LARGEST_JSON)
-        return cls.parse(path, path.read_bytes())
+    def load(cls, path: Path, largest: int = LARGEST_JSON) -> Self:
+        check_contents(path, largest)
+        text = path.read_bytes()
+        if text.count(b"[") + text.count(b"{") > _MOST_CONTAINERS:
+            raise CheckpointError(f"{path} has over {_MOST_CONTAINERS:,} lists and objects. Is it the right file?")
+        return cls.parse(path, text)
 
     @classmethod
     def parse(cls, path: Path, text: str | bytes) -> Self:

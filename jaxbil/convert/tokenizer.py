@@ -6,7 +6,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from jaxbil.convert.options import LARGEST_JSON, Options
+from jaxbil.convert.options import Options
 from jaxbil.convert.source import Source, check_contents, unreadable
 from jaxbil.errors import CheckpointError, suggest
 from jaxbil.lm.transformer import Transformer
@@ -17,7 +17,8 @@ _NAMED = {
     "mistral": ("mistral-community/Mixtral-8x22B-v0.1", "</s>"),
     "gpt2": ("openai-community/gpt2", "<|endoftext|>"),
 }
-_LARGEST_FILE = 64 * 10**6  # twice Gemma 3's
+_LARGEST_FILE = 64 * 10**6
+_LARGEST_CONFIG = 16 * 10**6  # it lists every added token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ class LazyTokenizer:
         config = _optional(source, "tokenizer_config.json")
         _optional(source, "special_tokens_map.json")
         if (added := path.with_name("added_tokens.json")).is_file():
-            check_contents(added, LARGEST_JSON)
+            check_contents(added, _LARGEST_CONFIG)
 
         from transformers import PreTrainedTokenizerFast
 
@@ -78,7 +79,7 @@ class LazyTokenizer:
 def _optional(source: Source, name: str) -> Options:
     """Also fetches it into the folder where transformers will look."""
     path = source.find(name)
-    return Options(Path(name), {}) if path is None else Options.load(path)
+    return Options(Path(name), {}) if path is None else Options.load(path, _LARGEST_CONFIG)
 
 
 def _set_frame(tokenizer: Any, config: Options) -> None:
@@ -126,7 +127,8 @@ def _set_prefix_space(backend: Any, config: Options) -> None:
         if isinstance(step, pre_tokenizers.Metaspace) and wanted == (step.prepend_scheme == "never"):
             step.prepend_scheme = "first" if wanted else "never"
         if isinstance(backend.normalizer, normalizers.Sequence) and not wanted:
-            kept = [part for part in backend.normalizer if not isinstance(part, normalizers.Prepend)]
+            parts: Any = backend.normalizer  # its stub does not say that it is a sequence
+            kept = [part for part in parts if not isinstance(part, normalizers.Prepend)]
             backend.normalizer = normalizers.Sequence(kept)
 
 

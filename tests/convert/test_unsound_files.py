@@ -84,7 +84,10 @@ def test_no_direction_is_passed_over(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["config.json", "model.safetensors.index.json", "tokenizer_config.json", "special_tokens_map.json"]
 )
-@pytest.mark.parametrize(("depth", "padding", "message"), [(40, 0, "nested"), (10**5, 0, "nested"), (1, 3, "3 MB")])
+@pytest.mark.parametrize(
+    ("depth", "padding", "message"),
+    [(40, 0, "nested"), (10**5, 0, "nested"), (150_000, 0, "lists and objects"), (1, 16, "exceeds")],
+)
 def test_json_that_is_too_deep_or_too_large(tmp_path, name, depth, padding, message):
     write_tokenizer(altered("llama-tied-bfloat16-sharded", tmp_path))
     (tmp_path / name).write_text('{"top_k": ' + "[" * depth + "]" * depth + " " * padding * 10**6 + "}")
