@@ -47,5 +47,5 @@ def get_config(variant: str | None = None) -> LanguageConfig | CircuitsConfig:
         model=f"tdooms/{model}", layer=layer, sae_out=sae_out, sae_in=in_folder and sae_in, documents=DOCUMENTS
     )
     if variant == "fw-medium-negation":
-        return config.replace(features=(3834, 751), ranks=(1, 2), unembed=("bad - good",), inputs_at=("not",))
+        return config.replace(features=(3834, 751), ranks=(1, 2), unembed=(" bad - good",), inputs_at=("not",))
     return config

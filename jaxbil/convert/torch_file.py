@@ -39,6 +39,8 @@ _LARGEST_RATIO = 20
 # A state dict takes some thirty operations for each tensor, and names each class once.
 _MOST_OPERATIONS = 10**6
 _MOST_CLASSES = 10**4
+_HEAVIEST_TUPLE = 10**7
+_FILLING = ("BUILD", "APPENDS", "SETITEMS", "ADDITEMS")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,22 +129,48 @@ class _Tensor(_Inert):
     """Its arguments begin with the storage, offset, shape and strides."""
 
 
-def _operations(data: Any) -> Iterator[tuple[str, Any]]:
-    """Of one pickle, each by name with its argument."""
+def _operations(data: Any) -> Iterator[tuple[pickletools.OpcodeInfo, Any]]:
+    """Of one pickle, each with its argument."""
     classes = 0
     for count, (operation, argument, _) in enumerate(pickletools.genops(data)):
         classes += operation.name in ("GLOBAL", "STACK_GLOBAL", "INST")
         if count >= _MOST_OPERATIONS or classes > _MOST_CLASSES:
             raise _Refused("holds too many Python objects. Save torch.save(model.state_dict(), path) alone.")
-        yield operation.name, argument
+        yield operation, argument
+
+
+def _check_pickle(data: bytes) -> None:
+    """The C unpickler allocates whatever a memo index claims, and hashes a tuple to any depth.
+
+    So this follows its stack, with a weight for each item that at least doubles at every level of tuples.
+    """
+    stack: list[int] = []
+    marks: list[int] = []
+    memo: dict[int, int] = {}
+    for count, (operation, argument) in enumerate(_operations(data)):
+        name, before = operation.name, operation.stack_before
+        if name.endswith("PUT") and argument > count:
+            raise ValueError("a memo index lies past the end of the pickle")
+        if name == "MARK":
+            marks.append(len(stack))
+        elif name.endswith(("PUT", "MEMOIZE")):
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif name == "DUP" or name.endswith("GET"):
+            stack.append(stack[-1] if argument is None else memo[argument])
+        else:
+            mark = pickletools.markobject
+            start = marks.pop() - before.index(mark) if mark in before else len(stack) - len(before)
+            taken = stack[start:]
+            # Filling an item with nothing, as BUILD may, leaves it as it was.
+            weight = 1 + 2 * sum(taken) if "TUPLE" in name else taken[0] if name in _FILLING else 1
+            if weight > _HEAVIEST_TUPLE:
+                raise _Refused("holds tuples nested too deeply. Save torch.save(model.state_dict(), path) alone.")
+            stack[start:] = [weight] * len(operation.stack_after)
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, storages: dict[str, _Storage]) -> None:
-        # The C unpickler allocates whatever a length or a memo index claims, so check those first.
-        for count, (operation, argument) in enumerate(_operations(data)):
-            if operation.endswith("PUT") and argument > count:
-                raise ValueError("a memo index lies past the end of the pickle")
+        _check_pickle(data)
         super().__init__(io.BytesIO(data), encoding="utf-8")
         self.storages = storages
 

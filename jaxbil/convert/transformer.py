@@ -69,10 +69,7 @@ def load_transformer(
         return Transformer(config, weights, LazyTokenizer(source, tokenizer, config.n_vocab))
 
     if source.repo == "tdooms/ts-medium" and "scale_attn" not in {**options.values, **overrides}:
-        raise CheckpointError(
-            "ts-medium seems to predate the attention scale, and its config does not say. Pass scale_attn=False "
-            "(--no-scale-attn) or True. `jaxbil info tdooms/ts-medium --no-scale-attn --text TEXT` gives both losses."
-        )
+        overrides["scale_attn"] = False  # it predates that factor: others find a loss of 2.9 with it, against 1.34
     name = options.get("tokenizer", str, None)
     settings = {**bilinear.read_settings(options), **overrides}
     shape, weights = bilinear.read_weights(tensors(), settings, shard, budget)

@@ -73,9 +73,8 @@ def test_a_published_model_and_its_tokenizer(hub):
     (hub.root / "tdooms/ts-medium/optimizer.pt").write_text("large")
     write_tokenizer(hub.root / "tdooms/ts-tokenizer-4096")
     (hub.root / "tdooms/ts-tokenizer-4096/tokenizer_config.json").unlink()
-    with pytest.raises(CheckpointError, match="Pass scale_attn=False"):
-        load_transformer("tdooms/ts-medium")
-    lm = load_transformer("tdooms/ts-medium", scale_attn=False)
+    lm = load_transformer("tdooms/ts-medium")
+    assert not lm.config.scale_attn
     assert hub.fetched == ["tdooms/ts-medium/config.json", "tdooms/ts-medium/model.safetensors"]
     assert lm.tokenizer(["a b", "a"], padding=True)["input_ids"] == [[1, 3, 4, 2], [1, 3, 2, 2]]
     assert hub.fetched[2:] == ["tdooms/ts-tokenizer-4096/tokenizer.json"]

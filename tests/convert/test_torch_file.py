@@ -110,3 +110,12 @@ def test_damage_gives_a_result_or_a_clear_error(tmp_path):
             path.write_bytes(data[:length])
             with pytest.raises(CheckpointError):
                 load_torch(path)
+
+
+@pytest.mark.parametrize(
+    "nesting", [b"\x85" * 900_000, b"2\x86" * 60, b"\x85Nb" * 50], ids=["deep", "doubled", "built"]
+)
+def test_a_key_that_could_never_be_hashed_is_refused(tmp_path, nesting):
+    with_pickle(tmp_path / "file.pt", b"\x80\x02}N" + nesting + b"Ns.")
+    with pytest.raises(CheckpointError, match="nested too deeply"):
+        load_torch(tmp_path / "file.pt")
