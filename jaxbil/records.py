@@ -29,6 +29,10 @@ INLINE = {"inline": True}
 _TABLE = "table/"
 
 
+class IncompleteRecord(KeyError):
+    """A part that may be None is stored, but lacks the named field."""
+
+
 def to_arrays(value: Any, name: str = "") -> dict[str, np.ndarray]:
     if value is None:
         return {}
@@ -44,7 +48,10 @@ def to_arrays(value: Any, name: str = "") -> dict[str, np.ndarray]:
 
 
 def from_arrays(kind: type[R], arrays: Mapping[str, np.ndarray]) -> R:
-    """The record that `to_arrays` flattened. Raises KeyError for a missing field that may not be None."""
+    """The record that `to_arrays` flattened. Raises KeyError for a missing field that may not be None.
+
+    A field that may be None is so only if nothing of it is stored.
+    """
     return _read(kind, "", arrays, tables_in(arrays))
 
 
@@ -59,10 +66,12 @@ def tables_in(arrays: Mapping[str, np.ndarray]) -> dict[str, pd.DataFrame]:
 
 def _read(kind: Any, name: str, arrays: Mapping[str, np.ndarray], tables: Mapping[str, pd.DataFrame]) -> Any:
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        if not _is_stored(kind, name, arrays, tables):
+            return None
         try:
             return _read(typing.get_args(kind)[0], name, arrays, tables)
-        except KeyError:
-            return None
+        except KeyError as missing:
+            raise IncompleteRecord(*missing.args) from None
     if kind is pd.DataFrame:
         return tables[name]
     if typing.get_origin(kind) is dict:
@@ -73,6 +82,19 @@ def _read(kind: Any, name: str, arrays: Mapping[str, np.ndarray], tables: Mappin
         names = _stored_names(kind, name)
         return kind(**{field: _read(hints[field], stored, arrays, tables) for field, stored in names.items()})
     return arrays[name]
+
+
+def _is_stored(kind: Any, name: str, arrays: Mapping[str, np.ndarray], tables: Mapping[str, pd.DataFrame]) -> bool:
+    """Whether any part of it is."""
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        kind = typing.get_args(kind)[0]
+    if _is_record(kind):
+        hints = typing.get_type_hints(kind)
+        names = _stored_names(kind, name)
+        return any(_is_stored(hints[field], stored, arrays, tables) for field, stored in names.items())
+    if typing.get_origin(kind) is dict:
+        return bool(_read(kind, name, arrays, tables))
+    return name in (tables if kind is pd.DataFrame else arrays)
 
 
 def _is_record(kind: Any) -> bool:

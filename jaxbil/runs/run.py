@@ -2,6 +2,7 @@
 
 import functools
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import pandas as pd
 from jaxbil import records
 from jaxbil.errors import InputError, StorageError, suggest
 from jaxbil.files import read_json
+from jaxbil.resources import format_bytes
 from jaxbil.runs.migration import upgraded
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.store import Arrays
@@ -19,6 +21,9 @@ from jaxbil.sweep.snapshot import Snapshot, from_checkpoint, merged
 from jaxbil.workspace.folder import RunFolder
 
 R = TypeVar("R")
+
+_MOST_INFLATION = 200_000_000  # bytes. jaxbil compresses nothing, so its archives unpack to their own size
+_REMEASURE = "To compute it again, delete results.json and repeat the command, which reuses what the run has saved."
 
 
 class Runs:
@@ -88,13 +93,13 @@ class Runs:
         """The arrays behind the figures; docs/formats.md lists them."""
         path = self._folder.analysis
         try:
-            with path.open("rb") as file, np.load(file) as archive:
+            with zipfile.ZipFile(path) as index, np.load(path) as archive:
+                size = sum(entry.file_size for entry in index.infolist())
+                if size > path.stat().st_size + _MOST_INFLATION:
+                    raise ValueError(f"it unpacks to {format_bytes(size)}, far more than its own size")
                 arrays = dict(archive)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise StorageError(
-                f"Cannot read {path}: {error}. To compute it again, delete results.json and repeat the "
-                "training command, which reuses the trained weights."
-            ) from error
+        except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+            raise StorageError(f"Cannot read {path}: {error}. {_REMEASURE}") from error
         self._require_same_results()
         return arrays
 
@@ -107,9 +112,14 @@ class Runs:
         """`analysis` as the typed result that the study returned."""
         try:
             return records.from_arrays(kind, self.analysis)
+        except records.IncompleteRecord as missing:
+            raise StorageError(f"{self._folder.analysis} is damaged: it lacks {missing}. {_REMEASURE}") from None
         except KeyError as missing:
             experiment = self.results["experiment"].replace("_", " ")
-            raise InputError(f"{self.path} holds a run of another kind ({experiment}), with no {missing}.") from None
+            raise InputError(
+                f"{self.path} holds a run of another kind ({experiment}), with no {missing}. If the kind is right, "
+                f"its {self._folder.analysis.name} is damaged. {_REMEASURE}"
+            ) from None
 
     @functools.cached_property
     def snapshot(self) -> Snapshot:

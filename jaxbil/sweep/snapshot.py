@@ -47,18 +47,19 @@ class SavedGroup:
         return ArrayGroup(arrays, {"indices": self.indices, "epochs_done": self.epochs_done, "keep": self.keep})
 
     @classmethod
-    def from_stored(cls, group: ArrayGroup) -> Self:
+    def from_stored(cls, group: ArrayGroup, step: int) -> Self:
         parts: dict[str, Arrays] = {part: {} for part in _NAMED_PARTS}
         for key, array in group.arrays.items():
             part, _, name = key.partition("/")
             if part in parts:
                 parts[part][name] = array
+        # A classifier that format 1 only reported on is stored as a member that never took a step.
+        never_trained = {} if step else {"first_loss": np.full(1, np.nan)}
         return cls(
             indices=group.facts["indices"],
             epochs_done=group.facts["epochs_done"],
             keep=group.facts.get("keep"),
-            # A classifier that format 1 only reported on is stored as a member that never took a step.
-            first_loss=group.arrays.get("first_loss", np.full(1, np.nan)),
+            first_loss={**never_trained, **group.arrays}["first_loss"],
             diverged=group.arrays["diverged"],
             stopped_at=group.arrays.get("stopped_at"),
             **parts,
@@ -131,7 +132,7 @@ def to_checkpoint(snapshot: Snapshot) -> Checkpoint:
 
 def from_checkpoint(checkpoint: Checkpoint) -> Snapshot:
     facts = checkpoint.facts
-    groups = [SavedGroup.from_stored(group) for group in checkpoint.groups]
+    groups = [SavedGroup.from_stored(group, checkpoint.step) for group in checkpoint.groups]
     if sorted(index for group in groups for index in group.indices) != list(range(len(facts["members"]))):
         raise IndexError("its groups do not cover its members")
     machine = facts.get("machine", {})
