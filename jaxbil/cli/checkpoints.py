@@ -53,7 +53,7 @@ def kind_of(place: str, options: argparse.Namespace) -> str:
 def load(place: str, kind: str, options: argparse.Namespace) -> Any:
     from jaxbil.convert.classifier_layout import obstacle
     from jaxbil.convert.classifier_names import parse_names
-    from jaxbil.convert.source import local_path
+    from jaxbil.convert.source import Source, local_path
     from jaxbil.convert.tensors import Tensors
 
     if kind not in _LOADERS:
@@ -63,6 +63,8 @@ def load(place: str, kind: str, options: argparse.Namespace) -> Any:
         )
     loader, allowed = _LOADERS[kind]
     given = given_options(options, place, kind, allowed)
+    if "tokenizer" in given and Source.of(place).find("tokenizer.json"):
+        raise InputError(f"--tokenizer has no effect on {place}, which has its own tokenizer.json. Leave it out.")
     if "names" in given:
         given["names"] = parse_names(given["names"])
     return getattr(jaxbil, loader)(place, **given)

@@ -95,6 +95,8 @@ def _where(pairs: list[str], runs: "Runs") -> dict[str, Any]:
         key, equals, text = pair.partition("=")
         if not equals:
             raise InputError(f"--where takes KEY=VALUE pairs, as in seed=42; got {pair!r}.")
+        if key in where:
+            raise InputError(f"--where names {key} twice, and one model is exported at a time. Give one value.")
         cells = runs.table[key].tolist() if key in runs.table else []
         where[key] = next((cell for cell in cells if _spells(text, cell)), text)
     return where

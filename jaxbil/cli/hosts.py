@@ -13,6 +13,7 @@ from jaxbil.errors import ConfigError, JaxbilError
 
 _log = logging.getLogger(__name__)
 
+_MOST_PROCESSES = 100_000
 _PATIENCE = 7 * 24 * 3600  # seconds. A host that dies is noticed by its heartbeat, long before
 
 
@@ -56,6 +57,8 @@ def _join(options: argparse.Namespace) -> None:
         raise ConfigError("Give --coordinator, --processes and --process-id together, or --distributed to detect them.")
     if options.coordinator is not None and not _is_address(options.coordinator):
         raise ConfigError(f"--coordinator must be HOST:PORT, such as first-host:1234; got {options.coordinator!r}.")
+    if None not in given[1:] and not 0 <= options.process_id < options.processes <= _MOST_PROCESSES:
+        raise ConfigError(f"Give --processes from 1 to {_MOST_PROCESSES:,}, and a --process-id from 0 to one below it.")
     _log.info("Waiting up to five minutes for all hosts to join.")
     jax.config.update("jax_enable_preemption_service", False)  # it would catch SIGTERM, and go on
     # Hosts wait while the lead works alone, and a CPU would give up after half an hour. The user's own flags win.

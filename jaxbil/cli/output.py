@@ -30,6 +30,7 @@ def run_and_summarise(config_class: Any, options: argparse.Namespace) -> None:
     given = {key: value for key, value in vars(options).items() if key in keys and value is not None}
     with hosts.joined(options):
         config = config_class(**given)
+        config.refuse_idle_keys(given)
         runs = jaxbil.run_experiment(
             config, options.out, overwrite=options.overwrite, memory_budget=options.memory_budget
         )

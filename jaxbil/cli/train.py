@@ -31,7 +31,9 @@ def add_to(commands: Any) -> None:
         help="your file, or one that ships, such as vision.py:quick",
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/FILE[-VARIANT])")
-    parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace the folder's run, once the new one has finished"
+    )
     resources.add_options(parser, "the most to use of each device, such as 2GB (default: half)")
     parser.set_defaults(run=run)
 
@@ -50,9 +52,9 @@ def _train(options: argparse.Namespace) -> None:
     }
     name, variant = split_spec(options.config)
     out = options.out or Path("runs", Path(name).stem + (f"-{variant}" if variant else ""))
-    runs = jaxbil.run_experiment(
-        config.replace(**overrides), out, overwrite=options.overwrite, memory_budget=options.memory_budget
-    )
+    config = config.replace(**overrides)
+    config.refuse_idle_keys(overrides)
+    runs = jaxbil.run_experiment(config, out, overwrite=options.overwrite, memory_budget=options.memory_budget)
     if runs is not None:
         print_summary(runs, out)
 
@@ -82,5 +84,5 @@ def _is_text(config: Any, key: str) -> bool:
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text  # the config's own check names the key and the type that it wants

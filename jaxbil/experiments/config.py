@@ -1,8 +1,9 @@
 """What every config shares: strict types, and errors that name the key."""
 
 import os
+import reprlib
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -11,8 +12,12 @@ import pydantic
 
 from jaxbil.errors import ConfigError, suggest
 
-MOST_VALUES = 10_000  # of a key that lists seeds, or an axis of a grid
+MOST_VALUES = 10_000  # of a key that lists several
 _LARGEST_NUMBER = 10**15
+_MOST_PROBLEMS = 10  # in one message
+
+_quote = reprlib.Repr()
+_quote.maxstring = 200
 
 
 class Settings(pydantic.BaseModel):
@@ -31,8 +36,10 @@ class Settings(pydantic.BaseModel):
             super().__init__(**{key: _plain(value) for key, value in values.items()})
 
     def __setattr__(self, key: str, value: Any) -> None:
+        were_idle = self.idle_keys()
         with self._explained():
             super().__setattr__(key, _plain(value))
+        self.model_fields_set.difference_update(self.idle_keys().keys() - were_idle.keys() - {key})
 
     def replace(self, /, **changes: Any) -> Self:
         """A copy with other values. A key with dots reaches into nested values."""
@@ -48,7 +55,27 @@ class Settings(pydantic.BaseModel):
                     raise ConfigError(f"Cannot set {key}: {path!r} has no keys. {suggest(parent, nested or place)}")
                 place = place[parent]
             place[last] = changes[key]
-        return type(self)(**values)
+        copy = type(self)(**values)
+        # A named config's value that these changes leave without effect is no mistake of the caller's.
+        inherited = self.model_fields_set - (copy.idle_keys().keys() - self.idle_keys().keys())
+        copy.model_fields_set.intersection_update(inherited | changes.keys())
+        return copy
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that have no effect beside the others' values, each with the reason and a remedy."""
+        return {}
+
+    def refuse_idle_keys(self, typed: Collection[str] = ()) -> None:
+        """Those that were given a value other than their default, or that were `typed` on the command line."""
+        fields = type(self).model_fields
+        for key, reason in self.idle_keys().items():
+            is_default = getattr(self, key) in (fields[key].default, self.values_if_absent()[key])
+            if key in typed or (key in self.model_fields_set and not is_default):
+                raise ConfigError(f"{key} has no effect {reason}, or leave {key} out.")
+
+    def uncompared_keys(self) -> list[str]:
+        """Those that a stored run may have been given in vain, which must not keep it from resuming."""
+        return list(self.idle_keys())
 
     def protocol_values(self) -> dict[str, Any]:
         """The values to compare with a paper's. Two spellings of one protocol must give the same."""
@@ -73,7 +100,7 @@ class Settings(pydantic.BaseModel):
         try:
             yield
         except pydantic.ValidationError as error:
-            raise ConfigError("\n".join(cls._explain(problem) for problem in error.errors())) from None
+            raise ConfigError("\n".join(map(cls._explain, error.errors()[:_MOST_PROBLEMS]))) from None
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
@@ -85,7 +112,7 @@ class Settings(pydantic.BaseModel):
         if problem["type"] == "value_error":
             return f"In config key {key!r}: {problem['ctx']['error']}"
         rule = problem["msg"].removeprefix("Input ")
-        return f"Config key {key!r} {rule[0].lower()}{rule[1:]}; got {problem['input']!r}."
+        return f"Config key {key!r} {rule[0].lower()}{rule[1:]}; got {_quote.repr(problem['input'])}."
 
 
 def _plain(value: Any) -> Any:
@@ -93,6 +120,8 @@ def _plain(value: Any) -> Any:
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, list | tuple | range) and value[MOST_VALUES:]:
+        raise ValueError(f"give at most {MOST_VALUES:,} values. Split them over several runs.")
     return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else (value,)
 
 
@@ -110,26 +139,20 @@ def _names(value: Any) -> tuple[Any, ...]:
     return tuple(str(name) if type(name) is int else name for name in names)
 
 
-def _grid_values(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, list | tuple | range) and value[MOST_VALUES:]:
-        raise ValueError(f"give at most {MOST_VALUES:,} values. Split a larger sweep into several runs.")
-    return _as_tuple(value)
-
-
 def _repeated(values: tuple[Any, ...]) -> list[Any]:
     counts = Counter(value for value in values if isinstance(value, Hashable))
     return [value for value, count in counts.items() if count > 1]
 
 
 def _axis(value: Any) -> tuple[Any, ...]:
-    values = _grid_values(comma_separated(value))
+    values = _as_tuple(comma_separated(value))
     if not values or _repeated(values):
         raise ValueError(f"give one or more values, each once; got {list(values)}.")
     return values
 
 
 def _seed_tuple(value: Any) -> tuple[Any, ...]:
-    seeds = _grid_values(value)
+    seeds = _as_tuple(value)
     if not seeds:
         raise ValueError('give at least one seed, such as "(1,2)".')
     if repeated := _repeated(seeds):

@@ -12,6 +12,7 @@ from jaxbil.experiments.config import Settings
 from jaxbil.experiments.studies import STUDIES, config_class
 
 _PACKAGE = Path(__file__).parents[1]
+_LARGEST_FILE = 500_000  # bytes. Compiling takes several hundred times a file's size
 
 
 def load_config(spec: str | os.PathLike[str], /, **overrides: Any) -> Any:
@@ -24,6 +25,8 @@ def load_config(spec: str | os.PathLike[str], /, **overrides: Any) -> Any:
     if (study := _study_without_a_file(name)) is not None and variant is None:
         return config_class(study)(**overrides)
     path = _find(name)
+    if path.stat().st_size > _LARGEST_FILE:
+        raise ConfigError(f"{path} is too large for a config, at over {_LARGEST_FILE:,} bytes. Move its data out.")
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         if not callable(get_config):

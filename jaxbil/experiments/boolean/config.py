@@ -21,7 +21,7 @@ AXES = ("family", "clauses", "outputs", "examples", "positives", "model", "hidde
 class BooleanConfig(Settings):
     """A net is trained for each seed and each combination of the listed values, on its own formula and data.
 
-    With `formula`, every net learns that one, and `family` and `clauses` are not used.
+    With `formula`, every net learns that one, in place of those of `family` and `clauses`.
     """
 
     GROWING: ClassVar[tuple[str, ...]] = ("seeds", *AXES)
@@ -50,6 +50,17 @@ class BooleanConfig(Settings):
     wide_biases: bool | None = None
     track_emergence: bool | None = None
     topic: Topic = "recovery"
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {}
+        if self.formula is not None:
+            idle.update(dict.fromkeys(("family", "clauses"), "beside a formula of your own. Leave formula out"))
+        if 1 not in self.outputs:
+            reason = "on nets with several outputs, which have a sampler of their own. Set outputs=1"
+            idle.update(dict.fromkeys(("sampler", "positives"), reason))
+        if self.model == ("bilinear",):
+            idle["wide_biases"] = "on a bilinear net. Choose another model"
+        return idle
 
     def _values_if_unset(self) -> dict[str, Any]:
         """What these keys mean when they are None, or absent from a stored run.

@@ -17,6 +17,12 @@ class ChallengeConfig(VisionConfig):
     threshold: float = Field(default=0.6, gt=0, lt=1)
     clamp: bool = True
 
+    def idle_keys(self) -> dict[str, str]:
+        idle = super().idle_keys()
+        if not any(regime.noise for regime in self.regimes.values()):
+            idle["clamp"] = "without noise. Add a regime that has some"
+        return idle
+
     @field_validator("layers", "keep")
     @classmethod
     def _left_at_default(cls, value: Any, info: ValidationInfo) -> Any:

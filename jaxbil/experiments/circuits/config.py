@@ -63,3 +63,11 @@ class CircuitsConfig(CircuitSettings, SAESettings):
     @property
     def has_directions(self) -> bool:
         return bool(self.tokens) or self.directions is not None
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {}
+        if not self.train_saes:
+            idle.update(dict.fromkeys(SAESettings.model_fields, "in a run that trains no SAEs. Add --train-saes"))
+        if self.sae_in is None and not self.train_saes:
+            idle["point_in"] = "without an input SAE. Give one with --sae-in"
+        return idle

@@ -27,3 +27,11 @@ class CPConfig(ImageSettings):
     full_batch: bool = True
     dense: Several[NonNegativeFloat] = (0.0, 1.0)
     validation: float = Field(default=0.0, ge=0, le=0.5)
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {}
+        if self.variants == ("fixed",):
+            idle["penalty"] = "on the variant fixed, which has no scales or gates to prune. Add lambda or gated"
+        if self.full_batch and not self.dense:
+            idle["batch_size"] = "with full_batch and no dense baseline. Set full_batch=False"
+        return idle

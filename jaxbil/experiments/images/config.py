@@ -24,3 +24,8 @@ class ImageSettings(Settings):
     learning_rate: PositiveFloat = 1e-3
     width: PositiveInt = 256
     mixed_precision: bool = False
+
+    def uncompared_keys(self) -> list[str]:
+        """If a stored run's way of reading had an effect, its data has another fingerprint."""
+        unset = [key for key in ("label", "image_size", "encoding") if getattr(self, key) is None]
+        return [*super().uncompared_keys(), *unset]

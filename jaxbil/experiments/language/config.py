@@ -8,6 +8,7 @@ from jaxbil.experiments.config import PathText, Seeds
 
 SMALLEST_VOCABULARY = 258  # every byte, BOS and EOS
 _MOST_LAYERS = 1000  # each is compiled on its own
+_MOST_REPEATS = 1_000_000  # epochs, or rows of a batch. The exact limits are known only once the text is tokenized
 
 
 class LanguageConfig(CircuitSettings):
@@ -49,6 +50,9 @@ class LanguageConfig(CircuitSettings):
         latents = self.sae_latents
         if self.layers > _MOST_LAYERS:
             raise ConfigError(f"layers is {self.layers:,}, too many to compile. Give at most {_MOST_LAYERS:,}.")
+        for key in ("epochs", "sae_epochs", "batch_size", "sae_batch_size"):
+            if (value := getattr(self, key)) > _MOST_REPEATS:
+                raise ConfigError(f"{key} makes too large a job, at {value:,}. Give at most {_MOST_REPEATS:,}.")
         if self.width % (2 * self.heads):
             raise ConfigError(f"width ({self.width}) must split into heads ({self.heads}) of even width.")
         if self.sae_layer >= self.layers:

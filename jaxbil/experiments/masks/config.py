@@ -1,8 +1,8 @@
 """The settings of the mask study."""
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 
-from jaxbil.experiments.config import Axis
+from jaxbil.experiments.config import MOST_VALUES, Axis
 from jaxbil.experiments.images.config import ImageSettings
 
 
@@ -13,5 +13,5 @@ class MaskConfig(ImageSettings):
 
     noise: NonNegativeFloat = 0.15
     target: str | int = "3"
-    masks: PositiveInt = 3
+    masks: int = Field(default=3, ge=1, le=MOST_VALUES)
     strengths: Axis[NonNegativeFloat] = (0.0, 1.0, 2.0, 3.0, 4.0, 5.0)

@@ -42,6 +42,11 @@ class VisionConfig(ImageSettings):
     layers: int = pydantic.Field(default=1, ge=1, le=8)
     keep: Several[NonNegativeInt] = ()
 
+    def idle_keys(self) -> dict[str, str]:
+        if all(regime.learning_rate for regime in self.regimes.values()):
+            return {"learning_rate": "since every regime has its own. Change theirs"}
+        return {}
+
     def protocol_values(self) -> dict[str, Any]:
         values = super().protocol_values()
         del values["keep"]  # it changes no model
