@@ -1,12 +1,13 @@
-"""File writes that a crash cannot leave half done."""
+"""File writes that a crash cannot leave half done, and a Ctrl-C that comes neither too early nor never."""
 
 import contextlib
 import errno
 import json
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PARTIAL_SUFFIX = ".partial"
+
+_MOST_JSON_BYTES = 126_000_000
+_MOST_JSON_VALUES = 6_000_000  # of about 60 bytes each, once they are parsed. A list or an object counts as five
 
 _REMEDIES = {
     errno.ENAMETOOLONG: "Choose a shorter name.",
@@ -49,19 +53,51 @@ def uninterrupted() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Let no Ctrl-C get lost in the block.
+
+    Python raises it in whichever function runs next. After a garbage collection that is JAX's callback, or else it
+    may be a finaliser, and the exceptions of both are only printed. It is then raised again in the next function.
+    """
+    report = sys.unraisablehook
+
+    def hear(failure: Any) -> None:
+        if failure.exc_type is KeyboardInterrupt:
+            sys.setprofile(interrupt)
+        else:
+            report(failure)
+
+    def interrupt(frame: Any, event: str, argument: Any) -> None:
+        if frame.f_code is not hear.__code__:
+            raise KeyboardInterrupt  # which also ends the profiling
+
+    sys.unraisablehook = hear
+    try:
+        yield
+    finally:
+        if sys.unraisablehook is hear:
+            sys.unraisablehook = report
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` in one step, so that it holds the old content or the new, never a part."""
     write_together({path: content})
 
 
-def write_together(files: Mapping[Path, bytes | str]) -> None:
-    """Replace several files. The last one vouches for the others: it is absent while they change."""
+def write_together(files: Mapping[Path, bytes | str], outdated: Iterable[Path] = ()) -> None:
+    """Replace several files, and remove the `outdated` ones, once all the content is on the disk.
+
+    The last of the `files` vouches for the others: it is absent while they change.
+    """
     partials = {path: path.with_name(path.name + PARTIAL_SUFFIX) for path in files}
     *others, last = files
     try:
         for path, content in files.items():
             _write_to_disk(partials[path], content)
         with uninterrupted():
+            for path in outdated:
+                path.unlink(missing_ok=True)
             if others:
                 last.unlink(missing_ok=True)
             for path, partial in partials.items():
@@ -88,23 +124,36 @@ def json_text(content: Mapping[str, Any]) -> str:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, json_text(content))
+    if _is_too_large(text := json_text(content).encode(errors="backslashreplace")):
+        raise StorageError(f"{path} would be too large to read back. Split the sweep into several runs.")
+    write_atomically(path, text)
 
 
-def write_csv(path: Path, table: "pd.DataFrame") -> None:
+def csv_text(table: "pd.DataFrame") -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def as_text(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
-    write_atomically(path, table.map(as_text).rename(columns=as_text).to_csv(index=False))
+    return table.map(as_text).rename(columns=as_text).to_csv(index=False)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            text = file.read(_MOST_JSON_BYTES + 1)
+        if _is_too_large(text):
+            raise ValueError(f"it has over {_MOST_JSON_BYTES // 10**6} MB or {_MOST_JSON_VALUES:,} values")
+        content = json.loads(text)
+    except RecursionError:
+        raise StorageError(f"{path} is nested too deeply. Restore it from a copy, or use another folder.") from None
     except (OSError, ValueError) as error:
         raise StorageError(f"Cannot read {path}: {error}. Restore it from a copy, or use another folder.") from error
     if not isinstance(content, dict):
         raise StorageError(f"{path} should hold a JSON object. Restore it from a copy, or use another folder.")
     return content
+
+
+def _is_too_large(text: bytes) -> bool:
+    values = text.count(b",") + 4 * (text.count(b"[") + text.count(b"{"))
+    return len(text) > _MOST_JSON_BYTES or values > _MOST_JSON_VALUES

@@ -1,5 +1,7 @@
 """Nothing counts as saved unless it can be read, wherever it is saved and whatever stops the saving."""
 
+import _thread
+import gc
 import os
 import signal
 import subprocess
@@ -11,10 +13,12 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from helpers import contents
+from toy_task import train
 
 import jaxbil
-from jaxbil import StorageError, store
+from jaxbil import StorageError, store, sweep
 from jaxbil.cli import main
+from jaxbil.sweep import cohort
 from jaxbil.workspace.stage import ArrayGroup, Checkpoint, Stage
 
 NAMES = ["run[1]", "[a-z]", "*", "a?b", "a\\b", "50% #1", "a%20b", "{a,b}", 'it\'s "so"', "naïve 日本", "gs:", "a\nb"]
@@ -80,6 +84,26 @@ def test_ctrl_c_lets_a_save_finish(ctrl_c_interrupts, tmp_path, monkeypatch):
         Stage(tmp_path / "stage").save(checkpoint(1))
     assert Stage(tmp_path / "stage").load(1).groups[0].arrays["weights/w"].sum() == 15
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_during_a_garbage_collection_stops_the_run(ctrl_c_interrupts, tmp_path, monkeypatch, trained_members):
+    class PressWhenFreed:
+        """No Python code runs between this press and JAX's callback at the collection's end."""
+
+        __del__ = staticmethod(_thread.interrupt_main)
+
+    def collect():
+        garbage = [PressWhenFreed()]
+        garbage.append(garbage)
+        del garbage
+        gc.collect()
+
+    hook = sys.unraisablehook
+    monkeypatch.setattr(cohort, "release_free_memory", collect)  # which follows each save
+    with pytest.raises(KeyboardInterrupt), sweep.claim(tmp_path, {}) as folder:
+        train(sweep.grid(seed=[0], rate=[0.05], noise=[0.0]), folder=folder)
+    assert trained_members == [1]
+    assert (sys.unraisablehook, sys.getprofile()) == (hook, None)
 
 
 # The limit on a file's size makes real writes fail inside orbax's threads, as a full disk does.

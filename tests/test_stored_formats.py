@@ -14,7 +14,9 @@ from toy_transformer import TOKENS, reference
 import jaxbil
 from jaxbil import sweep
 from jaxbil.cli import main
+from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.studies import STUDIES
+from jaxbil.workspace.stage import Stage
 
 
 @pytest.fixture
@@ -140,3 +142,62 @@ def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
 def test_every_kind_of_run_has_a_fixture():
     stored = {jaxbil.load_runs(path).results["experiment"] for path in FIXTURES.glob("format-*/runs/*")}
     assert stored == set(STUDIES)
+
+
+def without(archive, *names):
+    arrays = dict(np.load(archive))
+    np.savez(archive, **{name: array for name, array in arrays.items() if not name.startswith(names)})
+
+
+def test_an_optional_part_is_absent_only_if_all_of_it_is(tmp_path):
+    run = shutil.copytree(FIXTURES / "format-1" / "circuit-stages" / "finished", tmp_path / "run")
+    whole = jaxbil.load_runs(run).record(CircuitAnalysis)
+    assert whole.contexts_in is not None and whole.profiles is None and whole.token_count is None
+    without(run / "analysis.npz", "contexts_in_values")
+    with pytest.raises(jaxbil.StorageError, match="is damaged: it lacks 'contexts_in_values'"):
+        jaxbil.load_runs(run).record(CircuitAnalysis)
+    without(run / "analysis.npz", "contexts_in_tokens")
+    assert jaxbil.load_runs(run).record(CircuitAnalysis).contexts_in is None
+
+
+def test_a_stage_that_lacks_a_field_is_computed_again(tmp_path):
+    @dataclasses.dataclass
+    class Part:
+        old: np.ndarray
+        renamed: np.ndarray
+        added: np.ndarray | None = None
+
+    @dataclasses.dataclass
+    class Whole:
+        part: Part | None
+
+    stage = Stage(tmp_path / "stage")
+    stage.save_record({"part_old": np.ones(1), "part_before_the_rename": np.ones(1)})
+    assert stage.once(Whole, lambda: Whole(Part(np.ones(1), np.full(1, 2.0)))).part.renamed == 2
+    part = stage.latest_record(Whole)[1].part
+    assert (part.renamed, part.added) == (2, None)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("config.json", lambda text: text.replace("own_sweep", "own"), "_jaxbil is incomplete"),
+        ("config.json", lambda text: "[" * 10**5, "nested too deeply"),
+        ("results.json", lambda text: "[" + "{}," * 2_000_000 + "{}]", "6,000,000 values"),
+    ],
+)
+def test_damaged_json_is_named(file, damage, message, tmp_path):
+    run = shutil.copytree(FIXTURES / "format-2" / "runs" / "quadratic", tmp_path / "run")
+    (run / file).write_text(damage((run / file).read_text()))
+    with pytest.raises(jaxbil.StorageError, match=message):
+        jaxbil.load_runs(run)
+
+
+def test_an_archive_that_unpacks_to_far_more_than_its_size_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxbil.runs.run._MOST_INFLATION", 10**5)
+    run = shutil.copytree(FIXTURES / "format-2" / "runs" / "quadratic", tmp_path / "run")
+    np.savez(run / "analysis.npz", zeros=np.zeros(10**5))
+    assert jaxbil.load_runs(run).analysis["zeros"].size == 10**5
+    np.savez_compressed(run / "analysis.npz", zeros=np.zeros(10**5))
+    with pytest.raises(jaxbil.StorageError, match="unpacks to 800.1 kB"):
+        jaxbil.load_runs(run).record(CircuitAnalysis)

@@ -39,6 +39,15 @@ def begin(disk):
             train_sweep(name, disk)
 
 
+def replace(disk):
+    """The step at which an interrupted replacement of a finished sweep resumed."""
+    members, task = SWEEPS["split"]
+    with interrupted(), sweep.claim(disk / "split", {"new": True}, overwrite=True) as folder:
+        train(members, task, folder=folder)
+    with sweep.claim(disk / "split", {"new": True}) as folder:
+        return train(members, task, folder=folder).resumed_from_step
+
+
 def weights_of(trained):
     return np.stack([trained.weights(index)["w"] for index in range(len(trained.members))])
 
@@ -78,6 +87,7 @@ def main(disk):
     begin(disk.parent / "begun")
     found = train_all(disk)
     found.update({"largest message": max(messages), "messages in the visits before the last": len(in_visits)})
+    found["replacement resumed from"] = replace(disk)
     disk.mkdir(exist_ok=True)
     (disk / "found.pickle").write_bytes(pickle.dumps(found))
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 import jaxbil
 from jaxbil.cli import circuits, compare, convert, export, info, quadratic, report, train
 from jaxbil.errors import JaxbilError
+from jaxbil.files import interruptible
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would miss PyTorch aloud
     try:
-        with _logging_to_stderr():
+        with interruptible(), _logging_to_stderr():
             _keep_compilations()
             options.run(options)
     except JaxbilError as error:

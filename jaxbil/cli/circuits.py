@@ -15,7 +15,8 @@ def add_to(commands: Any) -> None:
     about = "find the circuits in a language model's MLP, and check them on text"
     description = (
         f"F{about[1:]}. Repeat the command to resume. Repeat it with other features, prompts or ablations to reuse "
-        "its decomposition and its pass over the text, or with other tokens to reuse its fit."
+        "its decomposition and its pass over the text, or with other tokens to reuse its fit. The earlier results are "
+        "then kept in a subfolder."
     )
     parser = commands.add_parser("circuits", help=about, description=description, allow_abbrev=False)
     add = parser.add_argument
@@ -28,7 +29,7 @@ def add_to(commands: Any) -> None:
         "--context", type=int, metavar="N", help="tokens to read of each document (default: 512, or a bilinear model's)"
     )
     add("--out", type=Path, metavar="DIR", default=Path("runs/circuits"), help="the run folder (default: %(default)s)")
-    add("--overwrite", action="store_true", help="replace the run that is in the folder")
+    add("--overwrite", action="store_true", help="replace the folder's run, once the new one has finished")
     _add_outputs(parser.add_argument_group("what to explain", "Give tokens and directions, or one of the others."))
     _add_inputs(parser.add_argument_group("input features"))
     _add_training(parser.add_argument_group("the quadratic fit, and trained SAEs"))

@@ -18,7 +18,7 @@ def add_to(commands: Any) -> None:
     add("--text", dest="dataset", required=True, metavar="FILE", help=".txt or .jsonl, gzipped or not, or a folder")
     add("--layers", type=int, nargs="+", action="extend", metavar="N", help="counted from 0 (default: all)")
     add("--out", type=Path, metavar="DIR", default=Path("runs/quadratic"), help="the run folder (default: %(default)s)")
-    add("--overwrite", action="store_true", help="replace the run that is in the folder")
+    add("--overwrite", action="store_true", help="replace the folder's run, once the new one has finished")
     add("--other-text", metavar="FILE", help="also measure the fits on this text")
     add("--fit-tokens", type=int, metavar="N", help="tokens to fit on (default: 32 for each input and hidden unit)")
     add("--kl-tokens", type=int, metavar="N", help="tokens for the KL divergence and the loss (default: 2048)")

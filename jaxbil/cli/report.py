@@ -20,7 +20,9 @@ def add_to(commands: Any) -> None:
     group.add_argument("--residual", action="store_true", help="the model has a residual connection")
     add_names_option(group)
     group.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/NAME)")
-    group.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
+    group.add_argument(
+        "--overwrite", action="store_true", help="replace the folder's run, once the new one has finished"
+    )
     parser.set_defaults(run=run)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import logging
+import math
 import os
 import time
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.steps import NothingToDo
 from jaxbil.experiments.studies import study_module, study_of
 from jaxbil.experiments.views import write_views
+from jaxbil.files import interruptible
 from jaxbil.runs import load_runs
 from jaxbil.workspace.machine import machine_record
 from jaxbil.workspace.writer import Workspace
@@ -26,7 +28,10 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_MOST_COMBINATIONS = 100_000
 
+
+@interruptible()
 def run_experiment(
     config: Settings,
     out: str | os.PathLike[str],
@@ -39,7 +44,8 @@ def run_experiment(
     """Train, measure and report into the folder `out`, and return the `Runs`.
 
     An interrupted run of the same config resumes, and a finished one is opened as it is. With more seeds, regimes
-    or grid values, only the new models are trained. Any other change is refused unless `overwrite` is set.
+    or grid values, only the new models are trained. Any other change is refused unless `overwrite` is set,
+    which replaces the folder's run once the new one has finished.
 
     For an image study, `data` replaces the config's data set by anything that `load_dataset` takes or returns.
     On several hosts, all but the one that writes the folder return None.
@@ -47,6 +53,8 @@ def run_experiment(
     started = time.perf_counter()
     study = study_of(config)
     config = config.replace()  # validates again, in case a nested value was edited in place
+    config.refuse_idle_keys()
+    _refuse_huge_grid(config)
     run_study = study_module(study, "study").run
     given = {} if data is None else {"data": data}
     if given and "data" not in inspect.signature(run_study).parameters:
@@ -60,12 +68,25 @@ def run_experiment(
             workspace.finish(results, records.to_arrays(findings.record))
         if not is_lead:
             return None
-        if workspace.finished:
+        stays = workspace.finished and not workspace.replaces
+        if stays:
             _log.info("%s is already finished and stays as it is. To run it again, pass --overwrite.", out)
-        runs = load_runs(out)
         if not workspace.folder.report.exists():
-            write_views(runs)
-    return runs
+            write_views(load_runs(workspace.path))
+        if not stays:
+            with devices.alone():
+                workspace.publish()
+        return load_runs(out)
+
+
+def _refuse_huge_grid(config: Settings) -> None:
+    """Before the study lists its members."""
+    sizes = {key: size for key in config.GROWING if (size := len(getattr(config, key))) > 1}
+    if (combinations := math.prod(sizes.values())) > _MOST_COMBINATIONS:
+        raise ConfigError(
+            f"The values of {', '.join(sizes)} make {combinations:,} combinations, and a run has at most "
+            f"{_MOST_COMBINATIONS:,}. Give fewer, or split them over several runs."
+        )
 
 
 def _results(study: str, findings: Findings, seconds: float) -> dict[str, Any]:

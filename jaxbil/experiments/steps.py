@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxbil import devices, sweep
+from jaxbil.errors import ConfigError
 from jaxbil.experiments.config import Settings
 from jaxbil.experiments.studies import study_of
 from jaxbil.runs.loading import finished_runs
-from jaxbil.sweep.engine import train_stage
+from jaxbil.sweep.engine import refuse_diverged_replacement, train_stage
 from jaxbil.sweep.task import Member
 from jaxbil.workspace.identity import Identity, as_json
 from jaxbil.workspace.writer import Workspace
+
+MOST_SHAPES = 1000  # each takes seconds to compile
 
 
 class NothingToDo(Exception):
@@ -26,9 +29,9 @@ def claim(workspace: Workspace, config: Settings, fingerprints: Mapping[str, Any
     values = {"experiment": study_of(config), **config.model_dump(), **fingerprints}
     if outputs:  # part of the config since format 1
         values["outputs"] = outputs
-    workspace.claim(
-        Identity(as_json(values), config.GROWING, config.FREE, as_json(config.values_if_absent())), outputs=outputs
-    )
+    defaults = as_json(config.values_if_absent())
+    identity = Identity(as_json(values), config.GROWING, config.FREE, defaults, config.uncompared_keys())
+    workspace.claim(identity, outputs=outputs)
     if workspace.finished:
         raise NothingToDo
 
@@ -49,6 +52,11 @@ def train(
     With `stay_together`, all hosts go on until the study calls `go_on_alone`.
     Set `check_data` if the run's fingerprints do not settle the data. It must then be the same on any hardware.
     """
+    if (programs := len({tuple(member[key] for key in shapes) for member in members})) > MOST_SHAPES:
+        raise ConfigError(
+            f"These models have {programs:,} combinations of {', '.join(shapes)}, and a run has at most "
+            f"{MOST_SHAPES:,}, since each is compiled on its own. Give fewer values, or split them over several runs."
+        )
     trained = train_stage(
         workspace.stages,
         task,
@@ -61,6 +69,7 @@ def train(
         memory_budget=workspace.memory_budget,
         progress=workspace.progress,
     )
+    refuse_diverged_replacement(workspace, trained)
     if not stay_together:
         go_on_alone(workspace)
     return trained

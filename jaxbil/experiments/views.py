@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxbil.errors import StorageError
 from jaxbil.experiments.studies import STUDIES, study_module
-from jaxbil.files import write_atomically, write_csv
+from jaxbil.files import csv_text, write_together
 from jaxbil.runs import Runs, load_runs
 from jaxbil.runs.own_sweep import OWN_SWEEP
 from jaxbil.workspace.folder import RunFolder
@@ -45,28 +45,17 @@ def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
     formats = {*figure_formats, *(path.suffix[1:] for path in earlier if path.parent == folder.figures)}
     page = _page_module(runs).make_page(runs)
     rendered = render(page, formats)
-    files = {folder.figures / name: content for name, content in rendered.figures.items()}
+    files: dict[Path, bytes | str] = {folder.figures / name: content for name, content in rendered.figures.items()}
     files.update({folder.explorer / name: content for name, content in rendered.packs.items()})
     tables = {folder.table: runs.table, **{folder.path / name: table for name, table in page.csv_files.items()}}
-    paths = [*files, *tables, folder.report]
+    files.update({path: csv_text(table) for path, table in tables.items()})
+    files[folder.report] = rendered.html
 
-    _refuse_to_replace(runs, [path for path in paths if path.exists() and path not in earlier])
-    folder.list_views([*earlier, *paths])  # first, so that an interruption leaves no file unlisted
-    for path, content in files.items():
-        write_atomically(path, content)
-    for path, table in tables.items():
-        write_csv(path, table)
-    write_atomically(folder.report, rendered.html)
-    folder.remove(set(earlier) - set(paths))
-    folder.list_views(paths)
-
-
-def _refuse_to_replace(runs: Runs, unlisted: list[Path]) -> None:
-    if runs.results["experiment"] != OWN_SWEEP:
-        # A study of format 1 wrote its page, tables and PNG files without listing them.
-        unlisted = [path for path in unlisted if path.suffix not in (".html", ".csv", ".png")]
-    if unlisted:
-        raise StorageError(f"jaxbil did not write {unlisted[0]}, and the report would replace it. Move or rename it.")
+    if foreign := folder.foreign(files):
+        raise StorageError(f"jaxbil did not write {foreign[0]}, and the report would replace it. Move or rename it.")
+    folder.list_views([*earlier, *files])  # first, so that an interruption leaves no file unlisted
+    write_together(files, outdated=set(earlier) - set(files))
+    folder.list_views(files)
 
 
 def _page_module(runs: Runs) -> ModuleType:

@@ -24,6 +24,8 @@ def finished_runs(path: str | os.PathLike[str]) -> Runs | None:
     """None if the run has not finished."""
     folder = RunFolder(RunFolder(path).path.absolute())
     config = folder.read_config()
+    if folder.is_being_replaced:
+        return None
     if config.own_sweep:
         if (finished := own_sweep.finished_members(folder)) is None:
             return None

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxbil import devices
-from jaxbil.errors import StorageError
+from jaxbil.errors import InputError, StorageError
 from jaxbil.resources import release_free_memory
 from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.group import Group
@@ -26,7 +27,7 @@ _SAVE_SHARE = 0.02  # saves thin out if they would take more of the time than th
 
 
 class Cohort:
-    """Without a `stage`, nothing is saved."""
+    """Without a `stage`, nothing is saved. With `check_code`, a checkpoint is tied to what the task computes."""
 
     def __init__(
         self,
@@ -36,6 +37,7 @@ class Cohort:
         feed: Feed,
         member_data: Sequence[Any] | None,
         stage: Stage | None,
+        check_code: bool = False,
     ) -> None:
         self.members = members
         self.stage = stage
@@ -60,16 +62,24 @@ class Cohort:
             )
             for shape, indices in by_shape.items()
         ]
+        self._code = [group.planner.checksum() for group in self.groups] if check_code else None
         self._member_arrays = jax.tree.leaves([group.member_data for group in self.groups])
 
     @property
     def step(self) -> int:
         return sum(group.epochs_done * group.task.steps_per_epoch for group in self.groups)
 
-    @property
-    def longest_data_axis(self) -> int | None:
+    def check_rows(self) -> None:
+        """JAX clamps a row beyond the data's end, so the last example would silently stand in for all such."""
         arrays = [*jax.tree.leaves(self._feed.first), *self._member_arrays]
-        return max((size for array in arrays for size in np.shape(array)), default=None)
+        longest = max((size for array in arrays for size in np.shape(array)), default=math.inf)
+        for group in self.groups:
+            # A task may also make its examples up, and use the rows for nothing.
+            if group.task.examples > longest and group.draws_beyond_data():
+                raise InputError(
+                    f"Task.examples is {group.task.examples:,}, but no axis of the data is longer than {longest:,}, "
+                    "so `draw` reads rows that do not exist. Set examples to the data's number of rows."
+                )
 
     @functools.cached_property
     def _setup(self) -> dict[str, Any]:
@@ -97,6 +107,13 @@ class Cohort:
                 "batches than this sweep. Choose another folder, or replace that run: with overwrite=True in Python, "
                 "or --overwrite."
             )
+        # Other libraries or devices may trace the same code to other operations.
+        comparable = saved.machine == machine_record(saved.machine.get("devices", 1))
+        if self._code and comparable and saved.setup.get("code_crc32", self._code) != self._code:
+            raise StorageError(
+                f"The task's functions compute something else than when {self.stage.path} was saved. Choose another "
+                "folder, or replace that run by passing overwrite=True to claim."
+            )
         for group, saved_group in zip(self.groups, saved.groups, strict=True):
             group.restore(saved_group)
         self.seconds = saved.seconds
@@ -112,6 +129,8 @@ class Cohort:
     def snapshot(self) -> Snapshot:
         groups = [group.saved(indices) for group, indices in zip(self.groups, self._indices, strict=True)]
         setup = {} if self.stage is None else self._setup
+        if self._code:
+            setup = {**setup, "code_crc32": self._code}
         return Snapshot(self.members, setup, groups, self.step, self.seconds, machine=self._machine)
 
     def _finish(self, group: Group, on_progress: Callable[[int], object]) -> None:
@@ -142,4 +161,4 @@ class Cohort:
 
 
 def _comparable(setup: dict[str, Any], check_data: bool) -> dict[str, Any]:
-    return setup if check_data else {**setup, "data_crc32": None}
+    return {**setup, "code_crc32": None, **({} if check_data else {"data_crc32": None})}

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from jaxbil import devices
 from jaxbil.errors import InputError
+from jaxbil.files import interruptible
 from jaxbil.resources import resolve_budget
 from jaxbil.sweep import growth
 from jaxbil.sweep.cohort import Cohort
@@ -67,19 +68,31 @@ def train(
         shapes=shapes,
         member_data=member_data,
         check_data=folder is None or "data_fingerprint" not in folder.identity.values,
+        check_code=folder is not None,
         memory_budget=memory_budget,
         progress=progress,
     )
-    if folder is not None and trained.step > trained.resumed_from_step:
+    if folder is None:
+        return trained
+    refuse_diverged_replacement(folder, trained)
+    if folder.replaces or trained.step > trained.resumed_from_step:
         devices.from_lead(lambda: folder.folder.remove(folder.folder.views()))  # they lack the new members
-    elif folder is not None and progress:
+        folder.publish()
+    elif progress:
         _log.warning(
-            "%s is finished, so nothing was trained. If the task's code has changed, pass overwrite=True to claim.",
-            folder.path,
+            "%s is finished, so nothing was trained. To train again, pass overwrite=True to claim.", folder.path
         )
     return trained
 
 
+def refuse_diverged_replacement(workspace: Workspace, trained: Trained) -> None:
+    """A sweep in which every member diverged may be stored, but not in another run's place."""
+    if workspace.replaces and all(map(trained.diverged, range(len(trained.members)))):
+        workspace.drop_replacement()
+        raise InputError("Every model diverged, so the run that was to be replaced stays. Lower the learning rate.")
+
+
+@interruptible()
 def train_stage(
     stage: Stage | None,
     task: Task | Callable[..., Task],
@@ -90,12 +103,14 @@ def train_stage(
     member_data: Sequence[Any] | None = None,
     reported_steps: Sequence[int] = (),
     check_data: bool,
+    check_code: bool = False,
     memory_budget: float | None,
     progress: bool,
 ) -> Trained:
     """`train`, as any stage of a run.
 
     Turn `check_data` off for data computed from fingerprinted files, which may round otherwise on other hardware.
+    Turn `check_code` on for a user's task, which no config describes.
     `reported_steps` are the last steps of the cohorts on which the run's finished results rest.
     """
     if isinstance(task, Task) == bool(shapes):
@@ -122,12 +137,13 @@ def train_stage(
             feed,
             None if member_data is None else [member_data[index] for index in indices],
             None if stage is None else growth.cohort_stage(stage, number),
+            check_code,
         )
         for number, indices in enumerate(places)
     ]
     for cohort in cohorts:
         cohort.check_hosts_agree(check_data)
-        _warn_of_clamped_rows(cohort)
+        cohort.check_rows()
     for cohort, snapshot in zip(cohorts, saved, strict=False):  # the last cohort may be new
         cohort.resume(snapshot, check_data)
     resumed_from_step = sum(cohort.step for cohort in cohorts)
@@ -166,12 +182,6 @@ def _train_cohorts(cohorts: Sequence[Cohort], progress: bool) -> None:
     with tqdm(desc="Training", total=total, initial=done, bar_format=_BAR, smoothing=0, disable=hidden) as bar:
         for cohort in cohorts:
             cohort.train(bar.update)
-
-
-def _warn_of_clamped_rows(cohort: Cohort) -> None:
-    examples = max(group.task.examples for group in cohort.groups)
-    if cohort.longest_data_axis is not None and examples > cohort.longest_data_axis:
-        _log.warning("Task.examples is %d, but no axis of the data is that long: JAX clamps such rows.", examples)
 
 
 def _log_reuse(stage: Stage, saved: Sequence[Snapshot], members: int) -> None:

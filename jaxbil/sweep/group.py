@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import checkify
 
 from jaxbil import devices
 from jaxbil.errors import InputError
@@ -15,7 +16,7 @@ from jaxbil.store import Arrays
 from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.optimizer_keys import with_raw_keys
 from jaxbil.sweep.planner import Planner
-from jaxbil.sweep.program import State
+from jaxbil.sweep.program import State, task_data
 from jaxbil.sweep.runner import Runner, rows_of, set_rows
 from jaxbil.sweep.snapshot import SavedGroup
 from jaxbil.sweep.task import Member, Task
@@ -76,6 +77,13 @@ class Group:
         """How many chunks this host runs at a time."""
         assert self._runner is not None
         return self._runner.at_once
+
+    def draws_beyond_data(self) -> bool:
+        """Whether drawing the last row indexes an array out of its bounds."""
+        data = task_data(self._feed.first, rows_of(self.member_data, 0))
+        rows = np.full(self.task.batch_size, self.task.examples - 1, np.int32)
+        error, _ = jax.jit(checkify.checkify(self.task.draw, checkify.index_checks))(jax.random.key(0), data, rows)
+        return error.get() is not None
 
     def compile(self, budget: int) -> None:
         """Get ready to train: choose the layout, and draw the first weights unless some were restored."""

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -98,23 +100,31 @@ class Planner:
 
     def program(self, layout: Layout, site: Sharding) -> tuple[Any, tuple[Any, ...]]:
         """The jitted function that trains one chunk there, and the shapes of its arguments."""
+        mesh: Any = site.mesh if isinstance(site, NamedSharding) else None
+        function = make_program(self._task, layout.vectorize, mesh)
+        arguments = self._arguments(layout.rows, layout.columns, site)
+        return jax.jit(function, donate_argnums=0, out_shardings=site, keep_unused=True), arguments
 
+    def checksum(self) -> int:
+        """Of the operations and scalars that the task's functions trace to. It may differ between libraries."""
+        start = self.initial_state.trace(self._seed, self._hyper)
+        training = jax.jit(make_program(self._task, vectorize=True)).trace(*self._arguments(1, 1, None))
+        return zlib.crc32(repr([list(_operations(traced.jaxpr.jaxpr)) for traced in (start, training)]).encode())
+
+    def _arguments(self, rows: int, columns: int, site: Sharding | None) -> tuple[Any, ...]:
         def stacked(tree: Any, *axes: int) -> Any:
             return jax.tree.map(lambda a: jax.ShapeDtypeStruct((*axes, *a.shape), a.dtype, sharding=site), tree)
 
         epoch = stacked(jax.ShapeDtypeStruct((), np.int32))
-        arguments = (
-            stacked(self.state, layout.rows, layout.columns),
-            stacked(self._seed, layout.rows),
-            stacked(self._hyper, layout.rows, layout.columns),
-            stacked(self._member_data, layout.rows),
+        return (
+            stacked(self.state, rows, columns),
+            stacked(self._seed, rows),
+            stacked(self._hyper, rows, columns),
+            stacked(self._member_data, rows),
             jax.tree.map(lambda shape: shape.update(sharding=site), self._data),
             epoch,
             epoch,
         )
-        mesh: Any = site.mesh if isinstance(site, NamedSharding) else None
-        function = make_program(self._task, layout.vectorize, mesh)
-        return jax.jit(function, donate_argnums=0, out_shardings=site, keep_unused=True), arguments
 
     def sites(self) -> list[Sharding]:
         visible = devices.visible()
@@ -179,6 +189,23 @@ def _bytes_in_use(program: jax.stages.Compiled) -> int:
 def _is_on_this_host(site: Sharding) -> bool:
     its_devices: set[Any] = site.device_set
     return any(device.process_index == jax.process_index() for device in its_devices)
+
+
+def _operations(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """Unlike a printed jaxpr, these hold no names of functions, and nothing that depends on JAX's caches."""
+    numbers = {variable: number for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def operands(atoms: Sequence[Any]) -> list[Any]:
+        return [str(atom.val) if isinstance(atom, core.Literal) else numbers[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        options = [leaf for leaf in jax.tree.leaves(equation.params) if isinstance(leaf, int | float | enum.Enum)]
+        yield equation.primitive.name, operands(equation.invars), options, [str(v.aval) for v in equation.outvars]
+        for variable in equation.outvars:
+            numbers.setdefault(variable, len(numbers))
+    yield operands(jaxpr.outvars)
+    for inner in core.subjaxprs(jaxpr):
+        yield from _operations(inner)
 
 
 def _has_linear_algebra(jaxpr: core.Jaxpr) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import dataclasses
+import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,12 +13,14 @@ from typing import Any
 import filelock
 
 from jaxbil.errors import StorageError
-from jaxbil.files import cannot_write, json_text, read_json, write_json
+from jaxbil.files import PARTIAL_SUFFIX, cannot_write, json_text, read_json, uninterrupted, write_json, write_together
 from jaxbil.store import FORMAT_VERSION, check_version
 from jaxbil.workspace.stage import Stage
 
 _MARK = "_jaxbil"  # a key that no other tool, and no user's config, has
 _HEADER_KEYS = ("format_version", _MARK)
+_REPLACEMENT = "replacement"
+_SAVED_MODELS = ("sae-in", "sae-out", "seed-*/transformer", "seed-*/sae-in", "seed-*/sae-out", "seed-*/sae-out-v?")
 _FORMAT_1_OUTPUTS = {"circuits": ("features.csv",), "language": ("features.csv", "models")}
 _FORMAT_1_STUDIES = (
     "vision", "noise", "sizes", "challenge", "masks", "transfer", "cp", "boolean", "classifier", "circuits", "language",
@@ -66,6 +69,16 @@ class RunFolder:
         self.explorer = self.path / "explorer"
         self.report = self.path / "report.html"
         self._view_list = self.path / ".views.json"
+        self._approved = self.path / f"{_REPLACEMENT}.ready"
+
+    @property
+    def replacement(self) -> "RunFolder":
+        """Where a run that is to replace this one is written until it has finished."""
+        return RunFolder(self.path / (_REPLACEMENT + PARTIAL_SUFFIX))
+
+    @property
+    def is_being_replaced(self) -> bool:
+        return self._approved.exists()
 
     @property
     def stages(self) -> Stage:
@@ -86,14 +99,18 @@ class RunFolder:
         # Format 1 has no mark.
         return _is_format_1_study(config) or any(self.checkpoints.glob("*/checkpoint.json"))
 
-    def progress(self) -> tuple[bool, bool, int]:
-        """Orders copies of a run: whether there is one, whether it has results, and the steps of all its stages."""
+    def progress(self) -> tuple[int, ...]:
+        """Orders copies of a run: whether there is one, whether it has results, and the steps of all its stages.
+
+        The same of its replacement breaks a tie.
+        """
         latest: dict[Path, int] = {}
         for manifest in self.checkpoints.glob("**/checkpoint.json"):
             if manifest.parent.name.isdecimal():
                 stage = manifest.parent.parent
                 latest[stage] = max(latest.get(stage, 0), int(manifest.parent.name) + 1)  # a record is step 0
-        return self.holds_run, self.results.exists(), sum(latest.values())
+        replacement = self.replacement.progress() if self.holds_run else ()
+        return self.holds_run, self.results.exists(), sum(latest.values()), *replacement
 
     def read_config(self) -> StoredConfig:
         if not self.config.is_file():
@@ -102,8 +119,11 @@ class RunFolder:
         check_version(config, self.config)
         values = without_header(config)
         if isinstance(mark := config.get(_MARK), dict):
-            inside = [name for name in mark.get("outputs", ()) if name == Path(name).name and name.strip(".")]
-            return StoredConfig(values, bool(mark.get("own_sweep")), inside)
+            match mark:
+                case {"own_sweep": bool(own_sweep), "outputs": list(names)} if all(type(n) is str for n in names):
+                    inside = [name for name in names if name == Path(name).name and name.strip(".")]
+                    return StoredConfig(values, own_sweep, inside)
+            raise StorageError(f"{self.config} is damaged: its {_MARK} is incomplete. Restore it from a copy.")
         if _is_format_1_study(config):
             return StoredConfig(values, own_sweep=False, outputs=_FORMAT_1_OUTPUTS.get(config["experiment"], ()))
         return StoredConfig(values, own_sweep=True)
@@ -122,6 +142,8 @@ class RunFolder:
         except OSError as error:
             raise cannot_write(self.path, error) from error
         try:
+            if self.is_being_replaced:  # the last writer was killed
+                self._move_in()
             yield
         finally:
             lock.release()
@@ -137,12 +159,55 @@ class RunFolder:
         if config.own_sweep:
             return [self.checkpoints, *views]
         extras = [self.path / name for name in config.outputs]
+        if self.models in extras:  # users save models of their own there too
+            extras.remove(self.models)
+            extras += [path for pattern in _SAVED_MODELS for path in self.models.glob(pattern)]
         return [self.results, self.checkpoints, self.analysis, self.table, self.report, *extras, *views]
+
+    def adopt_replacement(self) -> None:
+        """Put the finished `replacement` in this run's place. The caller holds the lock."""
+        draft = self.replacement.path
+        doomed = {*self.written_paths(self.read_config()), self.config}
+        for path in draft.rglob("*"):
+            target = self.path / path.relative_to(draft)
+            merges = path.is_dir() and target.is_dir()
+            if target.exists() and not merges and doomed.isdisjoint([target, *target.parents]):
+                raise StorageError(
+                    f"jaxbil did not write {target}, and the new run would replace it. Move or rename it, then repeat "
+                    "the command without --overwrite."
+                )
+        with uninterrupted():
+            draft.rename(self._approved)
+            self._move_in()
+
+    def _move_in(self) -> None:
+        """Can be repeated from wherever it stopped, since config.json changes hands between removing and moving."""
+        new = RunFolder(self._approved)
+        try:
+            if new.config.exists():
+                old = self.read_config()
+                self.remove(self.written_paths(old))
+                for folder in (*self.models.glob("seed-*"), self.models) if self.models.name in old.outputs else ():
+                    with contextlib.suppress(OSError):  # it is missing, or holds the user's files
+                        folder.rmdir()
+                new.config.replace(self.config)
+            _merge(new.path, self.path)
+        except OSError as error:
+            raise cannot_write(self.path, error) from error
+
+    def keep_results(self) -> Path:
+        """Copy the finished run's numbers and views into a new subfolder, which opens as a run without its stages."""
+        copy = next(path for n in itertools.count(1) if not (path := self.path / f"earlier-{n}").exists())
+        tables = [self.path / name for name in self.read_config().outputs]
+        paths = [self.config, self.analysis, self.table, *tables, self.report, *self.views(), self._view_list]
+        files = [path for path in (*paths, self.results) if path.is_file()]
+        write_together({copy / path.relative_to(self.path): path.read_bytes() for path in files})
+        return copy
 
     def views(self) -> list[Path]:
         """The page, tables and figures that jaxbil last wrote here. Users' own files may lie among them."""
-        with contextlib.suppress(StorageError):  # the list is missing or damaged
-            paths = [self.path / name for name in read_json(self._view_list).get("files", [])]
+        with contextlib.suppress(StorageError, KeyError, TypeError):  # the list is missing or damaged
+            paths = [self.path / name for name in read_json(self._view_list)["files"]]
             folders = (self.path, self.figures, self.explorer)
             return [path for path in paths if path.parent in folders and path.is_file()]
         if not self.report.is_file() or self.read_config().own_sweep:
@@ -150,6 +215,14 @@ class RunFolder:
         # Format 1 keeps no list, but its page holds a copy of each of its figures.
         page = self.report.read_bytes()
         return [path for path in self.figures.glob("*.png") if base64.b64encode(path.read_bytes()) + b'"' in page]
+
+    def foreign(self, paths: Iterable[Path]) -> list[Path]:
+        """Those of the `paths` that exist, and are no view that jaxbil wrote."""
+        config = self.read_config()
+        own = {*self.views(), *self.written_paths(config)}
+        if not (config.own_sweep or self._view_list.exists() or self.report.exists()):
+            own.update(self.figures.glob("*.png"))  # nothing else tells those of format 1
+        return [path for path in paths if path.exists() and path not in own]
 
     def list_views(self, paths: Iterable[Path]) -> None:
         write_json(self._view_list, {"files": sorted({path.relative_to(self.path).as_posix() for path in paths})})
@@ -163,6 +236,16 @@ class RunFolder:
                     path.unlink(missing_ok=True)
             except OSError as error:
                 raise cannot_write(path, error) from error
+
+
+def _merge(source: Path, target: Path) -> None:
+    """Move a file or folder, into the folder that is there if there is one."""
+    if source.is_dir() and target.is_dir():
+        for path in sorted(source.iterdir()):
+            _merge(path, target / path.name)
+        source.rmdir()
+    else:
+        shutil.move(source, target)
 
 
 def _is_format_1_study(config: Mapping[str, Any]) -> bool:

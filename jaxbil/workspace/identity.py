@@ -23,12 +23,14 @@ class Identity:
         growing: the keys whose list or dict may gain entries, such as the seeds.
         free: the keys that may take any value, because no saved stage depends on them.
         defaults: what a key meant in the runs from before it existed.
+        idle: the keys that have no effect on this run, so that their saved values do not count.
     """
 
     values: dict[str, Any]
     growing: Collection[str] = ()
     free: Collection[str] = ()
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    idle: Collection[str] = ()
 
     @property
     def paths(self) -> dict[str, Any]:
@@ -48,8 +50,13 @@ class Identity:
                 found.append(f"{'.'.join(path)} is {_quoted(old)} there and {_quoted(new)} here")
         return found
 
+    def asks_otherwise(self, saved: Mapping[str, Any]) -> bool:
+        """Whether a free key has changed, so that the new results may lack some of the `saved` run's."""
+        changed = {path[0] for path, _, _ in _changes(self._completed(saved), self.values)}
+        return not changed.isdisjoint({*self.free} - {"data_fingerprint"})  # which is free only where the data grows
+
     def _completed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self.defaults, **saved}
+        return {**self.defaults, **saved, **{key: self.values[key] for key in self.idle}}
 
 
 def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +67,7 @@ def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
 
     try:
         return json.loads(json.dumps(dict(values), default=plain, allow_nan=False))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"A run's config must be a dict of text, finite numbers, lists and dicts: {error}") from error
 
 

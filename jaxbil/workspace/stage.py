@@ -37,7 +37,7 @@ class Checkpoint:
 
 
 class Owner(Protocol):
-    """The run that writes a stage. Until it has begun, what the folder holds belongs to a run that it will replace."""
+    """The run that writes a stage. Until it has begun, the folder may hold an attempt that it will discard."""
 
     @property
     def begun(self) -> bool: ...
@@ -56,7 +56,7 @@ class Stage:
         return Stage(self.path / name, self.owner)
 
     def begin(self) -> None:
-        """Say that nothing can refuse the run any more, so that a run that it replaces may go."""
+        """Say that the run is about to write, so that the folder becomes its own."""
         if self.owner is not None:
             self.owner.begin()
 

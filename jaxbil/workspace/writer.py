@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,14 +18,19 @@ from jaxbil.workspace.folder import RunFolder, StoredConfig, without_header
 from jaxbil.workspace.identity import Identity, as_json
 from jaxbil.workspace.stage import Stage
 
+_log = logging.getLogger(__name__)
+
 
 class Workspace:
     """A run folder while one run writes it. Use it as a context manager, and `claim` it before anything else.
 
+    A run that replaces another is written in a subfolder, and takes the other's place only in `publish`.
+
     Attributes:
+        folder: where the run is written: the run folder, or that subfolder.
         memory_budget, progress: the caller's options for the stages, which change no result.
         finished: whether the folder held this very run's results when it was claimed.
-        begun: false while the folder is empty of this run, and may still hold the one that it will replace.
+        begun: false while `folder` is empty of this run.
     """
 
     def __init__(
@@ -35,7 +41,7 @@ class Workspace:
         memory_budget: float | None = None,
         progress: bool = True,
     ) -> None:
-        self.folder = RunFolder(path)
+        self.folder = self._home = RunFolder(path)
         self.path = self.folder.path
         self.memory_budget = memory_budget
         self.progress = progress
@@ -59,12 +65,16 @@ class Workspace:
 
         def __getattr__(self, name: str) -> Any:
             """Released programs read the folder's paths, such as `figures`, from what `sweep.claim` yields."""
-            return getattr(object.__getattribute__(self, "folder"), name)
+            return getattr(object.__getattribute__(self, "_home"), name)
 
     @property
     def stages(self) -> Stage:
         """Training saves here, and every other stage under its name, as in `workspace.stages / "tally"`."""
         return Stage(self.folder.checkpoints, self)
+
+    @property
+    def replaces(self) -> bool:
+        return self.folder is not self._home
 
     def claim(self, identity: Identity, *, own_sweep: bool = False, outputs: Sequence[str] = ()) -> None:
         """Lock the folder, which must be new, or hold this run or one that this one extends. Nothing changes yet."""
@@ -72,11 +82,15 @@ class Workspace:
         self._config = StoredConfig(identity.values, own_sweep, outputs)
         settings = {key: value for key, value in identity.values.items() if key not in identity.paths}
         devices.require_same(settings, "settings or data")
-        self.begun, self.finished = devices.from_lead(self._lock_and_compare)
+        replaces, self.begun, self.finished = devices.from_lead(self._lock_and_compare)
+        if replaces:
+            self.folder = self._home.replacement
+            if not own_sweep:  # whose caller may write files of their own under this path
+                self.path = self.folder.path
         self.open_to_training = True
 
     def begin(self) -> None:
-        """Make way for this run. Its first stage calls this after the last check that could refuse it."""
+        """Make `folder` this run's. Its first stage calls this, so that a run that is refused leaves no trace."""
         self.open_to_training = False  # a second sweep would take this one's checkpoints for its own
         if not self.begun:
             devices.from_lead(self._clear_and_start)
@@ -91,26 +105,49 @@ class Workspace:
         self.begin()
         archive = io.BytesIO()
         np.savez(archive, allow_pickle=False, **arrays)
-        self.folder.list_views(self.folder.views())
-        self.folder.remove([self.folder.report])  # so that no page ever shows numbers other than the stored ones
-        write_together(
-            {
-                self.folder.analysis: archive.getvalue(),
-                self.folder.config: self._config.text(),
-                self.folder.results: json_text({"format_version": FORMAT_VERSION, **results}),
-            }
-        )
+        folder = self.folder
+        files: dict[Path, bytes | str] = {
+            folder.analysis: archive.getvalue(),
+            folder.config: self._config.text(),
+            folder.results: json_text({"format_version": FORMAT_VERSION, **results}),
+        }
+        if folder.report.exists():  # from which alone the figures of format 1 are known
+            folder.list_views(folder.views())
+        if folder.results.exists() and self.identity.asks_otherwise(folder.read_config().values):
+            _log.info("The earlier command's page, tables and numbers are kept in %s.", folder.keep_results())
+        write_together(files, outdated=[folder.report])  # so that no page shows numbers other than the stored ones
 
-    def _lock_and_compare(self) -> tuple[bool, bool]:
-        """Whether the folder holds a run to go on with, and whether that is this run, finished."""
+    def publish(self) -> None:
+        """End a run that has new results. If it replaces another, that one goes now, and no sooner."""
+        if self.replaces:
+            devices.from_lead(self._home.adopt_replacement)
+            self.folder = self._home
+            self.path = self._home.path
+        else:
+            self.drop_replacement()  # nobody has asked to replace these results
+
+    def drop_replacement(self) -> None:
+        def drop() -> None:
+            if (draft := self._home.replacement.path).exists():
+                _log.info("Giving up the replacement in %s.", draft)
+                self._home.remove([draft])
+
+        devices.from_lead(drop)
+
+    def _lock_and_compare(self) -> tuple[bool, bool, bool]:
+        """Whether this run replaces the folder's, whether there is a run to go on with, and whether it is finished."""
         self._refuse_other_files()  # before the lock, which would leave a trace
         self._exits.enter_context(self.folder.locked())
         if not self.folder.holds_run:
-            return False, False
+            return False, False, False
         stored = self.folder.read_config()
-        if self._overwrite:
+        draft = self.folder.replacement
+        resumes = not self._overwrite and draft.holds_run and self.identity.equals(draft.read_config().values)
+        if self._overwrite or resumes:
             self._refuse_to_delete_inputs(stored)
-            return False, False
+            if resumes:
+                _log.info("Going on with %s. To keep the run that it will replace, stop and delete it.", draft.path)
+            return True, resumes, resumes and draft.results.exists()
         studies = [values.get("experiment") for values in (stored.values, self.identity.values)]
         if all(studies) and studies[0] != studies[1] and not (stored.own_sweep or self._config.own_sweep):
             raise StorageError(
@@ -125,7 +162,7 @@ class Workspace:
                 f"{self.path} holds a run with another config ({'; '.join(conflicts)}).{growth} "
                 "Choose another folder with --out, or replace that run with --overwrite."
             )
-        return True, self.folder.results.exists() and self.identity.equals(stored.values)
+        return False, True, self.folder.results.exists() and self.identity.equals(stored.values)
 
     def _refuse_other_files(self) -> None:
         folder = self.folder
@@ -150,7 +187,7 @@ class Workspace:
             )
 
     def _refuse_to_delete_inputs(self, stored: StoredConfig) -> None:
-        doomed = [path.resolve() for path in self.folder.written_paths(stored)]
+        doomed = [path.resolve() for path in (*self.folder.written_paths(stored), self.folder.replacement.path)]
         for name in self.identity.paths.values():
             if isinstance(name, str) and any(map(Path(name).expanduser().resolve().is_relative_to, doomed)):
                 raise StorageError(
@@ -158,8 +195,8 @@ class Workspace:
                 )
 
     def _clear_and_start(self) -> None:
-        if self.folder.holds_run:
-            self.folder.remove(self.folder.written_paths(self.folder.read_config()))
+        if self.replaces:
+            self.drop_replacement()
         write_atomically(self.folder.config, self._config.text())
 
 
@@ -167,7 +204,7 @@ class Workspace:
 def claim(path: str | os.PathLike[str], config: Mapping[str, Any], *, overwrite: bool = False) -> Iterator[Workspace]:
     """Lock a folder for the sweep that `config` identifies: a new one, or one that this sweep began.
 
-    With `overwrite`, whichever run is there is removed once training is ready to start.
+    With `overwrite`, whichever run is there is replaced once `sweep.train` has finished.
     """
     identity = Identity(without_header(as_json(config)))
     with Workspace(path, overwrite=overwrite) as workspace:

@@ -99,6 +99,31 @@ def test_other_tokens_and_other_runs_reuse_the_fit(config, run, tmp_path, monkey
         assert features["r_fit"][1] == pytest.approx(run.tables["features"]["r_fit"][0], abs=1e-5)
 
 
+def test_other_outputs_keep_the_earlier_page_and_table(config, run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(regression, "solve", lambda *_: pytest.fail("fitted again"))
+    monkeypatch.chdir(tmp_path)
+    out = shutil.copytree(run.path, tmp_path / "runs" / "circuits")
+    command = ["circuits", config.model, "--layer", "0", "--text", config.dataset, "--ranks", "4", "--ablations", "0"]
+    assert main([*command, "--tokens", "d"]) == 0
+    assert "kept in runs/circuits/earlier-1" in capsys.readouterr().err
+    for _ in range(2):
+        assert main([*command, "--directions", config.dataset.replace("text.txt", "directions.npz")]) == 0
+
+    labels = [pd.read_csv(path)["label"].tolist() for path in sorted(out.rglob("features.csv"))]
+    assert labels == [["“ c”", "'=probe"], ["“ d”"], ["'=probe"]]
+    assert (out / "earlier-1" / "report.html").read_bytes() == (run.path / "report.html").read_bytes()
+    assert main(["report", str(out / "earlier-1")]) == main(["compare", str(out), str(out / "earlier-2")]) == 0
+
+
+def test_a_run_that_was_given_a_key_in_vain_is_the_same_run_without_it(config, run, tmp_path):
+    out = shutil.copytree(run.path, tmp_path / "run")
+    (out / "config.json").write_text((out / "config.json").read_text().replace('"sae_k": 32', '"sae_k": 4'))
+    assert main(["report", str(out)]) == 0
+    same = config.replace(**{key: run.config[key] for key in ("tokens", "directions", "ablations")})
+    again = jaxbil.run_experiment(same, out)
+    assert (again.config["sae_k"], again.results) == (4, run.results)
+
+
 @pytest.mark.browser
 def test_the_page_says_what_drives_a_token_how_exactly_and_what_an_edit_does(run, browser, tmp_path, capsys):
     shutil.copytree(run.path, tmp_path / "run")

@@ -89,18 +89,17 @@ def test_a_run_whose_weights_were_deleted_does_not_grow(tiny_config, copy):
 
 def test_overwrite_keeps_the_users_own_figures(tiny_config, copy):
     (copy / "figures" / "mine.png").write_text("mine")
-    with interrupted():
-        jaxbil.run_experiment(tiny_config, copy, overwrite=True)
-    assert [path.name for path in copy.glob("figures/*")] == ["mine.png"]
+    jaxbil.run_experiment(tiny_config.replace(regimes="none"), copy, overwrite=True)
+    assert (copy / "figures" / "mine.png").read_text() == "mine"
+    assert not list(copy.glob("figures/*full*"))
 
 
 def test_figures_are_told_apart_without_the_list_that_format_1_lacks(tiny_config, copy):
     (copy / ".views.json").unlink()
     (copy / "figures" / "mine.png").write_bytes(b"\x89PNG")
-    for _ in range(2):  # the second time, there is no page either
-        with interrupted():
-            jaxbil.run_experiment(tiny_config, copy, overwrite=True)
-        assert [path.name for path in copy.glob("figures/*")] == ["mine.png"]
+    jaxbil.run_experiment(tiny_config.replace(regimes="none"), copy, overwrite=True)
+    assert (copy / "figures" / "mine.png").read_bytes() == b"\x89PNG"
+    assert not list(copy.glob("figures/*full*"))
 
 
 def test_finished_weights_that_cannot_be_read_are_not_trained_again(tiny_config, tiny_run, copy):
@@ -132,6 +131,5 @@ def test_a_config_key_named_outputs_names_no_files(tiny_config, tmp_path):
 
     (tmp_path / "paper").write_text("mine")
     for _ in range(2):
-        with interrupted():
-            jaxbil.run_experiment(WithOutputs(**tiny_config.model_dump()), tmp_path, overwrite=True)
+        jaxbil.run_experiment(WithOutputs(**tiny_config.model_dump()), tmp_path, overwrite=True)
     assert (tmp_path / "paper").read_text() == "mine"

@@ -168,7 +168,7 @@ def test_penalties_prune_and_validation_chooses(small, tmp_path):
 
 
 def test_the_published_cp_protocol_takes_one_step_an_epoch(small, tmp_path):
-    run = jaxbil.run_experiment(jaxbil.CPConfig(**small, variants="fixed", ranks=4, dense=()), tmp_path)
+    run = jaxbil.run_experiment(jaxbil.CPConfig(**small).replace(variants="fixed", ranks=4, dense=()), tmp_path)
     assert run.results["steps"] == 8
 
 

@@ -106,12 +106,14 @@ def test_stopping_members_split_batches_and_saes_equal_one_process(start_hosts, 
     for disk in disks:
         found = pickle.loads((disk / "found.pickle").read_bytes())
         assert found.pop("resumed steps and devices") == [(4, 4), (4, 4)]
+        assert found.pop("replacement resumed from") == 4
         assert found.pop("largest message") == two_host_training.PIECE_BYTES
         assert found.pop("messages in the visits before the last") == 0
         for name, value in found.items():
             assert_allclose(value, expected[name], atol=2e-5, rtol=1e-3, err_msg=name)
     # Process 1 stayed the lead of what it had begun, and process 0 led the new run.
     assert [sorted(path.name for path in disk.glob("s*")) for disk in disks] == [["saes"], ["split", "stopping"]]
+    assert jaxbil.load_runs(disks[1] / "split").config == {"new": True}
 
     # What four devices saved half-way, one finishes.
     for name in two_host_training.SWEEPS:

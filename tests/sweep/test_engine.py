@@ -127,10 +127,12 @@ def test_bad_members(members, message):
         train(members)
 
 
-def test_tasks_that_would_silently_do_the_wrong_thing(caplog):
+def test_tasks_that_would_silently_do_the_wrong_thing():
     with pytest.raises(InputError, match="a function that makes a Task"):
         train([{**GRID[0], "width": 8}], toy_task(), shapes=["width"])
-    train(
-        sweep.grid(seed=jnp.arange(1), noise=[0], rate=jnp.ones(1) / 99), dataclasses.replace(toy_task(), examples=99)
-    )
-    assert "no axis of the data is that long" in caplog.text
+    members = sweep.grid(seed=jnp.arange(1), noise=[0], rate=jnp.ones(1) / 99)
+    too_long = dataclasses.replace(toy_task(), examples=99)
+    with pytest.raises(InputError, match="no axis of the data is longer than 70"):
+        train(members, too_long)
+    wrapping = dataclasses.replace(too_long, draw=lambda key, data, rows: too_long.draw(key, data, rows % 70))
+    assert train(members, wrapping).step == 4 * (99 // 16)
