@@ -24,7 +24,8 @@ def add_to(commands: Any) -> None:
     add("--layer", type=int, required=True, metavar="N", help="counted from 0")
     add("--scale-attn", action=argparse.BooleanOptionalAction, help="override a bilinear model's attention scale")
     add("--text", dest="dataset", required=True, metavar="FILE", help=".txt or .jsonl, gzipped or not, or a folder")
-    add("--documents", type=int, metavar="N", help="analyse only the first N")
+    add("--encoding", metavar="NAME", help="of the text files, if they are not UTF-8, such as cp1251")
+    add("--documents", type=int, metavar="N", help="analyse only the first N distinct ones")
     add(
         "--context", type=int, metavar="N", help="tokens to read of each document (default: 512, or a bilinear model's)"
     )
@@ -78,7 +79,7 @@ def _add_description(group: Any) -> None:
     add("--features", type=int, metavar="F", help="describe these output features first", **_MANY)
     add("--prompts", metavar="TEXT", help="find features that are active at the end of these", **_MANY)
     add("--against", metavar="TEXT", help="and not at the end of these", **_MANY)
-    add("--unembed", metavar="WORDS", help='a direction to draw, as in "bad - good"', **_MANY)
+    add("--unembed", metavar="WORDS", help='a direction to draw, as in " bad - good"', **_MANY)
     add("--inputs-at", metavar="TEXT", help="draw the MLP's input at the end of this text", **_MANY)
 
 

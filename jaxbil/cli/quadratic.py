@@ -16,6 +16,7 @@ def add_to(commands: Any) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a Hub repo as owner/name or owner/name@revision")
     add("--text", dest="dataset", required=True, metavar="FILE", help=".txt or .jsonl, gzipped or not, or a folder")
+    add("--encoding", metavar="NAME", help="of the text files, if they are not UTF-8, such as cp1251")
     add("--layers", type=int, nargs="+", action="extend", metavar="N", help="counted from 0 (default: all)")
     add("--out", type=Path, metavar="DIR", default=Path("runs/quadratic"), help="the run folder (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace the folder's run, once the new one has finished")

@@ -17,7 +17,8 @@ def add_to(commands: Any) -> None:
     add_figures_option(parser)
     group = parser.add_argument_group("for a checkpoint")
     group.add_argument("--dataset", help="the data set that it was trained on")
-    group.add_argument("--residual", action="store_true", help="the model has a residual connection")
+    group.add_argument("--encoding", metavar="NAME", help="of a table that is not UTF-8, such as cp1251")
+    group.add_argument("--residual", action=argparse.BooleanOptionalAction, help="the model has a residual connection")
     add_names_option(group)
     group.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: runs/NAME)")
     group.add_argument(
@@ -33,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
     if options.dataset is None:
         if options.path.is_file():
             raise InputError("A checkpoint needs the data set that it was trained on, as in --dataset mnist.")
-        if options.residual or options.names or options.out or options.overwrite:
+        if options.residual is not None or options.encoding or options.names or options.out or options.overwrite:
             raise InputError(
                 "A run folder takes only --figures, and a checkpoint needs its data set, as in --dataset mnist."
             )
@@ -43,7 +44,11 @@ def run(options: argparse.Namespace) -> None:
     out = options.out or Path("runs", options.path.stem)
     names = parse_names(options.names or ())
     config = jaxbil.ClassifierConfig(
-        checkpoint=options.path, dataset=options.dataset, residual=options.residual, names=names
+        checkpoint=options.path,
+        dataset=options.dataset,
+        encoding=options.encoding,
+        residual=options.residual,
+        names=names,
     )
     runs = jaxbil.run_experiment(config, out, overwrite=options.overwrite)
     if options.figures:

@@ -18,6 +18,8 @@ from jaxbil.tensor.arrays import as_count
 
 _log = logging.getLogger(__name__)
 
+_OF_TABLES = ("label", "drop_columns", "encoding")
+
 Data = str | os.PathLike[str] | tuple[Any, Any] | Mapping[str, Any] | Dataset
 
 
@@ -41,20 +43,21 @@ def load_dataset(
     (10000, 784)
     """
     options = table.Options(label or "label", _column_names(drop_columns), encoding)
+    size = None if image_size is None else as_count("image_size", image_size)
     if isinstance(name, Dataset):
-        _refuse_columns(name.name, options)
+        _refuse_unused(name.name, options, size)
         return name
     if isinstance(name, tuple | list) and len(name) == 2:
         name = {"x": name[0], "y": name[1]}
     if isinstance(name, Mapping):
+        _refuse_unused("the arrays", options, size, "drop_columns")
         data = assemble("arrays", arrays.read(name, "the arrays", options.drop_columns))
     elif not isinstance(name, str | os.PathLike):
         raise DataError(f"Expected a name, a path, (x, y) or a dict of arrays; got {type(name).__name__}.")
     elif isinstance(name, str) and name in catalog.NAMES:
-        _refuse_columns(name, options)
+        _refuse_unused(name, options, size)
         data = catalog.load(name)
     else:
-        size = None if image_size is None else as_count("image_size", image_size)
         data = assemble(os.fspath(name), _read(os.fspath(name), options, size))
     for note in data.notes:
         _log.warning("%s: %s", data.name, note)
@@ -83,14 +86,20 @@ def _column_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _refuse_columns(name: str, options: table.Options) -> None:
-    if options.drop_columns:
-        raise InputError(f"drop_columns applies to a CSV file or a DataFrame, and {name} is neither. Leave it out.")
+def _refuse_unused(name: str, options: table.Options, size: int | None, *usable: str) -> None:
+    for key, given, applies_to in (
+        ("drop_columns", options.drop_columns, "a CSV file or a DataFrame"),
+        ("label", options.label != "label", "a CSV file or a TFDS set"),
+        ("encoding", options.encoding, "a CSV file"),
+        ("image_size", size, "a folder of image files or a TFDS set"),
+    ):
+        if given and key not in usable:
+            raise InputError(f"{key} applies to {applies_to}, and has no effect on {name}. Leave it out.")
 
 
 def _read(name: str, options: table.Options, size: int | None) -> Examples:
     if name.startswith("tfds:"):
-        _refuse_columns(name, options)
+        _refuse_unused(name, options, size, "label", "image_size")
         return tfds.read(name.removeprefix("tfds:"), options.label, size)
     path = Path(name).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists fails on a name that is too long)
@@ -98,16 +107,17 @@ def _read(name: str, options: table.Options, size: int | None) -> Examples:
     if path.is_dir():
         return _read_folder(path, options, size)
     if path.name.lower().endswith((*table.SUFFIXES, ".txt")):
+        _refuse_unused(name, options, size, *_OF_TABLES)
         return table.read([path], options)
     if path.suffix.lower() == ".npz":
-        _refuse_columns(name, options)
+        _refuse_unused(name, options, size)
         return arrays.read_npz(path)
     raise DataError(f"{path} is no .csv or .npz file. Save a sheet as CSV; for images or IDX files, give their folder.")
 
 
 def _read_folder(folder: Path, options: table.Options, size: int | None) -> Examples:
     if any(idx_folder.find(folder)):
-        _refuse_columns(str(folder), options)
+        _refuse_unused(str(folder), options, size)
         examples = idx_folder.read(folder)
         used = [path for path in idx_folder.find(folder) if path]
         return dataclasses.replace(examples, notes=left_out(folder, used, has_test=examples.test is not None))
@@ -116,11 +126,12 @@ def _read_folder(folder: Path, options: table.Options, size: int | None) -> Exam
     # Images that cannot be two classes, such as plot.png or figures/plot.png, only lie beside a table.
     class_folders = {path.parent for path in images} - {folder}
     if tables and len(class_folders) < 2:
+        _refuse_unused(str(folder), options, size, *_OF_TABLES)
         return table.read_folder(folder, options)
     if not images:
         raise DataError(
             f"{folder} has no images in class folders and no train.csv, and lacks {idx_folder.IDX_FILES[0]} and its "
             "labels. Give a folder with one of those, or a .csv or .npz file itself."
         )
-    _refuse_columns(f"the folder of images {folder}", options)
+    _refuse_unused(f"the folder of images {folder}", options, size, "image_size")
     return pictures.read(folder, size)

@@ -74,8 +74,11 @@ class Settings(pydantic.BaseModel):
                 raise ConfigError(f"{key} has no effect {reason}, or leave {key} out.")
 
     def uncompared_keys(self) -> list[str]:
-        """Those that a stored run may have been given in vain, which must not keep it from resuming."""
-        return list(self.idle_keys())
+        """Those that a stored run may have been given in vain, which must not keep it from resuming.
+
+        Nor does `encoding` count: what it changes shows in the data's fingerprint and names.
+        """
+        return [*self.idle_keys(), *({"encoding"} & type(self).model_fields.keys())]
 
     def protocol_values(self) -> dict[str, Any]:
         """The values to compare with a paper's. Two spellings of one protocol must give the same."""

@@ -20,16 +20,23 @@ class NothingToDo(Exception):
     """Ends a study early, as no failure: its results are stored already, or they are another host's to compute."""
 
 
-def claim(workspace: Workspace, config: Settings, fingerprints: Mapping[str, Any], outputs: Sequence[str] = ()) -> None:
+def claim(
+    workspace: Workspace,
+    config: Settings,
+    fingerprints: Mapping[str, Any],
+    outputs: Sequence[str] = (),
+    if_absent: Mapping[str, Any] | None = None,
+) -> None:
     """Lock the folder for this run, or end the study if the folder has its results. Make every check before this.
 
     `fingerprints` identify the files that the config only names, under keys such as "data_fingerprint".
     `outputs` are the names of the files or folders that this study writes beyond the usual ones.
+    `if_absent` has what is known of a stored run whose config lacks some of the `fingerprints`.
     """
     values = {"experiment": study_of(config), **config.model_dump(), **fingerprints}
     if outputs:  # part of the config since format 1
         values["outputs"] = outputs
-    defaults = as_json(config.values_if_absent())
+    defaults = as_json({**config.values_if_absent(), **(if_absent or {})})
     identity = Identity(as_json(values), config.GROWING, config.FREE, defaults, config.uncompared_keys())
     workspace.claim(identity, outputs=outputs)
     if workspace.finished:

@@ -76,6 +76,11 @@ class Workspace:
     def replaces(self) -> bool:
         return self.folder is not self._home
 
+    def continued(self) -> RunFolder | None:
+        """Before the claim: the folder, if it holds a run that this one would go on with and not replace."""
+        home = self._home
+        return home if home.holds_run and not (self._overwrite or home.replacement.holds_run) else None
+
     def claim(self, identity: Identity, *, own_sweep: bool = False, outputs: Sequence[str] = ()) -> None:
         """Lock the folder, which must be new, or hold this run or one that this one extends. Nothing changes yet."""
         self.identity = identity

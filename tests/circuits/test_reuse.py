@@ -228,3 +228,40 @@ def test_text_that_spells_its_bos_token_is_not_continued_from_format_1(fresh, tm
     (runs.path / "config.json").write_text(json.dumps({"format_version": 1, **as_format_1}))
     with pytest.raises(jaxbil.StorageError, match="text_spells_bos_or_eos"):
         jaxbil.run_experiment(config.replace(features=1), runs.path)
+
+
+@pytest.mark.parametrize("change", ["outliers", "tokenizer"])
+@pytest.mark.parametrize("stored", ["finished", "interrupted"])
+def test_a_stored_run_that_counted_other_tokens_is_neither_continued_nor_called_finished(
+    stored, change, tmp_path, monkeypatch
+):
+    model = shutil.copytree(CONFIG.model, tmp_path / "model")
+    if change == "outliers":
+        monkeypatch.setattr("jaxbil.analysis.outliers.limits_for", lambda sizes, _: np.quantile(sizes, 0.99, axis=0))
+    else:
+        settings = json.loads((model / "tokenizer.json").read_text())
+        settings["normalizer"] = {"type": "Replace", "pattern": {"String": "a"}, "content": ""}
+        (model / "tokenizer.json").write_text(json.dumps(settings))
+    folder = shutil.copytree(STORED / stored, tmp_path / "run")
+    before = contents(folder)
+    with pytest.raises(jaxbil.StorageError, match="earlier jaxbil, which counted other tokens"):
+        jaxbil.run_experiment(CONFIG.replace(model=model), folder)
+    assert contents(folder) == before
+
+
+def test_a_text_that_holds_its_documents_twice_gives_the_same_numbers(fresh, tmp_path):
+    for name in ("a.txt", "b.txt"):
+        shutil.copy(CONFIG.dataset, tmp_path / name)
+    twice = jaxbil.run_experiment(OTHER_QUESTIONS.replace(dataset=tmp_path), tmp_path / ".run")
+    for name in ("features", "ablations"):
+        pd.testing.assert_frame_equal(twice.tables[name], fresh.tables[name])
+    (tmp_path / "few.txt").write_text("a b c\nd e f\n" * 50)
+    with pytest.raises(jaxbil.DataError, match="too few distinct documents: 2.*repeats.*: 98"):
+        jaxbil.run_experiment(CONFIG.replace(dataset=tmp_path / "few.txt"), tmp_path / "few")
+
+
+def test_damaged_linear_terms_are_not_exported_as_absent(fresh, tmp_path):
+    folder = shutil.copytree(fresh.path, tmp_path / "run")
+    (folder / "checkpoint" / "affine" / "0" / "checkpoint.json").write_text("{")
+    with pytest.raises(jaxbil.StorageError, match="affine are damaged"):
+        stored_spectrum(jaxbil.load_runs(folder))

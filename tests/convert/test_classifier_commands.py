@@ -41,7 +41,7 @@ def test_a_folder_with_its_authors_config_is_recognised(tmp_path):
     assert recognise(str(tmp_path)) == "bilinear_mlp"
 
 
-def test_the_report_warns_of_a_better_reading_and_keeps_the_given_one(tmp_path, capsys):
+def test_a_clearly_worse_reading_is_refused_unless_it_was_asked_for(tmp_path, capsys):
     write_images(tmp_path / "images")
     x, y = jaxbil.load_dataset(tmp_path / "images").test
     net = Net(MODULES)
@@ -50,7 +50,11 @@ def test_the_report_warns_of_a_better_reading_and_keeps_the_given_one(tmp_path, 
     net.state["head.weight"] = np.eye(3, 4, dtype=np.float32)
     net.state["body.down.weight"] *= 0.01
     path, out = saved(net.state, tmp_path), tmp_path / "run"
-    assert run("report", path, "--dataset", tmp_path / "images", "--out", out, *NAMES) == 0
+    command = ("report", path, "--dataset", tmp_path / "images", "--out", out, *NAMES)
+    assert run(*command) == 2
+    assert "Add --residual, or --no-residual" in capsys.readouterr().err
+    assert not out.exists()
+    assert run(*command, "--no-residual") == 0
 
     warning = "probably trained with a residual connection. Read that way, it gets 100.0% of the test images right"
     assert warning in " ".join(capsys.readouterr().out.split())

@@ -322,3 +322,13 @@ def test_the_real_emnist_and_usps_look_like_mnist():
     for name in ("usps", "emnist_digits"):
         x, y = centred(load_dataset(name), (28, 28), (20, 20) if name == "usps" else None).test
         assert np.mean((x @ (templates.T / np.linalg.norm(templates, axis=1))).argmax(1) == y) > 0.65
+
+
+@pytest.mark.parametrize("option", [{"label": "digit"}, {"encoding": "cp1251"}, {"image_size": 8}])
+def test_an_option_for_another_kind_of_data_is_refused(option, tmp_path):
+    (tmp_path / "train.csv").write_text("a,label\n1,0\n")
+    np.savez(tmp_path / "a.npz", x=np.eye(4), y=np.arange(4) % 2)
+    tables = [tmp_path, tmp_path / "train.csv"] if "image_size" in option else []
+    for data in ("mnist_sample", tmp_path / "a.npz", (np.eye(4), np.arange(4) % 2), *tables):
+        with pytest.raises(ValueError, match=f"{next(iter(option))} applies to .* has no effect"):
+            load_dataset(data, **option)

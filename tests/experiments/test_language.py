@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -137,18 +138,32 @@ def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monke
 
 
 @pytest.mark.slow
-def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(tmp_path, monkeypatch):
-    before = jaxbil.load_runs(FORMAT_1_RUNS / "language")
-    folder = shutil.copytree(before.path, tmp_path / "run")
+def test_a_stored_run_that_was_scored_on_its_training_sentences_takes_no_new_results(tmp_path):
+    folder = shutil.copytree(FORMAT_1_RUNS / "language", tmp_path / "run")
+    before = contents(folder)
+    with pytest.raises(jaxbil.StorageError, match="earlier jaxbil.*still opens"):
+        jaxbil.run_experiment(config_of(jaxbil.load_runs(folder)).replace(features=6), folder)
+    assert contents(folder) == before
+
+
+@pytest.mark.slow
+def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(run, tmp_path, monkeypatch):
+    """The stored one cannot go on, so this is a new one, less the stages that format 1 lacks."""
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    for stage in ("size-limits", "faithfulness", "features", "loss", "sae-training", "negation"):
+        shutil.rmtree(folder / "checkpoint" / "seed-0" / stage)
+    (folder / "results.json").write_text(json.dumps({**run.results, "format_version": 1}))
     for name in ("validation_loss", "sae_training"):
         monkeypatch.setattr(measure, name, lambda *_: pytest.fail("measured again"))
-    after = jaxbil.run_experiment(config_of(before).replace(features=6), folder)
+    asked = config_of(run).replace(features=6, ablations=0)
+    with monkeypatch.context() as patch, pytest.raises(jaxbil.StorageError, match="counted other tokens"):
+        patch.setattr("jaxbil.analysis.outliers.limits_for", lambda sizes, _: np.quantile(sizes, 0.99, axis=0))
+        jaxbil.run_experiment(asked, folder)
+    after = jaxbil.run_experiment(asked, folder)
     assert after.tables["leading"].loc[0, ["feature", "reason"]].tolist() == [6, "asked for"]
-    assert after.results["runs"] == before.results["runs"]
-    assert after.analysis.keys() >= before.analysis.keys()
+    assert after.results["runs"] == run.results["runs"]
     for name in ("features", "sae_training", "negation"):
-        assert after.tables[name][before.tables[name].columns].equals(before.tables[name])
-    assert after.tables["features"].mean()["held_out_tokens"] > 0  # the explorer adds columns, but only of numbers
+        assert after.tables[name].equals(run.tables[name])
 
 
 def test_validation_text_is_held_out(tmp_path):

@@ -277,3 +277,19 @@ def test_a_stored_fit_that_counted_outlying_tokens_opens_and_enters_no_new_score
             measure()
     assert main(["report", str(run)]) == 0
     assert "An earlier jaxbil made this run" in (run / "report.html").read_text()
+
+
+def test_a_stored_run_that_counted_outlying_tokens_takes_no_new_results(quadratic, tmp_path, capsys):
+    run = shutil.copytree(FIXTURES / "format-2" / "runs" / "quadratic", tmp_path / "run")
+    before = contents(run)
+    assert quadratic(run) == 2
+    assert "earlier jaxbil" in capsys.readouterr().err
+    assert contents(run) == before
+
+
+def test_text_in_another_encoding_is_refused_until_that_is_named(quadratic, both_layers, tmp_path, capsys):
+    (tmp_path / "other.txt").write_bytes("\n".join(f"{text} \u044f" for text in OTHER_TEXTS).encode("cp1251"))
+    run = shutil.copytree(both_layers, tmp_path / "run")
+    assert quadratic(run, "--other-text", tmp_path / "other.txt") == 2
+    assert "--encoding" in capsys.readouterr().err
+    assert quadratic(run, "--other-text", tmp_path / "other.txt", "--encoding", "cp1251") == 0

@@ -11,7 +11,7 @@ from jaxbil.experiments.challenge.config import ChallengeConfig
 from jaxbil.experiments.challenge.measure import measure
 from jaxbil.experiments.challenge.task import challenge_labels, make_task
 from jaxbil.experiments.findings import Findings
-from jaxbil.experiments.images.steps import class_number, data_identity, load_examples, mlp_findings, mnist_protocol
+from jaxbil.experiments.images.steps import claim_for_data, class_number, load_examples, mlp_findings, mnist_protocol
 from jaxbil.experiments.vision.config import members
 from jaxbil.workspace.writer import Workspace
 
@@ -25,7 +25,7 @@ def run(config: ChallengeConfig, workspace: Workspace, data: Data | None = None)
         raise ConfigError(f"With a threshold of {config.threshold}, every image counts as similar. Raise it.")
     task = make_task(config, train)
 
-    steps.claim(workspace, config, data_identity(workspace, examples))
+    claim_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, config.regimes), (train, test))
 
     table, record = measure(trained, target, test, config.clamp, workspace.progress)

@@ -26,6 +26,7 @@ class CircuitSettings(Settings):
 
     ranks: Several[PositiveInt] = (1, 2, 4, 8, 16, 32, 60)
     documents: PositiveInt | None = None
+    encoding: str | None = None
     explore: bool = True
     leading: PositiveInt = 8
     ablations: NonNegativeInt = 3

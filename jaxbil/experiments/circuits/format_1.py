@@ -1,17 +1,50 @@
-"""A run of format 1 keeps some long results only in its finished files. Saved as stages, they can be reused."""
+"""Going on with a run that an earlier jaxbil stored.
+
+A run of format 1 keeps some long results only in its finished files. Saved as stages, they can be reused.
+"""
 
 import contextlib
 import dataclasses
 import functools
 
+import jax
+import numpy as np
 import pandas as pd
 
+from jaxbil.analysis import outliers
+from jaxbil.analysis.circuits.correlation import TallyState
 from jaxbil.analysis.circuits.faithfulness import Faithfulness
+from jaxbil.analysis.passes import Reader, first_rows
+from jaxbil.data.tokens import batches
 from jaxbil.errors import StorageError
-from jaxbil.experiments.circuits.measure import FAITHFULNESS_STAGE, FEATURES_STAGE, FeatureTable
+from jaxbil.experiments.circuits.measure import (
+    FAITHFULNESS_STAGE,
+    FEATURES_STAGE,
+    LIMITS_STAGE,
+    TALLY_STAGE,
+    FeatureTable,
+)
+from jaxbil.experiments.circuits.text import AnalysedText
+from jaxbil.lm.transformer import Transformer
 from jaxbil.runs import Runs, load_runs
 from jaxbil.workspace.stage import Stage
 from jaxbil.workspace.writer import Workspace
+
+
+def counts_alike(stages: Stage, lm: Transformer, layer: int, context: int, text: AnalysedText) -> bool:
+    """Whether the stages of an exact analysis counted the tokens that count now. Only earlier ones cost a pass."""
+    if (stages / LIMITS_STAGE).steps() or not stages.names():
+        return True
+    done, tally = (stages / TALLY_STAGE).latest_record(TallyState) or (0, None)
+    reader = Reader(lm)
+    limits = reader.limits(first_rows(text.stream(), lm, context), layer)
+    tokens = 0
+    for batch in batches(text.stream(), lm.tokenizer, context, outliers.TOKENS, multiple=jax.local_device_count()):
+        sizes = np.asarray(outliers.sizes_of(*reader.padded(batch, layer, outliers.POINTS)))
+        if (outliers.counted_within(limits, sizes, True) < batch.counted.ravel()).any():
+            return False
+        tokens += batch.counted[: max(0, done - batch.first_document)].sum()
+    return tally is None or tokens == tally.tokens[0]
 
 
 def earlier_run(workspace: Workspace) -> Runs | None:

@@ -103,6 +103,11 @@ def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
         return saved[1]
 
     affine = (stages / _AFFINE).latest_record(_AffineTerms)
+    if affine is None and (stages / _AFFINE).steps():
+        raise StorageError(
+            f"The linear and constant terms in {(stages / _AFFINE).path} are damaged. To compute them again, delete "
+            f"{RunFolder(runs.path).results} and repeat the command that made the run."
+        )
     blocks = ((start, read_block(stage)) for start, stage in _block_stages(stages, features).items())
     spectrum = _joined(blocks, features, _AffineTerms() if affine is None else affine[1])
     if affine is None:  # as in every run of format 1

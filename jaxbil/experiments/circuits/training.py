@@ -117,6 +117,6 @@ def _stored_fit(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -
 def _set_aside(lm: Transformer, config: CircuitsConfig, context: int, tokens: int) -> Sample:
     """That many tokens from the training text; or without one, from no more than half of the analysed text."""
     if config.train_text is not None:
-        return draw(documents(config.train_text), lm.tokenizer, context, tokens)
-    sample = draw(documents(config.dataset), lm.tokenizer, context, 2 * tokens)
+        return draw(documents(config.train_text, config.encoding), lm.tokenizer, context, tokens)
+    sample = draw(documents(config.dataset, config.encoding), lm.tokenizer, context, 2 * tokens)
     return sample.split(min(tokens, sample.tokens / 2))[0]

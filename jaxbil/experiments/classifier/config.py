@@ -15,11 +15,15 @@ def _typed_names(value: Any) -> Any:
 
 
 class ClassifierConfig(Settings):
-    """`checkpoint`, `residual` and `names` are as for `load_classifier`. `dataset` supplies the test images."""
+    """`checkpoint`, `residual` and `names` are as for `load_classifier`. `dataset` supplies the test images.
+
+    Without `residual`, a model that the test images show to need the other reading is refused.
+    """
 
     FREE = ("names",)  # the fingerprint of the weights tells whether two mappings give the same model
 
     checkpoint: PathText
     dataset: PathText
-    residual: bool = False
+    encoding: str | None = None
+    residual: bool | None = None
     names: Annotated[dict[str, str], pydantic.BeforeValidator(_typed_names)] = pydantic.Field(default_factory=dict)

@@ -49,9 +49,7 @@ def findings(runs: Runs) -> list[str]:
     if other is None or not other["clearly_better"]:
         return []
     read, better = ("with", "without") if model["residual"] else ("without", "with")
-    remedy = f"Repeat the command {better} --residual, and add --overwrite."
-    if model["residual"] and not runs.config["residual"]:
-        remedy = "The checkpoint's own settings ask for the connection, so report on the original state dict instead."
+    remedy = f"Repeat the command with --{'no-' if model['residual'] else ''}residual and --overwrite."
     return [
         f"Warning: this model was probably trained {better} a residual connection. Read that way, it gets "
         f"{other['accuracy']:.1%} of the test {example_noun(runs.results['data'])} right. This report reads it "

@@ -1,6 +1,7 @@
 """The vision analysis of a classifier that was trained elsewhere."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -16,7 +17,7 @@ from jaxbil.experiments.classifier.residual import other_reading
 from jaxbil.experiments.deep import measure as deep
 from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.findings import Findings
-from jaxbil.experiments.images.steps import data_facts, data_identity
+from jaxbil.experiments.images.steps import claim_for_data, data_facts
 from jaxbil.experiments.vision.features import require_room
 from jaxbil.experiments.vision.measure import measure
 from jaxbil.runs.models import StoredModel
@@ -28,16 +29,19 @@ from jaxbil.workspace.writer import Workspace
 
 def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
     name = Path(config.checkpoint).stem
-    model = load_classifier(config.checkpoint, residual=config.residual, names=config.names)
+    model = load_classifier(config.checkpoint, residual=bool(config.residual), names=config.names)
     chain = model.chain()
     require_finite(chain, name)  # before anything is written
-    data = load_dataset(config.dataset)
+    data = load_dataset(config.dataset, encoding=config.encoding)
     _require_same_sizes(config, chain, data)
     if len(chain.layers) == 1:
         require_room(data, seeds=1)
 
-    fingerprints = {**data_identity(workspace, data), "weights_fingerprint": fingerprint(model.weights())}
-    steps.claim(workspace, config, fingerprints)
+    other = other_reading(model, data.test)
+    _require_settled_reading(config, model.residual, other)
+
+    settled = config.replace(residual=model.residual)
+    claim_for_data(workspace, settled, data, weights_fingerprint=fingerprint(model.weights()))
     steps.go_on_alone(workspace)
     workspace.begin()
     copy = (workspace.stages / "model").path
@@ -60,9 +64,19 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
             "kind": "bilinear_mlp",
             "layers": layers,
             "residual": model.residual,
-            "other_reading": other_reading(model, data.test),
+            "other_reading": other,
         },
     )
+
+
+def _require_settled_reading(config: ClassifierConfig, residual: bool, other: dict[str, Any] | None) -> None:
+    if residual and config.residual is False:
+        raise ConfigError(f"{config.checkpoint} says that it has a residual connection. Leave out --no-residual.")
+    if not residual and config.residual is None and other is not None and other["clearly_better"]:
+        raise ConfigError(
+            f"{config.checkpoint} seems to have been trained with a residual connection: read that way it is clearly "
+            f"more accurate, with {other['accuracy']:.1%}. Add --residual, or --no-residual if it has none."
+        )
 
 
 def _require_same_sizes(config: ClassifierConfig, chain: Chain, data: Dataset) -> None:

@@ -13,7 +13,7 @@ from jaxbil.experiments.cp.config import CPConfig
 from jaxbil.experiments.cp.measure import measure, stored_model
 from jaxbil.experiments.cp.task import make_task
 from jaxbil.experiments.findings import Findings, Work
-from jaxbil.experiments.images.steps import data_facts, data_identity, load_examples, mnist_protocol
+from jaxbil.experiments.images.steps import claim_for_data, data_facts, load_examples, mnist_protocol
 from jaxbil.sweep.task import Member
 from jaxbil.workspace.writer import Workspace
 
@@ -24,7 +24,7 @@ def run(config: CPConfig, workspace: Workspace, data: Data | None = None) -> Fin
     members = _members(config)
     task = functools.partial(make_task, config, training)
 
-    steps.claim(workspace, config, data_identity(workspace, examples))
+    claim_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members, (training.train, training.test), shapes=["variant", "rank"])
 
     table, record = measure(trained, examples, validation, workspace.progress)

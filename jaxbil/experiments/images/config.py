@@ -27,5 +27,5 @@ class ImageSettings(Settings):
 
     def uncompared_keys(self) -> list[str]:
         """If a stored run's way of reading had an effect, its data has another fingerprint."""
-        unset = [key for key in ("label", "image_size", "encoding") if getattr(self, key) is None]
+        unset = [key for key in ("label", "image_size") if getattr(self, key) is None]
         return [*super().uncompared_keys(), *unset]

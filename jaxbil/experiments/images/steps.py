@@ -15,6 +15,8 @@ from jaxbil.data.catalog import describe
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import Data, load_dataset
 from jaxbil.errors import ConfigError, DataError, InputError, StorageError, suggest
+from jaxbil.experiments import steps
+from jaxbil.experiments.config import Settings
 from jaxbil.experiments.findings import Findings, Work
 from jaxbil.experiments.images.config import DATA_KEYS, ImageSettings
 from jaxbil.experiments.protocol import Protocol
@@ -24,7 +26,6 @@ from jaxbil.runs.models import StoredModel
 from jaxbil.store import Arrays
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Member
-from jaxbil.workspace.folder import RunFolder
 from jaxbil.workspace.writer import Workspace
 
 C = TypeVar("C", bound=ImageSettings)
@@ -48,18 +49,19 @@ def load_examples(config: C, given: Data | None, *, allow_table: bool = False) -
     return config.replace(dataset=data.name), data
 
 
-def data_identity(workspace: Workspace, data: Dataset, **others: Dataset) -> dict[str, Any]:
-    """What identifies a run's data, and its `others` by their config keys: the examples, their names and their units.
-
-    The config of a stored run may lack names and units. Those then count only where its results recorded others.
-    """
-    sets = {"data": data, **others}
+def claim_for_data(
+    workspace: Workspace,
+    config: Settings,
+    data: Dataset,
+    others: Mapping[str, Dataset] | None = None,
+    **fingerprints: str,
+) -> None:
+    """`steps.claim` by the examples, names and units of the data, and of the `others` under their config keys."""
+    sets = {"data": data, **(others or {})}
     meaning = {name: value for key, own in sets.items() for name, value in _meaning(key, describe(own)).items()}
-    implied = devices.from_lead(lambda: _implied(workspace.folder, meaning))
-    return {
-        **{f"{key}_fingerprint": own.fingerprint for key, own in sets.items()},
-        **{name: value for name, value in meaning.items() if name not in implied},
-    }
+    examples = {f"{key}_fingerprint": own.fingerprint for key, own in sets.items()}
+    recorded = devices.from_lead(lambda: _recorded_meaning(workspace))
+    steps.claim(workspace, config, {**examples, **meaning, **fingerprints}, if_absent={**meaning, **recorded})
 
 
 def _meaning(key: str, facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,15 +74,11 @@ def _meaning(key: str, facts: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{key}_{name}": value for name, value in found.items()}
 
 
-def _implied(folder: RunFolder, meaning: Mapping[str, Any]) -> list[str]:
-    """The keys that the stored run's config lacks, and that its results do not contradict."""
-    if not folder.holds_run:
-        return []
-    stored = folder.read_config().values
-    recorded = {}
+def _recorded_meaning(workspace: Workspace) -> dict[str, Any]:
+    """A stored run's config may lack names and units, which its results have."""
     with contextlib.suppress(StorageError, KeyError):  # it has not finished, so nothing bears the old names yet
-        recorded = _meaning("data", read_json(folder.results)["data"])
-    return [name for name, value in meaning.items() if name not in stored and recorded.get(name, value) == value]
+        return _meaning("data", read_json(workspace.folder.results)["data"])
+    return {}
 
 
 def class_number(data: Dataset, key: str, name: str | int) -> int:

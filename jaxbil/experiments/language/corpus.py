@@ -1,6 +1,7 @@
 """The training and validation text, and a tokenizer for it."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +30,7 @@ class Corpus:
     split: str
 
 
-def open_corpus(dataset: str) -> Corpus:
+def open_corpus(dataset: str, encoding: str | None = None) -> Corpus:
     if dataset == negation.NAME:
         train, valid = (part["text"].tolist() for part in (negation.sentences(_GENERATED, 0), negation.held_out()))
         return Corpus(train.__iter__, valid.__iter__, "a quarter of the possible sentences, which are never trained on")
@@ -39,17 +40,18 @@ def open_corpus(dataset: str) -> Corpus:
             f"Put TinyStories' .txt or .jsonl files in {place}, or give your own text with --config.dataset=PATH."
         )
     files = training_files(place)
+    read = functools.partial(training_documents, encoding=encoding)
     held = [file for file in files if _HELD_OUT_WORDS & set(re.split(r"[^a-z]", file.name.lower()))]
     if 0 < len(held) < len(files):
         rest = [file for file in files if file not in held]
         return Corpus(
-            train=lambda: _once_each(training_documents(rest), without=training_documents(held)),
-            valid=lambda: _once_each(training_documents(held)),
+            train=lambda: _once_each(read(rest), without=read(held)),
+            valid=lambda: _once_each(read(held)),
             split=", ".join(file.name for file in held),
         )
     return Corpus(
-        train=lambda: (text for number, text in enumerate(_once_each(training_documents(files))) if number % _HELD_OUT),
-        valid=lambda: itertools.islice(_once_each(training_documents(files)), 0, None, _HELD_OUT),
+        train=lambda: (text for number, text in enumerate(_once_each(read(files))) if number % _HELD_OUT),
+        valid=lambda: itertools.islice(_once_each(read(files)), 0, None, _HELD_OUT),
         split=f"every {_HELD_OUT}th document",
     )
 

@@ -43,7 +43,7 @@ class Inputs:
 def prepare(config: LanguageConfig) -> Inputs:
     config.check()
     _require_room(config)
-    corpus = open_corpus(config.dataset)
+    corpus = open_corpus(config.dataset, config.encoding)
     whole = survey(itertools.chain(corpus.valid(), corpus.train()), config.dataset)
     tokenizer = train_tokenizer(corpus.train(), config.vocabulary)
     train_rows = packed(corpus.train(), tokenizer, config.context)

@@ -10,13 +10,15 @@ from jaxbil import devices, sweep
 from jaxbil.analysis.circuits.ranks import checked_ranks
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.quadratic.fit import weights_fingerprint
+from jaxbil.convert.transformer import load_transformer
 from jaxbil.data import negation
 from jaxbil.errors import InputError
 from jaxbil.experiments import steps
 from jaxbil.experiments.circuits.claims import judge
 from jaxbil.experiments.circuits.config import FEATURES_FILE
 from jaxbil.experiments.circuits.describe import describe_layer
-from jaxbil.experiments.circuits.measure import measure_layer
+from jaxbil.experiments.circuits.format_1 import counts_alike
+from jaxbil.experiments.circuits.measure import LIMITS_STAGE, TALLY_STAGE, measure_layer
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.request import checked_request
 from jaxbil.experiments.circuits.spectra import seed_stages
@@ -27,6 +29,7 @@ from jaxbil.experiments.language.inputs import Inputs, prepare
 from jaxbil.experiments.language.negation_check import NegationCheck, check_negation
 from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.saes import models_folder, save_once, saved_saes, train_saes
+from jaxbil.experiments.quadratic.stored import counted_otherwise
 from jaxbil.runs.models import StoredModel
 from jaxbil.workspace.writer import Workspace
 
@@ -47,6 +50,7 @@ class _SeedFindings:
 def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     inputs = prepare(config)
     outputs = [FEATURES_FILE, workspace.folder.models.name]
+    devices.from_lead(lambda: _check_stored_counts(config, inputs, workspace))
     steps.claim(workspace, config, {"data_fingerprint": inputs.data_facts["fingerprint"]}, outputs)
 
     _log.info("A transformer on %s tokens of %s", f"{inputs.train_rows.size:,}", config.dataset)
@@ -79,6 +83,26 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
         claims=judge([found.circuits for found in seeds.values()]),
         work=Work.of(trained),
     )
+
+
+def _check_stored_counts(config: LanguageConfig, inputs: Inputs, workspace: Workspace) -> None:
+    """Refuse to go on with a run in which an earlier jaxbil counted other tokens. The claim finds other changes."""
+    if (folder := workspace.continued()) is None:
+        return
+    stored = folder.read_config().values
+    settings = ("vocabulary", "context", "layers", "layer", "documents")
+    if any(stored.get(key) != getattr(config, key) for key in settings):
+        return
+    if stored.get("data_fingerprint") != inputs.data_facts["fingerprint"]:
+        if stored.get("dataset") == config.dataset == negation.NAME:  # which once held nothing out
+            raise counted_otherwise(folder)
+        return
+    for seed in config.seeds:
+        stages = seed_stages(folder.stages, seed)
+        if (stages / TALLY_STAGE).steps() and not (stages / LIMITS_STAGE).steps():
+            lm = load_transformer(models_folder(workspace, seed) / _TRANSFORMER)
+            if not counts_alike(stages, lm, config.sae_layer, config.context, inputs.analysed):
+                raise counted_otherwise(folder)
 
 
 def _make_models(

@@ -4,8 +4,8 @@ from jaxbil.data.loading import Data
 from jaxbil.experiments import steps
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.images.steps import (
+    claim_for_data,
     class_number,
-    data_identity,
     load_examples,
     member_table,
     mlp_findings,
@@ -25,7 +25,7 @@ def run(config: MaskConfig, workspace: Workspace, data: Data | None = None) -> F
     regimes = {"noise": Regime(noise=config.noise), "none": Regime()}
     task = mlp_task(config, examples, noisy=config.noise > 0)
 
-    steps.claim(workspace, config, data_identity(workspace, examples))
+    claim_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, regimes), (examples.train, examples.test))
 
     record = attack(trained, examples, target, config, workspace.progress)

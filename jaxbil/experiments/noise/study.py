@@ -3,7 +3,7 @@
 from jaxbil.data.loading import Data
 from jaxbil.experiments import steps
 from jaxbil.experiments.findings import Findings
-from jaxbil.experiments.images.steps import data_identity, load_examples, mlp_findings, mnist_protocol
+from jaxbil.experiments.images.steps import claim_for_data, load_examples, mlp_findings, mnist_protocol
 from jaxbil.experiments.images.task import mlp_task
 from jaxbil.experiments.noise.claims import judge
 from jaxbil.experiments.noise.config import NoiseConfig
@@ -19,7 +19,7 @@ def run(config: NoiseConfig, workspace: Workspace, data: Data | None = None) -> 
     }
     task = mlp_task(config, examples, noisy=any(config.noise))
 
-    steps.claim(workspace, config, data_identity(workspace, examples))
+    claim_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, regimes), (examples.train, examples.test))
 
     table, record = measure_sweep(trained, examples, workspace.progress)

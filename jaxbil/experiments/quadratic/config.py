@@ -15,6 +15,7 @@ class QuadraticConfig(Settings):
 
     model: PathText
     dataset: PathText = ""
+    encoding: str | None = None
     layers: Several[NonNegativeInt] = ()
     fit_tokens: PositiveInt | None = None
     context: PositiveInt | None = None

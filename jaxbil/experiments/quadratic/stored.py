@@ -7,7 +7,7 @@ import jax
 
 from jaxbil import devices
 from jaxbil.analysis.quadratic.approximation import Approximation
-from jaxbil.analysis.quadratic.fit import FitText, QuadraticFit, require_fit_of, require_usable, text_of
+from jaxbil.analysis.quadratic.fit import TOKENIZING, FitText, QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.analysis.quadratic.fitting import fit_layers, layer_stage
 from jaxbil.convert.transformer import load_transformer
 from jaxbil.data.sampling import Sample
@@ -30,6 +30,25 @@ def fit_in_stages(
     text = devices.from_lead(lambda: (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model)))
     approximations = fit_layers(lm, layers, sample, stage, workspace.progress)
     return {layer: QuadraticFit(lm, layer, approximation, text) for layer, approximation in approximations.items()}
+
+
+def refuse_earlier_fits(workspace: Workspace, experiment: str) -> None:
+    """New results must not join a stored fit that counted outlying tokens, and knows its documents only by text."""
+
+    def check() -> None:
+        if (folder := workspace.continued()) is not None:
+            stored = folder.read_config().values
+            if stored.get("experiment") == experiment and TOKENIZING not in stored:
+                raise counted_otherwise(folder)
+
+    devices.from_lead(check)
+
+
+def counted_otherwise(folder: RunFolder) -> StorageError:
+    return StorageError(
+        f"{folder.path} holds a run of an earlier jaxbil, which counted other tokens or documents than this one would. "
+        "It still opens, but cannot take new results. Choose another folder with --out, or replace it with --overwrite."
+    )
 
 
 def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transformer | None = None) -> QuadraticFit:

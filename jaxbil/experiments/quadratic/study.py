@@ -23,7 +23,7 @@ from jaxbil.experiments.findings import Findings, Work
 from jaxbil.experiments.left_out import FITTED, MEASURED, outlier_table
 from jaxbil.experiments.quadratic.config import LAYERS_FILE, QuadraticConfig
 from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
-from jaxbil.experiments.quadratic.stored import fit_in_stages, load_for_a_run
+from jaxbil.experiments.quadratic.stored import fit_in_stages, load_for_a_run, refuse_earlier_fits
 from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.workspace.stage import Stage
@@ -55,11 +55,12 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
         text_files(text)  # refuses a missing text before a long download
     lm = load_for_a_run(config.model, workspace.memory_budget)
     layers = sorted({checked_layer(lm, layer) for layer in config.layers or range(lm.config.n_layer)})
-    data_facts = survey(documents(config.dataset), config.dataset)
+    data_facts = survey(documents(config.dataset, config.encoding), config.dataset)
     held_out, training = _split(lm, layers, config, workspace.memory_budget)
     other, other_fingerprint = _other_text(lm, config, training)
 
     fingerprints = {"data_fingerprint": data_facts["fingerprint"], "other_text_fingerprint": other_fingerprint}
+    refuse_earlier_fits(workspace, "quadratic")
     # With the layers spelt out, a run of some layers can grow into one of all.
     explicit = config.replace(layers=layers, context=training.context)
     steps.claim(workspace, explicit, {**fingerprints, **model_fingerprints(lm)}, outputs=[LAYERS_FILE])
@@ -89,7 +90,9 @@ def _split(
     """The held-out documents, and those for the fit."""
     wanted = config.fit_tokens or fitting.usual_tokens(parts_of(lm).block(layers[0]).mlp)
     context = checked_context(lm, config.context)
-    sample = draw(documents(config.dataset), lm.tokenizer, context, wanted + errors.UNEXPLAINED_TOKENS + context)
+    sample = draw(
+        documents(config.dataset, config.encoding), lm.tokenizer, context, wanted + errors.UNEXPLAINED_TOKENS + context
+    )
     held_out, rest = sample.split(min(errors.UNEXPLAINED_TOKENS, _HELD_OUT_SHARE * sample.tokens))
     training = rest.split(wanted)[0]
     remedy = "Give more text; a fifth of it is held out." if training.tokens < wanted else "Raise --fit-tokens."
@@ -101,8 +104,8 @@ def _other_text(lm: Transformer, config: QuadraticConfig, training: Sample) -> t
     """Its documents that the fit has not seen, and its fingerprint."""
     if config.other_text is None:
         return None, ""
-    fingerprint = survey(documents(config.other_text), config.other_text)["fingerprint"]
-    texts = documents(config.other_text)
+    fingerprint = survey(documents(config.other_text, config.encoding), config.other_text)["fingerprint"]
+    texts = documents(config.other_text, config.encoding)
     sample = draw(texts, lm.tokenizer, training.context, errors.UNEXPLAINED_TOKENS, seen=training.lots)
     sample.census.require(FEWEST_DOCUMENTS, config.other_text, "Give another --other-text.")
     return sample, fingerprint

@@ -5,7 +5,7 @@ from jaxbil.data.loading import Data
 from jaxbil.experiments import steps
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.images.config import ImageSettings
-from jaxbil.experiments.images.steps import data_identity, load_examples, mlp_findings, mnist_protocol
+from jaxbil.experiments.images.steps import claim_for_data, load_examples, mlp_findings, mnist_protocol
 from jaxbil.experiments.images.task import mlp_task
 from jaxbil.experiments.sizes.claims import judge
 from jaxbil.experiments.sizes.config import SizeConfig
@@ -28,7 +28,7 @@ def run(config: SizeConfig, workspace: Workspace, data: Data | None = None) -> F
         for width in config.width
     }
 
-    steps.claim(workspace, config, data_identity(workspace, examples))
+    claim_for_data(workspace, config, examples)
     splits = (examples.train, examples.test)
     trained = steps.train(workspace, lambda width: tasks[width], members, splits, shapes=["width"])
 

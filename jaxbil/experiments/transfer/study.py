@@ -12,7 +12,7 @@ from jaxbil.data.loading import Data
 from jaxbil.experiments import steps
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.images.steps import (
-    data_identity,
+    claim_for_data,
     finished_members,
     load_examples,
     majority_share,
@@ -39,7 +39,7 @@ def run(config: TransferConfig, workspace: Workspace, data: Data | None = None) 
     sets = centred_sets(main, others)
     splits = {source: (sets[source].train, sets[source].test) for source in _SOURCES}
 
-    steps.claim(workspace, config, data_identity(workspace, main, **others))
+    claim_for_data(workspace, config, main, others)
     task = functools.partial(_make_task, config, sets)
     trained = steps.train(workspace, task, _members(config), splits, shapes=["source"])
 

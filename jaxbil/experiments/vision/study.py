@@ -14,7 +14,7 @@ from jaxbil.experiments.deep import measure as deep
 from jaxbil.experiments.deep.record import DeepRecord
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.images.seeds import with_seed_similarity
-from jaxbil.experiments.images.steps import data_facts, data_identity, load_examples, mlp_findings
+from jaxbil.experiments.images.steps import claim_for_data, data_facts, load_examples, mlp_findings
 from jaxbil.experiments.images.task import deep_task, mlp_task
 from jaxbil.experiments.vision.claims import judge
 from jaxbil.experiments.vision.config import VisionConfig, members
@@ -31,7 +31,7 @@ def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) ->
     config, examples = load_examples(config, data, allow_table=True)
     task = _task(config, examples)
 
-    steps.claim(workspace, config, data_identity(workspace, examples))
+    claim_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, config.regimes), (examples.train, examples.test))
     return _findings(config, trained, examples, workspace.progress)
 
