@@ -55,9 +55,9 @@ def readings(no_decomposing, monkeypatch):
     opened = []
     documents = study.documents
 
-    def counted(path):
+    def counted(path, encoding):
         opened.append(path)
-        return documents(path)
+        return documents(path, encoding)
 
     monkeypatch.setattr(study, "documents", counted)
     return opened

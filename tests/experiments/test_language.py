@@ -150,7 +150,7 @@ def test_a_stored_run_that_was_scored_on_its_training_sentences_takes_no_new_res
 def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(run, tmp_path, monkeypatch):
     """The stored one cannot go on, so this is a new one, less the stages that format 1 lacks."""
     folder = shutil.copytree(run.path, tmp_path / "run")
-    for stage in ("size-limits", "faithfulness", "features", "loss", "sae-training", "negation"):
+    for stage in ("size-limits", "faithfulness", "loss", "sae-training", "negation"):
         shutil.rmtree(folder / "checkpoint" / "seed-0" / stage)
     (folder / "results.json").write_text(json.dumps({**run.results, "format_version": 1}))
     for name in ("validation_loss", "sae_training"):
