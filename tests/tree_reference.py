@@ -1,5 +1,6 @@
 """A chain's tree written out in float64, coefficient by coefficient, and small chains to test on."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -96,3 +97,18 @@ def forward(chain, x):
     for _ in chain.layers:
         leaves = np.kron(leaves, leaves)
     return tree(chain) @ leaves
+
+
+def in_units(chain, unit):
+    """The same function, of inputs that are `unit` times as large."""
+    return dataclasses.replace(chain, embed=wide(chain.embed) / unit)
+
+
+def balanced_size(chain):
+    """The inputs' deviation at which the tree's lowest and highest degrees have equal norms."""
+    degrees = np.append(np.ones(chain.n_inputs, int), 0)
+    for _ in chain.layers:
+        degrees = np.add.outer(degrees, degrees).ravel()
+    norms = np.sqrt(np.bincount(degrees, np.sum(tree(chain) ** 2, 0)))
+    lowest, highest = 1 + np.flatnonzero(norms[1:])[[0, -1]]
+    return (norms[lowest] / norms[highest]) ** (1 / (highest - lowest))

@@ -11,14 +11,16 @@ import pandas as pd
 from jaxbil.errors import InputError
 from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, as_labels, einsum
-from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
+from jaxbil.tensor.chains.centred import Centred, Layer
 from jaxbil.tensor.chains.chain import Chain, as_chain
+from jaxbil.tensor.chains.degrees import Balance, balanced
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import bases, whitened_layers
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 
 _NUMBERS_AT_ONCE = 2**22
+_MOST_LEVELS = 30  # each is an axis of its arrays
 
 
 class TreeExplanation(NamedTuple):
@@ -169,11 +171,13 @@ def class_tree(chain: Chain, branches: int = 4, *, mean: Any = None, covariance:
     """
     chain = as_chain(chain, "chain")
     branches = as_count("branches", branches)
+    if len(chain.layers) > _MOST_LEVELS:
+        raise InputError(f"A class tree has at most {_MOST_LEVELS} layers; got {len(chain.layers)}. Use bond_spectra.")
     with threads_for(chain):
-        return _from_the_top(Centred(chain, as_distribution(chain.n_inputs, mean, covariance)), branches)
+        return _from_the_top(*balanced(chain, mean, covariance), branches)
 
 
-def _from_the_top(centred: Centred, branches: int) -> ClassTree:
+def _from_the_top(centred: Centred, balance: Balance | None, branches: int) -> ClassTree:
     chain = centred.chain
     found = bases(centred)
     if not all(len(basis.pivots) for basis in found):
@@ -187,6 +191,8 @@ def _from_the_top(centred: Centred, branches: int) -> ClassTree:
     weights = []
     readers = []
     directions = centred.head @ found[-1].root
+    if balance is not None:
+        balance.require_resolved(np.sum(directions**2))
     for layer, below in zip(whitened_layers(centred, found), reversed(found[:-1]), strict=True):
         parents = directions.reshape(-1, directions.shape[-1])
         values, vectors = _children(layer, parents, min(branches, len(below.pivots)), centred.is_affine)

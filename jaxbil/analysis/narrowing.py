@@ -14,6 +14,8 @@ from jaxbil.tensor.chains.chain import Chain
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.truncation import Directions, Truncator, projected
 
+UNIT_VARIANCE = 1.0  # a `Dataset` holds pixels from 0 to 1 or standardised features, so its inputs' size is known
+
 
 class Narrowing(NamedTuple):
     """Accuracies at each share of the dimensions, by method, and the `error_bound` of the first.
@@ -33,11 +35,11 @@ class Narrowing(NamedTuple):
 def narrowing(model: BilinearMLP, shares: Sequence[float], sample: np.ndarray, test: Split) -> Narrowing:
     """Every method keeps the same share of every bond. Only PCA sees the `sample` of training inputs."""
     chain = model.chain()
-    centred = Centred(chain, Inputs(None, None))
+    centred = Centred(chain, Inputs(None, UNIT_VARIANCE))
     x = jax.device_put(test.x)
     rows = []
     with threads_for(chain):
-        truncator = Truncator(chain)
+        truncator = Truncator(chain, covariance=UNIT_VARIANCE)
         layer_svd = _LayerSVD(model)
         components = _principal_components(centred, sample)
         for share in shares:

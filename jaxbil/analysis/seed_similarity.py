@@ -79,6 +79,6 @@ def _derangement(count: int) -> np.ndarray:
 def _on_standard_inputs(chain: Chain, mean: np.ndarray, root: np.ndarray) -> Centred:
     embed = np.asarray(chain.embed, np.float64)
     bias = embed @ mean + (0 if chain.embed_bias is None else chain.embed_bias)
-    model = Centred(dataclasses.replace(chain, embed=embed @ root, embed_bias=bias), Inputs(None, None))
+    model = Centred(dataclasses.replace(chain, embed=embed @ root, embed_bias=bias), Inputs(None, 1.0))
     model.output[:] = 0  # on MNIST, these few numbers would be half of a deep net's squared norm
     return model

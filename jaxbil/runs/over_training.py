@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxbil.analysis.narrowing import UNIT_VARIANCE
 from jaxbil.analysis.over_training import ModelOf, TrainingSpectra, measure_spectra
 from jaxbil.analysis.seed_similarity import less_mean_logit
 from jaxbil.errors import InputError, suggest
@@ -37,12 +38,15 @@ def spectra_over_training(
         k: how many eigenvalues to list. The rank counts all of them.
         where: measure only the members with these settings, as in `{"width": 64}`.
         mean, covariance: of the inputs, for the similarity of whole models and for bonds, as in `bond_spectra`.
+            The default variance is that of each member's final model, or 1 for a study's run without `to_model`.
         progress: show a bar if the call takes more than two seconds.
     """
     if not isinstance(runs, Runs | Trained):
         raise InputError(f"Expected the result of load_runs(path) or of sweep.train; got {type(runs).__name__}.")
     sweep = runs.snapshot if isinstance(runs, Runs) else runs
     chosen = _members_with(sweep, {} if where is None else where)
+    if to_model is None and covariance is None:
+        covariance = UNIT_VARIANCE
     return measure_spectra(
         sweep, _model_of(runs, to_model), chosen, k=k, mean=mean, covariance=covariance, progress=progress
     )

@@ -49,7 +49,7 @@ def test_the_forward_pass_is_the_trees_polynomial_also_under_jit(terms):
 def test_bond_spectra_are_the_squared_singular_values_of_the_explicit_tree(widths, terms):
     chain = random_chain(1, widths, terms)
     for constant in (True, False):
-        spectra = bond_spectra(chain, constant=constant)
+        spectra = bond_spectra(chain, constant=constant, covariance=1)
         assert [len(values) for values in spectra] == [width + (constant and bool(terms)) for width in widths]
         assert_same_spectra(spectra, reference.spectra(chain, constant))
 
@@ -82,11 +82,66 @@ def test_the_error_never_breaks_its_bound(seed, terms, ranks, standardised):
     assert narrow.error_bound <= tolerance
 
 
+@pytest.mark.parametrize("terms", SOME_TERMS)
+@pytest.mark.parametrize("seed", range(2))
+def test_the_inputs_unit_changes_neither_the_narrowing_nor_the_outputs(seed, terms):
+    chain = random_chain(seed, (4, 6, 5), terms, hidden=6)
+    for request in ({"tolerance": 1e-3}, {"tolerance": 0.4}, {"ranks": [2, 4, 1]}):
+        expected = chain.truncate(**request)
+        for unit in (255, 1e-4, 1e9):
+            narrow = reference.in_units(chain, unit).truncate(**request)
+            assert narrow.widths == expected.widths
+            assert narrow.error_bound == pytest.approx(expected.error_bound, rel=1e-3, abs=1e-5)
+            assert_same_outputs(lambda x, narrow=narrow, unit=unit: narrow(unit * x), expected)
+
+
+def test_a_small_tolerance_keeps_the_outputs_of_a_net_that_reads_bytes():
+    chain = reference.in_units(random_chain(0, (16, 16, 16), ("linear",), inputs=6, hidden=16), 255)
+    x = 255 * np.random.default_rng(0).random((20, 6))
+    assert_same_outputs(chain.truncate(tolerance=1e-3), chain, x)
+    at_unit_size = chain.truncate(tolerance=1e-3, covariance=1)
+    assert np.linalg.norm(at_unit_size(x) - chain(x)) > 0.25 * np.linalg.norm(chain(x))
+
+
+@pytest.mark.parametrize("terms", [TERMS, ("linear",), ("constant",), ("embed_bias",)])
+@pytest.mark.parametrize("widths", [(3, 4), (3, 4, 3), (3, 3, 3, 3)])
+def test_the_default_bound_holds_for_inputs_of_any_size(widths, terms):
+    chain = random_chain(10, widths, terms, inputs=2)
+    for ranks in ([1, *widths[1:]], [2] * len(widths), [*widths[:-1], 1]):
+        narrow = chain.truncate(ranks)
+        for size in (0.03, 0.3, 1, 3, 1e3):
+            assert reference.relative_error(chain, narrow, root=size * np.eye(2)) <= narrow.error_bound + 1e-3
+
+
+@pytest.mark.parametrize("terms", [TERMS, ("linear",), ("constant",)])
+def test_the_default_spectra_are_of_the_tree_whose_lowest_and_highest_degrees_are_equal(terms):
+    chain = reference.in_units(random_chain(11, terms=terms), 255)
+    expected = reference.spectra(chain, root=reference.balanced_size(chain) * np.eye(3))
+    assert_same_spectra(bond_spectra(chain), expected, 1e-9)
+
+
+def test_a_chain_is_balanced_by_the_degrees_that_it_has():
+    """The output is x + x y² / 64, so the fourth degree, which two layers could give, is missing."""
+    first = Interaction([[0, 1]], [[0, 1]], [[0], [1]], linear=[[1, 0], [0, 0]])
+    chain = Chain(np.eye(2), [first, Interaction([[1, 0]], [[0, 1]], [[1 / 64]], linear=[[1, 0]])], [[1]])
+    assert reference.balanced_size(chain) == pytest.approx(8)
+    assert_same_spectra(bond_spectra(chain), bond_spectra(chain, covariance=64))
+
+
+def test_degrees_too_unequal_to_weigh_are_refused_until_the_inputs_size_is_given():
+    chain = random_chain(0, (4,) * 8)
+    for measure in (bond_spectra, class_tree, lambda chain: chain.truncate(2)):
+        with pytest.raises(InputError, match="how large its inputs are.*covariance=1"):
+            measure(chain)
+    assert chain.truncate(2, covariance=1).widths == (2,) * 8
+
+
 def test_the_bound_counts_each_copy_of_a_bond_and_is_exact_for_the_last():
     chain = random_chain(3, (3, 4, 3), outputs=3)
     first, _, last = reference.spectra(chain, constant=False)
-    assert chain.truncate([2, 4, 3]).error_bound == pytest.approx(np.sqrt(4 * first[2:].sum() / last.sum()))
-    narrow = chain.truncate([3, 4, 1])
+    bound = chain.truncate([2, 4, 3], covariance=1).error_bound
+    assert bound == pytest.approx(np.sqrt(4 * first[2:].sum() / last.sum()))
+    narrow = chain.truncate([3, 4, 1], covariance=1)
     assert narrow.error_bound == pytest.approx(reference.relative_error(chain, narrow), rel=1e-5)
     np.testing.assert_allclose(narrow(np.zeros(3)), chain(np.zeros(3)), rtol=1e-5)
 
@@ -211,6 +266,7 @@ def test_bad_chains_and_requests_are_named():
         (lambda: bond_spectra(chain.embed), "must be a Chain"),
         (lambda: bond_spectra(chain, mean=[1, 2]), "mean must have shape"),
         (lambda: bond_spectra(chain, covariance=-np.eye(3)), "no negative eigenvalue"),
+        (lambda: bond_spectra(chain, covariance=0), "variance, above zero"),
         (lambda: bond_spectra(diverged), r"chain.layers\[1\].left holds NaN"),
         (lambda: bond_spectra(Chain([[1]], [huge] * 3, [[1]])), "overflow float64"),
         (lambda: chain.truncate([[1, 2], [3], [1]]), r"ranks\[0\] must be a whole number"),

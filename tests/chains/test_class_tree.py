@@ -66,12 +66,21 @@ def test_accuracies_are_those_of_the_pruned_trees_and_the_smallest_is_the_nets_t
     np.testing.assert_allclose(tree.prune(0)(X[0]), reference.forward(chain, 0 * X[0]) + slope, rtol=1e-4)
 
 
+def test_the_inputs_unit_changes_no_tree():
+    chain = random_chain(2, (3, 3, 3))
+    expected = class_tree(chain, 1)
+    tree = class_tree(reference.in_units(chain, 255), 1)
+    np.testing.assert_allclose(255 * tree.pictures, expected.pictures, atol=1e-4)
+    np.testing.assert_allclose(tree(255 * X), expected(X), atol=1e-4 * np.abs(expected(X)).max())
+
+
 def test_bad_requests_are_named():
     tree = class_tree(planted(), 2)
     zero = Chain(np.zeros((4, 4)), planted().layers, [[1]])
     for call, message in [
         (lambda: class_tree(planted(), 0), "branches must be a whole number"),
         (lambda: class_tree(zero), "No input moves"),
+        (lambda: class_tree(Chain([[1]], [Interaction([[1]], [[1]], [[1]])] * 70, [[1]])), "at most 30 layers"),
         (lambda: tree.prune(0), "branches must be a whole number"),
         (lambda: tree.explain(np.ones((2, 4))), "x must have shape"),
         (lambda: tree.explain([np.nan, 1, 1, 1]), "NaN"),

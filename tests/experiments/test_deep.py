@@ -68,12 +68,14 @@ def test_the_table_matches_float64_from_the_stored_weights(deep_run, tiny_config
     assert_allclose(chain(x), expected, atol=1e-4 * np.abs(expected).max())
     assert row["accuracy"] == np.mean(expected.argmax(1) == y) > 0.9
 
-    narrow = chain.truncate(2)  # 30% of 8, rounded down
+    narrow = chain.truncate(2, covariance=1)  # 30% of 8, rounded down
     assert row["narrowed_bond_spectra"] == pytest.approx(np.mean(np.argmax(narrow(x), 1) == y))
     assert row["narrowed_error_bound"] == pytest.approx(narrow.error_bound)
     assert row["model_similarity"] > row["model_similarity_control"]
     record = deep_run.record(DeepRecord)
-    assert_allclose(record.spectra[2], jaxbil.bond_spectra(chain, constant=False), atol=1e-9 * record.spectra[2].max())
+    assert_allclose(
+        record.spectra[2], jaxbil.bond_spectra(chain, constant=False, covariance=1), atol=1e-9 * record.spectra[2].max()
+    )
     assert record.tree_sizes[2, :3].tolist() == [1, 8, 27]
     assert record.tree_accuracy[2, -1] == row["accuracy"]  # at this width, the largest tree is the whole net
 
@@ -83,7 +85,7 @@ def test_kept_weights_give_the_spectra_over_training(deep_run):
     assert stored.models["epoch"].unique().tolist() == [0, 2, 6]
     weights = {name: copies[1] for name, copies in deep_run.kept(regime="none", seed=1).items()}
     weights["head.weight"] = weights["head.weight"] - weights["head.weight"].mean(0)
-    spectra = jaxbil.bond_spectra(jaxbil.BilinearMLP.from_weights(weights, residual=True), constant=False)
+    spectra = jaxbil.bond_spectra(jaxbil.BilinearMLP.from_weights(weights, residual=True), constant=False, covariance=1)
     assert_allclose(stored.bonds.query("member == 0 and epoch == 2")["eigenvalue_1"], np.max(spectra, 1), rtol=1e-5)
     pd.testing.assert_frame_equal(jaxbil.spectra_over_training(deep_run, progress=False).bonds, stored.bonds)
     assert "Spectra over training" in (deep_run.path / "report.html").read_text()
@@ -108,7 +110,7 @@ def test_the_tree_can_be_walked_and_its_numbers_add_up(browser, deep_run, tiny_c
     page.select_option("#tree-model", index=1)
     page.select_option("#tree-example", index=2)
     x = jaxbil.load_dataset(tiny_config.dataset).test.x[1]
-    tree = jaxbil.class_tree(deep_run.model(regime="none", seed=1).chain(), 5)
+    tree = jaxbil.class_tree(deep_run.model(regime="none", seed=1).chain(), 5, covariance=1)
     explained = tree.explain(x)
     output, *path = explained.path(int(explained.logits.argmax()))
     page.wait_for_function(f"document.getElementById('tree-class').selectedIndex === {output}")

@@ -8,7 +8,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from jaxbil.analysis.class_tree import class_tree
-from jaxbil.analysis.narrowing import Narrowing, narrowing
+from jaxbil.analysis.narrowing import UNIT_VARIANCE, Narrowing, narrowing
 from jaxbil.data.dataset import Dataset
 from jaxbil.experiments.deep.record import HEADLINE_SHARE, DeepRecord, ShownTrees
 from jaxbil.experiments.deep.trees import branches_to_measure, shown_tree
@@ -39,11 +39,11 @@ def measure(
         chain = model.chain()
         predictions = np.asarray(model(x)).argmax(-1)
         table.loc[index, "accuracy"] = np.mean(predictions == y)
-        for bond, values in enumerate(bond_spectra(chain, constant=False)):
+        for bond, values in enumerate(bond_spectra(chain, constant=False, covariance=UNIT_VARIANCE)):
             spectra[index, bond, : len(values)] = values
         narrowed[:, index] = narrowing(model, _SHARES, training_sample(data, _PCA_SAMPLE), data.test)
         if branches:
-            tree = class_tree(chain, branches)
+            tree = class_tree(chain, branches, covariance=UNIT_VARIANCE)
             curve = tree.accuracies(x, y)
             # A narrow bond ends the curve early, and a larger tree would then be the same tree.
             curve = curve.set_index("branches").reindex(range(1 + branches)).ffill()

@@ -5,6 +5,7 @@ import dataclasses
 import pandas as pd
 
 from jaxbil.analysis.classifier_record import ClassifierRecord
+from jaxbil.analysis.narrowing import UNIT_VARIANCE
 from jaxbil.analysis.seed_similarity import less_mean_logit
 from jaxbil.data.dataset import Dataset
 from jaxbil.data.loading import Data
@@ -54,7 +55,10 @@ def _findings(config: VisionConfig, trained: Trained, examples: Dataset, progres
     table = with_seed_similarity(table, models, examples)
     if config.keep and models:
         spectra = spectra_over_training(
-            trained, lambda weights: less_mean_logit(stored.from_weights(weights).chain()), progress=progress
+            trained,
+            lambda weights: less_mean_logit(stored.from_weights(weights).chain()),
+            covariance=UNIT_VARIANCE,
+            progress=progress,
         )
         record = dataclasses.replace(record, over_training=spectra)
 

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
+from jaxbil.tensor.chains.centred import Centred, Layer
 from jaxbil.tensor.chains.chain import Chain, as_chain
+from jaxbil.tensor.chains.degrees import balanced
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import Basis, bases, require_in_range, whitened_layers
 
@@ -34,8 +35,10 @@ def bond_spectra(chain: Chain, *, constant: bool = True, mean: Any = None, covar
     Args:
         constant: whether to count that coordinate, which often dominates. `truncate` always keeps it, and goes by
             the spectra without it.
-        mean, covariance: of the inputs; by default zero and the identity. The tree is taken in the coordinates that
-            standardise such inputs. With a mean, it has a constant coordinate.
+        mean, covariance: of the inputs. The tree is taken in the coordinates that standardise such inputs. With a
+            mean, it has a constant coordinate. One number as `covariance` is the variance of independent inputs.
+            The default is the variance at which the tree's lowest and highest degrees are equally large, so the
+            spectra do not depend on the inputs' unit. For a tree of one degree it is 1, and the unit is a factor.
 
     >>> from jaxbil import Interaction
     >>> product = Interaction([[1, 0, 0]], [[0, 1, 0]], [[2]])
@@ -44,10 +47,13 @@ def bond_spectra(chain: Chain, *, constant: bool = True, mean: Any = None, covar
     """
     chain = as_chain(chain, "chain")
     with threads_for(chain):
-        centred = Centred(chain, as_distribution(chain.n_inputs, mean, covariance))
+        centred, balance = balanced(chain, mean, covariance, constant)
+        found = environments(centred, bases(centred))
+        if balance is not None:
+            balance.require_resolved(np.trace(found[-1].varying))
         with_constant = constant and centred.is_affine
         spectra = []
-        for width, environment in zip(chain.widths, environments(centred, bases(centred)), strict=True):
+        for width, environment in zip(chain.widths, found, strict=True):
             values = np.linalg.eigvalsh(environment.whole() if with_constant else environment.varying)
             spectra.append(np.pad(np.maximum(values[::-1], 0), (0, width + with_constant - len(values))))
     return spectra

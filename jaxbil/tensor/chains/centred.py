@@ -4,13 +4,14 @@ A layer is then `slope @ u + out @ ((left @ u) * (right @ u))`, with no constant
 carries the biases through the tree is never stored, and never has to be subtracted from a Gram matrix.
 """
 
+import numbers
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbil.errors import InputError
-from jaxbil.tensor.arrays import as_floats
+from jaxbil.tensor.arrays import as_floats, as_python
 from jaxbil.tensor.chains.chain import Chain
 from jaxbil.tensor.interaction import Interaction
 
@@ -27,10 +28,10 @@ class Layer(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The distribution of the inputs. None stands for a mean of zero, and for the identity."""
+    """The distribution of the inputs. None stands for a mean of zero, and a number for a multiple of the identity."""
 
     mean: np.ndarray | None
-    covariance: np.ndarray | None
+    covariance: np.ndarray | float
 
 
 class Centred:
@@ -68,8 +69,8 @@ class Centred:
 
     def embedded_gram(self, other: "Centred") -> np.ndarray:
         """The covariance between the first bonds of the two chains."""
-        if self.inputs.covariance is None:
-            return self.embed @ other.embed.T
+        if np.ndim(self.inputs.covariance) == 0:
+            return self.inputs.covariance * (self.embed @ other.embed.T)
         return self.embed @ self.inputs.covariance @ other.embed.T
 
 
@@ -78,7 +79,11 @@ def as_distribution(width: int, mean: Any, covariance: Any) -> Inputs:
     if mean is not None:
         mean = _checked("mean", mean, inputs=width)
     if covariance is None:
-        return Inputs(mean, None)
+        return Inputs(mean, 1.0)
+    if isinstance(variance := as_python(covariance), numbers.Real):
+        if not 0 < float(variance) < np.inf:
+            raise InputError(f"As one number, covariance is every input's variance, above zero; got {covariance!r}.")
+        return Inputs(mean, float(variance))
     covariance = _checked("covariance", covariance, rows=width, columns=width)
     # Judged with a unit diagonal, so that the inputs' units do not matter.
     sizes = np.sqrt(np.abs(np.diag(covariance)))

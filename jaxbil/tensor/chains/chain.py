@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError
+from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum, pytree
 from jaxbil.tensor.interaction import Interaction
 
@@ -28,7 +29,8 @@ class Chain:
 
     Attributes:
         error_bound: after `truncate`, the most that its tree can differ from that of the chain that it was cut from,
-            as a share of that tree's norm. Otherwise None.
+            as a share of that tree's norm: at the covariance that was given, or else for inputs of any size.
+            Otherwise None.
     """
 
     embed: Float[Array, "width inputs"]
@@ -124,6 +126,7 @@ def as_chain(model: Any, name: str = "model") -> Chain:
 
 
 def _of_form(form: Interaction) -> Chain:
+    require_memory(12 * form.n_inputs**2, f"A chain of {form.n_inputs:,} inputs", "Compose it with fewer inputs.")
     embed = jnp.eye(form.n_inputs)
     if form.n_outputs <= form.n_hidden + form.n_inputs:
         return Chain(embed, [form], jnp.eye(form.n_outputs))

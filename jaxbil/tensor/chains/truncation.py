@@ -9,8 +9,9 @@ import numpy as np
 from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import as_count, as_python
 from jaxbil.tensor.chains.bonds import Environment, environments
-from jaxbil.tensor.chains.centred import Centred, as_distribution
+from jaxbil.tensor.chains.centred import Centred
 from jaxbil.tensor.chains.chain import Chain
+from jaxbil.tensor.chains.degrees import balanced
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import Basis, bases, reading
 from jaxbil.tensor.interaction import Interaction
@@ -33,15 +34,22 @@ class Truncator:
 
     Each copy of a bond in the tree gets an orthogonal projection. So the squared error is at most the sum, over the
     bonds, of the dropped eigenvalues times the bond's copies.
+
+    Without a covariance, the error is taken as a share of the lowest degree's norm at the balance, which is also the
+    highest's. It then bounds the share at every variance: below the balance, no part of the error shrinks more slowly
+    than the lowest degree, and above it, none grows faster than the highest.
     """
 
     def __init__(self, chain: Chain, mean: Any = None, covariance: Any = None) -> None:
         with threads_for(chain):
-            self._chain = Centred(chain, as_distribution(chain.n_inputs, mean, covariance))
+            self._chain, balance = balanced(chain, mean, covariance)
             found = bases(self._chain)
             spectra, self._directions = zip(*map(_diagonalised, found, environments(self._chain, found)), strict=True)
         # Without the output at the mean input, which no truncation changes, and which would only flatter the bound.
         squared_norm = spectra[-1].sum() or 1
+        if balance is not None:
+            balance.require_resolved(squared_norm)
+            squared_norm = balance.squared_norm
         copies = 2.0 ** np.arange(len(spectra))[::-1]
         self._costs = [count * values / squared_norm for count, values in zip(copies, spectra, strict=True)]
 
