@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxbil.errors import InputError
-from jaxbil.logic.cubes import Literal
+from jaxbil.logic.cubes import Budget, Literal, always_true
 from jaxbil.logic.formula import Formula
-from jaxbil.logic.parsing import MOST_VARIABLES
+from jaxbil.logic.parsing import MOST_LITERALS, MOST_VARIABLES
 from jaxbil.tensor.arrays import as_count
 
 MOST_DRAWN_LITERALS = 2_000_000  # about a gigabyte, and a minute
@@ -42,19 +42,22 @@ def random_formula(
     if clauses > most:
         raise InputError(f"{n_inputs} inputs make at most {most} such clauses; got {clauses}. Add inputs.")
     literals = clauses * sum(widths) // len(widths)
-    if literals > MOST_DRAWN_LITERALS:
+    # Negating by chance can give a constant, which shows only after the work of drawing it.
+    most_literals = MOST_LITERALS if 0 < negated < 1 else MOST_DRAWN_LITERALS
+    if literals > most_literals:
         raise InputError(
-            f"{clauses:,} such clauses have {literals:,} literals, and a random formula has at most "
-            f"{MOST_DRAWN_LITERALS:,}. Use fewer or narrower clauses."
+            f"{clauses:,} such clauses have {literals:,} literals, and such a random formula has at most "
+            f"{most_literals:,}. Use fewer or narrower clauses."
         )
-    if not 0 <= negated <= min(widths):
+    if not 0 <= negated <= min(widths) or (negated > 1 and negated % 1):
         raise InputError(f"negated must be a chance, or a count up to {min(widths)}; got {negated}.")
 
     rng = np.random.default_rng(seed)
-    tries = min(_MOST_TRIES, MOST_DRAWN_LITERALS // literals)
+    tries = min(_MOST_TRIES, most_literals // literals)
+    budget = Budget("such formulas are constant")
     for _ in range(tries):
         formula = Formula(_draw_clauses(rng, n_inputs, clauses, widths, negated, disjoint), kind)
-        if formula.constant() is None:
+        if not always_true(list(map(frozenset, formula.clauses)), budget):
             return formula
     raise InputError(f"Every such formula was constant, in {tries} tries. Use fewer or wider clauses.")
 

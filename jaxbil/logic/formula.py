@@ -9,8 +9,7 @@ import numpy as np
 from jaxbil.errors import InputError
 from jaxbil.logic import cubes, parsing
 from jaxbil.logic.cubes import Cube, Literal
-
-_MOST_STEPS = 100_000_000  # of the search for whether a formula is constant: about half a minute
+from jaxbil.resources import require_memory
 
 
 class Formula:
@@ -42,7 +41,10 @@ class Formula:
 
     @staticmethod
     def parse(text: str) -> "Formula":
-        """Reads `&`, `|`, `~`, `!`, and/or/not in any case, the logical signs, `x3` or `x_3`, and true or false."""
+        """Reads `&`, `|`, `~`, `!`, and/or/not in any case, the logical signs, `x3` or `x_3`, and true or false.
+
+        A comment runs from "# " to the end of its line.
+        """
         return Formula(*parsing.parse(text))
 
     @property
@@ -54,7 +56,7 @@ class Formula:
         """The formula's value if it is the same for every input, and otherwise None."""
         if not self.clauses:
             return self.kind == "cnf"
-        if cubes.always_true(self._cubes(), _MOST_STEPS):
+        if cubes.always_true(self._cubes(), cubes.Budget(f"these {len(self.clauses):,} clauses make a constant")):
             return self.kind == "dnf"
         return None
 
@@ -68,6 +70,7 @@ class Formula:
             raise InputError(
                 f"The formula uses x{self.n_inputs - 1}, so it needs {self.n_inputs} inputs; got {n_inputs}."
             )
+        require_memory(4 * len(self.clauses) * n_inputs, f"A sign for each of {n_inputs:,} inputs", "Use fewer inputs.")
         signs = np.zeros((len(self.clauses), n_inputs), np.float32)
         for row, cube in zip(signs, self._cubes(), strict=True):
             for variable, value in cube:
@@ -89,10 +92,11 @@ class Formula:
             return NotImplemented
         ours = self._cubes()
         theirs = other._cubes()
+        budget = cubes.Budget("these two formulas are equivalent")
         if self.kind == other.kind:
-            return cubes.implies(ours, theirs) and cubes.implies(theirs, ours)
+            return cubes.implies(ours, theirs, budget) and cubes.implies(theirs, ours, budget)
         # One lists where it is true and the other where it is false: together all inputs, and none twice.
-        return not any(cubes.given(theirs, cube) for cube in ours) and cubes.always_true([*ours, *theirs])
+        return not any(cubes.given(theirs, cube) for cube in ours) and cubes.always_true([*ours, *theirs], budget)
 
     def __hash__(self) -> int:
         densities = np.linspace(0, 1, 64)

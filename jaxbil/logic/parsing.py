@@ -12,10 +12,11 @@ MOST_VARIABLES = 4096
 MOST_CLAUSES = 4096
 MOST_LITERALS = 8 * MOST_CLAUSES
 MOST_CHARACTERS = 4_000_000
+_MOST_TOKENS = 7 * MOST_LITERALS  # as in "and (not (x1))"
 _DEEPEST = 100
 _UNCOUNTED = 10**18  # exact sizes beyond this would be numbers with thousands of digits
 _TOKEN = re.compile(
-    r"(?P<variable>x_?(?:[0-9]+|\{[0-9]+\}))(?!\w)"
+    r"(?P<comment>#\s.*)|(?P<variable>x_?(?:[0-9]+|\{[0-9]+\}))(?!\w)"
     r"|(?P<and>&&?|[\N{LOGICAL AND}\N{N-ARY LOGICAL AND}]|and\b|\\(?:wedge|land)\b)"
     r"|(?P<or>\|\|?|[\N{LOGICAL OR}\N{N-ARY LOGICAL OR}]|or\b|\\(?:vee|lor)\b)"
     r"|(?P<not>[~!\N{NOT SIGN}\N{TILDE OPERATOR}]|not\b|\\(?:neg|lnot)\b)"
@@ -25,10 +26,17 @@ _TOKEN = re.compile(
 
 
 class _Node(NamedTuple):
-    """An "and" or "or" of further nodes, or a "literal" `(variable, value)`. No negation is left above literals."""
+    """An "and" or "or" of further nodes, or a "literal" `(variable, value)`. No negation is left above literals.
+
+    `sizes` has its literals and clauses in each normal form, by what joins that form's clauses.
+    """
 
     kind: str
     parts: tuple
+    sizes: dict[str, tuple[int, int]]
+
+
+_ONE_LITERAL = {"or": (1, 1), "and": (1, 1)}
 
 
 def parse(text: str) -> tuple[list[Cube], str]:
@@ -38,9 +46,8 @@ def parse(text: str) -> tuple[list[Cube], str]:
     if len(text) > MOST_CHARACTERS:
         raise InputError(f"A formula has at most {MOST_CHARACTERS:,} characters; got {len(text):,}. Simplify it.")
     tree = _Parser(text).whole()
-    sizes = {outer: _size(tree, outer) for outer in ("or", "and")}
-    outer = min(sizes, key=sizes.__getitem__)
-    literals, clauses = sizes[outer]
+    outer = min(tree.sizes, key=tree.sizes.__getitem__)
+    literals, clauses = tree.sizes[outer]
     if literals > MOST_LITERALS or clauses > MOST_CLAUSES:
         raise InputError(
             f"This formula has over {MOST_CLAUSES:,} clauses or {MOST_LITERALS:,} literals, as a DNF and as a CNF. "
@@ -49,15 +56,16 @@ def parse(text: str) -> tuple[list[Cube], str]:
     return _clauses(tree, outer), "dnf" if outer == "or" else "cnf"
 
 
-def _size(node: _Node, outer: str) -> tuple[int, int]:
-    """Literals and clauses in the normal form whose clauses are joined by `outer`."""
-    if node.kind == "literal":
-        return 1, 1
+def _node(kind: str, parts: tuple[_Node, ...]) -> _Node:
+    return _Node(kind, parts, {outer: _size(kind, parts, outer) for outer in ("or", "and")})
+
+
+def _size(kind: str, parts: tuple[_Node, ...], outer: str) -> tuple[int, int]:
     literals = 0
-    clauses = 0 if node.kind == outer else 1
-    for part in node.parts:
-        part_literals, part_clauses = _size(part, outer)
-        if node.kind == outer:
+    clauses = 0 if kind == outer else 1
+    for part in parts:
+        part_literals, part_clauses = part.sizes[outer]
+        if kind == outer:
             literals += part_literals
             clauses += part_clauses
         else:  # each clause so far is joined with each of the part's
@@ -69,7 +77,7 @@ def _size(node: _Node, outer: str) -> tuple[int, int]:
 def _clauses(node: _Node, outer: str) -> list[Cube]:
     if node.kind == "literal":
         return [frozenset([node.parts])]
-    if not _size(node, outer)[1]:
+    if not node.sizes[outer][1]:
         return []  # a constant has removed it, however large its other parts
     parts = [_clauses(part, outer) for part in node.parts]
     if node.kind == outer:
@@ -89,9 +97,12 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.text = text
         # Subscripts, full-width signs and zero-width marks, one for one so that columns stay right.
-        plain = "".join(map(_plain, text))
-        self.tokens = [(m.lastgroup, m[0], m.start()) for m in _TOKEN.finditer(plain)]
-        self.tokens = [("end", "", len(text)), *reversed(self.tokens)]
+        plain = text.translate({ord(character): _plain(character) for character in set(text)})
+        matches = list(itertools.islice(_TOKEN.finditer(plain), _MOST_TOKENS + 1))
+        if len(matches) > _MOST_TOKENS:
+            raise InputError(f"A formula has at most {_MOST_TOKENS:,} variables, signs and brackets. Simplify it.")
+        tokens = [(match.lastgroup, match[0], match.start()) for match in matches if match.lastgroup != "comment"]
+        self.tokens = [("end", "", len(text)), *reversed(tokens)]
 
     def whole(self) -> _Node:
         tree = self._joined("or", True, 0)
@@ -102,19 +113,19 @@ class _Parser:
         parts: list[_Node] = []
         while not parts or (self.tokens[-1][0] == kind and self.tokens.pop()):
             parts.append(self._joined("and", value, depth) if kind == "or" else self._term(value, depth))
-        return parts[0] if len(parts) == 1 else _Node("or" if (kind == "or") == value else "and", tuple(parts))
+        return parts[0] if len(parts) == 1 else _node("or" if (kind == "or") == value else "and", tuple(parts))
 
     def _term(self, value: bool, depth: int) -> _Node:
         while self.tokens[-1][0] == "not" and self.tokens.pop():
             value = not value
         kind, word, column = self._take("a variable such as x3, '~' or '('", "variable", "open", "constant")
         if kind == "constant":
-            return _Node("and" if (word.lower() == "true") == value else "or", ())
+            return _node("and" if (word.lower() == "true") == value else "or", ())
         if kind == "variable":
             digits = re.sub(r"\D", "", word).lstrip("0") or "0"
             if len(digits) > 4 or int(digits) >= MOST_VARIABLES:
                 raise self._error(column, f"Variables run from x0 to x{MOST_VARIABLES - 1}")
-            return _Node("literal", (int(digits), value))
+            return _Node("literal", (int(digits), value), _ONE_LITERAL)
         if depth == _DEEPEST:
             raise self._error(column, f"Brackets may be {_DEEPEST} deep")
         inner = self._joined("or", value, depth + 1)

@@ -96,7 +96,7 @@ def test_a_failure_is_visible(caplog):
     assert table["agreement"].min() < 0.9
     assert "agrees with the net on only" in caplog.text
     wide = Formula([[(20, True), (21, True)], [(n, n % 2) for n in range(14)]])
-    assert recover_formula(hand_built(wide, 32)).agreement["agreement"].min() < 0.8
+    assert boolean.agreement(hand_built(wide, 32), "x20 & x21")["agreement"].min() < 0.8
     table = boolean.agreement(hand_built(Formula.parse("x0 & x1"), 8), "x0").set_index("inputs")
     assert (table.loc["uniform", "agreement"], table.loc["of any density", "example"]) == (
         pytest.approx(0.75, abs=0.03),
@@ -117,4 +117,11 @@ def test_a_hand_built_two_level_circuit_is_recovered_exactly(seed):
     found = boolean.cascade(net)
     places = [found.features.index(Formula([clause])) for clause in features.clauses]
     assert len(found.features) == 6
+    assert not found.formula.unexplained
     assert found.formula == Formula([(places[v], value) for v, value in clause] for clause in upper.clauses)
+
+
+def test_a_cascade_says_if_the_first_layer_holds_no_ands():
+    """The net is x0 xor x1, which no formula of one AND can be."""
+    net = BooleanNet.from_weights([[1, 1], [1, 1]], [0, -1], [2], [-1], middle=([[1, -2]], [0]))
+    assert "unexplained: it differs from the formula of these features" in str(boolean.cascade(net).formula)

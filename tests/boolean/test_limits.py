@@ -16,6 +16,8 @@ from jaxbil.experiments.boolean import study
         ({"hidden": 10**15}, "Lower hidden"),
         ({"hidden": 10**6, "model": "deep"}, "Lower hidden"),
         ({"hidden": 10**6, "examples": 10**6}, "Lower (hidden|examples)"),
+        ({"outputs": 2, "positives": 0.9}, "Set positives=0.5"),
+        ({"outputs": 2, "sampler": "dense"}, "Leave out sampler"),
         ({"examples": 10**11}, "Lower examples"),
         ({"epochs": 10**12, "track_emergence": True}, "Lower hidden or epochs"),
         ({"seeds": range(10_000), "hidden": (8, 16), "clauses": (2, 4)}, "40,000 nets.*at most 20,000"),
@@ -38,6 +40,12 @@ def test_a_huge_run_is_refused_before_any_sampling(settings, message, tmp_path, 
         (lambda: boolean.random_formula(10**12, 2), "from 1 to 4096"),
         (lambda: boolean.random_formula(4096, 10**8), "at most 2,000,000"),
         (lambda: boolean.random_formula(4096, 4000, 2000), "at most 2,000,000"),
+        (lambda: boolean.random_formula(4096, 400_000, 2, negated=0.5), "at most 32,768"),
+        (lambda: boolean.random_formula(8, 2, negated=1.5), "a chance, or a count"),
+        (lambda: Formula.parse("x0|" * 10**6), "variables, signs and brackets"),
+        (lambda: Formula.parse("x0").signs(10**13), "this machine has"),
+        (lambda: boolean.correlated_pairs(np.ones((2, 10**6))), "this machine has"),
+        (lambda: jaxbil.recover_formula(jaxbil.BooleanNet.from_weights(np.ones((1, 5000)), [0], [1])), "at most 4,096"),
         (lambda: boolean.sample("x0 & x1", 10**12), "rows times clauses"),
         (lambda: boolean.sample("x0 & x1", 10**10, n_inputs=4096), "this machine has"),
         (lambda: boolean.sample("x0 & x1", 10, n_inputs=10**12), "this machine has"),
@@ -51,9 +59,15 @@ def test_huge_arguments_are_refused(call, message):
 def test_the_search_for_a_constant_gives_up(monkeypatch):
     formula = Formula.parse("x0 & x1 | ~x0 & x1 | x0 & ~x1 | ~x0 & ~x1")
     assert (formula.constant(), (~formula).constant(), Formula.parse("x0").constant()) == (True, False, None)
-    monkeypatch.setattr("jaxbil.logic.formula._MOST_STEPS", 9)
+    monkeypatch.setattr("jaxbil.logic.cubes.MOST_STEPS", 9)
     with pytest.raises(InputError, match="over 9 steps"):
         boolean.sample(formula, 10)
+    for constant in (Formula([[]]), Formula([], "cnf")):
+        with pytest.raises(InputError, match="equivalent takes over 9 steps"):
+            assert formula == constant
+    with pytest.raises(InputError, match="constant takes over 9 steps"):
+        boolean.random_formula(8, 20, 2, negated=0.5)
+    assert boolean.random_formula(16, 200, negated=1).constant() is None  # which needs no search
 
 
 def test_sampling_in_blocks_draws_the_same_rows(monkeypatch):

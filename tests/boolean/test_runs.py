@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pandas as pd
@@ -9,7 +11,9 @@ from jaxbil.cli import main
 from jaxbil.experiments.boolean import grid, task
 from jaxbil.experiments.boolean.gradient import shallow_logits
 from jaxbil.experiments.boolean.measure import measure
+from jaxbil.experiments.boolean.net_section import _formula_parts
 from jaxbil.experiments.boolean.problems import Problem
+from jaxbil.experiments.boolean.record import BooleanRecord, ShownNet
 from jaxbil.experiments.boolean.topics import TOPICS
 
 SMALL = {"seeds": (0, 1), "examples": 4096, "epochs": 30, "learning_rate": 0.01, "batch_size": 64}
@@ -23,7 +27,27 @@ def test_a_users_formula_comes_back(tmp_path):
     assert table["epochs"].max() < 30
     assert jaxbil.recover_formula(model) == Formula.parse(text)
     assert table["recovered_from_weights"].tolist() == [text, text]
-    assert "Neurons that fire for it" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "Neurons that fire for it" in page
+    assert "unexplained:" not in page
+
+    runs = jaxbil.load_runs(tmp_path)
+    mean = np.mean(runs.model(seed=0)([[1, x1, x2, 1] for x1 in (0, 1) for x2 in (0, 1)]))
+    (net,) = BooleanRecord.of(runs).shown
+    row = runs.table.loc[0]
+    assert _formula_parts(net, row)[-1].rows["Mean logit there"][0] == pytest.approx(mean, abs=0.051)
+    estimated = dataclasses.replace(net, support=net.support.rename(columns=lambda name: name.removeprefix("mean_")))
+    assert not any("logit" in heading for heading in _formula_parts(estimated, row)[-1].rows)
+
+
+def test_the_page_says_what_a_recovered_formula_leaves_unexplained():
+    config = jaxbil.BooleanConfig(formula="x0 & x1", inputs=7, seeds=0).resolved()
+    (member,) = grid.members(config)
+    majority = jaxbil.BooleanNet.from_weights(np.ones((1, 7)), [-4], [2], [-1])
+    row = pd.Series(member | measure(majority, Problem.of(config, member), member, recover=True))
+    assert "#" not in row["recovered_from_codes"]
+    *_, from_codes = _formula_parts(ShownNet(0, {}, []), row)
+    assert "Part of the net is unexplained: it differs from the formula" in from_codes.text
 
 
 @pytest.mark.slow

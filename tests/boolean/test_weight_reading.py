@@ -10,8 +10,11 @@ from jaxbil.analysis.boolean import covering
 from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, explained_away
 from jaxbil.analysis.boolean.oracle import Oracle
 from jaxbil.analysis.boolean.recovery import Recovered
+from jaxbil.analysis.boolean.weight_reading import Reading
 from jaxbil.logic.formula import from_signs
 from jaxbil.models.boolean_net import make_embedding
+
+MAJORITY = BooleanNet.from_weights(np.ones((1, 11)), [-5], [2], [-1])
 
 
 def read(net, **options):
@@ -94,7 +97,10 @@ def test_the_net_is_run_on_no_input(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *_: pytest.fail("the net was run"))
     found = read(net)
     assert found == formula
-    assert len(found.support) == 2
+    assert str(found) == str(formula)
+    wide = Formula.parse("x0 & x1 | x2 & ~x3 & x4 & x5 & x6 & x7 & ~x8")
+    assert read(hand_built(wide, 12)) == wide
+    assert "unexplained" in str(read(MAJORITY))
     monkeypatch.undo()
     assert found.agreement["agreement"].min() == 1
 
@@ -104,8 +110,59 @@ def test_each_clause_is_shown_with_its_neurons(text, sign):
     support = read(hand_built(Formula.parse(text), 12)).support
     assert [sorted(neurons) for neurons in support["firing"]] == [[0, 1], [2, 3]]
     assert not any(support["silenced"])
-    assert_allclose(sign * support["logit"], 1.5, atol=0.15)
-    assert_allclose(sign * support["near_miss_logit"], -0.5, atol=0.15)
+    # A clause adds 2, and so does the other one on its share of the inputs.
+    assert_allclose(sign * support["logit"], [1.5 + 2 / 8, 1.5 + 2 / 4], atol=1e-5)
+    assert_allclose(sign * support["near_miss_logit"], -0.5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("n_inputs", "tolerance"), [(4, 1e-5), (16, 0.15)])
+def test_the_supports_logits_are_the_nets_own_means(n_inputs, tolerance):
+    rng = np.random.default_rng(0)
+    w1, b1, w2 = rng.normal(size=(6, n_inputs)), rng.normal(size=6), rng.normal(size=6)
+    x = np.array(list(itertools.product([False, True], repeat=n_inputs)))
+    logits = np.maximum(x @ w1.T + b1, 0) @ w2
+    found = Recovered(Formula.parse("x0 & x3 | x1 & ~x2"), BooleanNet.from_weights(w1, b1, w2), None)
+    misses = [logits[(x[:, 0] == on) & (x[:, 3] != on) & (x[:, 2] | ~x[:, 1])].mean() for on in (False, True)]
+    expected = [logits[x[:, 0] & x[:, 3]].mean(), max(misses)]
+    assert_allclose(found.support.loc[0, ["logit", "near_miss_logit"]].astype(float), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("method", ["weights", "search"])
+@pytest.mark.parametrize(
+    ("text", "n_inputs"),
+    [
+        ("x0 & x1 & x2 & x3 & x4 | x5 & x6", 7),
+        ("(x0 | ~x1 | x2 | x3 | ~x4 | x7) & (x5 | x6)", 16),
+        ("x0 & x1 | " + " & ".join(f"{'~' * (n % 2)}x{n}" for n in range(2, 26)), 32),
+    ],
+)
+def test_wide_and_rare_clauses_are_found(text, n_inputs, method):
+    formula = Formula.parse(text)
+    signs = formula.signs(n_inputs)
+    polarity = 1 if formula.kind == "dnf" else -1
+    net = BooleanNet.from_weights(signs, 1 - (signs > 0).sum(1), np.full(2, 2 * polarity), [-polarity])
+    found = recover_formula(net, method=method)
+    assert found == formula
+    assert not found.unexplained
+
+
+@pytest.mark.parametrize("method", ["weights", "search", "codes"])
+def test_a_result_says_in_its_text_that_part_of_the_net_is_unexplained(method):
+    found = recover_formula(MAJORITY, method=method, warn=False)
+    assert found.unexplained
+    assert f"unexplained: {found.unexplained}" in str(found)
+    assert f"unexplained: {found.unexplained}" in repr(found)
+    assert Formula.parse(str(found)) == found.formula
+
+
+@pytest.mark.parametrize(("answer", "w2"), [("true", 2), ("false", -4)])
+def test_the_weights_name_a_rare_place_where_the_clauses_are_wrong(answer, w2):
+    """Beside the clause x0 & x1, one neuron comes on at ten other ones."""
+    model = BooleanNet.from_weights([[1, 1] + [0] * 14, [0] * 6 + [1] * 10], [-1, -9], [2, w2], [-1])
+    reading = Reading(ExpectedNet(Oracle(model)), "dnf", Formula.parse("x0 & x1").signs(16), 0.5)
+    assert reading.is_firm()
+    assert f"mostly {answer} at" in reading.unexplained
+    assert " & ".join(f"x{n}" for n in range(6, 16)) in reading.unexplained
 
 
 def test_a_clause_can_be_computed_by_silencing():
@@ -137,21 +194,22 @@ def test_a_constant_that_the_weights_do_not_prove_is_doubted(caplog):
     steps = np.ones((6, 1)) * (np.arange(16) < 6)
     parity_of_six = BooleanNet.from_weights(steps, -np.arange(6), [2, -4, 4, -4, 4, -4], [-1])
     assert read(parity_of_six).agreement["agreement"].min() < 0.9
-    assert "only faintly" in caplog.text
+    assert "unexplained" in caplog.text
 
 
-def test_the_support_of_a_searched_formula_is_given_where_the_net_is_right():
+def test_the_support_of_a_searched_formula_shows_where_the_net_does_not_follow_it():
     """The second neuron spoils the clause among many ones, as in a net that was trained on few."""
     net = BooleanNet.from_weights([[1, 1] + [0] * 30, [0, 0] + [1] * 30], [-1, -6], [2, -1], [-1])
-    (logit,) = Recovered(Formula.parse("x0 & x1"), net, None).support["logit"]
-    assert logit == pytest.approx(1, abs=0.05)
+    support = Recovered(Formula.parse("x0 & x1"), net, None).support
+    assert support["firing"].tolist() == [[0]]
+    assert support["logit"].item() == pytest.approx(1 - (15 - 6), abs=0.15)  # among all inputs, the clause is spoilt
 
 
 def test_a_net_that_is_no_small_formula_is_doubted(caplog):
     read(hand_built(Formula.parse("x0 & x1 | x2 & x3"), 8))
     assert not caplog.text
     read(BooleanNet.from_weights(np.ones((1, 21)), [-10], [2], [-1]))  # a majority
-    assert "only faintly" in caplog.text
+    assert "unexplained" in caplog.text
 
 
 def test_two_hidden_layers_are_refused():

@@ -9,20 +9,25 @@ from scipy.sparse.csgraph import connected_components
 from jaxbil.analysis.boolean.codes import column_correlations, correlated_pairs
 from jaxbil.analysis.boolean.covering import WIDEST
 from jaxbil.analysis.boolean.oracle import Oracle
-from jaxbil.analysis.boolean.recovery import recover_formula
+from jaxbil.analysis.boolean.recovery import Recovered, recover_formula
+from jaxbil.data.samplers import any_density
 from jaxbil.errors import InputError
 from jaxbil.logic.formula import Formula
 from jaxbil.models.boolean_net import BooleanNet
 
 _SAME = 0.99
 _UNUSED = 0.05
+_CHECKED = 2000
 
 
 class Cascade(NamedTuple):
-    """`features` are ANDs of the inputs. In `formula`, and for `upper`, variable i is `features[i]`."""
+    """`features` are ANDs of the inputs. In `formula`, and for `upper`, variable i is `features[i]`.
+
+    `formula.unexplained` concerns the whole net, while the formula's two tables concern `upper`.
+    """
 
     features: list[Formula]
-    formula: Formula
+    formula: Recovered
     upper: BooleanNet
 
 
@@ -52,7 +57,12 @@ def cascade(model: BooleanNet, *, output: int | None = None) -> Cascade:
     if not features:
         raise InputError("The first layer ignores its inputs, so it has no features.")
     upper = BooleanNet.from_weights(weight @ np.transpose(codes), bias + weight @ rest, net.w2, net.b2)
-    return Cascade(features, recover_formula(upper, warn=False), upper)
+    formula = recover_formula(upper, warn=False)
+    # `upper` only approximates the second layer, so a formula that suits it may still not suit the net.
+    x = any_density(np.random.default_rng(0), _CHECKED, net.n_inputs)
+    if errors := np.mean(formula(np.column_stack([feature(x) for feature in features])) != net(x)):
+        formula.unexplained = f"it differs from the formula of these features on {100 * errors:.3g}% of inputs"
+    return Cascade(features, formula, upper)
 
 
 def _groups(w1: np.ndarray) -> list[np.ndarray]:

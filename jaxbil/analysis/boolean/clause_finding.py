@@ -7,10 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbil.analysis.boolean.covering import WIDEST
-from jaxbil.analysis.boolean.evidence import Evidence
-from jaxbil.analysis.boolean.expectation import ExpectedNet, with_literals
+from jaxbil.analysis.boolean.evidence import Evidence, against_the_others
+from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, with_literals
 from jaxbil.logic import cubes
 from jaxbil.logic.formula import from_signs, near_misses
+
+UNLIKELY = 0.25  # a chance of being decided, below which the clauses count as false
 
 _ROUNDS = 30
 _BEAM = 96
@@ -20,6 +22,8 @@ _TESTS = 100  # in a round
 _RIVAL = 0.6  # a round adds the clauses with this share of its greatest lead
 _ADDITIONS = 2  # of one clause, so that adding and pruning cannot take turns for ever
 _MILDER = 0.4  # the share of the explaining away that a second look keeps
+# Of a neuron's largest weight. The last parts weights from zeros that an embedding has rounded.
+_STRONG = (0.75, 0.5, 0.25, 1e-4)
 
 
 def find_clauses(net: ExpectedNet, density: float, most: int) -> np.ndarray:
@@ -39,6 +43,63 @@ def find_clauses(net: ExpectedNet, density: float, most: int) -> np.ndarray:
         if np.array_equal(clauses, grown) or len(clauses) > most:
             return clauses
     return _pruned(net, clauses, density)
+
+
+def with_wide_clauses(net: ExpectedNet, clauses: np.ndarray, density: float) -> np.ndarray:
+    """The clauses, with those of any width that single neurons show. They stay as they are if none is wide.
+
+    A trained net is true in many corners by accident, so a further clause must rival those that are known.
+    """
+    leads = [others.lead(row) for others, row in zip(against_the_others(net, clauses, density), clauses, strict=True)]
+    least_lead = _RIVAL * np.median(leads or [0])
+    evidence = Evidence(net, clauses, density)
+    for candidate in stray_literals(evidence)[:_TESTS]:
+        if _is_implied(candidate, evidence.known):
+            continue
+        clause = _shortened(evidence, candidate)
+        (_,), (miss,) = evidence.levels(clause[None])
+        if miss <= 0 < evidence.worst_case(clause) and evidence.lead(clause) > least_lead:
+            evidence = Evidence(net, np.vstack([evidence.known, clause]), density)
+    if not has_wide(evidence.known[len(clauses) :]):
+        return clauses
+    # The earlier ones are tested first, since they may be parts of a wide clause.
+    return _pruned(net, evidence.known[::-1], density)
+
+
+def has_wide(clauses: np.ndarray) -> bool:
+    return bool(np.any(np.count_nonzero(clauses, axis=1) > WIDEST))
+
+
+def stray_literals(evidence: Evidence) -> np.ndarray:
+    """Sets of literals at which the mean logit is true although no known clause is, the highest first."""
+    fixed = _strong_literals(evidence, +1)
+    chances = evidence.chances(fixed)
+    logits = np.where(clause_chances(chances, evidence.known).sum(1) < UNLIKELY, evidence.net.logits(chances), 0)
+    return fixed[np.argsort(-logits, kind="stable")[: np.sum(logits > 0)]]
+
+
+def vetoing_literals(evidence: Evidence) -> np.ndarray:
+    """Sets of literals at which the mean logit is false although they hold a known clause."""
+    against = _strong_literals(evidence, -1)
+    vetoes = [against[:0]]
+    for clause in evidence.known:
+        fixed = np.where(clause == 0, against, clause)
+        vetoes.append(fixed[evidence.net.logits(with_literals(fixed, evidence.density)) <= 0])
+    return np.vstack(vetoes)
+
+
+def _strong_literals(evidence: Evidence, side: int) -> np.ndarray:
+    """Those with which each neuron, or the whole net, most raises the logit, or with a `side` of -1 lowers it.
+
+    They lead to clauses that are too wide for the beam, and too rare to move the net's mean.
+    """
+    net = evidence.net
+    slopes = net.slopes(evidence.chances(np.zeros((1, net.n_inputs))))
+    rows = side * np.vstack([net.w1 * np.sign(net.w2)[:, None], slopes])
+    sizes = np.abs(rows)
+    sets = [np.sign(rows) * (sizes > share * sizes.max(1, keepdims=True)) for share in _STRONG]
+    sets[-1] = sets[-1][~sets[-1].all(1)]  # every weight of a trained neuron would make a whole input
+    return _distinct(np.vstack(sets))
 
 
 def _looks(evidence: Evidence) -> Iterator[np.ndarray]:

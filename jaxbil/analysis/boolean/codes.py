@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxbil.errors import InputError
 from jaxbil.logic.formula import Formula, as_formula
+from jaxbil.resources import require_memory
 
 
 def witnesses(w2: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -103,6 +104,9 @@ def packing_bound(hidden: Any, inputs: Any, clauses: Any, width: int = 4, positi
 def column_correlations(w1: Any) -> np.ndarray:
     """[..., inputs, inputs]: Pearson's r between columns, and 0 for a constant one."""
     centred = _finite("w1", w1) - np.mean(w1, -2, keepdims=True)
+    inputs = centred.shape[-1]
+    needed = 24 * math.prod(centred.shape[:-2]) * inputs**2
+    require_memory(needed, f"Correlating {inputs:,} columns", "Pass fewer columns, or fewer nets.")
     units = centred / np.maximum(np.linalg.norm(centred, axis=-2, keepdims=True), 1e-300)
     return units.swapaxes(-1, -2) @ units
 

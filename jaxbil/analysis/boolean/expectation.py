@@ -22,7 +22,6 @@ class ExpectedNet:
 
     Attributes:
         is_constant: whether the neurons' ranges prove that the answer never changes.
-        shift: what is added to the net's own logits, as `_clearance` explains.
     """
 
     def __init__(self, net: Oracle) -> None:
@@ -38,9 +37,8 @@ class ExpectedNet:
         self.is_constant = bool(lowest > 0 or highest <= 0)
         shift = 0 if self.is_constant else _clearance(lowest, highest, _least_step(self.w1, w2, most_active))
         sign = -1 if net.flipped else 1
-        self.shift = sign * shift
         self.w2 = sign * w2
-        self.b2 = sign * float(net.b2) + self.shift
+        self.b2 = sign * (float(net.b2) + shift)
         self.n_inputs = net.n_inputs
         self._squares = self.w1**2
 

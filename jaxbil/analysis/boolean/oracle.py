@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.errors import InputError
+from jaxbil.logic.parsing import MOST_VARIABLES
 from jaxbil.models.boolean_net import BooleanNet
 
 
@@ -30,6 +31,11 @@ class Oracle:
         self.middle = (weights["w_middle"], weights["b_middle"]) if "w_middle" in weights else None
         self.w2, self.b2 = weights["w2"][output or 0], weights.get("b2", np.zeros(outputs))[output or 0]
         self.n_inputs, self.flipped = self.w1.shape[1], flipped
+        if self.n_inputs > MOST_VARIABLES:
+            raise InputError(
+                f"The net has {self.n_inputs:,} inputs, and a formula has at most {MOST_VARIABLES:,} variables. "
+                "Drop the columns of w1 that you do not need."
+            )
 
     def hidden(self, x: np.ndarray) -> np.ndarray:
         return np.maximum(x.astype(self.w1.dtype) @ self.w1.T + self.b1, 0)

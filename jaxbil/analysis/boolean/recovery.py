@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.analysis.boolean import covering
+from jaxbil.analysis.boolean.clause_finding import has_wide, with_wide_clauses
 from jaxbil.analysis.boolean.code_reading import read_codes
+from jaxbil.analysis.boolean.expectation import ExpectedNet
 from jaxbil.analysis.boolean.oracle import Oracle
 from jaxbil.analysis.boolean.sparse_search import minimal_sets
 from jaxbil.analysis.boolean.support import clause_support
-from jaxbil.analysis.boolean.weight_reading import read_weights
+from jaxbil.analysis.boolean.weight_reading import EVEN_DENSITY, Reading, read_weights
 from jaxbil.data.samplers import any_density, sample, with_ones
 from jaxbil.errors import InputError, suggest
 from jaxbil.logic.formula import Formula, as_formula, from_signs
@@ -33,32 +35,61 @@ _NEAR, _NEAR_SPARSE = "near the clauses, any density", "near the clauses, few on
 
 
 class Recovered(Formula):
-    """A formula that was read from a net. Its two tables are computed when they are first asked for."""
+    """A formula that was read from a net. Its two tables are computed when they are first asked for.
 
-    def __init__(self, formula: Formula, model: BooleanNet, output: int | None, density: float | None = None) -> None:
+    If part of the net is `unexplained`, its text ends in a comment that says so, which `Formula.parse` skips.
+    """
+
+    def __init__(self, formula: Formula, model: BooleanNet, output: int | None, reading: Reading | None = None) -> None:
         super().__init__(sorted(formula.clauses), formula.kind)
         self._model = BooleanNet({name: np.array(weight) for name, weight in model.weights().items()})
         self._output = output
-        self._density = density
+        self._reading = reading
+
+    @property
+    def formula(self) -> Formula:
+        """The same clauses, as a plain `Formula`."""
+        return Formula(self.clauses, self.kind)
+
+    @functools.cached_property
+    def unexplained(self) -> str:
+        """Where net and formula were seen to part, or an empty string. The method "weights" runs no input for it."""
+        if self._reading is not None:
+            return self._reading.unexplained
+        worst = self.agreement.loc[self.agreement["agreement"].idxmin()]
+        if worst["agreement"] == 1:
+            return ""
+        return f"it differs from the formula on {100 - 100 * worst['agreement']:.3g}% of inputs ({worst['inputs']})"
 
     @functools.cached_property
     def agreement(self) -> pd.DataFrame:
         """How often formula and net agree, by kind of input. This runs the net."""
-        return agreement(self._model, self, output=self._output)
+        return agreement(self._model, self.formula, output=self._output)
 
     @functools.cached_property
     def support(self) -> pd.DataFrame:
-        """For each clause, the net's mean logit there and the neurons that produce it. This only reads the weights."""
-        return clause_support(self._model, self, self._output, self._density)
+        """For each clause, the net's mean logit there and the neurons that produce it. The logits run the net."""
+        density = None if self._reading is None else self._reading.density
+        return clause_support(self._model, self, self._output, density)
+
+    def __str__(self) -> str:
+        return f"{self.formula}{self._comment()}"
+
+    def __repr__(self) -> str:
+        return f"{self.formula!r}{self._comment()}"
+
+    def _comment(self) -> str:
+        return self.unexplained and f"  # Part of the net is unexplained: {self.unexplained}."
 
 
 def recover_formula(
     model: BooleanNet, *, output: int | None = None, method: str = "search", warn: bool = True
 ) -> Recovered:
-    """The DNF or CNF that a net computes, with clauses of up to four literals, from the net alone.
+    """The DNF or CNF that a net computes, from the net alone.
 
     "search" asks the net about inputs of its own choosing, and "weights" runs it on none. "codes" reads only the
-    ties between columns, and fails far more often. With `warn`, a doubtful result is logged.
+    ties between columns, and fails far more often. A clause of over four literals is found only where a single
+    neuron shows it. The result says what it leaves `unexplained`, and with `warn` a doubtful one is also logged.
 
     >>> net = BooleanNet.from_weights([[1, -1, 0], [0, 0, 1]], [0, 0], [[2, 2]], b2=[-1])
     >>> recover_formula(net)
@@ -70,15 +101,15 @@ def recover_formula(
         raise InputError(f"Unknown method {method!r}. {suggest(method, _METHODS)}")
     if method == "weights":
         reading = read_weights(model, output)
-        if warn and not reading.is_firm():
-            _log.warning(
-                "The weights bear out the recovered formula only faintly, so it may have a wrong or missing clause. "
-                "Its `support` has each clause's logits, and its `agreement` checks it against the net."
-            )
-        return Recovered(reading.formula, model, output, reading.density)
+        found = Recovered(reading.formula, model, output, reading)
+        if warn and found.unexplained:
+            _log.warning("Part of the net is unexplained: %s. The result's `agreement` checks it.", found.unexplained)
+        return found
 
-    formula = _search(model, output) if method == "search" else read_codes(Oracle(model, output))
-    found = Recovered(formula, model, output)
+    if method == "search":
+        found = _widened(Recovered(_search(model, output), model, output), model, output)
+    else:
+        found = Recovered(read_codes(Oracle(model, output)), model, output)
     if warn and (poor := found.agreement[found.agreement["agreement"] < _GOOD]).size:
         places = "; ".join(f"{row.agreement:.0%} {row.inputs}" for row in poor.itertuples())
         _log.warning("The recovered formula agrees with the net on only these shares of inputs: %s.", places)
@@ -150,6 +181,20 @@ def _search(model: BooleanNet, output: int | None) -> Formula:
     if (signs := minimal_sets(nets["dnf"], rng, _MOST_CLAUSES)) is not None:
         found.append((score(from_signs(signs), _NEAR_SPARSE), from_signs(signs)))
     return max(found, key=lambda entry: entry[0])[1]
+
+
+def _widened(found: Recovered, model: BooleanNet, output: int | None) -> Recovered:
+    """With the wide clauses that the weights show, if the net's answers then bear the formula out far better."""
+    for start in (found, Formula([], "dnf"), Formula([], "cnf")):  # parts of a wide clause can hide it
+        net = Oracle(model, output, flipped=start.kind == "cnf")
+        if not found.unexplained or net.middle is not None:
+            break
+        clauses = with_wide_clauses(ExpectedNet(net), start.signs(net.n_inputs).astype(np.float64), EVEN_DENSITY)
+        if has_wide(clauses):
+            wider = Recovered(from_signs(clauses, start.kind), model, output)
+            errors, its_errors = (1 - each.agreement["agreement"].min() for each in (found, wider))
+            found = wider if its_errors <= errors / _FEWER_ERRORS else found
+    return found
 
 
 def _strict_formula(net: Oracle, rng: np.random.Generator, kind: str) -> Formula:

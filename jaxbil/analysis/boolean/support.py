@@ -1,4 +1,4 @@
-"""The neurons behind each clause of a formula, from the weights alone."""
+"""The neurons behind each clause of a formula, from the weights alone, and the net's measured logits there."""
 
 import numpy as np
 import pandas as pd
@@ -7,11 +7,12 @@ from jaxbil.analysis.boolean.evidence import Evidence, against_the_others
 from jaxbil.analysis.boolean.expectation import ExpectedNet
 from jaxbil.analysis.boolean.oracle import Oracle
 from jaxbil.analysis.boolean.weight_reading import EVEN_DENSITY, Reading, uneven_densities
-from jaxbil.logic.formula import Formula, near_misses
+from jaxbil.logic.formula import Formula, decided, near_misses
 from jaxbil.models.boolean_net import BooleanNet
 
 _COLUMNS = ["clause", "logit", "near_miss_logit", "firing", "silenced", "share"]
 _LISTED_SHARE = 0.8  # of all that neurons add to a clause
+_MOST_ENUMERATED = 12  # free inputs. With more, as many rows are drawn at random
 
 
 def clause_support(model: BooleanNet, formula: Formula, output: int | None, density: float | None) -> pd.DataFrame:
@@ -22,25 +23,39 @@ def clause_support(model: BooleanNet, formula: Formula, output: int | None, dens
     if density is None:
         densities = [EVEN_DENSITY, *uneven_densities(formula.kind)]
         density = max(densities, key=lambda density: _borne_out(Reading(net, formula.kind, signs, density)))
-    sign = -1 if is_cnf else 1  # back to the model's own logit
+    oracle = Oracle(model, output)
+    closest = np.fmin if is_cnf else np.fmax
     rows = []
     for literals, clause, others in zip(formula.clauses, signs, against_the_others(net, signs, density), strict=True):
         if not literals:  # the formula is a constant
             continue
-        (level,), (miss,) = others.levels(clause[None])
+        misses = [_mean_logit(oracle, miss, others.known) for miss in near_misses(clause[None])[0]]
         added = _contributions(others, clause)
         neurons = _leading(added)
         rows.append(
             {
                 "clause": str(Formula([literals], formula.kind)),
-                "logit": sign * (level - net.shift),
-                "near_miss_logit": sign * (miss - net.shift),
+                "logit": _mean_logit(oracle, clause, signs[:0]),
+                "near_miss_logit": closest.reduce(misses),
                 "firing": [neuron for neuron in neurons if net.w2[neuron] > 0],
                 "silenced": [neuron for neuron in neurons if net.w2[neuron] < 0],
                 "share": added[neurons].sum() / added[added > 0].sum() if neurons else 0.0,
             }
         )
     return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+def _mean_logit(net: Oracle, fixed: np.ndarray, avoided: np.ndarray) -> float:
+    """Over the inputs that hold the `fixed` literals and decide none of the `avoided` clauses. NaN if none is seen."""
+    free = np.flatnonzero(fixed == 0)
+    if len(free) <= _MOST_ENUMERATED:
+        values = np.arange(2 ** len(free))[:, None] >> np.arange(len(free)) & 1
+    else:
+        values = np.random.default_rng(0).integers(0, 2, (2**_MOST_ENUMERATED, len(free)), bool)
+    x = np.tile(fixed > 0, (len(values), 1))
+    x[:, free] = values
+    x = x[~decided(x, avoided).any(1)]
+    return float(net.logits(x).mean(dtype=np.float64)) if len(x) else np.nan
 
 
 def _borne_out(reading: Reading) -> int:

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbil.analysis.boolean.clause_finding import find_clauses
+from jaxbil.analysis.boolean.clause_finding import (
+    UNLIKELY,
+    find_clauses,
+    has_wide,
+    stray_literals,
+    vetoing_literals,
+    with_wide_clauses,
+)
 from jaxbil.analysis.boolean.evidence import Evidence, against_the_others
 from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, explained_away
 from jaxbil.analysis.boolean.oracle import Oracle
@@ -63,7 +70,7 @@ class Reading:
     def contradictions(self, probes: np.ndarray) -> int:
         """At how many probes the net's mean logit has one sign, while the clauses are fairly sure of the other."""
         decided = 1 - np.prod(1 - clause_chances(probes, self.clauses), axis=1)
-        return int(np.sum(np.where(self.net.logits(probes) > 0, decided < 0.25, decided > 0.75)))
+        return int(np.sum(np.where(self.net.logits(probes) > 0, decided < UNLIKELY, decided > 1 - UNLIKELY)))
 
     def is_firm(self) -> bool:
         """Whether every clause is true at its worst, and the net is false where none is decided."""
@@ -73,6 +80,24 @@ class Reading:
         if self.contradictions(self.probes) or np.any(worst <= 0):
             return False
         return bool(np.sum(worst - miss) >= _FIRM * np.sum(level - miss))
+
+    @functools.cached_property
+    def unexplained(self) -> str:
+        """What the weights show that the clauses do not account for, or an empty string."""
+        return self.exception or ("" if self.is_firm() else "its weights bear out the formula only faintly")
+
+    @functools.cached_property
+    def exception(self) -> str:
+        """Literals at which net and clauses disagree, in words, or an empty string."""
+        for find, is_decided in ((stray_literals, True), (vetoing_literals, False)):
+            if len(found := find(Evidence(self.net, self.clauses, self.density))):
+                literals = from_signs([min(found, key=np.count_nonzero)])
+                answer = "true" if is_decided == (self.kind == "dnf") else "false"
+                return f"unlike the formula, its weights make it mostly {answer} at {literals}"
+        return ""
+
+    def widened(self) -> "Reading":
+        return dataclasses.replace(self, clauses=with_wide_clauses(self.net, self.clauses, self.density))
 
     def strength(self) -> float:
         """It grows with each clause's lead faster than with their number, so a few clear ones beat many faint ones."""
@@ -86,13 +111,25 @@ def read_weights(model: BooleanNet, output: int | None) -> Reading:
     def read(kind: str, density: float, most: int = _FIRST_LOOK) -> Reading:
         return Reading(nets[kind], kind, find_clauses(nets[kind], density, most), density)
 
-    best = _least_contradicted([read(kind, EVEN_DENSITY) for kind in nets])
+    even = [read(kind, EVEN_DENSITY) for kind in nets]
+    best = _least_contradicted(even)
     if not (best.is_firm() or best.net.is_constant):
         rivals = [read(kind, density) for kind in nets for density in uneven_densities(kind)]
         rival = max(rivals, key=Reading.strength)
         if rival.strength() > _CLEARLY_STRONGER * best.strength():
             best = rival
-    return read(best.kind, best.density, _MOST_CLAUSES) if len(best.clauses) > _FIRST_LOOK else best
+    if len(best.clauses) > _FIRST_LOOK:
+        best = read(best.kind, best.density, _MOST_CLAUSES)
+    if not best.unexplained:
+        return best
+    # A wide clause may be what made the right form, or the even density, look wrong.
+    widened = [reading.widened() for reading in (best, *(other for other in even if other is not best))]
+    if has_wide(widened[0].clauses) and not widened[0].exception:
+        return widened[0]
+    for reading in widened[1:]:
+        if has_wide(reading.clauses) and not reading.exception and _least_contradicted([reading, best]) is reading:
+            return reading
+    return widened[0]
 
 
 def uneven_densities(kind: str) -> list[float]:

@@ -18,6 +18,8 @@ from jaxbil.sweep.task import Member
 
 Row = dict[str, Any]
 
+NOTHING_UNEXPLAINED = "nothing"  # an empty cell would read as a missing one
+
 
 def answers(model: BooleanNet | BilinearMLP, x: np.ndarray) -> np.ndarray:
     """[rows, outputs]."""
@@ -39,6 +41,7 @@ def measure(model: BooleanNet | BilinearMLP, problem: Problem, member: Member, r
         found = recover_formula(model, output=0, warn=False)
         row |= _scored(found, formula)
         row["agreement"] = found.agreement["agreement"].min()
+        row["unexplained"] = found.unexplained or NOTHING_UNEXPLAINED
     if member["model"] == "deep":
         return row | _cascade(model, problem, x) if problem.features else row
 
@@ -47,6 +50,7 @@ def measure(model: BooleanNet | BilinearMLP, problem: Problem, member: Member, r
         for method in ("weights", "codes"):
             found = recover_formula(model, output=0, method=method, warn=False)
             row |= {f"{name}_from_{method}": value for name, value in _scored(found, formula).items()}
+            row[f"unexplained_from_{method}"] = found.unexplained or NOTHING_UNEXPLAINED
     if member["family"] in ("pairs", "cnf_pairs"):
         row |= _pairing(net, formula)
     if member["family"] == "consecutive":
@@ -73,7 +77,8 @@ def _scored(found: Formula, truth: Formula) -> Row:
     """`clauses_found` is the share of the true clauses that are among those found."""
     exact = found == truth
     share = np.mean([found.kind == truth.kind and clause in found.clauses for clause in truth.clauses])
-    return {"recovered": str(found), "exact": exact, "clauses_found": 1.0 if exact else share}
+    row = {"recovered": str(Formula(found.clauses, found.kind)), "exact": exact}
+    return row | {"clauses_found": 1.0 if exact else share}
 
 
 def _pairing(net: Oracle, formula: Formula) -> Row:

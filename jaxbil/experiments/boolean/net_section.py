@@ -14,6 +14,7 @@ from jaxbil.analysis.boolean.oracle import Oracle, execution_trace
 from jaxbil.data.samplers import sample
 from jaxbil.drawing import Figure, heatmap
 from jaxbil.experiments.boolean.config import AXES
+from jaxbil.experiments.boolean.measure import NOTHING_UNEXPLAINED
 from jaxbil.experiments.boolean.record import ShownNet
 from jaxbil.experiments.boolean.task import build
 from jaxbil.logic.formula import Formula, decided
@@ -30,8 +31,8 @@ _FORMULA_LABELS = {
 }
 _SUPPORT_HEADINGS = {
     "clause": "Clause from the weights",
-    "logit": "Mean logit there",
-    "near_miss_logit": "At its best near miss",
+    "mean_logit": "Mean logit there",
+    "mean_near_miss_logit": "At its best near miss",
     "firing": "Neurons that fire for it",
     "silenced": "Neurons that it silences",
 }
@@ -39,6 +40,10 @@ _SUPPORT = (
     "These clauses were read from the weights. A near miss is a clause with one literal turned round. Going from its "
     "near misses to a clause, some neurons fire more and others fall silent. Those listed, the largest first, do 80% "
     "of the pushing towards the clause's answer."
+)
+_LOGITS = (
+    " The logits are the net's own, averaged over all inputs that match, or over 4,096 random ones if there are more. "
+    "At a near miss, only inputs that decide no other clause count."
 )
 _CODES = "A code goes by the weights' signs alone, so it may include neurons whose weights are tiny or that never fire."
 _SORTED = (
@@ -80,16 +85,30 @@ def _formula_parts(net: ShownNet, row: pd.Series) -> list[Part]:
     parts: list[Part] = []
     for column, label in _FORMULA_LABELS.items():
         if isinstance(text := row.get(column), str):
-            parts.append(Text(f"{label}: {textwrap.shorten(text, 600)}"))
+            if (row["model"], column) == ("bilinear", "recovered"):
+                label = "From the interaction matrix"
+            parts.append(Text(f"{label}: {textwrap.shorten(text, 600)}{_unexplained(row, column)}"))
     if net.agreement is not None:
         in_percent = net.agreement.assign(agreement=net.agreement["agreement"].map("{:.1%}".format))
         in_percent["example"] = in_percent["example"].replace("", "they never differ")
         headings = ["Inputs", "The net and the formula from the search agree", "Variables that are 1 where they differ"]
         parts.append(Table(in_percent.set_axis(headings, axis=1)))
     if net.support is not None:
-        support = net.support[list(_SUPPORT_HEADINGS)].round(1)
-        parts += [Text(_SUPPORT), Table(support.rename(columns=_SUPPORT_HEADINGS))]
+        support = net.support.filter(list(_SUPPORT_HEADINGS)).round(1)  # a stored run may lack the measured logits
+        about = _SUPPORT + _LOGITS * ("mean_logit" in support)
+        parts += [Text(about), Table(support.rename(columns=_SUPPORT_HEADINGS))]
     return parts
+
+
+def _unexplained(row: pd.Series, column: str) -> str:
+    """What follows a recovered formula. A stored run may know only whether it is the one that was trained on."""
+    if column == "formula":
+        return ""
+    text = row.get(column.replace("recovered", "unexplained"))
+    remarks = "" if row[column.replace("recovered", "exact")] else " That is not the formula that it was trained on."
+    if isinstance(text, str) and text != NOTHING_UNEXPLAINED:
+        remarks += f" Part of the net is unexplained: {textwrap.shorten(text, 300)}."
+    return remarks and f".{remarks}"
 
 
 def _weight_parts(net: ShownNet, row: pd.Series) -> list[Part]:
@@ -165,7 +184,7 @@ def _traces(model: BooleanNet, formula: Formula, n_inputs: int, index: int) -> P
     for axes, x in zip(figure.subplots(1, 2), (hit, miss), strict=True):
         trace = execution_trace(model, x, 0).sort_values("w2", ascending=False)
         ones = " ".join(f"x{variable}" for variable in np.flatnonzero(x)[:8]) or "none"
-        title = f"Ones: {ones}. Logit {trace['contribution'].sum():+.1f}"
+        title = f"Ones: {ones}. Logit {Oracle(model, 0).logits(x):+.1f}"
         neuron_labels = trace.index if len(trace) <= 32 else ()
         heatmap(axes, trace.to_numpy(), title, neuron_labels, trace.columns)
         axes.set_ylabel("Neuron, by output weight")

@@ -39,4 +39,6 @@ def _support(model: BooleanNet) -> pd.DataFrame | None:
     support = recover_formula(model, output=0, method="weights", warn=False).support
     for column in ("firing", "silenced"):
         support[column] = [" ".join(map(str, neurons)) or "none" for neurons in support[column]]
+    # Stored tables with the column `logit` hold estimates, which the page must not take for these.
+    support = support.rename(columns={"logit": "mean_logit", "near_miss_logit": "mean_near_miss_logit"})
     return support if len(support) else None
