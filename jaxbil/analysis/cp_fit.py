@@ -22,7 +22,7 @@ def fit_cp(form: Interaction, rank: int, *, steps: int = 1000, restarts: int = 2
     the best of `restarts` runs of Adam on `left` and `right`, with `out` solved by least squares at each step.
     """
     factors, rank = unit_factors(form), as_count("rank", rank)
-    norm = float(np.linalg.norm(np.asarray(frobenius_norm(form), np.float64)))
+    norm = _norm(form)
     if norm == 0:
         raise InputError("Every matrix of this form is zero, so there is nothing to fit.")
     # Work in the span of the factors: a model with an embedding fills only a small part of its input space.
@@ -46,9 +46,16 @@ def fit_cp(form: Interaction, rank: int, *, steps: int = 1000, restarts: int = 2
     with devices.alone():
         trained = sweep.train(task, sweep.grid(seed=range(as_count("restarts", restarts))), target, progress=False)
     fits = [_solved(jnp.asarray(trained.weights(index)["sides"]), target) for index in range(restarts)]
-    best, squared_error = min(fits, key=lambda fit: float(np.nan_to_num(fit[1], nan=np.inf)))
+    best, _ = min(fits, key=lambda fit: float(np.nan_to_num(fit[1], nan=np.inf)))
     left, right = (np.asarray(side) @ basis for side in (best.left, best.right))
-    return Interaction(left, right, best.out * norm, form.linear, form.constant), max(float(squared_error), 0) ** 0.5
+    fit = Interaction(left, right, best.out * norm, form.linear, form.constant)
+    # Measured anew: the loss is a difference in float32, which cannot tell an error under 1e-3 from none.
+    sides = (np.vstack([form.left, fit.left]), np.vstack([form.right, fit.right]))
+    return fit, _norm(Interaction(*sides, np.hstack([form.out, -fit.out]))) / norm
+
+
+def _norm(form: Interaction) -> float:
+    return float(np.linalg.norm(np.asarray(frobenius_norm(form), np.float64)))
 
 
 def _solved(sides: Array, target: Interaction) -> tuple[Interaction, Array]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbil.errors import InputError
+from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_floats, einsum
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
@@ -29,6 +30,7 @@ def spectrum_similarity(a: Spectrum, b: Spectrum) -> np.ndarray:
     """
     _require_comparable(a, b)
     first, second = (np.asarray(spectrum.values, np.float64) for spectrum in (a, b))
+    require_memory(20 * first.size * second.size, f"Comparing {a} with {b}", "Truncate them, or take fewer outputs.")
     overlaps = np.asarray(einsum("aiw,bjw->aibj", a.vectors, b.vectors), np.float64)
     inner = np.einsum("ai,aibj,bj->ab", first, overlaps**2, second)
     norms = np.outer(_norms(a), _norms(b))
@@ -48,6 +50,7 @@ def permutation_test(similarities: Any, pairs: Sequence[tuple[int, int]]) -> flo
     rows, columns = np.transpose(pairs)
     if not np.isfinite(matrix[rows]).all():
         return np.nan
+    require_memory(16 * _PERMUTATIONS * matrix.shape[1], f"Permuting {matrix.shape[1]:,} columns", "Pass fewer.")
     drawn = np.random.default_rng(0).random((_PERMUTATIONS, matrix.shape[1])).argsort(1)[:, : len(rows)]
     as_high = np.sum(matrix[rows, drawn].mean(1) >= matrix[rows, columns].mean() - 1e-12)
     return float((1 + as_high) / (1 + _PERMUTATIONS))

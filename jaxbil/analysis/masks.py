@@ -44,7 +44,10 @@ def mask_effect(
         raise InputError(f"y must hold a label for each of the {len(x)} rows of x; got {list(y.shape)}.")
     unit, rows = mask / (np.linalg.norm(mask) or 1), []
     for strength in strengths:
-        chosen = np.asarray(model(x + strength * unit)).argmax(-1)
+        logits = np.asarray(model(x + strength * unit))
+        if target not in range(logits.shape[-1]):
+            raise InputError(f"target must be a class from 0 to {logits.shape[-1] - 1}; got {target!r}.")
+        chosen = logits.argmax(-1)
         rows.append(
             {
                 "strength": strength,

@@ -10,9 +10,12 @@ from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError, NotQuadraticError, suggest
 from jaxbil.models.bilinear import check_gate, gated, layer_interaction
+from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum
 from jaxbil.tensor.chains.chain import Chain
 from jaxbil.tensor.interaction import Interaction, plus_terms, shifted
+
+_MOST_LAYERS = 1000
 
 
 class BilinearMLP(nnx.Module):
@@ -40,7 +43,9 @@ class BilinearMLP(nnx.Module):
     ) -> None:
         sizes = {"n_inputs": n_inputs, "n_outputs": n_outputs, "width": width, "layers": layers}
         for name, size in sizes.items():
-            as_count(name, size)
+            as_count(name, size, _MOST_LAYERS if name == "layers" else None)
+        count = int(width) * (int(n_inputs) + int(n_outputs) + 2 * int(layers) * int(width))
+        require_memory(4 * count, f"A model of {count:,} weights", "Lower width or layers.")
 
         def uniform(fan_in: int, *shape: int) -> Array:
             return jax.random.uniform(rngs.params(), shape, minval=-1, maxval=1) * fan_in**-0.5

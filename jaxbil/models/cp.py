@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jaxbil.errors import InputError, suggest
+from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum
 from jaxbil.tensor.interaction import Interaction
 
@@ -33,6 +34,8 @@ class CPModel(nnx.Module):
             as_count(name, size)
         if variant not in VARIANTS:
             raise InputError(f"Unknown variant {variant!r}. {suggest(variant, VARIANTS)}")
+        count = int(width) * (int(n_inputs) + int(n_outputs) + 3 * int(rank))
+        require_memory(4 * count, f"A model of {count:,} weights", "Lower width or rank.")
         deviation = 0.02 if variant == "fixed" else (width**2 * rank) ** (-1 / 6)
         linear = {"embed.weight": (width, n_inputs), "head.weight": (n_outputs, width)}
         factors = {"left": (rank, width), "right": (rank, width), "out": (width, rank)}

@@ -7,7 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxbil.errors import InputError, suggest
-from jaxbil.resources import resolve_budget
+from jaxbil.resources import require_memory, resolve_budget
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.decomposer import RISK, TOLERANCE, Decomposer, warn_of_unsolved
 from jaxbil.tensor.factors import Units, require_form
@@ -56,6 +56,8 @@ def decompose(
     for name, value in (("tolerance", tolerance), ("risk", risk)):
         if not isinstance(value, numbers.Real) or not 0 < value < 1:
             raise InputError(f"{name} must be a number between 0 and 1, such as 1e-4; got {value!r}.")
+    needed = form.n_outputs * k * form.n_inputs * form.left.dtype.itemsize
+    require_memory(needed, f"Holding {k:,} eigenvectors for each output of {form}", "Lower k, or select outputs first.")
     budget = resolve_budget(memory_budget)
     tolerance = float(tolerance)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError
+from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum, pytree
 
 
@@ -84,6 +85,8 @@ class Interaction:
 
     def matrices(self) -> Float[Array, "outputs inputs inputs"]:
         """Each output's symmetric matrix Q, whose `x @ Q @ x` is the quadratic part."""
+        needed = self.n_outputs * self.n_inputs**2 * self.left.dtype.itemsize
+        require_memory(needed, f"Building the matrices of {self}", "Select outputs first, or call decompose with k.")
         return symmetric_matrices(self.left.T, self.right, self.out)
 
     def select(self, outputs: Any) -> "Interaction":

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxbil.errors import InputError
-from jaxbil.resources import resolve_budget
+from jaxbil.resources import require_memory, resolve_budget
 from jaxbil.tensor.arrays import as_count, as_floats, as_python, einsum
 from jaxbil.tensor.factors import finite_matrix, unit_factors
 from jaxbil.tensor.interaction import Interaction
@@ -50,6 +50,7 @@ def strongest_interactions(
     if not isinstance(as_python(output), numbers.Integral):
         raise InputError(f"output must be the index of one output; got {output!r}.")
     factors = unit_factors(form.select(output) if isinstance(form, Interaction) else form)
+    require_memory(16 * form.n_inputs**2, f"A matrix of {form.n_inputs:,} inputs", "Compose it with fewer inputs.")
     dictionary = np.eye(form.n_inputs, dtype=np.float32) if dictionary is None else dictionary
     directions = as_floats("dictionary", dictionary, directions=None, inputs=form.n_inputs)
     rows = finite_matrix("dictionary", directions)

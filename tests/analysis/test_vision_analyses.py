@@ -82,3 +82,30 @@ def test_a_picture_that_is_zero_spoils_no_gradient():
     embed = np.array([[3, 4], [0, 0]], np.float32)
     gradient = jax.grad(lambda embed: jaxbil.mapped_back(spectrum, embed).vectors[0, 0, 0])(embed)
     assert_allclose(gradient, [[16 / 125, -12 / 125], [0, 0]], atol=1e-6)
+
+
+def test_the_error_of_a_close_cp_fit_is_its_measured_one():
+    form = jaxbil.Interaction(*np.random.default_rng(0).standard_normal((3, 1, 1)))
+    fit, error = jaxbil.fit_cp(form, 1, steps=2, restarts=1)
+    assert error == pytest.approx(abs(float(fit.matrices().item()) / form.matrices().item() - 1), abs=1e-6)
+    assert error > 1e-5
+
+
+def test_what_cannot_fit_in_memory_or_does_not_exist_is_refused():
+    wide = jaxbil.Interaction(*np.ones((2, 1, 10**6)), [[1]])
+    many = jaxbil.Spectrum(np.ones((10**6, 1)), np.ones((10**6, 1, 1)))
+    small = jaxbil.Interaction([[1]], [[1]], [[1], [-1]])
+    for call, message in [
+        (wide.matrices, "Select outputs"),
+        (lambda: jaxbil.decompose(wide), "Lower k"),
+        (lambda: jaxbil.strongest_interactions(wide, 0), "fewer inputs"),
+        (lambda: jaxbil.function_similarity(wide, wide), "fewer inputs"),
+        (lambda: jaxbil.spectrum_similarity(many, many), "fewer outputs"),
+        (lambda: jaxbil.permutation_test(np.ones((1, 4 * 10**6)), [(0, 0)]), "Pass fewer"),
+        (lambda: jaxbil.BilinearMLP(4, 2, layers=10**9, rngs=nnx.Rngs(0)), "layers must be .* from 1 to 1000"),
+        (lambda: jaxbil.BilinearMLP(4, 2, width=10**7, rngs=nnx.Rngs(0)), "Lower width"),
+        (lambda: jaxbil.CPModel(4, 2, rank=10**12, rngs=nnx.Rngs(0)), "Lower width or rank"),
+        (lambda: jaxbil.mask_effect(small, [[1]], [0], [1], target=2), "class from 0 to 1"),
+    ]:
+        with pytest.raises(jaxbil.InputError, match=message):
+            call()

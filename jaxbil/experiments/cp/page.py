@@ -79,7 +79,8 @@ def summary(runs: Runs) -> pd.DataFrame:
 
 def _lead(runs: Runs) -> list[str]:
     table = runs.table
-    means = means_by(table, list(_SETTINGS)).reset_index().sort_values("accuracy", ascending=False, kind="stable")
+    score, split = ("validation_accuracy", "validation") if "validation_accuracy" in table else ("accuracy", "test")
+    means = means_by(table, list(_SETTINGS)).reset_index().sort_values(score, ascending=False, kind="stable")
     is_dense = means["variant"] == "dense"
     scores = [
         f"The most accurate {kind} model ({_settings(best, table)}) gets {best['accuracy']:.1%} of the test images "
@@ -88,6 +89,8 @@ def _lead(runs: Runs) -> list[str]:
         for _, best in rows.head(1).iterrows()
     ]
     sentences = [f"{' '.join(scores)} For comparison, {baseline(runs.results['data'])}."]
+    if means.groupby(is_dense).size().max() > 1:
+        sentences[0] += f" The settings were picked on the {split} images{', which flatters them' * (split == 'test')}."
     for _, row in table[table["chosen"]].iterrows() if "chosen" in table else ():
         sentences.append(
             f"The validation split chooses the model with {_settings(row, table)} and seed {row['seed']}, whose test "

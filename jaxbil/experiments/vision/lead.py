@@ -70,6 +70,8 @@ def _table_lead(runs: Runs, terms: pd.DataFrame) -> list[str]:
             f"{accuracy}; {guessing}. This run has not measured the linear part alone. To add that, delete "
             "results.json and repeat the training command, which reuses the trained weights."
         )
+    if len(accuracies) > 1:
+        scores += f" Picking the regime by this score flatters it: the regimes' mean is {accuracies.mean():.1%}."
     return [scores, _largest_terms(terms[terms["regime"] == regime])]
 
 
