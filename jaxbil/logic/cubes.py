@@ -9,7 +9,7 @@ from jaxbil.errors import InputError
 Literal = tuple[int, bool]
 Cube = frozenset[Literal]
 
-MOST_STEPS = 2_500_000  # about a second
+MOST_STEPS = 2_000_000  # about a second
 
 
 def flipped(cube: Iterable[Literal]) -> Cube:

@@ -32,12 +32,18 @@ def test_a_users_formula_comes_back(tmp_path):
     assert "unexplained:" not in page
 
     runs = jaxbil.load_runs(tmp_path)
-    mean = np.mean(runs.model(seed=0)([[1, x1, x2, 1] for x1 in (0, 1) for x2 in (0, 1)]))
+    mean = float(np.mean(runs.model(seed=0)([[1, x1, x2, 1] for x1 in (0, 1) for x2 in (0, 1)])))
     (net,) = BooleanRecord.of(runs).shown
     row = runs.table.loc[0]
     assert _formula_parts(net, row)[-1].rows["Mean logit there"][0] == pytest.approx(mean, abs=0.051)
     estimated = dataclasses.replace(net, support=net.support.rename(columns=lambda name: name.removeprefix("mean_")))
     assert not any("logit" in heading for heading in _formula_parts(estimated, row)[-1].rows)
+
+
+@pytest.mark.slow
+def test_a_wide_clause_that_training_spread_over_many_neurons_is_read_from_the_weights(tmp_path):
+    config = jaxbil.load_config("boolean.py:quick", formula="x0 & x1 & x2 & x3 & x4 | x5 & x6", seeds=0)
+    assert jaxbil.run_experiment(config, tmp_path).table["exact_from_weights"].all()
 
 
 def test_the_page_says_what_a_recovered_formula_leaves_unexplained():

@@ -24,6 +24,7 @@ _ADDITIONS = 2  # of one clause, so that adding and pruning cannot take turns fo
 _MILDER = 0.4  # the share of the explaining away that a second look keeps
 # Of a neuron's largest weight. The last parts weights from zeros that an embedding has rounded.
 _STRONG = (0.75, 0.5, 0.25, 1e-4)
+_LONGEST_CLIMB = 8  # literals
 
 
 def find_clauses(net: ExpectedNet, density: float, most: int) -> np.ndarray:
@@ -46,7 +47,7 @@ def find_clauses(net: ExpectedNet, density: float, most: int) -> np.ndarray:
 
 
 def with_wide_clauses(net: ExpectedNet, clauses: np.ndarray, density: float) -> np.ndarray:
-    """The clauses, with those of any width that single neurons show. They stay as they are if none is wide.
+    """The clauses, with those of any width that the weights lead to. They stay as they are if none is wide.
 
     A trained net is true in many corners by accident, so a further clause must rival those that are known.
     """
@@ -72,7 +73,7 @@ def has_wide(clauses: np.ndarray) -> bool:
 
 def stray_literals(evidence: Evidence) -> np.ndarray:
     """Sets of literals at which the mean logit is true although no known clause is, the highest first."""
-    fixed = _strong_literals(evidence, +1)
+    fixed = _distinct(np.vstack([_strong_literals(evidence, +1), _climbed(evidence)]))
     chances = evidence.chances(fixed)
     logits = np.where(clause_chances(chances, evidence.known).sum(1) < UNLIKELY, evidence.net.logits(chances), 0)
     return fixed[np.argsort(-logits, kind="stable")[: np.sum(logits > 0)]]
@@ -86,6 +87,26 @@ def vetoing_literals(evidence: Evidence) -> np.ndarray:
         fixed = np.where(clause == 0, against, clause)
         vetoes.append(fixed[evidence.net.logits(with_literals(fixed, evidence.density)) <= 0])
     return np.vstack(vetoes)
+
+
+def _climbed(evidence: Evidence) -> np.ndarray:
+    """The literals that most raise the mean logit, added one by one until it is true, but deciding no known clause.
+
+    A trained net spreads a clause over many neurons, of which none need show it alone.
+    """
+    fixed = np.zeros((1, evidence.net.n_inputs))
+    for _ in range(min(_LONGEST_CLIMB, evidence.net.n_inputs)):
+        slopes = evidence.net.slopes(evidence.chances(fixed))
+        steepest = np.argsort(np.where(fixed[0] == 0, -np.abs(slopes[0]), np.inf))[: min(_BEAM, np.sum(fixed == 0))]
+        grown = fixed + np.sign(slopes) * (steepest[:, None] == np.arange(fixed.shape[1]))
+        grown = grown[~_contains_any(grown, evidence.known)]
+        if not len(grown):
+            break
+        logits = evidence.logits(grown)
+        fixed = grown[[logits.argmax()]]
+        if logits.max() > 0:
+            break
+    return fixed
 
 
 def _strong_literals(evidence: Evidence, side: int) -> np.ndarray:

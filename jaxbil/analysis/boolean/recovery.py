@@ -88,8 +88,8 @@ def recover_formula(
     """The DNF or CNF that a net computes, from the net alone.
 
     "search" asks the net about inputs of its own choosing, and "weights" runs it on none. "codes" reads only the
-    ties between columns, and fails far more often. A clause of over four literals is found only where a single
-    neuron shows it. The result says what it leaves `unexplained`, and with `warn` a doubtful one is also logged.
+    ties between columns, and fails far more often. A clause of over four literals is found only where the
+    weights show it. The result says what it leaves `unexplained`, and with `warn` a doubtful one is also logged.
 
     >>> net = BooleanNet.from_weights([[1, -1, 0], [0, 0, 1]], [0, 0], [[2, 2]], b2=[-1])
     >>> recover_formula(net)
