@@ -34,8 +34,8 @@ def against_dense_cores(width: int, rounds: int) -> None:
 
     chain = random_chain(width)
     contenders = {
-        "bond_spectra": lambda: jaxbil.bond_spectra(chain),
-        "truncate": lambda: chain.truncate(tolerance=0.1),
+        "bond_spectra": lambda: jaxbil.bond_spectra(chain, covariance=1),
+        "truncate": lambda: chain.truncate(tolerance=0.1, covariance=1),
         "float64": lambda: dense_spectra(chain, torch.float64),
         "float32": lambda: dense_spectra(chain, torch.float32),
     }
@@ -57,9 +57,12 @@ def against_dense_cores(width: int, rounds: int) -> None:
 
 def wide_net(width: int) -> None:
     chain = random_chain(width)
-    for name, work in {"bond_spectra": jaxbil.bond_spectra, "truncate": lambda c: c.truncate(width // 4)}.items():
+    for name, work in {
+        "bond_spectra": jaxbil.bond_spectra,
+        "truncate": lambda c, **size: c.truncate(width // 4, **size),
+    }.items():
         started = time.perf_counter()
-        work(chain)
+        work(chain, covariance=1)
         print(f"{name} {time.perf_counter() - started:.1f} s", end="; ")
     print()
 

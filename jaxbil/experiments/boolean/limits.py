@@ -6,11 +6,10 @@ from jaxbil.errors import ConfigError
 from jaxbil.experiments.boolean import task
 from jaxbil.experiments.boolean.config import BooleanConfig
 from jaxbil.experiments.boolean.problems import RANDOM_FAMILIES, TEST_EXAMPLES
+from jaxbil.experiments.steps import MOST_SHAPES
 from jaxbil.logic.parsing import MOST_CLAUSES, MOST_VARIABLES
 from jaxbil.resources import require_memory
 from jaxbil.sweep.task import Member
-
-MOST_SHAPES = 1000  # each is compiled on its own, which takes seconds
 
 _FLOAT_BYTES = 4
 
