@@ -96,6 +96,15 @@ class Reader:
         [(_, limits, _)] = self.first_tokens(rows, [layer])
         return limits
 
+    def counted_in(
+        self, batch: Batch, layer: int, limits: np.ndarray, points: Sequence[str] = ()
+    ) -> tuple[np.ndarray, list[Array]]:
+        """Which tokens of the flattened batch count, and `padded`'s values."""
+        wanted = tuple(dict.fromkeys([*points, *outliers.POINTS]))
+        at = dict(zip(wanted, self.padded(batch, layer, wanted), strict=True))
+        sizes = np.asarray(outliers.sizes_of(*(at[point] for point in outliers.POINTS)))
+        return outliers.counted_within(limits, sizes, batch.counted.ravel()), [at[point] for point in points]
+
     def padded(self, batch: Batch, layer: int, points: Sequence[str]) -> list[Array]:
         """The values at that layer's `points` for a batch of one document a row, each [rows * length, width]."""
         rows, length = batch.tokens.shape

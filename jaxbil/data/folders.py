@@ -11,7 +11,7 @@ from jaxbil.errors import DataError
 _SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 _PAPERWORK = re.compile(
     r"((read_?me|licen[cs]e|copying)([-_. ]([a-z]{2}|mit|bsd|apache|gpl|cc-by|data|code))?|copyright|notice|changelog"
-    r"|citation|authors|requirements|(.*[-_.])?((md5|sha\d+)(sums?)?|checksums?|hashes))(\.(txt|md|rst|cff|html|pdf))?"
+    r"|citation|authors|(dataset|data)[-_]card|requirements|(.*[-_.])?((md5|sha\d+)(sums?)?|checksums?|hashes))(\.(txt|md|rst|cff|html|pdf))?"
     r"|dataset[-_](infos?|dict|metadata)\.json"
     r"|.*\.(py|ipynb|sh|yaml|yml|toml|lock)",
     re.IGNORECASE,

@@ -11,7 +11,7 @@ from jaxbil.runs.loading import finished_runs
 from jaxbil.sweep.engine import refuse_diverged_replacement, train_stage
 from jaxbil.sweep.task import Member
 from jaxbil.workspace.identity import Identity, as_json
-from jaxbil.workspace.writer import Workspace
+from jaxbil.workspace.writer import Check, Workspace
 
 MOST_SHAPES = 1000  # each takes seconds to compile
 
@@ -26,6 +26,7 @@ def claim(
     fingerprints: Mapping[str, Any],
     outputs: Sequence[str] = (),
     if_absent: Mapping[str, Any] | None = None,
+    check: Check | None = None,
 ) -> None:
     """Lock the folder for this run, or end the study if the folder has its results. Make every check before this.
 
@@ -38,7 +39,7 @@ def claim(
         values["outputs"] = outputs
     defaults = as_json({**config.values_if_absent(), **(if_absent or {})})
     identity = Identity(as_json(values), config.GROWING, config.FREE, defaults, config.uncompared_keys())
-    workspace.claim(identity, outputs=outputs)
+    workspace.claim(identity, outputs=outputs, check=check)
     if workspace.finished:
         raise NothingToDo
 

@@ -41,25 +41,27 @@ def checked_tokens(tokens: Any, config: TransformerConfig | ModelConfig) -> Arra
 def refuse_unmasked_padding(tokens: Array, tokenizer: Callable[[], Any], *, also_at_the_end: bool = False) -> None:
     """Without a mask, padding before a text changes all its logits, and padding after it would count in a loss.
 
-    The padding token often starts or ends a text too. One alone passes where all rows have it, or where it also stands
-    between the texts of a packed row.
+    Users also pad with the end-of-text token, which may just as well start or end a text. So one alone passes where
+    it starts every text, or where it also stands between the texts of a packed row.
     """
     if isinstance(tokens, jax.core.Tracer):
         return
     try:
-        padding, start = tokenizer().pad_token_id, tokenizer().bos_token_id
+        special = tokenizer()
     except CheckpointError:  # without a tokenizer, no token is padding
         return
-    is_text = np.asarray(tokens).reshape(-1, tokens.shape[-1]) != padding
-    is_text = is_text[is_text.any(1)]
-    before, after = is_text.argmax(1), is_text[:, ::-1].argmax(1)
-    is_packed = (is_text.sum(1) < is_text.shape[1] - before - after).any()
-    starts_every_text = padding == start and before.all()
-    if (before > (is_packed or starts_every_text)).any() or (also_at_the_end and (after > 1).any()):
-        raise InputError(
-            f"A row seems to be padded with the token {padding}, which would be read as text. Pass the tokenizer's "
-            "attention_mask as the second argument, or a mask of ones if these tokens are no padding."
-        )
+    for padding in {special.pad_token_id, special.eos_token_id}:
+        rows = np.asarray(tokens).reshape(-1, tokens.shape[-1])
+        rows = rows[(rows != padding).any(1)]
+        is_text = rows != padding
+        before, after = is_text.argmax(1), is_text[:, ::-1].argmax(1)
+        is_packed = (is_text.sum(1) < is_text.shape[1] - before - after).any()
+        starts_every_text = before.all() and (rows[np.arange(len(rows)), before] != special.bos_token_id).all()
+        if (before > (is_packed or starts_every_text)).any() or (also_at_the_end and (after > 1).any()):
+            raise InputError(
+                f"A row seems to be padded with the token {padding}, which would be read as text. Pass the tokenizer's "
+                "attention_mask as the second argument, or a mask of ones if these tokens are no padding."
+            )
 
 
 def positions_of(shape: tuple[int, ...], mask: Any) -> Array:

@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,6 +19,9 @@ from jaxbil.workspace.identity import Identity, as_json
 from jaxbil.workspace.stage import Stage
 
 _log = logging.getLogger(__name__)
+
+# May refuse to go on with a stored run. It gets that run's folder, and whether its config allows going on.
+Check = Callable[[RunFolder, bool], None]
 
 
 class Workspace:
@@ -76,14 +79,12 @@ class Workspace:
     def replaces(self) -> bool:
         return self.folder is not self._home
 
-    def continued(self) -> RunFolder | None:
-        """Before the claim: the folder, if it holds a run that this one would go on with and not replace."""
-        home = self._home
-        return home if home.holds_run and not (self._overwrite or home.replacement.holds_run) else None
-
-    def claim(self, identity: Identity, *, own_sweep: bool = False, outputs: Sequence[str] = ()) -> None:
+    def claim(
+        self, identity: Identity, *, own_sweep: bool = False, outputs: Sequence[str] = (), check: Check | None = None
+    ) -> None:
         """Lock the folder, which must be new, or hold this run or one that this one extends. Nothing changes yet."""
         self.identity = identity
+        self._check = check
         self._config = StoredConfig(identity.values, own_sweep, outputs)
         settings = {key: value for key, value in identity.values.items() if key not in identity.paths}
         devices.require_same(settings, "settings or data")
@@ -159,7 +160,10 @@ class Workspace:
                 f"{self.path} holds a run with another config: it is a {studies[0]} run, and this is a {studies[1]} "
                 "run. Choose another folder with --out, or replace that run with --overwrite."
             )
-        if conflicts := self.identity.conflicts(stored.values):
+        conflicts = self.identity.conflicts(stored.values)
+        if self._check is not None:
+            self._check(self.folder, not conflicts)
+        if conflicts:
             growth = (
                 f" You may only add to these keys: {', '.join(self.identity.growing)}." if self.identity.growing else ""
             )

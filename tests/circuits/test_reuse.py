@@ -144,7 +144,9 @@ def test_a_run_of_format_1_is_compared_with_a_new_one(fresh, capsys):
     assert main(["compare", str(old.path), str(fresh.path), "--features", "9"]) == 0
     expected = old.tables["features"]["r_rank_2"][9]
     assert capsys.readouterr().out.count(f" {expected:.3f} ") >= 2
-    assert_allclose(jaxbil.compare_circuits([old, fresh], [9])["r_rank_2"], [expected] * 2, atol=1e-4)
+    table = jaxbil.compare_circuits({"old": old, "new": fresh}, [9])
+    assert_allclose(table["r_rank_2"], [expected] * 2, atol=1e-4)
+    assert table["run"].tolist() == ["old (earlier rules)", "new"]
 
 
 def test_fingerprints_are_those_of_format_1():
@@ -233,7 +235,7 @@ def test_text_that_spells_its_bos_token_is_not_continued_from_format_1(fresh, tm
 @pytest.mark.parametrize("change", ["outliers", "tokenizer"])
 @pytest.mark.parametrize("stored", ["finished", "interrupted"])
 def test_a_stored_run_that_counted_other_tokens_is_neither_continued_nor_called_finished(
-    stored, change, tmp_path, monkeypatch
+    fresh, stored, change, tmp_path, monkeypatch
 ):
     model = shutil.copytree(CONFIG.model, tmp_path / "model")
     if change == "outliers":
@@ -243,6 +245,8 @@ def test_a_stored_run_that_counted_other_tokens_is_neither_continued_nor_called_
         settings["normalizer"] = {"type": "Replace", "pattern": {"String": "a"}, "content": ""}
         (model / "tokenizer.json").write_text(json.dumps(settings))
     folder = shutil.copytree(STORED / stored, tmp_path / "run")
+    shutil.copytree(fresh.path, folder / "replacement.partial")  # of another config, and left unfinished
+    (folder / ".lock").touch()
     before = contents(folder)
     with pytest.raises(jaxbil.StorageError, match="earlier jaxbil, which counted other tokens"):
         jaxbil.run_experiment(CONFIG.replace(model=model), folder)

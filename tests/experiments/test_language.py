@@ -140,6 +140,7 @@ def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monke
 @pytest.mark.slow
 def test_a_stored_run_that_was_scored_on_its_training_sentences_takes_no_new_results(tmp_path):
     folder = shutil.copytree(FORMAT_1_RUNS / "language", tmp_path / "run")
+    (folder / ".lock").touch()
     before = contents(folder)
     with pytest.raises(jaxbil.StorageError, match="earlier jaxbil.*still opens"):
         jaxbil.run_experiment(config_of(jaxbil.load_runs(folder)).replace(features=6), folder)

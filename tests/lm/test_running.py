@@ -34,7 +34,8 @@ def test_padding_on_either_side_changes_nothing_under_a_mask(case):
 @pytest.mark.parametrize(
     ("rows", "bos", "is_refused"),
     [
-        ([[2, 5, 6, 7]], "[BOS]", True),
+        ([[2, 1, 6, 7]], "[BOS]", True),
+        ([[2, 5, 6, 7], [2, 6, 7, 8]], "[BOS]", False),
         ([[2, 2, 6, 7], [2, 5, 6, 7]], "[EOS]", True),
         ([[2, 5, 6, 7], [4, 5, 6, 7]], "[EOS]", True),
         ([[2, 5, 6, 7], [2, 5, 2, 2]], "[EOS]", False),  # it starts every text

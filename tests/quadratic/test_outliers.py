@@ -129,6 +129,14 @@ def test_scores_and_ablations_leave_them_out(lm, fit):
     assert unedited["activation"] == pytest.approx(highest.mean(), rel=1e-4)
 
 
+def test_a_prompt_that_ends_on_one_is_refused(lm, fit, monkeypatch):
+    monkeypatch.setattr(lm.tokenizer, "pad_token", "[BOS]")  # the probes' own rows must not pass for padded ones
+    circuits = jaxbil.Circuits(lm, 0, directions=np.ones(12), fit=fit)
+    assert_allclose(circuits.input_direction("q b c"), usual(lm, ["q b c"])[0][1], atol=1e-4)
+    with pytest.raises(jaxbil.InputError, match="'a b q' ends on a token that has huge activations"):
+        circuits.input_direction(["a b c", "a b q"])
+
+
 @pytest.mark.slow
 def test_an_exact_form_is_scored_without_them_too(folder, tmp_path):
     linear = with_tokenizer("llama", tmp_path, hidden_act="linear")

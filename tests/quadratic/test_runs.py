@@ -281,6 +281,7 @@ def test_a_stored_fit_that_counted_outlying_tokens_opens_and_enters_no_new_score
 
 def test_a_stored_run_that_counted_outlying_tokens_takes_no_new_results(quadratic, tmp_path, capsys):
     run = shutil.copytree(FIXTURES / "format-2" / "runs" / "quadratic", tmp_path / "run")
+    (run / ".lock").touch()
     before = contents(run)
     assert quadratic(run) == 2
     assert "earlier jaxbil" in capsys.readouterr().err

@@ -153,6 +153,7 @@ class Circuits:
 
     def input_direction(self, prompts: probes.Prompts) -> np.ndarray:
         """The MLP's mean input at the last word of the prompts."""
+        probes.refuse_outlying(self._site, prompts)
         return probes.at_last_word(self._site.lm, prompts, "mlp-in", self._site.layer).mean(0)
 
     def contrast(self, prompts: probes.Prompts, against: probes.Prompts, side: str = "out") -> pd.DataFrame:

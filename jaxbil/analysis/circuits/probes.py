@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from jaxbil.analysis import outliers
 from jaxbil.analysis.circuits.site import Site
 from jaxbil.data.text import documents
 from jaxbil.data.tokens import batches, encoded
@@ -30,8 +31,23 @@ def at_last_word(lm: Transformer, prompts: Prompts, point: str, layer: int) -> n
     rows = []
     for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 512):
         places = np.array(lasts[batch.first_document :][: batch.documents])
-        rows.append(np.asarray(lm.activations(batch.tokens, point, layer))[np.arange(batch.documents), places])
+        values = lm.activations(batch.tokens, point, layer, np.ones_like(batch.tokens))
+        rows.append(np.asarray(values)[np.arange(batch.documents), places])
     return np.concatenate(rows)
+
+
+def refuse_outlying(site: Site, prompts: Prompts) -> None:
+    """A prompt that ends on an outlying token would find the features of all such tokens, whatever it says."""
+    if np.isinf(site.limits).all():
+        return
+    sizes = outliers.sizes_of(*(at_last_word(site.lm, prompts, point, site.layer) for point in outliers.POINTS))
+    texts = documents([prompts] if isinstance(prompts, str) else prompts)
+    for text, counts in zip(texts, outliers.counted_within(site.limits, np.asarray(sizes), True), strict=True):
+        if not counts:
+            raise InputError(
+                f"The prompt {text!r} ends on a token that has huge activations in layer {site.layer}, unlike all "
+                "others. End it on another word, or put a sentence before it."
+            )
 
 
 def contrast(site: Site, prompts: Prompts, against: Prompts, side: str) -> pd.DataFrame:
@@ -42,6 +58,7 @@ def contrast(site: Site, prompts: Prompts, against: Prompts, side: str) -> pd.Da
         )
 
     def mean_latents(some: Prompts) -> np.ndarray:
+        refuse_outlying(site, some)
         reading = {dictionary.reads: jnp.asarray(at_last_word(site.lm, some, dictionary.reads, site.layer))}
         return np.asarray(dictionary.sae.encode(dictionary.input(reading))).mean(0)
 

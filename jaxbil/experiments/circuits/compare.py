@@ -11,6 +11,8 @@ from jaxbil.runs import Runs, load_runs
 
 Place = Runs | str | os.PathLike[str]
 
+_EARLIER = " (earlier rules)"
+
 
 def named_runs(runs: Iterable[Place] | Mapping[str, Place]) -> dict[str, Runs]:
     if isinstance(runs, Runs | str | os.PathLike):
@@ -25,7 +27,11 @@ def named_runs(runs: Iterable[Place] | Mapping[str, Place]) -> dict[str, Runs]:
             )
     if not opened:
         raise InputError("Give at least one run to compare.")
-    return opened
+    is_earlier = {name: "census" not in run.results["data"] for name, run in opened.items()}
+    if all(is_earlier.values()):
+        return opened
+    # Such a run counted outlying tokens and repeats, so it must not pass for one of the others.
+    return {name.removesuffix(_EARLIER) + _EARLIER if is_earlier[name] else name: run for name, run in opened.items()}
 
 
 def compare_circuits(

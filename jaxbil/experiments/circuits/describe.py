@@ -40,6 +40,8 @@ def describe_layer(
     site = measured.site
     tally = measured.tally
     assert tally.contexts_out is not None
+    for prompt in request.settings.inputs_at:  # which were read before the limits were known
+        probes.refuse_outlying(site, prompt)
     contrast = _contrast(site, request.settings)
     leading = _leading(measured.features, request, contrast)
     bar = tqdm(leading["feature"].tolist(), "Circuits", unit="feature", delay=2, disable=not progress)

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 
 import jax
-import numpy as np
 import pandas as pd
 
 from jaxbil.analysis import outliers
@@ -31,17 +30,22 @@ from jaxbil.workspace.stage import Stage
 from jaxbil.workspace.writer import Workspace
 
 
+def is_counted_by_size(stages: Stage) -> bool:
+    """Also true of an analysis that has counted nothing yet."""
+    names = stages.names()
+    return LIMITS_STAGE in names or not {FAITHFULNESS_STAGE, TALLY_STAGE}.intersection(names)
+
+
 def counts_alike(stages: Stage, lm: Transformer, layer: int, context: int, text: AnalysedText) -> bool:
     """Whether the stages of an exact analysis counted the tokens that count now. Only earlier ones cost a pass."""
-    if (stages / LIMITS_STAGE).steps() or not stages.names():
+    if is_counted_by_size(stages):
         return True
     done, tally = (stages / TALLY_STAGE).latest_record(TallyState) or (0, None)
     reader = Reader(lm)
     limits = reader.limits(first_rows(text.stream(), lm, context), layer)
     tokens = 0
     for batch in batches(text.stream(), lm.tokenizer, context, outliers.TOKENS, multiple=jax.local_device_count()):
-        sizes = np.asarray(outliers.sizes_of(*reader.padded(batch, layer, outliers.POINTS)))
-        if (outliers.counted_within(limits, sizes, True) < batch.counted.ravel()).any():
+        if (reader.counted_in(batch, layer, limits)[0] != batch.counted.ravel()).any():
             return False
         tokens += batch.counted[: max(0, done - batch.first_document)].sum()
     return tally is None or tokens == tally.tokens[0]

@@ -20,13 +20,14 @@ from jaxbil.experiments.circuits.measure import measure_fit, measure_layer
 from jaxbil.experiments.circuits.request import checked_request
 from jaxbil.experiments.circuits.sides import check_choice, load_sides, sae_weights
 from jaxbil.experiments.circuits.spectra import output_stages
-from jaxbil.experiments.circuits.text import AnalysedText, analysed_text
+from jaxbil.experiments.circuits.text import analysed_text
 from jaxbil.experiments.circuits.training import plan_training, trained_site
 from jaxbil.experiments.findings import Findings, Work
-from jaxbil.experiments.quadratic.stored import counted_otherwise, load_for_a_run, refuse_earlier_fits
-from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
+from jaxbil.experiments.quadratic.stored import counted_otherwise, load_for_a_run, refuse_earlier_fit
+from jaxbil.lm.transformer import checked_layer, parts_of
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.tokenizing import FrameWatch
+from jaxbil.workspace.folder import RunFolder
 from jaxbil.workspace.writer import Workspace
 
 
@@ -56,13 +57,16 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     # Format 1 counted such a token twice, so its stages must not be reused for this text.
     framing = {"text_spells_bos_or_eos": True} if frames.seen else {}
     outputs = [FEATURES_FILE, workspace.folder.models.name] if config.train_saes else [FEATURES_FILE]
-    if training.has_fit:
-        refuse_earlier_fits(workspace, "circuits")
-    else:
-        devices.from_lead(lambda: _check_stored_counts(workspace, fingerprints, lm, layer, training.context, text))
-    # An earlier run that has passed that check was tokenized alike, as far as anything that it stored can tell.
-    unrecorded = {} if training.has_fit else {TOKENIZING: fingerprints[TOKENIZING]}
-    steps.claim(workspace, config, {**fingerprints, **framing}, outputs=outputs, if_absent=unrecorded)
+
+    def check_earlier_run(folder: RunFolder, is_this_run: bool) -> None:
+        if training.has_fit:
+            refuse_earlier_fit(folder, is_this_run)
+        elif is_this_run and not format_1.counts_alike(folder.stages, lm, layer, training.context, text):
+            raise counted_otherwise(folder)
+
+    # An earlier run that passes that check was tokenized alike, as far as anything that it stored can tell.
+    unrecorded = {TOKENIZING: fingerprints[TOKENIZING]}
+    steps.claim(workspace, config, fingerprints | framing, outputs, if_absent=unrecorded, check=check_earlier_run)
     devices.from_lead(lambda: format_1.adopt_stages(workspace))
 
     site = trained_site(lm, config, sides, training, workspace)
@@ -94,19 +98,6 @@ def _check_without_model(config: CircuitsConfig) -> None:
     check_choice(config)
     for text in filter(None, (config.dataset, config.train_text)):
         text_files(text)
-
-
-def _check_stored_counts(
-    workspace: Workspace, fingerprints: dict[str, str], lm: Transformer, layer: int, context: int, text: AnalysedText
-) -> None:
-    """A stored run of another model, layer or text is left to the claim, which names the difference."""
-    if (folder := workspace.continued()) is None:
-        return
-    stored = folder.read_config().values
-    same = {"layer": layer, **{key: fingerprints[key] for key in ("data_fingerprint", "weights_fingerprint")}}
-    is_this_run = all(stored.get(key) == value for key, value in same.items())
-    if is_this_run and TOKENIZING not in stored and not format_1.counts_alike(folder.stages, lm, layer, context, text):
-        raise counted_otherwise(folder)
 
 
 def _model_facts(site: Site) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxbil.data import negation
 from jaxbil.data.sampling import Distinct, as_documents
 from jaxbil.data.text import survey
 from jaxbil.data.tokens import batches, packed
@@ -120,8 +122,13 @@ def _require_rows(config: LanguageConfig, train_rows: int, valid_rows: int) -> N
         )
 
 
+def sae_texts(config: LanguageConfig, corpus: Corpus, tokenizer: Any) -> Iterator[str]:
+    """The SAEs read only the start of each document, so more texts are repeats to them than to the transformer."""
+    return corpus.train() if config.dataset == negation.NAME else Distinct(tokenizer, config.context)(corpus.train())
+
+
 def _require_sae_tokens(config: LanguageConfig, corpus: Corpus, tokenizer: Any) -> None:
     # Each document has a token, so this many documents show whether there are enough.
-    first = itertools.islice(corpus.train(), sae_task.fewest_tokens(config))
+    first = itertools.islice(sae_texts(config, corpus, tokenizer), sae_task.fewest_tokens(config))
     tokens = sum(batch.counted.sum() for batch in batches(first, tokenizer, config.context, 4096))
     sae_task.require_tokens(config, tokens)

@@ -9,7 +9,6 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxbil.analysis import outliers
 from jaxbil.analysis.passes import Reader, first_rows
 from jaxbil.data.tokens import batches
 from jaxbil.errors import DataError
@@ -36,9 +35,8 @@ class Activations:
         limits = reader.limits(first_rows(for_limits, lm, lm.config.n_ctx), layer)
         del for_limits  # or it would keep all that is read after it
         for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 4096, multiple=jax.local_device_count()):
-            stream, x, out = reader.padded(batch, layer, ("resid-pre", *POINTS))
-            sizes = np.asarray(outliers.sizes_of(stream, out, out))  # no norm follows a bilinear MLP
-            counted = np.stack([x, out])[:, outliers.counted_within(limits, sizes, batch.counted.ravel())]
+            wanted, values = reader.counted_in(batch, layer, limits, POINTS)
+            counted = np.stack(values)[:, wanted]
             taken = min(counted.shape[1], tokens - filled)
             raw[:, filled : filled + taken] = counted[:, :taken]
             filled += taken

@@ -11,7 +11,7 @@ from jaxbil.errors import InputError
 from jaxbil.experiments.circuits.spectra import seed_stages
 from jaxbil.experiments.language import sae_task
 from jaxbil.experiments.language.config import LanguageConfig
-from jaxbil.experiments.language.inputs import Inputs
+from jaxbil.experiments.language.inputs import Inputs, sae_texts
 from jaxbil.lm.transformer import Transformer
 from jaxbil.models.sae import SAE
 from jaxbil.sweep.engine import train_stage
@@ -70,7 +70,8 @@ def _folders(workspace: Workspace, seed: int) -> list[Path]:
 def _train(config: LanguageConfig, inputs: Inputs, lm: Transformer, seed: int, workspace: Workspace) -> list[SAE]:
     """The input SAE, then each version of the output SAE."""
     _log.info("SAEs around layer %d, seed %d", config.sae_layer, seed)
-    activations = sae_task.Activations(lm, config.sae_layer, inputs.corpus.train(), inputs.sae_tokens)
+    texts = sae_texts(config, inputs.corpus, inputs.tokenizer)
+    activations = sae_task.Activations(lm, config.sae_layer, texts, inputs.sae_tokens)
     trained = train_stage(
         seed_stages(workspace.stages, seed) / "saes" / "checkpoint",  # where format 1 has it
         sae_task.make_task(config, activations.unit.shape[1]),

@@ -1,6 +1,7 @@
 """The language study's stages: tokenizer, transformers, and for each seed its SAEs and their circuits."""
 
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -17,8 +18,8 @@ from jaxbil.experiments import steps
 from jaxbil.experiments.circuits.claims import judge
 from jaxbil.experiments.circuits.config import FEATURES_FILE
 from jaxbil.experiments.circuits.describe import describe_layer
-from jaxbil.experiments.circuits.format_1 import counts_alike
-from jaxbil.experiments.circuits.measure import LIMITS_STAGE, TALLY_STAGE, measure_layer
+from jaxbil.experiments.circuits.format_1 import counts_alike, is_counted_by_size
+from jaxbil.experiments.circuits.measure import measure_layer
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.request import checked_request
 from jaxbil.experiments.circuits.spectra import seed_stages
@@ -31,6 +32,7 @@ from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.saes import models_folder, save_once, saved_saes, train_saes
 from jaxbil.experiments.quadratic.stored import counted_otherwise
 from jaxbil.runs.models import StoredModel
+from jaxbil.workspace.folder import RunFolder
 from jaxbil.workspace.writer import Workspace
 
 _log = logging.getLogger(__name__)
@@ -50,8 +52,8 @@ class _SeedFindings:
 def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     inputs = prepare(config)
     outputs = [FEATURES_FILE, workspace.folder.models.name]
-    devices.from_lead(lambda: _check_stored_counts(config, inputs, workspace))
-    steps.claim(workspace, config, {"data_fingerprint": inputs.data_facts["fingerprint"]}, outputs)
+    check = functools.partial(_check_earlier_run, config, inputs, workspace)
+    steps.claim(workspace, config, {"data_fingerprint": inputs.data_facts["fingerprint"]}, outputs, check=check)
 
     _log.info("A transformer on %s tokens of %s", f"{inputs.train_rows.size:,}", config.dataset)
     rows_of_tokens = (inputs.train_rows, inputs.valid_rows)
@@ -85,21 +87,17 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     )
 
 
-def _check_stored_counts(config: LanguageConfig, inputs: Inputs, workspace: Workspace) -> None:
-    """Refuse to go on with a run in which an earlier jaxbil counted other tokens. The claim finds other changes."""
-    if (folder := workspace.continued()) is None:
-        return
+def _check_earlier_run(
+    config: LanguageConfig, inputs: Inputs, workspace: Workspace, folder: RunFolder, is_this_run: bool
+) -> None:
+    """Refuse to go on with a run in which an earlier jaxbil counted other tokens."""
     stored = folder.read_config().values
-    settings = ("vocabulary", "context", "layers", "layer", "documents")
-    if any(stored.get(key) != getattr(config, key) for key in settings):
-        return
-    if stored.get("data_fingerprint") != inputs.data_facts["fingerprint"]:
-        if stored.get("dataset") == config.dataset == negation.NAME:  # which once held nothing out
-            raise counted_otherwise(folder)
-        return
-    for seed in config.seeds:
+    is_generated = stored.get("dataset") == config.dataset == negation.NAME
+    if is_generated and stored["data_fingerprint"] != inputs.data_facts["fingerprint"]:  # it held nothing out
+        raise counted_otherwise(folder)
+    for seed in config.seeds if is_this_run else ():
         stages = seed_stages(folder.stages, seed)
-        if (stages / TALLY_STAGE).steps() and not (stages / LIMITS_STAGE).steps():
+        if not is_counted_by_size(stages):
             lm = load_transformer(models_folder(workspace, seed) / _TRANSFORMER)
             if not counts_alike(stages, lm, config.sae_layer, config.context, inputs.analysed):
                 raise counted_otherwise(folder)

@@ -32,16 +32,10 @@ def fit_in_stages(
     return {layer: QuadraticFit(lm, layer, approximation, text) for layer, approximation in approximations.items()}
 
 
-def refuse_earlier_fits(workspace: Workspace, experiment: str) -> None:
+def refuse_earlier_fit(folder: RunFolder, is_this_run: bool) -> None:
     """New results must not join a stored fit that counted outlying tokens, and knows its documents only by text."""
-
-    def check() -> None:
-        if (folder := workspace.continued()) is not None:
-            stored = folder.read_config().values
-            if stored.get("experiment") == experiment and TOKENIZING not in stored:
-                raise counted_otherwise(folder)
-
-    devices.from_lead(check)
+    if TOKENIZING not in folder.read_config().values:
+        raise counted_otherwise(folder)
 
 
 def counted_otherwise(folder: RunFolder) -> StorageError:

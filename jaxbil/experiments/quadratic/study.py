@@ -23,7 +23,7 @@ from jaxbil.experiments.findings import Findings, Work
 from jaxbil.experiments.left_out import FITTED, MEASURED, outlier_table
 from jaxbil.experiments.quadratic.config import LAYERS_FILE, QuadraticConfig
 from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
-from jaxbil.experiments.quadratic.stored import fit_in_stages, load_for_a_run, refuse_earlier_fits
+from jaxbil.experiments.quadratic.stored import fit_in_stages, load_for_a_run, refuse_earlier_fit
 from jaxbil.lm.transformer import Transformer, checked_layer, parts_of
 from jaxbil.runs.models import EXTERNAL, StoredModel
 from jaxbil.workspace.stage import Stage
@@ -60,10 +60,9 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
     other, other_fingerprint = _other_text(lm, config, training)
 
     fingerprints = {"data_fingerprint": data_facts["fingerprint"], "other_text_fingerprint": other_fingerprint}
-    refuse_earlier_fits(workspace, "quadratic")
     # With the layers spelt out, a run of some layers can grow into one of all.
     explicit = config.replace(layers=layers, context=training.context)
-    steps.claim(workspace, explicit, {**fingerprints, **model_fingerprints(lm)}, outputs=[LAYERS_FILE])
+    steps.claim(workspace, explicit, fingerprints | model_fingerprints(lm), [LAYERS_FILE], check=refuse_earlier_fit)
     fits = {layer: fit._approximation for layer, fit in fit_in_stages(workspace, lm, layers, training).items()}
     device_count = len(devices.visible())
     steps.go_on_alone(workspace)
