@@ -182,10 +182,10 @@ def test_a_text_that_spells_out_its_frame_gets_it_once(framed):
     assert packed([framed], tokenizer, 1).ravel().tolist() == expected
 
 
-def test_a_spelt_bos_is_not_counted_where_the_tokenizer_adds_none():
+def test_a_first_token_is_not_counted_be_it_a_spelt_bos_or_a_word():
     tokenizer = train_tokenizer(iter(["a story"]), 300)
     tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
     expected = tokenizer("a story")["input_ids"]
     (batch,) = batches(["[BOS]a story", "a story"], tokenizer, 16, 32)
     assert batch.tokens[0, 0] == tokenizer.bos_token_id
-    assert batch.tokens[batch.counted].tolist() == expected * 2
+    assert batch.tokens[batch.counted].tolist() == [*expected, *expected[1:]]

@@ -29,8 +29,6 @@ def members(config: BooleanConfig) -> list[Member]:
     _check_axes(axes)
     if max(config.outputs) > 1 and config.positives != (0.5,):
         raise ConfigError("With several outputs, each is true in half of the rows. Set positives=0.5, or outputs=1.")
-    if min(config.outputs) > 1 and config.sampler is not None:
-        raise ConfigError("Nets with several outputs have a sampler of their own. Leave out sampler, or set outputs=1.")
     return [{**member, "inputs": inputs or _inputs_of_family(member)} for member in sweep.grid(**axes)]
 
 
