@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+from helpers import shared_data
 from numpy.testing import assert_allclose
 from quadratic_reference import (
     CONTEXT,
@@ -24,6 +25,7 @@ import jaxbil
 from jaxbil.analysis import outliers
 from jaxbil.analysis.circuits.examples import BEFORE
 from jaxbil.data.sampling import draw
+from jaxbil.data.text import documents
 from jaxbil.experiments.saes import activations
 from jaxbil.experiments.saes.spool import Shards, Spool
 from jaxbil.lm.parts import NO_NORM, Norm
@@ -177,3 +179,34 @@ def test_both_pages_count_and_name_them_and_no_context_peaks_on_one(folder, tmp_
     assert f"leaves out {len(NEW_TEXTS)} repeats" in page
     assert pd.read_csv(runs.path / "features.csv")["count"].tolist() == [counted.sum() - count] * 2
     assert " q" not in runs.analysis["words"][runs.analysis["contexts_out_tokens"][..., BEFORE]]
+
+
+# The expected values below are from the activations of transformers in float64.
+
+
+def stories(part):
+    return list(documents(shared_data("tinystories") / f"{part}.jsonl.gz"))
+
+
+@pytest.mark.slow
+@pytest.mark.real_data
+@pytest.mark.real_models
+def test_stories_that_begin_with_a_blank_line_do_not_spoil_smollm2s_layer_11():
+    texts = [f"\n\n{text}" if number % 20 == 0 else text for number, text in enumerate(stories("valid")[:140])]
+    fit = jaxbil.fit_quadratic(jaxbil.load_transformer("HuggingFaceTB/SmolLM2-135M"), 11, texts[:100], context=128)
+    error = fit.error(texts[100:], kl_tokens=128)
+    assert error["tokens"] == 4979 - 2
+    assert_allclose([error["unexplained"], error["unexplained_linear"]], [0.05067, 0.33071], rtol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.real_data
+@pytest.mark.real_models
+def test_the_first_full_stop_does_not_rule_pythias_layer_2():
+    lm = jaxbil.load_transformer("EleutherAI/pythia-70m")
+    fit = jaxbil.fit_quadratic(lm, 2, stories("train"))
+    held_out = stories("valid")[:80]
+    error = fit.error(held_out, kl_tokens=128)
+    [r_linear] = jaxbil.Circuits(lm, 2, tokens=" not", fit=fit).correlation(held_out)["r_linear"]
+    assert error["tokens"] == 15_446 - 135
+    assert_allclose([error["unexplained"], error["unexplained_linear"], r_linear], [0.0179, 0.183, 0.885], rtol=0.02)
