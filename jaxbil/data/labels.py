@@ -16,7 +16,6 @@ _MOST_CLASSES = 1000
 _MISSING = ("na", "nan", "null")  # in any case, where the other labels are numbers
 _MOST_FRACTIONS = 10  # as in ratings by half stars
 _MOST_LEVELS = 20  # of whole numbers that are classes, whatever they count
-_FLAT = 3  # times the smallest class, at most, where no class is in a measurement's thin tail
 _QUANTITY = re.compile(r"[$€£¥]?\s?(?P<number>[-+]?(\d{1,15}([.,]\d*)?|[.,]\d+)(e-\d+)?)(?P<unit>\D*)")
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?:?|sum|mean|average|median|count", re.IGNORECASE)
 _LEADING_ZEROS = re.compile(r"\s*[-+]?(0*)\d")
@@ -65,7 +64,7 @@ def _is_measurement(classes: Sequence[str], counts: np.ndarray, is_table: bool) 
     values = np.unique([float(match["number"].replace(",", ".")) for match in found])
     if (values % 1).any():
         return len(values) > _MOST_FRACTIONS
-    if not is_table or len(values) <= _MOST_LEVELS or (counts.min() > 1 and counts.max() <= _FLAT * counts.min()):
+    if not is_table or len(values) <= _MOST_LEVELS or (counts.min() > 1 and np.ptp(counts) <= 1):
         return False
     places = 1 + np.ptp(values) / np.gcd.reduce(np.diff(values).astype(np.int64))
     if values[0] in (0, 1) and values[1] - values[0] == 1:  # a count thins out, and leaves gaps

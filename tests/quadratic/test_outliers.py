@@ -132,9 +132,10 @@ def test_scores_and_ablations_leave_them_out(lm, fit):
 
 
 def test_a_prompt_that_ends_on_one_is_refused(lm, fit, monkeypatch):
-    monkeypatch.setattr(lm.tokenizer, "pad_token", "[BOS]")  # the probes' own rows must not pass for padded ones
+    expected = usual(lm, ["q b c"])[0][1]
+    monkeypatch.setattr("jaxbil.lm.transformer.refuse_unmasked_padding", lambda *_: pytest.fail("it gave no mask"))
     circuits = jaxbil.Circuits(lm, 0, directions=np.ones(12), fit=fit)
-    assert_allclose(circuits.input_direction("q b c"), usual(lm, ["q b c"])[0][1], atol=1e-4)
+    assert_allclose(circuits.input_direction("q b c"), expected, atol=1e-4)
     with pytest.raises(jaxbil.InputError, match="'a b q' ends on a token that has huge activations"):
         circuits.input_direction(["a b c", "a b q"])
 
