@@ -56,12 +56,13 @@ def test_each_document_passes_once_and_the_census_says_what_became_of_the_others
 def test_memory_does_not_grow_with_the_text(tokenizer):
     def peak(count):
         tracemalloc.start()
-        draw((f"{TEXTS[0]} {number}" for number in range(count)), tokenizer, CONTEXT, 200)
+        spelt = (" ".join("abcdefghij"[int(digit)] for digit in str(number)) for number in range(count))
+        draw((f"{number} {TEXTS[0]}" for number in spelt), tokenizer, CONTEXT, 200)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
 
-    assert 1.5 * peak(500) > peak(10_000)
+    assert 1.5 * peak(10_000) > peak(100_000)
 
 
 def test_packing_keeps_each_document_whole_and_wastes_little():
