@@ -14,7 +14,7 @@ from matplotlib.figure import Figure, SubFigure
 import jaxbil
 
 DOCS = Path(__file__).parents[1] / "docs"
-LAYER_ROW = re.compile(r"^\| SmolLM2 \| (\d+) \| ([\d.]+) \| ([\d.]+) \|", re.MULTILINE)
+LAYER_ROW = re.compile(r"^\| SmolLM2 \| (\d+) \| \d+ \| ([\d.]+) \| ([\d.]+) \|", re.MULTILINE)
 
 
 def draw_language_model(axes: Axes) -> None:
