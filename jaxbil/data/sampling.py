@@ -24,19 +24,17 @@ NO_LOTS = np.zeros(0, np.int64)
 
 
 class Document(NamedTuple):
-    """`is_cut` says that the `text` goes on past its `tokens`."""
+    """`is_cut` says that its text goes on past its `tokens`."""
 
-    text: str
     tokens: np.ndarray
     lot: int
     is_cut: bool
 
 
 def as_documents(texts: Iterable[str], tokenizer: Any, context: int) -> Iterator[Document]:
-    texts, to_encode = itertools.tee(within_reach_of(context, texts))
-    for text, (ids, _) in zip(texts, encoded(to_encode, tokenizer), strict=True):
+    for ids, _ in encoded(within_reach_of(context, texts), tokenizer):
         tokens = np.array(ids[:context], "<i4")
-        yield Document(text, tokens, hashed(tokens.tobytes()), len(ids) > context)
+        yield Document(tokens, hashed(tokens.tobytes()), len(ids) > context)
 
 
 def hashed(content: bytes) -> int:
@@ -169,7 +167,7 @@ def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int, seen: 
             total += len(document.tokens) - 1
         else:
             continue
-        kept[document.lot] = place, document._replace(text="")
+        kept[document.lot] = place, document
         heapq.heappush(last, (-place, document.lot))
         while is_full(without=(spare := len(kept[last[0][1]][1].tokens) - 1)):
             del kept[heapq.heappop(last)[1]]
