@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbil.data.packing import Rows, pack
-from jaxbil.data.tokens import within_reach_of
+from jaxbil.data.tokens import shortened_for
 from jaxbil.errors import DataError
 from jaxbil.tokenizing import encoded
 
@@ -32,7 +32,7 @@ class Document(NamedTuple):
 
 
 def as_documents(texts: Iterable[str], tokenizer: Any, context: int) -> Iterator[Document]:
-    for ids, _ in encoded(within_reach_of(context, texts), tokenizer):
+    for ids, _ in encoded(shortened_for(context, texts), tokenizer):
         tokens = np.array(ids[:context], "<i4")
         yield Document(tokens, hashed(tokens.tobytes()), len(ids) > context)
 

@@ -39,7 +39,7 @@ def batches(
 
     rows: list[list[int]] = []
     longest = 1
-    for tokens, _ in encoded(within_reach_of(context, itertools.islice(texts, skip, None)), tokenizer):
+    for tokens, _ in encoded(shortened_for(context, itertools.islice(texts, skip, None)), tokenizer):
         if len(rows) >= shape(max(longest, len(tokens)))[0]:
             yield _padded(rows, shape(longest), skip)
             skip += len(rows)
@@ -51,7 +51,7 @@ def batches(
         yield _padded(rows, shape(longest), skip)
 
 
-def within_reach_of(context: int, texts: Iterable[str]) -> Iterator[str]:
+def shortened_for(context: int, texts: Iterable[str]) -> Iterator[str]:
     """No token is this long, so the cut spares the tokenizer whole books and changes nothing."""
     return (text[: _LONGEST_TOKEN * context] for text in texts)
 

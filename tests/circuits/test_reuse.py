@@ -232,6 +232,14 @@ def test_text_that_spells_its_bos_token_is_not_continued_from_format_1(fresh, tm
         jaxbil.run_experiment(config.replace(features=1), runs.path)
 
 
+def test_a_bos_token_in_a_document_that_is_left_out_is_no_part_of_the_runs_identity(fresh, tmp_path):
+    lines = (STORED / "text.txt").read_text().splitlines(True)
+    (tmp_path / "text.txt").write_text("".join([lines[0], f"[BOS] {lines[0]}", *lines[1:]]))
+    runs = jaxbil.run_experiment(CONFIG.replace(dataset=tmp_path / "text.txt"), tmp_path / "run")
+    assert runs.config["data_fingerprint"] == fresh.config["data_fingerprint"]
+    assert "text_spells_bos_or_eos" not in runs.config
+
+
 @pytest.mark.parametrize("change", ["outliers", "tokenizer"])
 @pytest.mark.parametrize("stored", ["finished", "interrupted"])
 def test_a_stored_run_that_counted_other_tokens_is_neither_continued_nor_called_finished(

@@ -45,7 +45,7 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     frames = FrameWatch(lm.tokenizer)
     distinct = Distinct(lm.tokenizer, training.context, seen=training.lots)
     text, data_facts = analysed_text(
-        lambda: frames.watch(documents(config.dataset, config.encoding)), config.dataset, distinct, config.documents
+        lambda: documents(config.dataset, config.encoding), config.dataset, distinct, config.documents, frames.watch
     )
 
     fingerprints = {

@@ -40,9 +40,16 @@ class AnalysedText:
 
 
 def analysed_text(
-    read: Callable[[], Iterator[str]], name: str, distinct: Distinct, most: int | None
+    read: Callable[[], Iterator[str]],
+    name: str,
+    distinct: Distinct,
+    most: int | None,
+    watch: Callable[[Iterator[str]], Iterator[str]] = iter,
 ) -> tuple[AnalysedText, dict[str, Any]]:
-    """At `most` so many of the distinct documents that `read` gives, and what a run records of them."""
+    """At `most` so many of the distinct documents that `read` gives, and what a run records of them.
+
+    They pass through `watch` once.
+    """
 
     def chosen() -> Iterator[str]:
         yield from itertools.islice(distinct(read()), most)
@@ -50,5 +57,5 @@ def analysed_text(
             remedy = "Raise documents." if distinct.census.documents == most else "Give more text."
             distinct.census.require(FEWEST_DOCUMENTS, name, remedy)
 
-    facts = {**survey(chosen(), name), "census": dataclasses.asdict(distinct.census)}
+    facts = {**survey(watch(chosen()), name), "census": dataclasses.asdict(distinct.census)}
     return AnalysedText(lambda: distinct.again(read()), facts["documents"]), facts
