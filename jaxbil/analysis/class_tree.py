@@ -13,7 +13,7 @@ from jaxbil.resources import require_memory
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, as_labels, einsum
 from jaxbil.tensor.chains.centred import Centred, Layer
 from jaxbil.tensor.chains.chain import Chain, as_chain
-from jaxbil.tensor.chains.degrees import Balance, balanced
+from jaxbil.tensor.chains.degrees import at_unit_size
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import bases, whitened_layers
 from jaxbil.tensor.decomposition import decompose
@@ -174,10 +174,10 @@ def class_tree(chain: Chain, branches: int = 4, *, mean: Any = None, covariance:
     if len(chain.layers) > _MOST_LEVELS:
         raise InputError(f"A class tree has at most {_MOST_LEVELS} layers; got {len(chain.layers)}. Use bond_spectra.")
     with threads_for(chain):
-        return _from_the_top(*balanced(chain, mean, covariance), branches)
+        return _from_the_top(at_unit_size(chain, mean, covariance), branches)
 
 
-def _from_the_top(centred: Centred, balance: Balance | None, branches: int) -> ClassTree:
+def _from_the_top(centred: Centred, branches: int) -> ClassTree:
     chain = centred.chain
     found = bases(centred)
     if not all(len(basis.pivots) for basis in found):
@@ -191,8 +191,6 @@ def _from_the_top(centred: Centred, balance: Balance | None, branches: int) -> C
     weights = []
     readers = []
     directions = centred.head @ found[-1].root
-    if balance is not None:
-        balance.require_resolved(np.sum(directions**2))
     for layer, below in zip(whitened_layers(centred, found), reversed(found[:-1]), strict=True):
         parents = directions.reshape(-1, directions.shape[-1])
         values, vectors = _children(layer, parents, min(branches, len(below.pivots)), centred.is_affine)

@@ -15,9 +15,9 @@ from jaxbil.store import Arrays
 from jaxbil.sweep.snapshot import Snapshot
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.chains.bonds import bond_spectra
-from jaxbil.tensor.chains.centred import Centred, as_distribution
 from jaxbil.tensor.chains.chain import Chain, as_chain
-from jaxbil.tensor.chains.similarity import function_similarity, shared_variance, tree_similarity
+from jaxbil.tensor.chains.degrees import at_unit_size
+from jaxbil.tensor.chains.similarity import function_similarity, tree_similarity
 from jaxbil.tensor.closed_form import similarity
 from jaxbil.tensor.factors import unit_factors
 from jaxbil.tensor.interaction import Interaction
@@ -75,6 +75,7 @@ def measure_spectra(
     k = as_count("k", k)
     finished = _finished(sweep, chosen)
     controls = _controls(sweep)
+    inputs = {"mean": mean, "covariance": 1 if covariance is None else covariance}
 
     def chain_of(index: int, weights: Arrays) -> Chain:
         return as_chain(model_of(index, weights), "What to_model returns")
@@ -83,10 +84,8 @@ def measure_spectra(
     for index in tqdm(finished, "Spectra", unit="model", delay=2, disable=not progress):
         ends = {"similarity": index, **({"control": controls[index]} if index in controls else {})}
         finals = {column: chain_of(member, sweep.weights(member)) for column, member in ends.items()}
-        inputs = {"mean": mean, "covariance": covariance}
-        if covariance is None:  # one for all epochs, so that they can be compared
-            final = finals["similarity"]
-            inputs["covariance"] = shared_variance(Centred(final, as_distribution(final.n_inputs, mean, None)))
+        if covariance is None:  # judged by the final model, since an early one may have learnt no products yet
+            at_unit_size(finals["similarity"], mean, None, "to_model(weights)", constant=True)
         one_layer = len(finals["similarity"].layers) == 1
         final_forms = {column: _as_form(final) for column, final in finals.items() if one_layer}
         compare = function_similarity if one_layer else tree_similarity

@@ -124,23 +124,15 @@ def test_a_sweep_of_two_depths_has_outputs_and_bonds():
     assert figure.png()  # which fails if the name is read as mathematics
 
 
-def test_the_inputs_unit_changes_no_similarity():
-    trained = hand_built(sweep.grid(seed=[0, 1]), random_weights)
-    in_bytes = jaxbil.spectra_over_training(trained, lambda weights: in_units(MLP(weights).chain(), 255))
-    assert_allclose(in_bytes.models, jaxbil.spectra_over_training(trained, MLP).models, atol=1e-5)
-
-
 def test_diverged_members_are_left_out_and_stopped_ones_end_early(caplog):
     members = sweep.grid(rate=[0.1, 0.2], seed=[2, 0, 1])
     trained = hand_built(members, random_weights, diverged=[2], stopped_at={1: 1})
-    spectra = jaxbil.spectra_over_training(trained, MLP, where={"rate": 0.1}, covariance=1)
+    spectra = jaxbil.spectra_over_training(trained, MLP, where={"rate": 0.1})
     assert "1 of the 3 members diverged" in caplog.text
     assert spectra.models.groupby("member")["epoch"].agg(list).to_dict() == {0: [0, 2, 3, 5], 1: [0, 1]}
     ends = spectra.models.groupby("member").last()
     assert_allclose(ends["similarity"], 1)
-    assert_allclose(
-        ends["control"], jaxbil.function_similarity(MLP(random_weights(0, 5)), MLP(random_weights(1, 1)), covariance=1)
-    )
+    assert_allclose(ends["control"], jaxbil.function_similarity(MLP(random_weights(0, 5)), MLP(random_weights(1, 1))))
 
     own = spectra.models.query("member == 0")["similarity"].to_numpy()
     drawn = plots.spectra_over_training(spectra).axes[-1].lines[0]
@@ -189,3 +181,15 @@ def test_the_function_and_the_plot_name_what_they_take():
         jaxbil.spectra_over_training("runs/addition")
     with pytest.raises(jaxbil.InputError, match=r"result of jaxbil\.spectra_over_training"):
         plots.spectra_over_training(hand_built([{"seed": 0}], random_weights))
+
+
+def test_models_that_read_bytes_need_the_inputs_size():
+    trained = hand_built(sweep.grid(seed=[0, 1]), random_weights)
+
+    def in_bytes(weights):
+        return in_units(MLP(weights).chain(), 255)
+
+    with pytest.raises(jaxbil.InputError, match="seems to read larger numbers"):
+        jaxbil.spectra_over_training(trained, in_bytes)
+    found = jaxbil.spectra_over_training(trained, in_bytes, covariance=255**2)
+    assert_allclose(found.models, jaxbil.spectra_over_training(trained, MLP).models, atol=1e-5)

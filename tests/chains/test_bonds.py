@@ -17,6 +17,7 @@ from jaxbil import (
     save_model,
     tree_similarity,
 )
+from jaxbil.tensor.chains.degrees import at_balance
 
 X = np.random.default_rng(0).standard_normal((5, 3))
 SOME_TERMS = [(), TERMS, *((term,) for term in TERMS)]
@@ -49,7 +50,7 @@ def test_the_forward_pass_is_the_trees_polynomial_also_under_jit(terms):
 def test_bond_spectra_are_the_squared_singular_values_of_the_explicit_tree(widths, terms):
     chain = random_chain(1, widths, terms)
     for constant in (True, False):
-        spectra = bond_spectra(chain, constant=constant, covariance=1)
+        spectra = bond_spectra(chain, constant=constant)
         assert [len(values) for values in spectra] == [width + (constant and bool(terms)) for width in widths]
         assert_same_spectra(spectra, reference.spectra(chain, constant))
 
@@ -114,10 +115,20 @@ def test_the_default_bound_holds_for_inputs_of_any_size(widths, terms):
 
 
 @pytest.mark.parametrize("terms", [TERMS, ("linear",), ("constant",)])
-def test_the_default_spectra_are_of_the_tree_whose_lowest_and_highest_degrees_are_equal(terms):
-    chain = reference.in_units(random_chain(11, terms=terms), 255)
-    expected = reference.spectra(chain, root=reference.balanced_size(chain) * np.eye(3))
-    assert_same_spectra(bond_spectra(chain), expected, 1e-9)
+def test_a_chain_that_reads_bytes_has_no_spectra_or_tree_until_the_inputs_size_is_given(terms):
+    chain = random_chain(11, terms=terms)
+    in_bytes = reference.in_units(chain, 255)
+    assert at_balance(in_bytes, None, None)[1].variance == pytest.approx(reference.balanced_size(in_bytes) ** 2)
+    for measure in (bond_spectra, class_tree):
+        with pytest.raises(InputError, match="seems to read larger numbers.*covariance"):
+            measure(in_bytes)
+    assert_same_spectra(bond_spectra(in_bytes, covariance=255**2), bond_spectra(chain), 1e-5)
+
+
+def test_a_negligible_linear_term_adds_no_direction_to_a_spectrum():
+    noise = 1e-6 * np.random.default_rng(0).standard_normal((1, 3))
+    chain = Chain(np.eye(3), [Interaction([[1, 0, 0]], [[0, 1, 0]], [[2]], linear=noise)], [[1]])
+    np.testing.assert_allclose(bond_spectra(chain, constant=False)[0], [1, 1, 0], atol=1e-9)
 
 
 def test_a_chain_is_balanced_by_the_degrees_that_it_has():
@@ -125,14 +136,13 @@ def test_a_chain_is_balanced_by_the_degrees_that_it_has():
     first = Interaction([[0, 1]], [[0, 1]], [[0], [1]], linear=[[1, 0], [0, 0]])
     chain = Chain(np.eye(2), [first, Interaction([[1, 0]], [[0, 1]], [[1 / 64]], linear=[[1, 0]])], [[1]])
     assert reference.balanced_size(chain) == pytest.approx(8)
-    assert_same_spectra(bond_spectra(chain), bond_spectra(chain, covariance=64))
+    assert at_balance(chain, None, None)[1].variance == pytest.approx(64)
 
 
 def test_degrees_too_unequal_to_weigh_are_refused_until_the_inputs_size_is_given():
     chain = random_chain(0, (4,) * 8)
-    for measure in (bond_spectra, class_tree, lambda chain: chain.truncate(2)):
-        with pytest.raises(InputError, match="how large its inputs are.*covariance=1"):
-            measure(chain)
+    with pytest.raises(InputError, match="how large its inputs are.*covariance=1"):
+        chain.truncate(2)
     assert chain.truncate(2, covariance=1).widths == (2,) * 8
 
 

@@ -66,11 +66,11 @@ def test_accuracies_are_those_of_the_pruned_trees_and_the_smallest_is_the_nets_t
     np.testing.assert_allclose(tree.prune(0)(X[0]), reference.forward(chain, 0 * X[0]) + slope, rtol=1e-4)
 
 
-def test_the_inputs_unit_changes_no_tree():
+def test_the_inputs_unit_changes_no_tree_if_it_is_given():
     chain = random_chain(2, (3, 3, 3))
     expected = class_tree(chain, 1)
-    tree = class_tree(reference.in_units(chain, 255), 1)
-    np.testing.assert_allclose(255 * tree.pictures, expected.pictures, atol=1e-4)
+    tree = class_tree(reference.in_units(chain, 255), 1, covariance=255**2)
+    np.testing.assert_allclose(255 * np.abs(tree.pictures), np.abs(expected.pictures), atol=1e-4)  # signs are free
     np.testing.assert_allclose(tree(255 * X), expected(X), atol=1e-4 * np.abs(expected(X)).max())
 
 

@@ -11,7 +11,7 @@ from jaxbil.analysis.seed_similarity import seed_similarity
 
 MEAN = np.array([0.5, -1.0, 2.0])
 ROOT = np.array([[1.0, 0.0, 0.0], [0.5, 2.0, 0.0], [0.3, 0.0, 0.0]])
-INPUTS = [({"covariance": 1}, {}), ({"mean": MEAN, "covariance": ROOT @ ROOT.T}, {"mean": MEAN, "root": ROOT})]
+INPUTS = [({}, {}), ({"mean": MEAN, "covariance": ROOT @ ROOT.T}, {"mean": MEAN, "root": ROOT})]
 
 
 def cosine(a, b):
@@ -50,24 +50,27 @@ def test_forms_with_as_many_outputs_as_a_vocabulary_compare_without_a_square_of_
     forms = [random_chain(seed, (3, 4), terms).layers[0] for seed in range(2)]
     small_head = np.linalg.qr(head, mode="r")  # which gives the same inner products
     expected = cosine(*(on_quadrature_points(Chain(np.eye(3), [form], small_head)) for form in forms))
-    found = function_similarity(*(form.compose(after=head) for form in forms), covariance=1)
-    assert found == pytest.approx(expected, abs=1e-6)
+    assert function_similarity(*(form.compose(after=head) for form in forms)) == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("terms", [(), TERMS, ("linear",), ("head_bias",)])
-@pytest.mark.parametrize(("widths", "similarity"), [((3, 4), function_similarity), ((3, 4, 3), tree_similarity)])
-def test_the_inputs_unit_changes_no_similarity(widths, similarity, terms):
-    chains = [random_chain(seed, widths, terms) for seed in (0, 1)]
-    for unit in (255, 1e-3):
-        found = similarity(*(reference.in_units(chain, unit) for chain in chains))
-        assert found == pytest.approx(similarity(*chains), abs=1e-5)
+@pytest.mark.parametrize("similarity", [function_similarity, tree_similarity])
+@pytest.mark.parametrize(("term", "shape"), [("linear", (3, 6)), ("constant", 3)])
+def test_a_negligible_term_changes_no_similarity(similarity, term, shape):
+    normal = np.random.default_rng(0).standard_normal
+    factors = normal((8, 6)), normal((8, 6)), normal((3, 8))
+    a, b = (Interaction(*factors, **{term: 1e-6 * normal(shape)}) for _ in range(2))
+    assert similarity(a, b) == pytest.approx(1)
 
 
-def test_nets_that_read_bytes_and_share_only_their_linear_part_are_not_alike():
-    a, b = (Interaction([[1 / 255]], [[sign / 255]], [[1]], linear=[[1 / 255]]) for sign in (1, -1))
-    assert function_similarity(a, b, covariance=1) > 0.999
-    assert tree_similarity(a, b) == pytest.approx(0, abs=1e-9)
-    assert function_similarity(a, b) == pytest.approx(-0.2)  # (v - 3v²) / (v + 3v²), at a variance of 1/2
+@pytest.mark.parametrize("similarity", [function_similarity, tree_similarity])
+@pytest.mark.parametrize("term", [{"linear": [[1 / 255]]}, {"constant": [1]}])
+def test_nets_that_read_bytes_are_refused_until_the_inputs_size_is_given(similarity, term):
+    """They share only their lower term, which is all that counts at unit size."""
+    a, b = (Interaction([[1 / 255]], [[sign / 255]], [[1]], **term) for sign in (1, -1))
+    assert similarity(a, b, covariance=1) > 0.999
+    with pytest.raises(InputError, match="seems to read larger numbers.*covariance"):
+        similarity(a, b)
+    assert similarity(a, b, covariance=255**2) < 0
 
 
 def test_other_coordinates_and_a_factor_leave_the_cosine_whole():

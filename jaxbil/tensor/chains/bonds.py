@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbil.tensor.chains.centred import Centred, Layer
 from jaxbil.tensor.chains.chain import Chain, as_chain
-from jaxbil.tensor.chains.degrees import balanced
+from jaxbil.tensor.chains.degrees import at_unit_size
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import Basis, bases, require_in_range, whitened_layers
 
@@ -37,8 +37,7 @@ def bond_spectra(chain: Chain, *, constant: bool = True, mean: Any = None, covar
             the spectra without it.
         mean, covariance: of the inputs. The tree is taken in the coordinates that standardise such inputs. With a
             mean, it has a constant coordinate. One number as `covariance` is the variance of independent inputs.
-            The default is the variance at which the tree's lowest and highest degrees are equally large, so the
-            spectra do not depend on the inputs' unit. For a tree of one degree it is 1, and the unit is a factor.
+            The default is 1, which is refused for a chain that seems to read far larger numbers.
 
     >>> from jaxbil import Interaction
     >>> product = Interaction([[1, 0, 0]], [[0, 1, 0]], [[2]])
@@ -47,10 +46,8 @@ def bond_spectra(chain: Chain, *, constant: bool = True, mean: Any = None, covar
     """
     chain = as_chain(chain, "chain")
     with threads_for(chain):
-        centred, balance = balanced(chain, mean, covariance, constant)
+        centred = at_unit_size(chain, mean, covariance, constant=constant)
         found = environments(centred, bases(centred))
-        if balance is not None:
-            balance.require_resolved(np.trace(found[-1].varying))
         with_constant = constant and centred.is_affine
         spectra = []
         for width, environment in zip(chain.widths, found, strict=True):

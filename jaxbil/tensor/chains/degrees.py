@@ -1,8 +1,11 @@
 """The size of input at which to read a chain, when nobody says how large its inputs are.
 
 Inputs of variance v weigh the part of the tree that has degree d by v ** d. A fixed v would therefore hide the high
-degrees of a net whose inputs are large numbers, and the low degrees of one whose inputs are small. The *balanced*
-variance weighs the lowest and the highest degree alike, and follows the weights into any units.
+degrees of a net whose inputs are large numbers. The *balanced* variance weighs the lowest and the highest degree alike,
+and follows the weights into any units.
+
+It is no estimate of the inputs' size, since it makes even a negligible bias count as much as the products. So it serves
+only to bound an error at every size, and to tell that a chain is not made for inputs of unit size.
 """
 
 import itertools
@@ -14,11 +17,12 @@ import numpy as np
 from jaxbil.errors import InputError
 from jaxbil.tensor.chains.centred import Centred, Inputs, Layer, as_distribution
 from jaxbil.tensor.chains.chain import Chain
-from jaxbil.tensor.chains.whitened import require_in_range
 
 _MOST_DEGREES = 32  # a layer multiplies every two of them
 # Of the tree's squared norm. Below this, much of the lowest and highest degrees is lost in a Gram matrix's rounding.
 _FAINTEST_END = 1e-8
+_LARGEST_BALANCE = 1000  # of a chain that may read inputs of unit size. A new residual net's is 20 to 50
+_GIVE_SIZE = "Give the inputs' covariance, or their variance as one number, as in covariance=1."
 
 
 class Balance(NamedTuple):
@@ -32,15 +36,25 @@ class Balance(NamedTuple):
             raise _size_needed()
 
 
-def balanced(chain: Chain, mean: Any, covariance: Any, constant: bool = False) -> tuple[Centred, Balance | None]:
-    """The chain at the given covariance, or else at its balance. `constant` is as for `balance_of`."""
+def at_unit_size(chain: Chain, mean: Any, covariance: Any, name: str = "chain", constant: bool = False) -> Centred:
+    """The chain on standardised inputs, or without a covariance on its own, unless their size would hide its products.
+
+    `constant` is as for `balance_of`.
+    """
+    centred = Centred(chain, as_distribution(chain.n_inputs, mean, covariance), name)
+    if covariance is None and (balance := balance_of(centred, constant)) and balance.variance > _LARGEST_BALANCE:
+        raise InputError(
+            f"On inputs of unit size, the products in `{name}` are negligible beside its lower degrees, so it seems to "
+            f"read larger numbers. {_GIVE_SIZE}"
+        )
+    return centred
+
+
+def at_balance(chain: Chain, mean: Any, covariance: Any) -> tuple[Centred, Balance | None]:
+    """The chain at the given covariance, or else at its balance."""
     centred = Centred(chain, as_distribution(chain.n_inputs, mean, covariance))
-    balance = balance_of(centred, constant) if covariance is None else None
-    return centred if balance is None else at_variance(centred, balance.variance), balance
-
-
-def at_variance(chain: Centred, variance: float) -> Centred:
-    return Centred(chain.chain, Inputs(chain.inputs.mean, variance))
+    balance = balance_of(centred) if covariance is None else None
+    return centred if balance is None else Centred(chain, Inputs(centred.inputs.mean, balance.variance)), balance
 
 
 def balance_of(chain: Centred, constant: bool = False) -> Balance | None:
@@ -77,7 +91,8 @@ def _squared_norms(chain: Centred, variance: float, only_ends: bool) -> dict[int
         if not only_ends:
             grams = {degree: gram for degree, gram in grams.items() if gram.any()}
     norms = {degree: max(float(np.sum((chain.head @ gram) * chain.head)), 0) for degree, gram in grams.items()}
-    require_in_range(np.array(list(norms.values())))
+    if not np.isfinite(list(norms.values())).all():
+        raise _size_needed()
     return norms
 
 
@@ -106,5 +121,5 @@ def _next_grams(layer: Layer, grams: dict[int, np.ndarray], only_ends: bool) -> 
 def _size_needed() -> InputError:
     return InputError(
         "This chain has too many degrees, or too unequal ones, to weigh them without knowing how large its inputs "
-        "are. Give their covariance, or their variance as one number, as in covariance=1."
+        f"are. {_GIVE_SIZE}"
     )

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxbil.errors import InputError, NotQuadraticError
-from jaxbil.tensor.chains.centred import Centred, Layer, as_distribution
+from jaxbil.tensor.chains.centred import Centred, Layer
 from jaxbil.tensor.chains.chain import as_chain
-from jaxbil.tensor.chains.degrees import at_variance, balance_of
+from jaxbil.tensor.chains.degrees import at_unit_size
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import hidden_gram, next_gram, reading, require_in_range
 
@@ -17,7 +17,7 @@ def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = N
     """The cosine `E[a(x) @ b(x)] / sqrt(E|a(x)|² E|b(x)|²)` of two models of one layer, for Gaussian x.
 
     It is exact, counts biases and residual paths, and is NaN if a model is zero. Each model is an `Interaction`,
-    a `Chain` or a bilinear model. `mean` and `covariance` are as for `tree_similarity`.
+    a `Chain` or a bilinear model. `mean` and `covariance` are as for `bond_spectra`.
 
     >>> from jaxbil import Interaction
     >>> first, second = Interaction([[1, 0]], [[1, 0]], [[1]]), Interaction([[0, 1]], [[0, 1]], [[1]])
@@ -38,8 +38,7 @@ def tree_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None)
     """The cosine of the trees of two chains, or models, of equal depth and any widths. It is NaN if a tree is zero.
 
     At 1, the two compute the same function up to a factor. Beyond one layer the reverse does not hold, since
-    different trees can give one polynomial. `mean` and `covariance` are as for `bond_spectra`, and the default
-    variance is the geometric mean of the two models' own.
+    different trees can give one polynomial. `mean` and `covariance` are as for `bond_spectra`.
     """
     first, second = _centred_pair(a, b, mean, covariance)
     depths = [len(model.chain.layers) for model in (first, second)]
@@ -60,18 +59,8 @@ def _centred_pair(a: Any, b: Any, mean: Any, covariance: Any) -> tuple[Centred, 
             f"and b {b.n_inputs} to {b.n_outputs}. Compare them in the input basis."
         )
     with threads_for(a, b):
-        inputs = as_distribution(a.n_inputs, mean, covariance)
-        first, second = Centred(a, inputs, "a"), Centred(b, inputs, "b")
-        if covariance is not None:
-            return first, second
-        variance = shared_variance(first, second)
-        return at_variance(first, variance), at_variance(second, variance)
-
-
-def shared_variance(*models: Centred) -> float:
-    """The geometric mean of their balanced variances, or 1 if none has one."""
-    balances = [balance_of(model, constant=True) for model in models]
-    return float(np.exp(np.mean([np.log(balance.variance) for balance in balances if balance] or [0])))
+        first = at_unit_size(a, mean, covariance, "a", constant=True)
+        return first, at_unit_size(b, mean, covariance, "b", constant=True)
 
 
 @np.errstate(over="ignore", invalid="ignore")  # `cosine` reports it

@@ -11,7 +11,7 @@ from jaxbil.tensor.arrays import as_count, as_python
 from jaxbil.tensor.chains.bonds import Environment, environments
 from jaxbil.tensor.chains.centred import Centred
 from jaxbil.tensor.chains.chain import Chain
-from jaxbil.tensor.chains.degrees import balanced
+from jaxbil.tensor.chains.degrees import at_balance
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import Basis, bases, reading
 from jaxbil.tensor.interaction import Interaction
@@ -42,7 +42,7 @@ class Truncator:
 
     def __init__(self, chain: Chain, mean: Any = None, covariance: Any = None) -> None:
         with threads_for(chain):
-            self._chain, balance = balanced(chain, mean, covariance)
+            self._chain, balance = at_balance(chain, mean, covariance)
             found = bases(self._chain)
             spectra, self._directions = zip(*map(_diagonalised, found, environments(self._chain, found)), strict=True)
         # Without the output at the mean input, which no truncation changes, and which would only flatter the bound.
