@@ -14,7 +14,7 @@ from jaxbil.data.labels import check_classes, numbered
 from jaxbil.errors import DataError
 
 _TEST_SHARE = 0.2
-_BY_CHANCE = 0.01  # a row that a table is expected to hold this often may well come twice
+_RARE = (0.01, 0.25)  # levels of how often a table is expected to hold a row, were its columns independent
 
 
 class Part(NamedTuple):
@@ -103,10 +103,12 @@ def _test_rows(x: np.ndarray, labels: np.ndarray, origin: str, notes: list[str],
     original = firsts[groups]
     if is_table and (original != rows).any():
         expected = _expected_counts(x)
-        is_rare = expected < _BY_CHANCE
-        # Among many rare rows a few meet by chance, too: about half of this sum.
-        has_copies = np.sum(is_rare & (original != rows)) > 2 * expected[is_rare].sum()
-        original = np.where(is_rare & has_copies, original, rows)
+        is_copied = np.zeros(len(x), bool)
+        for is_rare in (expected < level for level in _RARE):
+            # Among many rare rows a few meet by chance, too: about half of this sum.
+            if np.sum(is_rare & (original != rows)) > 2 * expected[is_rare].sum():
+                is_copied = is_rare
+        original = np.where(is_copied, original, rows)
     if (held == held[original]).all():
         return held
     is_original = original == rows
@@ -118,9 +120,13 @@ def _test_rows(x: np.ndarray, labels: np.ndarray, origin: str, notes: list[str],
 def _expected_counts(x: np.ndarray) -> np.ndarray:
     """How often each row would occur if the columns were independent. Columns of few values repeat rows honestly."""
     expected = np.full(len(x), float(len(x)))
+    is_open = np.ones(len(x), bool)
     for column in x.T:
-        _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
-        expected *= counts[places] / len(x)
+        # The categories of one column exclude each other: once a row has one, its other zeros are certain.
+        is_open |= column[~is_open].any()
+        _, places, counts = np.unique(column[is_open], return_inverse=True, return_counts=True)
+        expected[is_open] *= counts[places] / len(places)
+        is_open &= column == 0
     return expected
 
 

@@ -8,12 +8,14 @@ from pathlib import Path
 from jaxbil.data.names import HELD_OUT, TRAINING, words
 from jaxbil.errors import DataError
 
-_SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
+PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg")
+
+_SYSTEM_NAMES = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "icon\r")
 _PAPERWORK = re.compile(
     r"((read_?me|licen[cs]e|copying)([-_. ]([a-z]{2}|mit|bsd|apache|gpl|cc-by|data|code))?|copyright|notice|changelog"
-    r"|citation|authors|(dataset|data)[-_]card|requirements|(.*[-_.])?((md5|sha\d+)(sums?)?|checksums?|hashes))(\.(txt|md|rst|cff|html|pdf))?"
+    r"|citation|authors|(dataset|data)[-_]card|requirements|(.*[-_.])?((md5|sha\d+)(sums?)?|checksums?|hashes))(\.(txt|md|rst|cff|html|pdf|asc|sig))?"
     r"|dataset[-_](infos?|dict|metadata)\.json"
-    r"|.*\.(py|ipynb|sh|yaml|yml|toml|lock)",
+    r"|.*\.(py|ipynb|r|sh|yaml|yml|toml|lock)",
     re.IGNORECASE,
 )
 _FILLERS = {"set", "data", "dataset", "part", "shard", "of", "images", "labels", "idx", "ubyte"}
@@ -21,7 +23,7 @@ _SHOWN = 10
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_NAMES
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES or name.endswith(":Zone.Identifier")
 
 
 def is_paperwork(path: Path) -> bool:
@@ -71,12 +73,18 @@ def left_out(folder: Path, used: Sequence[Path], has_test: bool) -> list[str]:
     common = _FILLERS.union(*map(words, stems)).difference(TRAINING, HELD_OUT)
     # A file of the same name in another format, such as the archive that it came in, adds nothing.
     new = [path for path in others if _stem(path) not in stems]
-    if missed := [path for path in new if set() < set(words(_stem(path))) - common <= splits]:
+    named = [path for path in new if set() < set(words(_stem(path))) - common <= splits]
+    if missed := list(filter(_may_hold_rows, named)):
         raise DataError(
             f"{folder} has {listed(missed, folder)} beside {listed(used, folder)}, and that part of the data would "
             "be left out. Give each split as one table or one pair of IDX files, or move the rest out of the folder."
         )
     return [f"Its files {listed(others, folder)} were left out."] if others else []
+
+
+def _may_hold_rows(path: Path) -> bool:
+    files = visible_files(path) if path.is_dir() else [path]
+    return any(file.suffix.lower() not in (*PICTURES, ".log") for file in files)
 
 
 def _stem(path: Path) -> str:

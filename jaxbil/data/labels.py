@@ -17,6 +17,7 @@ _MISSING = ("na", "nan", "null")  # in any case, where the other labels are numb
 _MOST_FRACTIONS = 10  # as in ratings by half stars
 _MOST_LEVELS = 20  # of whole numbers that are classes, whatever they count
 _QUANTITY = re.compile(r"[$€£¥]?\s?(?P<number>[-+]?(\d{1,15}([.,]\d*)?|[.,]\d+)(e-\d+)?)(?P<unit>\D*)")
+_IN_THOUSANDS = re.compile(r"\d,\d{3}[.,]\d")
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?:?|sum|mean|average|median|count", re.IGNORECASE)
 _LEADING_ZEROS = re.compile(r"\s*[-+]?(0*)\d")
 
@@ -58,6 +59,8 @@ def check_classes(classes: Sequence[str], y: np.ndarray, origin: str, is_table: 
 
 def _is_measurement(classes: Sequence[str], counts: np.ndarray, is_table: bool) -> bool:
     """Many fractions are. So are a table's many whole numbers, unless they are laid out as class numbers or codes."""
+    if len(classes) > _MOST_FRACTIONS and any(map(_IN_THOUSANDS.search, classes)):
+        return True
     found = [match for name in classes if (match := _QUANTITY.fullmatch(name))]
     if len(found) < 0.9 * len(classes) or len({match["unit"] for match in found}) > 1:
         return False
@@ -67,8 +70,10 @@ def _is_measurement(classes: Sequence[str], counts: np.ndarray, is_table: bool) 
     if not is_table or len(values) <= _MOST_LEVELS or (counts.min() > 1 and np.ptp(counts) <= 1):
         return False
     places = 1 + np.ptp(values) / np.gcd.reduce(np.diff(values).astype(np.int64))
-    if values[0] in (0, 1) and values[1] - values[0] == 1:  # a count thins out, and leaves gaps
-        return bool(places > len(values) + 1 and counts.min() == 1)
+    if values[0] in (0, 1) and values[1] - values[0] == 1:
+        # A count thins out and leaves gaps. The sizes of classes, unlike a measurement's, do not follow a curve.
+        is_curve = counts.max() > 3 * counts.min() and np.mean(np.diff(counts) ** 2) < 0.6 * counts.var()
+        return bool(is_curve or (places > len(values) + 1 and counts.min() == 1))
     return bool(places < 3 * len(values) or np.median(counts) <= 2)
 
 

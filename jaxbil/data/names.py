@@ -8,6 +8,7 @@ from jaxbil.errors import DataError
 
 TRAINING = ("train", "training")
 HELD_OUT = ("test", "testing", "val", "valid", "validation", "eval")  # in order of preference
+_SHORTEST_ALPHABET = 10
 
 
 def words(name: str) -> list[str]:
@@ -36,12 +37,14 @@ def best_named(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
 def check_spellings(names: Sequence[str], origin: str) -> None:
     """Refuse names that differ only in case, in the width of their letters, or by a closing full stop.
 
-    Case does tell apart names of one or two letters, such as the letters themselves or the genotypes AA and Aa.
+    Case does tell apart the letters of an alphabet, and genotypes such as AA and Aa.
     """
     seen: dict[str, str] = {}
+    is_alphabet = len(names) >= _SHORTEST_ALPHABET and all(len(name) <= 2 for name in names)
     for name in names:
         plain = unicodedata.normalize("NFKC", name).removesuffix(".")
-        other = seen.setdefault(plain.casefold() if len(plain) > 2 else plain, name)
+        is_genotype = len(plain) == 2 and len(set(plain.casefold())) == 1
+        other = seen.setdefault(plain if is_alphabet or is_genotype else plain.casefold(), name)
         if other != name:
             raise DataError(
                 f"{origin} has both {other!r} and {name!r}, which differ only in case or form. If they mean the "

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxbil.data.folders import is_paperwork, listed, visible_files
+from jaxbil.data.folders import PICTURES, is_paperwork, listed, visible_files
 from jaxbil.data.formats import lines
 from jaxbil.data.unpacking import unpacked_size
 from jaxbil.errors import DataError, InputError
@@ -28,11 +28,12 @@ _MOST_JSON_VALUES = 2_000_000  # in a line; each takes up to 200 bytes once it i
 
 _SUFFIXES = (".txt", ".jsonl", ".ndjson")
 _UNREAD_SHARDS = (".parquet", ".arrow", ".zst", ".xz", ".bz2", ".json.gz")
-_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg")
 _SEPARATOR = "<|endoftext|>"
 _ALONE = re.compile(rf"^[ \t]*{re.escape(_SEPARATOR)}[ \t]*$", re.MULTILINE)
-# The separator where a text does not merely mention it: inside a sentence, or in quotes or brackets.
-_BOUNDARY = re.compile(rf"""(?<![\w,:] )(?<![`(=\[\u2018\u201c])(?<![ =(]["']){re.escape(_SEPARATOR)}(?! [a-z])""")
+# The separator where it ends a text, and is not mentioned: after a sentence, or against a word at a line's edge.
+_BOUNDARY = re.compile(
+    r"""[.!?\u3002]["'\u201d\u2019]? ?@|^@\w|\w@$|^@$""".replace("@", re.escape(_SEPARATOR)), re.MULTILINE
+)
 _FEWEST_BOUNDARIES = 3
 
 
@@ -115,7 +116,7 @@ def _note_once(note: str) -> None:
 
 
 def _data_files(files: Sequence[Path]) -> list[Path]:
-    return [file for file in files if not is_paperwork(file) and file.suffix.lower() not in _PICTURES]
+    return [file for file in files if not is_paperwork(file) and file.suffix.lower() not in PICTURES]
 
 
 def _is_read(path: Path) -> bool:
@@ -145,21 +146,18 @@ def _read(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
     # A first document that can be trained on ends within this reach. To look further would hold up a stream.
     start = lines.read(path, LONGEST_TRAINING_DOCUMENT + len(_SEPARATOR), encoding)
     if _SEPARATOR in start:
-        return _separated_documents(path, _separator(start, path), longest, encoding)
+        _require_separates(start, path)
+        return _separated_documents(path, longest, encoding)
     return _line_documents(path, longest, encoding)
 
 
-def _separator(start: str, path: Path) -> re.Pattern[str]:
-    """What separates the documents of a file that has the separator in its `start`, unless that is in doubt."""
+def _require_separates(start: str, path: Path) -> None:
+    """Refuse a file whose `start` may only mention the separator."""
     count = start.count(_SEPARATOR)
-    alone = len(_ALONE.findall(start))
-    if alone > count / 2:
-        return re.compile(rf"{_BOUNDARY.pattern}|{re.escape(_SEPARATOR)}\s*$")
     is_frequent = 2 * count >= sum(1 for line in start.split("\n") if line.strip())
     ends_texts = len(_BOUNDARY.findall(start)) >= max(_FEWEST_BOUNDARIES, count / 2)
-    if alone or is_frequent or ends_texts:
-        return re.compile(re.escape(_SEPARATOR))
-    raise _doubt(path, 1 + start.count("\n", 0, start.index(_SEPARATOR)))
+    if not (_ALONE.search(start) or is_frequent or ends_texts):
+        raise _doubt(path, 1 + start.count("\n", 0, start.index(_SEPARATOR)))
 
 
 def _doubt(path: Path, number: int) -> DataError:
@@ -177,12 +175,12 @@ def _line_documents(path: Path, longest: int, encoding: str | None) -> Iterator[
         yield line.removesuffix("\n")
 
 
-def _separated_documents(path: Path, separator: re.Pattern[str], longest: int, encoding: str | None) -> Iterator[str]:
+def _separated_documents(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
     pieces: list[str] = []
     length = 0
     # A line may hold many documents, so it has the wider limit.
     for number, line in lines.numbered(path, LONGEST_DOCUMENT, encoding):
-        for place, piece in enumerate(separator.split(line) if _SEPARATOR in line else [line]):
+        for place, piece in enumerate(line.split(_SEPARATOR)):
             if place > 0:
                 yield "".join(pieces).strip()
                 pieces = []

@@ -163,6 +163,10 @@ def test_labels_that_look_like_slips(tmp_path):
     for slip in ("Tea", "tea."):
         with pytest.raises(DataError, match=f"(?=.*'{slip}').*'tea'.*differ only in case or form"):
             from_csv(tmp_path, CLEAN.replace("-3,tea", f"-3,{slip}"))
+    for names in (["yes", "no", "No"], ["m", "M", "f"]):
+        with pytest.raises(DataError, match="differ only in case"):
+            load_dataset((np.eye(6), names * 2))
+    assert len(load_dataset((np.eye(20), list("abcdeABCDE") * 2)).classes) == 10
     with pytest.raises(DataError, match="one row labelled 'Total'"):
         from_csv(tmp_path, CLEAN + "47.5,-570,Total\n")
     assert load_dataset((np.eye(6), ["AA", "Aa", "aa"] * 2)).classes == ("AA", "Aa", "aa")
@@ -187,8 +191,10 @@ MEASURED = RANDOM.normal(50, 10, 600)
         1000 * MEASURED.astype(int),
         RANDOM.integers(18, 80, 600),
         RANDOM.geometric(0.1, 600),
+        np.resize(np.repeat(np.arange(30), 3 + np.minimum(np.arange(30), np.arange(30)[::-1])), 600),
+        [f"{20_000 * int(value):,}" for value in MEASURED],
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_measurement_is_not_taken_for_classes(tmp_path, labels):
     frame = pd.DataFrame(X, columns=list("abc"))
@@ -221,6 +227,20 @@ def test_copies_of_an_example_are_never_in_both_splits(x):
     train, test = ({row.tobytes() for row in split.x} for split in (data.train, data.test))
     assert (len(train), len(test), len(train & test), len(data.test.y)) == (80, 20, 0, 40)
     assert "100 of its examples are copies" in " ".join(data.notes)
+
+
+@pytest.mark.parametrize(("levels", "shape"), [(5, (500, 7)), (2, (300, 12))])
+def test_copies_are_found_in_a_table_of_few_values(levels, shape):
+    x = np.random.default_rng(0).integers(levels, size=shape)
+    x = np.concatenate([x, x])
+    data = load_dataset((x, x[:, 0] > 0))
+    train, test = ({row.tobytes() for row in split.x} for split in (data.train, data.test))
+    assert not train & test
+
+
+def test_categories_that_repeat_by_chance_are_no_copies():
+    frame = pd.DataFrame(np.random.default_rng(0).choice(list("vwxyz"), (2000, 4)), columns=list("abcd"))
+    assert "copies" not in " ".join(load_dataset((frame, frame["a"] == frame["b"])).notes)
 
 
 def test_rows_that_repeat_by_chance_are_split_like_any_others():

@@ -62,6 +62,14 @@ def test_two_files_for_one_split_are_refused(tmp_path):
         load_dataset(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["eval.log", "test.R", "train_1.png", "train_images/1.png", "Icon\r", "thumbs.db"])
+def test_logs_scripts_and_pictures_are_no_part_of_a_table(tmp_path, name):
+    write(tmp_path / "train.csv", a=range(6))
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    assert load_dataset(tmp_path).features == ("a",)
+
+
 @pytest.mark.parametrize("name", ["test.xlsx", "train-00001-of-00002.parquet", "val/data.csv"])
 def test_a_part_of_a_split_that_cannot_be_read_is_refused(tmp_path, name):
     write(tmp_path / "train.csv", a=range(6))
@@ -219,6 +227,7 @@ def test_identifiers_are_never_quantities(tmp_path):
     ("name", "numbers", "message"),
     [
         ("Nr", np.arange(36) + 1, "seems to number the rows"),
+        ("No", np.delete(np.arange(37) + 1001, 5), "seems to number the rows"),
         ("userid", np.arange(36) * 7, "seems to number the rows"),
         ("index", np.arange(36) / 8, "has fractions or repeats"),
         ("Index", np.arange(36) % 5, "has fractions or repeats"),
@@ -287,7 +296,7 @@ def test_a_feature_beyond_a_floats_reach_is_refused(scale):
 
 def test_a_table_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(unpacking, "LARGEST_UNPACKED", 1000)
-    plain = write(tmp_path / "data.csv", a=range(2, 602), label=LABELS * 100)
+    plain = write(tmp_path / "data.csv", a=np.arange(600) / 2, label=LABELS * 100)
     (tmp_path / "data.csv.gz").write_bytes(gzip.compress(plain.read_bytes()))
     with pytest.raises(DataError, match="unpacks to more than 1.0 kB"):
         load_dataset(tmp_path / "data.csv.gz")

@@ -118,10 +118,20 @@ def test_separators_stand_anywhere_between_documents(tmp_path, joint, texts):
     assert list(documents(tmp_path)) == texts
 
 
-def test_a_mention_does_not_split_a_document_where_separators_have_their_own_lines(tmp_path):
-    texts = [*FERRIES, "The string <|endoftext|> ends it."]
-    (tmp_path / "a.txt").write_text("\n<|endoftext|>\n".join(texts))
-    assert list(documents(tmp_path)) == texts
+@pytest.mark.parametrize(
+    "line",
+    ["用<|endoftext|>结束。", "**<|endoftext|>**", "<|endoftext|>, the end", '"<|endoftext|>" ends it'],
+)
+def test_several_mentions_are_no_separators(tmp_path, line):
+    (tmp_path / "a.txt").write_text("\n".join([*FERRIES, line] * 3))
+    with pytest.raises(DataError, match="line 31.*only mentioned"):
+        list(documents(tmp_path))
+
+
+def test_files_that_set_their_separators_in_two_ways_can_be_joined(tmp_path):
+    lower = [ferry.lower() for ferry in FERRIES[:10]]
+    (tmp_path / "a.txt").write_text("\n<|endoftext|>\n".join([*FERRIES, " <|endoftext|> ".join(lower)]))
+    assert list(documents(tmp_path)) == [*FERRIES, *lower]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

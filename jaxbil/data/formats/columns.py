@@ -105,7 +105,7 @@ def check_identifiers(names: Sequence[str], x: np.ndarray, origin: str) -> None:
     if len(x) < _SHORTEST_COUNT:
         return
     for name, values in zip(names, x.T, strict=True):
-        if values[0] in (0, 1) and (values == values[0] + np.arange(len(values))).all():
+        if np.diff(values).min() > 0 and np.ptp(values) < 2 * len(values) and not (values % 1).any():
             remedy = "If it is a measurement, shuffle the rows"
         elif name.lower().endswith("id") and not (values % 1).any() and len(np.unique(values)) == len(values):
             remedy = "If it is a measurement, rename it"  # userid, or lipid

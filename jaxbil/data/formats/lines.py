@@ -72,4 +72,4 @@ def _checked(text: str, path: Path, first_line: int, encoding: str) -> str:
     else:
         return text.removeprefix("\ufeff")
     number = first_line + text.count("\n", 0, place)
-    raise DataError(f"{path}, line {number}, {fault}. {_REMEDY}")
+    raise DataError(f"{path}, line {number}, {fault}. {_REMEDY} If only that line is damaged, remove it.")
