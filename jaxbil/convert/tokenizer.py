@@ -33,6 +33,11 @@ class LazyTokenizer:
         return self._loaded
 
     @functools.cached_property
+    def _on_the_hub(self) -> Source:
+        """Kept, so that a Hub that is out of reach is waited for once, however often the tokenizer is asked for."""
+        return Source.of(_NAMED[self.name or ""][0])
+
+    @functools.cached_property
     def _loaded(self) -> Any:
         source = self.beside
         repo, end = _NAMED.get(self.name or "", (None, None))
@@ -47,7 +52,7 @@ class LazyTokenizer:
                     f"{source} has no tokenizer.json, and its tokenizer {self.name!r} is unknown. Put the tokenizer's "
                     f"files beside the weights, or pass tokenizer=NAME. {suggest(self.name, _NAMED)}"
                 )
-            source = Source.of(repo)
+            source = self._on_the_hub
         path = source.require("tokenizer.json")
         check_contents(path, _LARGEST_FILE)
         config = _optional(source, "tokenizer_config.json")
@@ -86,8 +91,8 @@ def _set_frame(tokenizer: Any, config: Options) -> None:
     """Apply `add_bos_token` and `add_eos_token`, which transformers 4 obeyed, and 5 drops beside a tokenizer.json."""
     from tokenizers.processors import TemplateProcessing
 
-    # No version obeyed them for this class, so that a false beside Llama 3's template never took its BOS away.
-    is_generic = config.get("tokenizer_class", str, "") == "PreTrainedTokenizerFast"
+    # Only these classes took a token out of the template, so that a false never cost Llama 3 its BOS.
+    may_remove = config.get("tokenizer_class", str, "").startswith(("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere"))
     probe = tokenizer(f"{tokenizer.convert_ids_to_tokens(0)} a", return_special_tokens_mask=True)
     added = [*probe["special_tokens_mask"], 0]
     before = probe["input_ids"][: added.index(0)]
@@ -100,7 +105,7 @@ def _set_frame(tokenizer: Any, config: Options) -> None:
             if token is None:
                 raise CheckpointError(f"{config.path} sets add_{end}_token, but has no {end}_token. Name it there.")
             wanted[end] = [token]
-        elif flag is False and not is_generic:
+        elif flag is False and may_remove:
             wanted[end] = [other for other in present[end] if token not in (None, other)]
     if wanted != present:
         # In the template, they are saved with the tokenizer, and hold for every library that reads it.

@@ -42,7 +42,7 @@ def refuse_unmasked_padding(tokens: Array, tokenizer: Callable[[], Any], *, also
     """Without a mask, padding before a text changes all its logits, and padding after it would count in a loss.
 
     Users also pad with the end-of-text token, which may just as well start or end a text. So one alone passes where
-    it starts every text, or where it also stands between the texts of a packed row.
+    it starts every row, or ends every row.
     """
     if isinstance(tokens, jax.core.Tracer):
         return
@@ -55,9 +55,8 @@ def refuse_unmasked_padding(tokens: Array, tokenizer: Callable[[], Any], *, also
         rows = rows[(rows != padding).any(1)]
         is_text = rows != padding
         before, after = is_text.argmax(1), is_text[:, ::-1].argmax(1)
-        is_packed = (is_text.sum(1) < is_text.shape[1] - before - after).any()
         starts_every_text = before.all() and (rows[np.arange(len(rows)), before] != special.bos_token_id).all()
-        if (before > (is_packed or starts_every_text)).any() or (also_at_the_end and (after > 1).any()):
+        if (before > starts_every_text).any() or (also_at_the_end and (after > after.all()).any()):
             raise InputError(
                 f"A row seems to be padded with the token {padding}, which would be read as text. Pass the tokenizer's "
                 "attention_mask as the second argument, or a mask of ones if these tokens are no padding."

@@ -227,6 +227,12 @@ def test_an_unreachable_hub_is_waited_for_once(hub, monkeypatch):
         load_sae("owner/repo")
     assert waited == ["cfg.json"]
 
+    write_transformer(hub.root / "local", tokenizer="ts-4096")
+    lm = load_transformer(hub.root / "local")
+    for _ in range(2):
+        lm([[1, 2, 3]])  # which looks for the padding token
+    assert waited == ["cfg.json", "tokenizer.json"]
+
 
 def test_a_layer_is_chosen_from_a_repo_and_then_from_its_cache(hub):
     shutil.copytree(FIXTURES / "releases/EleutherAI/sae-llama", hub.root / "owner/saes@v2")

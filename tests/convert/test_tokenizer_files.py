@@ -36,9 +36,10 @@ def model_with(tokenizer, folder, **config):
         ("$A eos", {"add_bos_token": True}, [BOS, A, B, EOS]),
         ("bos $A", {"add_bos_token": True, "add_eos_token": False}, [BOS, A, B]),
         ("bos $A", {"add_eos_token": True}, [BOS, A, B, EOS]),
-        ("bos $A eos", {"add_bos_token": False}, [A, B, EOS]),
-        ("bos $A eos", {"add_bos_token": False, "add_eos_token": False}, [A, B]),
+        ("bos $A eos", {"add_bos_token": False, "tokenizer_class": "GemmaTokenizer"}, [A, B, EOS]),
+        ("bos $A eos", {"add_bos_token": False, "add_eos_token": False, "tokenizer_class": "LlamaTokenizer"}, [A, B]),
         ("bos $A", {"add_bos_token": False, "tokenizer_class": "PreTrainedTokenizerFast"}, [BOS, A, B]),
+        ("bos $A", {"add_bos_token": False, "tokenizer_class": "Qwen2Tokenizer"}, [BOS, A, B]),
         ("bos $A", {"add_bos_token": None}, [BOS, A, B]),
     ],
 )

@@ -39,7 +39,7 @@ def test_padding_on_either_side_changes_nothing_under_a_mask(case):
         ([[2, 2, 6, 7], [2, 5, 6, 7]], "[EOS]", True),
         ([[2, 5, 6, 7], [4, 5, 6, 7]], "[EOS]", True),
         ([[2, 5, 6, 7], [2, 5, 2, 2]], "[EOS]", False),  # it starts every text
-        ([[2, 5, 6, 7], [4, 2, 6, 7]], "[BOS]", False),  # texts packed end to end
+        ([[2, 5, 6, 7], [4, 2, 6, 7]], "[BOS]", True),  # also if a row holds it as text, as a chat does
         ([[1, 5, 2, 2], [2, 2, 2, 2]], "[BOS]", False),
     ],
 )
@@ -65,6 +65,15 @@ def test_a_loss_does_not_count_padding_for_want_of_a_mask(tmp_path):
         lm.loss(batch["input_ids"])
     alone = [lm.loss(lm.tokenizer(text)["input_ids"]) for text in ("a b c", "a")]
     assert lm.loss(batch["input_ids"], batch["attention_mask"]) == pytest.approx(np.average(alone, weights=[4, 2]))
+
+
+def test_one_token_of_padding_is_refused_in_a_loss_unless_it_ends_every_row(tmp_path):
+    write_tokenizer(altered("gpt2", tmp_path))
+    lm = load_transformer(tmp_path)
+    with pytest.raises(InputError, match="padded with the token 2"):
+        lm.loss([[4, 5, 6, 7], [4, 5, 6, 2]])
+    ended = np.array([[4, 5, 7, 2], [4, 5, 6, 2]])
+    assert lm.loss(ended) == pytest.approx(lm.loss(ended, np.ones_like(ended)))
 
 
 def test_activations_follow_the_mask_and_bad_masks_are_refused(llama):
