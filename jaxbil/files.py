@@ -120,13 +120,14 @@ def _write_to_disk(path: Path, content: bytes | str) -> None:
 
 
 def json_text(content: Mapping[str, Any]) -> str:
-    return json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False) + "\n"
+    text = json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False) + "\n"
+    if _is_too_large(text.encode(errors="backslashreplace")):
+        raise StorageError("The run's record would be too large to read back. Split the sweep into several runs.")
+    return text
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    if _is_too_large(text := json_text(content).encode(errors="backslashreplace")):
-        raise StorageError(f"{path} would be too large to read back. Split the sweep into several runs.")
-    write_atomically(path, text)
+    write_atomically(path, json_text(content))
 
 
 def csv_text(table: "pd.DataFrame") -> str:

@@ -195,3 +195,19 @@ def test_info_counts_the_documents_of_a_text(tmp_path, capsys):
     for path in (tmp_path, tmp_path / "stories.txt"):
         assert main(["info", str(path)]) == 0
         assert ["documents", "2"] in [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("path", "flags"),
+    [
+        ("stories.txt", ["--label", "kind"]),
+        ("stories.txt", ["--residual"]),
+        ("table.csv", ["--text", "Once"]),
+        (FIXTURES / "format-2" / "runs" / "deep", ["--encoding", "cp1251"]),
+    ],
+)
+def test_info_refuses_a_flag_that_it_would_ignore(tmp_path, capsys, path, flags):
+    (tmp_path / "stories.txt").write_text("one\n")
+    (tmp_path / "table.csv").write_text("a,label\n")
+    assert main(["info", str(tmp_path / path), *flags]) == 2
+    assert f"{flags[0]} does not apply" in capsys.readouterr().err

@@ -70,6 +70,24 @@ def test_an_interrupted_replacement_leaves_the_old_sweep_and_resumes(old):
     assert sorted(path.name for path in old.iterdir()) == [".lock", "checkpoint", "config.json"]
 
 
+def test_a_replacement_that_saved_nothing_lets_no_other_sweep_in(old):
+    with sweep.claim(old, {"rate": 0.05}, overwrite=True) as folder:
+        folder.begin()  # and is stopped in its first epoch
+    before = contents(old)
+    with sweep.claim(old, {"rate": 0.05}) as folder, pytest.raises(StorageError, match="other members"):
+        train(sweep.grid(seed=[7], rate=[0.05], noise=[0.0]), folder=folder)
+    assert contents(old) == before
+
+
+def test_a_look_at_the_replacement_does_not_stand_in_its_way(old):
+    with interrupted():
+        sweep_at(old, 0.01, overwrite=True)
+    with folder_module.RunFolder(old).replacement.locked():  # as `jaxbil report` does
+        pass
+    sweep_at(old, 0.01)
+    assert jaxbil.load_runs(old).table["rate"].tolist() == [0.01]
+
+
 def test_overwrite_does_not_resume_an_attempt_whose_code_may_differ(old):
     with interrupted():
         sweep_at(old, 0.01, overwrite=True)
@@ -115,10 +133,11 @@ def write_run(path, name, overwrite=False):
         workspace.claim(Identity({"name": name}), outputs=["models"])
         if not workspace.finished:
             workspace.begin()
-            for place in ("checkpoint/stage", "models/sae-in/x", "models/seed-0/transformer/x", f"figures/{name}.png"):
+            for place in ("checkpoint/stage", "models/sae-in/x", "models/seed-0/transformer/x"):
                 files.write_atomically(workspace.path / place, name)
-            workspace.folder.list_views([workspace.folder.figures / f"{name}.png"])
             workspace.finish({"name": name}, {})
+            workspace.folder.list_views([figure := workspace.folder.figures / f"{name}.png"])
+            files.write_atomically(figure, name)
         workspace.publish()
 
 

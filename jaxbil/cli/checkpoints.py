@@ -13,6 +13,7 @@ _LOADERS = {
     "sae": ("load_sae", ("layer", "point", "expansion", "k", "tag", "input_scale", "transcoder")),
     "bilinear_mlp": ("load_classifier", ("residual", "gate", "names")),
 }
+OPTIONS = [name for _, names in _LOADERS.values() for name in names]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -70,10 +71,11 @@ def load(place: str, kind: str, options: argparse.Namespace) -> Any:
     return getattr(jaxbil, loader)(place, **given)
 
 
-def given_options(options: argparse.Namespace, place: str, kind: str, allowed: Collection[str]) -> dict[str, Any]:
-    """The checkpoint options that the user set. Any but the `allowed` ones is a mistake."""
-    flags = [name for _, names in _LOADERS.values() for name in names]
-    given = {name: getattr(options, name) for name in flags if getattr(options, name) is not None}
+def given_options(
+    options: argparse.Namespace, place: str, kind: str, allowed: Collection[str], also: Collection[str] = ()
+) -> dict[str, Any]:
+    """Those of the checkpoint options, and of the others in `also`, that the user set. Only the `allowed` may be."""
+    given = {name: getattr(options, name) for name in (*OPTIONS, *also) if getattr(options, name) is not None}
     if stray := [name for name in given if name not in allowed]:
         raise InputError(f"--{stray[0].replace('_', '-')} does not apply to {place}, whose kind is {kind}.")
     return given

@@ -14,6 +14,7 @@ from jaxbil.errors import InputError
 Facts = dict[str, Any]
 
 _LAYER = re.compile(r"\.(h|layers)\.\d+\.")
+_OWN_OPTIONS = ("text", "label", "drop_columns", "encoding")
 
 
 def add_to(commands: Any) -> None:
@@ -35,16 +36,22 @@ def run(options: argparse.Namespace) -> None:
     from jaxbil.data.text import documents, is_text, survey
     from jaxbil.workspace.folder import RunFolder
 
+    def given(kind: str, *allowed: str) -> dict[str, Any]:
+        return checkpoints.given_options(options, options.path, kind, allowed, also=_OWN_OPTIONS)
+
     if RunFolder(options.path).holds_run:
+        given("run")
         _show_run(options.path)
     elif is_dataset(options.path):
-        reading = {name: getattr(options, name) for name in ("label", "drop_columns", "encoding")}
+        reading = given("data set", "label", "drop_columns", "encoding")
         _show({"kind": "data set", **describe(load_dataset(options.path, **reading))})
     elif is_text(options.path):
-        _show({"kind": "text", **survey(documents(options.path, options.encoding), options.path)})
+        _show({"kind": "text", **survey(documents(options.path, **given("text", "encoding")), options.path)})
     elif (kind := checkpoints.kind_of(options.path, options)) == "tensors":
+        given(kind)
         _show({name: list(shape) for name, shape in Tensors.open(Path(options.path).expanduser()).shapes().items()})
     else:
+        given(kind, *checkpoints.OPTIONS, *(["text"] if kind == "transformer" else []))
         model = checkpoints.load(options.path, kind, options)
         _show({"kind": kind, **_model(model), **({} if options.text is None else _losses(model, options.text))})
 
@@ -85,11 +92,8 @@ def _settings(model: Any) -> Facts:
 
 def _losses(model: Any, text: str) -> Facts:
     from jaxbil.lm.layout import ModelConfig
-    from jaxbil.lm.transformer import Transformer
     from jaxbil.tokenizing import token_ids
 
-    if not isinstance(model, Transformer):
-        raise InputError("--text applies only to a transformer.")
     tokens = token_ids(text, model.tokenizer)[: model.config.n_ctx]
     if len(tokens) < 2:
         raise InputError(f"A loss needs at least two tokens, and --text has {len(tokens)}. Give a longer text.")

@@ -151,6 +151,7 @@ class Runs:
 
     def _require_same_models(self) -> None:
         """A run that has grown since it was opened still has these."""
+        self._folder.require_stages()
         if not self._cohorts:
             self._require_same_results()
         elif self._checksums() != self._checksums_when_opened:

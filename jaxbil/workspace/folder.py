@@ -20,6 +20,8 @@ from jaxbil.workspace.stage import Stage
 _MARK = "_jaxbil"  # a key that no other tool, and no user's config, has
 _HEADER_KEYS = ("format_version", _MARK)
 _REPLACEMENT = "replacement"
+_EARLIER = "earlier-"
+_LOCK = ".lock"
 _SAVED_MODELS = ("sae-in", "sae-out", "seed-*/transformer", "seed-*/sae-in", "seed-*/sae-out", "seed-*/sae-out-v?")
 _FORMAT_1_OUTPUTS = {"circuits": ("features.csv",), "language": ("features.csv", "models")}
 _FORMAT_1_STUDIES = (
@@ -131,7 +133,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system frees the lock when its process dies, however it dies."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -168,6 +170,7 @@ class RunFolder:
         """Put the finished `replacement` in this run's place. The caller holds the lock."""
         draft = self.replacement.path
         doomed = {*self.written_paths(self.read_config()), self.config}
+        self.remove([draft / _LOCK])  # from a report on it
         for path in draft.rglob("*"):
             target = self.path / path.relative_to(draft)
             merges = path.is_dir() and target.is_dir()
@@ -197,12 +200,23 @@ class RunFolder:
 
     def keep_results(self) -> Path:
         """Copy the finished run's numbers and views into a new subfolder, which opens as a run without its stages."""
-        copy = next(path for n in itertools.count(1) if not (path := self.path / f"earlier-{n}").exists())
-        tables = [self.path / name for name in self.read_config().outputs]
-        paths = [self.config, self.analysis, self.table, *tables, self.report, *self.views(), self._view_list]
-        files = [path for path in (*paths, self.results) if path.is_file()]
+        copy = next(path for n in itertools.count(1) if not (path := self.path / f"{_EARLIER}{n}").exists())
+        paths = [self.config, self.analysis, *self.shown(), self._view_list, self.results]
+        files = [path for path in paths if path.is_file()]
         write_together({copy / path.relative_to(self.path): path.read_bytes() for path in files})
         return copy
+
+    def require_stages(self) -> None:
+        if self.path.name.startswith(_EARLIER) and not self.checkpoints.exists():
+            raise StorageError(
+                f"{self.path} keeps only the page, tables and numbers of an earlier command. For its models or "
+                f"eigenpairs, repeat that command on {self.path.parent}, and use that folder."
+            )
+
+    def shown(self) -> list[Path]:
+        """The files that show a study's numbers. The tables of format 1 are not among its `views`."""
+        tables = [self.table, *(self.path / name for name in self.read_config().outputs)]
+        return [path for path in (self.report, *tables, *self.views()) if path.is_file()]
 
     def views(self) -> list[Path]:
         """The page, tables and figures that jaxbil last wrote here. Users' own files may lie among them."""

@@ -121,7 +121,8 @@ class Workspace:
             folder.list_views(folder.views())
         if folder.results.exists() and self.identity.asks_otherwise(folder.read_config().values):
             _log.info("The earlier command's page, tables and numbers are kept in %s.", folder.keep_results())
-        write_together(files, outdated=[folder.report])  # so that no page shows numbers other than the stored ones
+        # So that no page, table or figure shows numbers other than the stored ones.
+        write_together(files, outdated=folder.shown())
 
     def publish(self) -> None:
         """End a run that has new results. If it replaces another, that one goes now, and no sooner."""
@@ -149,10 +150,12 @@ class Workspace:
         stored = self.folder.read_config()
         draft = self.folder.replacement
         resumes = not self._overwrite and draft.holds_run and self.identity.equals(draft.read_config().values)
+        if self._config.own_sweep:  # only its checkpoint tells which members and task it is of
+            resumes = resumes and bool(draft.stages.steps())
         if self._overwrite or resumes:
             self._refuse_to_delete_inputs(stored)
             if resumes:
-                _log.info("Going on with %s. To keep the run that it will replace, stop and delete it.", draft.path)
+                _log.warning("Going on with %s. To keep the run that it will replace, stop and delete it.", draft.path)
             return True, resumes, resumes and draft.results.exists()
         studies = [values.get("experiment") for values in (stored.values, self.identity.values)]
         if all(studies) and studies[0] != studies[1] and not (stored.own_sweep or self._config.own_sweep):

@@ -113,6 +113,21 @@ def test_other_outputs_keep_the_earlier_page_and_table(config, run, tmp_path, mo
     assert labels == [["“ c”", "'=probe"], ["“ d”"], ["'=probe"]]
     assert (out / "earlier-1" / "report.html").read_bytes() == (run.path / "report.html").read_bytes()
     assert main(["report", str(out / "earlier-1")]) == main(["compare", str(out), str(out / "earlier-2")]) == 0
+    assert main(["export", str(out / "earlier-1"), "spectrum.npz", "--spectrum"]) == 2
+    assert f"repeat that command on {out}," in capsys.readouterr().err
+
+
+def test_a_page_that_was_stopped_leaves_no_table_of_other_outputs(config, run, tmp_path, monkeypatch):
+    out = shutil.copytree(run.path, tmp_path / "run")
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("jaxbil.report.html.render", stop)
+    with pytest.raises(KeyboardInterrupt):
+        jaxbil.run_experiment(config.replace(tokens=["d"], ablations=0), out)
+    assert jaxbil.load_runs(out).tables["features"]["label"].tolist() == ["“ d”"]
+    assert [path.parent.name for path in out.rglob("features.csv")] == ["earlier-1"]
 
 
 def test_a_run_that_was_given_a_key_in_vain_is_the_same_run_without_it(config, run, tmp_path):

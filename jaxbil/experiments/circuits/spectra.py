@@ -93,6 +93,7 @@ def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
     `seed` chooses a seed of a language run. By default it is the one that the run's page shows.
     """
     stages, features = _locate(runs, seed)
+    RunFolder(runs.path).require_stages()
 
     def read_block(stage: Stage) -> _Eigenpairs:
         if (saved := stage.latest_record(_Eigenpairs)) is None:
