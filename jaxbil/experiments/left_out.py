@@ -14,9 +14,9 @@ MEASURED = "measured"
 
 TITLE = "What was left out"
 RULE = (
-    "A model gives a few tokens huge activations, which would rule every figure. So each document's first token is "
-    "left out, and so is an outlying token: one whose residual stream or MLP output at the layer is more than "
-    f"{TIMES_THE_MEDIAN} times as long as the median token's, and far beyond the others."
+    "A model gives a few tokens huge activations, which would dominate every figure. So each document's first token is "
+    "left out, and so is an outlying token: one whose residual stream or MLP output at the layer has a norm of more "
+    f"than {TIMES_THE_MEDIAN} times the median token's, and far beyond the others."
 )
 EARLIER_RULES = (
     "An earlier jaxbil made this run. It counted tokens with huge activations and repeated documents, either of which "
@@ -50,3 +50,10 @@ def about_documents(census: Mapping[str, int], verb: str) -> str:
         f"{'was' if census['cut'] == 1 else 'were'} cut at the context of {census['context']:,} tokens. Documents that "
         "are the same up to there count once."
     )
+
+
+def repeat_notes(census: Mapping[str, int] | None) -> list[str]:
+    """A draw tokenizes only a part of a long text, so it may not have met every repeat."""
+    if census is None or not census["repeats"]:
+        return []
+    return [f"Repeated documents count once, which leaves out at least {counted(census['repeats'], 'document')}."]

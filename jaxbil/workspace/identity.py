@@ -46,7 +46,11 @@ class Identity:
         allowed = {*self.free, *(key for key in self.growing if _includes(self.values.get(key), saved.get(key)))}
         found = []
         for path, old, new in _changes(saved, self.values):
-            if path[0] not in allowed:
+            if path[0] in allowed:
+                continue
+            if path[-1].endswith("_fingerprint") and old and new:
+                found.append(f"{path[-1]} differs, so the contents of that input have changed")
+            else:
                 found.append(f"{'.'.join(path)} is {_quoted(old)} there and {_quoted(new)} here")
         return found
 

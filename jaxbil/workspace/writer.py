@@ -130,6 +130,7 @@ class Workspace:
             devices.from_lead(self._home.adopt_replacement)
             self.folder = self._home
             self.path = self._home.path
+            _log.info("The new run has replaced the earlier one in %s.", self.path)
         else:
             self.drop_replacement()  # nobody has asked to replace these results
 
@@ -155,7 +156,7 @@ class Workspace:
         if self._overwrite or resumes:
             self._refuse_to_delete_inputs(stored)
             if resumes:
-                _log.warning("Going on with %s. To keep the run that it will replace, stop and delete it.", draft.path)
+                _log.warning("Going on with %s. To keep the run it replaces, stop and delete that folder.", draft.path)
             return True, resumes, resumes and draft.results.exists()
         studies = [values.get("experiment") for values in (stored.values, self.identity.values)]
         if all(studies) and studies[0] != studies[1] and not (stored.own_sweep or self._config.own_sweep):

@@ -16,6 +16,7 @@ from jaxbil.analysis.circuits.site import Site
 from jaxbil.cli import main
 from jaxbil.experiments.circuits import spectra, study
 from jaxbil.experiments.circuits.spectra import stored_spectrum
+from jaxbil.experiments.views import findings
 from jaxbil.tensor.decomposer import Decomposer
 from jaxbil.workspace.fingerprints import fingerprint
 from jaxbil.workspace.stage import Stage
@@ -267,6 +268,10 @@ def test_a_text_that_holds_its_documents_twice_gives_the_same_numbers(fresh, tmp
     twice = jaxbil.run_experiment(OTHER_QUESTIONS.replace(dataset=tmp_path), tmp_path / ".run")
     for name in ("features", "ablations"):
         pd.testing.assert_frame_equal(twice.tables[name], fresh.tables[name])
+    assert any("Repeated documents" in finding for finding in findings(twice))
+    assert not any("Repeated documents" in finding for finding in findings(fresh))
+    with pytest.raises(jaxbil.ConfigError, match="documents is 3"):
+        jaxbil.run_experiment(CONFIG.replace(documents=3), tmp_path / "three")
     (tmp_path / "few.txt").write_text("a b c\nd e f\n" * 50)
     with pytest.raises(jaxbil.DataError, match="too few distinct documents: 2.*repeats.*: 98"):
         jaxbil.run_experiment(CONFIG.replace(dataset=tmp_path / "few.txt"), tmp_path / "few")

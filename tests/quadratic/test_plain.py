@@ -131,7 +131,7 @@ def test_bad_activations_are_refused(mlp, arguments, error, message):
 
 
 def test_a_fit_needs_two_tokens_for_each_unknown(mlp):
-    with pytest.raises(DataError, match="would get 21 tokens for its 11 numbers"):
+    with pytest.raises(DataError, match="would get 21 tokens to find 11 coefficients"):
         fit_quadratic(mlp, activations=X[:21])
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import jax
@@ -31,6 +32,7 @@ from jaxbil.analysis.quadratic import errors, regression, summing
 from jaxbil.analysis.quadratic.approximation import Replace
 from jaxbil.cli import main
 from jaxbil.errors import InputError, StorageError
+from jaxbil.experiments.quadratic import page as page_module
 from jaxbil.experiments.quadratic.record import QuadraticAnalysis
 from jaxbil.lm.transformer import Transformer
 
@@ -170,6 +172,18 @@ def test_another_text_is_measured_with_the_same_fits_and_without_the_documents_t
     page = (run / "report.html").read_text()
     for part in ("Each layer on the other text", f"{error['unexplained']:.3f}", f"{expected['kl_mean']:.4f}"):
         assert part in page
+    medians = table(run)[["other_unexplained", "other_unexplained_linear"]].median()
+    printed = " ".join(capsys.readouterr().out.split())
+    assert re.search("The other text is .*{:.1%} .*{:.1%}".format(*medians), printed)
+
+
+def test_a_poor_fit_on_the_other_text_is_warned_of(quadratic, both_layers, tmp_path, monkeypatch):
+    run = shutil.copytree(both_layers, tmp_path / "run")
+    assert quadratic(run, "--other-text", write_text(tmp_path, OTHER_TEXTS)) == 0
+    missed = table(run)["other_unexplained"]
+    monkeypatch.setattr(page_module, "POOR_FIT", missed.mean())
+    warning = page_module.make_page(jaxbil.load_runs(run)).warnings[-1]
+    assert f"on the other text in these layers: {missed.idxmax()}." in warning
 
 
 def test_one_half_and_all_of_the_layers_are_replaced():

@@ -40,8 +40,9 @@ def require_tokens(mlp: Feedforward, tokens: int, remedy: str) -> None:
     unknowns = regression.unknowns(mlp)
     if tokens < FEWEST_PER_UNKNOWN * unknowns:
         raise DataError(
-            f"Too little text for the fit: it would get {tokens:,} tokens for its {unknowns:,} numbers an output. It "
-            f"needs at least {FEWEST_PER_UNKNOWN * unknowns:,}, and does best with {usual_tokens(mlp):,}. {remedy}"
+            f"Too little text for the fit: it would get {tokens:,} tokens to find {unknowns:,} coefficients for each "
+            f"output. It needs at least {FEWEST_PER_UNKNOWN * unknowns:,}, and does best with {usual_tokens(mlp):,}. "
+            f"{remedy}"
         )
 
 
@@ -109,10 +110,11 @@ def fit_layers(
         if (saved := devices.from_lead(functools.partial(saved_fit, layer))) is not None:
             fitted[layer] = saved
     if fitted:
-        _log.info("Reusing the fit of %d of the %d layers.", len(fitted), len(layers))
+        _log.info("Reusing the fit of layer%s %s.", "s" * (len(fitted) > 1), ", ".join(map(str, fitted)))
     if missing := sorted(set(layers) - set(fitted)):
-        usual = usual_tokens(parts_of(lm).block(missing[0]).mlp)
-        shortfall = f" The fit does best with {usual:,}." if sample.tokens < usual else ""
+        mlp = parts_of(lm).block(missing[0]).mlp
+        is_short = sample.tokens < usual_tokens(mlp) and not mlp.is_quadratic
+        shortfall = f" The fit does best with {usual_tokens(mlp):,}." if is_short else ""
         _log.info("Fitting on %s tokens.%s", f"{sample.tokens:,}", shortfall)
         sums_stage = None if stage is None else stage / "sums"
         sums, found = sum_over_text(Reader(lm), missing, sample.rows(), sums_stage, progress)

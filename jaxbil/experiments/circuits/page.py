@@ -12,6 +12,7 @@ from jaxbil.experiments.circuits.held_out import lead, scored
 from jaxbil.experiments.circuits.labels import labelled_features
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import circuit_sections
+from jaxbil.experiments.left_out import repeat_notes
 from jaxbil.report.parts import STUDY, Page, provenance, short_name
 from jaxbil.runs import Runs
 
@@ -71,7 +72,8 @@ def findings(runs: Runs) -> list[str]:
     found = [finding(analysis, feature) for feature in described]
     if analysis.ends is None and len(scored(analysis.features)):
         found = lead(analysis)
-    return list(filter(None, [*found, fit_note(row), *outlier_notes(analysis, row)]))
+    repeats = repeat_notes(runs.results["data"].get("census"))
+    return list(filter(None, [*found, fit_note(row), *outlier_notes(analysis, row), *repeats]))
 
 
 def _files(runs: Runs) -> dict[str, str]:

@@ -11,9 +11,11 @@ from jaxbil.analysis.circuits.site import Site
 from jaxbil.analysis.quadratic.errors import UNEXPLAINED_TOKENS
 from jaxbil.data.sampling import FEWEST_DOCUMENTS, Distinct
 from jaxbil.data.text import survey
+from jaxbil.errors import ConfigError
 
 _SAMPLED_TOKENS = 32_768
 _DOCUMENTS_FOR_LENGTH = 256
+_APART = "Give more text, or fit and train on another one."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +52,15 @@ def analysed_text(
 
     They pass through `watch` once.
     """
+    if most is not None and most < FEWEST_DOCUMENTS:
+        raise ConfigError(f"documents is {most}, and an interval needs at least {FEWEST_DOCUMENTS}. Raise it.")
 
     def chosen() -> Iterator[str]:
         yield from itertools.islice(distinct(read()), most)
-        if distinct.census.documents or distinct.census.seen:  # `survey` speaks of an empty text
-            remedy = "Raise documents." if distinct.census.documents == most else "Give more text."
-            distinct.census.require(FEWEST_DOCUMENTS, name, remedy)
+        if distinct.census.seen:
+            distinct.census.require(FEWEST_DOCUMENTS, f"The unseen part of {name}", _APART)
+        elif distinct.census.documents:  # `survey` speaks of an empty text
+            distinct.census.require(FEWEST_DOCUMENTS, name)
 
     facts = {**survey(watch(chosen()), name), "census": dataclasses.asdict(distinct.census)}
     return AnalysedText(lambda: distinct.again(read()), facts["documents"]), facts

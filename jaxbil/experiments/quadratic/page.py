@@ -6,7 +6,7 @@ from jaxbil.experiments import left_out
 from jaxbil.experiments.quadratic.config import LAYERS_FILE
 from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
 from jaxbil.plots.language import fit_errors
-from jaxbil.report.parts import Page, Picture, Section, Table, counted, number, provenance, short_name
+from jaxbil.report.parts import Page, Picture, Section, Table, number, provenance, short_name
 from jaxbil.runs import Runs
 
 POOR_FIT = 0.25  # of the variance, unexplained
@@ -31,24 +31,26 @@ def make_page(runs: Runs) -> Page:
         Section(
             "Each layer on held-out text",
             "Each MLP is compared with three stand-ins: its quadratic fit, the best linear map, and its mean output. "
-            f"“Unexplained” is the share of the MLP's output variance that a stand-in misses, on "
-            f"{tokens['held_out']:,} tokens of documents that the fit has not seen. "
+            "“Unexplained” is the share of the MLP's output variance that a stand-in misses, on documents that the "
+            f"fit has not seen. They have {tokens['held_out']:,} tokens, of which any outlying ones are left out. "
             "“KL” is how far the model's next-token probabilities "
             f"move when the stand-in replaces that one MLP, in nats a token, on about {config['kl_tokens']:,} of those "
             "tokens at most. Lower is better. All three are measured on the same tokens.",
             [Picture("layers", fit_errors(layers), "The vertical axes are logarithmic."), Table(_by_layer(layers))],
         ),
-        _losses("Several layers at once", analysis.held_out),
+        _losses("The loss with MLPs replaced", analysis.held_out),
     ]
+    warnings = _warnings(layers)
     csv_files = {LAYERS_FILE: layers}
     if (other := analysis.other) is not None:
         about = (
             f"A fit belongs to its text. These are the same fits on {tokens['other']:,} tokens of "
-            f"{short_name(config['other_text'])}. {_finding(other.layers)}"
+            f"{short_name(config['other_text'])}, without any document that they were fitted on."
         )
         picture = Picture("other_text", fit_errors(other.layers), "The vertical axes are logarithmic.")
         sections.append(Section("Each layer on the other text", about, [picture, Table(_by_layer(other.layers))]))
-        sections.append(_losses("Several layers at once, on the other text", other))
+        sections.append(_losses("The loss with MLPs replaced, on the other text", other))
+        warnings += _warnings(other.layers, " on the other text")
         csv_files[LAYERS_FILE] = layers.merge(other.layers.set_index("layer").add_prefix("other_").reset_index())
     if analysis.held_out.outliers is not None:
         sections.append(_left_out(analysis, runs.results["data"]))
@@ -56,7 +58,7 @@ def make_page(runs: Runs) -> Page:
         title=f"The MLPs of {short_name(config['model'])} as quadratic forms",
         subtitle=f"Fitted on {tokens['fit']:,} tokens of {short_name(text)}, and tested on {tokens['held_out']:,}.",
         lead=[_finding(layers), _effect_on_predictions(layers), *findings(runs)],
-        warnings=[*_warnings(layers), *([left_out.EARLIER_RULES] if analysis.held_out.outliers is None else [])],
+        warnings=[*warnings, *([left_out.EARLIER_RULES] if analysis.held_out.outliers is None else [])],
         sections=sections,
         facts={"Model": config["model"], "Text": text, **provenance(runs.results)},
         csv_files=csv_files,
@@ -68,18 +70,26 @@ def summary(runs: Runs) -> pd.DataFrame:
 
 
 def findings(runs: Runs) -> list[str]:
-    errors = runs.record(QuadraticAnalysis).held_out
+    analysis = runs.record(QuadraticAnalysis)
+    data = runs.results["data"]
+    found = [*_outlier_notes(analysis.held_out, data["tokens"]), *left_out.repeat_notes(data.get("census"))]
+    if analysis.other is None:
+        return found
+    return [f"The other text is {short_name(runs.config['other_text'])}. {_finding(analysis.other.layers)}", *found]
+
+
+def _outlier_notes(errors: FitErrors, tokens: dict) -> list[str]:
     if (outliers := errors.outliers) is None or outliers.empty:
         return []
-    tokens = runs.results["data"]["tokens"]
     by_layer = outliers.groupby("layer")["count"].sum()
     layer = by_layer.idxmax()
-    where = f"Layer {layer} has"
+    where = f"In layer {layer} they are"
     if len(errors.layers) > 1:
-        where = f"{len(by_layer)} of the {len(errors.layers)} layers have some. Layer {layer} has the most:"
+        where = f"They occur in {len(by_layer)} of the {len(errors.layers)} layers, and most in layer {layer}:"
     return [
         f"Tokens with huge activations are left out of the fits and of these figures. {where} {by_layer[layer]:,} of "
-        f"the {tokens['fit'] + tokens['held_out']:,} tokens ({left_out.named(outliers[outliers['layer'] == layer])})."
+        f"the {tokens['fit'] + tokens['held_out']:,} tokens that were fitted or held out "
+        f"({left_out.named(outliers[outliers['layer'] == layer])})."
     ]
 
 
@@ -100,7 +110,7 @@ def _left_out(analysis: QuadraticAnalysis, data: dict) -> Section:
     for layer, its_own in found.groupby("layer"):
         counts = {title: f"{its_own.loc[its_own['column'] == title, 'count'].sum():,}" for title in columns}
         rows.append({"Layer": layer, **counts, "Which tokens": left_out.named(its_own)})
-    which = f"The table has the {counted(len(rows), 'layer')} with any." if rows else "These layers have none."
+    which = "The table counts the outlying ones, in each layer that has any." if rows else "These layers have none."
     about = (
         f"{left_out.about_documents(data['census'], 'drawn')} {left_out.RULE} Such tokens are never fitted, measured "
         f"or replaced. {which}"
@@ -125,13 +135,13 @@ def _effect_on_predictions(layers: pd.DataFrame) -> str:
     )
 
 
-def _warnings(layers: pd.DataFrame) -> list[str]:
+def _warnings(layers: pd.DataFrame, where: str = "") -> list[str]:
     poor = layers["layer"][~(layers["unexplained"] <= POOR_FIT)].tolist()
     if not poor:
         return []
     return [
-        f"The fit misses more than {POOR_FIT:.0%} of the variance in these layers: {', '.join(map(str, poor))}. "
-        "Whatever is read from it there is a rough account."
+        f"The fit misses more than {POOR_FIT:.0%} of the variance{where} in these layers: "
+        f"{', '.join(map(str, poor))}. Whatever is read from it there is a rough account."
     ]
 
 
@@ -146,11 +156,13 @@ def _losses(title: str, errors: FitErrors) -> Section:
         cells = {f"Loss: {row.stand_in}": number(row.loss) for row in rows.itertuples()}
         cells.update({f"KL: {row.stand_in}": number(row.kl) for row in rows.itertuples()})
         lines.append({"MLPs replaced": count, "Layers": layers if count <= 3 else _shortened(layers), **cells})
-    about = (
-        f"The real model's next-token loss on these tokens is {number(errors.losses['real_loss'][0])}. Here one, half "
-        "and all of the fitted MLPs are replaced together. Each was fitted on the real model's inputs, so errors "
-        "compound, and a quadratic can grow without bound on inputs that it has not seen: n/a means that it overflowed."
-    )
+    about = f"The real model's next-token loss on these tokens is {number(errors.losses['real_loss'][0])}."
+    if len(errors.layers) > 1:
+        about += (
+            " Here one, half and all of the fitted MLPs are replaced together. Each was fitted on the real model's "
+            "inputs, so errors compound."
+        )
+    about += " A quadratic can grow without bound on inputs that it has not seen: n/a means that it overflowed."
     return Section(title, about, [Table(pd.DataFrame(lines))])
 
 
