@@ -100,7 +100,8 @@ def pairs_in(matrix, metric):
 def reference_ridge(x, y):
     z, y = x - x.mean(0), y - y.mean()
     solvers = [np.linalg.solve(z.T @ z + s * np.sum(z**2, 0).mean() * np.eye(len(z.T)), z.T) for s in baselines.RIDGES]
-    return min(solvers, key=lambda one: np.sum((y - z @ one @ y) ** 2) / (len(y) - 1 - np.trace(z @ one)) ** 2) @ y
+    n = len(np.unique(x.round(4), axis=0))
+    return min(solvers, key=lambda one: np.sum((y - z @ one @ y) ** 2) / (n - 1 - np.trace(z @ one)) ** 2) @ y
 
 
 @pytest.mark.parametrize("tokens", [30, 400])
@@ -112,6 +113,16 @@ def test_the_regression_chooses_its_ridge_with_fewer_tokens_than_inputs_or_more(
     assert_allclose(slope, reference_ridge(x, y), atol=1e-8)
     assert np.mean(x @ slope + constant) == pytest.approx(y.mean())
     assert not baselines.ridge_regression(np.ones_like(x), y)[0].any()
+
+
+@pytest.mark.parametrize("rounding", [0, 1e-6])
+def test_a_repeated_token_does_not_make_the_regression_interpolate(rounding):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((90, 100)) * np.logspace(0, -1, 100)
+    y = x[:, :5].sum(1) + rng.standard_normal(90)
+    alone = baselines.ridge_regression(x, y)[0]
+    repeated = baselines.ridge_regression(np.vstack([x, x[0] * (1 + rounding)]), np.append(y, y[0] + rounding))[0]
+    assert np.linalg.norm(repeated - alone) < 0.1 * np.linalg.norm(alone)
 
 
 @pytest.mark.parametrize("feature", [0, 13])

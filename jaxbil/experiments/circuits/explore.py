@@ -34,7 +34,7 @@ def profiles_in_stages(site: Site, sample: Sample, profiler: Profiler, stages: S
         def compute(starts: Sequence[int]) -> list[Profile]:
             return [profiler.outputs(features[start : start + _BLOCK], bar.update) for start in starts]
 
-        block_stages = {start: stages / f"profiles-{start}" for start in features[::_BLOCK]}
+        block_stages = {start: stages / f"explained-{start}" for start in features[::_BLOCK]}
         for start, block in in_blocks(Profile, block_stages, compute):
             blocks[start] = block
             bar.update(max(0, sum(len(one.r) for one in blocks.values()) - bar.n))

@@ -10,6 +10,7 @@ RIDGES = np.logspace(-4, 2, 13)  # as multiples of the inputs' mean sum of squar
 
 _TOKENS_FOR_EACH_UNKNOWN = 32  # the map's error is then about 3% above the least possible
 _BATCH = 4096
+_ROUNDING = 1e-4  # of a token's input, between two places in a batch
 
 
 def best_linear_map(site: Site, tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
@@ -36,9 +37,16 @@ def ridge_regression(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
     ridges = RIDGES[:, None] * squares.sum() / x.shape[1]
     slopes = covariances / (squares + ridges)
     errors = deviations @ deviations - np.sum(slopes**2 * (squares + 2 * ridges), 1)
-    freedom = len(x) - 1 - np.sum(squares / (squares + ridges), 1)
+    freedom = max(2, _distinct_rows(x, y)) - 1 - np.sum(squares / (squares + ridges), 1)
     slope = axes @ slopes[np.argmin(errors / freedom**2)]
     return slope, y.mean() - mean @ slope
+
+
+def _distinct_rows(x: np.ndarray, y: np.ndarray) -> int:
+    """Documents that open alike give the same rows, and one such pair would pass interpolation off as prediction."""
+    rows = x[np.argsort(y)]  # which puts them side by side
+    steps = np.diff(rows, axis=0)
+    return 1 + np.count_nonzero(np.vecdot(steps, steps) > _ROUNDING**2 * np.vecdot(rows[1:], rows[1:]))
 
 
 def _principal_axes(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
