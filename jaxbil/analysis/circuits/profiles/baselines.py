@@ -46,7 +46,7 @@ def _distinct_rows(x: np.ndarray, y: np.ndarray) -> int:
     """Documents that open alike give the same rows, and one such pair would pass interpolation off as prediction."""
     rows = x[np.argsort(y)]  # which puts them side by side
     steps = np.diff(rows, axis=0)
-    return 1 + np.count_nonzero(np.vecdot(steps, steps) > _ROUNDING**2 * np.vecdot(rows[1:], rows[1:]))
+    return 1 + int(np.count_nonzero(np.vecdot(steps, steps) > _ROUNDING**2 * np.vecdot(rows[1:], rows[1:])))
 
 
 def _principal_axes(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
