@@ -42,7 +42,7 @@ def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
 
     folder = RunFolder(runs.path)
     earlier = folder.views()
-    formats = {*figure_formats, *(path.suffix[1:] for path in earlier if path.parent == folder.figures)}
+    formats = {*figure_formats, *folder.figure_formats()}
     page = _page_module(runs).make_page(runs)
     rendered = render(page, formats)
     files: dict[Path, bytes | str] = {folder.figures / name: content for name, content in rendered.figures.items()}

@@ -220,15 +220,23 @@ class RunFolder:
 
     def views(self) -> list[Path]:
         """The page, tables and figures that jaxbil last wrote here. Users' own files may lie among them."""
-        with contextlib.suppress(StorageError, KeyError, TypeError):  # the list is missing or damaged
-            paths = [self.path / name for name in read_json(self._view_list)["files"]]
-            folders = (self.path, self.figures, self.explorer)
-            return [path for path in paths if path.parent in folders and path.is_file()]
+        if (listed := self._listed_views()) is not None:
+            return [path for path in listed if path.is_file()]
         if not self.report.is_file() or self.read_config().own_sweep:
             return []
         # Format 1 keeps no list, but its page holds a copy of each of its figures.
         page = self.report.read_bytes()
         return [path for path in self.figures.glob("*.png") if base64.b64encode(path.read_bytes()) + b'"' in page]
+
+    def figure_formats(self) -> set[str]:
+        """Those of the last figures, also once new numbers have removed them."""
+        return {path.suffix[1:] for path in self._listed_views() or () if path.parent == self.figures}
+
+    def _listed_views(self) -> list[Path] | None:
+        with contextlib.suppress(StorageError, KeyError, TypeError):  # the list is missing or damaged
+            paths = [self.path / name for name in read_json(self._view_list)["files"]]
+            return [path for path in paths if path.parent in (self.path, self.figures, self.explorer)]
+        return None
 
     def foreign(self, paths: Iterable[Path]) -> list[Path]:
         """Those of the `paths` that exist, and are no view that jaxbil wrote."""
