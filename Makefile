@@ -2,11 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-LIBTPU ?= $(VENV)/libtpu
 # ARGS goes to pytest or to the benchmarks, as in `make test ARGS="-k boolean"` or `make bench ARGS=--quick`.
 ARGS ?=
 
-.PHONY: demo test hosts compiled compiled-v5e models lint bench
+.PHONY: demo test compiled models lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/python -m jaxbil.train --config vision.py:quick
@@ -14,17 +13,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
 
-hosts: $(VENV)/installed-test
-	$(BIN)/python -m pytest tests/hosts $(ARGS)
-
 compiled: $(VENV)/installed-test
 	$(BIN)/python -m pytest tests/compiled $(ARGS)
-
-# libtpu asks a cloud metadata server unless it has these settings. Where that is allowed, it also gets no network.
-compiled-v5e: $(VENV)/installed-test $(LIBTPU)
-	PYTHONPATH=$(LIBTPU) JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
-	TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=0 \
-	$$(unshare -n true 2>/dev/null && echo unshare -n) $(BIN)/python -m pytest tests/compiled $(ARGS)
 
 # Into the Hugging Face cache, for the tests marked real_models.
 models: $(VENV)/installed
@@ -57,9 +47,3 @@ $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --resolution lowest-direct --upgrade \
 		--editable '.[test]'
 	touch $@ $(VENV)/installed
-
-# The version that the installed JAX asks for, in a folder of its own: JAX looks for a TPU whenever it can import it.
-$(VENV)/libtpu: $(VENV)/installed-test
-	rm -rf $@
-	$(BIN)/pip install --quiet --no-deps --target $@ \
-		"$$($(BIN)/python -c 'from importlib.metadata import requires; print(*(r.split(";")[0] for r in requires("jax") if r.startswith("libtpu")))')"

@@ -1,7 +1,7 @@
 import gc
 import os
 import shutil
-import tempfile
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -16,7 +16,7 @@ from jaxbil.sweep.group import Group
 
 DRAW = Figure.encoded
 
-collect_ignore = ["compiled", "hosts"]  # they run when named, as `make compiled` and `make hosts` do
+collect_ignore = ["compiled"]  # it needs JAX set up otherwise, and runs when named, as by `make compiled`
 
 # Of the user's Hugging Face settings, only the cache's place counts. The libraries read them when they are imported.
 for name in os.environ.keys() - {"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}:
@@ -27,9 +27,8 @@ os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"  # nor a stored login
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# One compilation cache for the whole test run and its subprocesses, and none of the user's.
-CACHE = tempfile.TemporaryDirectory()
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", CACHE.name)
+# Compiled programs are kept for the tests' subprocesses, and for the next run.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -32,7 +32,7 @@ def anchors(page):
 
 def marks(page, code):
     needs = REAL if "stories.jsonl" in code else []
-    return needs if page.name == "README.md" else [*needs, pytest.mark.slow]
+    return [*needs, pytest.mark.both_stacks if page.name == "README.md" else pytest.mark.slow]
 
 
 EXAMPLES = [

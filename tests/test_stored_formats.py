@@ -18,6 +18,8 @@ from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.studies import STUDIES
 from jaxbil.workspace.stage import Stage
 
+pytestmark = pytest.mark.both_stacks
+
 
 @pytest.fixture
 def stored(tmp_path):

@@ -2,12 +2,9 @@ import os
 
 import jax
 import pytest
-from compiled.harness import COMPILER, FIGURES, HAS_LIBTPU, Target
+from compiled.harness import FIGURES, Target
 
 from jaxbil import backends
-
-if HAS_LIBTPU and not os.environ.get("TPU_SKIP_MDS_QUERY"):
-    raise pytest.UsageError("libtpu would ask a cloud metadata server where it runs. Use `make compiled-v5e`.")
 
 os.environ.pop("XLA_FLAGS", None)  # the figures are those of the compiler as users have it
 jax.config.update("jax_platforms", "cpu")
@@ -26,7 +23,7 @@ def target(request, monkeypatch):
 
 def pytest_terminal_summary(terminalreporter):
     if FIGURES:
-        terminalreporter.section(f"memory, by the {COMPILER} compiler of jax {jax.__version__}")
+        terminalreporter.section(f"memory, by the CPU compiler of jax {jax.__version__}")
         terminalreporter.line("| Program | Chips | GB a chip | Budget, GB |\n|---|---|---|---|")
         for name, chips, needed, budget in FIGURES:
             terminalreporter.line(f"| {name} | {chips} | {needed / 1e9:.3f} | {budget / 1e9:.3f} |")

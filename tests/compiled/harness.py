@@ -6,25 +6,19 @@
         target.check("a step", jax.jit(step), *arguments, budget=V5E_BYTES, precision="float32")
 
 Lowering needs only JAX, so precision and calls to the host are always read from the TPU's and CUDA's own programs.
-Bytes need a compiler. With libtpu it is the v5e's. Without, XLA's CPU compiler stands in on eight virtual devices:
-it partitions the program as a TPU's does, but fuses differently, pads nothing to tiles and widens bfloat16. Its
-figures are no v5e's, and the closing table says which compiler gave them.
+Bytes need a compiler, and XLA's CPU compiler stands in on eight virtual devices. It partitions the program as a TPU's
+does, but fuses differently, pads nothing to tiles and widens bfloat16, so its figures are no v5e's.
 
-Run `pytest tests/compiled` (`make compiled`), apart from other tests. `make compiled-v5e` installs libtpu and uses it,
-and `make compiled-v5e LIBTPU=FOLDER` uses one that `pip install --target FOLDER` has made. Neither has been run yet.
+Run `pytest tests/compiled` (`make compiled`), apart from other tests.
 """
 
 import dataclasses
-import importlib.util
 import re
 
 import jax
-from jax.experimental import topologies
 from jax.sharding import Sharding, make_single_device_sharding
 
 V5E_BYTES = 16 * 10**9
-HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
-COMPILER = "TPU v5e" if HAS_LIBTPU else "CPU stand-in"
 
 PRODUCTS = {"stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution", "chlo.ragged_dot"}
 TRANSFERS = {"stablehlo.infeed", "stablehlo.outfeed", "stablehlo.send", "stablehlo.recv"}
@@ -41,12 +35,8 @@ class Target:
     platform: str
 
     def devices(self, chips=1):
-        """One chip, a 2x2 slice (4) or a 2x4 slice (8). They hold no arrays: give them only to `shapes`."""
-        if self.platform == "tpu" and HAS_LIBTPU:
-            name = "v5e:2x2" if chips <= 4 else "v5e:2x4"
-            devices = topologies.get_topology_desc(platform="tpu", topology_name=name).devices
-        else:
-            devices = jax.devices("cpu")
+        """Stand-ins for one chip, a 2x2 slice (4) or a 2x4 slice (8)."""
+        devices = jax.devices("cpu")
         assert chips <= len(devices)
         return list(devices[:chips])
 

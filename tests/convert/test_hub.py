@@ -17,6 +17,8 @@ from jaxbil.convert.recognise import recognise
 from jaxbil.convert.saes import load_sae_for
 from jaxbil.convert.source import Source
 
+pytestmark = pytest.mark.both_stacks
+
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):

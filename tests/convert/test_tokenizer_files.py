@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from jaxbil import CheckpointError, InputError, export_model, load_transformer, save_model
 from jaxbil.tokenizing import encoded
 
+pytestmark = pytest.mark.both_stacks
+
 BOS, EOS, A, B, SPACE = 0, 1, 2, 3, 4
 NAMES = {"bos_token": "<begin of: text>", "eos_token": "</s>"}
 

@@ -5,6 +5,8 @@ from PIL import ExifTags, Image
 
 from jaxbil import DataError, load_dataset
 
+pytestmark = pytest.mark.both_stacks
+
 PIXELS = np.linspace(0, 255, 24).astype(np.uint8).reshape(6, 4)
 
 

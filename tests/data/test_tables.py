@@ -9,6 +9,8 @@ from PIL import Image
 from jaxbil import DataError, InputError, load_dataset
 from jaxbil.data import unpacking
 
+pytestmark = pytest.mark.both_stacks
+
 LABELS = ["x", "y"] * 3
 
 

@@ -13,6 +13,8 @@ from jaxbil.data.tokens import batches, packed
 from jaxbil.experiments.language.corpus import train_tokenizer
 from jaxbil.tokenizing import token_ids
 
+pytestmark = pytest.mark.both_stacks
+
 DOCUMENTS = ["One, café.", "Two\u2028halves"]
 LINES = "\n".join(DOCUMENTS)
 JSON = '{"id": 1, "text": "One, caf\\u00e9."}\n\n"Two\u2028halves"\n'

@@ -20,6 +20,8 @@ import jaxbil
 from jaxbil import sharding
 from jaxbil.cli import main
 
+pytestmark = pytest.mark.slow
+
 BLANK_FIGURES = 'import jaxbil.drawing; jaxbil.drawing.Figure.encoded = lambda *_: b"blank"'  # as in conftest.py
 
 # Everything is cut small, so that a tiny run has many blocks and batches, and thins its sample often.

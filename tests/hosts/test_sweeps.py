@@ -14,6 +14,8 @@ from processes import assert_same_weights, environment
 import jaxbil
 from jaxbil.resources import in_threads
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 600
 COMMAND = ["-m", "jaxbil"]
 
@@ -64,7 +66,10 @@ def finish(hosts):
     return printed
 
 
-@pytest.mark.parametrize("disks", ["shared", "separate, with the numbers swapped at the restart"])
+@pytest.mark.parametrize(
+    "disks",
+    [pytest.param("shared", marks=pytest.mark.both_stacks), "separate, with the numbers swapped at the restart"],
+)
 def test_two_hosts_equal_one_also_after_one_is_killed(disks, start_hosts, train_tiny, tiny_run, tmp_path):
     first = [*train_tiny, "--out", tmp_path / "run"]
     second = first if disks == "shared" else [*train_tiny, "--out", tmp_path / "other"]

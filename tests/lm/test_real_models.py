@@ -10,7 +10,7 @@ from helpers import REAL_MODELS
 from jaxbil import InputError, load_transformer
 from jaxbil.analysis.circuits.words import Logit
 
-pytestmark = pytest.mark.real_models
+pytestmark = [pytest.mark.real_models, pytest.mark.both_stacks]
 
 
 @pytest.mark.parametrize("repo", REAL_MODELS)
