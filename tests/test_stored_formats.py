@@ -2,11 +2,12 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import FIXTURES
+from helpers import FIXTURES, contents
 from numpy.testing import assert_allclose, assert_array_equal
 from toy_task import toy_task, train
 from toy_transformer import TOKENS, reference
@@ -15,15 +16,14 @@ import jaxbil
 from jaxbil import sweep
 from jaxbil.cli import main
 from jaxbil.experiments.circuits.record import CircuitAnalysis
-from jaxbil.experiments.studies import STUDIES
+from jaxbil.experiments.studies import STUDIES, config_class
+from jaxbil.store import FORMAT_VERSION
 from jaxbil.workspace.stage import Stage
-
-pytestmark = pytest.mark.both_stacks
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
+    return shutil.copytree(FIXTURES / "format-1", tmp_path / "format-1")
 
 
 def config_of(runs, stored):
@@ -49,6 +49,7 @@ def test_a_finished_run_opens_and_reports(stored):
     assert main(["report", str(runs.path)]) == 0
 
 
+@pytest.mark.both_stacks
 def test_an_interrupted_run_resumes_to_the_same_weights(stored):
     finished = jaxbil.load_runs(stored / "finished")
     resumed = jaxbil.run_experiment(config_of(finished, stored), stored / "interrupted")
@@ -94,6 +95,7 @@ def test_weights_that_format_1_saved_under_brackets_are_recovered():
     assert_array_equal(recovered.weights(seed=1, width=3)["w"], twin.weights(seed=1, width=3)["w"])
 
 
+@pytest.mark.both_stacks
 def test_converted_models_open(stored):
     lm = jaxbil.load_transformer(stored / "transformer")
     assert_allclose(lm(TOKENS[0]), reference(lm.weights(), TOKENS[0])[0], atol=1e-4)
@@ -106,15 +108,16 @@ def test_converted_models_open(stored):
 @pytest.mark.parametrize(
     "path", sorted(FIXTURES.glob("format-*/runs/*")), ids=lambda path: f"{path.parts[-3]}-{path.name}"
 )
-@pytest.mark.draws
 def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
     run = shutil.copytree(path, tmp_path / "run")
     assert main(["report", str(run)]) == 0
     runs = jaxbil.load_runs(run)
     assert len(pd.read_csv(run / "runs.csv")) == len(runs)
     row = runs.table.iloc[-1]
-    if path.name == "circuits":
-        assert pd.read_csv(run / "features.csv")["strength"].idxmax() == 7  # the planted one
+    if path.name in ("circuits", "tokens"):
+        features = pd.read_csv(run / "features.csv")
+        assert features["r_rank_2"].mean() == pytest.approx(row["mean_r_rank_2"])
+        assert_allclose(features["strength"], np.abs(runs.analysis["values"][:, :2]).sum(1), rtol=1e-5)
         return
     if path.name == "quadratic":
         assert pd.read_csv(run / "layers.csv")["unexplained"].item() == pytest.approx(0.0733, abs=1e-4)
@@ -141,9 +144,46 @@ def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
         assert np.mean(np.asarray(model(x)).argmax(1) == y) == pytest.approx(row["accuracy"])
 
 
-def test_every_kind_of_run_has_a_fixture():
-    stored = {jaxbil.load_runs(path).results["experiment"] for path in FIXTURES.glob("format-*/runs/*")}
+def test_every_study_has_a_fixture_of_the_present_format():
+    stored = {jaxbil.load_runs(path).results["experiment"] for path in FIXTURES.glob(f"format-{FORMAT_VERSION}/runs/*")}
     assert stored == set(STUDIES)
+
+
+def repeat(run):
+    """Measures a stored run again, with the stages that it has."""
+    stored = jaxbil.load_runs(run)
+    assert stored.analysis  # which is read on first use
+    kind = config_class(stored.results["experiment"])
+    (run / "results.json").unlink()
+    config = kind(**{key: value for key, value in stored.config.items() if key in kind.model_fields})
+    return stored, jaxbil.run_experiment(config, run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["noise", "sizes", "challenge", "masks", "cp", "boolean", "classifier", "deep"])
+def test_a_run_of_format_2_is_measured_again_under_its_stored_names(name, stored, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-2", stored.with_name("format-2")))
+    old, new = repeat(Path("runs", name))
+    assert new.results["resumed_from_step"] == old.results["steps"]
+    assert new.analysis.keys() >= {name for name in old.analysis if not name.startswith("table/")}
+    assert new.tables.keys() >= old.tables.keys()
+    assert set(new.table) >= set(old.table)
+    assert_allclose(new.table["accuracy"], old.table["accuracy"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["features", "tokens", "trained-saes", "language"])
+def test_every_stage_of_a_circuit_analysis_is_found_under_its_stored_name(name, stored, monkeypatch):
+    shutil.unpack_archive(FIXTURES / "format-2" / "with-stages.tar.xz", stored.with_name("format-2"), filter="data")
+    monkeypatch.chdir(stored.with_name("format-2"))
+    stages = Path(name, "checkpoint")
+    before = contents(stages)
+    old, new = repeat(Path(name))
+    added = {path.relative_to(stages).parts[0] for path in contents(stages).keys() - before.keys()}
+    assert before.items() <= contents(stages).items()
+    assert added == ({"size-limits", "explained-0"} if name == "features" else set())  # which the release lacked
+    assert new.analysis.keys() >= old.analysis.keys()
+    assert_array_equal(new.tables["features"]["r_rank_2"], old.tables["features"]["r_rank_2"])
 
 
 def without(archive, *names):

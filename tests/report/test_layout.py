@@ -21,7 +21,8 @@ pytestmark = pytest.mark.browser
 STORED = [
     FIXTURES / "format-1" / "finished",
     FIXTURES / "format-1" / "own-sweep",
-    *(path for path in sorted(FIXTURES.glob("format-*/runs/*")) if path.name not in ("circuits", "language", "grown")),
+    *(path for path in sorted(FIXTURES.glob("format-1/runs/*")) if path.name not in ("circuits", "language")),
+    *(FIXTURES / "format-2" / "runs" / name for name in ("deep", "grokking", "quadratic")),
 ]
 WIDE_IMAGE = signed_png(np.ones((100, 1400)))
 OVERFLOWS = (

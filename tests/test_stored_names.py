@@ -1,0 +1,104 @@
+"""Python names that are part of the stored format. The fixture lists them: add to it, and never change an entry.
+
+A record's fields name its arrays, a config's fields are the keys of config.json, and the names of a model's settings
+enter its fingerprint. To rename one of them, migrate the stored runs.
+"""
+
+import json
+import types
+import typing
+
+import pandas as pd
+import pytest
+from families import CASES, TINY
+from helpers import FIXTURES
+
+import jaxbil
+from jaxbil import records
+from jaxbil.analysis.circuits.correlation import TallyState
+from jaxbil.analysis.circuits.faithfulness import Faithfulness, FitCheck
+from jaxbil.analysis.circuits.profiles.logits import Logits
+from jaxbil.analysis.circuits.profiles.profile import Profile
+from jaxbil.analysis.circuits.profiles.sample import Sample
+from jaxbil.analysis.circuits.refit import Refit
+from jaxbil.analysis.classifier_record import ClassifierRecord
+from jaxbil.analysis.quadratic.approximation import Approximation
+from jaxbil.analysis.quadratic.fit import FitText
+from jaxbil.experiments.challenge.measure import ChallengeRecord
+from jaxbil.experiments.circuits.measure import FeatureTable
+from jaxbil.experiments.circuits.record import CircuitAnalysis, InputProfiles
+from jaxbil.experiments.circuits.spectra import _AffineTerms, _Eigenpairs
+from jaxbil.experiments.cp.measure import CPRecord
+from jaxbil.experiments.deep.record import DeepRecord
+from jaxbil.experiments.grokking.measure import GrokkingRecord
+from jaxbil.experiments.language.negation_check import NegationCheck
+from jaxbil.experiments.language.record import LanguageAnalysis
+from jaxbil.experiments.masks.measure import MaskRecord
+from jaxbil.experiments.quadratic.record import QuadraticAnalysis
+from jaxbil.experiments.sizes.measure import SizeRecord
+from jaxbil.experiments.studies import STUDIES, config_class
+from jaxbil.experiments.transfer.similarity import TransferRecord
+from jaxbil.workspace.fingerprints import fingerprint
+
+STORED = json.loads((FIXTURES / "stored-names.json").read_text())
+
+RECORDS = {
+    "vision: analysis.npz": ClassifierRecord,
+    "vision, deep: analysis.npz": DeepRecord,
+    "sizes: analysis.npz": SizeRecord,
+    "challenge: analysis.npz": ChallengeRecord,
+    "masks: analysis.npz": MaskRecord,
+    "transfer: analysis.npz": TransferRecord,
+    "cp: analysis.npz": CPRecord,
+    "grokking: analysis.npz": GrokkingRecord,
+    "quadratic: analysis.npz": QuadraticAnalysis,
+    "circuits: analysis.npz": CircuitAnalysis,
+    "language: analysis.npz": LanguageAnalysis,
+    "checkpoint/fit/text": FitText,
+    "checkpoint/fit/layer-N": Approximation,
+    "checkpoint/fit-check": FitCheck,
+    "checkpoint/faithfulness": Faithfulness,
+    "checkpoint/spectrum-N": _Eigenpairs,
+    "checkpoint/affine": _AffineTerms,
+    "checkpoint/refit": Refit,
+    "checkpoint/tally": TallyState,
+    "checkpoint/sample": Sample,
+    "checkpoint/features": FeatureTable,
+    "checkpoint/explained-N": Profile,
+    "checkpoint/input-profiles": InputProfiles,
+    "checkpoint/logits": Logits,
+    "checkpoint/negation": NegationCheck,
+}
+
+
+def array_names(kind, name=""):
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        return array_names(typing.get_args(kind)[0], name)
+    if kind is pd.DataFrame:
+        return [f"table/{name}/*"]
+    if typing.get_origin(kind) is dict:
+        return [f"{name}_*"]
+    if not records._is_record(kind):
+        return [name]
+    hints = typing.get_type_hints(kind)
+    fields = records._stored_names(kind, name).items()
+    return [found for field, stored in fields for found in array_names(hints[field], stored)]
+
+
+def settings_fingerprint(case):
+    return fingerprint({}, jaxbil.load_transformer(TINY / case).config)[:16]
+
+
+@pytest.mark.parametrize("place", sorted({*RECORDS, *STORED["records"]}))
+def test_a_record_has_the_names_of_its_stored_arrays(place):
+    assert array_names(RECORDS[place]) == STORED["records"][place]
+
+
+@pytest.mark.parametrize("study", sorted({*STUDIES, *STORED["config keys"]}))
+def test_a_study_has_its_stored_name_and_keys(study):
+    assert sorted(config_class(study).model_fields) == STORED["config keys"][study]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_familys_settings_have_their_stored_fingerprint(case):
+    assert settings_fingerprint(case) == STORED["fingerprints"][case]
