@@ -64,9 +64,9 @@ from .logic.formula import Formula as Formula
 from .models.bilinear_mlp import BilinearMLP as BilinearMLP
 from .models.boolean_net import BooleanNet as BooleanNet
 from .models.cp import CPModel as CPModel
-from .runs import Runs as Runs
-from .runs import load_runs as load_runs
+from .runs.loading import load_runs as load_runs
 from .runs.over_training import spectra_over_training as spectra_over_training
+from .runs.run import Runs as Runs
 from .tensor.chains.bonds import bond_spectra as bond_spectra
 from .tensor.chains.chain import Chain as Chain
 from .tensor.chains.similarity import function_similarity as function_similarity

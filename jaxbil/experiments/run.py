@@ -16,10 +16,10 @@ from jaxbil.errors import ConfigError
 from jaxbil.experiments.config import Settings
 from jaxbil.experiments.findings import Findings
 from jaxbil.experiments.steps import NothingToDo
-from jaxbil.experiments.studies import study_module, study_of
+from jaxbil.experiments.studies import run_function, study_of
 from jaxbil.experiments.views import write_views
 from jaxbil.files import interruptible
-from jaxbil.runs import load_runs
+from jaxbil.runs.loading import load_runs
 from jaxbil.workspace.machine import machine_record
 from jaxbil.workspace.writer import Workspace
 
@@ -55,7 +55,7 @@ def run_experiment(
     config = config.replace()  # validates again, in case a nested value was edited in place
     config.refuse_idle_keys()
     _refuse_huge_grid(config)
-    run_study = study_module(study, "study").run
+    run_study = run_function(study)
     given = {} if data is None else {"data": data}
     if given and "data" not in inspect.signature(run_study).parameters:
         raise ConfigError(f"`data` is for the image studies. A {study} run takes its data from its config.")

@@ -8,10 +8,10 @@ from types import ModuleType
 import pandas as pd
 
 from jaxbil.errors import StorageError
-from jaxbil.experiments.studies import STUDIES, study_module
+from jaxbil.experiments.studies import page_module
 from jaxbil.files import csv_text, write_together
-from jaxbil.runs import Runs, load_runs
-from jaxbil.runs.own_sweep import OWN_SWEEP
+from jaxbil.runs.loading import load_runs
+from jaxbil.runs.run import Runs
 from jaxbil.workspace.folder import RunFolder
 
 
@@ -59,7 +59,4 @@ def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
 
 
 def _page_module(runs: Runs) -> ModuleType:
-    experiment = runs.results["experiment"]
-    if experiment not in (*STUDIES, OWN_SWEEP):
-        raise StorageError(f"{runs.path} holds a {experiment!r} run, which needs a newer jaxbil.")
-    return study_module(experiment, "page")
+    return page_module(runs.results["experiment"])

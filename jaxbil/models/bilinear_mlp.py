@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -218,3 +219,13 @@ def _matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     transposed = jax.lax.optimization_barrier(weight.T)
     product = einsum("oi,ib->ob", weight, h)
     return product, einsum("oi,ib->ob", d_weight, h) + einsum("io,ib->ob", transposed, d_h)
+
+
+def from_centred_layer(layer: Mapping[str, Any]) -> BilinearMLP:
+    """The logits of `left`, `right` and `out` less their mean, which can be saved and exported like any classifier."""
+    weights = {
+        "embed.weight": np.eye(layer["left"].shape[1], dtype=layer["left"].dtype),
+        "blocks.0.weight": np.concatenate([layer["left"], layer["right"]]),
+        "head.weight": layer["out"] - layer["out"].mean(0),
+    }
+    return BilinearMLP.from_weights(weights)

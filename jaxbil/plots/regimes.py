@@ -12,7 +12,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from jaxbil.analysis.classifier_record import ClassifierRecord
 from jaxbil.drawing import Figure, colour, tidy, verbatim
 from jaxbil.errors import InputError
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs, require_runs
 
 _BASES = {"embed": "Embedding basis", "input": "Input basis"}
 _ERROR_TICKS: tuple[float, ...] = (0, 1, 2, 5, 10, 20, 50, 100)
@@ -85,11 +85,6 @@ def error_axis(axes: Axes) -> None:
     if len(ticks) < 2:  # the range is narrow
         ticks = [tick for tick in MaxNLocator(4).tick_values(low, high) if low <= tick <= high]
     axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
-
-
-def require_runs(runs: object) -> None:
-    if not isinstance(runs, Runs):
-        raise InputError(f"Expected a Runs; got {type(runs).__name__}. Pass load_runs(folder).")
 
 
 def _regimes(runs: Runs) -> Iterator[tuple[str, pd.DataFrame]]:

@@ -9,8 +9,6 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from jaxbil.drawing import COLOUR_COUNT, Figure, colour, curves, tidy, verbatim
-from jaxbil.plots import regimes
-from jaxbil.runs import Runs
 from jaxbil.sweep.snapshot import Snapshot
 from jaxbil.sweep.task import varied_settings
 
@@ -19,12 +17,7 @@ _LINE_STYLES = ("-", "--", ":")
 _LOG_SCALE_FROM = 100  # the ratio of the largest value to the smallest
 
 
-def training_curves(runs: Runs) -> Figure:
-    """The loss and each metric after each epoch: for each setting, the mean over seeds inside their range."""
-    regimes.require_runs(runs)
-    if runs.results["experiment"] in ("vision", "noise"):  # these draw from their saved numbers alone
-        return regimes.losses_and_accuracy(runs)
-    sweep = runs.snapshot
+def sweep_curves(sweep: Snapshot) -> Figure:
     settings = _members_by_setting(sweep)
     histories = [sweep.history(index) for index in range(len(sweep.members))]
     metrics = list(dict.fromkeys(["loss", *(name for history in histories for name in history)]))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Container
 from typing import Any
 
+from jaxbil.experiments.studies import OWN_SWEEP
 from jaxbil.runs.models import PLAIN_WEIGHTS, StoredModel
 from jaxbil.store import FORMAT_VERSION
 from jaxbil.sweep.growth import CohortRecord, saved_cohorts
@@ -14,8 +15,6 @@ from jaxbil.sweep.snapshot import Snapshot, merged
 from jaxbil.workspace.folder import RunFolder
 
 _log = logging.getLogger(__name__)
-
-OWN_SWEEP = "own_sweep"
 
 
 def finished_members(folder: RunFolder) -> tuple[Snapshot, list[CohortRecord]] | None:

@@ -176,3 +176,8 @@ class Runs:
             remedy = f"Narrow it down by {keys}; for `jaxbil export`, with --where KEY=VALUE."
             raise InputError(f"{len(rows)} models match {where or 'when none is chosen'}. {remedy}")
         return int(rows.index[0])
+
+
+def require_runs(runs: object) -> None:
+    if not isinstance(runs, Runs):
+        raise InputError(f"Expected a Runs; got {type(runs).__name__}. Pass load_runs(folder).")

@@ -11,7 +11,7 @@ from helpers import FIXTURES
 import jaxbil
 from jaxbil.analysis.claims import Claim
 from jaxbil.drawing import Figure, signed_png
-from jaxbil.experiments.studies import study_module
+from jaxbil.experiments.studies import page_module
 from jaxbil.report.html import write_report
 from jaxbil.report.parts import Page, Section, Table, Text
 
@@ -58,7 +58,7 @@ def editable(path):
 
 
 def page_of(runs):
-    return study_module(runs.results["experiment"], "page").make_page(runs)
+    return page_module(runs.results["experiment"]).make_page(runs)
 
 
 def plain_page(*sections, **fields):

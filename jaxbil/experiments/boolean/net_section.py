@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxbil import plots
 from jaxbil.analysis.boolean.codes import clause_codes, column_correlations
 from jaxbil.analysis.boolean.consecutive import decode
 from jaxbil.analysis.boolean.oracle import Oracle, execution_trace
@@ -20,6 +19,7 @@ from jaxbil.experiments.boolean.task import build
 from jaxbil.logic.formula import Formula, decided
 from jaxbil.models.bilinear_mlp import BilinearMLP
 from jaxbil.models.boolean_net import BooleanNet
+from jaxbil.plots import boolean
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, Text
 
 _LISTED_CLAUSES = 16
@@ -128,10 +128,10 @@ def _weight_parts(net: ShownNet, row: pd.Series) -> list[Part]:
 def _first_layer_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Part]:
     parts: list[Part] = []
     if net.start is not None:
-        figure = plots.clause_weights(BooleanNet(net.start), net.formulas[0], output=0)
+        figure = boolean.clause_weights(BooleanNet(net.start), net.formulas[0], output=0)
         parts.append(Picture("start", figure, "Before training."))
     for output, formula in enumerate(net.formulas):
-        figure = plots.clause_weights(model, formula, output=output)
+        figure = boolean.clause_weights(model, formula, output=output)
         parts.append(Picture(f"weights_{net.index}_{output}", figure, f"Output {output}. {_SORTED}"))
     if row["embedding"] != "identity":
         matrices = [

@@ -17,7 +17,7 @@ from jaxbil.experiments.boolean.record import BooleanRecord
 from jaxbil.experiments.boolean.topics import TOPICS
 from jaxbil.experiments.boolean.topics.parts import Plot
 from jaxbil.report.parts import Page, Picture, Section, Table, counted, provenance, spread
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _SOURCE = (
     "The claims are those of “Toy Models of Combinatorial Interpretability”. It argues mostly from pictures, so the "

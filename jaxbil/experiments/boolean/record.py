@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.logic.formula import Formula
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 from jaxbil.store import Arrays
 
 

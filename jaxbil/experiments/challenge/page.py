@@ -6,7 +6,7 @@ from jaxbil.drawing import Figure, curves, gallery, legend, tidy
 from jaxbil.experiments.challenge.measure import PICTURES, ChallengeRecord
 from jaxbil.experiments.images.page import BAND, by_group, chance_cosine, image_page, means_by
 from jaxbil.report.parts import Page, Picture, Section, Table
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 
 def make_page(runs: Runs) -> Page:

@@ -7,7 +7,8 @@ import pandas as pd
 
 from jaxbil.errors import InputError
 from jaxbil.experiments.circuits.record import CircuitAnalysis
-from jaxbil.runs import Runs, load_runs
+from jaxbil.runs.loading import load_runs
+from jaxbil.runs.run import Runs
 
 Place = Runs | str | os.PathLike[str]
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from jaxbil import plots
 from jaxbil.analysis.circuits.ranks import R_LINEAR, r_column
 from jaxbil.experiments.circuits.checks import fit_note, has_fit
 from jaxbil.experiments.circuits.compare import compare_circuits
 from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import interval_table
+from jaxbil.plots import language
 from jaxbil.report.parts import Page, Part, Picture, Section, Table, Text, number
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 
 def comparison_tables(runs: dict[str, Runs], features: Sequence[int]) -> list[pd.DataFrame]:
@@ -34,7 +34,7 @@ def comparison_tables(runs: dict[str, Runs], features: Sequence[int]) -> list[pd
 
 
 def comparison_page(runs: dict[str, Runs], features: Sequence[int]) -> Page:
-    figure = plots.correlation({name: run.record(CircuitAnalysis).features for name, run in runs.items()})
+    figure = language.correlation({name: run.record(CircuitAnalysis).features for name, run in runs.items()})
     parts: list[Part] = [
         *map(Table, comparison_tables(runs, features)),
         Picture("comparison", figure, "Features with an r."),

@@ -25,7 +25,8 @@ from jaxbil.experiments.circuits.measure import (
 )
 from jaxbil.experiments.circuits.text import AnalysedText
 from jaxbil.lm.transformer import Transformer
-from jaxbil.runs import Runs, load_runs
+from jaxbil.runs.loading import load_runs
+from jaxbil.runs.run import Runs
 from jaxbil.workspace.stage import Stage
 from jaxbil.workspace.writer import Workspace
 

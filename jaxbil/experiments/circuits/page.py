@@ -14,7 +14,7 @@ from jaxbil.experiments.circuits.record import CircuitAnalysis
 from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.experiments.left_out import repeat_notes
 from jaxbil.report.parts import STUDY, Page, provenance, short_name
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _FILES = {
     "model": "Model",

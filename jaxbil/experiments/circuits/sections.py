@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from jaxbil import plots
 from jaxbil.analysis.circuits.ranks import R_FIT, R_LINEAR, r_column
 from jaxbil.experiments.circuits.ablations import ablation_section
 from jaxbil.experiments.circuits.browser import browser
@@ -13,6 +12,7 @@ from jaxbil.experiments.circuits.checks import faithfulness_section, has_fit, no
 from jaxbil.experiments.circuits.held_out import own_metric_sections
 from jaxbil.experiments.circuits.labels import side_labels, words_of
 from jaxbil.experiments.circuits.record import CircuitAnalysis
+from jaxbil.plots import language
 from jaxbil.report.parts import Chooser, Part, Section, Table, number
 
 _PICTURED = 6
@@ -30,7 +30,7 @@ def circuit_sections(
             _about_r(row, transcoder),
             [
                 Table(interval_table(analysis.thresholds, "rank")),
-                noted_picture("correlation", plots.correlation(analysis.features), "Features with an r.", row),
+                noted_picture("correlation", language.correlation(analysis.features), "Features with an r.", row),
             ],
         ),
         *own_metric_sections(analysis),
@@ -129,6 +129,6 @@ def circuit_pictures(analysis: CircuitAnalysis, row: pd.Series) -> Chooser:
     caption = "Red raises the feature and blue lowers it. Token directions are drawn at one length."
     panels: dict[tuple[int, ...], list[Part]] = {}
     for place, feature in enumerate(features):
-        figure = plots.circuit(analysis.circuit(feature), names=names)
+        figure = language.circuit(analysis.circuit(feature), names=names)
         panels[(place,)] = [noted_picture(f"circuit_{feature}", figure, caption, row)]
     return Chooser({"Feature": [analysis.name(feature) for feature in features]}, panels)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from jaxbil import devices
 from jaxbil.errors import InputError, StorageError
 from jaxbil.experiments.circuits.blocks import in_blocks
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 from jaxbil.tensor.decomposer import Decomposer
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum

@@ -7,7 +7,7 @@ from jaxbil.experiments.images.page import example_noun, notes_pointer, notes_se
 from jaxbil.experiments.vision.lead import lead
 from jaxbil.experiments.vision.sections import detail_sections, leading_sections, rank_text
 from jaxbil.report.parts import Page, Section, Table, provenance, short_name
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 
 def make_page(runs: Runs) -> Page:

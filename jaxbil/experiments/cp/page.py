@@ -12,7 +12,7 @@ from jaxbil.experiments.cp.claims import PUBLISHED
 from jaxbil.experiments.cp.measure import SHOWN, CPRecord
 from jaxbil.experiments.images.page import baseline, by_group, image_page, means_by
 from jaxbil.report.parts import Chooser, Page, Part, Picture, Section, Table
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _SETTINGS = {"variant": "Variant", "rank": "R", "penalty": "Penalty", "noise": "Noise", "weight_decay": "Decay"}
 _MARKERS = "os^DvP*X<>ph"

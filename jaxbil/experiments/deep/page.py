@@ -12,7 +12,7 @@ from jaxbil.experiments.deep.record import HEADLINE_SHARE, DeepRecord, ShownTree
 from jaxbil.experiments.images.page import BAND, baseline, example_noun
 from jaxbil.experiments.vision.lead import accuracy_clause, finished_models
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, TreeWalker, spread
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _PACKED = ("weights", "pictures", "ends", "examples", "offsets", "activations", "terms", "rests")
 

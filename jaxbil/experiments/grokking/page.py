@@ -6,7 +6,7 @@ from jaxbil.experiments.grokking import figures
 from jaxbil.experiments.grokking.measure import LEARNED, GrokkingRecord
 from jaxbil.experiments.images.page import BAND, by_group, means_by
 from jaxbil.report.parts import Page, Picture, Section, Table, Text, counted, number, provenance
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _ACCURACY = (
     "A net gets two numbers, a and b, each as a one-hot vector, and gives a logit for each possible answer. Grokking "

@@ -12,7 +12,7 @@ from scipy.special import stdtrit
 
 from jaxbil.experiments.images.steps import NOT_MNIST
 from jaxbil.report.parts import STUDY, Page, Section, Text, counted, provenance, short_name, spread
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 BAND = "Lines are means over seeds, and bands their range."
 ALL_DIVERGED = "Every model diverged, so there is nothing to read from the weights."

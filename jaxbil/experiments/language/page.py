@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from jaxbil import plots
 from jaxbil.analysis.circuits.ranks import r_column
 from jaxbil.drawing import Figure, colour, tidy
 from jaxbil.experiments.circuits.checks import left_out_sections, warnings
@@ -15,8 +14,9 @@ from jaxbil.experiments.circuits.sections import circuit_sections
 from jaxbil.experiments.language.negation_check import NO_EDIT, PRODUCT, RANDOM_PRODUCT
 from jaxbil.experiments.language.record import LanguageAnalysis
 from jaxbil.experiments.language.sae_task import KEPT_SIXTEENTHS, PARTS
+from jaxbil.plots import language
 from jaxbil.report.parts import Page, Part, Picture, Section, Table, counted, number, provenance, short_name
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _COLUMNS = {
     "loss": "Validation loss",
@@ -103,7 +103,7 @@ def _sae_training(features: pd.DataFrame) -> Section:
     return Section(
         "Correlation as the SAE trains",
         about,
-        [Table(table), Picture("sae_training", plots.correlation(versions), "By checkpoint.")],
+        [Table(table), Picture("sae_training", language.correlation(versions), "By checkpoint.")],
     )
 
 

@@ -7,7 +7,7 @@ from jaxbil.experiments.images.page import BAND, by_group, image_page, means_by
 from jaxbil.experiments.masks.claims import REGIMES
 from jaxbil.experiments.masks.measure import MaskRecord
 from jaxbil.report.parts import Page, Picture, Section, Table
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _MEASURES = {"accuracy": "Accuracy, %", "to_target": "Others sent to the target, %"}
 

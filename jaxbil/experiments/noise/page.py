@@ -7,7 +7,7 @@ from jaxbil.analysis.eigenimages import leading
 from jaxbil.drawing import Figure, curves, gallery, tidy
 from jaxbil.experiments.images.page import ALL_DIVERGED, BAND, baseline, by_group, image_page, means_by
 from jaxbil.report.parts import Page, Picture, Section, Table
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _MEASURES = {
     "accuracy": "Accuracy, %",

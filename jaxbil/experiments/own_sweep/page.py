@@ -4,10 +4,10 @@ import json
 
 import pandas as pd
 
-from jaxbil import plots
+from jaxbil.plots import training
 from jaxbil.report.parts import Page, Picture, Section, Table, counted, machine_facts, number
-from jaxbil.runs import Runs
 from jaxbil.runs.own_sweep import free_name, last_metrics
+from jaxbil.runs.run import Runs
 from jaxbil.sweep.task import varied_settings
 
 _MOST_MEMBERS_LISTED = 200
@@ -34,7 +34,7 @@ def make_page(runs: Runs) -> Page:
             Section(
                 "Training",
                 "The loss is the mean over an epoch's batches. The other metrics are measured after each epoch.",
-                [Picture("training_curves", plots.training_curves(runs), band)],
+                [Picture("training_curves", training.sweep_curves(runs.snapshot), band)],
             ),
             Section("Members", f"A row for each member, as in runs.csv.{cut}", [Table(_members(runs))]),
         ],

@@ -7,7 +7,7 @@ from jaxbil.experiments.quadratic.config import LAYERS_FILE
 from jaxbil.experiments.quadratic.record import FitErrors, QuadraticAnalysis
 from jaxbil.plots.language import fit_errors
 from jaxbil.report.parts import Page, Picture, Section, Table, number, provenance, short_name
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 POOR_FIT = 0.25  # of the variance, unexplained
 

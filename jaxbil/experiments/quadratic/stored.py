@@ -14,7 +14,7 @@ from jaxbil.data.sampling import Sample
 from jaxbil.errors import InputError, StorageError
 from jaxbil.lm.transformer import Transformer, require_transformer
 from jaxbil.resources import resolve_budget
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 from jaxbil.tensor.arrays import as_python
 from jaxbil.workspace.folder import RunFolder
 from jaxbil.workspace.writer import Workspace

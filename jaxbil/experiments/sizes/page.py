@@ -15,7 +15,7 @@ from jaxbil.experiments.images.page import (
 from jaxbil.experiments.sizes.measure import SizeRecord
 from jaxbil.experiments.vision.measure import ACCURACY_WHEN_TRUNCATED, KEPT
 from jaxbil.report.parts import Page, Picture, Section, Table, number
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 
 def make_page(runs: Runs) -> Page:

@@ -6,7 +6,7 @@ from jaxbil.drawing import Figure, colour, gallery, heatmap, legend, tidy
 from jaxbil.experiments.images.page import by_group, image_page, mean_with_interval, means_by
 from jaxbil.experiments.transfer.similarity import SIMILAR, TransferRecord, rank_column
 from jaxbil.report.parts import Page, Picture, Section, Table, number, short_name, spread
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _MEASURES = {"exact": "QFS, exact (Eq. 6)", "published": "QFS, as published", "cosine": "Cosine baseline"}
 

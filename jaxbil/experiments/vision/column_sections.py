@@ -8,7 +8,7 @@ from jaxbil.drawing import MISSING, Figure, heatmap, short_labels, shortened, ve
 from jaxbil.experiments.images.page import baseline, by_group, means_by
 from jaxbil.experiments.vision.features import LINEAR_ACCURACY, TERMS
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Table, number
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _LISTED = 12
 _DRAWN = 20

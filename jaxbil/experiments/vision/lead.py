@@ -10,7 +10,7 @@ from jaxbil.analysis.eigenimages import STROKES
 from jaxbil.experiments.images.page import baseline, example_noun, means_by
 from jaxbil.experiments.vision.column_sections import by_accuracy, term_name
 from jaxbil.experiments.vision.features import LINEAR_ACCURACY
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _TOLERANCE = 0.01  # of accuracy, which truncation may cost
 

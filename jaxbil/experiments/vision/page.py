@@ -4,7 +4,6 @@ import dataclasses
 
 import pandas as pd
 
-from jaxbil import plots
 from jaxbil.analysis.classifier_record import ClassifierRecord
 from jaxbil.experiments.deep import page as deep
 from jaxbil.experiments.deep.record import DeepRecord
@@ -13,8 +12,10 @@ from jaxbil.experiments.images.seeds import seed_sections
 from jaxbil.experiments.vision.features import LINEAR_ACCURACY
 from jaxbil.experiments.vision.lead import lead
 from jaxbil.experiments.vision.sections import detail_sections, leading_sections, rank_text
+from jaxbil.plots import over_training
+from jaxbil.plots import regimes as regimes_figures
 from jaxbil.report.parts import Page, Picture, Section, Table, spread
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 _TITLE = "Bilinear classifiers"
 _PAPER_DATA = ("mnist", "fashion_mnist")
@@ -59,7 +60,10 @@ def _sections(runs: Runs) -> list[Section]:
         Section(
             "Accuracy against effective rank",
             rank_text(runs.results["data"]),
-            [Table(summary(runs)), Picture("accuracy_vs_rank", plots.accuracy_vs_rank(runs), "A point per model.")],
+            [
+                Table(summary(runs)),
+                Picture("accuracy_vs_rank", regimes_figures.accuracy_vs_rank(runs), "A point per model."),
+            ],
         ),
         *detail_sections(runs),
     ]
@@ -72,7 +76,7 @@ def _training_sections(runs: Runs) -> list[Section]:
         Section(
             "Training",
             f"The training loss is on noisy {examples} in regimes with noise; test {examples} are always clean.",
-            [Picture("training_curves", plots.training_curves(runs), BAND)],
+            [Picture("training_curves", regimes_figures.losses_and_accuracy(runs), BAND)],
         ),
         *_over_training_sections(runs),
     ]
@@ -87,5 +91,5 @@ def _over_training_sections(runs: Runs) -> list[Section]:
         f"{'coefficients' if deep.is_deep(runs) else 'logits'} for standard Gaussian inputs, and needs no data."
     )
     by_regime = dataclasses.replace(spectra, members=spectra.members[["regime", "seed"]])
-    picture = Picture("spectra_over_training", plots.spectra_over_training(by_regime), BAND)
+    picture = Picture("spectra_over_training", over_training.spectra_over_training(by_regime), BAND)
     return [Section("Spectra over training", about, [picture])]

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxbil import plots
 from jaxbil.analysis.classifier_record import ClassifierRecord, Predictions
 from jaxbil.analysis.eigenimages import leading
 from jaxbil.experiments.images.page import BAND
 from jaxbil.experiments.vision.column_sections import linear_part_sections, terms_section
+from jaxbil.plots import images
+from jaxbil.plots import regimes as regimes_figures
 from jaxbil.report.parts import Chooser, Part, Picture, Section, Tiles
-from jaxbil.runs import Runs
+from jaxbil.runs.run import Runs
 
 
 def leading_sections(runs: Runs) -> list[Section]:
@@ -34,12 +35,12 @@ def detail_sections(runs: Runs) -> list[Section]:
         Section(
             "Spectra",
             "How fast the eigenvalues fall off.",
-            [Picture("spectra", plots.spectra(runs), f"Averaged over classes. {band}")],
+            [Picture("spectra", regimes_figures.spectra(runs), f"Averaged over classes. {band}")],
         ),
         Section(
             "Truncation",
             "The classifier when each class keeps only its eigenvectors of largest |eigenvalue|.",
-            [Picture("truncation", plots.truncation(runs), band)],
+            [Picture("truncation", regimes_figures.truncation(runs), band)],
         ),
     ]
     if record.interactions is not None:
@@ -78,7 +79,7 @@ def _gallery(runs: Runs, record: ClassifierRecord, shown: list[tuple[int, pd.Ser
     panels: dict[tuple[int, ...], list[Part]] = {}
     for option, (place, row) in enumerate(shown):
         spectrum = spectra[place]
-        figure = plots.eigenvectors(spectrum, image_shape=shape, classes=classes)
+        figure = images.eigenvectors(spectrum, image_shape=shape, classes=classes)
         caption = f"For {_which(row)}. Above each image is its eigenvalue."
         panels[option, 0] = [Picture(f"eigenvectors_{place}_{row.regime}", figure, caption)]
         for sign, word in ((+1, "Positive"), (-1, "Negative")):
@@ -97,7 +98,9 @@ def _predictions(runs: Runs, predictions: Predictions, shown: list[tuple[int, pd
         for example, index in enumerate(predictions.index[place]):
             explained = predictions.explanation(place, example)
             label = predictions.label[place, example]
-            figure = plots.explanation(explained, image_shape=data["image_shape"], classes=data["classes"], label=label)
+            figure = images.explanation(
+                explained, image_shape=data["image_shape"], classes=data["classes"], label=label
+            )
             caption = f"Test image {index}; {_which(row)}."
             name = f"prediction_{place}_{row.regime}_{example}"
             panels.setdefault((option,), []).append(Picture(name, figure, caption))
