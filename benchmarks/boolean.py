@@ -13,10 +13,10 @@ from torch import nn
 from torch_batched import boolean_sweep
 
 import jaxbil
-from jaxbil.experiments.boolean import grid, task
-from jaxbil.experiments.boolean.data import sample_data
-from jaxbil.experiments.boolean.problems import Problem
-from jaxbil.resources import resolve_budget
+from jaxbil.boolean.study import study_grid, task
+from jaxbil.boolean.study.problems import Problem
+from jaxbil.boolean.study.problems_data import sample_data
+from jaxbil.runtime.resources import resolve_budget
 from jaxbil.sweep.group import Group
 
 EPOCHS = 5  # a round
@@ -63,7 +63,7 @@ def compare(models: int, rounds: int) -> None:
     epochs = GPU_EPOCHS if on_gpu() else EPOCHS
     config = config.replace(epochs=max(config.epochs, (rounds + 1) * epochs))
     config = config.resolved()
-    members = grid.members(config)
+    members = study_grid.members(config)
     data = sample_data(config, members, progress=False)
     group = Group(task.make_task(config, *(members[0][key] for key in task.SHAPES)), members, [], None, data.splits)
     compile_seconds = seconds(lambda: group.compile(resolve_budget(None)))

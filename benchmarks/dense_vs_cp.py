@@ -10,8 +10,8 @@ import numpy as np
 from measure import hardware, in_turns, on_gpu, target
 
 import jaxbil
-from jaxbil.experiments.cp.task import make_task
-from jaxbil.resources import resolve_budget
+from jaxbil.classifiers.studies.cp_task import make_task
+from jaxbil.runtime.resources import resolve_budget
 from jaxbil.sweep.group import Group
 
 GOALS = (0.95, 0.97)

@@ -20,7 +20,7 @@ from release import first_release
 
 import jaxbil
 from jaxbil import Interaction
-from jaxbil.data.catalog import data_folder
+from jaxbil.classifiers.datasets.catalog import data_folder
 
 OUTPUTS = 768
 ALL_OUTPUTS = 8192

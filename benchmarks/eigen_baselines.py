@@ -13,7 +13,7 @@ from scipy.linalg import eigvalsh
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from jaxbil import Interaction
-from jaxbil.resources import cpu_cores
+from jaxbil.runtime.resources import cpu_cores
 
 BATCH = 8
 GPU_BATCH = 64  # a GPU needs more matrices at once to be busy

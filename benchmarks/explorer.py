@@ -15,8 +15,8 @@ from playwright.sync_api import Browser, Page, sync_playwright
 from release import first_release
 
 import jaxbil
-from jaxbil.data.download import data_folder
-from jaxbil.models.sae import SAE
+from jaxbil.language.saes.sae import SAE
+from jaxbil.storage.download import data_folder
 
 MODEL = data_folder("stories-lm").resolve()
 STORIES = data_folder("tinystories").resolve()

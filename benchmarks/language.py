@@ -12,9 +12,9 @@ from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, ta
 from transformer import torch_block
 
 from jaxbil import decompose
-from jaxbil.analysis.circuits.correlation import Tally
-from jaxbil.analysis.circuits.site import Site
-from jaxbil.models.sae import sparse_codes
+from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.tally import Tally
+from jaxbil.language.saes.sae import sparse_codes
 
 FEATURES, TOKENS = 8192, 8192
 FEW_FEATURES = 256  # for the whole analysis: the dense method takes half an hour over all

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbil import Spectrum
-from jaxbil.analysis.circuits.correlation import Tally
-from jaxbil.analysis.circuits.site import Site
-from jaxbil.experiments.language.corpus import train_tokenizer
-from jaxbil.experiments.language.transformer_task import build
-from jaxbil.lm.bilinear import TransformerConfig
-from jaxbil.models.sae import SAE, SAEConfig
+from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.tally import Tally
+from jaxbil.language.model.bilinear import TransformerConfig
+from jaxbil.language.saes.sae import SAE, SAEConfig
+from jaxbil.language.training.inputs_corpus import train_tokenizer
+from jaxbil.language.training.task import build
 
 WIDTH, CONTEXT, K = 1024, 256, 30
 

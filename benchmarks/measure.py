@@ -16,7 +16,7 @@ import numpy as np
 import results
 import torch
 
-from jaxbil.resources import cpu_cores
+from jaxbil.runtime.resources import cpu_cores
 
 _reduced = "yes" if "--quick" in sys.argv else ""
 

@@ -15,13 +15,13 @@ import transformers
 from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target, torch_device
 
 import jaxbil
-from jaxbil.analysis.passes import Reader, checked_context
-from jaxbil.analysis.quadratic.fitting import fit_layers, usual_tokens
-from jaxbil.convert.source import Source
-from jaxbil.data.catalog import data_folder
-from jaxbil.data.sampling import draw
-from jaxbil.data.text import documents
-from jaxbil.lm.transformer import Transformer
+from jaxbil.classifiers.datasets.catalog import data_folder
+from jaxbil.language.model.transformer import Transformer
+from jaxbil.language.passes import Reader, checked_context
+from jaxbil.language.quadratic.fitting_fitting import fit_layers, usual_tokens
+from jaxbil.language.text.documents import draw
+from jaxbil.language.text.files import documents
+from jaxbil.storage.source import Source
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m", "openai-community/gpt2")
 BATCHES = [(1, 128), (2, 512)]  # rows and tokens a row

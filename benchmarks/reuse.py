@@ -11,7 +11,7 @@ from pathlib import Path
 from measure import hardware, seconds, target
 
 import jaxbil
-from jaxbil.data.download import data_folder
+from jaxbil.storage.download import data_folder
 
 
 def command(*arguments: object) -> None:

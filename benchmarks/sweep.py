@@ -19,11 +19,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch_batched import vision_sweep
 
 from jaxbil import sweep
-from jaxbil.data.dataset import Dataset, Split
-from jaxbil.data.loading import load_dataset
-from jaxbil.experiments.images.task import mlp_task
-from jaxbil.experiments.vision.config import Regime, VisionConfig, members
-from jaxbil.resources import resolve_budget
+from jaxbil.classifiers.datasets.dataset import Dataset, Split
+from jaxbil.classifiers.datasets.loading import load_dataset
+from jaxbil.classifiers.studies.images_task import mlp_task
+from jaxbil.classifiers.studies.vision.study_config import Regime, VisionConfig, members
+from jaxbil.runtime.resources import resolve_budget
 from jaxbil.sweep.group import Group
 
 Work = Callable[[], object]

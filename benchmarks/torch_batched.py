@@ -12,7 +12,7 @@ from measure import on_gpu, torch_device
 from torch.nn import functional
 
 from jaxbil import BooleanConfig, VisionConfig
-from jaxbil.data.dataset import Dataset
+from jaxbil.classifiers.datasets.dataset import Dataset
 
 
 class Graphed:

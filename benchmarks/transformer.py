@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 import jaxbil
-from jaxbil.lm.bilinear import TransformerConfig
+from jaxbil.language.model.bilinear import TransformerConfig
 
 CONFIG = TransformerConfig(n_layer=16, n_head=16, n_ctx=512, d_model=1024, d_hidden=4096, n_vocab=32_000)
 BATCHES = [(1, 128), (2, 512)]  # rows and tokens a row

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxbil import BooleanConfig, ConfigError
-from jaxbil.experiments.boolean.topics import TOPICS
+from jaxbil.boolean.study.topics import TOPICS
 
 
 def _grid_of(protocol: Mapping[str, Any]) -> dict[str, Any]:

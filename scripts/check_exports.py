@@ -20,8 +20,8 @@ from torch import nn
 from torch.nn import functional
 
 import jaxbil
-from jaxbil.convert.export import export_model
-from jaxbil.lm.transformer import with_added_units
+from jaxbil.checkpoints import export_model
+from jaxbil.language.model.transformer import with_added_units
 
 DICTIONARY_MODULES = {
     "AutoEncoderTopK": "trainers.top_k",

@@ -4,8 +4,8 @@ import gzip
 
 import numpy as np
 
-from jaxbil.data.catalog import IDX_FILES, SOURCES
-from jaxbil.data.loading import load_dataset
+from jaxbil.classifiers.datasets.catalog import IDX_FILES, SOURCES
+from jaxbil.classifiers.datasets.loading import load_dataset
 
 
 def main() -> None:

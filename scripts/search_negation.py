@@ -19,8 +19,8 @@ import pandas as pd
 from jax import Array
 
 import jaxbil
-from jaxbil.analysis.outliers import sparing_outliers
-from jaxbil.lm.transformer import Transformer, parts_of
+from jaxbil.language.model.transformer import Transformer, parts_of
+from jaxbil.language.outliers import sparing_outliers
 
 TEMPLATE = "The {thing} was {adverb} {word}, so I felt"
 TOKENS_AFTER_THE_WORD = 4

@@ -11,7 +11,7 @@ from helpers import REAL_MODELS, unavailable, write_images
 from playwright.sync_api import sync_playwright
 
 import jaxbil
-from jaxbil.drawing import Figure
+from jaxbil.report.drawing import Figure
 from jaxbil.sweep.group import Group
 
 DRAW = Figure.encoded

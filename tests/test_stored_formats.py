@@ -15,10 +15,10 @@ from toy_transformer import TOKENS, reference
 import jaxbil
 from jaxbil import sweep
 from jaxbil.cli import main
-from jaxbil.experiments.circuits.record import CircuitAnalysis
-from jaxbil.experiments.studies import STUDIES, config_class
-from jaxbil.store import FORMAT_VERSION
-from jaxbil.workspace.stage import Stage
+from jaxbil.language.circuits.record import CircuitAnalysis
+from jaxbil.storage.arrays import FORMAT_VERSION
+from jaxbil.storage.stage import Stage
+from jaxbil.study.registry import STUDIES, config_class
 
 
 @pytest.fixture
@@ -236,7 +236,7 @@ def test_damaged_json_is_named(file, damage, message, tmp_path):
 
 
 def test_an_archive_that_unpacks_to_far_more_than_its_size_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxbil.runs.run._MOST_INFLATION", 10**5)
+    monkeypatch.setattr("jaxbil.study.runs._MOST_INFLATION", 10**5)
     run = shutil.copytree(FIXTURES / "format-2" / "runs" / "quadratic", tmp_path / "run")
     np.savez(run / "analysis.npz", zeros=np.zeros(10**5))
     assert jaxbil.load_runs(run).analysis["zeros"].size == 10**5

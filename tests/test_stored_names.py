@@ -14,31 +14,31 @@ from families import CASES, TINY
 from helpers import FIXTURES
 
 import jaxbil
-from jaxbil import records
-from jaxbil.analysis.circuits.correlation import TallyState
-from jaxbil.analysis.circuits.faithfulness import Faithfulness, FitCheck
-from jaxbil.analysis.circuits.profiles.logits import Logits
-from jaxbil.analysis.circuits.profiles.profile import Profile
-from jaxbil.analysis.circuits.profiles.sample import Sample
-from jaxbil.analysis.circuits.refit import Refit
-from jaxbil.analysis.classifier_record import ClassifierRecord
-from jaxbil.analysis.quadratic.approximation import Approximation
-from jaxbil.analysis.quadratic.fit import FitText
-from jaxbil.experiments.challenge.measure import ChallengeRecord
-from jaxbil.experiments.circuits.measure import FeatureTable
-from jaxbil.experiments.circuits.record import CircuitAnalysis, InputProfiles
-from jaxbil.experiments.circuits.spectra import _AffineTerms, _Eigenpairs
-from jaxbil.experiments.cp.measure import CPRecord
-from jaxbil.experiments.deep.record import DeepRecord
-from jaxbil.experiments.grokking.measure import GrokkingRecord
-from jaxbil.experiments.language.negation_check import NegationCheck
-from jaxbil.experiments.language.record import LanguageAnalysis
-from jaxbil.experiments.masks.measure import MaskRecord
-from jaxbil.experiments.quadratic.record import QuadraticAnalysis
-from jaxbil.experiments.sizes.measure import SizeRecord
-from jaxbil.experiments.studies import STUDIES, config_class
-from jaxbil.experiments.transfer.similarity import TransferRecord
-from jaxbil.workspace.fingerprints import fingerprint
+from jaxbil.classifiers.studies.challenge import ChallengeRecord
+from jaxbil.classifiers.studies.cp import CPRecord
+from jaxbil.classifiers.studies.grokking import GrokkingRecord
+from jaxbil.classifiers.studies.masks import MaskRecord
+from jaxbil.classifiers.studies.sizes_measure import SizeRecord
+from jaxbil.classifiers.studies.transfer import TransferRecord
+from jaxbil.classifiers.studies.vision.deep_record import DeepRecord
+from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
+from jaxbil.language.circuits.eigenpairs import _AffineTerms, _Eigenpairs
+from jaxbil.language.circuits.eigenpairs_refit import Refit
+from jaxbil.language.circuits.faithfulness import Faithfulness, FitCheck
+from jaxbil.language.circuits.pipeline import FeatureTable
+from jaxbil.language.circuits.profiles import Profile
+from jaxbil.language.circuits.profiles_logits import Logits
+from jaxbil.language.circuits.record import CircuitAnalysis, InputProfiles
+from jaxbil.language.circuits.sample import Sample
+from jaxbil.language.circuits.tally import TallyState
+from jaxbil.language.quadratic.approximation import Approximation
+from jaxbil.language.quadratic.fit import FitText
+from jaxbil.language.quadratic.study_record import QuadraticAnalysis
+from jaxbil.language.training.negation import NegationCheck
+from jaxbil.language.training.study_record import LanguageAnalysis
+from jaxbil.storage import records
+from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.study.registry import STUDIES, config_class
 
 STORED = json.loads((FIXTURES / "stored-names.json").read_text())
 

@@ -11,9 +11,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import jaxbil
-from jaxbil.cli import circuits, compare, convert, export, info, quadratic, report, train
 from jaxbil.errors import JaxbilError
-from jaxbil.files import interruptible
+from jaxbil.storage.files import interruptible
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

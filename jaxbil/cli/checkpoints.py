@@ -44,7 +44,7 @@ def add_names_option(group: Any) -> None:
 
 
 def kind_of(place: str, options: argparse.Namespace) -> str:
-    from jaxbil.convert.recognise import recognise
+    from jaxbil.checkpoints_recognise import recognise
 
     if options.names is not None:
         return "bilinear_mlp"
@@ -52,10 +52,10 @@ def kind_of(place: str, options: argparse.Namespace) -> str:
 
 
 def load(place: str, kind: str, options: argparse.Namespace) -> Any:
-    from jaxbil.convert.classifier_layout import obstacle
-    from jaxbil.convert.classifier_names import parse_names
-    from jaxbil.convert.source import Source, local_path
-    from jaxbil.convert.tensors import Tensors
+    from jaxbil.classifiers.models.tensor_names import obstacle
+    from jaxbil.classifiers.models.tensor_names_classifier_names import parse_names
+    from jaxbil.storage.source import Source, local_path
+    from jaxbil.storage.tensors import Tensors
 
     if kind not in _LOADERS:
         raise CheckpointError(

@@ -21,10 +21,10 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from jaxbil.convert.staging import destination, refuse_occupied, staged
-    from jaxbil.experiments.circuits.compare import named_runs
-    from jaxbil.experiments.circuits.comparison_page import comparison_page, comparison_tables
+    from jaxbil.language.circuits.pages.compare import named_runs
+    from jaxbil.language.circuits.pages.compare_comparison_page import comparison_page, comparison_tables
     from jaxbil.report.html import write_report
+    from jaxbil.storage.files_staging import destination, refuse_occupied, staged
 
     if options.figures and options.out is None:
         raise InputError("--figures needs a folder to write them in. Give one with --out.")

@@ -36,8 +36,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from jaxbil.convert.staging import refuse_occupied
-    from jaxbil.workspace.folder import RunFolder
+    from jaxbil.storage.files_staging import refuse_occupied
+    from jaxbil.storage.folder import RunFolder
 
     if options.rank is not None and not options.spectrum:
         raise InputError("--rank is the number of eigenpairs to write, so it needs --spectrum.")
@@ -55,7 +55,7 @@ def _from_checkpoint(options: argparse.Namespace) -> Any:
 
 
 def _from_run(options: argparse.Namespace) -> Any:
-    from jaxbil.experiments.circuits.spectra import stored_spectrum
+    from jaxbil.language.circuits.eigenpairs import stored_spectrum
 
     checkpoints.given_options(options, options.source, "run", allowed=())
     runs = jaxbil.load_runs(options.source)

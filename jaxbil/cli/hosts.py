@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from jaxbil.cli.gpus import own_gpus
+from jaxbil.cli.hosts_gpus import own_gpus
 from jaxbil.errors import ConfigError, JaxbilError
 
 _log = logging.getLogger(__name__)

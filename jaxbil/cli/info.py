@@ -30,11 +30,11 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from jaxbil.convert.tensors import Tensors
-    from jaxbil.data.catalog import describe
-    from jaxbil.data.loading import is_dataset, load_dataset
-    from jaxbil.data.text import documents, is_text, survey
-    from jaxbil.workspace.folder import RunFolder
+    from jaxbil.classifiers.datasets.catalog import describe
+    from jaxbil.classifiers.datasets.loading import is_dataset, load_dataset
+    from jaxbil.language.text.files import documents, is_text, survey
+    from jaxbil.storage.folder import RunFolder
+    from jaxbil.storage.tensors import Tensors
 
     def given(kind: str, *allowed: str) -> dict[str, Any]:
         return checkpoints.given_options(options, options.path, kind, allowed, also=_OWN_OPTIONS)
@@ -57,8 +57,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _show_run(path: str) -> None:
-    from jaxbil.runs.loading import finished_runs
-    from jaxbil.workspace.folder import RunFolder
+    from jaxbil.storage.folder import RunFolder
+    from jaxbil.study.runs_loading import finished_runs
 
     config = RunFolder(path).read_config()
     runs = finished_runs(path)
@@ -81,7 +81,7 @@ def _model(model: Any) -> Facts:
 
 
 def _settings(model: Any) -> Facts:
-    from jaxbil.lm.layout import ModelConfig
+    from jaxbil.language.model.layout import ModelConfig
 
     if not hasattr(model, "config"):
         return {"residual": model.residual, "gate": model.gate}
@@ -91,8 +91,8 @@ def _settings(model: Any) -> Facts:
 
 
 def _losses(model: Any, text: str) -> Facts:
-    from jaxbil.lm.layout import ModelConfig
-    from jaxbil.tokenizing import token_ids
+    from jaxbil.language.model.layout import ModelConfig
+    from jaxbil.language.text.tokens_tokenizing import token_ids
 
     tokens = token_ids(text, model.tokenizer)[: model.config.n_ctx]
     if len(tokens) < 2:

@@ -40,7 +40,7 @@ def run_and_summarise(config_class: Any, options: argparse.Namespace) -> None:
 
 def print_summary(runs: "Runs", out: Path | None = None) -> None:
     """The run's main figures, and with `out` where its page is."""
-    from jaxbil.experiments.views import findings, summary
+    from jaxbil.study.views import findings, summary
 
     print(f"\n{summary(runs).to_string(index=False)}")
     for paragraph in findings(runs):

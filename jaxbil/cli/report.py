@@ -28,8 +28,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from jaxbil.convert.classifier_names import parse_names
-    from jaxbil.experiments.views import rebuild_report
+    from jaxbil.classifiers.models.tensor_names_classifier_names import parse_names
+    from jaxbil.study.views import rebuild_report
 
     if options.dataset is None:
         if options.path.is_file():

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import jinja2
 
-from jaxbil.drawing import signed_png
-from jaxbil.files import write_atomically
-from jaxbil.report import packs
-from jaxbil.report.parts import Browser, Page, Picture
+from jaxbil.report import html_packs
+from jaxbil.report.drawing import signed_png
+from jaxbil.report.page import Browser, Page, Picture
+from jaxbil.storage.files import write_atomically
 
 _MOST_INLINE_BYTES = 20_000_000  # a browser takes about a second to read that much
 
@@ -21,12 +21,12 @@ class Rendered(NamedTuple):
 
     html: str
     figures: dict[str, bytes]
-    packs: dict[str, bytes]
+    html_packs: dict[str, bytes]
 
 
 def write_report(page: Page, path: Path, figures: Path, formats: Collection[str] = ()) -> None:
     rendered = render(page, formats)
-    for folder, files in ((figures, rendered.figures), (path.parent / packs.FOLDER, rendered.packs)):
+    for folder, files in ((figures, rendered.figures), (path.parent / html_packs.FOLDER, rendered.packs)):
         for name, content in files.items():
             write_atomically(folder / name, content)
     write_atomically(path, rendered.html)
@@ -38,7 +38,7 @@ def render(page: Page, formats: Collection[str] = ()) -> Rendered:
     pack_files: dict[str, bytes] = {}
 
     def inline_packs(browser: Browser) -> list[str]:
-        scripts = {name: packs.script(name, arrays) for name, arrays in browser.packs.items()}
+        scripts = {name: html_packs.script(name, arrays) for name, arrays in browser.packs.items()}
         if sum(map(len, scripts.values())) <= _MOST_INLINE_BYTES:
             return list(scripts.values())
         pack_files.update({f"{name}.js": script.encode() for name, script in scripts.items()})

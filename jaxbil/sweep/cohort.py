@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbil import devices
 from jaxbil.errors import InputError, StorageError
-from jaxbil.resources import release_free_memory
+from jaxbil.runtime import devices
+from jaxbil.runtime.resources import release_free_memory
+from jaxbil.runtime.resources_machine import machine_record
+from jaxbil.storage.stage import Stage
 from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.group import Group
 from jaxbil.sweep.snapshot import Snapshot, to_checkpoint
 from jaxbil.sweep.task import Member, Task
-from jaxbil.workspace.machine import machine_record
-from jaxbil.workspace.stage import Stage
 
 _VISIT_SECONDS = 4.0  # how long the device works between two looks from the host
 _SAVE_SECONDS = 10.0

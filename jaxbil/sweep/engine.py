@@ -8,17 +8,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxbil import devices
 from jaxbil.errors import InputError
-from jaxbil.files import interruptible
-from jaxbil.resources import resolve_budget
+from jaxbil.runtime import devices
+from jaxbil.runtime.resources import resolve_budget
+from jaxbil.storage.files import interruptible
+from jaxbil.storage.stage import Stage
+from jaxbil.storage.workspace import Workspace
 from jaxbil.sweep import growth
 from jaxbil.sweep.cohort import Cohort
 from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.snapshot import Snapshot, merged
 from jaxbil.sweep.task import Task, check_members
-from jaxbil.workspace.stage import Stage
-from jaxbil.workspace.writer import Workspace
 
 _log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxbil import devices
 from jaxbil.errors import InputError
+from jaxbil.runtime import devices
 
 
 class Feed:

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax.experimental import checkify
 
-from jaxbil import devices
 from jaxbil.errors import InputError
-from jaxbil.resources import require_memory
-from jaxbil.sharding import whole_bytes
-from jaxbil.store import Arrays
+from jaxbil.runtime import devices
+from jaxbil.runtime.devices_sharding import whole_bytes
+from jaxbil.runtime.resources import require_memory
+from jaxbil.storage.arrays import Arrays
 from jaxbil.sweep.feed import Feed
-from jaxbil.sweep.optimizer_keys import with_raw_keys
+from jaxbil.sweep.group_optimizer_keys import with_raw_keys
 from jaxbil.sweep.planner import Planner
 from jaxbil.sweep.program import State, task_data
 from jaxbil.sweep.runner import Runner, rows_of, set_rows

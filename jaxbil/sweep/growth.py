@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Sequence
 
 from jaxbil.errors import StorageError
-from jaxbil.store import NewerFormatError
+from jaxbil.storage.arrays import NewerFormatError
+from jaxbil.storage.stage import Stage
 from jaxbil.sweep.snapshot import Snapshot, from_checkpoint
 from jaxbil.sweep.task import Member
-from jaxbil.workspace.stage import Stage
 
 _ADDED = "added-"
 

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from jaxbil import backends
 from jaxbil.errors import InputError
-from jaxbil.resources import cpu_cores, format_bytes
+from jaxbil.runtime import backends
+from jaxbil.runtime.resources import cpu_cores, format_bytes
 
 # From here on a CPU runs members faster in turn, each staying in cache, than side by side.
 _LARGE_STEP_FLOPS = 2e7

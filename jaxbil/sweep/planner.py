@@ -14,9 +14,9 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
-from jaxbil import backends, devices
-from jaxbil.resources import cpu_cores, in_threads
-from jaxbil.sharding import whole_bytes
+from jaxbil.runtime import backends, devices
+from jaxbil.runtime.devices_sharding import whole_bytes
+from jaxbil.runtime.resources import cpu_cores, in_threads
 from jaxbil.sweep import data_parallel
 from jaxbil.sweep.layout import Footprint, Layout
 from jaxbil.sweep.program import State, batch_shapes, initial_state, make_program, task_data

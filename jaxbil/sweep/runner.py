@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxbil import devices
-from jaxbil.resources import in_threads
+from jaxbil.runtime import devices
+from jaxbil.runtime.resources import in_threads
 from jaxbil.sweep.planner import Plan
 from jaxbil.sweep.program import State
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from jaxbil.errors import StorageError
-from jaxbil.store import Arrays
+from jaxbil.storage.arrays import Arrays
+from jaxbil.storage.stage import ArrayGroup, Checkpoint
 from jaxbil.sweep.task import Member
-from jaxbil.workspace.stage import ArrayGroup, Checkpoint
 
 _NAMED_PARTS = ("weights", "history", "kept", "optimizer")
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError
-from jaxbil.tensor import kernel
+from jaxbil.tensor import closed_form_kernel
 from jaxbil.tensor.factors import Factors, Units, narrowed_to, unit_factors
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum, readers, require_spectrum
@@ -33,9 +33,9 @@ def similarity(a: Interaction, b: Interaction) -> Float[Array, "outputs_a output
             f"Similarity needs forms over the same inputs; got {a.n_inputs} and {b.n_inputs}. "
             "Compare them in the input basis, or map one with compose(before=...)."
         )
-    inner = kernel.inner_products(first, second)
-    first_norms, first_cancelled = kernel.norms(first)
-    second_norms, second_cancelled = kernel.norms(second)
+    inner = closed_form_kernel.inner_products(first, second)
+    first_norms, first_cancelled = closed_form_kernel.norms(first)
+    second_norms, second_cancelled = closed_form_kernel.norms(second)
     for output, norm, products in _through_matrices(first, first_cancelled, second):
         first_norms[output] = norm
         inner[output] = products
@@ -107,9 +107,9 @@ def _norms(units: Units, outputs: int) -> np.ndarray:
     norms = np.empty(outputs)
     pending = np.arange(outputs)
     if units.inner is not None and outputs > len(units.inner.out):
-        norms, pending = kernel.norms_of_sums(units.inner, outputs, units.weights_of_inner)
+        norms, pending = closed_form_kernel.norms_of_sums(units.inner, outputs, units.weights_of_inner)
     for some, factors in _in_parts(units, pending):
-        unit_norms, cancelled = kernel.norms(factors)
+        unit_norms, cancelled = closed_form_kernel.norms(factors)
         if cancelled.size:
             [narrow] = _within_span(factors)
             unit_norms[cancelled] = [np.linalg.norm(narrow.matrix(output)) for output in cancelled]

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import einsum
+from jaxbil.tensor.factors_twins import find_twins, merge_cancelling
 from jaxbil.tensor.interaction import Interaction, readout_of
-from jaxbil.tensor.twins import find_twins, merge_cancelling
 
 _ROWS = 512  # of `out` at a time, which bounds the temporary arrays
 _PART_NUMBERS = 2**24  # in the rows of `out` that exist at once

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxbil.errors import InputError
-from jaxbil.resources import require_memory, resolve_budget
+from jaxbil.runtime.resources import require_memory, resolve_budget
 from jaxbil.tensor.arrays import as_count, as_floats, as_python, einsum
 from jaxbil.tensor.factors import finite_matrix, unit_factors
 from jaxbil.tensor.interaction import Interaction

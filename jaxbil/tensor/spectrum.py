@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxbil.errors import InputError
-from jaxbil.resources import format_bytes, resolve_budget
+from jaxbil.runtime.resources import format_bytes, resolve_budget
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum, pytree
 from jaxbil.tensor.interaction import Interaction, plus_affine
 

@@ -4,9 +4,9 @@ from boolean_nets import hand_built
 from numpy.testing import assert_allclose
 
 from jaxbil import BooleanNet, Formula, InputError, boolean, recover_formula
-from jaxbil.analysis.boolean.consecutive import consecutive_formula, decode
-from jaxbil.analysis.boolean.oracle import Oracle
-from jaxbil.models.boolean_net import make_embedding
+from jaxbil.boolean.codes_consecutive import consecutive_formula, decode
+from jaxbil.boolean.net import make_embedding
+from jaxbil.boolean.net_oracle import Oracle
 
 W1 = np.array([[1, 1, 1, 1], [1, 1, -1, 1], [-1, -1, 1, 1], [1, -1, -1, 1], [1, 1, 1, -1]])
 W2 = np.array([1, 2, 1, -1, -1])

@@ -7,7 +7,7 @@ import pytest
 from helpers import FIXTURES
 
 import jaxbil
-from jaxbil.experiments.boolean import problems
+from jaxbil.boolean.study import problems
 
 pytestmark = pytest.mark.slow
 

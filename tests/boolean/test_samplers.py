@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from jaxbil import Formula, InputError, boolean
-from jaxbil.analysis.boolean.consecutive import consecutive_formula
-from jaxbil.data.samplers import sample_outputs
+from jaxbil.boolean.codes_consecutive import consecutive_formula
+from jaxbil.boolean.samplers import sample_outputs
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from boolean_nets import hand_built
 from numpy.testing import assert_allclose
 
 from jaxbil import BooleanNet, Formula, InputError, boolean, recover_formula
-from jaxbil.analysis.boolean import covering
-from jaxbil.analysis.boolean.expectation import ExpectedNet, clause_chances, explained_away
-from jaxbil.analysis.boolean.oracle import Oracle
-from jaxbil.analysis.boolean.recovery import Recovered
-from jaxbil.analysis.boolean.weight_reading import Reading
-from jaxbil.logic.formula import from_signs
-from jaxbil.models.boolean_net import make_embedding
+from jaxbil.boolean.formula import from_signs
+from jaxbil.boolean.net import make_embedding
+from jaxbil.boolean.net_oracle import Oracle
+from jaxbil.boolean.recovery import by_queries
+from jaxbil.boolean.recovery.evidence import ExpectedNet, clause_chances, explained_away
+from jaxbil.boolean.recovery.from_weights import Reading
+from jaxbil.boolean.recovery.recover import Recovered
 
 MAJORITY = BooleanNet.from_weights(np.ones((1, 11)), [-5], [2], [-1])
 
@@ -222,7 +222,7 @@ def test_the_search_restores_literals_that_overlapping_clauses_hid():
     """Each shortened clause is accepted on most of its inputs, so only its refusals show that it lacks a literal."""
     formula = Formula.parse("x5 & ~x14 & x25 & x28 | x5 & ~x25 & x28 & x31 | ~x5 & x6 & x28 & x31")
     shortened = Formula.parse("x5 & ~x14 & x25 & x28 | x5 & x28 & x31 | x6 & x28 & x31").signs(32)
-    refined = covering.refine(Oracle(hand_built(formula, 32)), np.random.default_rng(0), shortened, 20)
+    refined = by_queries.refine(Oracle(hand_built(formula, 32)), np.random.default_rng(0), shortened, 20)
     assert from_signs(refined) == formula
 
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 from compiled.harness import FIGURES, Target
 
-from jaxbil import backends
+from jaxbil.runtime import backends
 
 os.environ.pop("XLA_FLAGS", None)  # the figures are those of the compiler as users have it
 jax.config.update("jax_platforms", "cpu")

@@ -12,7 +12,7 @@ from jax.experimental import io_callback
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxbil import backends
+from jaxbil.runtime import backends
 
 SQUARE = jax.ShapeDtypeStruct((128, 128), jnp.float32)
 only_tpu = pytest.mark.parametrize("target", ["tpu"], indirect=True)

@@ -13,18 +13,20 @@ from compiled import harness
 from flax import nnx
 
 import jaxbil
-from jaxbil import devices, sweep
-from jaxbil.data.dataset import Split
-from jaxbil.experiments.boolean import grid as boolean_grid
-from jaxbil.experiments.boolean import task as boolean_task
-from jaxbil.experiments.boolean.problems import VALID_EXAMPLES
-from jaxbil.experiments.images.task import deep_task, mlp_task
-from jaxbil.experiments.language import sae_task, transformer_task
-from jaxbil.experiments.saes import task as revived_sae_task
-from jaxbil.experiments.saes.config import SAESettings
-from jaxbil.experiments.saes.spool import Shards
-from jaxbil.models.boolean_net import BooleanNet
-from jaxbil.sharding import whole_bytes
+from jaxbil import sweep
+from jaxbil.boolean.net import BooleanNet
+from jaxbil.boolean.study import study_grid
+from jaxbil.boolean.study import task as boolean_task
+from jaxbil.boolean.study.problems import VALID_EXAMPLES
+from jaxbil.classifiers.datasets.dataset import Split
+from jaxbil.classifiers.studies.images_task import deep_task, mlp_task
+from jaxbil.language.saes import task as revived_sae_task
+from jaxbil.language.saes.activations import Shards
+from jaxbil.language.saes.config import SAESettings
+from jaxbil.language.training import saes_sae_task
+from jaxbil.language.training import task as transformer_task
+from jaxbil.runtime import devices
+from jaxbil.runtime.devices_sharding import whole_bytes
 from jaxbil.sweep import data_parallel
 from jaxbil.sweep.group import Group
 from jaxbil.sweep.layout import Layout
@@ -51,7 +53,7 @@ def vision(seeds=5, layers=1, **settings):
 
 def boolean():
     config = jaxbil.load_config("boolean:scaling", clauses=16, hidden=32, seeds=range(1000)).resolved()
-    members = boolean_grid.members(config)
+    members = study_grid.members(config)
     words = 1 + -(-members[0]["inputs"] // 32)
     sizes = {"train": members[0]["examples"], "valid": VALID_EXAMPLES}
     splits = {name: np.zeros((words, size), np.uint32) for name, size in sizes.items()}
@@ -66,7 +68,7 @@ def transformer(**settings):
 
 
 def language_saes():
-    task = sae_task.make_task(TS_MEDIUM, 400_000)
+    task = saes_sae_task.make_task(TS_MEDIUM, 400_000)
     return Group(task, sweep.grid(seed=[0], point=[0, 1]), ["point"], array(2, 400_000, 512))
 
 

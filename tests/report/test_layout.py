@@ -9,11 +9,11 @@ import pytest
 from helpers import FIXTURES
 
 import jaxbil
-from jaxbil.analysis.claims import Claim
-from jaxbil.drawing import Figure, signed_png
-from jaxbil.experiments.studies import page_module
+from jaxbil.report.drawing import Figure, signed_png
 from jaxbil.report.html import write_report
-from jaxbil.report.parts import Page, Section, Table, Text
+from jaxbil.report.page import Page, Section, Table, Text
+from jaxbil.study.claims import Claim
+from jaxbil.study.registry import page_module
 
 pytestmark = pytest.mark.browser
 

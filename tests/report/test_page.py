@@ -8,9 +8,9 @@ from helpers import open_alone
 
 import jaxbil
 from jaxbil import InputError, Regime, plots
-from jaxbil.experiments.boolean.config import AXES
-from jaxbil.experiments.boolean.lead import lead
-from jaxbil.experiments.vision.lead import lead as vision_lead
+from jaxbil.boolean.study.config import AXES
+from jaxbil.boolean.study.page_lead import lead
+from jaxbil.classifiers.studies.vision.page import lead as vision_lead
 
 HOSTILE = ["<script>window.ran = 1</script>", "=1+1", r"$\bad{$ ../NA"]
 

@@ -12,8 +12,8 @@ from toy_task import DATA, interrupted, toy_task, train
 
 import jaxbil
 from jaxbil import StorageError, sweep
+from jaxbil.storage.stage import Stage
 from jaxbil.sweep.snapshot import from_checkpoint
-from jaxbil.workspace.stage import Stage
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 from toy_task import DATA, toy_task, train
 
-from jaxbil import InputError, backends, devices, sweep
+from jaxbil import InputError, sweep
+from jaxbil.runtime import backends, devices
 from jaxbil.sweep import layout
 from jaxbil.sweep.group import Group
 from jaxbil.sweep.layout import Footprint, Layout

@@ -9,9 +9,9 @@ from helpers import contents
 from toy_task import DATA, toy_task, train
 
 from jaxbil import InputError, StorageError, sweep
+from jaxbil.storage.folder import RunFolder
 from jaxbil.sweep import cohort
 from jaxbil.sweep.snapshot import from_checkpoint
-from jaxbil.workspace.folder import RunFolder
 
 MEMBERS = sweep.grid(seed=[0, 1], noise=[0.2], rate=[0.05], width=[2, 3])
 CONFIG = {"name": "toy", "nested": {"rate": 1}}

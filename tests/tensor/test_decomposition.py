@@ -8,8 +8,9 @@ from helpers import assert_eigenpairs, form_with_spectra, random_form, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxbil import InputError, Interaction, backends, decompose
-from jaxbil.tensor.decomposer import Decomposer
+from jaxbil import InputError, Interaction, decompose
+from jaxbil.runtime import backends
+from jaxbil.tensor.decomposition import Decomposer
 from jaxbil.tensor.solvers import dense, lanczos, lapack
 
 METHODS = ["dense", "iterative"]

@@ -9,8 +9,9 @@ import pytest
 from helpers import assert_eigenpairs, random_form
 from numpy.testing import assert_allclose
 
-from jaxbil import InputError, Interaction, Spectrum, backends, decompose
-from jaxbil.tensor.decomposer import Decomposer
+from jaxbil import InputError, Interaction, Spectrum, decompose
+from jaxbil.runtime import backends
+from jaxbil.tensor.decomposition import Decomposer
 from jaxbil.tensor.solvers import dense, table
 
 

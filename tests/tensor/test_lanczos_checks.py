@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from helpers import form_with_spectra
 
-from jaxbil import backends
-from jaxbil.tensor.decomposer import Decomposer
+from jaxbil.runtime import backends
+from jaxbil.tensor.decomposition import Decomposer
 from jaxbil.tensor.factors import unit_factors
 from jaxbil.tensor.solvers import lanczos, ritz
 

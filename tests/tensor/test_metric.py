@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
 import jaxbil
-from jaxbil import InputError, Interaction, Spectrum, decompose, plots, records
+from jaxbil import InputError, Interaction, Spectrum, decompose, plots
+from jaxbil.storage import records
 
 FORM = random_form(hidden=9, affine=True)
 X = np.random.default_rng(1).standard_normal((4, 7))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError
-from jaxbil.resources import require_memory
+from jaxbil.runtime.resources import require_memory
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum, pytree
 from jaxbil.tensor.interaction import Interaction
 

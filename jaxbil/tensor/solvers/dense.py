@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbil.backends import Backend
-from jaxbil.resources import in_threads
+from jaxbil.runtime.backends import Backend
+from jaxbil.runtime.resources import in_threads
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.factors import matrix_in_float64
 from jaxbil.tensor.interaction import symmetric_matrices

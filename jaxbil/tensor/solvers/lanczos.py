@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbil.backends import Backend
-from jaxbil.resources import in_threads
+from jaxbil.runtime.backends import Backend
+from jaxbil.runtime.resources import in_threads
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.solvers import ritz
 from jaxbil.tensor.solvers.blocks import combine, orthonormal, over_tiles, overlaps, without

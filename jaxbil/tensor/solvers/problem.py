@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxbil.backends import Backend
 from jaxbil.errors import InputError
-from jaxbil.resources import cpu_cores, format_bytes
+from jaxbil.runtime.backends import Backend
+from jaxbil.runtime.resources import cpu_cores, format_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

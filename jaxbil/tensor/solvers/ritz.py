@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbil.backends import Backend
+from jaxbil.runtime.backends import Backend
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.solvers.blocks import log_volume
 

@@ -1,1 +1,0 @@
-"""Arrays in, named arrays out."""

@@ -1,1 +1,0 @@
-"""What a Boolean net computes, read from its weights."""

@@ -1,1 +1,0 @@
-"""Circuits in one MLP of a bilinear transformer: found from the weights, and checked on activations."""

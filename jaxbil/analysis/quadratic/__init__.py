@@ -1,1 +1,0 @@
-"""Ordinary MLPs as factored quadratic forms, fitted on their inputs."""

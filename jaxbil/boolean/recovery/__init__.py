@@ -1,0 +1,1 @@
+"""The formula back from a trained net. `recover` chooses among the methods."""

@@ -1,0 +1,110 @@
+"""A net's mean output over random inputs, in closed form from its weights.
+
+The inputs are independent, and a row of `chances` gives each one's chance of being 1. Each neuron's sum over them
+is taken as Gaussian, and the mean of a ReLU of a Gaussian has a formula. So no inputs are drawn and run.
+"""
+
+import numpy as np
+from scipy.special import expit, logit, ndtr
+
+from jaxbil.boolean.net_oracle import Oracle
+
+_AVOIDANCE = 20  # nats for deciding a known clause, which leaves each about 1% likely
+_STEPS = 14
+_DAMPING = 0.3
+_SUREST_LOG_ODDS = 8
+_TINY = 1e-12
+_LEAST_SPREAD = 1e-100
+
+
+class ExpectedNet:
+    """The output of a `flipped` net is negated, so that a CNF is read as the DNF of where the net is false.
+
+    Attributes:
+        is_constant: whether the neurons' ranges prove that the answer never changes.
+    """
+
+    def __init__(self, net: Oracle) -> None:
+        net.require_shallow()
+        self.w1 = net.w1.astype(np.float64)
+        self.b1 = net.b1.astype(np.float64)
+        w2 = net.w2.astype(np.float64)
+        most_active = np.maximum(self.b1 + np.maximum(self.w1, 0).sum(1), 0)
+        least_active = np.maximum(self.b1 + np.minimum(self.w1, 0).sum(1), 0)
+        ends = w2 * np.stack([least_active, most_active])
+        lowest = net.b2 + ends.min(0).sum()
+        highest = net.b2 + ends.max(0).sum()
+        self.is_constant = bool(lowest > 0 or highest <= 0)
+        shift = 0 if self.is_constant else _clearance(lowest, highest, _least_step(self.w1, w2, most_active))
+        sign = -1 if net.flipped else 1
+        self.w2 = sign * w2
+        self.b2 = sign * (float(net.b2) + shift)
+        self.n_inputs = net.n_inputs
+        self._squares = self.w1**2
+
+    def hidden(self, chances: np.ndarray) -> np.ndarray:
+        """[rows, neurons]: each neuron's mean activation."""
+        z, spread = self._standardised(chances)
+        return spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+
+    def logits(self, chances: np.ndarray) -> np.ndarray:
+        return self.hidden(chances) @ self.w2 + self.b2
+
+    def slopes(self, chances: np.ndarray) -> np.ndarray:
+        """[rows, inputs]: about how much higher the mean logit is with an input at 1 than at 0."""
+        z, _ = self._standardised(chances)
+        return (ndtr(z) * self.w2) @ self.w1
+
+    def _standardised(self, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each neuron's mean sum in standard deviations, and that deviation."""
+        spread = np.sqrt((chances * (1 - chances)) @ self._squares.T) + _LEAST_SPREAD
+        return (chances @ self.w1.T + self.b1) / spread, spread
+
+
+def _least_step(w1: np.ndarray, w2: np.ndarray, most_active: np.ndarray) -> float:
+    """About the least by which one neuron that comes on moves the logit."""
+    steps = np.abs(w2) * np.minimum(np.where(w1 == 0, np.inf, np.abs(w1)).min(1), most_active)
+    return float(steps[steps > 0].min(initial=np.inf))
+
+
+def _clearance(lowest: float, highest: float, step: float) -> float:
+    """A shift of the logits that puts zero half a step inside their range.
+
+    A hand-built net such as `relu(a + b - 1)` says false with a logit of exactly zero. Any chance of true then lifts
+    its mean above zero. The range of a trained net is far too wide for this to shift it.
+    """
+    margin = min(step, highest - lowest) / 2
+    return min(0, -margin - lowest) + max(0, margin - highest)
+
+
+def with_literals(fixed: np.ndarray, background: np.ndarray | float) -> np.ndarray:
+    """The chances of the `background`, but certain for the literals in each row of `fixed`."""
+    return np.where(fixed == 0, background, fixed > 0)
+
+
+def clause_chances(chances: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """[rows, clauses]: how likely each clause is to be decided."""
+    chances = chances.clip(_TINY, 1 - _TINY)
+    return np.exp(np.log(chances) @ (signs > 0).T + np.log1p(-chances) @ (signs < 0).T)
+
+
+def explained_away(fixed: np.ndarray, known: np.ndarray, density: float) -> np.ndarray:
+    """Chances that keep the literals in `fixed`, and stay near `density` elsewhere, but rarely decide a `known` clause.
+
+    They are the mean-field approximation of inputs that pay a penalty for each known clause that they decide.
+    """
+    all_chances = with_literals(fixed, density)
+    used = known.any(0)
+    fixed = fixed[:, used]
+    known = known[:, used]
+    chances = all_chances[:, used]
+    log_odds = np.full(chances.shape, logit(density))
+    for _ in range(_STEPS if len(known) else 0):
+        decided = clause_chances(chances, known)
+        chances = chances.clip(_TINY, 1 - _TINY)
+        slopes = decided @ (known > 0) / chances - decided @ (known < 0) / (1 - chances)
+        target = np.clip(logit(density) - _AVOIDANCE * slopes, -_SUREST_LOG_ODDS, _SUREST_LOG_ODDS)
+        log_odds += _DAMPING * (target - log_odds)
+        chances = with_literals(fixed, expit(log_odds))
+    all_chances[:, used] = chances
+    return all_chances

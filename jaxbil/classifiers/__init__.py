@@ -1,0 +1,1 @@
+"""Bilinear classifiers of images and tables."""

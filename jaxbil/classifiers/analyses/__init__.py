@@ -1,0 +1,1 @@
+"""Models and arrays in, numbers out."""

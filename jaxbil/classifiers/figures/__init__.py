@@ -1,0 +1,1 @@
+"""The figures that several pages share, and that `jaxbil.plots` offers."""

@@ -1,0 +1,1 @@
+"""CP classifiers, and reading a `BilinearMLP` from other people's checkpoints."""

@@ -1,0 +1,136 @@
+"""A classifier's tensors under the names that `BilinearMLP` takes. Errors use the file's own names."""
+
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbil.classifiers.models.tensor_names import Layout, Linear, Modules, arrange, listed, refuse_gaps
+from jaxbil.errors import InputError
+from jaxbil.storage.tensors import Tensors
+
+_log = logging.getLogger(__name__)
+_WIDEST_IDENTITY = 2**15
+
+
+class _Affine(NamedTuple):
+    """`name` is that of the matrix in the file, with its shape there."""
+
+    name: str
+    weight: np.ndarray
+    bias: np.ndarray | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    def under(self, module: str) -> dict[str, np.ndarray]:
+        parts = {"weight": self.weight, "bias": self.bias}
+        return {f"{module}.{part}": array for part, array in parts.items() if array is not None}
+
+
+def read_weights(tensors: Tensors, names: Mapping[str, str], residual: bool) -> dict[str, np.ndarray]:
+    layout = arrange(tensors.shapes(), names)
+    refuse_gaps(layout)
+    ends = _read(tensors, layout.ends)
+    last = ends.get("embed")
+    weights = {} if last is None else last.under("embed")
+    for index, modules in enumerate(layout.layers.values()):
+        layer = _read(tensors, modules)
+        left, right = _halves(layer["both"]) if "both" in layer else (layer["left"], layer["right"])
+        if last is None:
+            weights["embed.weight"] = _identity("an embedding", left.inputs)
+        else:
+            _require_fit(last, left)
+        weights.update(_stacked(left, right).under(f"blocks.{index}"))
+        last = layer.get("down", left)
+        if "down" in layer:
+            _require_fit(left, last)
+            weights.update(last.under(f"blocks.{index}.down"))
+        if residual and last.outputs != left.inputs:
+            raise InputError(
+                f"It can have no residual connection: a layer takes {left.inputs} values in {left.name}, "
+                f"and gives {last.outputs} from {last.name}. Load it without residual."
+            )
+
+    assert last is not None
+    head = ends.get("head") or _Affine("the identity", _identity("a head", last.outputs))
+    _require_fit(last, head)
+    _say_what_was_assumed(tensors, layout, last)
+    return {**weights, **head.under("head")}
+
+
+def _identity(missing: str, width: int) -> np.ndarray:
+    if width > _WIDEST_IDENTITY:
+        raise InputError(
+            f"It lacks {missing}, and an identity of width {width:,} in its place is over the limit of "
+            f"{_WIDEST_IDENTITY:,}. Check the roles, or give the net {missing}."
+        )
+    return np.eye(width, dtype=np.float32)
+
+
+def _read(tensors: Tensors, modules: Modules) -> dict[str, _Affine]:
+    return {role: _affine(tensors, linear) for role, linear in modules.items()}
+
+
+def _affine(tensors: Tensors, linear: Linear) -> _Affine:
+    shapes = tensors.shapes()
+    shape = shapes[linear.weight]
+    name = f"{linear.weight} {list(shape)}"
+    if len(shape) != 2 or 0 in shape:
+        raise InputError(
+            f"{name} is no matrix. Only linear layers can be read; give a lone bias a role as in head.bias."
+        )
+    weight = tensors.floats(linear.weight, *shape)
+    matrix = _Affine(name, weight.T if linear.transposed else weight)
+    if linear.bias is None:
+        return matrix
+    if shapes[linear.bias] != (matrix.outputs,):
+        raise InputError(
+            f"{name} gives {matrix.outputs} values, but its bias {linear.bias} has shape {list(shapes[linear.bias])}. "
+            "Check the roles, and add .T to that of a matrix that is stored [in, out]."
+        )
+    return matrix._replace(bias=tensors.floats(linear.bias, matrix.outputs))
+
+
+def _halves(both: _Affine) -> tuple[_Affine, _Affine]:
+    if both.outputs % 2:
+        raise InputError(f"{both.name} must hold the left rows, then as many right rows. Check its role.")
+
+    def half(rows: slice) -> _Affine:
+        return _Affine(f"each half of {both.name}", both.weight[rows], None if both.bias is None else both.bias[rows])
+
+    hidden = both.outputs // 2
+    return half(slice(hidden)), half(slice(hidden, None))
+
+
+def _stacked(left: _Affine, right: _Affine) -> _Affine:
+    if left.weight.shape != right.weight.shape:
+        raise InputError(f"The two factors {left.name} and {right.name} must have the same shape. Check their roles.")
+    both = _Affine(left.name, np.concatenate([left.weight, right.weight]))
+    if left.bias is None and right.bias is None:
+        return both
+    biases = [np.zeros(side.outputs, np.float32) if side.bias is None else side.bias for side in (left, right)]
+    return both._replace(bias=np.concatenate(biases))
+
+
+def _require_fit(first: _Affine, second: _Affine) -> None:
+    if first.outputs != second.inputs:
+        raise InputError(
+            f"{second.name} takes {second.inputs} values, but gets {first.outputs} from {first.name}. "
+            "Check the roles, and add .T to that of a matrix that is stored [in, out]."
+        )
+
+
+def _say_what_was_assumed(tensors: Tensors, layout: Layout, last: _Affine) -> None:
+    if layout.ignored:
+        _log.warning("Left out of %s, as the names ask: %s.", tensors.path, listed(layout.ignored))
+    if tensors.beside:
+        _log.warning("Left out of %s, since they lie beside its state dict: %s.", tensors.path, listed(tensors.beside))
+    if "head" not in layout.ends:
+        _log.warning("%s has no head, so the last layer's %d outputs are read as logits.", tensors.path, last.outputs)

@@ -1,0 +1,115 @@
+"""The frame of an image study's page."""
+
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from pandas.api.typing import SeriesGroupBy
+from scipy.special import stdtrit
+
+from jaxbil.classifiers.studies.images import NOT_MNIST
+from jaxbil.report.page import STUDY, Page, Section, Text, counted, provenance, short_name, spread
+from jaxbil.study.runs import Runs
+
+BAND = "Lines are means over seeds, and bands their range."
+ALL_DIVERGED = "Every model diverged, so there is nothing to read from the weights."
+
+_NOTES = "How the data was read"
+
+
+def image_page(
+    runs: Runs, title: str, lead: Sequence[str], sections: Sequence[Section], paper_data: Collection[str] = ("mnist",)
+) -> Page:
+    """`paper_data` are the data sets about which the paper makes claims. On any other, the page has none."""
+    config = runs.config
+    data = runs.results["data"]
+    # Even on one of those, a claim that is about MNIST alone is left out.
+    claims = [claim for claim in runs.results["claims"] if NOT_MNIST not in claim["differences"]]
+    facts = {
+        "Data": data["name"],
+        "Training": f"AdamW from a learning rate of {config['learning_rate']:g}, seeds {config['seeds']}",
+    }
+    if data["recognised_as"] not in paper_data:
+        claims = []
+        facts["Claims"] = (
+            "None are shown, since this is not the data about which the reproduction study makes its claims."
+        )
+    return Page(
+        title=f"{title} on {short_name(data['name'])}",
+        subtitle=(
+            f"{counted(len(runs), 'model')}, trained for {counted(config['epochs'], 'epoch')} on "
+            f"{data['train_examples']:,} {example_noun(data)} and tested on {data['test_examples']:,}."
+            f"{notes_pointer(data)}"
+        ),
+        lead=lead,
+        warnings=_divergence_warnings(runs.table),
+        source=STUDY,
+        claims=claims,
+        sections=[*sections, *notes_sections(data)],
+        facts={**facts, **provenance(runs.results)},
+    )
+
+
+def _divergence_warnings(table: pd.DataFrame) -> list[str]:
+    # A row's settings come before its first measure.
+    settings = itertools.takewhile(lambda column: column not in ("accuracy", "diverged"), table.columns)
+    varied = [key for key in settings if table[key].nunique() > 1] or ["seed"]
+    diverged = [", ".join(f"{key} {row[key]}" for key in varied) for _, row in table[table["diverged"]].iterrows()]
+    if not diverged:
+        return []
+    return [f"Diverged, and left out of every figure: {'; '.join(diverged)}. Try a lower learning rate."]
+
+
+def notes_sections(data: Mapping[str, Any]) -> list[Section]:
+    """These follow the findings, since a table can have a note for every column."""
+    notes = [Text(note) for note in data.get("notes", ())]
+    return [Section(_NOTES, "jaxbil noted the following as it read the data.", notes)] if notes else []
+
+
+def notes_pointer(data: Mapping[str, Any]) -> str:
+    """The end of a subtitle, so that no reader misses the notes."""
+    notes = data.get("notes")
+    return f" See {counted(len(notes), 'note')} under “{_NOTES}”." if notes else ""
+
+
+def example_noun(data: Mapping[str, Any]) -> str:
+    return "rows" if "features" in data else "images"
+
+
+def baseline(data: Mapping[str, Any]) -> str:
+    """A clause to set beside an accuracy. Not every stored run has recorded its commonest class's share."""
+    if "majority" in data:
+        return f"always answering the commonest class gets {data['majority']:.1%}"
+    return f"a random guess gets {1 / len(data['classes']):.1%}"
+
+
+def chance_cosine(data: Mapping[str, Any]) -> float:
+    """The mean |cos| of two images of white noise."""
+    return math.sqrt(2 / (math.pi * math.prod(data["image_shape"])))
+
+
+def means_by(table: pd.DataFrame, keys: str | list[str]) -> pd.DataFrame:
+    """Each group's measures, averaged over its seeds. A group whose models all diverged has no row."""
+    return table[~table["diverged"]].groupby(keys, sort=False).mean(numeric_only=True)
+
+
+def by_group(table: pd.DataFrame, keys: Mapping[str, str], measures: Mapping[str, str]) -> pd.DataFrame:
+    """A row of text per group, with each measure's mean and deviation. A heading that ends in % scales by 100."""
+    return pd.DataFrame(
+        {
+            **dict(zip(keys.values(), group, strict=True)),
+            **{name: spread(rows[key] * (100 if name.endswith("%") else 1)) for key, name in measures.items()},
+        }
+        for group, rows in table.groupby(list(keys), sort=False)
+    )
+
+
+def mean_with_interval(axes: Axes, groups: SeriesGroupBy, color: Any, **line: Any) -> None:
+    """Draw each group's mean, in a band of its 90% t interval."""
+    mean = groups.mean()
+    margin = groups.sem() * stdtrit(groups.count() - 1, 0.95)
+    axes.plot(mean, color=color, **line)
+    axes.fill_between(mean.index, mean - margin, mean + margin, color=color, alpha=0.18, linewidth=0)

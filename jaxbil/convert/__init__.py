@@ -1,1 +1,0 @@
-"""Between other libraries' files and our models. Nothing here imports torch."""

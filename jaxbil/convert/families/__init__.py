@@ -1,1 +1,0 @@
-"""A converter for each family of language models. `catalog` chooses among those of Hugging Face."""

@@ -1,1 +1,0 @@
-"""Data sets: where they come from and how their files are read."""

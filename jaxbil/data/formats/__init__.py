@@ -1,1 +1,0 @@
-"""A reader per file format. Each gives the `Examples` from which `assemble` makes a data set."""

@@ -1,1 +1,0 @@
-"""The studies: each has a typed config, a task, measurements, claims and a page."""

@@ -1,1 +1,0 @@
-"""Circuits in a language model that was trained elsewhere."""

@@ -1,1 +1,0 @@
-"""The vision analysis and report for a classifier that was trained elsewhere."""

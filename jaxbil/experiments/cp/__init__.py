@@ -1,1 +1,0 @@
-"""CP models: a rank sweep, pruning, and their factors against dense eigenvectors (section 6)."""

@@ -1,1 +1,0 @@
-"""Adversarial masks from the weights, against random ones (Figure 10)."""

@@ -1,1 +1,0 @@
-"""Eigenvectors across seeds, and truncation, as models grow (Figure 2)."""

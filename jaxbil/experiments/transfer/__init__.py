@@ -1,1 +1,0 @@
-"""Transfer between MNIST, EMNIST and USPS, and Quadratic Form Similarity (section 5)."""

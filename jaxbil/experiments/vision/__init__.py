@@ -1,1 +1,0 @@
-"""Bilinear image classifiers under noise and weight decay."""

@@ -1,0 +1,1 @@
+"""Language models: running them, and finding out what their MLPs compute."""

@@ -1,0 +1,1 @@
+"""Circuits in one MLP: found from its quadratic form, and checked on text."""

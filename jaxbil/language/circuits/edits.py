@@ -1,0 +1,136 @@
+"""Changes to the real MLP that follow from its quadratic form."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbil.errors import InputError
+from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.statistics import product_terms
+from jaxbil.language.model.bilinear import TransformerConfig
+from jaxbil.language.model.block import Edit
+from jaxbil.language.model.parts import NO_NORM, Norm, part
+from jaxbil.language.model.transformer import Transformer, with_added_units
+from jaxbil.language.outliers import sparing_outliers
+from jaxbil.tensor.arrays import as_floats
+from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.interaction import Interaction
+
+
+@part
+class _Add:
+    """Adds `term(x - centre) * direction`, where x is the MLP's input. After a `norm`, it takes that norm's scale."""
+
+    term: Interaction
+    centre: Array
+    direction: Array
+    norm: Norm
+
+    def __call__(self, value: Array, earlier: Mapping[str, Array]) -> Array:
+        size = self.term(earlier["mlp-in"] - self.centre)
+        if self.norm.kind != "none":
+            size *= self.norm.scale(earlier["mlp-raw"])
+        return value + size * self.direction
+
+
+def can_edit(site: Site, feature: int) -> bool:
+    readout, decoder = _rows(site, feature)
+    return bool(abs(readout @ decoder) > 1e-3 * np.linalg.norm(readout) * np.linalg.norm(decoder))
+
+
+def applied(site: Site, edit: Edit) -> Transformer:
+    """A copy of the model with that edit. A bilinear model takes it into its weights, and so can be saved."""
+    if site.fit is not None or not isinstance(site.lm.config, TransformerConfig):
+        return site.lm.with_edit(edit.point, site.layer, edit.change, first_token=edit.first_token)
+    assert isinstance(edit.change, _Add)
+    term = edit.change.term
+    return with_added_units(
+        site.lm, site.layer, Interaction(term.left, term.right, edit.change.direction[:, None] * term.out)
+    )
+
+
+def scaling_eigenpairs(site: Site, feature: int, pairs: int, scale: float, controls: int = 0) -> list[Edit]:
+    """The edit that multiplies the terms of the feature's leading eigenpairs by `scale`, and then its controls.
+
+    A control has random vectors. With a fit, the terms are about the mean input and keep their mean, and a control's
+    terms vary as much as the true ones. Without one, a control has the same eigenvalues.
+    """
+    direction = (scale - 1) * _writer(site, feature)
+    spectrum = decompose(site.form.select(feature), pairs, tolerance=1e-4, progress=False)
+    values = np.asarray(spectrum.values[0])
+    true_vectors = np.asarray(spectrum.vectors[0])
+    choices = [true_vectors, *(_random_vectors(true_vectors.shape, seed) for seed in range(controls))]
+    if site.fit is None:
+        return [_adding(site, Interaction(vectors, vectors, values[None]), direction) for vectors in choices]
+
+    centre = site.fit_inputs.mean(0, np.float64)
+    centred = site.fit_inputs - centre
+    true_spread = np.std((centred @ true_vectors.T) ** 2 @ values)
+    edits = []
+    for vectors in choices:
+        terms = (centred @ vectors.T) ** 2 @ values
+        factor = true_spread / (terms.std() or 1)
+        term = Interaction(vectors, vectors, factor * values[None], constant=[-factor * terms.mean()])
+        edits.append(_adding(site, term, direction, centre))
+    return edits
+
+
+def scaling_whole_fit(site: Site, feature: int, scale: float, controls: int = 0) -> list[Edit]:
+    """The edit that multiplies all that the fit says of the feature, about its mean, by `scale`; then its controls.
+
+    A control writes the same amounts in a random direction.
+    """
+    form = site.form.select(feature)
+    constant = (0 if form.constant is None else form.constant) - form(site.fit_inputs).mean(0)
+    term = dataclasses.replace(form, constant=constant)
+    direction = (scale - 1) * _writer(site, feature)
+    random = [np.linalg.norm(direction) * _random_vectors((1, len(direction)), seed)[0] for seed in range(controls)]
+    return [_adding(site, term, one) for one in (direction, *random)]
+
+
+def removing_product(site: Site, a: Any, b: Any, keep: Iterable[Any]) -> Edit:
+    """The edit after which the MLP no longer multiplies the input's part along `a` by its part along `b`.
+
+    Those parts are coordinates in a basis that begins with `a`, `b` and `keep`, and is orthogonal to them otherwise.
+    """
+    terms = product_terms(site.mlp, a, b)
+    basis = np.stack([as_floats("Each direction", row, width=len(terms)) for row in (a, b, *keep)]).astype(np.float64)
+    first, second = np.linalg.pinv(basis, rtol=1e-6).T[:2]
+    change = _Add(Interaction([first], [second], [[1.0]]), jnp.zeros(len(terms)), jnp.asarray(-terms), NO_NORM)
+    return _edit(site, "mlp-raw", change)
+
+
+def _adding(site: Site, term: Interaction, direction: np.ndarray, centre: np.ndarray | None = None) -> Edit:
+    centre = np.zeros(term.n_inputs) if centre is None else centre
+    norm = site.block.after_mlp if site.is_behind_norm else NO_NORM
+    change = _Add(term, jnp.asarray(centre), jnp.asarray(direction), norm)
+    return _edit(site, site.outputs.point, change)
+
+
+def _edit(site: Site, point: str, change: _Add) -> Edit:
+    """A fit says nothing of the tokens that it left out. An exact form holds on all of them."""
+    if site.fit is None:
+        return Edit(point, change)
+    return sparing_outliers(point, change, site.limits, site.block.after_mlp)
+
+
+def _writer(site: Site, feature: int) -> np.ndarray:
+    """The step along the feature's decoder that raises it by 1."""
+    if not can_edit(site, feature):
+        raise InputError(f"Feature {feature}'s encoder does not read what its decoder writes. Choose another feature.")
+    readout, decoder = _rows(site, feature)
+    return decoder / (readout @ decoder)
+
+
+def _rows(site: Site, feature: int) -> tuple[np.ndarray, np.ndarray]:
+    outputs = site.outputs
+    return np.asarray(outputs.readout[feature], np.float64), np.asarray(outputs.decoder[feature], np.float64)
+
+
+def _random_vectors(shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Orthonormal rows."""
+    return np.linalg.qr(np.random.default_rng(seed).standard_normal(shape[::-1]))[0].T

@@ -1,0 +1,193 @@
+"""The data behind the feature explorer, which report/templates/explorer draws."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.language.circuits import held_out
+from jaxbil.language.circuits.outputs import STRONGEST_SHARE
+from jaxbil.language.circuits.pages.explorer_labels import side_labels
+from jaxbil.language.circuits.pages.features_held_out import predictions
+from jaxbil.language.circuits.profiles_drivers import Drivers, share
+from jaxbil.language.circuits.profiles_firings import NOTHING, QUANTILES
+from jaxbil.language.circuits.record import COVERED_BY_INPUTS, CircuitAnalysis
+from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR, r_column
+from jaxbil.language.circuits.tally_examples import BEFORE
+from jaxbil.language.circuits.views import EIGENVALUES, EIGENVECTORS
+from jaxbil.report.page import Browser
+from jaxbil.storage import records
+
+_CHUNK = 256  # features in a pack
+_SEARCHED_LOGITS = 3
+_COLUMNS = {
+    "feature": "number",
+    "count": "active tokens",
+    "peak": "top activation",
+    "strength": "strength, |λ1| + |λ2|",
+    "lambda_1": "λ1",
+    "lambda_2": "λ2",
+    "and_score": "AND score",
+    "product_score": "product score",
+    r_column(1): "r at rank 1, weights",
+    r_column(2): "r at rank 2, weights",
+    held_out.r_own(2): "r at rank 2, own metric",
+    R_LINEAR: "r of the linear map",
+    R_FIT: "r of the whole fit",
+    COVERED_BY_INPUTS: "inputs' share, nearest 100%",
+}
+
+Arrays = dict[str, np.ndarray]
+
+
+def browser(analysis: CircuitAnalysis, tokens: int) -> Browser:
+    """`tokens` is the number that the run read."""
+    profiles = analysis.profiles
+    words = _Words(analysis)
+    packs: dict[str, Arrays] = {"passages": {} if profiles is None else {"windows": words.of_tokens(profiles.windows)}}
+    sides = {}
+    for side in ("out",) if analysis.contexts_in is None else ("out", "in"):
+        arrays = _arrays(analysis, side, words)
+        table = _table(analysis, side, arrays)
+        packs[f"list-{side}"] = {"columns": table.to_numpy(np.float32), **_searched(arrays)}
+        packs.update(_chunks(analysis, side, arrays))
+        sides[side] = _about_side(analysis, side, table)
+    return Browser(
+        {
+            "sides": sides,
+            "words": words.all.tolist(),
+            "circuits": {row.feature: _circuit(analysis, row) for row in analysis.leading.itertuples()},
+            "scores": [(title, held_out.COLUMNS.index(column)) for column, title in predictions(analysis).items()],
+            "tokens": tokens,
+            "hasProfiles": profiles is not None,
+            "hasFit": R_FIT in analysis.features,
+            "ownIsCentred": profiles is not None and bool(profiles.own_is_centred),
+            "labelTitle": "Peaks on" if profiles is None else "Fires on",
+            "chunk": _CHUNK,
+            "before": BEFORE,
+            "quantiles": QUANTILES,
+            "eigenvectors": EIGENVECTORS,
+            "strongestShare": STRONGEST_SHARE,
+        },
+        packs,
+    )
+
+
+class _Words:
+    """`all` are the spellings of the contexts and the profiles together. The first is empty, and means no token."""
+
+    def __init__(self, analysis: CircuitAnalysis) -> None:
+        profiles = analysis.profiles
+        spellings = analysis.words if profiles is None else np.concatenate([analysis.words, profiles.words])
+        self.all, places = np.unique(spellings, return_inverse=True)
+        self.of_contexts, of_profiles = np.split(places.astype(np.int32), [len(analysis.words)])
+        self._of_tokens = _lookup(np.zeros(0, int) if profiles is None else profiles.tokens, of_profiles, 0)
+
+    def of_tokens(self, tokens: np.ndarray) -> np.ndarray:
+        return self._of_tokens[tokens]
+
+
+def _lookup(keys: np.ndarray, values: np.ndarray, missing: int) -> np.ndarray:
+    """A table to index by the keys. Its last entry, which -1 finds, is `missing`."""
+    table = np.full(keys.max(initial=0) + 2, missing, np.int32)
+    table[keys] = values
+    return table
+
+
+def _arrays(analysis: CircuitAnalysis, side: str, words: _Words) -> Arrays:
+    """Each has a row for every feature. Tokens index the words, and passages the rows of their pack."""
+    contexts = analysis.contexts_out if side == "out" else analysis.contexts_in
+    assert contexts is not None
+    arrays = {"contexts_tokens": words.of_contexts[contexts.tokens], "contexts_values": contexts.values}
+    if side == "out":
+        arrays.update(count=analysis.features["count"].to_numpy(), weights_values=analysis.values[:, :EIGENVALUES])
+    if (profiles := analysis.profiles) is None:
+        return arrays
+
+    if side == "out":
+        described = {**records.to_arrays(profiles.outputs), **records.to_arrays(profiles.logits, "logits")}
+    else:
+        described = records.to_arrays(profiles.inputs)
+    passage_rows = _lookup(profiles.passages, np.arange(len(profiles.passages)), NOTHING)
+    for name, array in described.items():
+        if name.endswith("_tokens"):
+            array = words.of_tokens(array)
+        arrays[name] = passage_rows[array] if name.endswith("_passages") else array
+    return arrays
+
+
+def _table(analysis: CircuitAnalysis, side: str, arrays: Arrays) -> pd.DataFrame:
+    """The columns by which the list sorts."""
+    table = pd.DataFrame({"peak": arrays["contexts_values"][:, 0, BEFORE]}).reset_index(names="feature")
+    if side == "out":
+        table = table.merge(analysis.features)
+    elif "count" in arrays:
+        table["count"] = arrays["count"]
+    return table[[column for column in _COLUMNS if column in table]]
+
+
+def _about_side(analysis: CircuitAnalysis, side: str, table: pd.DataFrame) -> dict[str, Any]:
+    names = analysis.features["label"].tolist() if side == "out" and "label" in analysis.features else None
+    first = "feature" if names else next(column for column in ("strength", "count", "peak") if column in table)
+    return {
+        "names": names,
+        "labels": side_labels(analysis, side),
+        "columns": [_COLUMNS[column] for column in table],
+        "isShare": [column == COVERED_BY_INPUTS for column in table],
+        "firstColumn": table.columns.get_loc(first),
+        "descending": first != "feature",
+    }
+
+
+def _searched(arrays: Arrays) -> Arrays:
+    peaks = {"peaks": arrays["contexts_tokens"][..., BEFORE]}
+    if "logits_tokens" not in arrays:
+        return peaks
+    return {
+        **peaks,
+        "fires_on": arrays["activity_fires_on_tokens"],
+        "shares": arrays["activity_fires_on_shares"],
+        "raises": arrays["logits_tokens"][:, 0, :_SEARCHED_LOGITS],
+    }
+
+
+def _chunks(analysis: CircuitAnalysis, side: str, arrays: Arrays) -> dict[str, Arrays]:
+    drivers = None if side == "out" or analysis.profiles is None else analysis.profiles.outputs.drivers
+    links = None if drivers is None else _links(drivers)
+    chunks = {}
+    for number, start in enumerate(range(0, len(arrays["contexts_values"]), _CHUNK)):
+        chunk = {name: array[start : start + _CHUNK] for name, array in arrays.items()}
+        if links is not None:
+            starts = links["input"].searchsorted(np.arange(start, start + _CHUNK + 1))
+            chunk["drives"] = links[["output", "share"]].iloc[starts[0] : starts[-1]].to_numpy(np.float32)
+            chunk["drive_starts"] = starts - starts[0]
+        chunks[f"{side}-{number}"] = chunk
+    return chunks
+
+
+def _links(drivers: Drivers) -> pd.DataFrame:
+    """By `input`: each `output` that lists it, and its `share` there, or else its part of the listed pairs."""
+
+    def rows(inputs: np.ndarray, terms: np.ndarray) -> pd.DataFrame:
+        output, place = np.nonzero(inputs != NOTHING)
+        shares = share(terms[output, place], drivers.rise[output])
+        return pd.DataFrame({"input": inputs[output, place], "output": output, "share": shares})
+
+    keys = ["input", "output"]
+    halves = drivers.pair_terms / np.where(drivers.second == NOTHING, 1, 2)
+    in_pairs = rows(np.hstack([drivers.first, drivers.second]), np.hstack([halves, halves]))
+    in_pairs = in_pairs.groupby(keys, as_index=False).sum(min_count=1)
+    links = pd.concat([rows(drivers.inputs, drivers.input_terms), in_pairs]).drop_duplicates(keys)
+    return links.iloc[np.lexsort((-links["share"].abs(), links["input"]))]
+
+
+def _circuit(analysis: CircuitAnalysis, leader: Any) -> dict[str, Any]:
+    circuit = analysis.circuit(leader.feature)
+    covered = getattr(leader, "covered", math.nan)
+    return {
+        "inputs": circuit.inputs[["input", "cluster"]].to_numpy(int).tolist(),
+        "matrix": circuit.matrix.ravel().tolist(),
+        "related": list(circuit.related[["other", "cosine"]].itertuples(index=False)),
+        "covered": covered if math.isfinite(covered) else None,
+    }

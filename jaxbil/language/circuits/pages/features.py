@@ -1,0 +1,134 @@
+"""The report sections on one layer's circuits, wherever the model was trained."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from jaxbil.language.circuits.pages import figures
+from jaxbil.language.circuits.pages.ablations import ablation_section
+from jaxbil.language.circuits.pages.explorer import browser
+from jaxbil.language.circuits.pages.explorer_labels import side_labels, words_of
+from jaxbil.language.circuits.pages.features_held_out import own_metric_sections
+from jaxbil.language.circuits.pages.page_checks import faithfulness_section, has_fit, noted_picture
+from jaxbil.language.circuits.record import CircuitAnalysis
+from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR, r_column
+from jaxbil.report.page import Chooser, Part, Section, Table, number
+
+_PICTURED = 6
+_BASELINES = {R_LINEAR: "Linear mean", R_FIT: "Whole fit mean"}
+
+
+def circuit_sections(
+    analysis: CircuitAnalysis, row: pd.Series, config: Mapping[str, Any], transcoder: bool = False
+) -> list[Section]:
+    """`row` is the analysed model's, in the run's table."""
+    sections = [
+        browser_section(analysis, row),
+        Section(
+            "Low-rank correlation",
+            _about_r(row, transcoder),
+            [
+                Table(interval_table(analysis.thresholds, "rank")),
+                noted_picture("correlation", figures.correlation(analysis.features), "Features with an r.", row),
+            ],
+        ),
+        *own_metric_sections(analysis),
+        Section(
+            "Circuits",
+            "Strength is |λ1| + |λ2|. The AND score is the reproduction study's Eq. 9, which peaks at rank one. The "
+            "product score is 1 only for a product of two orthogonal directions. These are the leaders by each among "
+            "the features with five active tokens, after any that you asked for or found by a contrast.",
+            [Table(_leading(analysis)), *_contrast(analysis.contrast, config), circuit_pictures(analysis, row)],
+        ),
+    ]
+    if analysis.ablations is not None:
+        sections.append(ablation_section(analysis))
+    return [*sections, faithfulness_section(row, transcoder)]
+
+
+def browser_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
+    about = "Choose a row to open it. Each feature has an address that you can keep or send."
+    if analysis.profiles is None:
+        about += (
+            " This run has no sample of the text, so most of each explanation is missing. To add it, repeat "
+            "the command that made the run, with explore set to true. If that finds the run already finished, delete "
+            "results.json first."
+        )
+    return Section("Feature explorer", about, [browser(analysis, int(row.tokens))])
+
+
+def _about_r(row: pd.Series, transcoder: bool) -> str:
+    intervals = "Brackets hold 95% bootstrap intervals over features."
+    if not has_fit(row):
+        return (
+            "Pearson's r between a feature and the sum of its leading eigenpairs' terms, over the tokens on which it "
+            f"is active. A feature needs five of them. Padding and BOS are left out. {intervals}"
+        )
+    truth = "the real MLP's output along a feature's decoder" if transcoder else "a feature of the real MLP's output"
+    return (
+        f"Pearson's r between {truth} and its prediction, over the tokens on which it is active. A feature needs five "
+        "of them. A prediction at some rank is that many eigenpairs of the fit, plus the linear term that suits them "
+        f"best. So the eigenpairs explain only what they add to the best linear map. {intervals}"
+    )
+
+
+def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
+    """The reproduction study's Table 3, with a row for each value of `by`."""
+
+    def cell(row: pd.Series) -> str:
+        if row.statistic.startswith("above"):
+            return f"{number(row.value, '.1%')} [{number(100 * row.low, '.0f')}, {number(100 * row.high, '.0f')}]"
+        return f"{number(row.value)} [{number(row.low, '.2f')}, {number(row.high, '.2f')}]"
+
+    lines = []
+    for key, rows in thresholds.groupby(by, sort=False):
+        cells = {row.statistic.capitalize(): cell(row) for _, row in rows.iterrows()}
+        mean = rows.set_index("statistic").loc["mean"]
+        if baselines := {title: number(mean[column]) for column, title in _BASELINES.items() if column in rows}:
+            # They stand beside the mean, and take the room of the lower thresholds.
+            cells = {"Mean": cells["Mean"], **baselines, "Median": cells["Median"], "Above 0.75": cells["Above 0.75"]}
+        lines.append({by.capitalize(): key, "n": rows["features"].iloc[0], **cells})
+    return pd.DataFrame(lines)
+
+
+def _leading(analysis: CircuitAnalysis) -> pd.DataFrame:
+    words = side_labels(analysis, "out")
+    return pd.DataFrame(
+        {
+            "Feature": row.feature,
+            "Peaks on" if analysis.profiles is None else "Fires on": words[row.feature],
+            "Found by": row.reason.replace("_", " "),
+            "Tokens": row.count,
+            "λ1": number(row.lambda_1, "+.3g"),
+            "λ2": number(row.lambda_2, "+.3g"),
+            "AND": number(row.and_score, ".2f"),
+            "Product": number(row.product_score, ".2f"),
+            "r at rank 2": number(getattr(row, r_column(2)), ".2f"),
+            **({"Linear r": number(row.r_linear, ".2f")} if R_LINEAR in analysis.features else {}),
+            "Top 100 pairs (chance)": f"{row.share:.2%} ({row.chance_share:.2%})" if pd.notna(row.share) else "",
+        }
+        for row in analysis.leading.merge(analysis.features).itertuples()
+    )
+
+
+def _contrast(contrast: pd.DataFrame | None, config: Mapping[str, Any]) -> list[Part]:
+    if contrast is None:
+        return []
+    columns = {"Contrast: feature": contrast["feature"]}
+    for key in ("prompts", "against"):
+        first_prompt = config[key][0]
+        columns[f"Mean at “{first_prompt[:40]}”…"] = contrast[key].map("{:.3g}".format)
+    return [Table(pd.DataFrame(columns))]
+
+
+def circuit_pictures(analysis: CircuitAnalysis, row: pd.Series) -> Chooser:
+    asked_for = int((analysis.leading["reason"] == "asked for").sum())  # they come first, and each gets a picture
+    features = analysis.leading["feature"][: max(_PICTURED, asked_for)].tolist()
+    names = None if analysis.contexts_in is None else [words_of(label) for label in side_labels(analysis, "in")]
+    caption = "Red raises the feature and blue lowers it. Token directions are drawn at one length."
+    panels: dict[tuple[int, ...], list[Part]] = {}
+    for place, feature in enumerate(features):
+        figure = figures.circuit(analysis.circuit(feature), names=names)
+        panels[(place,)] = [noted_picture(f"circuit_{feature}", figure, caption, row)]
+    return Chooser({"Feature": [analysis.name(feature) for feature in features]}, panels)

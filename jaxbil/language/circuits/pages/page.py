@@ -1,0 +1,82 @@
+"""The circuits report."""
+
+import pandas as pd
+
+from jaxbil.language.circuits.claims import is_of_the_study
+from jaxbil.language.circuits.config import FEATURES_FILE
+from jaxbil.language.circuits.pages.directions import direction_lead, direction_sections, finding, r_table
+from jaxbil.language.circuits.pages.explorer_labels import labelled_features
+from jaxbil.language.circuits.pages.features import circuit_sections
+from jaxbil.language.circuits.pages.features_held_out import lead, scored
+from jaxbil.language.circuits.pages.page_checks import fit_note, left_out_sections, outlier_notes, warnings
+from jaxbil.language.circuits.record import CircuitAnalysis
+from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR
+from jaxbil.language.circuits.tally_ends import MOST_OUTPUTS
+from jaxbil.language.left_out import repeat_notes
+from jaxbil.report.page import STUDY, Page, provenance, short_name
+from jaxbil.study.runs import Runs
+
+_FILES = {
+    "model": "Model",
+    "dataset": "Text",
+    "sae_out": "Output SAE",
+    "sae_in": "Input SAE",
+    "directions": "Directions",
+    "fit": "Fit",
+    "train_text": "Training text",
+}
+
+
+def make_page(runs: Runs) -> Page:
+    config = runs.config
+    analysis = runs.record(CircuitAnalysis)
+    row = runs.table.iloc[0]
+    model = runs.results["model"]
+    read = f"on {row.tokens:,} tokens of {short_name(runs.results['data']['name'])}."
+    if analysis.ends is None:
+        subtitle = f"{row.features:,} output features, {read} {fit_note(row)}".strip()
+        sections = circuit_sections(analysis, row, config, model.get("transcoder", False))
+    else:
+        subtitle = f"Measured {read}"
+        sections = direction_sections(analysis, row)
+    return Page(
+        title=f"Circuits in layer {config['layer']} of {short_name(config['model'])}",
+        subtitle=subtitle,
+        lead=[*(lead(analysis) if analysis.ends is None else direction_lead(analysis)), *outlier_notes(analysis, row)],
+        warnings=[*model["warnings"], *warnings(analysis, row)],
+        source=STUDY,
+        claims=runs.results["claims"] if is_of_the_study(config["sae_out"]) else [],
+        sections=[*sections, *left_out_sections(analysis, row, runs.results["data"].get("census"))],
+        facts={**_files(runs), **provenance(runs.results)},
+        csv_files={FEATURES_FILE: labelled_features(analysis)},
+    )
+
+
+def summary(runs: Runs) -> pd.DataFrame:
+    analysis = runs.record(CircuitAnalysis)
+    if analysis.ends is not None:
+        return r_table(analysis.features)
+    thresholds = analysis.thresholds
+    by_rank = thresholds.pivot(index=["rank", "features"], columns="statistic", values="value")
+    cells = by_rank[["mean", "median", "above 0.75"]].rename(columns={"mean": "mean r"})
+    if R_LINEAR in thresholds:
+        cells["linear map"] = analysis.features[R_LINEAR].mean()
+        cells["whole fit"] = analysis.features[R_FIT].mean()
+    return cells.map("{:.3f}".format).reset_index()
+
+
+def findings(runs: Runs) -> list[str]:
+    analysis = runs.record(CircuitAnalysis)
+    described = [] if analysis.ends is None else analysis.features["feature"][:MOST_OUTPUTS]
+    row = runs.table.iloc[0]
+    found = [finding(analysis, feature) for feature in described]
+    if analysis.ends is None and len(scored(analysis.features)):
+        found = lead(analysis)
+    repeats = repeat_notes(runs.results["data"].get("census"))
+    return list(filter(None, [*found, fit_note(row), *outlier_notes(analysis, row), *repeats]))
+
+
+def _files(runs: Runs) -> dict[str, str]:
+    """A run of format 1 lacks some of these keys."""
+    named = {title: runs.config[key] for key, title in _FILES.items() if runs.config.get(key)}
+    return {**named, "SAEs": "trained by this run, in its models folder"} if runs.config.get("train_saes") else named

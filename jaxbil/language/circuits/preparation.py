@@ -1,0 +1,122 @@
+"""What a run fits or trains before its analysis, and the documents that it sets aside for that."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxbil.errors import ConfigError
+from jaxbil.language.circuits.config import CircuitsConfig
+from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.study_sides import Sides
+from jaxbil.language.model.transformer import Transformer, parts_of, why_not_quadratic
+from jaxbil.language.passes import checked_context
+from jaxbil.language.quadratic import fitting_fitting
+from jaxbil.language.quadratic.fit import QuadraticFit, text_of
+from jaxbil.language.quadratic.stored import fit_in_stages, load_on_the_lead
+from jaxbil.language.saes.sae import within_budget
+from jaxbil.language.saes.training import check_sae_settings, trained_saes
+from jaxbil.language.text.documents import Sample, draw
+from jaxbil.language.text.files import documents
+from jaxbil.storage.folder import RunFolder
+from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.storage.workspace import Workspace
+
+_SAES_STAGE = "saes"
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """A fit is `stored` already, or is made on `for_fit`. With neither, the MLP is bilinear and needs none."""
+
+    context: int
+    stored: QuadraticFit | None
+    for_fit: Sample | None
+    for_saes: Sample | None
+
+    @property
+    def has_fit(self) -> bool:
+        return self.stored is not None or self.for_fit is not None
+
+    @property
+    def lots(self) -> np.ndarray:
+        """Of the documents that the analysis must leave out."""
+        seen = [self.for_fit, self.for_saes, None if self.stored is None else text_of(self.stored)]
+        return np.concatenate([np.zeros(0, np.int64), *(one.lots for one in seen if one is not None)])
+
+    def fingerprints(self) -> dict[str, str]:
+        found = {}
+        if self.stored is not None:
+            found["fit_fingerprint"] = fingerprint({"right": self.stored.form.right, "out": self.stored.form.out})
+        if self.for_fit is not None or self.for_saes is not None:
+            found["train_text_fingerprint"] = fingerprint({"lots": self.lots})
+        return found
+
+
+def plan_training(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -> Training:
+    """Choose the documents, and refuse too few of them."""
+    stored = _stored_fit(lm, config, workspace)
+    context = checked_context(lm, config.context) if stored is None else text_of(stored).context
+    is_exact = config.sae_out is not None and why_not_quadratic(lm, config.layer) is None
+    fit_tokens = 0
+    if stored is None and not is_exact:
+        fit_tokens = config.fit_tokens or fitting_fitting.usual_tokens(parts_of(lm).block(config.layer).mlp)
+    sae_tokens = config.sae_tokens if config.train_saes else 0
+    if not fit_tokens and not sae_tokens:
+        if config.train_text or config.fit_tokens:
+            raise ConfigError("This run fits and trains nothing. Leave out --train-text and --fit-tokens.")
+        return Training(context, stored, None, None)
+
+    sample = _set_aside(lm, config, context, max(fit_tokens, sae_tokens))
+    for_fit = sample.split(fit_tokens)[0] if fit_tokens else None
+    if for_fit is not None:
+        more_text = "Give more text." if config.train_text else "Half of --text is used: give more, or --train-text."
+        remedy = more_text if sample.tokens < fit_tokens else "Raise --fit-tokens."
+        fitting_fitting.check_fit(lm, [config.layer], for_fit, remedy, workspace.memory_budget)
+    for_saes = sample.split(sae_tokens)[0] if sae_tokens else None
+    if for_saes is not None:
+        check_sae_settings(config, lm.config.d_model, for_saes.tokens, workspace.stages / _SAES_STAGE)
+    return Training(context, stored, for_fit, for_saes)
+
+
+def trained_site(lm: Transformer, config: CircuitsConfig, sides: Sides, plan: Training, workspace: Workspace) -> Site:
+    outputs = sides.outputs
+    sae_in = sides.sae_in
+    if plan.for_saes is not None:
+        saes = trained_saes(
+            lm,
+            config.layer,
+            plan.for_saes,
+            config,
+            workspace.stages / _SAES_STAGE,
+            workspace.folder.models,
+            memory_budget=workspace.memory_budget,
+            progress=workspace.progress,
+        )
+        outputs = within_budget(saes.sae_out, workspace.memory_budget)
+        sae_in = within_budget(saes.sae_in, workspace.memory_budget)
+    assert outputs is not None
+    fit = plan.stored
+    if plan.for_fit is not None:
+        fit = fit_in_stages(workspace, lm, [config.layer], plan.for_fit)[config.layer]
+    return Site(lm, config.layer, outputs, sae_in, config.point_in, fit=fit, context=plan.context)
+
+
+def _stored_fit(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -> QuadraticFit | None:
+    if config.fit is None:
+        return None
+    if RunFolder(config.fit).path.resolve() == workspace.path.resolve():
+        raise ConfigError(f"This run would replace {config.fit}, whose fit it reads. Choose another folder with --out.")
+    if config.fit_tokens:
+        raise ConfigError("--fit names a finished fit, which --fit-tokens cannot change. Leave one of them out.")
+    fit = load_on_the_lead(config.fit, config.layer, lm)
+    if config.context not in (None, context := text_of(fit).context):
+        raise ConfigError(f"The fit in {config.fit} is for a context of {context} tokens. Leave out --context.")
+    return fit
+
+
+def _set_aside(lm: Transformer, config: CircuitsConfig, context: int, tokens: int) -> Sample:
+    """That many tokens from the training text; or without one, from no more than half of the analysed text."""
+    if config.train_text is not None:
+        return draw(documents(config.train_text, config.encoding), lm.tokenizer, context, tokens)
+    sample = draw(documents(config.dataset, config.encoding), lm.tokenizer, context, 2 * tokens)
+    return sample.split(min(tokens, sample.tokens / 2))[0]

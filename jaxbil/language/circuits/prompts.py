@@ -1,0 +1,116 @@
+"""One output on one prompt, split token by token into eigenpairs and into pairs of input features."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.errors import InputError
+from jaxbil.language.circuits.input_terms import Codes, InputTerms
+from jaxbil.language.circuits.pages.notebook import as_html
+from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.site_observation import Observation
+from jaxbil.language.circuits.site_quadratic import Quadratic, quadratics
+from jaxbil.language.text.tokens import Batch, spellings
+from jaxbil.language.text.tokens_tokenizing import encoded
+from jaxbil.tensor.spectrum import Spectrum
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PromptExplanation:
+    """From `Circuits.explain`. A notebook draws it.
+
+    Attributes:
+        values: the eigenvalues of the pairs that are shown.
+        is_in_own_metric: whether they used text.
+        tokens: by `position`, each `token`, the feature's `activation`, and its `value` before any threshold.
+            The value is the sum of `pair_1` and so on, `other_pairs`, `affine` and any `fit_error`.
+            With an input SAE it is also the sum of `resting`, `input_pairs`, `sae_error` and any `fit_error`.
+        inputs: by `position`, the `term` of each active pair of input features, `first` and `second`, largest first.
+            A second of -1 marks the first one's term with the SAE's bias and any linear part.
+            Only a token's 64 strongest input features are listed, though `input_pairs` counts all.
+    """
+
+    feature: int
+    values: np.ndarray
+    is_in_own_metric: bool
+    tokens: pd.DataFrame
+    inputs: pd.DataFrame
+
+    def __repr__(self) -> str:
+        table = self.tokens.to_string(float_format="{:.3f}".format, formatters={"token": repr})
+        return f"{self._title}\n{table}"
+
+    def _repr_html_(self) -> str:
+        return as_html(self._title, self.values, self.tokens, self.inputs)
+
+    @property
+    def _title(self) -> str:
+        source = "in its own metric, which uses text" if self.is_in_own_metric else "from the weights"
+        return f"Feature {self.feature}, with eigenpairs {source}"
+
+
+def prompt_batch(site: Site, prompt: str) -> Batch:
+    """Only the prompt's own tokens count, and not those that the tokenizer adds."""
+    if not isinstance(prompt, str):
+        raise InputError(f"Give one prompt, as a string; got {type(prompt).__name__}.")
+    [(_, added)] = encoded([prompt], site.lm.tokenizer)
+    if (length := np.flatnonzero(np.equal(added, 0)).max(initial=-1) + 1) > site.context:
+        raise InputError(f"The prompt has {length} tokens, and the context is {site.context}. Shorten it.")
+    [batch] = site.batches([prompt], size=1)
+    batch.counted[0, 0] = site.fit is None and not any(added[:1])  # an exact form holds there too
+    batch.counted[0, length:] = False
+    if not batch.counted.any():
+        skipped = " A fit leaves out a text's first token." if site.fit is not None else ""
+        raise InputError(f"The prompt {prompt!r} has no token to explain.{skipped} Give a longer one.")
+    return batch
+
+
+def explain(site: Site, feature: int, batch: Batch, spectrum: Spectrum, centre: np.ndarray) -> PromptExplanation:
+    """`spectrum` is that of the one feature, and its pairs are taken about `centre`."""
+    seen = Observation(site, batch)
+    positions = np.flatnonzero(seen.batch.counted)
+    if not len(positions):
+        raise InputError("The prompt has only outlying tokens, of which a fit says nothing. Give a longer one.")
+    x = np.asarray(seen.reading["mlp-in"], np.float64)[positions]
+    scale = site.scale(seen.reading)[:, 0]
+    quadratic = quadratics(site)(feature)
+
+    activation = np.zeros(batch.tokens.size)
+    active = seen.outputs.only(seen.outputs.feature == feature)
+    activation[active.token] = active.value
+    table = pd.DataFrame(index=pd.Index(positions, name="position"))
+    table["token"] = spellings(site.lm.tokenizer, batch.tokens.ravel()[positions])
+    table["activation"] = activation[positions]
+    table["value"] = np.asarray(site.outputs.values(seen.reading))[positions, feature]
+
+    modelled = quadratic.output(quadratic(x), scale[positions])
+    terms = scale[positions, None] * np.asarray(spectrum.terms(x - centre))[:, 0]
+    affine = quadratic.output(quadratic.tangent(centre, x), scale[positions])
+    for number, term in enumerate(terms.T, 1):
+        table[f"pair_{number}"] = term
+    table["other_pairs"] = modelled - affine - terms.sum(1)
+    table["affine"] = affine
+    if site.fit is not None:
+        table["fit_error"] = table["value"] - modelled
+
+    inputs = pd.DataFrame(columns=["position", "first", "second", "term"])
+    if site.inputs is not None:
+        input_terms = InputTerms(site)
+        coded = functools.partial(Codes.of, seen.inputs, seen.input_scale, seen.input_shift, scale)
+        inputs = _input_pairs(input_terms, quadratic, coded().only(positions), positions)
+        whole = coded(most=len(site.input_decoder)).only(positions)
+        table["resting"] = input_terms.resting(quadratic, whole)
+        table["input_pairs"] = input_terms.total(quadratic, whole)
+        table["sae_error"] = modelled - table["resting"] - table["input_pairs"]
+    return PromptExplanation(feature, np.asarray(spectrum.values[0]), spectrum.duals is not None, table, inputs)
+
+
+def _input_pairs(input_terms: InputTerms, quadratic: Quadratic, codes: Codes, positions: np.ndarray) -> pd.DataFrame:
+    pairs, terms = input_terms.all_pairs(quadratic, codes)
+    occurs = terms != 0
+    token = np.nonzero(occurs)[0]
+    columns = {"position": positions[token], "first": pairs.first[occurs], "second": pairs.second[occurs]}
+    table = pd.DataFrame({**columns, "term": terms[occurs]}).iloc[np.lexsort((-np.abs(terms[occurs]), token))]
+    return table.reset_index(drop=True)

@@ -1,0 +1,147 @@
+"""What a run stores of one layer's circuits, in analysis.npz."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.language.circuits.circuit import Circuit
+from jaxbil.language.circuits.profiles import Profile
+from jaxbil.language.circuits.profiles_firings import Activity
+from jaxbil.language.circuits.profiles_logits import Logits
+from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR
+
+# With profiles, these are columns of the features' table.
+COVERED_BY_INPUTS = "held_out_covered_inputs"
+COVERED_BY_PAIRS = "held_out_covered_pairs"
+
+
+@dataclasses.dataclass(frozen=True)
+class TopContexts:
+    """Where each feature is most active. Both are [features, contexts, tokens], and `tokens` index the `words`."""
+
+    tokens: np.ndarray
+    values: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class SpeltEnds:
+    """By `feature`, `signal` and `end`, as in analysis/circuits/ends.py. Values are distances from the signal's mean.
+
+    `tokens` has each `word` and its `mean`. `passages` has a `word`, its `value`, and the text `before` and `after`.
+    """
+
+    tokens: pd.DataFrame
+    passages: pd.DataFrame
+
+
+@dataclasses.dataclass(frozen=True)
+class InputProfiles:
+    """`count` is each input feature's number of active tokens."""
+
+    activity: Activity
+    logits: Logits
+    count: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Profiles:
+    """Every feature, as the explorer explains it.
+
+    Attributes:
+        logits: those of the outputs.
+        own_is_centred: whether the eigenpairs in the own metrics add to a tangent.
+        passages, windows: the ascending numbers of the passages that the profiles name, and the tokens of each.
+        tokens, words: the ascending tokens that they name, and the spelling of each.
+    """
+
+    outputs: Profile
+    logits: Logits
+    inputs: InputProfiles | None
+    own_is_centred: np.ndarray
+    passages: np.ndarray
+    windows: np.ndarray
+    tokens: np.ndarray
+    words: np.ndarray
+
+    @property
+    def spelling(self) -> dict[int, str]:
+        return dict(zip(self.tokens.tolist(), self.words.tolist(), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomDirections:
+    """The control of the search for circuits: the `scores` of the leaders among `count` random output directions."""
+
+    count: np.ndarray
+    scores: pd.DataFrame
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CircuitAnalysis:
+    """The numbers behind the page.
+
+    Attributes:
+        site: the model's fingerprint, the layer, and the outputs' fingerprint.
+        values: every output feature's eigenvalues.
+        words: the spellings of the contexts' tokens. The first is empty, and stands for no token.
+        leading: the features that are described as circuits, each with the `reason` for choosing it.
+        strongest: how sparse the strongest features' interactions are. It needs an input SAE.
+        inputs, interactions, directions, related, samples: the parts of their `Circuit`s, by `feature`.
+        next_tokens: for each row of `ablations`, the tokens whose probability moved most.
+        ends: what lies at both ends of the outputs, if they are tokens or directions.
+        profiles: None in a run that was made without the explorer's sample.
+        token_count: the tokens that were analysed. Not every stored run has it.
+        random_directions: None with a fit, and in a stored run that was made without this control.
+        outliers: the `outlier_table` of the tokens that were left out. None in a stored run that counted them.
+    """
+
+    site: np.ndarray
+    values: np.ndarray
+    contexts_out: TopContexts
+    contexts_in: TopContexts | None
+    words: np.ndarray
+    features: pd.DataFrame
+    thresholds: pd.DataFrame
+    contrast: pd.DataFrame | None
+    leading: pd.DataFrame
+    strongest: pd.DataFrame | None
+    inputs: pd.DataFrame
+    interactions: pd.DataFrame
+    directions: pd.DataFrame
+    related: pd.DataFrame
+    samples: pd.DataFrame
+    ablations: pd.DataFrame | None
+    next_tokens: pd.DataFrame | None = None
+    ends: SpeltEnds | None = None
+    profiles: Profiles | None = None
+    token_count: np.ndarray | None = None
+    random_directions: RandomDirections | None = None
+    outliers: pd.DataFrame | None = None
+
+    def name(self, feature: int) -> str:
+        """A token's or direction's label, or else the feature's number."""
+        return str(self.features.get("label", self.features["feature"])[feature])
+
+    def circuit(self, feature: int) -> Circuit:
+        """That of one of the `leading` features."""
+
+        def rows_of(table: pd.DataFrame) -> pd.DataFrame:
+            return table[table["feature"] == feature].drop(columns="feature").reset_index(drop=True)
+
+        inputs = rows_of(self.inputs)
+        shares = rows_of(self.leading).iloc[0]
+        scores = self.features.iloc[feature]
+        return Circuit(
+            feature=feature,
+            values=self.values[feature],
+            inputs=inputs,
+            matrix=rows_of(self.interactions)["value"].to_numpy().reshape(len(inputs), len(inputs)),
+            directions=rows_of(self.directions),
+            related=rows_of(self.related),
+            share=shares["share"],
+            chance_share=shares["chance_share"],
+            samples=rows_of(self.samples),
+            r_linear=scores.get(R_LINEAR),
+            r_fit=scores.get(R_FIT),
+        )

@@ -1,0 +1,193 @@
+"""One MLP with its quadratic form, its outputs and its input SAE, checked to belong together."""
+
+import copy
+import functools
+import logging
+import reprlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxbil.errors import InputError, NotQuadraticError
+from jaxbil.language import outliers
+from jaxbil.language.circuits import dictionaries
+from jaxbil.language.circuits.dictionaries import Dictionary, Reading
+from jaxbil.language.circuits.forms import within_reach
+from jaxbil.language.circuits.outputs import Directions, Outputs, features_of
+from jaxbil.language.model.transformer import (
+    Transformer,
+    checked_layer,
+    parts_of,
+    require_transformer,
+    why_not_quadratic,
+)
+from jaxbil.language.passes import Reader, checked_context, first_rows
+from jaxbil.language.quadratic.fit import QuadraticFit, require_fit_of, require_usable, text_of
+from jaxbil.language.saes.sae import SAE
+from jaxbil.language.text.tokens import Batch, batches
+from jaxbil.tensor.arrays import as_python
+from jaxbil.tensor.factors import finite_matrix
+from jaxbil.tensor.interaction import Interaction, with_affine
+
+_log = logging.getLogger(__name__)
+
+BATCH_TOKENS = 4096
+_MOST_LATENTS = 2**27  # of one batch on one device, where an SAE computes them all
+
+
+class Site:
+    """`mlp` is the MLP as a quadratic form: its own if it is bilinear, or else the `fit`.
+
+    `form` maps the MLP's input to every output. Behind a norm, an output is `scale * form(x) + offset`, with a
+    scale for each token. The `limits` on a token's size are the fit's. Without one, they come from `limits_on`.
+    """
+
+    def __init__(
+        self,
+        lm: Transformer,
+        layer: int,
+        outputs: SAE | Directions,
+        sae_in: SAE | None = None,
+        point_in: str | None = None,
+        *,
+        fit: QuadraticFit | None = None,
+        context: int | None = None,
+    ) -> None:
+        require_transformer(lm)
+        self.lm = lm
+        self.layer = checked_layer(lm, layer)
+        self.block = parts_of(lm).block(self.layer)
+        self.fit = fit
+        self.mlp = _quadratic_form(lm, self.layer, fit)
+        self.context = checked_context(lm, context) if fit is None else text_of(fit).context
+        self.limits = outliers.NO_LIMITS if fit is None else fit._approximation.limits
+        self.outputs, self.inputs = checked_sides(lm, self.layer, outputs, sae_in, point_in)
+        self.warnings = [one.warning for one in self.dictionaries if one.warning is not None]
+        for warning in self.warnings:
+            _log.warning(warning)
+
+        self.raw_point = dictionaries.raw_point(self.block)
+        self.is_behind_norm = self.outputs.point != self.raw_point
+        self.is_scaled = self.is_behind_norm or self.outputs.is_scaled
+        readout = self.outputs.readout
+        self.raw_readout = self.block.after_mlp.gained(readout) if self.is_behind_norm else readout
+        self.form = self.mlp.compose(after=self.raw_readout)
+        if not self.is_scaled:
+            constant = self.outputs.offset + (0 if self.form.constant is None else self.form.constant)
+            self.form = with_affine(self.form, self.form.linear, constant)
+        finite_matrix("The MLP's weight", self.form.left + self.form.right)
+        finite_matrix("The MLP's projection", self.mlp.out)
+
+        read_by_saes = [one.reads for one in self.dictionaries]
+        self._sized = ("resid-pre", self.raw_point, "mlp-out")
+        self.points = tuple(dict.fromkeys(["mlp-in", *self._sized, self.outputs.point, *read_by_saes]))
+        self.reader = Reader(lm)
+
+    def limits_on(self, texts: Iterable[str]) -> np.ndarray:
+        """The fit's, or else those that the first of these texts set."""
+        if self.fit is not None:
+            return self.limits
+        return self.reader.limits(first_rows(texts, self.lm, self.context), self.layer)
+
+    def with_limits(self, limits: np.ndarray) -> "Site":
+        if self.fit is not None:
+            return self
+        site = copy.copy(self)
+        site.limits = limits
+        return site
+
+    @property
+    def dictionaries(self) -> list[Dictionary]:
+        return [one for one in (self.outputs.dictionary, self.inputs) if one is not None]
+
+    @property
+    def input_features(self) -> int:
+        return 0 if self.inputs is None else len(self.inputs.sae.weights()["decoder"])
+
+    @functools.cached_property
+    def input_decoder(self) -> np.ndarray:
+        """The input features as directions of the MLP's input. There are none without an input SAE."""
+        if self.inputs is None:
+            return np.zeros((0, self.form.n_inputs))
+        return dictionaries.decoder_at_mlp_in(self.inputs, self.block)
+
+    @functools.cached_property
+    def fit_inputs(self) -> np.ndarray:
+        """[tokens, width]: the MLP's input on some of the fit's own text."""
+        assert self.fit is not None
+        _log.info("Reading some of the fit's text again, for the linear terms and the edits.")
+        inputs = self.reader.counted(text_of(self.fit).rows, self.layer, self.limits, ["mlp-in"])
+        return np.concatenate([x for [x] in inputs])
+
+    def feature(self, index: Any) -> int:
+        return checked_feature(index, self.form.n_outputs)
+
+    def batches(self, texts: Iterable[str], skip: int = 0, size: int | None = None) -> Iterator[Batch]:
+        """`size` is the tokens of a batch on each device."""
+        count = jax.local_device_count()
+        size = size or batch_tokens(max(self.form.n_outputs, self.input_features))
+        return batches(texts, self.lm.tokenizer, self.context, size * count, skip=skip, multiple=count)
+
+    def read(self, batch: Batch) -> Reading:
+        return dict(zip(self.points, self.reader.padded(batch, self.layer, self.points), strict=True))
+
+    def counted(self, reading: Reading, counted: np.ndarray) -> np.ndarray:
+        """Those of the reading's `counted` tokens that are not outlying."""
+        sizes = np.asarray(outliers.sizes_of(*(reading[point] for point in self._sized)))
+        return outliers.counted_within(self.limits, sizes.reshape(*counted.shape, -1), counted)
+
+    def with_raw_output(self, reading: Reading, raw: Array) -> Reading:
+        """The reading as it would be if the MLP had given `raw`."""
+        return {**reading, self.raw_point: raw, "mlp-out": self.block.after_mlp(raw)}
+
+    def scale(self, reading: Reading) -> np.ndarray:
+        """[tokens, 1]."""
+        scale = self.outputs.scale(reading)
+        return np.asarray(scale * self.block.after_mlp.scale(reading["mlp-raw"]) if self.is_behind_norm else scale)
+
+
+def batch_tokens(features: int) -> int:
+    """The tokens of a batch on each device, when the wider SAE has that many `features`."""
+    return min(BATCH_TOKENS, _MOST_LATENTS >> (features - 1).bit_length())
+
+
+def checked_feature(index: Any, count: int) -> int:
+    index = as_python(index)
+    if type(index) is not int:
+        raise InputError(f"A feature is a whole number, an int from 0 to {count - 1}; got {reprlib.repr(index)}.")
+    if not 0 <= index < count:
+        raise InputError(f"The outputs are features 0 to {count - 1}; got {index!r}.")
+    return index
+
+
+def checked_sides(
+    lm: Transformer, layer: int, outputs: SAE | Directions, sae_in: SAE | None, point_in: str | None
+) -> tuple[Outputs, Dictionary | None]:
+    """The outputs and the input SAE. This needs no fit, so it can refuse them before one is made."""
+    if point_in is not None:
+        dictionaries.checked_point_in(lm.config.layout.blocks[layer], point_in)
+    inputs = None if sae_in is None else dictionaries.input_dictionary(lm, layer, sae_in, point_in)
+    if isinstance(outputs, Directions):
+        return outputs, inputs
+    return features_of(dictionaries.output_dictionary(lm, layer, outputs)), inputs
+
+
+def _quadratic_form(lm: Transformer, layer: int, fit: QuadraticFit | None) -> Interaction:
+    if fit is None:
+        if (cause := why_not_quadratic(lm, layer)) is not None:
+            raise NotQuadraticError(
+                f"{cause}, so the MLP is not exactly quadratic. Pass fit=jaxbil.fit_quadratic(lm, layer, text)."
+            )
+        return lm.interaction(layer)
+    if not isinstance(fit, QuadraticFit):
+        raise InputError(f"fit must come from fit_quadratic or load_quadratic; got {type(fit).__name__}.")
+    if fit.layer is None:
+        raise InputError("That fit is of plain weights. Fit the model itself, with fit_quadratic(lm, layer, text).")
+    if fit.layer != layer:
+        raise InputError(f"That fit is of layer {fit.layer}. Give one of this model's layer {layer}.")
+    require_usable(fit)
+    require_fit_of(lm, fit)
+    return within_reach(fit.form, parts_of(lm).block(layer).mlp_norm)

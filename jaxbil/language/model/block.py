@@ -1,0 +1,106 @@
+"""One layer of a transformer, and its hook points."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxbil.errors import InputError, suggest
+from jaxbil.language.model.attention import Attention, Cache, Places
+from jaxbil.language.model.parts import NO_NORM, STATIC, Feedforward, Norm, part
+from jaxbil.runtime.devices_sharding import ByRows
+
+# In the order of computing. docs/checkpoints.md says what each one is.
+POINTS = (
+    *("resid-pre", "attn-out", "resid-mid"),
+    *("mlp-normed", "mlp-in", "mlp-gate", "mlp-up", "mlp-hidden", "mlp-raw", "mlp-out"),
+    "resid-post",
+)
+
+
+@part
+class Edit:
+    """Replaces the value at `point` by `change(value, earlier)`. `earlier` has the layer's earlier points, by name.
+
+    `change` is a pytree, so that edits that differ only in their arrays share one compilation.
+    """
+
+    point: str = dataclasses.field(metadata=STATIC)
+    change: Callable[[Array, Mapping[str, Array]], Array]
+    first_token: bool = dataclasses.field(default=True, metadata=STATIC)
+
+    def __call__(self, value: Array, earlier: Mapping[str, Array], positions: Array) -> Array:
+        try:
+            changed = jnp.asarray(self.change(value, earlier), value.dtype)
+        except KeyError as error:
+            raise InputError(
+                f"The edit of {self.point} asked for {error}. The points that come before it are {list(earlier)}."
+            ) from error
+        if changed.shape != value.shape:
+            raise InputError(
+                f"The edit of {self.point} returned the shape {list(changed.shape)}. "
+                f"It must keep the shape that it is given, {list(value.shape)}."
+            )
+        return changed if self.first_token else jnp.where(positions[..., None] > 0, changed, value)
+
+
+@part
+class Block:
+    """Attention and an MLP, each with a norm before it and perhaps one after. If `parallel`, both read the input."""
+
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: Feedforward
+    after_attention: Norm = NO_NORM
+    after_mlp: Norm = NO_NORM
+    attention_scale: float = dataclasses.field(default=1.0, metadata=STATIC)
+    parallel: bool = dataclasses.field(default=False, metadata=STATIC)
+
+    @property
+    def mlp_source(self) -> str:
+        """The point that the MLP's norm reads."""
+        return "resid-pre" if self.parallel else "resid-mid"
+
+    def point(self, name: str) -> str:
+        """The usual spelling of a hook point that this block has."""
+        point = name.replace("_", "-") if isinstance(name, str) else name
+        if point not in POINTS:
+            raise InputError(f"Unknown hook point {point!r}. {suggest(point, POINTS)}")
+        if point == "resid-mid" and self.parallel:
+            raise InputError("This model's attention and MLP run in parallel, so it has no resid-mid. Use resid-pre.")
+        if point == "mlp-up" and not self.mlp.gated:
+            raise InputError("This model's MLP is not gated, so it has no mlp-up. Use mlp-gate, its one projection.")
+        return point
+
+
+@functools.partial(ByRows, static_argnames=["points"])
+def run_block(
+    block: Block, x: Array, places: Places, edits: Sequence[Edit], cache: Cache | None, points: Sequence[str]
+) -> tuple[list[Array], Cache | None]:
+    """The values at `points`, and the cache. The compiler drops whatever follows the last of them."""
+    seen: dict[str, Array] = {}
+
+    def hook(point: str, value: Array) -> Array:
+        for edit in edits:
+            if edit.point == point:
+                value = edit(value, dict(seen), places.positions)
+        seen[point] = value
+        return value
+
+    x = hook("resid-pre", x)
+    attended, cache = block.attention(block.attention_norm(x), places, cache)
+    middle = x + hook("attn-out", block.after_attention(attended)) * block.attention_scale
+    if not block.parallel:
+        middle = hook("resid-mid", middle)
+    normed = hook("mlp-normed", block.mlp_norm.normed(seen[block.mlp_source]))
+    mlp_in = hook("mlp-in", block.mlp_norm.affine(normed))
+    gate, up = block.mlp.preactivations(mlp_in)
+    gate = hook("mlp-gate", gate)
+    up = None if up is None else hook("mlp-up", up)
+    hidden = hook("mlp-hidden", block.mlp.hidden(gate, up))
+    raw = hook("mlp-raw", block.mlp.down(hidden))
+    hook("resid-post", middle + hook("mlp-out", block.after_mlp(raw)))
+    return [seen[point] for point in points], cache

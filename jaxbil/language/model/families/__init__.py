@@ -1,0 +1,1 @@
+"""A file for each family of language models, which `catalog` chooses among."""

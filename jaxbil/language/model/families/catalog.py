@@ -1,0 +1,123 @@
+"""The families of Hugging Face models by their `model_type`, and the steps of reading that they share."""
+
+import dataclasses
+import functools
+import json
+import re
+
+import numpy as np
+from jax import Array
+
+from jaxbil.errors import CheckpointError
+from jaxbil.language.model.families import gemma, gemma_gemma3, gpt2, gpt_neox, llama, qwen, qwen_qwen3
+from jaxbil.language.model.families.family import Family
+from jaxbil.language.model.families.family_harmless import refuse_unknown
+from jaxbil.language.model.layout import ModelConfig
+from jaxbil.runtime import devices_sharding
+from jaxbil.storage.options import Options
+from jaxbil.storage.tensors import Tensors
+
+FAMILIES = {
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen_qwen3.QWEN3,
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma_gemma3.GEMMA3,
+    "gpt2": gpt2.GPT2,
+    "gpt_neox": gpt_neox.GPT_NEOX,
+}
+
+# Older checkpoints hold these causal masks and rotary frequencies, which transformers too ignores.
+_BUFFER = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
+_LANGUAGE_MODEL = re.compile(r".*(ForCausalLM|(?<!Heads)(?<!Reward)Model)|Gemma3ForConditionalGeneration")
+
+
+def is_ordinary(options: Options) -> bool:
+    """Whether the config is of a model of transformers, of any family, and not of a bilinear transformer."""
+    return bool(options.values.get("model_type")) and "d_hidden" not in options.values
+
+
+def read_config(options: Options) -> ModelConfig:
+    name = _checked_model_type(options)
+    if name == "gemma3":
+        return read_config(gemma_gemma3.text_tower(options))
+    family = FAMILIES[name]
+    settings = family.read(options)
+    refuse_unknown(options)
+    return ModelConfig(
+        family=name,
+        n_layer=settings.layers,
+        n_head=settings.heads,
+        n_ctx=settings.context,
+        d_model=settings.width,
+        d_hidden=settings.hidden,
+        n_vocab=settings.vocabulary,
+        settings=json.dumps(dataclasses.asdict(settings), sort_keys=True),
+        original=json.dumps({**options.values, "architectures": [family.architecture]}),
+        layout=settings.layout(),
+    )
+
+
+def read_weights(tensors: Tensors, config: ModelConfig, shard: bool | None, budget: int) -> dict[str, Array]:
+    """Under the names that transformers gives them in a language model, in their stored precision."""
+    family = FAMILIES[config.family]
+    tensors.rename(functools.partial(_usual_name, family))
+    shapes = config.layout.shapes()
+    table = config.layout.embedding.tokens
+    tied = family.unembedding not in shapes
+    if tied and table.name not in tensors:  # safetensors keeps either one of two tied tensors
+        tensors.rename(lambda name: table.name if name == family.unembedding else name)
+    for name, shape in shapes.items():
+        tensors.check(name, *shape)
+    place = devices_sharding.placement(tensors.sizes(), shard, budget)
+
+    # One at a time and the largest first, so that a tensor's second copy comes while little else is loaded.
+    weights = {table.name: place(tensors.take(table.name, *table.shape))}
+    copied = tied and family.unembedding in tensors
+    if copied and not np.array_equal(tensors.take(family.unembedding, *table.shape), weights[table.name]):
+        raise CheckpointError(
+            f"In {tensors.path}, {family.unembedding} differs from {table.name}, though the config ties them. "
+            "Set tie_word_embeddings to false there."
+        )
+    for name in sorted(shapes.keys() - weights.keys(), key=lambda name: (-np.prod(shapes[name]), name)):
+        weights[name] = place(tensors.take(name, *shapes[name])).block_until_ready()
+    tensors.finish()
+    return weights
+
+
+def _checked_model_type(options: Options) -> str:
+    """Refuses whatever is no plain language model of a known family."""
+    name = options.get("model_type", str)
+    if name not in (*FAMILIES, "gemma3"):
+        raise CheckpointError(
+            f"{options.path} describes a {name} model, an architecture that jaxbil does not implement. "
+            f"Choose a bilinear transformer, or a model of one of these types: {', '.join(FAMILIES)}, gemma3."
+        )
+    for key in ("quantization_config", "quantization"):
+        if options.get(key, object, None) is not None:
+            raise CheckpointError(
+                f"{options.path} has a {key}, and jaxbil does not read quantised weights. "
+                "Load the model that it was made from, in float32, bfloat16 or float16."
+            )
+    for architecture in options.get("architectures", list, []):
+        if not _LANGUAGE_MODEL.fullmatch(str(architecture)):
+            raise CheckpointError(
+                f"{options.path} describes a {architecture}, whose head does not predict the next token. "
+                "Load the language model that it was tuned from."
+            )
+    for key in ("add_cross_attention", "is_encoder_decoder"):
+        options.choice(key, [False], False)
+    options.choice("is_causal", [True], True)
+    options.choice("pruned_heads", [{}], {})
+    return name
+
+
+def _usual_name(family: Family, stored: str) -> str | None:
+    """None for a tensor that is no weight of the language model."""
+    name = gemma_gemma3.text_tower_name(stored) if family is gemma_gemma3.GEMMA3 else stored
+    if name is None or _BUFFER.fullmatch(name):
+        return None
+    if name in ("lm_head.weight", family.unembedding):
+        return family.unembedding
+    return family.body + name.removeprefix(family.body)

@@ -1,0 +1,34 @@
+"""Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values, and perhaps a window in the later layers."""
+
+import dataclasses
+
+from jaxbil.language.model.families.decoder import Decoder, read_decoder, read_window, sliding_layers, with_window
+from jaxbil.language.model.families.family import Family
+from jaxbil.storage.options import Options
+
+DEFAULTS = {
+    "vocab_size": 151_936,
+    "hidden_size": 4096,
+    "intermediate_size": 22_016,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+    "hidden_act": "silu",
+}
+
+
+def with_late_window(decoder: Decoder, options: Options) -> Decoder:
+    first = options.get("max_window_layers", int, 28)
+    sliding = sliding_layers(options, decoder.layers, [layer for layer in range(decoder.layers) if layer >= first])
+    options.ignore("sliding_window")  # published configs give one that is switched off
+    window = read_window(options) if options.get("use_sliding_window", bool, False) else None
+    return with_window(decoder, window, sliding)
+
+
+def _read(options: Options) -> Decoder:
+    options.choice("use_mrope", [False], False)
+    return dataclasses.replace(with_late_window(read_decoder(options, DEFAULTS), options), qkv_bias=True)
+
+
+QWEN2 = Family(_read, "Qwen2ForCausalLM")

@@ -1,0 +1,124 @@
+"""Transformers of every family, in and out."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+from jaxbil.errors import CheckpointError, InputError
+from jaxbil.language.model.bilinear import TransformerConfig
+from jaxbil.language.model.families import bilinear, catalog
+from jaxbil.language.model.layout import ModelConfig
+from jaxbil.language.model.tokenizer import LazyTokenizer, tokenizer_to_save
+from jaxbil.language.model.transformer import Transformer
+from jaxbil.runtime import devices_sharding
+from jaxbil.runtime.resources import resolve_budget
+from jaxbil.storage import arrays as store
+from jaxbil.storage import models
+from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.options import Options
+from jaxbil.storage.source import Source, local_path
+from jaxbil.storage.tensors import Tensors, embedded_config
+
+
+def load_transformer(
+    path_or_repo: str | os.PathLike[str],
+    *,
+    scale_attn: bool | None = None,
+    tokenizer: str | None = None,
+    revision: str | None = None,
+    shard: bool | None = None,
+    memory_budget: float | None = None,
+) -> Transformer:
+    """A language model from a folder or a Hub repo, in its original format or jaxbil's.
+
+    It may be a bilinear transformer, or a Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3, GPT-2 or GPT-NeoX model.
+    The path of a local config or weights file chooses that file over the usual one in its folder.
+
+    Args:
+        scale_attn: for a bilinear transformer, overrides whether attention outputs are divided by sqrt(2 n_layer).
+            Older checkpoints predate that factor without saying so; the right setting has the lower `lm.loss`.
+        tokenizer: "ts-4096", "mistral" or "gpt2", for a model with no tokenizer files of its own.
+        revision: a branch, tag or commit of the Hub repo. `owner/repo@revision` says the same.
+        shard: whether to split every matrix over this host's devices. By default they are split if together they
+            exceed `memory_budget`.
+        memory_budget: the bytes that the weights may take on one device; by default half of its memory.
+    """
+    shard = devices_sharding.checked_choice(shard)
+    budget = resolve_budget(memory_budget)
+    source = Source.of(path_or_repo, revision)
+    file = local_path(path_or_repo)
+    embedded = embedded_config(file)
+    overrides: dict[str, Any] = {} if scale_attn is None else {"scale_attn": bool(scale_attn)}
+    if tokenizer is not None and source.has("tokenizer.json"):
+        raise InputError(f"{source} has a tokenizer.json of its own. Leave the tokenizer's name out.")
+    if not embedded and models.kind_of(source):
+        return _load_stored(source, overrides, tokenizer, shard, budget)
+    if not embedded:
+        refuse_adapter(source)
+    named = file if file.is_file() else None
+    is_config = named is not None and named.suffix == ".json" and ".index." not in named.name
+
+    def tensors() -> Tensors:
+        """Called only once the config has passed, since it may download gigabytes."""
+        return Tensors.open(file) if embedded else Tensors.of_model(source, None if is_config else named)
+
+    options = embedded or Options.load(file if is_config else source.require("config.json"))
+    if catalog.is_ordinary(options):
+        config = _ordinary_config(options, overrides)
+        weights = catalog.read_weights(tensors(), config, shard, budget)
+        return Transformer(config, weights, LazyTokenizer(source, tokenizer, config.n_vocab))
+
+    if source.repo == "tdooms/ts-medium" and "scale_attn" not in {**options.values, **overrides}:
+        overrides["scale_attn"] = False  # it predates that factor: others find a loss of 2.9 with it, against 1.34
+    name = options.get("tokenizer", str, None)
+    settings = {**bilinear.read_settings(options), **overrides}
+    shape, weights = bilinear.read_weights(tensors(), settings, shard, budget)
+    return Transformer(shape, weights, LazyTokenizer(source, tokenizer or name, shape.n_vocab))
+
+
+def refuse_adapter(source: Source) -> None:
+    """transformers applies an adapter that lies beside a model, so the weights alone are another model."""
+    source.find("config.json")  # first, so that a Hub that is out of reach is waited for once
+    if source.has("adapter_config.json"):
+        raise CheckpointError(
+            f"{source} holds a LoRA or other PEFT adapter (adapter_config.json), which jaxbil does not apply. Merge it "
+            "first, with peft.AutoPeftModelForCausalLM.from_pretrained(PATH).merge_and_unload().save_pretrained(NEW), "
+            "and copy the tokenizer's files there. For the weights without it, use a copy that lacks that file."
+        )
+
+
+def as_checkpoint(lm: Transformer) -> Checkpoint:
+    models.refuse_edits(lm)
+    name, tokenizer = tokenizer_to_save(lm)
+    if isinstance(lm.config, ModelConfig):
+        return Checkpoint(lm.weights(), json.loads(lm.config.original), tokenizer=tokenizer)
+    return dataclasses.replace(bilinear.as_checkpoint(lm.config, lm.weights(), name), tokenizer=tokenizer)
+
+
+def _load_stored(
+    source: Source, overrides: dict[str, Any], tokenizer: str | None, shard: bool | None, budget: int
+) -> Transformer:
+    settings, arrays = models.read(source, "transformer")
+    options = Options(source.folder / "model.json", settings)
+    name = options.get("tokenizer", str, None)
+    config: ModelConfig | TransformerConfig
+    if "config" in settings:
+        config = _ordinary_config(Options(options.path, options.get("config", dict)), overrides)
+    else:
+        config = TransformerConfig(n_vocab=options.count("n_vocab"), **{**bilinear.read_settings(options), **overrides})
+    needed = config.layout.shapes()
+    for part in sorted(needed.keys() | arrays.keys()):
+        may_be_wider = isinstance(config, TransformerConfig) and ".mlp." in part  # an edit adds hidden units
+        if part not in needed or part not in arrays or (arrays[part].shape != needed[part] and not may_be_wider):
+            raise store.damaged(source.folder, f"its settings and its arrays disagree about {part}")
+    place = devices_sharding.placement([(array.shape, array.nbytes) for array in arrays.values()], shard, budget)
+    weights = {name: place(arrays.pop(name)) for name in list(arrays)}
+    return Transformer(config, weights, LazyTokenizer(source, tokenizer or name, config.n_vocab))
+
+
+def _ordinary_config(options: Options, overrides: dict[str, Any]) -> ModelConfig:
+    config = catalog.read_config(options)
+    if overrides:
+        raise InputError(f"scale_attn applies only to a bilinear transformer, and this is {config.family}. Drop it.")
+    return config

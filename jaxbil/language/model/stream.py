@@ -1,0 +1,83 @@
+"""The residual stream on its way through a model. One compiled block serves every layer, however deep the model."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from jax import Array
+
+from jaxbil.language.model.attention import Cache, Places, rotation
+from jaxbil.language.model.block import Block, Edit, run_block
+from jaxbil.language.model.layout import Layout, filled
+from jaxbil.language.model.parts import Embedding, Head
+from jaxbil.runtime.devices_sharding import ByRows
+
+_embedded = ByRows(Embedding.__call__)
+_logits = ByRows(Head.__call__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """A layout with its weights, and with the edits of each layer."""
+
+    layout: Layout
+    weights: Mapping[str, Array]
+    edits: Sequence[Sequence[Edit]]
+
+    def block(self, layer: int) -> Block:
+        return filled(self.layout.blocks[layer], self.weights)
+
+    @property
+    def head(self) -> Head:
+        return filled(self.layout.head, self.weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """`x` [rows, tokens, width] is about to enter `layer`. It is immutable, so several passes may branch from it."""
+
+    parts: Parts
+    layer: int
+    x: Array
+    positions: Array
+
+    @classmethod
+    def embed(cls, parts: Parts, tokens: Array, positions: Array) -> Self:
+        return cls(parts, 0, _embedded(filled(parts.layout.embedding, parts.weights), tokens, positions), positions)
+
+    def read(self, points: Sequence[str]) -> list[Array]:
+        """The values at this layer's `points`. Nothing past them is computed."""
+        return self._run(points)[0]
+
+    def advance(self, points: Sequence[str] = (), edits: Sequence[Edit] = ()) -> tuple[Self, list[Array]]:
+        """The stream after this layer, under any further `edits` of it, and the values at its `points`."""
+        [x, *values], _ = self._run(("resid-post", *points), edits)
+        return dataclasses.replace(self, layer=self.layer + 1, x=x), values
+
+    def advance_cached(self, cache: Cache, start: int) -> tuple[Self, Cache]:
+        """For tokens that follow the first `start` of the cache."""
+        [x], updated = self._run(["resid-post"], cache=cache, start=start)
+        assert updated is not None
+        return dataclasses.replace(self, layer=self.layer + 1, x=x), updated
+
+    def up_to(self, layer: int) -> Self:
+        stream = self
+        while stream.layer < layer:
+            stream, _ = stream.advance()
+        return stream
+
+    def final(self) -> Array:
+        """The residual stream after the last layer."""
+        return self.up_to(len(self.parts.layout.blocks)).x
+
+    def logits(self) -> Array:
+        return _logits(self.parts.head, self.final())
+
+    def _run(
+        self, points: Sequence[str], edits: Sequence[Edit] = (), cache: Cache | None = None, start: int = 0
+    ) -> tuple[list[Array], Cache | None]:
+        block = self.parts.block(self.layer)
+        frequencies = block.attention.frequencies
+        places = Places(self.positions, None if frequencies is None else rotation(frequencies, self.positions), start)
+        all_edits = (*self.parts.edits[self.layer], *edits)
+        return run_block(block, self.x, places, all_edits, cache, points=tuple(map(block.point, points)))

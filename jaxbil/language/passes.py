@@ -1,0 +1,142 @@
+"""Passes of a language model over rows of packed documents, on all the devices of this host."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxbil.errors import InputError
+from jaxbil.language import outliers
+from jaxbil.language.model.bilinear import TransformerConfig
+from jaxbil.language.model.stream import Stream
+from jaxbil.language.model.transformer import Transformer, parts_of
+from jaxbil.language.text.documents import as_documents
+from jaxbil.language.text.tokens import Batch
+from jaxbil.language.text.tokens_packing import Rows, pack
+from jaxbil.runtime import backends, devices, devices_sharding
+from jaxbil.tensor.arrays import as_count
+
+USUAL_CONTEXT = 512
+LOGIT_BATCH_TOKENS = 512  # the logits are [tokens, vocabulary]
+
+_SHORTEST_PACKED_ROW = 256  # shorter rows have too little padding to pay for packing
+
+
+def checked_context(lm: Transformer, context: int | None) -> int:
+    """How many tokens of each document are read. A modern model's full context would cost too much by default."""
+    limit = lm.config.n_ctx
+    if context is None:
+        return limit if isinstance(lm.config, TransformerConfig) else min(limit, USUAL_CONTEXT)
+    if as_count("context", context, limit) < 2:
+        raise InputError("context must be at least 2 tokens, since each document's first is left out.")
+    return int(context)
+
+
+class Reader:
+    """Runs `lm` on rows of tokens."""
+
+    def __init__(self, lm: Transformer) -> None:
+        self.parts = parts_of(devices_sharding.on_devices(lm))
+        self.vocabulary = lm.config.n_vocab
+
+    def batches(self, rows: Rows, tokens: int | None = None) -> Iterator[Rows]:
+        """Of about that many `tokens` for each device."""
+        tokens = tokens or backends.current().batch_tokens
+        return rows.in_batches(max(1, tokens // rows.tokens.shape[1]) * jax.local_device_count())
+
+    def embed(self, batch: Rows) -> Stream:
+        if (highest := batch.tokens.max()) >= self.vocabulary:
+            raise InputError(
+                f"The tokenizer gave the token {highest}, outside the vocabulary of {self.vocabulary}. "
+                "Use the model's own tokenizer."
+            )
+        placed: Any = devices.place(batch, devices.SPLIT)
+        return Stream.embed(self.parts, placed.tokens, placed.positions)
+
+    def at_layers(
+        self, batch: Rows, layers: Sequence[int], points: Sequence[str]
+    ) -> Iterator[tuple[int, Array, list[Array]]]:
+        """One pass up to the last of `layers`, which ascend: each one's sizes of the tokens, and values at `points`."""
+        stream = self.embed(batch)
+        for layer in layers:
+            stream, sizes, values = sized(stream.up_to(layer), points)
+            yield layer, sizes, values
+
+    def counted_at(
+        self, batch: Rows, limits: Mapping[int, np.ndarray], points: Sequence[str]
+    ) -> Iterator[tuple[int, Array, list[Array]]]:
+        """As `at_layers` for the layers of the `limits`, with the tokens that count in place of their sizes."""
+        for layer, sizes, values in self.at_layers(batch, sorted(limits), points):
+            yield layer, outliers.counted_within(limits[layer], sizes, batch.counted), values
+
+    def counted(self, rows: Rows, layer: int, limits: np.ndarray, points: Sequence[str]) -> Iterator[list[np.ndarray]]:
+        """Batch by batch, the values at that layer's `points` on the tokens that count, each [tokens, width]."""
+        for batch in self.batches(rows):
+            [(_, counted, values)] = self.counted_at(batch, {layer: limits}, points)
+            yield [np.asarray(value)[np.asarray(counted)] for value in values]
+
+    def first_tokens(
+        self, rows: Rows, layers: Sequence[int], points: Sequence[str] = ()
+    ) -> Iterator[tuple[int, np.ndarray, list[np.ndarray]]]:
+        """Each layer's limits, which the first tokens set, and its values at `points` on those of them that count."""
+        enough = int(np.searchsorted(rows.counted.sum(1).cumsum(), outliers.TOKENS)) + 1
+        found: dict[int, list[list[np.ndarray]]] = {layer: [] for layer in layers}
+        for batch in self.batches(Rows(*(array[:enough] for array in rows))):
+            for layer, sizes, values in self.at_layers(batch, layers, points):
+                found[layer].append([np.asarray(value)[batch.counted] for value in (sizes, *values)])
+        for layer in layers:
+            all_sizes, *joined = map(np.concatenate, zip(*found.pop(layer), strict=True))
+            limits = outliers.limits_for(all_sizes, self.parts.layout.blocks[layer].after_mlp)
+            counted = outliers.counted_within(limits, all_sizes, True)
+            yield layer, limits, [value[counted] for value in joined]
+
+    def limits(self, rows: Rows, layer: int) -> np.ndarray:
+        [(_, limits, _)] = self.first_tokens(rows, [layer])
+        return limits
+
+    def counted_in(
+        self, batch: Batch, layer: int, limits: np.ndarray, points: Sequence[str] = ()
+    ) -> tuple[np.ndarray, list[Array]]:
+        """Which tokens of the flattened batch count, and `padded`'s values."""
+        wanted = tuple(dict.fromkeys([*points, *outliers.POINTS]))
+        at = dict(zip(wanted, self.padded(batch, layer, wanted), strict=True))
+        sizes = np.asarray(outliers.sizes_of(*(at[point] for point in outliers.POINTS)))
+        return outliers.counted_within(limits, sizes, batch.counted.ravel()), [at[point] for point in points]
+
+    def padded(self, batch: Batch, layer: int, points: Sequence[str]) -> list[Array]:
+        """The values at that layer's `points` for a batch of one document a row, each [rows * length, width]."""
+        rows, length = batch.tokens.shape
+        if length < _SHORTEST_PACKED_ROW:
+            positions = np.broadcast_to(np.arange(length, dtype=np.int32), (rows, length))
+            values = self.embed(Rows(batch.tokens, positions)).up_to(layer).read(points)
+            return [value.reshape(rows * length, -1) for value in values]
+
+        packed, starts = pack([row[:size] for row, size in zip(batch.tokens, batch.lengths, strict=False)], length)
+        pieces = [self.embed(some).up_to(layer).read(points) for some in self.batches(packed, length)]
+        places = np.zeros((rows, length), int)  # padding repeats some token, and is never counted
+        places[: batch.documents] = starts[:, None] + np.minimum(np.arange(length), batch.lengths[:, None] - 1)
+        joined = (np.concatenate(by_batch) for by_batch in zip(*pieces, strict=True))
+        unpacked: list[Any] = [value.reshape(-1, value.shape[-1])[places.ravel()] for value in joined]
+        return devices.place(unpacked, devices.SPLIT)
+
+
+def sized(stream: Stream, points: Sequence[str] = ()) -> tuple[Stream, Array, list[Array]]:
+    """`stream.advance(points)`, with the sizes of the tokens at that layer."""
+    wanted = tuple(dict.fromkeys([*points, "mlp-raw", "mlp-out"]))
+    later, values = stream.advance(wanted)
+    at = dict(zip(wanted, values, strict=True))
+    return later, outliers.sizes_of(stream.x, at["mlp-raw"], at["mlp-out"]), [at[point] for point in points]
+
+
+def first_rows(texts: Iterable[str], lm: Transformer, context: int) -> Rows:
+    """Enough of the first documents to set the limits, where no sample has been drawn."""
+    documents = []
+    tokens = 0
+    for document in as_documents(texts, lm.tokenizer, context):
+        documents.append(document.tokens)
+        tokens += len(document.tokens) - 1
+        if tokens >= outliers.TOKENS:
+            break
+    return pack(documents, context)[0]

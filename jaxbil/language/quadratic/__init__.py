@@ -1,0 +1,1 @@
+"""Ordinary MLPs fitted as quadratic forms, and the study behind `jaxbil quadratic`."""

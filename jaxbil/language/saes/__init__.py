@@ -1,0 +1,1 @@
+"""Sparse autoencoders and transcoders: the model, other libraries' formats, and the trainer."""

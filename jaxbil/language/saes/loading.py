@@ -1,0 +1,208 @@
+"""`load_sae`, and a converter per format."""
+
+import dataclasses
+import numbers
+import os
+from pathlib import Path, PurePath
+
+from jaxbil.errors import CheckpointError, InputError
+from jaxbil.language.saes import collection, collection_naming
+from jaxbil.language.saes.formats import dictionary_learning, gemma_scope, saelens, sparsify, tdooms
+from jaxbil.language.saes.formats.common import Place
+from jaxbil.language.saes.formats.common_parts import REMARKS, with_remarks
+from jaxbil.language.saes.sae import SAE, SAEConfig, placed
+from jaxbil.runtime import devices_sharding
+from jaxbil.storage import models
+from jaxbil.storage.options import Options
+from jaxbil.storage.source import Source
+from jaxbil.storage.tensors import embedded_config
+
+_WEIGHTS_FILES = {
+    "saelens": ("sae_weights.safetensors",),
+    "sparsify": ("sae.safetensors",),
+    "dictionary_learning": ("ae.pt", "ae.safetensors"),
+    "tdooms": ("model.safetensors",),
+    "gemma_scope": gemma_scope.FILES,
+}
+_CONFIG_FILES = ("cfg.json", "config.json")
+
+
+def load_sae(
+    path_or_repo: str | os.PathLike[str],
+    *,
+    layer: int | None = None,
+    point: str | None = None,
+    expansion: int | None = None,
+    k: int | None = None,
+    tag: str | None = None,
+    input_scale: float | None = None,
+    transcoder: bool | None = None,
+    shard: bool | None = None,
+) -> SAE:
+    """An SAE from a folder, or from `owner/repo[@revision]/folder` on the Hub. The files tell the format.
+
+    Args:
+        layer, point: choose from a collection, as in `load_sae("EleutherAI/sae-pythia-70m-32k", layer=3)`. With no
+            point, the MLP's output comes first. Pearce et al.'s collections need both.
+        expansion, k, tag: choose among Pearce et al.'s SAEs of one layer and point.
+        input_scale: what the inputs were multiplied by in training, for an SAELens SAE that was saved with
+            `expected_average_only_in` and has no `activation_scaler.json` to record it.
+        transcoder: whether it predicts another point than it reads, for files that do not say: Gemma Scope's,
+            dictionary_learning's and old sparsify ones. By default, it does if its name holds "transcoder".
+        shard: whether to split its matrices over this host's devices. By default they are split if they take more
+            than a sixteenth of one device's memory.
+    """
+    shard = devices_sharding.checked_choice(shard)
+    if input_scale is not None and not (isinstance(input_scale, numbers.Real) and 0 < input_scale < float("inf")):
+        raise InputError(f"input_scale must be a positive number; got {input_scale!r}.")
+    if not isinstance(transcoder, bool | None):
+        raise InputError(f"transcoder must be True, False or None; got {transcoder!r}.")
+    source = Source.of(path_or_repo)
+    if all(choice is None for choice in (layer, point, expansion, k, tag)):
+        return placed(_load(source, source.named_file(path_or_repo), input_scale, transcoder), shard)
+    chosen = collection.locate(source, layer, point, expansion, k, tag)
+    sae = _load(chosen, None, input_scale, transcoder)
+    collection.check_choice(sae.config, point, chosen)
+    return placed(sae, shard)
+
+
+def load_sae_for(name: str | os.PathLike[str], layer: int, point: str | None) -> SAE:
+    """`name` itself if it is one SAE, wherever that belongs; or else its collection's SAE of that layer and point.
+
+    The point "mlp-out" also finds a transcoder, which writes it.
+    """
+    source = Source.of(name)
+    file = source.named_file(name)
+    if file or _is_one_sae(source):
+        return _load(source, file, None, None)
+    return load_sae(name, layer=layer, point=point)
+
+
+def _is_one_sae(source: Source) -> bool:
+    """A collection may have a config too: that of its training, or of its language model."""
+    if models.kind_of(source) == "sae":
+        return True
+    path = next(filter(None, map(config_source(source).find, (*_CONFIG_FILES, *gemma_scope.FILES))), None)
+    return path is not None and library_of(_options(path)) is not None
+
+
+def _load(source: Source, file: Path | None, input_scale: float | None, transcoder: bool | None) -> SAE:
+    # A file that the user names wins over its neighbours: a folder may hold several checkpoints.
+    named = None if file is None or file.suffix == ".json" else file
+    if not (named and embedded_config(named)) and models.kind_of(source):
+        settings, weights = models.read(source, "sae")
+        _no_scale(source, input_scale)
+        options = Options(source.folder / "model.json", settings)
+        options.count("k", len(weights.get("decoder", ())), default=1)
+        options.refuse_unknown([field.name for field in dataclasses.fields(SAEConfig)])
+        sae = SAE(SAEConfig(**settings), weights, models.origin_of(source))
+        return _marked(sae, transcoder, source)
+    return _load_foreign(source, named, input_scale, transcoder)
+
+
+def _load_foreign(source: Source, named: Path | None, input_scale: float | None, transcoder: bool | None) -> SAE:
+    options = _config(source, named)
+    path = options.path
+    options.get(REMARKS, dict, {})  # so that no converter calls it unknown
+    library = library_of(options)
+    if library is None:
+        raise CheckpointError(
+            f"{path} is not the config of an SAE from tdooms, SAELens, sparsify, dictionary_learning or Gemma Scope. "
+            "Give the SAE's own folder, or choose one of a model's SAEs with layer= and point=."
+        )
+    sae = _convert(library, options, source, named, input_scale)
+    files_say = _says_whether_transcoder(library, options)
+    if files_say and transcoder not in (None, sae.config.transcoder):
+        raise InputError(f"{path} says that this is {'no' if transcoder else 'a'} transcoder. Leave transcoder out.")
+    sae.config = with_remarks(sae.config, options)
+
+    name = PurePath(os.path.normpath(str(source)), (named or path).name)
+    # Only a transcoder has a use for a skip connection: an SAE would learn the identity.
+    if transcoder is None and not files_say and (collection_naming.names_a_transcoder(name) or "skip" in sae.weights()):
+        transcoder = True
+    sae = _marked(sae, transcoder, source)
+    if Place.of(sae.config) == Place():
+        sae.config = _place_by_name(library, name, sae.config.transcoder).given_to(sae.config)
+    return sae
+
+
+def _says_whether_transcoder(library: str, options: Options) -> bool:
+    key = "type" if library == "gemma_scope" else "transcode"
+    return library in ("saelens", "tdooms") or options.values.get(key) is not None
+
+
+def _place_by_name(library: str, name: PurePath, transcoder: bool) -> Place:
+    if library == "sparsify":
+        return collection_naming.sparsify_place(name, transcoder)
+    return collection_naming.gemma_scope_place(name) if library == "gemma_scope" else Place()
+
+
+def _config(source: Source, named: Path | None) -> Options:
+    if named and (embedded := embedded_config(named)):
+        return embedded
+    if named and named.suffix == ".npz":
+        return _options(named)
+    return _options(config_source(source).require(*_CONFIG_FILES, *gemma_scope.FILES))
+
+
+def _options(path: Path) -> Options:
+    """Gemma Scope's weights stand for an empty config."""
+    return Options(path, {}) if gemma_scope.needs_no_config(path) else Options.load(path)
+
+
+def config_source(source: Source) -> Source:
+    """The folder with the config. dictionary_learning keeps that of its `checkpoints` one folder up."""
+    if source.folder.name != "checkpoints" or any(map(source.find, _CONFIG_FILES)):
+        return source
+    above = dataclasses.replace(source, folder=source.folder.parent)
+    path = above.find("config.json")
+    return above if path and library_of(Options.load(path)) == "dictionary_learning" else source
+
+
+def library_of(options: Options) -> str | None:
+    """Whose SAE this config describes, if anyone's."""
+    keys = options.values.keys()
+    if gemma_scope.needs_no_config(options.path) or "hf_hook_point_in" in keys:
+        return "gemma_scope"
+    if keys & {"d_sae", "hook_point", "hook_name"}:
+        return "saelens"
+    if options.path.name == "cfg.json":
+        return "sparsify" if "d_in" in keys else None
+    if "trainer" in keys:
+        return "dictionary_learning"
+    return "tdooms" if "expansion" in keys else None
+
+
+def _convert(library: str, options: Options, source: Source, named: Path | None, input_scale: float | None) -> SAE:
+    if library != "saelens":
+        _no_scale(source, input_scale)
+    if library == "gemma_scope":
+        gemma_scope.check_config(options)
+        return gemma_scope.convert(options, named or source.require(*_WEIGHTS_FILES[library]))
+    if library == "dictionary_learning" and named is None and config_source(source) != source:
+        raise CheckpointError(f"{source} holds a run's checkpoints. Name one of them, as in {source / 'ae_1000.pt'}.")
+    path = named or source.require(*_WEIGHTS_FILES[library])
+    if library == "saelens":
+        return saelens.convert(options, path, source, input_scale)
+    if library == "sparsify":
+        return sparsify.convert(options, path)
+    if library == "dictionary_learning":
+        return dictionary_learning.convert(options, path)
+    return tdooms.convert(options, path)
+
+
+def _no_scale(source: Source, input_scale: float | None) -> None:
+    if input_scale is not None:
+        raise InputError(f"{source} needs no input_scale. Leave it out.")
+
+
+def _marked(sae: SAE, transcoder: bool | None, source: Source) -> SAE:
+    """The mark changes where the SAE is accepted, and not what it computes."""
+    if transcoder is None:
+        return sae
+    inputs = sae.weights()["encoder"].shape[1]
+    outputs = sae.weights()["decoder"].shape[1]
+    if not transcoder and inputs != outputs:
+        raise InputError(f"{source} maps {inputs} inputs to {outputs} outputs, so it is no SAE. Leave transcoder out.")
+    sae.config = dataclasses.replace(sae.config, transcoder=transcoder)
+    return sae

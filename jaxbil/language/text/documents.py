@@ -1,0 +1,179 @@
+"""What a document is, and how the distinct ones of a text are chosen.
+
+A document is the tokens that the model reads of it. Texts that differ only past the context, or in what the tokenizer
+drops, are therefore one document. Its *lot* is a hash of those tokens, by which a fit or an SAE remembers it.
+"""
+
+import dataclasses
+import hashlib
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbil.errors import DataError
+from jaxbil.language.text.tokens import shortened_for
+from jaxbil.language.text.tokens_packing import Rows, pack
+from jaxbil.language.text.tokens_tokenizing import encoded
+
+FEWEST_DOCUMENTS = 5  # for an interval, and so for a run
+
+NO_LOTS = np.zeros(0, np.int64)
+
+
+class Document(NamedTuple):
+    """`is_cut` says that its text goes on past its `tokens`."""
+
+    tokens: np.ndarray
+    lot: int
+    is_cut: bool
+
+
+def as_documents(texts: Iterable[str], tokenizer: Any, context: int) -> Iterator[Document]:
+    for ids, _ in encoded(shortened_for(context, texts), tokenizer):
+        tokens = np.array(ids[:context], "<i4")
+        yield Document(tokens, hashed(tokens.tobytes()), len(ids) > context)
+
+
+def hashed(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
+
+@dataclasses.dataclass
+class Census:
+    """What became of the texts that were looked at.
+
+    Attributes:
+        documents, cut: the distinct ones that were taken, and those of them that go on past the `context`.
+        repeats, seen: those that were left out as copies of another, and as known to a fit or an SAE.
+    """
+
+    context: int
+    documents: int = 0
+    cut: int = 0
+    repeats: int = 0
+    seen: int = 0
+
+    def require(self, fewest: int, name: str, remedy: str = "Give more text.") -> None:
+        if self.documents < fewest:
+            raise DataError(
+                f"{name} has too few distinct documents: {self.documents:,}, and at least {fewest} "
+                f"{'is' if fewest == 1 else 'are'} needed. {self.left_out()}{remedy}"
+            )
+
+    def left_out(self) -> str:
+        """Why there are fewer documents than the text seems to have, as sentences that each end in a space."""
+        repeats = f"Left out as repeats of another's first {self.context:,} tokens: {self.repeats:,}. "
+        if self.cut:
+            repeats += "If they differ further on, raise the context or remove the opening that they share. "
+        seen = f"Left out because a fit or an SAE has seen them: {self.seen:,}. "
+        return (repeats if self.repeats else "") + (seen if self.seen else "")
+
+
+class Distinct:
+    """Lets each document of a text pass once, unless its lot is among those `seen`."""
+
+    def __init__(self, tokenizer: Any, context: int, seen: np.ndarray = NO_LOTS) -> None:
+        self.census = Census(context)
+        self._tokenizer = tokenizer
+        self._seen = set(seen.tolist())
+        self._passed = bytearray()
+
+    def __call__(self, texts: Iterable[str]) -> Iterator[str]:
+        census = self.census
+        earlier: set[int] = set()
+        texts, to_read = itertools.tee(texts)
+        for text, document in zip(texts, as_documents(to_read, self._tokenizer, census.context), strict=True):
+            is_repeat = document.lot in earlier
+            is_seen = not is_repeat and document.lot in self._seen
+            earlier.add(document.lot)
+            census.repeats += is_repeat
+            census.seen += is_seen
+            self._passed.append(not (is_repeat or is_seen))
+            if self._passed[-1]:
+                census.documents += 1
+                census.cut += document.is_cut
+                yield text
+
+    def again(self, texts: Iterable[str]) -> Iterator[str]:
+        """Those of the same texts that have passed, without tokenizing them anew."""
+        return itertools.compress(itertools.islice(texts, len(self._passed)), self._passed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Distinct tokenized `documents` in random order, each of at most `context` tokens, and their `lots`.
+
+    The `census` is that of the whole draw, also in the parts of a split.
+    """
+
+    documents: list[np.ndarray]
+    lots: np.ndarray
+    context: int
+    census: Census = dataclasses.field(default_factory=lambda: Census(0))
+
+    @property
+    def tokens(self) -> int:
+        """All but each document's first."""
+        return sum(len(document) - 1 for document in self.documents)
+
+    def split(self, tokens: float) -> tuple["Sample", "Sample"]:
+        """The first documents that together have that many tokens, and the rest."""
+        totals = np.cumsum([len(document) - 1 for document in self.documents])
+        count = int(np.searchsorted(totals, tokens)) + 1
+        first, rest = (
+            dataclasses.replace(self, documents=self.documents[some], lots=self.lots[some])
+            for some in (slice(count), slice(count, None))
+        )
+        return first, rest
+
+    def rows(self) -> Rows:
+        return pack(self.documents, self.context)[0]
+
+
+def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int, seen: np.ndarray = NO_LOTS) -> Sample:
+    """Documents with that many tokens, or all if the text has fewer, and none whose lot is among those `seen`.
+
+    There are at least `FEWEST_DOCUMENTS`, if the text has them. They are the first in the order of a hash of their
+    text, so the file's own order does not matter. The text passes once, in memory that does not grow with it, and
+    only what may still enter the sample is tokenized.
+    """
+    census = Census(context)
+    known = set(seen.tolist())
+    kept: dict[int, tuple[int, Document]] = {}  # by lot, with its place in the order
+    last: list[tuple[int, int]] = []  # a heap of their negated places, each with its lot
+    total = 0
+
+    def is_full(without: int = 0) -> bool:
+        """Also `without` a document of that many tokens."""
+        return total - without >= tokens and len(kept) - bool(without) >= FEWEST_DOCUMENTS
+
+    placed = ((hashed(text.encode()), text) for text in texts)
+    places, candidates = itertools.tee(one for one in placed if not is_full() or one[0] <= -last[0][0])
+    documents = as_documents((text for _, text in candidates), tokenizer, context)
+    for (place, _), document in zip(places, documents, strict=True):
+        if document.lot in known:
+            census.seen += 1
+            continue
+        if document.lot in kept:
+            census.repeats += 1
+            if place >= kept[document.lot][0]:
+                continue
+            last.remove((-kept[document.lot][0], document.lot))
+            heapq.heapify(last)
+        elif len(document.tokens) > 1:
+            total += len(document.tokens) - 1
+        else:
+            continue
+        kept[document.lot] = place, document
+        heapq.heappush(last, (-place, document.lot))
+        while is_full(without=(spare := len(kept[last[0][1]][1].tokens) - 1)):
+            del kept[heapq.heappop(last)[1]]
+            total -= spare
+
+    drawn = [kept[lot][1] for _, lot in sorted(last, reverse=True)]
+    census.documents = len(drawn)
+    census.cut = sum(document.is_cut for document in drawn)
+    return Sample([one.tokens for one in drawn], np.array([one.lot for one in drawn], np.int64), context, census)

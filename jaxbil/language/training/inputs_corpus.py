@@ -1,0 +1,88 @@
+"""The training and validation text, and a tokenizer for it."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxbil.errors import DataError
+from jaxbil.language.text.documents import hashed
+from jaxbil.language.text.files import training_documents, training_files
+from jaxbil.language.training import negation_negation
+from jaxbil.storage.download import data_folder
+
+Stream = Callable[[], Iterator[str]]
+
+_HELD_OUT = 20
+_HELD_OUT_WORDS = {"val", "valid", "validation", "test"}
+_GENERATED = 8000  # sentences to train on
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """No text is in both parts. Only the generated one repeats any, since it has so few to draw from."""
+
+    train: Stream
+    valid: Stream
+    split: str
+
+
+def open_corpus(dataset: str, encoding: str | None = None) -> Corpus:
+    if dataset == negation_negation.NAME:
+        train, valid = (
+            part["text"].tolist() for part in (negation_negation.sentences(_GENERATED, 0), negation_negation.held_out())
+        )
+        return Corpus(train.__iter__, valid.__iter__, "a quarter of the possible sentences, which are never trained on")
+    place = data_folder(dataset) if dataset == "tinystories" and not Path(dataset).exists() else Path(dataset)
+    if dataset == "tinystories" and not place.exists():
+        raise DataError(
+            f"Put TinyStories' .txt or .jsonl files in {place}, or give your own text with --config.dataset=PATH."
+        )
+    files = training_files(place)
+    read = functools.partial(training_documents, encoding=encoding)
+    held = [file for file in files if _HELD_OUT_WORDS & set(re.split(r"[^a-z]", file.name.lower()))]
+    if 0 < len(held) < len(files):
+        rest = [file for file in files if file not in held]
+        return Corpus(
+            train=lambda: _once_each(read(rest), without=read(held)),
+            valid=lambda: _once_each(read(held)),
+            split=", ".join(file.name for file in held),
+        )
+    return Corpus(
+        train=lambda: (text for number, text in enumerate(_once_each(read(files))) if number % _HELD_OUT),
+        valid=lambda: itertools.islice(_once_each(read(files)), 0, None, _HELD_OUT),
+        split=f"every {_HELD_OUT}th document",
+    )
+
+
+def _once_each(texts: Iterable[str], without: Iterable[str] = ()) -> Iterator[str]:
+    """Training reads a document whole, through a tokenizer that loses nothing, so its text stands for its tokens."""
+    known = {hashed(text.encode()) for text in without}
+    for text in texts:
+        if (its_hash := hashed(text.encode())) not in known:
+            known.add(its_hash)
+            yield text
+
+
+def train_tokenizer(texts: Iterator[str], vocabulary: int) -> Any:
+    """Byte-level BPE, which puts BOS and EOS around each text. The same text gives the same tokenizer."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary,
+        special_tokens=["[BOS]", "[EOS]"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "[BOS] $A [EOS]", special_tokens=[("[BOS]", 0), ("[EOS]", 1)]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="[BOS]", eos_token="[EOS]", pad_token="[EOS]")

@@ -1,1 +1,0 @@
-"""Boolean formulas: their meaning, their text, and random families of them."""

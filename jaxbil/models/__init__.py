@@ -1,1 +1,0 @@
-"""Flax modules. A model neither trains nor loads itself."""

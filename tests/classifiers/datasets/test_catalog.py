@@ -1,0 +1,178 @@
+import dataclasses
+import gzip
+
+import numpy as np
+import pytest
+from helpers import idx_bytes, shared_data, unavailable, write_images
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage
+
+from jaxbil import DataError, load_dataset
+from jaxbil.classifiers.datasets import catalog
+from jaxbil.classifiers.datasets.catalog import IDX_FILES, SOURCES
+from jaxbil.classifiers.datasets.dataset import Dataset, Split
+from jaxbil.classifiers.datasets.idx import read_idx
+from jaxbil.classifiers.datasets.official import OFFICIAL, why_not_official
+
+IMAGES = idx_bytes(np.zeros((96, 4, 5)))
+
+
+def test_the_sample_is_its_own_balanced_data_set():
+    data = load_dataset("mnist_sample")
+    assert data.fingerprint == SOURCES["mnist_sample"].fingerprint != SOURCES["mnist"].fingerprint
+    assert np.bincount(data.train.y).tolist() == [1000] * 10
+    assert np.bincount(data.test.y).tolist() == [200] * 10
+    assert (data.train.x.min(), data.train.x.max(), data.train.x.dtype) == (0, 1, np.float32)
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(("name", "mean"), [("mnist", 0.1307), ("fashion_mnist", 0.2860)])
+def test_the_official_data_is_recognised(name, mean, monkeypatch):
+    monkeypatch.setattr(catalog, "download", lambda files, *_: files and unavailable(f"{name} is not in place"))
+    data = load_dataset(name)
+    assert data.fingerprint == SOURCES[name].fingerprint
+    assert (len(data.train.y), len(data.test.y)) == (60_000, 10_000)
+    assert data.train.x.mean(dtype=np.float64) == pytest.approx(mean, abs=1e-4)
+
+
+def with_splits(data, change):
+    """`change` maps a split's images and labels to new ones."""
+
+    def changed(split):
+        images, labels = change(split.x.reshape(-1, *data.image_shape), split.y)
+        return Split(images.reshape(len(images), -1), labels)
+
+    return dataclasses.replace(data, train=changed(data.train), test=changed(data.test))
+
+
+def like_usps():
+    """Images of four flat quarters, with its counts and its ink."""
+    usps = OFFICIAL["usps"]
+    images = np.kron(np.reshape(list(usps.ink.values()), (10, 2, 2)), np.ones((8, 8))).reshape(10, 256) / 100
+    labels = [np.arange(10).repeat(counts) for counts in (usps.train_counts, usps.test_counts)]
+    return Dataset("copy", *(Split(images[y], y) for y in labels), usps.classes, (16, 16))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda x, y: (x[1:], y[1:]), "7,290 training and 2,006 test images, not 7,291 and 2,007"),
+        (lambda x, y: (x, (y + 1) % 10), "other numbers of training images"),
+        (lambda x, y: (x, np.random.default_rng(0).permutation(y)), "look different"),
+        (lambda x, y: (x.mT, y), "look different"),
+        (lambda x, y: (2 * x - 1, y), "look different"),
+        (lambda x, y: (np.random.default_rng(0).random(x.shape) / 2, y), "look different"),
+    ],
+    ids=["fewer", "renumbered", "mislabelled", "transposed", "rescaled", "noise"],
+)
+def test_other_data_does_not_pass_as_usps(change, reason):
+    data = like_usps()
+    assert why_not_official("usps", data) is None
+    other = with_splits(data, change)
+    assert reason in why_not_official("usps", other)
+    assert why_not_official("usps", dataclasses.replace(data, test=other.test))
+
+
+@pytest.mark.real_data
+def test_honest_copies_of_usps_are_recognised():
+    usps = load_dataset(shared_data("usps/usps.npz"))
+    rounded = with_splits(usps, lambda x, y: (np.round(255 * x[::-1]) / 255, y[::-1]))
+    # This gives the pixels the deviation of LIBSVM's copy, 0.299.
+    smoothed = with_splits(usps, lambda x, y: (ndimage.gaussian_filter(x, (0, 0.75, 0.75), mode="constant"), y))
+    assert [why_not_official("usps", copy) for copy in (usps, rounded, smoothed)] == [None] * 3
+    assert not load_dataset("usps").notes
+    assert "look different" in why_not_official("usps", with_splits(usps, lambda x, y: (x.mT, y)))
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("name", ["emnist_digits", "emnist_letters"])
+def test_real_emnist_lacks_nothing_but_its_counts(name, monkeypatch):
+    shared_data("emnist-subset")
+    data = load_dataset(name)
+    counts = {"train_counts": np.bincount(data.train.y), "test_counts": np.bincount(data.test.y)}
+    monkeypatch.setitem(OFFICIAL, name, dataclasses.replace(OFFICIAL[name], **counts))
+    assert why_not_official(name, data) is None
+    assert "look different" in why_not_official(name, with_splits(data, lambda x, y: (x.mT, y)))
+
+
+def test_other_files_in_the_place_of_usps_are_not_passed_off(tmp_path):
+    (folder := tmp_path / "data-dir" / "usps").mkdir(parents=True)
+    x = np.random.default_rng(0).random((20, 16, 16))
+    y = np.arange(20) % 10
+    np.savez(folder / "usps.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    assert "not the official USPS: it has 20 training" in load_dataset("usps").notes[0]
+
+
+def test_a_folder_with_its_own_labels(tmp_path):
+    images, *_ = write_images(tmp_path, labels=(3, 7, 9))
+    data = load_dataset(tmp_path)
+    assert (data.classes, data.image_shape, data.train.y[:4].tolist()) == (
+        ("3", "7", "9"),
+        (4, 5),
+        [0, 1, 2, 0],
+    )
+    np.testing.assert_allclose(data.train.x * 255, images.reshape(96, 20), rtol=1e-6)
+
+
+@pytest.mark.parametrize("rename", [str, lambda name: name[:-3], lambda name: name[:-3].replace("-idx", ".idx")])
+def test_unpacked_files_are_the_same_data(tmp_path, rename):
+    write_images(tmp_path)
+    packed = load_dataset(tmp_path).fingerprint
+    for name in IDX_FILES:
+        content = gzip.decompress((tmp_path / name).read_bytes())
+        (tmp_path / name).unlink()
+        (tmp_path / rename(name)).write_bytes(content)
+    assert load_dataset(tmp_path).fingerprint == packed
+
+
+def test_other_files_in_mnists_place_are_not_passed_off(tmp_path, caplog):
+    write_images(tmp_path / "data-dir" / "mnist")
+    assert len(load_dataset("mnist").train.y) == 96
+    assert "differ from the official mnist" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        (0, gzip.compress(IMAGES)[:-12], "truncated"),
+        (0, IMAGES[:-1], "truncated"),
+        (0, b"", "truncated"),
+        (0, IMAGES + b"x", "holds more"),
+        (0, bytes([0, 0, 8, 3]) + b"\xff" * 12, "truncated"),
+        (0, b"<!DOCTYPE html><html></html>", "web page"),
+        (0, b"version https://git-lfs.github.com/spec/v1", "not an IDX file"),
+        (0, idx_bytes(np.zeros(96)), "swapped"),
+        (0, idx_bytes(np.zeros((0, 4, 5))), "no examples"),
+        (1, idx_bytes(np.arange(95) % 3), "95 labels"),
+        (2, idx_bytes(np.zeros((30, 5, 4))), "pixels"),
+        (3, idx_bytes(np.full(30, 11)), "label 11"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, file, content, cause):
+    write_images(tmp_path)
+    (tmp_path / IDX_FILES[file]).write_bytes(content)
+    with pytest.raises(DataError, match=cause) as caught:
+        load_dataset(tmp_path)
+    assert IDX_FILES[file] in str(caught.value)
+
+
+@given(place=st.integers(0, 10**6), byte=st.integers(1, 255))
+def test_a_flipped_byte_never_changes_the_data_silently(tmp_path_factory, place, byte):
+    array = np.arange(60).reshape(3, 4, 5)
+    content = bytearray(gzip.compress(idx_bytes(array), mtime=0))
+    content[place % len(content)] ^= byte
+    path = tmp_path_factory.mktemp("idx") / "images.gz"
+    path.write_bytes(content)
+    try:
+        assert read_idx(path, 3).tolist() == array.tolist()
+    except DataError as error:
+        assert str(path) in str(error)
+
+
+def test_unknown_names_and_incomplete_folders(tmp_path):
+    with pytest.raises(DataError, match="Did you mean 'fashion_mnist'"):
+        load_dataset("fashion-mnist")
+    with pytest.raises(DataError, match="lacks train-images"):
+        load_dataset(tmp_path)

@@ -1,0 +1,78 @@
+"""Samples of documents, and the rows that they are packed into."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from quadratic_reference import CONTEXT, lot, padded, random_texts, with_tokenizer
+
+from jaxbil import load_transformer
+from jaxbil.language.text.documents import Census, Distinct, draw, hashed
+from jaxbil.language.text.tokens_packing import pack
+
+TEXTS = random_texts(600)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return load_transformer(with_tokenizer("llama", tmp_path_factory.mktemp("llama"))).tokenizer
+
+
+@pytest.mark.parametrize("texts", [TEXTS, TEXTS[::-1], sorted(TEXTS * 2)], ids=["as-is", "reversed", "repeated"])
+def test_a_sample_is_the_documents_of_the_lowest_hashes_in_any_order_of_the_text(tokenizer, texts):
+    sample = draw(texts, tokenizer, CONTEXT, 200)
+    lowest = sorted(TEXTS, key=lambda text: hashed(text.encode()))[: len(sample.documents)]
+    tokens, counted = padded(lowest)
+    assert sample.lots.tolist() == list(map(lot, lowest))
+    assert_array_equal(np.concatenate(sample.documents), tokens[tokens > 0])
+    assert counted[: len(lowest) - 1].sum() < 200 <= counted.sum() == sample.tokens
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_texts_that_the_model_reads_alike_are_drawn_once_however_many_they_are(tokenizer, seed):
+    opening = "a b " * CONTEXT
+    texts = [*TEXTS, *(text.replace(" ", "  ") for text in TEXTS), *(opening + text for text in TEXTS * 3)]
+    expected = list(dict.fromkeys(map(lot, sorted(texts, key=lambda text: hashed(text.encode())))))
+    sample = draw(np.random.default_rng(seed).permutation(texts).tolist(), tokenizer, CONTEXT, 2000)
+    assert sample.lots.tolist() == expected[: len(sample.lots)]
+    assert 2000 <= sample.tokens < 2000 + CONTEXT
+
+
+def test_a_split_loses_no_document_and_a_later_draw_skips_those_seen(tokenizer):
+    first, rest = draw(TEXTS, tokenizer, CONTEXT, 10**6).split(100)
+    assert 100 <= first.tokens < 100 + CONTEXT
+    assert draw(TEXTS, tokenizer, CONTEXT, 10**6, seen=first.lots).lots.tolist() == rest.lots.tolist()
+
+
+def test_each_document_passes_once_and_the_census_says_what_became_of_the_others(tokenizer):
+    long = "a b " * CONTEXT
+    texts = ["a b", "c", "a  b", long + "c", "d", long + "d", "d", "e"]
+    distinct = Distinct(tokenizer, CONTEXT, seen=np.array([lot("d")]))
+    assert list(distinct(texts)) == list(distinct.again(texts)) == ["a b", "c", long + "c", "e"]
+    assert distinct.census == Census(CONTEXT, documents=4, cut=1, repeats=3, seen=1)
+
+
+def test_memory_does_not_grow_with_the_text(tokenizer):
+    def peak(count):
+        tracemalloc.start()
+        spelt = (" ".join("abcdefghij"[int(digit)] for digit in str(number)) for number in range(count))
+        draw((f"{number} {TEXTS[0]}" for number in spelt), tokenizer, CONTEXT, 200)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert 1.5 * peak(10_000) > peak(100_000)
+
+
+def test_packing_keeps_each_document_whole_and_wastes_little():
+    rng = np.random.default_rng(0)
+    documents = [rng.integers(1, 100, size) for size in rng.integers(2, 65, 500)]
+    rows, starts = pack(documents, 64)
+    for document, start in zip(documents, starts, strict=True):
+        row, column = divmod(start, 64)
+        assert_array_equal(rows.tokens[row, column : column + len(document)], document)
+        assert_array_equal(rows.positions[row, column : column + len(document)], range(len(document)))
+    tokens = sum(map(len, documents))
+    assert (rows.counted.sum(), rows.followed.sum()) == (tokens - 500, tokens - 1000)
+    assert tokens > 0.9 * rows.tokens.size
