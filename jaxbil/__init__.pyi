@@ -9,6 +9,7 @@ from .boolean.recovery.recover import recover_formula as recover_formula
 from .boolean.study.config import BooleanConfig as BooleanConfig
 from .checkpoints import export_model as export_model
 from .checkpoints import export_spectrum as export_spectrum
+from .checkpoints import save_model as save_model
 from .classifiers.analyses.cp_fit import fit_cp as fit_cp
 from .classifiers.analyses.eigenvectors import localisation as localisation
 from .classifiers.analyses.eigenvectors import mapped_back as mapped_back
@@ -57,7 +58,6 @@ from .language.quadratic.stored import load_quadratic as load_quadratic
 from .language.quadratic.study_config import QuadraticConfig as QuadraticConfig
 from .language.saes.loading import load_sae as load_sae
 from .language.training.config import LanguageConfig as LanguageConfig
-from .storage.models import save_model as save_model
 from .storage.torch_file import load_torch as load_torch
 from .study.registry_config_file import load_config as load_config
 from .study.run import run_experiment as run_experiment

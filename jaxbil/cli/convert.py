@@ -17,8 +17,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from jaxbil.checkpoints import save_model
     from jaxbil.storage.files_staging import refuse_occupied
-    from jaxbil.storage.models import save_model
 
     refuse_occupied(options.destination)  # before a long download
     kind = checkpoints.kind_of(options.source, options)

@@ -1,125 +1,19 @@
-"""Spreading arrays over devices, and keeping several hosts in step."""
+"""Arrays on this host's devices.
 
-import contextlib
-import contextvars
-import json
-import pickle
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+Weights that are too large for one device are split, and one scheme serves every model. Each matrix is split along one
+axis, and the rows of tokens are split too. A program gathers the weights that it reads, such as one layer's, for as
+long as it runs.
+"""
+
+from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
-
-from jaxbil.errors import InputError, JaxbilError
 
 T = TypeVar("T")
 
 SPLIT, WHOLE = PartitionSpec("devices"), PartitionSpec()
-_alone = contextvars.ContextVar("alone", default=False)
-_lead = 0  # its process index
-
-_PIECE_BYTES = 2**25  # messages pass through the devices, where training may have left little room
-_SMALLEST_PIECE_BYTES = 2**10
-
-
-def several_hosts() -> bool:
-    return not _alone.get() and jax.process_count() > 1
-
-
-def host_count() -> int:
-    return jax.process_count() if several_hosts() else 1
-
-
-def is_lead() -> bool:
-    """Whether this process is the one that writes."""
-    return not several_hosts() or jax.process_index() == _lead
-
-
-def choose_lead(claim: Sequence[int]) -> None:
-    """Make the host with the greatest `claim` the lead, and of several such hosts the first."""
-    global _lead
-    if several_hosts():
-        claims = list(from_each(tuple(claim)))
-        _lead = claims.index(max(claims))
-
-
-@contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """Work on this host's devices, with no regard for the others."""
-    token = _alone.set(True)
-    try:
-        yield
-    finally:
-        _alone.reset(token)
-
-
-def visible() -> list[Any]:
-    return jax.devices() if several_hosts() else jax.local_devices()
-
-
-def from_lead(work: Callable[[], T]) -> T:
-    """Do `work` on the lead host, and give every host its result or its error."""
-    if not several_hosts():
-        return work()
-    outcome: tuple[Any, JaxbilError | None] = (None, None)
-    if is_lead():
-        try:
-            with alone():
-                outcome = (work(), None)
-        except JaxbilError as error:
-            outcome = (None, error)
-    result, failure = _broadcast(outcome, _lead)
-    if failure is not None:
-        raise failure
-    return result
-
-
-def from_each(value: T) -> Iterator[T]:
-    """Every host's `value`, one at a time and in order. All hosts must read to the end."""
-    if not several_hosts():
-        yield value
-        return
-    for source in range(jax.process_count()):
-        yield _broadcast(value, source)
-
-
-def to_lead(value: T) -> Iterator[T]:
-    """On the lead, each other host's `value`, and elsewhere nothing. All hosts must read to the end."""
-    for source in range(jax.process_count() if several_hosts() else 0):
-        if source != _lead:
-            received = _broadcast(value, source, wanted=is_lead())
-            if is_lead():
-                yield received
-
-
-def _broadcast(value: Any, source: int, wanted: bool = True) -> Any:
-    """The `value` of host `source`, in pieces. A host by which it is not `wanted` takes part, but keeps none."""
-    _compile_alike()
-    is_source = jax.process_index() == source
-    message = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if is_source else b""
-    size_bytes = np.array([len(message)], "<u8").view(np.uint8)
-    size = int.from_bytes(multihost_utils.broadcast_one_to_all(size_bytes, is_source).tobytes(), "little")
-    # Each length is compiled for, so there are only powers of two.
-    piece_size = min(_PIECE_BYTES, max(_SMALLEST_PIECE_BYTES, 1 << size.bit_length()))
-    keeps = wanted and not is_source
-    received = bytearray()
-    for start in range(0, size, piece_size):
-        piece = np.frombuffer(message[start : start + piece_size].ljust(piece_size, b"\0"), np.uint8)
-        piece = multihost_utils.broadcast_one_to_all(piece, is_source)
-        if keeps:
-            received += piece.tobytes()
-    return pickle.loads(received) if keeps else value  # pickle ignores the padding
-
-
-def require_same(facts: Any, what: str) -> None:
-    """Raise on every host unless all have these same `facts`, which are JSON."""
-    if several_hosts():
-        sums = from_all(np.array([zlib.crc32(json.dumps(facts, sort_keys=True).encode())], np.uint32))
-        if (others := np.flatnonzero(sums != sums[0])).size:
-            raise InputError(f"Host {others[0]} has other {what} than host 0. Give all the same files and command.")
 
 
 def local_mesh() -> Mesh:
@@ -148,20 +42,3 @@ def copies_on(where: Sharding, tree: T) -> T:
         return jax.make_array_from_single_device_arrays(array.shape, where, shards)
 
     return jax.tree.map(copies, tree)
-
-
-def from_all(tree: T) -> T:
-    """Every host's arrays, which must agree in shape, joined along their first axis."""
-    if jax.process_count() > 1:
-        _compile_alike()
-    return multihost_utils.process_allgather(tree, tiled=True)
-
-
-def _compile_alike() -> None:
-    """Keep Python's call stack out of programs from now on.
-
-    With JAX 0.12, hosts wait for each other for ever in a program that they compiled from different stacks. The
-    persistent cache must then tell programs with a stack from those without.
-    """
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)

@@ -1,8 +1,4 @@
-"""Weights that are too large for one device, split over those of this host.
-
-One scheme serves every model. Each matrix is split along one axis, and the rows of tokens are split too. A program
-gathers the weights that it reads, such as one layer's, for as long as it runs.
-"""
+"""x"""
 
 import functools
 import math

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxbil.errors import StorageError
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.storage.arrays import FORMAT_VERSION
 from jaxbil.storage.files import json_text, write_atomically, write_together
 from jaxbil.storage.folder import RunFolder, StoredConfig, without_header
@@ -55,9 +55,9 @@ class Workspace:
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        if devices.several_hosts():
+        if hosts.several_hosts():
             # Hosts may have separate disks, and other numbers after a restart.
-            devices.choose_lead(self.folder.progress())
+            hosts.choose_lead(self.folder.progress())
         return self
 
     def __exit__(self, *failure: Any) -> None:
@@ -87,8 +87,8 @@ class Workspace:
         self._check = check
         self._config = StoredConfig(identity.values, own_sweep, outputs)
         settings = {key: value for key, value in identity.values.items() if key not in identity.paths}
-        devices.require_same(settings, "settings or data")
-        replaces, self.begun, self.finished = devices.from_lead(self._lock_and_compare)
+        hosts.require_same(settings, "settings or data")
+        replaces, self.begun, self.finished = hosts.from_lead(self._lock_and_compare)
         if replaces:
             self.folder = self._home.replacement
             if not own_sweep:  # whose caller may write files of their own under this path
@@ -99,12 +99,12 @@ class Workspace:
         """Make `folder` this run's. Its first stage calls this, so that a run that is refused leaves no trace."""
         self.open_to_training = False  # a second sweep would take this one's checkpoints for its own
         if not self.begun:
-            devices.from_lead(self._clear_and_start)
+            hosts.from_lead(self._clear_and_start)
             self.begun = True
 
     def leave_other_hosts(self) -> None:
         """Work on this host's devices alone until the workspace is closed."""
-        self._exits.enter_context(devices.alone())
+        self._exits.enter_context(hosts.alone())
 
     def finish(self, results: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
         """Store the numbers. Until now, a run that was growing has kept its earlier config and results."""
@@ -127,7 +127,7 @@ class Workspace:
     def publish(self) -> None:
         """End a run that has new results. If it replaces another, that one goes now, and no sooner."""
         if self.replaces:
-            devices.from_lead(self._home.adopt_replacement)
+            hosts.from_lead(self._home.adopt_replacement)
             self.folder = self._home
             self.path = self._home.path
             _log.info("The new run has replaced the earlier one in %s.", self.path)
@@ -140,7 +140,7 @@ class Workspace:
                 _log.info("Giving up the replacement in %s.", draft)
                 self._home.remove([draft])
 
-        devices.from_lead(drop)
+        hosts.from_lead(drop)
 
     def _lock_and_compare(self) -> tuple[bool, bool, bool]:
         """Whether this run replaces the folder's, whether there is a run to go on with, and whether it is finished."""

@@ -7,12 +7,12 @@ import logging
 import math
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxbil.errors import ConfigError
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.runtime.resources_machine import machine_record
 from jaxbil.storage import records
 from jaxbil.storage.files import interruptible
@@ -24,9 +24,6 @@ from jaxbil.study.steps import NothingToDo
 from jaxbil.study.steps_findings import Findings
 from jaxbil.study.views import write_views
 
-if TYPE_CHECKING:
-    from jaxbil.classifiers.datasets.loading import Data
-
 _log = logging.getLogger(__name__)
 
 _MOST_COMBINATIONS = 100_000
@@ -37,7 +34,7 @@ def run_experiment(
     config: Settings,
     out: str | os.PathLike[str],
     *,
-    data: "Data | None" = None,
+    data: Any = None,
     overwrite: bool = False,
     memory_budget: float | None = None,
     progress: bool = True,
@@ -62,7 +59,7 @@ def run_experiment(
         raise ConfigError(f"`data` is for the image studies. A {study} run takes its data from its config.")
 
     with Workspace(out, overwrite=overwrite, memory_budget=memory_budget, progress=progress) as workspace:
-        is_lead = devices.is_lead()
+        is_lead = hosts.is_lead()
         with contextlib.suppress(NothingToDo):
             findings = run_study(config, workspace, **given)
             results = _results(study, findings, time.perf_counter() - started)
@@ -75,7 +72,7 @@ def run_experiment(
         if not workspace.folder.report.exists():
             write_views(load_runs(workspace.path))
         if not stays:
-            with devices.alone():
+            with hosts.alone():
                 workspace.publish()
         return load_runs(out)
 

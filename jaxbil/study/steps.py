@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxbil import sweep
 from jaxbil.errors import ConfigError
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.storage.identity import Identity, as_json
 from jaxbil.storage.workspace import Check, Workspace
 from jaxbil.study.config import Settings
@@ -73,7 +73,7 @@ def train(
         data,
         shapes=shapes,
         member_data=member_data,
-        reported_steps=devices.from_lead(lambda: _reported_steps(workspace)),
+        reported_steps=hosts.from_lead(lambda: _reported_steps(workspace)),
         check_data=check_data,
         memory_budget=workspace.memory_budget,
         progress=workspace.progress,
@@ -86,7 +86,7 @@ def train(
 
 def go_on_alone(workspace: Workspace) -> None:
     """End the study on every host but the lead, which alone measures and writes."""
-    if not devices.is_lead():
+    if not hosts.is_lead():
         raise NothingToDo
     workspace.leave_other_hosts()
 

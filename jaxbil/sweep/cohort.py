@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxbil.errors import InputError, StorageError
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import release_free_memory
 from jaxbil.runtime.resources_machine import machine_record
 from jaxbil.storage.stage import Stage
@@ -93,8 +93,8 @@ class Cohort:
         }
 
     def check_hosts_agree(self, check_data: bool) -> None:
-        if devices.several_hosts():
-            devices.require_same([_comparable(self._setup, check_data), self._indices], "members, data or batches")
+        if hosts.several_hosts():
+            hosts.require_same([_comparable(self._setup, check_data), self._indices], "members, data or batches")
 
     def resume(self, saved: Snapshot, check_data: bool) -> None:
         """Take over from a checkpoint of these members."""
@@ -148,13 +148,13 @@ class Cohort:
     def _read_clock(self, started: float) -> tuple[float, bool]:
         """How long a visit took, and whether a checkpoint is due. All hosts go by the slowest."""
         reading = np.array([[time.perf_counter() - started, time.monotonic() >= self._next_save]], np.float32)
-        seconds, save_is_due = (devices.from_all(reading) if devices.several_hosts() else reading).max(0)
+        seconds, save_is_due = (hosts.from_all(reading) if hosts.several_hosts() else reading).max(0)
         return float(seconds), bool(save_is_due)
 
     def _save(self, stage: Stage, group: Group) -> None:
         started = time.monotonic()
         group.send_to_lead()
-        devices.from_lead(lambda: stage.save(to_checkpoint(self.snapshot())))
+        hosts.from_lead(lambda: stage.save(to_checkpoint(self.snapshot())))
         release_free_memory()
         now = time.monotonic()
         self._next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)

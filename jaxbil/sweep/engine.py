@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from jaxbil.errors import InputError
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.storage.files import interruptible
 from jaxbil.storage.stage import Stage
@@ -76,7 +76,7 @@ def train(
         return trained
     refuse_diverged_replacement(folder, trained)
     if folder.replaces or trained.step > trained.resumed_from_step:
-        devices.from_lead(lambda: folder.folder.remove(folder.folder.views()))  # they lack the new members
+        hosts.from_lead(lambda: folder.folder.remove(folder.folder.views()))  # they lack the new members
         folder.publish()
     elif progress:
         _log.warning(
@@ -119,14 +119,14 @@ def train_stage(
         raise InputError(f"member_data needs an entry for each of the {len(members)} members; got {len(member_data)}.")
     make_task = (lambda: task) if isinstance(task, Task) else task
     wanted = check_members(members, shapes)
-    devices.require_same(wanted, "members, data or batches")
-    budget = devices.from_lead(lambda: resolve_budget(memory_budget))
+    hosts.require_same(wanted, "members, data or batches")
+    budget = hosts.from_lead(lambda: resolve_budget(memory_budget))
 
     started = time.perf_counter()
     saved: list[Snapshot] = []
     places = [list(range(len(wanted)))]
     if stage is not None:
-        saved = devices.from_lead(lambda: growth.saved_cohorts(stage, reported_steps))
+        saved = hosts.from_lead(lambda: growth.saved_cohorts(stage, reported_steps))
         places = growth.cohort_places(wanted, saved, stage, len(reported_steps))
     feed = Feed(data)
     cohorts = [
@@ -178,7 +178,7 @@ def _train_cohorts(cohorts: Sequence[Cohort], progress: bool) -> None:
     groups = [group for cohort in cohorts for group in cohort.groups]
     total = sum(len(group.seeds) * group.task.epochs for group in groups)
     done = sum(len(group.seeds) * group.epochs_done for group in groups)
-    hidden = not (cohorts and progress and devices.is_lead())
+    hidden = not (cohorts and progress and hosts.is_lead())
     with tqdm(desc="Training", total=total, initial=done, bar_format=_BAR, smoothing=0, disable=hidden) as bar:
         for cohort in cohorts:
             cohort.train(bar.update)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from jaxbil.errors import InputError
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.runtime.devices_sharding import whole_bytes
 from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.arrays import Arrays
@@ -111,12 +111,12 @@ class Group:
         self.epochs_done = stop
         if not self.epochs_left:
             self._runner.release()
-            self._exchange(devices.from_each)
+            self._exchange(hosts.from_each)
 
     def send_to_lead(self) -> None:
         """Bring the lead host's `state` up to date. All hosts must call this."""
         if self.epochs_left:  # at the end, every host has it
-            self._exchange(devices.to_lead)
+            self._exchange(hosts.to_lead)
 
     def saved(self, indices: list[int]) -> SavedGroup:
         """The state, for members at these places in their cohort. A finished group has no use for its optimiser."""
@@ -156,7 +156,7 @@ class Group:
     def _exchange(self, send: Callable[[Any], Iterable[Any]]) -> None:
         """`send` the members that this host trains, and take in those that it yields."""
         assert self._runner is not None
-        if devices.several_hosts() and not self.plan.splits_batches:
+        if hosts.several_hosts() and not self.plan.splits_batches:
             own = np.flatnonzero(self._runner.own)
             for members, state in send((own, rows_of(self.state, own))):
                 set_rows(self._state, members, state)

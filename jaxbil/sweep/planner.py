@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
-from jaxbil.runtime import backends, devices
+from jaxbil.runtime import backends, devices, hosts
 from jaxbil.runtime.devices_sharding import whole_bytes
 from jaxbil.runtime.resources import cpu_cores, in_threads
 from jaxbil.sweep import data_parallel
@@ -127,7 +127,7 @@ class Planner:
         )
 
     def sites(self) -> list[Sharding]:
-        visible = devices.visible()
+        visible = hosts.visible()
         if self._task.batch_axis is not None:
             data_parallel.check_batch(self._task, self._batch)
             if len(self._streams) < len(visible):
@@ -143,7 +143,7 @@ class Planner:
                 raise
             attempt = _Attempt(None, serial=False, needed=math.inf)
         # All hosts must choose alike.
-        return dataclasses.replace(attempt, needed=max(devices.from_each(attempt.needed)))
+        return dataclasses.replace(attempt, needed=max(hosts.from_each(attempt.needed)))
 
     def _compile(self, layout: Layout, site: Sharding) -> tuple[jax.stages.Compiled, bool]:
         """The program, and whether it must run alone."""

@@ -1,13 +1,20 @@
-"""What the bilinear layers of all models share."""
+"""Activation functions by name, and the gates that a bilinear layer may have."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 from jax import Array
 
-from jaxbil.errors import InputError, NotQuadraticError, suggest
-from jaxbil.language.model.parts import ACTIVATIONS
-from jaxbil.tensor.interaction import Interaction, product_of_affine
+from jaxbil.errors import InputError, suggest
 
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
 GATES: dict[str, Callable[[Array], Array]] = {name: ACTIVATIONS[name] for name in ("relu", "silu", "gelu")}
 
 
@@ -18,13 +25,3 @@ def check_gate(gate: str | None) -> None:
 
 def gated(gate: str | None, x: Array) -> Array:
     return x if gate is None else GATES[gate](x)
-
-
-def layer_interaction(weight: Array, bias: Array | None, out: Array, gate: str | None) -> Interaction:
-    """The form of `out @ (left * right)`, where `weight @ x + bias` is left over right."""
-    if gate is not None:
-        raise NotQuadraticError(
-            f"This model has a {gate} gate, so it is not quadratic. Only a model with gate=None has an interaction "
-            "or a chain."
-        )
-    return product_of_affine(weight, bias, out)

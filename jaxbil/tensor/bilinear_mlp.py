@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError, NotQuadraticError, suggest
 from jaxbil.runtime.resources import require_memory
-from jaxbil.tensor.activations import check_gate, gated, layer_interaction
+from jaxbil.tensor.activations import check_gate, gated
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, einsum
 from jaxbil.tensor.chains.chain import Chain
-from jaxbil.tensor.interaction import Interaction, plus_terms, shifted
+from jaxbil.tensor.interaction import Interaction, plus_terms, product_of_affine, shifted
 
 _MOST_LAYERS = 1000
 
@@ -229,3 +229,13 @@ def from_centred_layer(layer: Mapping[str, Any]) -> BilinearMLP:
         "head.weight": layer["out"] - layer["out"].mean(0),
     }
     return BilinearMLP.from_weights(weights)
+
+
+def layer_interaction(weight: Array, bias: Array | None, out: Array, gate: str | None) -> Interaction:
+    """The form of `out @ (left * right)`, where `weight @ x + bias` is left over right."""
+    if gate is not None:
+        raise NotQuadraticError(
+            f"This model has a {gate} gate, so it is not quadratic. Only a model with gate=None has an interaction "
+            "or a chain."
+        )
+    return product_of_affine(weight, bias, out)

@@ -12,11 +12,11 @@ from jax.experimental import multihost_utils
 from toy_task import interrupted, masked_task, toy_task, train
 
 from jaxbil import load_transformer, sweep
-from jaxbil.cli import hosts
+from jaxbil.cli.hosts import add_options, joined
 from jaxbil.language.saes.config import SAESettings
 from jaxbil.language.saes.training import trained_saes
 from jaxbil.language.text.documents import Sample
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.sweep.group import Group
 
 PIECE_BYTES = 2048
@@ -82,7 +82,7 @@ def main(disk):
         advance(group, *arguments)
         in_visits.extend(messages[before:] if group.epochs_left else [])
 
-    devices._PIECE_BYTES = PIECE_BYTES
+    hosts._PIECE_BYTES = PIECE_BYTES
     multihost_utils.broadcast_one_to_all = lambda piece, *rest: messages.append(piece.nbytes) or broadcast(piece, *rest)
     Group.advance = watched
     begin(disk.parent / "begun")
@@ -96,7 +96,7 @@ def main(disk):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("disk", type=Path)
-    hosts.add_options(parser)
+    add_options(parser)
     options = parser.parse_args()
-    with hosts.joined(options):
+    with joined(options):
         main(options.disk)

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxbil import sweep
 from jaxbil.errors import InputError
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.sweep.task import Hyper, Weights
 from jaxbil.tensor.arrays import as_count, einsum
 from jaxbil.tensor.closed_form import frobenius_norm
@@ -44,7 +44,7 @@ def fit_cp(form: Interaction, rank: int, *, steps: int = 1000, restarts: int = 2
         batch_size=1,
         epochs=as_count("steps", steps),
     )
-    with devices.alone():
+    with hosts.alone():
         trained = sweep.train(task, sweep.grid(seed=range(as_count("restarts", restarts))), target, progress=False)
     fits = [_solved(jnp.asarray(trained.weights(index)["sides"]), target) for index in range(restarts)]
     best, _ = min(fits, key=lambda fit: float(np.nan_to_num(fit[1], nan=np.inf)))

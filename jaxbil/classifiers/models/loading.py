@@ -10,7 +10,7 @@ from jaxbil.classifiers.models.tensor_names import obstacle
 from jaxbil.classifiers.models.tensor_names_classifier_names import check_names
 from jaxbil.errors import CheckpointError, InputError
 from jaxbil.storage import models
-from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source, local_path
 from jaxbil.storage.tensors import Tensors, embedded_config
@@ -54,8 +54,8 @@ def load_classifier(
         raise CheckpointError(f"Cannot read {path} as a bilinear classifier. {error}") from None
 
 
-def as_checkpoint(model: BilinearMLP) -> Checkpoint:
-    return Checkpoint(model.weights(), {"residual": model.residual, "gate": model.gate})
+def classifier_export(model: BilinearMLP) -> Export:
+    return Export(model.weights(), {"residual": model.residual, "gate": model.gate})
 
 
 def is_classifier(tensors: Collection[str]) -> bool:
@@ -71,3 +71,7 @@ def _exported_settings(file: Path) -> dict[str, Any]:
     if options is None or options.values.keys() != SETTINGS:
         return {}
     return {"residual": options.get("residual", bool), "gate": options.get("gate", str, None)}
+
+
+def save_classifier(model: BilinearMLP, folder: str | os.PathLike[str]) -> None:
+    models.write(folder, "bilinear_mlp", model.weights(), settings={"residual": model.residual, "gate": model.gate})

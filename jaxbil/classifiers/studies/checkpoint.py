@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxbil.classifiers.datasets.dataset import Dataset
 from jaxbil.classifiers.datasets.loading import load_dataset
-from jaxbil.classifiers.models.loading import load_classifier
+from jaxbil.classifiers.models.loading import load_classifier, save_classifier
 from jaxbil.classifiers.studies.checkpoint_config import ClassifierConfig
 from jaxbil.classifiers.studies.checkpoint_residual import other_reading
 from jaxbil.classifiers.studies.images import claim_for_data, data_facts
@@ -18,7 +18,6 @@ from jaxbil.classifiers.studies.vision.measure import measure
 from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
 from jaxbil.errors import ConfigError
 from jaxbil.storage.identity_fingerprints import fingerprint
-from jaxbil.storage.models import save_model
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.models import StoredModel
@@ -46,7 +45,7 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
     workspace.begin()
     copy = (workspace.stages / "model").path
     if not copy.exists():  # an interrupted run may have saved it, whole
-        save_model(model, copy)
+        save_classifier(model, copy)
 
     settings = pd.DataFrame({"regime": [name]})
     layers = len(chain.layers)

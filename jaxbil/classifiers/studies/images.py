@@ -14,7 +14,7 @@ from jaxbil.classifiers.datasets.dataset import Dataset
 from jaxbil.classifiers.datasets.loading import Data, load_dataset
 from jaxbil.classifiers.studies.images_config import DATA_KEYS, ImageSettings
 from jaxbil.errors import ConfigError, DataError, InputError, StorageError, suggest
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import release_free_memory
 from jaxbil.storage.arrays import Arrays
 from jaxbil.storage.files import read_json
@@ -60,7 +60,7 @@ def claim_for_data(
     sets = {"data": data, **(others or {})}
     meaning = {name: value for key, own in sets.items() for name, value in _meaning(key, describe(own)).items()}
     examples = {f"{key}_fingerprint": own.fingerprint for key, own in sets.items()}
-    recorded = devices.from_lead(lambda: _recorded_meaning(workspace))
+    recorded = hosts.from_lead(lambda: _recorded_meaning(workspace))
     steps.claim(workspace, config, {**examples, **meaning, **fingerprints}, if_absent={**meaning, **recorded})
 
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from jaxbil.errors import InputError, StorageError
 from jaxbil.language.circuits.stages_blocks import in_blocks
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.stage import Stage
 from jaxbil.study.runs import Runs
@@ -58,7 +58,7 @@ def decompose_in_stages(
     form: Interaction, rank: int, stages: Stage, progress: bool, memory_budget: float | None = None
 ) -> Spectrum:
     """Every host gets the whole spectrum. The eigenpairs stay on the host, since they may not fit on a device."""
-    own_share = math.ceil(form.n_outputs / devices.host_count())
+    own_share = math.ceil(form.n_outputs / hosts.host_count())
 
     @functools.cache
     def decomposer() -> Decomposer:
@@ -68,7 +68,7 @@ def decompose_in_stages(
         (stages / _AFFINE).once(_AffineTerms, lambda: affine)
 
     affine = _AffineTerms(form.linear, form.constant)
-    devices.from_lead(save_affine)  # so that `stored_spectrum` needs no model
+    hosts.from_lead(save_affine)  # so that `stored_spectrum` needs no model
     features = form.n_outputs
     blocks = in_blocks(
         _Eigenpairs,

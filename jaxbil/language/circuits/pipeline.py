@@ -27,8 +27,7 @@ from jaxbil.language.circuits.statistics import SCORES, random_direction_scores,
 from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.language.circuits.tally import Tally, TallyState
 from jaxbil.language.outliers import Outliers
-from jaxbil.runtime import devices
-from jaxbil.runtime.hosts import Hosts
+from jaxbil.runtime import hosts
 from jaxbil.storage.stage import Stage
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -153,7 +152,7 @@ def measure_layer(
 
 
 def _once_on_the_lead(stage: Stage, kind: type[R], compute: Callable[[], R]) -> R:
-    return devices.from_lead(lambda: stage.once(kind, compute))
+    return hosts.from_lead(lambda: stage.once(kind, compute))
 
 
 def _with_limits(site: Site, text: AnalysedText, stage: Stage) -> Site:
@@ -165,19 +164,18 @@ def _with_limits(site: Site, text: AnalysedText, stage: Stage) -> Site:
 
 def _refit(site: Site, spectrum: Spectrum, ranks: tuple[int, ...], stage: Stage, progress: bool) -> Refit:
     """Each host fits a run of the features."""
-    hosts = Hosts()
-    if (saved := devices.from_lead(lambda: stage.latest_record(Refit))) is not None:
+    if (saved := hosts.from_lead(lambda: stage.latest_record(Refit))) is not None:
         return saved[1]
 
     def of_own_features() -> Refit | None:
-        if not (own := hosts.share(range(site.form.n_outputs))):
+        if not (own := hosts.own_share(range(site.form.n_outputs))):
             return None
         some = jax.tree.map(lambda array: array[own[0] : own[-1] + 1], spectrum)
         return refit(some, ranks, site.fit_inputs, progress)
 
-    by_place = dict(devices.from_each((hosts.place, hosts.each(of_own_features))))
+    by_place = dict(hosts.from_each((hosts.own_place(), hosts.on_each(of_own_features))))
     whole = Refit.joined([part for place in sorted(by_place) if (part := by_place[place]) is not None])
-    devices.from_lead(lambda: stage.save_record(whole))
+    hosts.from_lead(lambda: stage.save_record(whole))
     return whole
 
 
@@ -206,7 +204,7 @@ def _collect(
 ) -> tuple[int, TallyState, Sample | None]:
     """The number of the document at which this call took over, and the tally and the sample of the whole text."""
     tally_stage = stages / TALLY_STAGE
-    start, tally = devices.from_lead(lambda: tally_stage.latest_record(TallyState)) or (0, None)
+    start, tally = hosts.from_lead(lambda: tally_stage.latest_record(TallyState)) or (0, None)
     if tally is not None and tally.outliers is None:  # an earlier jaxbil's, on a text that has been found to have none
         tally = dataclasses.replace(tally, outliers=Outliers.none_yet(site.limits, site.lm.config.n_vocab))
     readers = []
@@ -219,13 +217,13 @@ def _collect(
 
     sampler = None
     if explore:
-        sampled, saved = devices.from_lead(lambda: (stages / _SAMPLE_STAGE).latest_record(Sample)) or (0, None)
+        sampled, saved = hosts.from_lead(lambda: (stages / _SAMPLE_STAGE).latest_record(Sample)) or (0, None)
         if sampled < start:
             _log.info("This run has no sample for the explorer yet. Set explore to false to go without one.")
         sampler = Sampler(site, saved)
         readers.append(Reader(sampler, stages / _SAMPLE_STAGE, sampled))
     read_text(site, text, readers, progress)
-    return devices.from_lead(lambda: (start, tally, None if sampler is None else sampler.state.thinned()))
+    return hosts.from_lead(lambda: (start, tally, None if sampler is None else sampler.state.thinned()))
 
 
 def _feature_table(site: Site, spectrum: Spectrum, ranks: tuple[int, ...], tally: TallyState) -> FeatureTable:

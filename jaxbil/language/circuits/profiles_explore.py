@@ -20,7 +20,7 @@ from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages_blocks import in_blocks
 from jaxbil.language.circuits.tally_examples import NO_TOKEN
 from jaxbil.language.text.tokens import spellings
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.storage.stage import Stage
 
 _BLOCK = 512  # features in a stage; stored runs depend on it
@@ -44,8 +44,8 @@ def profiles_in_stages(site: Site, sample: Sample, profiler: Profiler, stages: S
 
     inputs = None
     if site.inputs is not None:
-        inputs = devices.from_lead(lambda: (stages / "input-profiles").once(InputProfiles, of_inputs))
-    logits = devices.from_lead(lambda: (stages / "logits").once(Logits, lambda: output_logits(site)))
+        inputs = hosts.from_lead(lambda: (stages / "input-profiles").once(InputProfiles, of_inputs))
+    logits = hosts.from_lead(lambda: (stages / "logits").once(Logits, lambda: output_logits(site)))
     return _self_contained(site, sample, _joined([blocks[start] for start in block_stages]), logits, inputs)
 
 

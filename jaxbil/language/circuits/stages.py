@@ -16,8 +16,6 @@ from jaxbil.language.circuits.pipeline_text import AnalysedText
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.site_observation import Observation
 from jaxbil.language.text.tokens import Batch
-from jaxbil.runtime import devices
-from jaxbil.runtime.hosts import Hosts
 from jaxbil.runtime.resources import one_ahead, release_free_memory
 from jaxbil.storage.stage import Stage
 
@@ -59,7 +57,6 @@ class Reader:
 
 def read_text(site: Site, text: AnalysedText, readers: Sequence[Reader], progress: bool) -> None:
     """One that is behind the others reads alone until it has caught up."""
-    hosts = Hosts()
     marks = sorted({text.documents, *(reader.start for reader in readers)})
     if 0 < marks[0] < text.documents:
         _log.info("Resuming from document %d.", marks[0])
@@ -69,10 +66,10 @@ def read_text(site: Site, text: AnalysedText, readers: Sequence[Reader], progres
         for start, end in itertools.pairwise(marks):
             due = [reader for reader in readers if reader.start <= start]
             batches = site.batches(itertools.islice(text.stream(), end), skip=start)
-            if hosts.count == 1:
+            if hosts.host_count() == 1:
                 _read_alone(site, batches, end, due, bar)
             else:
-                _read_together(site, batches, due, bar, hosts)
+                _read_together(site, batches, due, bar)
 
 
 def _collected(site: Site, batches: Iterable[Batch], readers: list[Reader]) -> Iterator[Batch]:
@@ -96,7 +93,7 @@ def _read_alone(site: Site, batches: Iterator[Batch], end: int, readers: list[Re
             next_save = time.monotonic() + _seconds_between_saves(began)
 
 
-def _read_together(site: Site, batches: Iterator[Batch], readers: list[Reader], bar: tqdm, hosts: Hosts) -> None:
+def _read_together(site: Site, batches: Iterator[Batch], readers: list[Reader], bar: tqdm) -> None:
     """In each round the hosts read consecutive runs of batches, so that the lead can merge them in the text's order.
 
     Rounds start short, since the first ones add nearly every token to the sample.
@@ -105,7 +102,7 @@ def _read_together(site: Site, batches: Iterator[Batch], readers: list[Reader], 
 
     def read(own: Sequence[Batch], briefs: list[Any]) -> list[Any] | None:
         """The lead has no parts, since it collects into the state itself."""
-        is_part = bool(own) and not hosts.is_lead
+        is_part = bool(own) and not hosts.is_lead()
         if is_part:
             for collector, brief in zip(collectors, briefs, strict=True):
                 collector.begin_part(brief)
@@ -120,20 +117,20 @@ def _read_together(site: Site, batches: Iterator[Batch], readers: list[Reader], 
 
     each = 1
     while True:
-        briefs = devices.from_lead(lambda: [collector.brief() for collector in collectors])
+        briefs = hosts.from_lead(lambda: [collector.brief() for collector in collectors])
         is_shared = all(brief is not None for brief in briefs)
-        if not (some := list(itertools.islice(batches, each * hosts.count if is_shared else 1))):
+        if not (some := list(itertools.islice(batches, each * hosts.host_count() if is_shared else 1))):
             return
         began = time.monotonic()
-        own_parts = hosts.each(functools.partial(read, hosts.share(some), briefs))
+        own_parts = hosts.on_each(functools.partial(read, hosts.own_share(some), briefs))
         merging_began = time.monotonic()
-        for parts in devices.to_lead(own_parts):
+        for parts in hosts.to_lead(own_parts):
             if parts is not None:
                 for collector, part in zip(collectors, parts, strict=True):
                     collector.merge(part)
         bar.update(sum(batch.documents for batch in some))
         done = some[-1].first_document + some[-1].documents
-        if devices.from_lead(functools.partial(save, done, began, merging_began)):
+        if hosts.from_lead(functools.partial(save, done, began, merging_began)):
             each = min(2 * each, _MOST_BATCHES)
 
 

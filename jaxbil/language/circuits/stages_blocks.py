@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from jaxbil.runtime import devices
-from jaxbil.runtime.hosts import Hosts
 from jaxbil.storage.stage import Stage
 
 R = TypeVar("R")
@@ -21,10 +19,9 @@ def in_blocks(
 
     `compute` takes up to `at_once()` ascending keys. Neither is called if all blocks are saved.
     """
-    hosts = Hosts()
     missing = []
     for key, stage in stages.items():
-        if (saved := devices.from_lead(functools.partial(stage.latest_record, kind))) is None:
+        if (saved := hosts.from_lead(functools.partial(stage.latest_record, kind))) is None:
             missing.append(key)
         else:
             yield key, saved[1]
@@ -38,9 +35,9 @@ def in_blocks(
         for key, block in blocks:
             stages[key].save_record(block)
 
-    size = hosts.count * min(devices.from_each(hosts.each(at_once)))
+    size = hosts.host_count() * min(hosts.from_each(hosts.on_each(at_once)))
     for first in range(0, len(missing), size):
-        own = hosts.each(functools.partial(computed, hosts.share(missing[first : first + size])))
-        for blocks in devices.from_each(own):
-            devices.from_lead(functools.partial(save, blocks))
+        own = hosts.on_each(functools.partial(computed, hosts.own_share(missing[first : first + size])))
+        for blocks in hosts.from_each(own):
+            hosts.from_lead(functools.partial(save, blocks))
             yield from blocks

@@ -23,7 +23,7 @@ from jaxbil.language.quadratic.stored import counted_otherwise, load_for_a_run, 
 from jaxbil.language.text.documents import Distinct
 from jaxbil.language.text.files import documents, text_files
 from jaxbil.language.text.tokens_tokenizing import FrameWatch
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -67,7 +67,7 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     # An earlier run that passes that check was tokenized alike, as far as anything that it stored can tell.
     unrecorded = {TOKENIZING: fingerprints[TOKENIZING]}
     steps.claim(workspace, config, fingerprints | framing, outputs, if_absent=unrecorded, check=check_earlier_run)
-    devices.from_lead(lambda: migration.adopt_stages(workspace))
+    hosts.from_lead(lambda: migration.adopt_stages(workspace))
 
     site = trained_site(lm, config, sides, training, workspace)
     fit_columns = measure_fit(site, text, workspace.stages)
@@ -75,7 +75,7 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     measured = measure_layer(
         site, ranks, text, stages, workspace.progress, explore=config.explore, memory_budget=budget
     )
-    device_count = len(devices.visible())
+    device_count = len(hosts.visible())
     steps.go_on_alone(workspace)
     analysis = describe_layer(measured, request, text, fingerprints["weights_fingerprint"], workspace.progress)
 

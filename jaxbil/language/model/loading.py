@@ -10,12 +10,12 @@ from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.families import bilinear, catalog
 from jaxbil.language.model.layout import ModelConfig
 from jaxbil.language.model.tokenizer import LazyTokenizer, tokenizer_to_save
-from jaxbil.language.model.transformer import Transformer
+from jaxbil.language.model.transformer import Transformer, has_edits
 from jaxbil.runtime import devices_sharding
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.storage import arrays as store
 from jaxbil.storage import models
-from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source, local_path
 from jaxbil.storage.tensors import Tensors, embedded_config
@@ -88,12 +88,12 @@ def refuse_adapter(source: Source) -> None:
         )
 
 
-def as_checkpoint(lm: Transformer) -> Checkpoint:
-    models.refuse_edits(lm)
+def transformer_export(lm: Transformer) -> Export:
+    refuse_edits(lm)
     name, tokenizer = tokenizer_to_save(lm)
     if isinstance(lm.config, ModelConfig):
-        return Checkpoint(lm.weights(), json.loads(lm.config.original), tokenizer=tokenizer)
-    return dataclasses.replace(bilinear.as_checkpoint(lm.config, lm.weights(), name), tokenizer=tokenizer)
+        return Export(lm.weights(), json.loads(lm.config.original), tokenizer=tokenizer)
+    return dataclasses.replace(bilinear.as_export(lm.config, lm.weights(), name), tokenizer=tokenizer)
 
 
 def _load_stored(
@@ -122,3 +122,21 @@ def _ordinary_config(options: Options, overrides: dict[str, Any]) -> ModelConfig
     if overrides:
         raise InputError(f"scale_attn applies only to a bilinear transformer, and this is {config.family}. Drop it.")
     return config
+
+
+def refuse_edits(lm: Transformer) -> None:
+    if has_edits(lm):
+        raise InputError(
+            "This model has an edit at a hook point, which is no part of its weights and would be lost. "
+            "Write the model without the edit, and call with_edit again after loading it."
+        )
+
+
+def save_transformer(lm: Transformer, folder: str | os.PathLike[str]) -> None:
+    refuse_edits(lm)
+    name, tokenizer = tokenizer_to_save(lm)
+    if isinstance(lm.config, ModelConfig):
+        settings = {"config": json.loads(lm.config.original)}
+    else:
+        settings = dataclasses.asdict(lm.config)
+    models.write(folder, "transformer", lm.weights(), tokenizer, settings={**settings, "tokenizer": name})

@@ -1,14 +1,13 @@
 """The small parts of a transformer. Each is a pytree that computes in its input's precision, whatever it stores."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbil.tensor.activations import ACTIVATIONS
 from jaxbil.tensor.arrays import einsum
 
 T = TypeVar("T")
@@ -17,14 +16,6 @@ T = TypeVar("T")
 Weight = Any
 
 STATIC = {"static": True}  # as a field's metadata: it is a setting, and no array
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "identity": lambda x: x,
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-}
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))

@@ -18,7 +18,7 @@ from jaxbil.language.quadratic.plain import MLP
 from jaxbil.language.text.documents import Sample, draw
 from jaxbil.language.text.files import Text, documents
 from jaxbil.language.text.tokens_packing import Rows
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.storage.identity_fingerprints import fingerprint
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.interaction import Interaction
@@ -221,7 +221,7 @@ def fit_quadratic(
     )
     sample = draw(documents(text), lm.tokenizer, checked_context(lm, context), wanted)
     fitting_fitting.check_fit(lm, [layer], sample, "Give more text." if sample.tokens < wanted else "Raise tokens.")
-    with devices.alone():  # the caller may be one host of several
+    with hosts.alone():  # the caller may be one host of several
         approximation = fitting_fitting.fit_layers(lm, [layer], sample, progress=progress)[layer]
     assert approximation.outliers is not None
     log_left_out(int(approximation.outliers.counts.sum()), sample.tokens)

@@ -19,7 +19,6 @@ from jaxbil.language.quadratic import regression, regression_units
 from jaxbil.language.quadratic.regression import Sums
 from jaxbil.language.text.tokens_packing import Rows
 from jaxbil.runtime import devices
-from jaxbil.runtime.hosts import Hosts
 from jaxbil.runtime.resources import release_free_memory
 from jaxbil.storage.stage import ArrayGroup, Checkpoint, Stage
 
@@ -36,8 +35,7 @@ Summed = tuple[dict[int, Sums], dict[int, Outliers]]  # each by layer
 
 def sum_over_text(reader: Reader, layers: Sequence[int], rows: Rows, stage: Stage | None, progress: bool) -> Summed:
     """The lead's sums hold the whole text, and the other hosts' nothing."""
-    hosts = Hosts()
-    done, (sums, found) = _first_sums(reader, layers, rows, stage, hosts)
+    done, (sums, found) = _first_sums(reader, layers, rows, stage)
     limits = {layer: one.limits for layer, one in found.items()}
     sums = devices.place(sums, devices.WHOLE)
     mlp = reader.parts.block(layers[0]).mlp
@@ -52,8 +50,8 @@ def sum_over_text(reader: Reader, layers: Sequence[int], rows: Rows, stage: Stag
     initial = total - int(left.counted.sum())
     batches = reader.batches(left)
     with tqdm(desc="Fitting", total=total, initial=initial, unit="token", delay=2, disable=not progress) as bar:
-        while some := list(itertools.islice(batches, hosts.count)):
-            for batch in hosts.share(some):
+        while some := list(itertools.islice(batches, hosts.host_count())):
+            for batch in hosts.own_share(some):
                 masks = {}
                 for layer, counted, values in reader.counted_at(batch, limits, ("mlp-in", "mlp-raw", *sides)):
                     sums[layer] = regression.add_tokens(sums[layer], counted, *values)
@@ -63,18 +61,16 @@ def sum_over_text(reader: Reader, layers: Sequence[int], rows: Rows, stage: Stag
             jax.block_until_ready(sums)  # or batches would queue up in memory
             bar.update(sum(int(batch.counted.sum()) for batch in some))
             done += sum(len(batch.tokens) for batch in some)
-            if stage is not None and devices.from_lead(is_time_to_save):
+            if stage is not None and hosts.from_lead(is_time_to_save):
                 started = time.monotonic()
-                _move_to_the_lead(sums, found, hosts)
-                devices.from_lead(functools.partial(_save_sums, stage, done, sums, found))
+                _move_to_the_lead(sums, found)
+                hosts.from_lead(functools.partial(_save_sums, stage, done, sums, found))
                 next_save = started + max(_SAVE_SECONDS, _WORK_PER_SAVE * (time.monotonic() - started))
-    _move_to_the_lead(sums, found, hosts)
+    _move_to_the_lead(sums, found)
     return sums, found
 
 
-def _first_sums(
-    reader: Reader, layers: Sequence[int], rows: Rows, stage: Stage | None, hosts: Hosts
-) -> tuple[int, Summed]:
+def _first_sums(reader: Reader, layers: Sequence[int], rows: Rows, stage: Stage | None) -> tuple[int, Summed]:
     """How many rows have been read already, and the sums to go on from. All hosts get the lead's units and limits."""
     summed: Summed = ({}, {})
 
@@ -83,25 +79,25 @@ def _first_sums(
         done, summed = _saved_sums(stage, layers) or (0, _start_sums(reader, layers, rows))
         return done, {layer: (summed[0][layer].units, summed[1][layer].limits) for layer in layers}
 
-    done, by_layer = devices.from_lead(start)
-    return done, summed if hosts.is_lead else _empty(reader, by_layer)
+    done, by_layer = hosts.from_lead(start)
+    return done, summed if hosts.is_lead() else _empty(reader, by_layer)
 
 
-def _move_to_the_lead(sums: dict[int, Sums], found: dict[int, Outliers], hosts: Hosts) -> None:
+def _move_to_the_lead(sums: dict[int, Sums], found: dict[int, Outliers]) -> None:
     """One band at a time, the lead adds the other hosts' sums to its own, and they start again from zero."""
-    if hosts.count == 1:
+    if hosts.host_count() == 1:
         return
     for one in sums.values():
         for name in sorted(one.bands):
-            for part in devices.to_lead(None if hosts.is_lead else np.asarray(one.bands[name])):
+            for part in hosts.to_lead(None if hosts.is_lead() else np.asarray(one.bands[name])):
                 assert part is not None
                 one.bands[name] += part
-            if not hosts.is_lead:
+            if not hosts.is_lead():
                 one.bands[name] = jnp.zeros_like(one.bands[name])
     for outliers in found.values():
-        for counts in devices.to_lead(None if hosts.is_lead else outliers.counts):
+        for counts in hosts.to_lead(None if hosts.is_lead() else outliers.counts):
             outliers.counts[:] += counts
-        if not hosts.is_lead:
+        if not hosts.is_lead():
             outliers.counts[:] = 0
 
 

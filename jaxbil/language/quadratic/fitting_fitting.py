@@ -22,7 +22,7 @@ from jaxbil.language.quadratic.approximation import Approximation
 from jaxbil.language.quadratic.fitting import SIDES, sum_over_text
 from jaxbil.language.quadratic.regression import Sums
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, Sample
-from jaxbil.runtime import backends, devices
+from jaxbil.runtime import backends, hosts
 from jaxbil.storage.stage import Stage
 
 _log = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ def fit_layers(
 
     fitted = {}
     for layer in layers:
-        if (saved := devices.from_lead(functools.partial(saved_fit, layer))) is not None:
+        if (saved := hosts.from_lead(functools.partial(saved_fit, layer))) is not None:
             fitted[layer] = saved
     if fitted:
         _log.info("Reusing the fit of layer%s %s.", "s" * (len(fitted) > 1), ", ".join(map(str, fitted)))
@@ -119,8 +119,8 @@ def fit_layers(
         sums_stage = None if stage is None else stage / "sums"
         sums, found = sum_over_text(Reader(lm), missing, sample.rows(), sums_stage, progress)
         for layer in tqdm(missing, "Solving", unit="layer", delay=2, disable=not progress):
-            fitted[layer] = devices.from_lead(functools.partial(solve, layer, sums.pop(layer), found[layer]))
-        if sums_stage is not None and devices.is_lead():
+            fitted[layer] = hosts.from_lead(functools.partial(solve, layer, sums.pop(layer), found[layer]))
+        if sums_stage is not None and hosts.is_lead():
             shutil.rmtree(sums_stage.path, ignore_errors=True)
     return {layer: jax.device_put(fitted[layer]) for layer in layers}
 

@@ -13,11 +13,12 @@ from jax import Array
 
 from jaxbil.errors import InputError, suggest
 from jaxbil.language import outliers
-from jaxbil.language.model.parts import ACTIVATIONS, Feedforward, Linear
+from jaxbil.language.model.parts import Feedforward, Linear
 from jaxbil.language.model.transformer import exact_form
 from jaxbil.language.quadratic import regression, regression_units
 from jaxbil.language.quadratic.approximation import Approximation, ErrorSums
 from jaxbil.language.quadratic.fitting_fitting import require_tokens
+from jaxbil.tensor.activations import ACTIVATIONS
 from jaxbil.tensor.arrays import as_floats, as_inputs
 
 _BATCH_TOKENS = 1024

@@ -12,7 +12,7 @@ from jaxbil.language.quadratic.approximation import Approximation
 from jaxbil.language.quadratic.fit import TOKENIZING, FitText, QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.language.quadratic.fitting_fitting import fit_layers, layer_stage
 from jaxbil.language.text.documents import Sample
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.workspace import Workspace
@@ -27,7 +27,7 @@ def fit_in_stages(
     workspace: Workspace, lm: Transformer, layers: Sequence[int], sample: Sample
 ) -> dict[int, QuadraticFit]:
     stage = workspace.stages / _FIT
-    text = devices.from_lead(lambda: (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model)))
+    text = hosts.from_lead(lambda: (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model)))
     approximations = fit_layers(lm, layers, sample, stage, workspace.progress)
     return {layer: QuadraticFit(lm, layer, approximation, text) for layer, approximation in approximations.items()}
 
@@ -88,7 +88,7 @@ def load_on_the_lead(path: str | os.PathLike[str], layer: int, lm: Transformer) 
         require_usable(fit)
         return fit._approximation, text_of(fit)
 
-    return QuadraticFit(lm, layer, *devices.from_lead(load))
+    return QuadraticFit(lm, layer, *hosts.from_lead(load))
 
 
 def load_for_a_run(model: str, memory_budget: float | None, scale_attn: bool | None = None) -> Transformer:

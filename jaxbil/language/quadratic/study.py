@@ -22,7 +22,7 @@ from jaxbil.language.quadratic.study_config import LAYERS_FILE, QuadraticConfig
 from jaxbil.language.quadratic.study_record import FitErrors, QuadraticAnalysis
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, Sample, draw
 from jaxbil.language.text.files import documents, survey, text_files
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.storage.stage import Stage
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -64,7 +64,7 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
     explicit = config.replace(layers=layers, context=training.context)
     steps.claim(workspace, explicit, fingerprints | model_fingerprints(lm), [LAYERS_FILE], check=refuse_earlier_fit)
     fits = {layer: fit._approximation for layer, fit in fit_in_stages(workspace, lm, layers, training).items()}
-    device_count = len(devices.visible())
+    device_count = len(hosts.visible())
     steps.go_on_alone(workspace)
 
     measure = functools.partial(_measure, Reader(lm), lm.tokenizer, fits, config.kl_tokens, workspace.progress)

@@ -14,20 +14,20 @@ from jaxbil.language.passes import Reader
 from jaxbil.language.saes.activations import Spool
 from jaxbil.language.saes.task_weights import POINTS
 from jaxbil.language.text.tokens_packing import Rows
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 
 
 def fill(spool: Spool, lm: Transformer, layer: int, rows: Rows, progress: bool) -> None:
     """Write the blocks that the spool lacks. The model does not read again what an interrupted run has written."""
-    written = devices.from_lead(spool.written_tokens)
+    written = hosts.from_lead(spool.written_tokens)
     if written == spool.tokens:
         return
-    hidden = not (progress and devices.is_lead())
+    hidden = not (progress and hosts.is_lead())
     with tqdm(desc="Activations", total=spool.tokens, initial=written, unit=" tokens", disable=hidden) as bar:
         reader = Reader(lm)
-        limits = devices.from_lead(lambda: reader.limits(rows, layer))
+        limits = hosts.from_lead(lambda: reader.limits(rows, layer))
         pieces = _pieces(reader, layer, limits, rows, range(written, spool.tokens), bar)
-        if devices.is_lead():
+        if hosts.is_lead():
             spool.extend(pieces)
         else:
             collections.deque(pieces, maxlen=0)
@@ -37,11 +37,11 @@ def _pieces(
     reader: Reader, layer: int, limits: np.ndarray, rows: Rows, wanted: range, bar: tqdm
 ) -> Iterator[np.ndarray]:
     """The `wanted` ones of the counted tokens, as [tokens, points, width]."""
-    host = jax.process_index() if devices.several_hosts() else 0
+    host = jax.process_index() if hosts.several_hosts() else 0
     batches = _batches(reader, rows, wanted)
-    while turn := list(itertools.islice(batches, devices.host_count())):
+    while turn := list(itertools.islice(batches, hosts.host_count())):
         own = _read(reader, layer, limits, *turn[host]) if host < len(turn) else None
-        for piece in devices.from_each(own):  # to every host, so that all stop at the same error
+        for piece in hosts.from_each(own):  # to every host, so that all stop at the same error
             if piece is None:
                 continue
             if not np.isfinite(piece).all():

@@ -10,9 +10,10 @@ from jaxbil.language.saes import collection, collection_naming
 from jaxbil.language.saes.formats import dictionary_learning, gemma_scope, saelens, sparsify, tdooms
 from jaxbil.language.saes.formats.common import Place
 from jaxbil.language.saes.formats.common_parts import REMARKS, with_remarks
-from jaxbil.language.saes.sae import SAE, SAEConfig, placed
+from jaxbil.language.saes.sae import SAE, Origin, SAEConfig, placed
 from jaxbil.runtime import devices_sharding
 from jaxbil.storage import models
+from jaxbil.storage.arrays import damaged
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source
 from jaxbil.storage.tensors import embedded_config
@@ -95,7 +96,7 @@ def _load(source: Source, file: Path | None, input_scale: float | None, transcod
         options = Options(source.folder / "model.json", settings)
         options.count("k", len(weights.get("decoder", ())), default=1)
         options.refuse_unknown([field.name for field in dataclasses.fields(SAEConfig)])
-        sae = SAE(SAEConfig(**settings), weights, models.origin_of(source))
+        sae = SAE(SAEConfig(**settings), weights, _stored_origin(source))
         return _marked(sae, transcoder, source)
     return _load_foreign(source, named, input_scale, transcoder)
 
@@ -206,3 +207,17 @@ def _marked(sae: SAE, transcoder: bool | None, source: Source) -> SAE:
         raise InputError(f"{source} maps {inputs} inputs to {outputs} outputs, so it is no SAE. Leave transcoder out.")
     sae.config = dataclasses.replace(sae.config, transcoder=transcoder)
     return sae
+
+
+def save_sae(sae: SAE, folder: str | os.PathLike[str]) -> None:
+    origin = {} if sae.origin is None else {"origin": dataclasses.asdict(sae.origin)}
+    models.write(folder, "sae", sae.weights(), settings=dataclasses.asdict(sae.config), **origin)
+
+
+def _stored_origin(source: Source) -> Origin | None:
+    """Where a stored SAE came from, if it was converted and the folder records it."""
+    origin = models.manifest_of(source).get("origin")
+    try:
+        return None if origin is None else Origin(**origin)
+    except TypeError as error:
+        raise damaged(source.folder, "the origin in model.json is incomplete") from error

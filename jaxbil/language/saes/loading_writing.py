@@ -10,18 +10,18 @@ import numpy as np
 from jaxbil.errors import InputError
 from jaxbil.language.saes.formats import dictionary_learning, saelens, sparsify, tdooms
 from jaxbil.language.saes.sae import SAE, Origin
-from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.export import Export
 
 # Each takes the config, the weights and the library's own config, and gives None if it cannot express that SAE.
 _WRITERS = {
-    "saelens": saelens.as_checkpoint,
-    "sparsify": sparsify.as_checkpoint,
-    "tdooms": tdooms.as_checkpoint,
-    "dictionary_learning": dictionary_learning.as_checkpoint,
+    "saelens": saelens.as_export,
+    "sparsify": sparsify.as_export,
+    "tdooms": tdooms.as_export,
+    "dictionary_learning": dictionary_learning.as_export,
 }
 
 
-def as_checkpoint(sae: SAE) -> Checkpoint:
+def sae_export(sae: SAE) -> Export:
     """For the library that it came from, or else for the first that computes the same function."""
     weights = jax.device_get(sae.weights())
     if sae.origin is not None and sae.origin.library in _WRITERS:
@@ -36,7 +36,7 @@ def as_checkpoint(sae: SAE) -> Checkpoint:
     )
 
 
-def _as_in_the_source(checkpoint: Checkpoint, origin: Origin) -> Checkpoint:
+def _as_in_the_source(checkpoint: Export, origin: Origin) -> Export:
     """With the tensors that only training reads, and in the file's own precision if that loses nothing."""
     dtypes = {name: jnp.dtype(dtype) for name, dtype in json.loads(origin.dtypes).items()}
     tensors = dict(checkpoint.tensors)

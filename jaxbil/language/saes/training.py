@@ -13,13 +13,12 @@ from jaxbil.language.saes import activations_activations, training_limits
 from jaxbil.language.saes.activations import Shards, Spool
 from jaxbil.language.saes.activations_scaling import Scaling
 from jaxbil.language.saes.config import SAESettings
-from jaxbil.language.saes.loading import load_sae
+from jaxbil.language.saes.loading import load_sae, save_sae
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.saes.task import is_dead, make_task
 from jaxbil.language.saes.task_weights import POINTS, as_sae
 from jaxbil.language.text.documents import Sample
-from jaxbil.runtime import devices
-from jaxbil.storage.models import save_model
+from jaxbil.runtime import hosts
 from jaxbil.storage.stage import Stage
 from jaxbil.sweep.engine import Trained, train_stage
 
@@ -45,9 +44,9 @@ def check_sae_settings(settings: SAESettings, width: int, tokens: int, stage: St
     training_limits.require_text(settings, width, min(tokens, settings.sae_tokens))
     training_limits.require_host_memory(settings, width, _shards(settings, tokens))
     # Once training has a checkpoint, the activations are on disk already, or needed no more.
-    if stage is not None and not devices.from_lead((stage / _TRAINING).path.exists):
+    if stage is not None and not hosts.from_lead((stage / _TRAINING).path.exists):
         spool = Spool(stage.path / _SPOOL, _shards(settings, tokens), width)
-        devices.from_lead(lambda: training_limits.require_disk(settings, spool))
+        hosts.from_lead(lambda: training_limits.require_disk(settings, spool))
 
 
 def trained_saes(
@@ -69,25 +68,25 @@ def trained_saes(
     stage.begin()
 
     paths = [folder / name for name in _FOLDERS]
-    if not devices.from_lead(lambda: all(path.exists() for path in paths)):
+    if not hosts.from_lead(lambda: all(path.exists() for path in paths)):
         _log.info("Training SAEs around layer %d on %s tokens.", layer, f"{spool.tokens:,}")
         activations_activations.fill(spool, lm, layer, sample.rows(), progress)
         saes = train_on(spool, layer, settings, stage / _TRAINING, memory_budget=memory_budget, progress=progress)
-        devices.from_lead(lambda: _save(saes, paths))
-    devices.from_lead(spool.remove)
-    return devices.from_lead(lambda: TrainedSAEs(*map(load_sae, paths)))
+        hosts.from_lead(lambda: _save(saes, paths))
+    hosts.from_lead(spool.remove)
+    return hosts.from_lead(lambda: TrainedSAEs(*map(load_sae, paths)))
 
 
 def train_on(
     spool: Spool, layer: int, settings: SAESettings, stage: Stage | None, *, memory_budget: float | None, progress: bool
 ) -> list[SAE]:
     """An SAE for each of the points of a full spool."""
-    scaling = devices.from_lead(lambda: Scaling.of(spool.shard(0)))
+    scaling = hosts.from_lead(lambda: Scaling.of(spool.shard(0)))
     trained = train_stage(
         stage,
         make_task(settings, spool.width, spool.shards),
         [{"seed": index, "point": index} for index in range(len(POINTS))],  # members of one seed would share one core
-        lambda epoch: devices.from_lead(lambda: scaling(spool.shard(epoch % spool.shards.count))),
+        lambda epoch: hosts.from_lead(lambda: scaling(spool.shard(epoch % spool.shards.count))),
         check_data=False,
         memory_budget=memory_budget,
         progress=progress,
@@ -105,7 +104,7 @@ def train_on(
 def _save(saes: list[SAE], paths: list[Path]) -> None:
     for sae, path in zip(saes, paths, strict=True):
         if not path.exists():  # an earlier process may have saved it, whole
-            save_model(sae, path)
+            save_sae(sae, path)
 
 
 def _shards(settings: SAESettings, tokens: int) -> Shards:

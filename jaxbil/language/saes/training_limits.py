@@ -8,7 +8,7 @@ from jaxbil.errors import ConfigError, DataError, InputError, StorageError
 from jaxbil.language.saes.activations import Shards, Spool, token_bytes
 from jaxbil.language.saes.config import SAESettings
 from jaxbil.language.saes.task_weights import POINTS
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import format_bytes, require_memory, resolve_budget
 
 _FEWEST_BATCHES = 16
@@ -67,6 +67,6 @@ def _state_bytes(settings: SAESettings, width: int) -> int:
 def _step_bytes(settings: SAESettings, width: int) -> int:
     """On one device: the state, its gradient, and a score for each latent on the device's part of the batch."""
     state = _state_bytes(settings, width)
-    count = len(devices.visible())
+    count = len(hosts.visible())
     tokens = settings.sae_batch_size // (count if count > len(POINTS) else 1)  # fewer devices take an SAE each
     return state + state // _STATE_COPIES + tokens * settings.sae_expansion * width * 4

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from jaxbil.errors import InputError
 from jaxbil.language.circuits.eigenpairs import seed_stages
+from jaxbil.language.model.loading import save_transformer
 from jaxbil.language.model.transformer import Transformer
-from jaxbil.language.saes.loading import load_sae
+from jaxbil.language.saes.loading import load_sae, save_sae
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.training import saes_sae_task
 from jaxbil.language.training.config import LanguageConfig
 from jaxbil.language.training.inputs import Inputs, sae_texts
-from jaxbil.runtime import devices
-from jaxbil.storage.models import save_model
+from jaxbil.runtime import hosts
 from jaxbil.storage.workspace import Workspace
 from jaxbil.sweep.engine import train_stage
 from jaxbil.sweep.task import grid
@@ -40,13 +40,13 @@ def models_folder(workspace: Workspace, seed: int) -> Path:
 
 def save_once(model: Transformer | SAE, folder: Path) -> None:
     if not folder.exists():  # an earlier process may have saved it, whole
-        save_model(model, folder)
+        save_sae(model, folder) if isinstance(model, SAE) else save_transformer(model, folder)
 
 
 def train_saes(config: LanguageConfig, inputs: Inputs, lm: Transformer, seed: int, workspace: Workspace) -> None:
     """On all hosts, unless the run's models have them already."""
     folders = _folders(workspace, seed)
-    if devices.from_lead(lambda: all(folder.exists() for folder in folders)):
+    if hosts.from_lead(lambda: all(folder.exists() for folder in folders)):
         return
     saes = _train(config, inputs, lm, seed, workspace)
 
@@ -54,7 +54,7 @@ def train_saes(config: LanguageConfig, inputs: Inputs, lm: Transformer, seed: in
         for sae, folder in zip(saes, folders, strict=True):
             save_once(sae, folder)
 
-    devices.from_lead(save)
+    hosts.from_lead(save)
 
 
 def saved_saes(workspace: Workspace, seed: int) -> SeedSAEs:

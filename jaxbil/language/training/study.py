@@ -28,7 +28,7 @@ from jaxbil.language.training.inputs import Inputs, prepare
 from jaxbil.language.training.negation import NegationCheck, check_negation
 from jaxbil.language.training.saes import models_folder, save_once, saved_saes, train_saes
 from jaxbil.language.training.study_record import LanguageAnalysis
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -109,7 +109,7 @@ def _make_models(
     """Save one seed's transformer, and train its SAEs."""
     seed = config.seeds[index]
     lm = task.build(inputs.shape, trained.weights(index), inputs.tokenizer)
-    devices.from_lead(lambda: save_once(lm, models_folder(workspace, seed) / _TRANSFORMER))
+    hosts.from_lead(lambda: save_once(lm, models_folder(workspace, seed) / _TRANSFORMER))
     train_saes(config, inputs, lm, seed, workspace)
 
 

@@ -10,7 +10,7 @@ from jaxbil.errors import CheckpointError
 from jaxbil.language.model.bilinear import TransformerConfig, rotary_frequencies
 from jaxbil.language.model.families.family_harmless import refuse_unknown
 from jaxbil.runtime import devices_sharding
-from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.export import Export
 from jaxbil.storage.options import MOST_LAYERS, Options
 from jaxbil.storage.tensors import Tensors
 from jaxbil.tensor.activations import GATES
@@ -52,7 +52,7 @@ def read_weights(
     return config, weights
 
 
-def as_checkpoint(config: TransformerConfig, weights: dict[str, Array], tokenizer_name: str | None) -> Checkpoint:
+def as_export(config: TransformerConfig, weights: dict[str, Array], tokenizer_name: str | None) -> Export:
     """The original class has one `d_hidden`, so after an edit every layer is padded to the widest."""
     tensors: dict[str, Any] = dict(weights)
     mlps = [f"transformer.h.{layer}.mlp." for layer in range(config.n_layer)]
@@ -67,7 +67,7 @@ def as_checkpoint(config: TransformerConfig, weights: dict[str, Array], tokenize
     options = {"architectures": ["Transformer"], **dataclasses.asdict(config), "tokenizer": tokenizer_name}
     options["d_hidden"] = d_hidden
     del options["n_vocab"]  # the original class asks the tokenizer
-    return Checkpoint(tensors, options)
+    return Export(tensors, options)
 
 
 def _with_zero_rows(array: np.ndarray, sides: int, count: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from jaxbil.language.saes.formats.common_parts import (
     threshold_as_gate,
 )
 from jaxbil.language.saes.sae import SAE, SAEConfig
-from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.tensors import Tensors
 from jaxbil.storage.torch_file import load_torch
@@ -57,7 +57,7 @@ def convert(options: Options, path: Path) -> SAE:
     return SAE(config, weights, origin("dictionary_learning", options.values, tensors, unused))
 
 
-def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkpoint | None:
+def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | None:
     """Only for an SAE that came from this library: its config names the class."""
     name = source.get("trainer", {}).get("dict_class")
     if name not in _CLASSES:
@@ -84,7 +84,7 @@ def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkp
         if np.ptp(weights["threshold"]):  # these classes have one threshold for all latents
             return None
         tensors["threshold"] = np.asarray(weights["threshold"][0])
-    return Checkpoint(tensors, source | remarks(config, _place(source), transcoder=config.transcoder), "ae.safetensors")
+    return Export(tensors, source | remarks(config, _place(source), transcoder=config.transcoder), "ae.safetensors")
 
 
 def _place(settings: Config) -> Place:

@@ -17,7 +17,7 @@ from jaxbil.language.saes.formats.common_parts import (
     threshold_as_gate,
 )
 from jaxbil.language.saes.sae import SAE, SAEConfig
-from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source
 from jaxbil.storage.tensors import Tensors
@@ -81,7 +81,7 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
     return SAE(config, weights, origin("saelens", options.values, tensors))
 
 
-def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkpoint | None:
+def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | None:
     architecture = _architecture_for(config, weights, source)
     if architecture is None:
         return None
@@ -116,7 +116,7 @@ def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkp
         saelens_saelens_place.metadata_of(Options(Path("cfg.json"), settings)), transcodes
     )
     settings |= remarks(config, implied, transcoder=config.transcoder and not transcodes)
-    return Checkpoint(tensors, settings, "sae_weights.safetensors", "cfg.json")
+    return Export(tensors, settings, "sae_weights.safetensors", "cfg.json")
 
 
 def _architecture_for(config: SAEConfig, weights: Weights, source: Config) -> str | None:

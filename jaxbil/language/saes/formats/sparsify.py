@@ -5,7 +5,7 @@ from pathlib import Path
 from jaxbil.language.saes.formats.common import Place
 from jaxbil.language.saes.formats.common_parts import Config, Weights, origin, remarks
 from jaxbil.language.saes.sae import SAE, SAEConfig
-from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.tensors import Tensors
 
@@ -44,7 +44,7 @@ def convert(options: Options, path: Path) -> SAE:
     return SAE(config, weights, origin("sparsify", options.values, tensors))
 
 
-def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkpoint | None:
+def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | None:
     latents, width = weights["encoder"].shape
     signed = config.activation == "abs_topk" and source.get("signed")  # only old versions have it
     if config.activation not in ("topk", "groupmax") and not signed:
@@ -61,4 +61,4 @@ def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkp
     # An old transcoder subtracts b_dec, which `transcode` would turn off.
     settings |= remarks(config, Place(), transcoder=config.transcoder and config.center)
     tensors = {_NAMES[name]: array for name, array in weights.items()}
-    return Checkpoint(tensors, settings, "sae.safetensors", "cfg.json")
+    return Export(tensors, settings, "sae.safetensors", "cfg.json")

@@ -10,7 +10,7 @@ from jaxbil.errors import CheckpointError, InputError
 from jaxbil.language.saes.formats.common import Place
 from jaxbil.language.saes.formats.common_parts import Config, Weights, origin, remarks
 from jaxbil.language.saes.sae import SAE, SAEConfig
-from jaxbil.storage.export import Checkpoint
+from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source
 from jaxbil.storage.tensors import Tensors
@@ -102,7 +102,7 @@ def convert(options: Options, path: Path) -> SAE:
     return SAE(config, weights, origin("tdooms", options.values, tensors))
 
 
-def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkpoint | None:
+def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | None:
     latents, width = weights["decoder"].shape
     if config.activation != "signed_topk" or not config.center or config.normalize or "skip" in weights:
         return None
@@ -128,4 +128,4 @@ def as_checkpoint(config: SAEConfig, weights: Weights, source: Config) -> Checkp
     }
     if config.passthrough:
         settings.setdefault("passthrough", list(config.passthrough))
-    return Checkpoint(tensors, settings)
+    return Export(tensors, settings)
