@@ -10,7 +10,7 @@ from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.tally import Tally
 from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.saes.sae import SAE, SAEConfig
-from jaxbil.language.training.inputs_corpus import train_tokenizer
+from jaxbil.language.training.corpus import train_tokenizer
 from jaxbil.language.training.task import build
 
 WIDTH, CONTEXT, K = 1024, 256, 30

@@ -17,8 +17,8 @@ from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, ta
 import jaxbil
 from jaxbil.classifiers.datasets.catalog import data_folder
 from jaxbil.language.model.transformer import Transformer
-from jaxbil.language.passes import Reader, checked_context
-from jaxbil.language.quadratic.fitting_fitting import fit_layers, usual_tokens
+from jaxbil.language.passes import ForwardPass, checked_context
+from jaxbil.language.quadratic.fitting import fit_layers, usual_tokens
 from jaxbil.language.text.documents import draw
 from jaxbil.language.text.files import documents
 from jaxbil.storage.source import Source
@@ -100,7 +100,7 @@ def race(name: str, lm: Transformer, model: torch.nn.Module, tokens: np.ndarray,
 def fit(repo: str, text: Path, tokens: int) -> None:
     """The forward pass is compiled beforehand, and reads the same packed batches. The fit includes its compiling."""
     lm = jaxbil.load_transformer(repo)
-    reader = Reader(lm)
+    reader = ForwardPass(lm)
     tokens = tokens or usual_tokens(reader.parts.block(0).mlp)
     sample = draw(documents(text), lm.tokenizer, checked_context(lm, None), tokens)
     batches = list(reader.batches(sample.rows()))

@@ -12,7 +12,7 @@ import lazy_loader
 
 _public_name, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
 
-# `from jaxbil import *` should not load matplotlib, nor hide a variable of these names.
+# `from jaxbil import *` should not hide a variable of these names.
 __all__ = [name for name in _names if name not in ("plots", "sweep")]
 __version__ = version("jaxbil")
 

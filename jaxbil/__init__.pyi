@@ -55,14 +55,14 @@ from .language.quadratic.fit import QuadraticFit as QuadraticFit
 from .language.quadratic.fit import fit_quadratic as fit_quadratic
 from .language.quadratic.plain import MLP as MLP
 from .language.quadratic.stored import load_quadratic as load_quadratic
-from .language.quadratic.study_config import QuadraticConfig as QuadraticConfig
+from .language.quadratic.study import QuadraticConfig as QuadraticConfig
 from .language.saes.loading import load_sae as load_sae
 from .language.training.config import LanguageConfig as LanguageConfig
 from .storage.torch_file import load_torch as load_torch
-from .study.registry_config_file import load_config as load_config
+from .study.registry import load_config as load_config
 from .study.run import run_experiment as run_experiment
 from .study.runs import Runs as Runs
-from .study.runs_loading import load_runs as load_runs
+from .study.runs import load_runs as load_runs
 from .tensor.bilinear_mlp import BilinearMLP as BilinearMLP
 from .tensor.chains.bonds import bond_spectra as bond_spectra
 from .tensor.chains.chain import Chain as Chain
@@ -75,7 +75,7 @@ from .tensor.closed_form import explained_share as explained_share
 from .tensor.closed_form import frobenius_norm as frobenius_norm
 from .tensor.closed_form import similarity as similarity
 from .tensor.closed_form import trace as trace
-from .tensor.decomposition_decomposition import decompose as decompose
+from .tensor.decomposition import decompose as decompose
 from .tensor.interaction import Interaction as Interaction
 from .tensor.pairs import Pairs as Pairs
 from .tensor.pairs import strongest_interactions as strongest_interactions

@@ -13,8 +13,7 @@ from toy_transformer import CONFIG, TOKENS, reference, write_tokenizer, write_tr
 
 import jaxbil
 from jaxbil import InputError, StorageError, load_sae, load_transformer
-from jaxbil.checkpoints import export_model, export_spectrum
-from jaxbil.checkpoints_recognise import recognise
+from jaxbil.checkpoints import export_model, export_spectrum, recognise
 from jaxbil.language.model.transformer import with_added_units
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.storage.tensors import Tensors

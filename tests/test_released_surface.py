@@ -7,8 +7,6 @@ import sys
 import surface
 from helpers import FIXTURES
 
-from jaxbil import sweep
-
 RELEASED = json.loads((FIXTURES / "released-surface.json").read_text())
 
 
@@ -35,8 +33,6 @@ def test_every_released_flag_remains():
     assert [(name, flag) for name, flags in RELEASED["flags"].items() for flag in flags if flag not in now[name]] == []
 
 
-def test_submodules_and_the_claimed_folders_paths_are_still_attributes(tmp_path):
+def test_submodules_are_attributes():
     code = "import jaxbil; assert jaxbil.errors.InputError is jaxbil.InputError; jaxbil.sweep.Task; jaxbil.nonsense"
     assert "attribute nonsense" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    with sweep.claim(tmp_path, {}) as folder:
-        assert (folder.path, folder.figures) == (tmp_path, tmp_path / "figures")

@@ -16,8 +16,8 @@ import jaxbil
 from jaxbil import sweep
 from jaxbil.cli import main
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.storage.arrays import FORMAT_VERSION
 from jaxbil.storage.stage import Stage
+from jaxbil.storage.store import FORMAT_VERSION
 from jaxbil.study.registry import STUDIES, config_class
 
 

@@ -23,21 +23,20 @@ from jaxbil.classifiers.studies.transfer import TransferRecord
 from jaxbil.classifiers.studies.vision.deep_record import DeepRecord
 from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
 from jaxbil.language.circuits.eigenpairs import _AffineTerms, _Eigenpairs
-from jaxbil.language.circuits.eigenpairs_refit import Refit
 from jaxbil.language.circuits.faithfulness import Faithfulness, FitCheck
 from jaxbil.language.circuits.pipeline import FeatureTable
-from jaxbil.language.circuits.profiles import Profile
-from jaxbil.language.circuits.profiles_logits import Logits
-from jaxbil.language.circuits.record import CircuitAnalysis, InputProfiles
-from jaxbil.language.circuits.sample import Sample
+from jaxbil.language.circuits.profiles import InputProfiles, Logits, Profile
+from jaxbil.language.circuits.record import CircuitAnalysis
+from jaxbil.language.circuits.refit import Refit
+from jaxbil.language.circuits.sample import TokenSample
 from jaxbil.language.circuits.tally import TallyState
 from jaxbil.language.quadratic.approximation import Approximation
 from jaxbil.language.quadratic.fit import FitText
-from jaxbil.language.quadratic.study_record import QuadraticAnalysis
+from jaxbil.language.quadratic.study import QuadraticAnalysis
 from jaxbil.language.training.negation import NegationCheck
-from jaxbil.language.training.study_record import LanguageAnalysis
+from jaxbil.language.training.study import LanguageAnalysis
 from jaxbil.storage import records
-from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.storage.identity import fingerprint
 from jaxbil.study.registry import STUDIES, config_class
 
 STORED = json.loads((FIXTURES / "stored-names.json").read_text())
@@ -62,7 +61,7 @@ RECORDS = {
     "checkpoint/affine": _AffineTerms,
     "checkpoint/refit": Refit,
     "checkpoint/tally": TallyState,
-    "checkpoint/sample": Sample,
+    "checkpoint/sample": TokenSample,
     "checkpoint/features": FeatureTable,
     "checkpoint/explained-N": Profile,
     "checkpoint/input-profiles": InputProfiles,

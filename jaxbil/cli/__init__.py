@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import jaxbil
+from jaxbil.cli import circuits, compare, convert, export, info, quadratic, report, train
 from jaxbil.errors import JaxbilError
 from jaxbil.storage.files import interruptible
 

@@ -44,7 +44,7 @@ def add_names_option(group: Any) -> None:
 
 
 def kind_of(place: str, options: argparse.Namespace) -> str:
-    from jaxbil.checkpoints_recognise import recognise
+    from jaxbil.checkpoints import recognise
 
     if options.names is not None:
         return "bilinear_mlp"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxbil
-from jaxbil.cli import hosts_resources
+from jaxbil.cli import hosts
 from jaxbil.cli.output import run_and_summarise
 
 _MANY = {"nargs": "+", "action": "extend"}
@@ -35,7 +35,7 @@ def add_to(commands: Any) -> None:
     _add_inputs(parser.add_argument_group("input features"))
     _add_training(parser.add_argument_group("the quadratic fit, and trained SAEs"))
     _add_description(parser.add_argument_group("what to measure and describe"))
-    hosts_resources.add_options(parser)
+    hosts.add_resource_options(parser)
     parser.set_defaults(run=run)
 
 

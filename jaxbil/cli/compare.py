@@ -21,10 +21,9 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from jaxbil.language.circuits.pages.compare import named_runs
-    from jaxbil.language.circuits.pages.compare_comparison_page import comparison_page, comparison_tables
+    from jaxbil.language.circuits.pages.compare import comparison_page, comparison_tables, named_runs
     from jaxbil.report.html import write_report
-    from jaxbil.storage.files_staging import destination, refuse_occupied, staged
+    from jaxbil.storage.files import destination, refuse_occupied, staged
 
     if options.figures and options.out is None:
         raise InputError("--figures needs a folder to write them in. Give one with --out.")

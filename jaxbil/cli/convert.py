@@ -18,7 +18,7 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from jaxbil.checkpoints import save_model
-    from jaxbil.storage.files_staging import refuse_occupied
+    from jaxbil.storage.files import refuse_occupied
 
     refuse_occupied(options.destination)  # before a long download
     kind = checkpoints.kind_of(options.source, options)

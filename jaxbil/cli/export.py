@@ -36,7 +36,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from jaxbil.storage.files_staging import refuse_occupied
+    from jaxbil.storage.files import refuse_occupied
     from jaxbil.storage.folder import RunFolder
 
     if options.rank is not None and not options.spectrum:

@@ -6,15 +6,23 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-from jaxbil.cli.hosts_gpus import own_gpus
+from jaxbil.cli import hosts
 from jaxbil.errors import ConfigError, JaxbilError
 
 _log = logging.getLogger(__name__)
 
 _MOST_PROCESSES = 100_000
 _PATIENCE = 7 * 24 * 3600  # seconds. A host that dies is noticed by its heartbeat, long before
+
+_ALL: list[int] = []  # JAX hides no GPU if it is given an empty list
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+_ANALYSIS_BUDGET = "the most to use of each device, such as 12GB; a large model is split over the devices"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -75,3 +83,51 @@ def _join(options: argparse.Namespace) -> None:
 def _is_address(text: str) -> bool:
     match = re.fullmatch(r"[^/\s]+:(\d+)", text)
     return match is not None and 0 < int(match[1]) < 2**16
+
+
+def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """The `local_device_ids` for `jax.distributed.initialize`. None leaves the choice to JAX."""
+    if environment.get("JAX_LOCAL_DEVICE_IDS") or (place := _place_on_host(environment)) is None:
+        return None
+    rank, processes = place
+    if processes == 1:
+        return _ALL
+    if not (gpus := _visible_gpus(environment)):
+        return None
+    on_host = int(environment.get("SLURM_GPUS_ON_NODE", gpus))
+    if "SLURM_GPUS_PER_TASK" in environment or gpus < max(processes, on_host):
+        return _ALL  # the launcher has shared them out already
+    share = gpus // processes
+    return list(range(rank * share, (rank + 1) * share))
+
+
+def _place_on_host(environment: Mapping[str, str]) -> tuple[int, int] | None:
+    """This process's number among those of its host, and how many those are. Open MPI may run inside a Slurm job."""
+    if {"OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"} <= environment.keys():
+        return int(environment["OMPI_COMM_WORLD_LOCAL_RANK"]), int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    if {"SLURM_LOCALID", "SLURM_NODEID", "SLURM_STEP_TASKS_PER_NODE"} <= environment.keys():
+        # "2(x3),1" is three hosts with two processes, and then one host with one.
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
+        by_host = [int(processes) for processes, hosts in runs for _ in range(int(hosts or 1))]
+        return int(environment["SLURM_LOCALID"]), by_host[int(environment["SLURM_NODEID"])]
+    return None
+
+
+def _visible_gpus(environment: Mapping[str, str]) -> int:
+    """JAX cannot be asked: it must join the other hosts before it looks at any device."""
+    for name in _VISIBLE:
+        if name in environment:
+            return len([gpu for gpu in environment[name].split(",") if gpu])
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def add_resource_options(parser: argparse.ArgumentParser, budget_help: str = _ANALYSIS_BUDGET) -> None:
+    parser.add_argument("--memory-budget", type=_size, metavar="SIZE", help=budget_help)
+    hosts.add_options(parser)
+
+
+def _size(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *([kmgt]i?|)b?", text.strip().lower())
+    if match is None or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write bytes, or a size such as 500MB or 2GiB.")
+    return float(match[1]) * _UNITS[match[2]]

@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _show_run(path: str) -> None:
     from jaxbil.storage.folder import RunFolder
-    from jaxbil.study.runs_loading import finished_runs
+    from jaxbil.study.runs import finished_runs
 
     config = RunFolder(path).read_config()
     runs = finished_runs(path)
@@ -92,7 +92,7 @@ def _settings(model: Any) -> Facts:
 
 def _losses(model: Any, text: str) -> Facts:
     from jaxbil.language.model.layout import ModelConfig
-    from jaxbil.language.text.tokens_tokenizing import token_ids
+    from jaxbil.language.text.tokens import token_ids
 
     tokens = token_ids(text, model.tokenizer)[: model.config.n_ctx]
     if len(tokens) < 2:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxbil
-from jaxbil.cli import hosts_resources
+from jaxbil.cli import hosts
 from jaxbil.cli.output import run_and_summarise
 
 
@@ -24,7 +24,7 @@ def add_to(commands: Any) -> None:
     add("--fit-tokens", type=int, metavar="N", help="tokens to fit on (default: 32 for each input and hidden unit)")
     add("--kl-tokens", type=int, metavar="N", help="tokens for the KL divergence and the loss (default: 2048)")
     add("--context", type=int, metavar="N", help="tokens to read of each document (default: 512)")
-    hosts_resources.add_options(parser)
+    hosts.add_resource_options(parser)
     parser.set_defaults(run=run)
 
 

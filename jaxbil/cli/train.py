@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxbil
-from jaxbil.cli import hosts, hosts_resources
+from jaxbil.cli import hosts
 from jaxbil.cli.output import print_summary
 from jaxbil.errors import ConfigError
 
@@ -34,7 +34,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "--overwrite", action="store_true", help="replace the folder's run, once the new one has finished"
     )
-    hosts_resources.add_options(parser, "the most to use of each device, such as 2GB (default: half)")
+    hosts.add_resource_options(parser, "the most to use of each device, such as 2GB (default: half)")
     parser.set_defaults(run=run)
 
 
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _train(options: argparse.Namespace) -> None:
-    from jaxbil.study.registry_config_file import load_config, split_spec
+    from jaxbil.study.registry import load_config, split_spec
 
     config = load_config(options.config)
     overrides = {

@@ -9,7 +9,7 @@ import jax
 from jaxbil.errors import InputError
 from jaxbil.language.model.stream import Parts
 from jaxbil.language.passes import LOGIT_BATCH_TOKENS
-from jaxbil.runtime import backends, devices_sharding
+from jaxbil.runtime import backends, devices
 from jaxbil.runtime.resources import format_bytes, require_memory, resolve_budget
 
 FLOAT_BYTES = 4
@@ -26,12 +26,12 @@ class Need(NamedTuple):
 
 def of_weights(what: str, weights: Any) -> Need:
     """JAX keeps a copy on the host once they have been read there, as they are for their fingerprint."""
-    return Need(what, devices_sharding.bytes_per_device(weights), devices_sharding.whole_bytes(weights))
+    return Need(what, devices.bytes_per_device(weights), devices.whole_bytes(weights))
 
 
 def gathered_bytes(weights: Any) -> int:
     """What a program adds to split weights: the gathered arrays, and the same again in float32."""
-    leaves = [leaf for leaf in jax.tree.leaves(weights) if devices_sharding.is_split(leaf)]
+    leaves = [leaf for leaf in jax.tree.leaves(weights) if devices.is_split(leaf)]
     return sum(leaf.size * (FLOAT_BYTES + leaf.dtype.itemsize * (leaf.dtype != "float32")) for leaf in leaves)
 
 
@@ -44,10 +44,10 @@ def model_working_bytes(parts: Parts, tokens: int, context: int) -> int:
     return max(FLOAT_BYTES * layer + gathered_bytes(block), FLOAT_BYTES * logits + gathered_bytes(parts.head))
 
 
-def require_room(job: str, needs: Sequence[Need], memory_budget: float | None, remedy: str) -> None:
+def require_fit_in_memory(job: str, needs: Sequence[Need], memory_budget: float | None, remedy: str) -> None:
     """Without a budget, only what exceeds a whole device is refused."""
     is_host = backends.current().is_host
-    limit = devices_sharding.device_memory() if memory_budget is None else resolve_budget(memory_budget)
+    limit = devices.device_memory() if memory_budget is None else resolve_budget(memory_budget)
     on_a_device = sum(need.device for need in needs)
     if on_a_device > limit and not (is_host and memory_budget is None):
         largest = max(needs, key=lambda need: need.device)

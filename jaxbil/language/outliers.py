@@ -20,18 +20,18 @@ from jaxbil.language.model.parts import Norm, part
 
 _log = logging.getLogger(__name__)
 
-POINTS = ("resid-pre", "mlp-raw", "mlp-out")  # whose lengths are a token's sizes
+SIZED_POINTS = ("resid-pre", "mlp-raw", "mlp-out")  # whose lengths are a token's sizes
 TOKENS = 4096  # from which the limits are set
 TIMES_THE_MEDIAN = 4  # the ordinary tokens of SmolLM2, Pythia and GPT-2 reach about 3
 
-NO_LIMITS = np.full(len(POINTS), np.inf, np.float32)
+NO_LIMITS = np.full(len(SIZED_POINTS), np.inf, np.float32)
 
 _FENCE = 3  # interquartile ranges past the upper quartile, which Tukey calls "far out"
 
 
 @jax.jit
 def sizes_of(stream: Array, raw: Array, out: Array) -> Array:
-    """[..., points], from the values at the `POINTS`."""
+    """[..., points], from the values at the `SIZED_POINTS`."""
     return jnp.stack([jnp.linalg.norm(value, axis=-1) for value in (stream, raw, out)], -1)
 
 

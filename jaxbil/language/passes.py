@@ -13,9 +13,8 @@ from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.stream import Stream
 from jaxbil.language.model.transformer import Transformer, parts_of
 from jaxbil.language.text.documents import as_documents
-from jaxbil.language.text.tokens import Batch
-from jaxbil.language.text.tokens_packing import Rows, pack
-from jaxbil.runtime import backends, devices, devices_sharding
+from jaxbil.language.text.tokens import Batch, Rows, pack
+from jaxbil.runtime import backends, devices
 from jaxbil.tensor.arrays import as_count
 
 USUAL_CONTEXT = 512
@@ -34,11 +33,11 @@ def checked_context(lm: Transformer, context: int | None) -> int:
     return int(context)
 
 
-class Reader:
+class ForwardPass:
     """Runs `lm` on rows of tokens."""
 
     def __init__(self, lm: Transformer) -> None:
-        self.parts = parts_of(devices_sharding.on_devices(lm))
+        self.parts = parts_of(devices.on_devices(lm))
         self.vocabulary = lm.config.n_vocab
 
     def batches(self, rows: Rows, tokens: int | None = None) -> Iterator[Rows]:
@@ -100,9 +99,9 @@ class Reader:
         self, batch: Batch, layer: int, limits: np.ndarray, points: Sequence[str] = ()
     ) -> tuple[np.ndarray, list[Array]]:
         """Which tokens of the flattened batch count, and `padded`'s values."""
-        wanted = tuple(dict.fromkeys([*points, *outliers.POINTS]))
+        wanted = tuple(dict.fromkeys([*points, *outliers.SIZED_POINTS]))
         at = dict(zip(wanted, self.padded(batch, layer, wanted), strict=True))
-        sizes = np.asarray(outliers.sizes_of(*(at[point] for point in outliers.POINTS)))
+        sizes = np.asarray(outliers.sizes_of(*(at[point] for point in outliers.SIZED_POINTS)))
         return outliers.counted_within(limits, sizes, batch.counted.ravel()), [at[point] for point in points]
 
     def padded(self, batch: Batch, layer: int, points: Sequence[str]) -> list[Array]:

@@ -1,32 +1,39 @@
 """A page as one HTML file, with its figures saved beside it. Only a large explorer needs further files."""
 
 import base64
+import json
 import re
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
+import numpy as np
 
-from jaxbil.report import html_packs
 from jaxbil.report.drawing import signed_png
 from jaxbil.report.page import Browser, Page, Picture
 from jaxbil.storage.files import write_atomically
 
 _MOST_INLINE_BYTES = 20_000_000  # a browser takes about a second to read that much
 
+PACKS_FOLDER = "explorer"  # beside the page
+
+_ALIGNMENT = 4  # a typed array starts at a multiple of its element's size
+_INTEGERS = (np.int8, np.int16, np.int32)
+
 
 class Rendered(NamedTuple):
-    """`figures` and `packs` are by file name. The packs belong in `packs.FOLDER`."""
+    """`figures` and `packs` are by file name. The packs belong in `PACKS_FOLDER`."""
 
     html: str
     figures: dict[str, bytes]
-    html_packs: dict[str, bytes]
+    packs: dict[str, bytes]
 
 
 def write_report(page: Page, path: Path, figures: Path, formats: Collection[str] = ()) -> None:
     rendered = render(page, formats)
-    for folder, files in ((figures, rendered.figures), (path.parent / html_packs.FOLDER, rendered.packs)):
+    for folder, files in ((figures, rendered.figures), (path.parent / PACKS_FOLDER, rendered.packs)):
         for name, content in files.items():
             write_atomically(folder / name, content)
     write_atomically(path, rendered.html)
@@ -38,7 +45,7 @@ def render(page: Page, formats: Collection[str] = ()) -> Rendered:
     pack_files: dict[str, bytes] = {}
 
     def inline_packs(browser: Browser) -> list[str]:
-        scripts = {name: html_packs.script(name, arrays) for name, arrays in browser.packs.items()}
+        scripts = {name: _pack_script(name, arrays) for name, arrays in browser.packs.items()}
         if sum(map(len, scripts.values())) <= _MOST_INLINE_BYTES:
             return list(scripts.values())
         pack_files.update({f"{name}.js": script.encode() for name, script in scripts.items()})
@@ -66,3 +73,25 @@ def render(page: Page, formats: Collection[str] = ()) -> Rendered:
         kind=lambda part: type(part).__name__,
     )
     return Rendered(environment.get_template("page.html").render(page=page), figure_files, pack_files)
+
+
+def _pack_script(name: str, arrays: Mapping[str, np.ndarray]) -> str:
+    """templates/explorer/packs.js reads it."""
+    layout = {}
+    content = bytearray()
+    for key, array in arrays.items():
+        array = _narrowed(np.asarray(array))
+        layout[key] = {"type": array.dtype.name, "shape": array.shape, "offset": len(content)}
+        content += array.tobytes()
+        content += bytes(-len(content) % _ALIGNMENT)
+    pack = {"layout": layout, "content": base64.b64encode(zlib.compress(content, 3)).decode()}
+    return f"(window.packs ??= {{}})[{json.dumps(name)}] = {json.dumps(pack)};\n"
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """Little-endian float32, or the smallest integers that hold the values."""
+    if array.dtype.kind == "f":
+        return array.astype("<f4")
+    largest = np.abs(array.astype(np.int64)).max(initial=0)
+    kind = next((kind for kind in _INTEGERS if largest <= np.iinfo(kind).max), np.float32)
+    return array.astype(np.dtype(kind).newbyteorder("<"))

@@ -79,7 +79,7 @@ class Chooser:
     """Menus, and the parts to show for each combination of positions in them."""
 
     menus: Mapping[str, Sequence[str]]
-    panels: Mapping[tuple[int, ...], Sequence["Part"]]
+    panels: Mapping[tuple[int, ...], Sequence["Element"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,19 +95,19 @@ class TreeWalker(Browser):
     """The class trees of deep nets, to be walked from a class down to pictures. A page has at most one."""
 
 
-Part = Picture | Tiles | Text | Table | BothEnds | Chooser | Browser
+Element = Picture | Tiles | Text | Table | BothEnds | Chooser | Browser
 
 
 @dataclasses.dataclass(frozen=True)
 class Section:
     title: str
     text: str
-    parts: Sequence[Part]
+    parts: Sequence[Element]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Page:
-    """`lead` says what was found, in a few sentences under the title, and the `sections` show it.
+    """`opening` says what was found, in a few sentences under the title, and the `sections` show it.
 
     Then come the `claims`, which are `Claim.record()`s, and `source` names whose they are. `facts` close the page.
     `csv_files` are tables to write beside it, by file name.
@@ -115,7 +115,7 @@ class Page:
 
     title: str
     subtitle: str
-    lead: Sequence[str] = ()
+    opening: Sequence[str] = ()
     warnings: Sequence[str] = ()
     source: str = ""
     claims: Sequence[Mapping[str, Any]] = ()

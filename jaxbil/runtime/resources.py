@@ -2,12 +2,14 @@
 
 import contextvars
 import ctypes
+import functools
 import numbers
 import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from importlib.metadata import version
+from typing import Any, TypeVar
 
 import jax
 import psutil
@@ -16,6 +18,8 @@ from jaxbil.errors import InputError
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_LIBRARIES = ("jaxbil", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 def cpu_cores() -> int:
@@ -84,3 +88,12 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} bytes"
+
+
+def machine_record(devices_used: int) -> dict[str, Any]:
+    return {"versions": dict(_versions()), "device": jax.local_devices()[0].device_kind, "devices": devices_used}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxbil.errors import InputError
-from jaxbil.storage.files_staging import destination, staged
+from jaxbil.storage.files import destination, staged
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,12 +6,13 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxbil.errors import StorageError
+from jaxbil.errors import InputError, StorageError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -158,3 +159,62 @@ def read_json(path: Path) -> dict[str, Any]:
 def _is_too_large(text: bytes) -> bool:
     values = text.count(b",") + 4 * (text.count(b"[") + text.count(b"{"))
     return len(text) > _MOST_JSON_BYTES or values > _MOST_JSON_VALUES
+
+
+def destination(place: str | os.PathLike[str]) -> Path:
+    """The absolute path that `place` stands for, with links followed."""
+    if not isinstance(place, str | os.PathLike):
+        raise InputError(f"Expected a path to write to; got {type(place).__name__}.")
+    try:
+        return Path(place).expanduser().resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise StorageError(f"Cannot write {os.fspath(place)!r}: {error}. Choose another path.") from error
+
+
+def refuse_occupied(folder: Path) -> None:
+    path = destination(folder)
+    try:
+        occupied = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    if occupied:
+        raise StorageError(f"{folder} already exists. Choose a new name, or remove it first.")
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a scratch path at which to make a file or a folder, then moves that to `path`."""
+    refuse_occupied(path)
+    if not _is_utf8(path):
+        raise StorageError(f"Cannot write {str(path)!r}: the path is not UTF-8. Choose another path.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Not named after `path`, whose name may already be as long as a name can be.
+        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, "jaxbil-", path.parent) as scratch:
+            draft = Path(scratch, "draft")
+            yield draft
+            _flush(draft)
+            _move(draft, path)
+    except StorageError as error:
+        raise StorageError(str(error).replace(str(draft), str(path))) from error
+    except Exception as error:  # for a full disk, safetensors has an error of its own and tokenizers a bare Exception
+        raise cannot_write(path, error) from error
+
+
+def _is_utf8(path: Path) -> bool:
+    return str(path).encode(errors="replace").decode() == str(path)
+
+
+def _flush(draft: Path) -> None:
+    """Some file systems report a full disk only now."""
+    for path in (draft, *draft.rglob("*")):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+
+
+def _move(draft: Path, path: Path) -> None:
+    """Fails if something has taken the place meanwhile."""
+    if draft.is_file():
+        path.touch(exist_ok=False)  # a rename alone would replace a file
+    draft.replace(path)

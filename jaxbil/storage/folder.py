@@ -13,7 +13,6 @@ from typing import Any
 import filelock
 
 from jaxbil.errors import StorageError
-from jaxbil.storage.arrays import FORMAT_VERSION, check_version
 from jaxbil.storage.files import (
     PARTIAL_SUFFIX,
     cannot_write,
@@ -24,6 +23,7 @@ from jaxbil.storage.files import (
     write_together,
 )
 from jaxbil.storage.stage import Stage
+from jaxbil.storage.store import FORMAT_VERSION, check_version
 
 _MARK = "_jaxbil"  # a key that no other tool, and no user's config, has
 _HEADER_KEYS = ("format_version", _MARK)
@@ -209,7 +209,7 @@ class RunFolder:
     def keep_results(self) -> Path:
         """Copy the finished run's numbers and views into a new subfolder, which opens as a run without its stages."""
         copy = next(path for n in itertools.count(1) if not (path := self.path / f"{_EARLIER}{n}").exists())
-        paths = [self.config, self.analysis, *self.shown(), self._view_list, self.results]
+        paths = [self.config, self.analysis, *self.showing_numbers(), self._view_list, self.results]
         files = [path for path in paths if path.is_file()]
         write_together({copy / path.relative_to(self.path): path.read_bytes() for path in files})
         return copy
@@ -221,7 +221,7 @@ class RunFolder:
                 f"eigenpairs, repeat that command on {self.path.parent}, and use that folder."
             )
 
-    def shown(self) -> list[Path]:
+    def showing_numbers(self) -> list[Path]:
         """The files that show a study's numbers. The tables of format 1 are not among its `views`."""
         tables = [self.table, *(self.path / name for name in self.read_config().outputs)]
         return [path for path in (self.report, *tables, *self.views()) if path.is_file()]

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbil.errors import CheckpointError, StorageError
-from jaxbil.storage import arrays as store
-from jaxbil.storage.files import write_json
-from jaxbil.storage.files_staging import destination, staged
+from jaxbil.storage import store
+from jaxbil.storage.files import destination, staged, write_json
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source
 from jaxbil.storage.tensors import require_finite

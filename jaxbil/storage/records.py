@@ -3,6 +3,9 @@
 A record is a dataclass or a NamedTuple. Its fields are arrays, tables, further records, or dicts of arrays, and
 each may be None. Nested names are joined by an underscore, and a table's columns are `table/<name>/<column>`.
 
+A field's name is its stored name, unless the class has another for it in a dict `STORED_AS`. That is how a field is
+renamed. With "" there, a nested record's names stand alone.
+
 >>> class Curves(typing.NamedTuple):
 ...     history: dict[str, np.ndarray]
 ...     best: np.ndarray | None = None
@@ -22,9 +25,6 @@ import numpy as np
 import pandas as pd
 
 R = TypeVar("R")
-
-# As the `metadata` of a dataclass field: the nested record's names stand alone, without the field's before them.
-INLINE = {"inline": True}
 
 _TABLE = "table/"
 
@@ -102,12 +102,9 @@ def _is_record(kind: Any) -> bool:
 
 
 def _stored_names(kind: Any, name: str) -> dict[str, str]:
-    if not dataclasses.is_dataclass(kind):
-        return {field: _joined(name, field) for field in kind._fields}
-    return {
-        field.name: name if field.metadata == INLINE else _joined(name, field.name)
-        for field in dataclasses.fields(kind)
-    }
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else kind._fields
+    renamed = getattr(kind, "STORED_AS", {})
+    return {field: _joined(name, stored) if (stored := renamed.get(field, field)) else name for field in fields}
 
 
 def _joined(name: str, part: str) -> str:

@@ -66,7 +66,7 @@ class Source:
         return cls(inside.parent if _FILE.fullmatch(inside.name) else inside, name["repo"], named or revision)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickled model tries the Hub afresh for its tokenizer. Older pickles hold no connection at all."""
+        """A pickled model tries the Hub afresh for its tokenizer."""
         vars(self).update(state, _connection=_Connection())
 
     def __str__(self) -> str:

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from jaxbil.errors import StorageError
-from jaxbil.storage import arrays as store
-from jaxbil.storage import records
+from jaxbil.storage import records, store
 from jaxbil.storage.files import PARTIAL_SUFFIX, cannot_write, read_json, uninterrupted, write_json
 
 _log = logging.getLogger(__name__)

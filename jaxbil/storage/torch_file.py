@@ -201,10 +201,10 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(str(key), _Storage(str(key), np.dtype(dtype), int(count)))
 
 
-Reader = Callable[[_Storage], np.ndarray]
+ReadStorage = Callable[[_Storage], np.ndarray]
 
 
-def _read_zip(archive: zipfile.ZipFile) -> tuple[Any, Reader]:
+def _read_zip(archive: zipfile.ZipFile) -> tuple[Any, ReadStorage]:
     def content(name: str) -> bytes:
         with archive.open(name) as member:
             return member.read(archive.getinfo(name).file_size)
@@ -224,7 +224,7 @@ def _read_zip(archive: zipfile.ZipFile) -> tuple[Any, Reader]:
     return _Unpickler(content(top + "data.pkl"), {}).load(), read
 
 
-def _read_legacy(file: Any) -> tuple[Any, Reader]:
+def _read_legacy(file: Any) -> tuple[Any, ReadStorage]:
     storages: dict[str, _Storage] = {}
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
 
@@ -253,7 +253,7 @@ def _elements(data: bytes, storage: _Storage, big_endian: bool) -> np.ndarray:
     return elements.byteswap() if big_endian else elements
 
 
-def _view(tensor: _Tensor, read: Reader) -> np.ndarray:
+def _view(tensor: _Tensor, read: ReadStorage) -> np.ndarray:
     storage, offset, shape, strides = tensor.arguments[:4]
     if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)):
         raise ValueError(f"a tensor has offset {offset}, shape {shape} and strides {strides}")
@@ -271,7 +271,7 @@ def _view(tensor: _Tensor, read: Reader) -> np.ndarray:
     return view
 
 
-def _materialize(item: Any, read: Reader, seen: dict[int, Any]) -> Any:
+def _materialize(item: Any, read: ReadStorage, seen: dict[int, Any]) -> Any:
     if id(item) not in seen:
         if isinstance(item, _Tensor):
             seen[id(item)] = _view(item, read)

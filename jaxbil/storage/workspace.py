@@ -6,17 +6,17 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from jaxbil.errors import StorageError
 from jaxbil.runtime import hosts
-from jaxbil.storage.arrays import FORMAT_VERSION
 from jaxbil.storage.files import json_text, write_atomically, write_together
 from jaxbil.storage.folder import RunFolder, StoredConfig, without_header
 from jaxbil.storage.identity import Identity, as_json
 from jaxbil.storage.stage import Stage
+from jaxbil.storage.store import FORMAT_VERSION
 
 _log = logging.getLogger(__name__)
 
@@ -63,12 +63,6 @@ class Workspace:
     def __exit__(self, *failure: Any) -> None:
         self.open_to_training = False
         self._exits.close()
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            """Released programs read the folder's paths, such as `figures`, from what `sweep.claim` yields."""
-            return getattr(object.__getattribute__(self, "_home"), name)
 
     @property
     def stages(self) -> Stage:
@@ -122,7 +116,7 @@ class Workspace:
         if folder.results.exists() and self.identity.asks_otherwise(folder.read_config().values):
             _log.info("The earlier command's page, tables and numbers are kept in %s.", folder.keep_results())
         # So that no page, table or figure shows numbers other than the stored ones.
-        write_together(files, outdated=folder.shown())
+        write_together(files, outdated=folder.showing_numbers())
 
     def publish(self) -> None:
         """End a run that has new results. If it replaces another, that one goes now, and no sooner."""

@@ -1,9 +1,15 @@
-"""The results of earlier formats, as today's. The files stay as they are."""
+"""Runs of earlier formats, as today's. Their files stay as they are, and everything here goes by stored names."""
 
 import dataclasses
+import math
 from typing import Any
 
+from jaxbil.storage.stage import Stage
+from jaxbil.storage.store import Arrays
 from jaxbil.study.models import EXTERNAL, StoredModel
+
+WITHOUT_STAGES = ("circuits", "language")  # the studies of format 1 that need `save_as_stages`
+_CHECKS = ("eigenpair_error", "unexplained_out", "unexplained_in", "lost_through_input", "r_through_input")
 
 
 def upgraded(results: dict[str, Any]) -> dict[str, Any]:
@@ -28,3 +34,25 @@ def _model_of(row: dict[str, Any], model: dict[str, Any]) -> StoredModel:
     if kind == "bilinear_mlp":
         return StoredModel(kind, {key: value for key, value in model.items() if key != "kind"})
     return StoredModel(kind)
+
+
+def save_as_stages(results: dict[str, Any], arrays: Arrays, stages: Stage) -> None:
+    """A circuit analysis of format 1 keeps some long results only in its finished files. As stages, they are reused."""
+
+    def save(stage: Stage, record: dict[str, Any]) -> None:
+        if not stage.steps():
+            stage.save_record(record)
+
+    def table(name: str) -> Arrays:
+        return {key: column for key, column in arrays.items() if key.startswith(f"table/{name}/")}
+
+    is_language = results["experiment"] == "language"
+    for place, row in enumerate(row for row in results["runs"] if not row.get("diverged")):
+        own = stages / f"seed-{row['seed']}" if is_language else stages
+        save(own / "faithfulness", {name: math.nan if row[name] is None else row[name] for name in _CHECKS})
+        if is_language:
+            save(own / "loss", {"loss": row["loss"]})
+        if place == 0:  # the arrays are of this one alone
+            save(own / "features", table("features"))
+            if is_language:
+                save(own / "sae-training", table("sae_training"))

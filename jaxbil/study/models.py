@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxbil.errors import StorageError
-from jaxbil.storage.arrays import Arrays
+from jaxbil.storage.store import Arrays
 
 EXTERNAL = "external"  # a model that the run only read
 PLAIN_WEIGHTS = "weights"  # a member of the user's own task

@@ -7,14 +7,15 @@ import math
 from collections.abc import Container
 from typing import Any
 
-from jaxbil.storage.arrays import FORMAT_VERSION
 from jaxbil.storage.folder import RunFolder
+from jaxbil.storage.store import FORMAT_VERSION
 from jaxbil.study.models import PLAIN_WEIGHTS, StoredModel
-from jaxbil.study.registry import OWN_SWEEP
 from jaxbil.sweep.growth import CohortRecord, saved_cohorts
 from jaxbil.sweep.snapshot import Snapshot, merged
 
 _log = logging.getLogger(__name__)
+
+OWN_SWEEP = "own_sweep"  # in place of a study's name
 
 
 def finished_members(folder: RunFolder) -> tuple[Snapshot, list[CohortRecord]] | None:

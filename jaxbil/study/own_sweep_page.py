@@ -23,7 +23,7 @@ def make_page(runs: Runs) -> Page:
     return Page(
         title=f"The sweep {runs.path.resolve().name}",
         subtitle=f"{counted(len(runs), 'member')} of your own task, trained in {runs.results['train_seconds']:.1f} s.",
-        lead=_lead(runs),
+        opening=_opening(runs),
         warnings=[warning] if diverged else [],
         sections=[
             Section(
@@ -57,7 +57,7 @@ def summary(runs: Runs) -> pd.DataFrame:
     return pd.DataFrame(rows).fillna("n/a")
 
 
-def _lead(runs: Runs) -> list[str]:
+def _opening(runs: Runs) -> list[str]:
     """Whether more or less of a metric is better is unknown, so its only baseline is its value after one epoch."""
     sweep = runs.snapshot
     keys = varied_settings(sweep.members)

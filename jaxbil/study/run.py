@@ -13,15 +13,14 @@ import numpy as np
 
 from jaxbil.errors import ConfigError
 from jaxbil.runtime import hosts
-from jaxbil.runtime.resources_machine import machine_record
+from jaxbil.runtime.resources import machine_record
 from jaxbil.storage import records
 from jaxbil.storage.files import interruptible
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study.config import Settings
 from jaxbil.study.registry import run_function, study_of
-from jaxbil.study.runs_loading import load_runs
-from jaxbil.study.steps import NothingToDo
-from jaxbil.study.steps_findings import Findings
+from jaxbil.study.runs import load_runs
+from jaxbil.study.steps import Findings, NothingToDo
 from jaxbil.study.views import write_views
 
 _log = logging.getLogger(__name__)

@@ -1,20 +1,75 @@
 """The steps that most studies share: claiming the workspace, and training a sweep in it."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
+
+import pandas as pd
 
 from jaxbil import sweep
-from jaxbil.errors import ConfigError
+from jaxbil.errors import ConfigError, StorageError
 from jaxbil.runtime import hosts
 from jaxbil.storage.identity import Identity, as_json
 from jaxbil.storage.workspace import Check, Workspace
+from jaxbil.study import migration
+from jaxbil.study.claims import Claim
 from jaxbil.study.config import Settings
+from jaxbil.study.models import StoredModel
 from jaxbil.study.registry import study_of
-from jaxbil.study.runs_loading import finished_runs
-from jaxbil.sweep.engine import refuse_diverged_replacement, train_stage
+from jaxbil.study.runs import finished_runs, load_runs
+from jaxbil.sweep.engine import Trained, refuse_diverged_replacement, train_stage
+from jaxbil.sweep.growth import CohortRecord
 from jaxbil.sweep.task import Member
 
 MOST_SHAPES = 1000  # each takes seconds to compile
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Work:
+    """How much was computed. `steps` are optimiser steps, or the units of whichever stage resumes."""
+
+    steps: int = 0
+    resumed_from_step: int = 0
+    devices: int = 1
+    train_seconds: float = 0.0
+    compile_seconds: float = 0.0
+    earlier_seconds: float = 0.0  # of training, by the processes that this one took over from
+    cohorts: Sequence[CohortRecord] = ()
+    machine: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # if an earlier process did all the training
+
+    @classmethod
+    def of(cls, trained: Trained) -> Self:
+        return cls(
+            steps=trained.step,
+            resumed_from_step=trained.resumed_from_step,
+            devices=trained.devices,
+            train_seconds=trained.seconds,
+            compile_seconds=trained.compile_seconds,
+            earlier_seconds=trained.resumed_from_seconds,
+            cohorts=trained.cohorts,
+            machine=trained.machine if trained.resumed_from_step == trained.step else {},
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Findings:
+    """The numbers of a run.
+
+    Attributes:
+        table: a row per model, in the order of the sweep's members.
+        models: for each row, its kind of model and where the weights are.
+        record: the typed result behind the figures, which `runs.record` gives back to the page.
+        data_facts, model_facts: JSON about the data and about the models, for the page.
+    """
+
+    table: pd.DataFrame
+    models: Sequence[StoredModel]
+    record: Any
+    data_facts: dict[str, Any]
+    model_facts: dict[str, Any]
+    claims: Sequence[Claim] = ()
+    work: Work = dataclasses.field(default_factory=Work)
 
 
 class NothingToDo(Exception):
@@ -43,6 +98,15 @@ def claim(
     workspace.claim(identity, outputs=outputs, check=check)
     if workspace.finished:
         raise NothingToDo
+    if workspace.begun and study_of(config) in migration.WITHOUT_STAGES:
+        hosts.from_lead(lambda: _migrate(workspace))
+
+
+def _migrate(workspace: Workspace) -> None:
+    with contextlib.suppress(StorageError):  # the stored run is unfinished or damaged, and is computed again
+        runs = load_runs(workspace.path)
+        if runs.results["format_version"] == 1 and runs.tables:
+            migration.save_as_stages(runs.results, runs.analysis, workspace.stages)
 
 
 def train(

@@ -11,8 +11,7 @@ from jaxbil.errors import StorageError
 from jaxbil.storage.files import csv_text, write_together
 from jaxbil.storage.folder import RunFolder
 from jaxbil.study.registry import page_module
-from jaxbil.study.runs import Runs
-from jaxbil.study.runs_loading import load_runs
+from jaxbil.study.runs import Runs, load_runs
 
 
 def summary(runs: Runs) -> pd.DataFrame:

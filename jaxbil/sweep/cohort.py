@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxbil.errors import InputError, StorageError
 from jaxbil.runtime import hosts
-from jaxbil.runtime.resources import release_free_memory
-from jaxbil.runtime.resources_machine import machine_record
+from jaxbil.runtime.resources import machine_record, release_free_memory
 from jaxbil.storage.stage import Stage
 from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.group import Group

@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.experimental import checkify
 
 from jaxbil.errors import InputError
 from jaxbil.runtime import hosts
-from jaxbil.runtime.devices_sharding import whole_bytes
+from jaxbil.runtime.devices import whole_bytes
 from jaxbil.runtime.resources import require_memory
-from jaxbil.storage.arrays import Arrays
+from jaxbil.storage.store import Arrays
 from jaxbil.sweep.feed import Feed
-from jaxbil.sweep.group_optimizer_keys import with_raw_keys
 from jaxbil.sweep.planner import Planner
 from jaxbil.sweep.program import State, task_data
 from jaxbil.sweep.runner import Runner, rows_of, set_rows
@@ -86,7 +86,7 @@ class Group:
         return error.get() is not None
 
     def compile(self, budget: int) -> None:
-        """Get ready to train: choose the layout, and draw the first weights unless some were restored."""
+        """Get ready to train: choose the chunking, and draw the first weights unless some were restored."""
         self.plan = self.planner.plan(budget)
         self.devices = [device for site in self.plan.sites for device in site.device_set]
         if self.epochs_done == 0:
@@ -192,3 +192,30 @@ def _named(tree: Any) -> Arrays:
 
 def _shapes(group: SavedGroup) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in group.stored().arrays.items()}
+
+
+def with_raw_keys(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """The same optimiser, with each key in its state as the key's plain integers."""
+
+    def init(weights: Any) -> Any:
+        return _unwrapped(optimizer.init(weights))
+
+    def update(gradient: Any, state: Any, weights: Any) -> tuple[Any, Any]:
+        # A fresh state shows which arrays are keys, and of which generator. The compiler drops its computation.
+        state = jax.tree.map(_wrapped_like, state, optimizer.init(weights))
+        updates, state = optimizer.update(gradient, state, weights)
+        return updates, _unwrapped(state)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _unwrapped(state: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+
+
+def _wrapped_like(leaf: Any, fresh: Any) -> Any:
+    return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(fresh)) if _is_key(fresh) else leaf

@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Sequence
 
 from jaxbil.errors import StorageError
-from jaxbil.storage.arrays import NewerFormatError
 from jaxbil.storage.stage import Stage
+from jaxbil.storage.store import NewerFormatError
 from jaxbil.sweep.snapshot import Snapshot, from_checkpoint
 from jaxbil.sweep.task import Member
 

@@ -15,10 +15,10 @@ from jax.extend import core
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
 from jaxbil.runtime import backends, devices, hosts
-from jaxbil.runtime.devices_sharding import whole_bytes
+from jaxbil.runtime.devices import whole_bytes
 from jaxbil.runtime.resources import cpu_cores, in_threads
 from jaxbil.sweep import data_parallel
-from jaxbil.sweep.layout import Footprint, Layout
+from jaxbil.sweep.chunking import Chunking, Footprint
 from jaxbil.sweep.program import State, batch_shapes, initial_state, make_program, task_data
 from jaxbil.sweep.task import Task
 
@@ -36,7 +36,7 @@ class Plan:
         serial: whether this host must run one chunk at a time.
     """
 
-    layout: Layout
+    chunking: Chunking
     sites: list[Sharding]
     programs: dict[Sharding, jax.stages.Compiled]
     serial: bool
@@ -48,7 +48,7 @@ class Plan:
 
 @dataclasses.dataclass(frozen=True)
 class _Attempt:
-    """One layout as compiled. If the compiler refused it, there is no `program` and the bytes `needed` are infinite."""
+    """One chunking as compiled. If the compiler refused it, there is no `program` and `needed` is infinite."""
 
     program: jax.stages.Compiled | None
     serial: bool
@@ -75,34 +75,34 @@ class Planner:
         sites = self.sites()
         first = next(site for site in sites if _is_on_this_host(site))
         footprint = self._footprint(first)
-        fastest = Layout.fastest(self._streams, self._step_flops, len(sites), in_step=first.num_devices > 1)
+        fastest = Chunking.fastest(self._streams, self._step_flops, len(sites), in_step=first.num_devices > 1)
         attempts: dict[tuple[int, int], _Attempt] = {}
 
-        def attempt(layout: Layout) -> _Attempt:
-            shape = (layout.rows, layout.columns)
+        def attempt(chunking: Chunking) -> _Attempt:
+            shape = (chunking.rows, chunking.columns)
             if shape not in attempts:
-                attempts[shape] = self._attempt(layout, first)
+                attempts[shape] = self._attempt(chunking, first)
             return attempts[shape]
 
-        layout = fastest.within(budget, footprint, lambda layout: attempt(layout).needed - footprint.data)
-        chosen = attempt(layout)
+        chunking = fastest.within(budget, footprint, lambda chunking: attempt(chunking).needed - footprint.data)
+        chosen = attempt(chunking)
         assert chosen.program is not None
 
-        sites = sites[: len(layout.chunks(self._streams))]
+        sites = sites[: len(chunking.chunks(self._streams))]
         others = [site for site in sites if _is_on_this_host(site) and site != first]
-        compiled = in_threads(lambda site: self._compile(layout, site)[0], others, cpu_cores())
+        compiled = in_threads(lambda site: self._compile(chunking, site)[0], others, cpu_cores())
         return Plan(
-            layout=layout,
+            chunking=chunking,
             sites=sites,
             programs={first: chosen.program, **dict(zip(others, compiled, strict=True))},
             serial=chosen.serial,
         )
 
-    def program(self, layout: Layout, site: Sharding) -> tuple[Any, tuple[Any, ...]]:
+    def program(self, chunking: Chunking, site: Sharding) -> tuple[Any, tuple[Any, ...]]:
         """The jitted function that trains one chunk there, and the shapes of its arguments."""
         mesh: Any = site.mesh if isinstance(site, NamedSharding) else None
-        function = make_program(self._task, layout.vectorize, mesh)
-        arguments = self._arguments(layout.rows, layout.columns, site)
+        function = make_program(self._task, chunking.vectorize, mesh)
+        arguments = self._arguments(chunking.rows, chunking.columns, site)
         return jax.jit(function, donate_argnums=0, out_shardings=site, keep_unused=True), arguments
 
     def checksum(self) -> int:
@@ -134,9 +134,9 @@ class Planner:
                 return [NamedSharding(data_parallel.mesh_of(visible), devices.WHOLE)]
         return [make_single_device_sharding(device) for device in visible]
 
-    def _attempt(self, layout: Layout, site: Sharding) -> _Attempt:
+    def _attempt(self, chunking: Chunking, site: Sharding) -> _Attempt:
         try:
-            program, serial = self._compile(layout, site)
+            program, serial = self._compile(chunking, site)
             attempt = _Attempt(program, serial, _bytes_in_use(program))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):  # a TPU's compiler refuses what the chip cannot hold
@@ -145,9 +145,9 @@ class Planner:
         # All hosts must choose alike.
         return dataclasses.replace(attempt, needed=max(hosts.from_each(attempt.needed)))
 
-    def _compile(self, layout: Layout, site: Sharding) -> tuple[jax.stages.Compiled, bool]:
+    def _compile(self, chunking: Chunking, site: Sharding) -> tuple[jax.stages.Compiled, bool]:
         """The program, and whether it must run alone."""
-        function, arguments = self.program(layout, site)
+        function, arguments = self.program(chunking, site)
         with data_parallel.working_partitioner() if site.num_devices > 1 else contextlib.nullcontext():
             traced = function.trace(*arguments)
             # Batched LAPACK calls wait for XLA's thread pool from inside it, so several at once can deadlock.

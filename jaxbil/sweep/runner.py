@@ -40,7 +40,7 @@ class Runner:
         self._streams = streams
         self._state = state
         self._settings = settings
-        dealt = zip(plan.layout.chunks(streams, self._running()), itertools.cycle(plan.sites))
+        dealt = zip(plan.chunking.chunks(streams, self._running()), itertools.cycle(plan.sites))
         self._chunks = [_Chunk(members, site) for members, site in dealt if site in plan.programs]
         self.own = np.zeros(len(streams), bool)
         for chunk in self._chunks:
@@ -48,12 +48,12 @@ class Runner:
 
     @property
     def at_once(self) -> int:
-        return 1 if self._plan.serial else self._plan.layout.workers * len(self._plan.programs)
+        return 1 if self._plan.serial else self._plan.chunking.workers * len(self._plan.programs)
 
     def run(self, start: int, stop: int, data: Any) -> Iterator[int]:
         """Train those epochs, on `data` that is placed `WHOLE`. Yields the number of members in each finished chunk."""
         self._repack()
-        turns = {site: threading.Semaphore(self._plan.layout.workers) for site in self._plan.programs}
+        turns = {site: threading.Semaphore(self._plan.chunking.workers) for site in self._plan.programs}
         copies = {site: devices.copies_on(site, data) for site in self._plan.programs}
 
         def run_chunk(chunk: _Chunk) -> int:
@@ -81,7 +81,7 @@ class Runner:
         state = jax.block_until_ready(program(chunk.state, *chunk.settings, data, start, stop))
         chunk.state = state
         chunk.fetched = False
-        if not self._plan.layout.resident:
+        if not self._plan.chunking.resident:
             self._release(chunk)
         elif state.stopped_at is not None:
             self._state.stopped_at[chunk.members] = state.stopped_at
@@ -102,7 +102,7 @@ class Runner:
 
     def _repack(self) -> None:
         """Close the gaps that stopped members have left, if that spares a chunk."""
-        packed = self._plan.layout.chunks(self._streams, self.own & self._running())
+        packed = self._plan.chunking.chunks(self._streams, self.own & self._running())
         if len(packed) < len(self._chunks):
             self.release()
             self._chunks = list(map(_Chunk, packed, itertools.cycle(self._plan.programs)))

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from jaxbil.errors import StorageError
-from jaxbil.storage.arrays import Arrays
 from jaxbil.storage.stage import ArrayGroup, Checkpoint
+from jaxbil.storage.store import Arrays
 from jaxbil.sweep.task import Member
 
 _NAMED_PARTS = ("weights", "history", "kept", "optimizer")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -113,3 +114,8 @@ def check_members(members: Sequence[Mapping[str, Any]], shapes: Sequence[str]) -
             if isinstance(value, str) != isinstance(plain[0][key], str):
                 raise InputError(f"{key} mixes numbers and text: {plain[0][key]!r} and {value!r}.")
     return plain
+
+
+def trapezoid(peak: float, steps: int) -> optax.Schedule:
+    """Up over the first twentieth of the steps, and down to zero over the last third."""
+    return lambda step: peak * jnp.minimum(1, jnp.minimum(20 * (step + 1) / steps, 3 * (1 - step / steps)))

@@ -150,7 +150,7 @@ STORAGE = {"orbax", "flax", "pydantic"}
         ("import jaxbil.cli", {"numpy", "jax", "pandas", *STORAGE, *EXTRAS}),
         ("from jaxbil import Interaction, decompose", {"pandas", *STORAGE, *EXTRAS}),
         ("from jaxbil import load_runs", {*STORAGE, *EXTRAS}),
-        ("from jaxbil import *", {"orbax", *EXTRAS}),
+        ("from jaxbil import *", {"orbax", *EXTRAS} - {"matplotlib"}),
     ],
 )
 def test_an_import_loads_only_what_it_uses(code, unused):

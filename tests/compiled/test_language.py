@@ -16,7 +16,7 @@ from compiled.harness import V5E_BYTES, shapes
 from jax.sharding import Mesh, NamedSharding
 
 from jaxbil import InputError, Interaction
-from jaxbil.language.circuits import dictionaries_active, eigenpairs_refit, faithfulness, prediction
+from jaxbil.language.circuits import dictionaries, faithfulness, prediction, refit
 from jaxbil.language.circuits import memory as limits
 from jaxbil.language.circuits.site import batch_tokens
 from jaxbil.language.model import stream
@@ -26,10 +26,10 @@ from jaxbil.language.model.block import run_block
 from jaxbil.language.model.families import catalog
 from jaxbil.language.model.layout import filled
 from jaxbil.language.passes import LOGIT_BATCH_TOKENS
-from jaxbil.language.quadratic import fitting_fitting, regression, regression_units
+from jaxbil.language.quadratic import fitting, regression
 from jaxbil.language.quadratic.fit import KEPT_TOKENS_PER_INPUT
 from jaxbil.language.saes import sae as saes
-from jaxbil.runtime import backends, devices_sharding
+from jaxbil.runtime import backends, devices
 from jaxbil.runtime.devices import SPLIT, WHOLE
 from jaxbil.storage.options import Options
 
@@ -79,10 +79,10 @@ class Slice:
 
     def __init__(self, target, monkeypatch, chips, config, dtype):
         monkeypatch.setattr(jax, "local_device_count", lambda: chips)
-        monkeypatch.setattr(devices_sharding, "device_memory", lambda: V5E_BYTES)
+        monkeypatch.setattr(devices, "device_memory", lambda: V5E_BYTES)
         self.target = target
         self.chips = chips
-        self.mesh = Mesh(target.devices(chips), (devices_sharding.AXIS,))
+        self.mesh = Mesh(target.devices(chips), (devices.AXIS,))
         self.config = config
         weights = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in config.layout.shapes().items()}
         self.parts = stream.Parts(config.layout, self.split(weights), [()] * config.n_layer)
@@ -95,7 +95,7 @@ class Slice:
 
     def split(self, tree):
         def place(leaf):
-            return shapes(leaf, NamedSharding(self.mesh, devices_sharding.spec_of(leaf.shape, self.chips)))
+            return shapes(leaf, NamedSharding(self.mesh, devices.spec_of(leaf.shape, self.chips)))
 
         return jax.tree.map(place, tree)
 
@@ -149,9 +149,9 @@ def check_fit(chips, job, layers):
     width, hidden = chips.config.d_model, chips.config.d_hidden
     tokens = backends.current().batch_tokens
     mlp = chips.parts.block(0).mlp
-    sizes = {field.name: hidden for field in dataclasses.fields(regression_units.Units)}
+    sizes = {field.name: hidden for field in dataclasses.fields(regression.Units)}
     sizes.update(input_mean=width, output_mean=width)
-    its_units = regression_units.Units(**{name: floats(size) for name, size in sizes.items()})
+    its_units = regression.Units(**{name: floats(size) for name, size in sizes.items()})
     empty = jax.eval_shape(lambda some: regression.empty_sums(mlp, some), its_units)
     sums = [chips.whole(empty) for _ in range(layers)]
     counted = chips.whole(jax.ShapeDtypeStruct(chips.rows(tokens).shape, bool))
@@ -159,12 +159,12 @@ def check_fit(chips, job, layers):
     calls = {
         "embedding": chips.embedding(tokens),
         "a layer": chips.layer(tokens, ("resid-post", "mlp-in", "mlp-raw", "mlp-gate", "mlp-up")),
-        "the units": Call(regression_units._moments, mlp, chips.whole(floats(regression_units.TOKENS, width))),
+        "the units": Call(regression._moments, mlp, chips.whole(floats(regression.TOKENS, width))),
         "the sums": Call(regression._add, sums[0].bands, sums[0].units, counted, *values),
         "logits": chips.logits(),
     }
     resident = (chips.parts.weights, sums, [chips.form() for _ in range(layers)])
-    chips.check(job, calls, resident, fitting_fitting.fit_needs(chips.parts, layers, CONTEXT))
+    chips.check(job, calls, resident, fitting.fit_needs(chips.parts, layers, CONTEXT))
 
 
 def sae_on(chips, features):
@@ -196,13 +196,13 @@ def check_pass(chips, job, features, ranks, has_fit):
         "logits": chips.logits(),
     }
     if has_fit:
-        places = chips.whole(integers(dictionaries_active.numbers_a_call() // width))
+        places = chips.whole(integers(dictionaries.numbers_a_call() // width))
         count = KEPT_TOKENS_PER_INPUT * width
         spectrum = chips.whole((floats(1, ranks[-1]), floats(1, ranks[-1], width)))
         inputs = chips.split((floats(count, width), floats(width, count)))
         calls["the fit's output"] = Call(prediction._apply, forms[0], x)
-        calls["the baselines"] = Call(dictionaries_active._dots, readout, chips.whole(x), places, places)
-        calls["linear terms"] = Call(eigenpairs_refit._regress, *spectrum, *inputs, ranks=ranks)
+        calls["the baselines"] = Call(dictionaries._dots, readout, chips.whole(x), places, places)
+        calls["linear terms"] = Call(refit._regress, *spectrum, *inputs, ranks=ranks)
     sizes = limits.Sizes(chips.parts, [sae_out.weights(), sae_in.weights()], features, ranks, CONTEXT, has_fit)
     chips.check(job, calls, (chips.parts.weights, sae_out, sae_in, terms, readout, linear, forms), sizes.needs())
     return sizes
@@ -235,7 +235,7 @@ def test_llama_8b_does_not_fit_one_chip(target, monkeypatch):
     weights = chip.parts.weights
     harness.record("Llama-3-8B, not split: the weights alone, which do not fit", 1, on_a_chip(weights), V5E_BYTES)
     with pytest.raises(InputError, match="weights take 16.1 GB on a device, which has 16.0 GB"):
-        devices_sharding.placement([(leaf.shape, on_a_chip(leaf)) for leaf in weights.values()], None, V5E_BYTES // 2)
+        devices.placement([(leaf.shape, on_a_chip(leaf)) for leaf in weights.values()], None, V5E_BYTES // 2)
     # The chip has 16 GiB at the very most. Even that has no room for the weights, the SAE and the logits of one row.
     logits = chip.logits()
     memory = logits.function.trace(*logits.arguments).lower().compile().memory_analysis()

@@ -9,7 +9,7 @@ from compiled.harness import V5E_BYTES, check_no_host_calls, check_precision, sh
 
 from jaxbil import Interaction
 from jaxbil.runtime import backends
-from jaxbil.tensor import closed_form_kernel
+from jaxbil.tensor import closed_form
 from jaxbil.tensor.decomposition import Decomposer
 from jaxbil.tensor.solvers import dense, lanczos, ritz, table
 
@@ -117,8 +117,8 @@ def test_both_solvers_at_the_size_of_llama_8b(form, target):
 
 def test_closed_forms(target):
     def block_of_the_kernel(*sides):
-        with closed_form_kernel._on_device() as place:
-            return closed_form_kernel.unit_products(*map(place, sides))
+        with closed_form._on_device() as place:
+            return closed_form.unit_products(*map(place, sides))
 
     has_float64 = backends.current().has_float64
     with jax.enable_x64(has_float64):

@@ -20,16 +20,15 @@ from jaxbil.boolean.study import task as boolean_task
 from jaxbil.boolean.study.problems import VALID_EXAMPLES
 from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.studies.images_task import deep_task, mlp_task
-from jaxbil.language.saes import task as revived_sae_task
+from jaxbil.language.saes import task as sae_task
 from jaxbil.language.saes.activations import Shards
 from jaxbil.language.saes.config import SAESettings
-from jaxbil.language.training import saes_sae_task
 from jaxbil.language.training import task as transformer_task
 from jaxbil.runtime import devices
-from jaxbil.runtime.devices_sharding import whole_bytes
+from jaxbil.runtime.devices import whole_bytes
 from jaxbil.sweep import data_parallel
+from jaxbil.sweep.chunking import Chunking
 from jaxbil.sweep.group import Group
-from jaxbil.sweep.layout import Layout
 from jaxbil.sweep.planner import Planner
 
 BUDGET = harness.V5E_BYTES // 2  # the engine's default
@@ -67,14 +66,9 @@ def transformer(**settings):
     return Group(task, [{"seed": 0}], [], (array(1_000_000, 256, dtype=np.int32), array(1000, 256, dtype=np.int32)))
 
 
-def language_saes():
-    task = saes_sae_task.make_task(TS_MEDIUM, 400_000)
-    return Group(task, sweep.grid(seed=[0], point=[0, 1]), ["point"], array(2, 400_000, 512))
-
-
-def revived_saes():
+def saes():
     shards = Shards.of(10**7, 4096)
-    task = revived_sae_task.make_task(SAESettings(sae_expansion=8, sae_k=30, sae_batch_size=4096), 1024, shards)
+    task = sae_task.make_task(SAESettings(sae_expansion=8, sae_k=30, sae_batch_size=4096), 1024, shards)
     return Group(task, [{"seed": point, "point": point} for point in (0, 1)], ["point"], array(shards.tokens, 2, 1024))
 
 
@@ -86,8 +80,8 @@ def check(target, monkeypatch):
         monkeypatch.setattr(devices, "visible", lambda: target.devices(chips))
         plan = group.planner.plan(budget) if target.platform == "tpu" else None
         sites = group.planner.sites()
-        layout = plan.layout if plan else Layout.fastest(group.streams, None, len(sites))
-        function, arguments = group.planner.program(layout, sites[0])
+        chunking = plan.chunking if plan else Chunking.fastest(group.streams, None, len(sites))
+        function, arguments = group.planner.program(chunking, sites[0])
         with data_parallel.working_partitioner():
             lowered = target.lower(function, *arguments)
         harness.check_precision(lowered, precision)
@@ -95,7 +89,7 @@ def check(target, monkeypatch):
         if plan:
             program = plan.programs[sites[0]]
             chunk = whole_bytes(arguments[:4])
-            waiting = (len(layout.chunks(group.streams)) - 1) * chunk * layout.resident
+            waiting = (len(chunking.chunks(group.streams)) - 1) * chunk * chunking.resident
             needed = harness.bytes_per_chip(program) + waiting
             harness.record(name, chips, needed, budget)
             assert needed <= budget
@@ -117,18 +111,18 @@ def check(target, monkeypatch):
 def test_a_sweep_is_one_chunk_that_stays_on_the_chip(name, make, precision, check):
     group = make()
     if plan := check(name, group, precision=precision):
-        assert (plan.layout.size, plan.layout.resident) == (len(group.seeds), True)
+        assert (plan.chunking.size, plan.chunking.resident) == (len(group.seeds), True)
 
 
 @pytest.mark.parametrize(("budget", "resident"), [(4e9, True), (1e9, False)])
 def test_a_sweep_beyond_its_budget_comes_out_in_chunks(budget, resident, check, monkeypatch):
     compiled = []
-    compile_layout = Planner._compile
-    monkeypatch.setattr(Planner, "_compile", lambda *a: compiled.append(a[1].size) or compile_layout(*a))
+    compile_chunking = Planner._compile
+    monkeypatch.setattr(Planner, "_compile", lambda *a: compiled.append(a[1].size) or compile_chunking(*a))
     name = f"400 MNIST models, in chunks that wait on the {'chip' if resident else 'host'}"
     if plan := check(name, vision(seeds=100), budget=int(budget)):
-        assert plan.layout.resident == resident
-        assert 1 < plan.layout.size <= max(compiled) < 400
+        assert plan.chunking.resident == resident
+        assert 1 < plan.chunking.size <= max(compiled) < 400
         assert len(compiled) <= 3
 
 
@@ -136,8 +130,7 @@ def test_a_sweep_beyond_its_budget_comes_out_in_chunks(budget, resident, check, 
     ("name", "make"),
     [
         ("A transformer of 6 layers and width 512", transformer),
-        ("Its two SAEs of 2,048 latents", language_saes),
-        ("Two SAEs of 8,192 latents at width 1,024", revived_saes),
+        ("Two SAEs of 8,192 latents at width 1,024", saes),
     ],
 )
 def test_four_chips_share_the_work_of_one_model(name, make, check):

@@ -18,24 +18,24 @@ from quadratic_reference import CONTEXT, random_texts, with_tokenizer
 
 import jaxbil
 from jaxbil.cli import main
-from jaxbil.runtime import devices_sharding
+from jaxbil.runtime.devices import is_split, mesh_of_rows
 
 pytestmark = pytest.mark.slow
 
-BLANK_FIGURES = 'import jaxbil.drawing; jaxbil.drawing.Figure.encoded = lambda *_: b"blank"'  # as in conftest.py
+BLANK_FIGURES = (
+    'import jaxbil.report.drawing; jaxbil.report.drawing.Figure.encoded = lambda *_: b"blank"'  # as in conftest.py
+)
 
 # Everything is cut small, so that a tiny run has many blocks and batches, and thins its sample often.
 SMALL = """
 import dataclasses, os, sys
-from jaxbil import backends, devices
-from jaxbil.analysis.circuits import site
-from jaxbil.analysis.circuits.correlation import Tally
-from jaxbil.analysis.circuits.profiles import sample
-from jaxbil.analysis.quadratic import regression, summing
 from jaxbil.cli import main
-from jaxbil.experiments.circuits import explore, spectra
+from jaxbil.language.circuits import eigenpairs, profiles, sample, site
+from jaxbil.language.circuits.tally import Tally
+from jaxbil.language.quadratic import fitting, regression
+from jaxbil.runtime import backends
 backends.CPU = dataclasses.replace(backends.CPU, batch_tokens=256)
-site.BATCH_TOKENS, sample._MOST_TOKENS, spectra._BLOCK, explore._BLOCK, summing._SAVE_SECONDS = 64, 200, 5, 7, 0
+site.BATCH_TOKENS, sample._MOST_TOKENS, eigenpairs._BLOCK, profiles._BLOCK, fitting._SAVE_SECONDS = 64, 200, 5, 7, 0
 
 def watch(owner, name):
     function = getattr(owner, name)
@@ -47,7 +47,7 @@ def watch(owner, name):
     setattr(owner, name, watched)
 
 calls = []
-for owner, name in ((Tally, "add"), (spectra, "_decomposed"), (regression, "add_tokens")):
+for owner, name in ((Tally, "add"), (eigenpairs, "_decomposed"), (regression, "add_tokens")):
     watch(owner, name)
 status = main(sys.argv[1:])
 print("calls:", *calls)
@@ -180,7 +180,7 @@ def test_an_error_of_the_lead_stops_both_hosts_with_its_message(start, ordinary,
 def split_models():
     for case in CASES:
         lm = jaxbil.load_transformer(TINY / case, shard=True)
-        assert all(devices_sharding.is_split(array) for array in lm.weights().values() if array.ndim == 2), case
+        assert all(is_split(array) for array in lm.weights().values() if array.ndim == 2), case
         tokens, expected = expected_of(case)
         for rows in (1, 2):
             assert_allclose(lm(tokens.repeat(rows, 0)), expected["logits"].repeat(rows, 0), atol=1e-4, err_msg=case)
@@ -195,7 +195,7 @@ def split_models():
         bilinear = jaxbil.load_transformer("bilinear", shard=shard)
         sae = jaxbil.load_sae("sae", shard=shard)
         edited = jaxbil.Circuits(bilinear, 0, sae).edited(7)
-        assert devices_sharding.is_split(edited.weights()["transformer.h.0.mlp.w.weight"]) == shard
+        assert is_split(edited.weights()["transformer.h.0.mlp.w.weight"]) == shard
         return lm.generate("a b c", 8, seed=1), [
             lm.activations(tokens, "mlp-hidden", 1, mask=tokens > 2),
             lm.with_edit("mlp-out", 0, lambda value, earlier: value * earlier["mlp-in"])(tokens),
@@ -228,9 +228,9 @@ def split_run():
     def checked(measured, *rest):
         site = measured.site
         for weights in (site.reader.parts.weights, *(one.on_devices.weights() for one in site.dictionaries)):
-            assert all(devices_sharding.is_split(array) for array in weights.values() if array.ndim == 2)
+            assert all(is_split(array) for array in weights.values() if array.ndim == 2)
         reading = site.read(next(site.batches(["a b c"])))
-        assert all(devices_sharding.mesh_of_rows(value) is not None for value in reading.values())
+        assert all(mesh_of_rows(value) is not None for value in reading.values())
         return describe_layer(measured, *rest)
 
     study.describe_layer = checked

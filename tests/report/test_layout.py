@@ -73,9 +73,9 @@ def test_a_stored_run_leads_with_its_findings_and_fits_700_pixels(path, show):
         {key: f"/home/someone/{key}s/mine" for key in ("dataset", "digits", "model") if key in runs.config}
     )
     tab = show(page_of(runs))
-    lead = " ".join(tab.locator(".lead").all_inner_texts())
-    assert len(re.findall(r"\d\.\d", lead)) >= 2  # a score and its baseline
-    assert "nan" not in lead
+    opening = " ".join(tab.locator(".lead").all_inner_texts())
+    assert len(re.findall(r"\d\.\d", opening)) >= 2  # a score and its baseline
+    assert "nan" not in opening
     assert "/home/" not in tab.title() + tab.inner_text("header")
     assert tab.locator("nav a").all_inner_texts() == tab.locator("h2").all_inner_texts()
     assert tab.locator("#claims").count() == 0  # none of these is on a paper's data
@@ -146,5 +146,5 @@ def test_long_text_wraps_and_only_a_table_of_very_many_columns_scrolls(show):
     prose = pd.DataFrame({"Term": [word, "many words " * 30], "Value": [1.5, 2.5]})
     widest = pd.DataFrame(np.full((1, 30), 0.123456))
     section = Section(word, word, [Table(wide), Table(prose), Table(widest)])
-    tab = show(plain_page(section, title=word, subtitle=word, lead=[word], warnings=[word], facts={word: word}))
+    tab = show(plain_page(section, title=word, subtitle=word, opening=[word], warnings=[word], facts={word: word}))
     assert [overflow > 0 for overflow in tab.evaluate(OVERFLOWS)] == [False, False, False, True]

@@ -9,8 +9,8 @@ from helpers import open_alone
 import jaxbil
 from jaxbil import InputError, Regime, plots
 from jaxbil.boolean.study.config import AXES
-from jaxbil.boolean.study.page_lead import lead
-from jaxbil.classifiers.studies.vision.page import lead as vision_lead
+from jaxbil.boolean.study.page_lead import opening
+from jaxbil.classifiers.studies.vision.page import opening as vision_opening
 
 HOSTILE = ["<script>window.ran = 1</script>", "=1+1", r"$\bad{$ ../NA"]
 
@@ -107,9 +107,9 @@ def test_a_regime_that_another_equals_is_called_tied(tiny_config, tmp_path):
     np.savez(tmp_path / "signs.npz", x=x, y=x[:, 0] * x[:, 2] > 0)
     config = tiny_config.replace(dataset=tmp_path / "signs.npz", regimes={"a": Regime(), "b": Regime()}, seeds=1)
     run = jaxbil.run_experiment(config, tmp_path / "run")
-    assert ", tied for the most accurate of 2," in vision_lead(run)[0]
+    assert ", tied for the most accurate of 2," in vision_opening(run)[0]
     run.table.loc[1, "accuracy"] += 0.01
-    assert "“b” (input noise 0, weight decay 0), the most accurate of 2," in vision_lead(run)[0]
+    assert "“b” (input noise 0, weight decay 0), the most accurate of 2," in vision_opening(run)[0]
 
 
 def test_the_boolean_lead_sets_each_score_beside_its_baseline():
@@ -123,7 +123,7 @@ def test_the_boolean_lead_sets_each_score_beside_its_baseline():
         "paired": [0.5, 0.5, np.nan],
         "negative_aligned": [4, 4, np.nan],  # the code of a CNF
     }
-    assert lead(pd.DataFrame({**settings, **codes, **measures}), None) == [
+    assert opening(pd.DataFrame({**settings, **codes, **measures}), None) == [
         "The formula was recovered exactly from 1 of 2 nets. The rate runs from 0% (hidden 8) to 100% (hidden 16).",
         "Correlating the first layer's columns finds the partner of 50% of the variables; chance finds 10%.",
         "A clause's code is the neurons whose weights have its signs. "

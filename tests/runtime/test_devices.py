@@ -27,7 +27,7 @@ import jaxbil, toy_task
 from helpers import assert_eigenpairs, random_form
 from planted import planted, stories
 
-jaxbil.drawing.Figure.encoded = lambda figure, file_format: b"blank"  # as in conftest.py
+jaxbil.report.drawing.Figure.encoded = lambda figure, file_format: b"blank"  # as in conftest.py
 form = random_form(inputs=48, hidden=40, outputs=4).compose(after=np.tri(16, 4))
 used, get = set(), jax.device_get
 jax.device_get = lambda pairs: used.update(pairs[0].devices()) or get(pairs)

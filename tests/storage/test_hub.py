@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from toy_transformer import write_tokenizer, write_transformer
 
 from jaxbil import CheckpointError, InputError, load_sae, load_transformer
-from jaxbil.checkpoints_recognise import recognise
+from jaxbil.checkpoints import recognise
 from jaxbil.cli import main
 from jaxbil.language.saes.loading import load_sae_for
 from jaxbil.storage.source import Source

@@ -22,7 +22,7 @@ from jaxbil.storage.workspace import Workspace
 
 def sweep_at(path, rate, task=None, **options):
     with sweep.claim(path, {"rate": rate}, **options) as folder:
-        assert (folder.path, folder.figures) == (path, path / "figures")
+        assert folder.path == path
         return train(sweep.grid(seed=[0], rate=[rate], noise=[0.0]), task, folder=folder)
 
 

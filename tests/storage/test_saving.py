@@ -18,7 +18,7 @@ from toy_task import train
 import jaxbil
 from jaxbil import StorageError, sweep
 from jaxbil.cli import main
-from jaxbil.storage import arrays as store
+from jaxbil.storage import store
 from jaxbil.storage.stage import ArrayGroup, Checkpoint, Stage
 from jaxbil.sweep import cohort
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from jaxbil import CheckpointError, StorageError, load_classifier, load_sae, load_transformer, save_model
 from jaxbil.checkpoints import export_model
-from jaxbil.storage.files_staging import staged
+from jaxbil.storage.files import staged
 
 WRITERS = pytest.mark.parametrize("write", [save_model, export_model])
 
@@ -89,7 +89,7 @@ def test_a_disk_that_fills_while_writing(tmp_path):
     """A limit on file sizes stands in for the disk, in a process of its own."""
     code = """
 import resource, sys, numpy, jaxbil
-from jaxbil.convert.export import export_model
+from jaxbil import export_model
 weights = {"embed.weight": (64, 4096), "blocks.0.weight": (128, 64), "head.weight": (2, 64)}
 model = jaxbil.BilinearMLP.from_weights({name: numpy.random.rand(*shape) for name, shape in weights.items()})
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from toy_transformer import write_tokenizer, write_transformer
 
 from jaxbil import CheckpointError, StorageError, load_classifier, load_sae, load_torch, load_transformer, save_model
-from jaxbil.language.circuits.outputs_directions import load_directions
+from jaxbil.language.circuits.outputs import load_directions
 from jaxbil.language.model.transformer import Transformer
 
 FACTORS = {f"{side}.weight": np.ones((2, 3), np.float32) for side in ("left", "right")}
@@ -76,9 +76,7 @@ def test_no_direction_is_passed_over(tmp_path, monkeypatch):
         load_directions(tmp_path / "one.npy", 3)
     np.savez(tmp_path / "some.npz", **{"probe.weight": np.eye(3), "probe.bias": np.ones(3), "gender.bias": np.ones(3)})
     assert list(load_directions(tmp_path / "some.npz", 3)) == [*(f"probe.weight[{n}]" for n in range(3)), "gender.bias"]
-    monkeypatch.setattr(
-        "jaxbil.language.circuits.outputs_directions.load_torch", lambda _: {"probe": FACTORS, "mean": np.ones(3)}
-    )
+    monkeypatch.setattr("jaxbil.language.circuits.outputs.load_torch", lambda _: {"probe": FACTORS, "mean": np.ones(3)})
     with pytest.raises(CheckpointError, match="and mean beside it"):
         load_directions(tmp_path / "mixed.pt", 3)
 

@@ -12,7 +12,7 @@ from jaxbil.classifiers.studies import masks_claims, sizes_claims
 from jaxbil.classifiers.studies import noise_claims as noise
 from jaxbil.classifiers.studies import transfer_claims as transfer
 from jaxbil.classifiers.studies.transfer import DISSIMILAR, SIMILAR, rank_column
-from jaxbil.study.claims_protocol import Protocol
+from jaxbil.study.claims import Protocol
 
 
 def table_of(seeds, finished, measures, **axes):

@@ -30,7 +30,7 @@ def padded(texts, rows=160):
     return tokens, tokens > WORDS.index("[BOS]")
 
 
-def lot(text):
+def hash_of(text):
     """Stored fits hold these, so the hash must never change."""
     tokens = padded([text], rows=1)[0][0]
     digest = hashlib.blake2b(tokens[tokens > 0].astype("<i4").tobytes(), digest_size=8).digest()

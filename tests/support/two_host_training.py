@@ -14,8 +14,8 @@ from toy_task import interrupted, masked_task, toy_task, train
 from jaxbil import load_transformer, sweep
 from jaxbil.cli.hosts import add_options, joined
 from jaxbil.language.saes.config import SAESettings
-from jaxbil.language.saes.training import trained_saes
-from jaxbil.language.text.documents import Sample
+from jaxbil.language.saes.training import SAETrainer
+from jaxbil.language.text.documents import TextSample
 from jaxbil.runtime import hosts
 from jaxbil.sweep.group import Group
 
@@ -63,11 +63,13 @@ def train_all(disk):
 
     lm = load_transformer(TINY / "llama")
     documents = np.random.default_rng(0).integers(0, lm.config.n_vocab, (320, 17), np.int32)
-    sample = Sample(list(documents), np.arange(len(documents)), 17)
+    sample = TextSample(list(documents), np.arange(len(documents)), 17)
     settings = SAESettings(sae_expansion=2, sae_k=4, sae_epochs=1, sae_batch_size=128, sae_learning_rate=0.01)
     # With so little patience some latents are dead at every step, by counts over the whole batch.
     with mock.patch("jaxbil.language.saes.task._PATIENCE", 1), sweep.claim(disk / "saes", {}) as folder:
-        saes = trained_saes(lm, 1, sample, settings, folder.stages, folder.path, memory_budget=None, progress=False)
+        saes = SAETrainer(settings, lm.config.d_model, sample.tokens).run(
+            lm, 1, sample, folder.stages, folder.path, memory_budget=None, progress=False
+        )
     return {**found, "SAE decoders": np.stack([sae.weights()["decoder"] for sae in (saes.sae_in, saes.sae_out)])}
 
 

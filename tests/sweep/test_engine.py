@@ -11,9 +11,9 @@ from toy_task import DATA, toy_task, train
 
 from jaxbil import InputError, sweep
 from jaxbil.runtime import backends
-from jaxbil.sweep import layout
+from jaxbil.sweep import chunking
+from jaxbil.sweep.chunking import Chunking
 from jaxbil.sweep.group import Group
-from jaxbil.sweep.layout import Layout
 
 GRID = sweep.grid(noise=[0.0, 0.3], seed=[7, 3, 5], rate=[0.01, 0.05])
 
@@ -32,7 +32,7 @@ def assert_same(trained, index, other, other_index=0):
 @pytest.mark.parametrize("plan", ["small steps", "large steps", "accelerator"])
 def test_members_equal_their_solo_runs_in_one_program(plan, solos, monkeypatch, compilations):
     if plan == "large steps":
-        monkeypatch.setattr(layout, "_LARGE_STEP_FLOPS", 0)
+        monkeypatch.setattr(chunking, "_LARGE_STEP_FLOPS", 0)
     if plan == "accelerator":
         monkeypatch.setattr(backends, "current", lambda: backends.GPU)
     trained = train(GRID)
@@ -58,11 +58,11 @@ def test_ragged_members_and_shape_groups(solos):
 
 
 def test_a_tight_budget_cuts_chunks_and_changes_nothing(solos, monkeypatch):
-    layouts, within = [], Layout.within
-    monkeypatch.setattr(Layout, "within", lambda *a: layouts.append(within(*a)) or layouts[-1])
+    chunkings, within = [], Chunking.within
+    monkeypatch.setattr(Chunking, "within", lambda *a: chunkings.append(within(*a)) or chunkings[-1])
     budget = 16_000 if jax.default_backend() == "cpu" else 8_000  # a GPU's program needs less
     trained = train(GRID, memory_budget=budget)
-    assert layouts[0].rows * layouts[0].columns * layouts[0].workers < len(GRID) / 2
+    assert chunkings[0].rows * chunkings[0].columns * chunkings[0].workers < len(GRID) / 2
     assert_same(trained, 11, solos[11])
     with pytest.raises(InputError, match="One member needs .* over the memory budget of 2.0 kB"):
         train(GRID[:1], memory_budget=2000)

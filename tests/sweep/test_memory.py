@@ -11,9 +11,9 @@ from toy_task import DATA, toy_task, train
 
 from jaxbil import InputError, sweep
 from jaxbil.runtime import backends, devices
-from jaxbil.sweep import layout
+from jaxbil.sweep import chunking
+from jaxbil.sweep.chunking import Chunking, Footprint
 from jaxbil.sweep.group import Group
-from jaxbil.sweep.layout import Footprint, Layout
 from jaxbil.sweep.planner import Planner
 
 MEMBERS = sweep.grid(seed=range(6), rate=[0.1], noise=[0.1])
@@ -26,7 +26,7 @@ def accelerator(monkeypatch):
 
 
 def fastest(streams, devices=1):
-    return Layout.fastest(streams, lambda: pytest.fail("only a CPU counts flops"), devices)
+    return Chunking.fastest(streams, lambda: pytest.fail("only a CPU counts flops"), devices)
 
 
 @pytest.mark.parametrize("step", [0, 7, 50], ids=["guessed low", "guessed right", "guessed high"])
@@ -34,7 +34,7 @@ def fastest(streams, devices=1):
 def test_chunks_cover_all_members_within_the_budget(budget, step, accelerator):
     asked = set()
     footprint = Footprint(data=100, state=3, member_data=0, step=step)
-    chosen = fastest(SEEDS).within(budget, footprint, lambda layout: asked.add(layout.size) or 10 * layout.size)
+    chosen = fastest(SEEDS).within(budget, footprint, lambda chunking: asked.add(chunking.size) or 10 * chunking.size)
     chunks = chosen.chunks(SEEDS)
     assert 100 + 7 * chunks[0].size + 3 * (chunks if chosen.resident else chunks[0]).size <= budget
     assert np.unique(chunks).tolist() == list(range(30))
@@ -56,18 +56,18 @@ def test_no_device_gets_more_than_its_share(seeds, regimes, devices, accelerator
     assert (streams[chunks] == streams[chunks[..., :1]]).all()
 
 
-def test_a_layout_that_the_compiler_refuses_is_halved(accelerator, monkeypatch):
-    compile_layout = Planner._compile
+def test_a_chunking_that_the_compiler_refuses_is_halved(accelerator, monkeypatch):
+    compile_chunking = Planner._compile
     most = 3
 
-    def refusing(planner, layout, site):
-        if layout.size > most:
+    def refusing(planner, chunking, site):
+        if chunking.size > most:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
-        return compile_layout(planner, layout, site)
+        return compile_chunking(planner, chunking, site)
 
     monkeypatch.setattr(Planner, "_compile", refusing)
     group = Group(toy_task(), MEMBERS, ["rate", "noise"], DATA)
-    assert group.planner.plan(10**9).layout.size == 3
+    assert group.planner.plan(10**9).chunking.size == 3
     most = 0
     with pytest.raises(InputError, match="One member needs more than a device has"):
         group.compile(10**9)
@@ -82,15 +82,15 @@ def test_data_over_the_budget_is_neither_placed_nor_compiled_for(monkeypatch, co
 
 @pytest.mark.parametrize("resident", [True, False])
 def test_state_moves_only_to_be_read_or_repacked_if_it_is_resident(resident, monkeypatch):
-    monkeypatch.setattr(layout, "_CPU_MEMBERS", 2)
+    monkeypatch.setattr(chunking, "_CPU_MEMBERS", 2)
     # The members with the high rate stop at once, and leave gaps in every chunk.
     members = [{**member, "rate": [0.001, 0.3][member["seed"] % 2]} for member in MEMBERS]
     task = dataclasses.replace(toy_task(epochs=8), stop=lambda history, epoch: history["error"][epoch] < 0.4)
     expected = train(members, task)
     assert [expected.epochs(index) < 4 for index in range(6)] == [False, True] * 3
 
-    within = Layout.within
-    monkeypatch.setattr(Layout, "within", lambda *a: dataclasses.replace(within(*a), resident=resident))
+    within = Chunking.within
+    monkeypatch.setattr(Chunking, "within", lambda *a: dataclasses.replace(within(*a), resident=resident))
     group = Group(task, members, ["rate", "noise"], DATA)
     group.compile(10**9)
     for _ in range(4):
@@ -109,12 +109,12 @@ def test_state_moves_only_to_be_read_or_repacked_if_it_is_resident(resident, mon
         assert_allclose(group.state.history["loss"][index], expected.history(index)["loss"], rtol=1e-5)
 
 
-def test_hosts_that_split_batches_choose_one_layout_whatever_their_cores(monkeypatch):
+def test_hosts_that_split_batches_choose_one_chunking_whatever_their_cores(monkeypatch):
     monkeypatch.setattr(backends, "current", lambda: backends.CPU)
 
     def with_cores(cores, in_step):
-        monkeypatch.setattr("jaxbil.sweep.layout.cpu_cores", lambda: cores)
-        return Layout.fastest(np.arange(3), lambda: 1e3, in_step=in_step)
+        monkeypatch.setattr("jaxbil.sweep.chunking.cpu_cores", lambda: cores)
+        return Chunking.fastest(np.arange(3), lambda: 1e3, in_step=in_step)
 
     assert with_cores(1, in_step=False) != with_cores(4, in_step=False)
     assert with_cores(1, in_step=True) == with_cores(4, in_step=True)

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from toy_task import DATA, toy_task, train
 
 from jaxbil import InputError, sweep
+from jaxbil.sweep.chunking import Chunking
 from jaxbil.sweep.group import Group
-from jaxbil.sweep.layout import Layout
 from jaxbil.tensor.arrays import einsum
 
 MEMBERS = sweep.grid(seed=[0, 1], rate=[0.001, 0.1], noise=[0.1])
@@ -75,7 +75,7 @@ def test_mixed_precision_applies_to_the_loss_alone(mixed, multiply):
     )
     group = Group(task, [{"seed": 0}], [], np.ones((8, 8), np.float32))
     site = jax.sharding.make_single_device_sharding(jax.devices()[0])
-    program, arguments = group.planner.program(Layout(members=1, rows=1, columns=1), site)
+    program, arguments = group.planner.program(Chunking(members=1, rows=1, columns=1), site)
     # From the program's text, since a CPU may keep more digits than it is asked to.
     dots = [line for line in program.lower(*arguments).as_text().splitlines() if "dot_general" in line]
     assert sorted(("bf16" in line, "HIGHEST" in line) for line in dots) == [(False, True), *[(mixed, not mixed)] * 2]
@@ -83,7 +83,7 @@ def test_mixed_precision_applies_to_the_loss_alone(mixed, multiply):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU calls LAPACK")
 def test_programs_that_call_lapack_run_one_at_a_time(monkeypatch):
-    monkeypatch.setattr("jaxbil.sweep.layout.cpu_cores", lambda: 2)
+    monkeypatch.setattr("jaxbil.sweep.chunking.cpu_cores", lambda: 2)
     plain, workers = toy_task(epochs=1), []
     for task in (plain, dataclasses.replace(plain, evaluate=lambda w, data, h: {"top": jnp.linalg.svd(w["w"])[1][0]})):
         group = Group(task, MEMBERS, ["rate", "noise"], jax.device_put(DATA))

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 import jaxbil
 from jaxbil import InputError, Interaction, similarity
 from jaxbil.runtime import backends
-from jaxbil.tensor import closed_form_kernel
+from jaxbil.tensor import closed_form
 
 
 def reference_similarity(a, b):
@@ -21,7 +21,7 @@ def each_backend(request, monkeypatch):
 
 @pytest.mark.parametrize("block", [4, 1024])
 def test_measures_match_float64(block, monkeypatch, each_backend):
-    monkeypatch.setattr(closed_form_kernel, "_BLOCK", block)
+    monkeypatch.setattr(closed_form, "_BLOCK", block)
     a, b = random_form(0, affine=True), random_form(1, hidden=9, outputs=4)
     assert_allclose(similarity(a, b), reference_similarity(a, b), atol=1e-6)
     values = np.linalg.eigvalsh(reference_matrices(b))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.boolean.formula import Formula
-from jaxbil.storage.arrays import Arrays
+from jaxbil.storage.store import Arrays
 from jaxbil.study.runs import Runs
 
 

@@ -19,7 +19,7 @@ from jaxbil.boolean.study.measure import NOTHING_UNEXPLAINED
 from jaxbil.boolean.study.measure_record import ShownNet
 from jaxbil.boolean.study.task import build
 from jaxbil.report.drawing import Figure, heatmap
-from jaxbil.report.page import Chooser, Part, Picture, Section, Table, Text
+from jaxbil.report.page import Chooser, Element, Picture, Section, Table, Text
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 
 _LISTED_CLAUSES = 16
@@ -68,7 +68,7 @@ def varied_axes(table: pd.DataFrame) -> list[str]:
 def net_section(table: pd.DataFrame, shown: Sequence[ShownNet]) -> Section:
     keys = [*varied_axes(table), "seed"]
     names = []
-    parts: dict[tuple[int, ...], Sequence[Part]] = {}
+    parts: dict[tuple[int, ...], Sequence[Element]] = {}
     for place, net in enumerate(shown):
         row = table.loc[net.index]
         names.append(", ".join(f"{key} {row[key]}" for key in keys))
@@ -81,8 +81,8 @@ def net_section(table: pd.DataFrame, shown: Sequence[ShownNet]) -> Section:
     return Section("Inside the nets", about, [Chooser({"Net": names}, parts)])
 
 
-def _formula_parts(net: ShownNet, row: pd.Series) -> list[Part]:
-    parts: list[Part] = []
+def _formula_parts(net: ShownNet, row: pd.Series) -> list[Element]:
+    parts: list[Element] = []
     for column, label in _FORMULA_LABELS.items():
         if isinstance(text := row.get(column), str):
             if (row["model"], column) == ("bilinear", "recovered"):
@@ -111,7 +111,7 @@ def _unexplained(row: pd.Series, column: str) -> str:
     return remarks and f".{remarks}"
 
 
-def _weight_parts(net: ShownNet, row: pd.Series) -> list[Part]:
+def _weight_parts(net: ShownNet, row: pd.Series) -> list[Element]:
     model = build(row["model"], net.weights)
     if isinstance(model, BilinearMLP):
         matrices = [_Matrix("Interaction matrix", model.interaction().matrices()[0], "Variable", "Variable")]
@@ -125,8 +125,8 @@ def _weight_parts(net: ShownNet, row: pd.Series) -> list[Part]:
     return [*_first_layer_parts(model, net, row), *_code_parts(model, net, row)]
 
 
-def _first_layer_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Part]:
-    parts: list[Part] = []
+def _first_layer_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Element]:
+    parts: list[Element] = []
     if net.start is not None:
         figure = figures.clause_weights(BooleanNet(net.start), net.formulas[0], output=0)
         parts.append(Picture("start", figure, "Before training."))
@@ -143,7 +143,7 @@ def _first_layer_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list
     return parts
 
 
-def _code_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Part]:
+def _code_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Element]:
     oracle = Oracle(model, 0)
     formula = net.formulas[0]
     if row["family"] == "consecutive":

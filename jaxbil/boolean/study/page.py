@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from jaxbil.boolean.study.config import BooleanConfig
 from jaxbil.boolean.study.measure_record import BooleanRecord
 from jaxbil.boolean.study.net_section import net_section, varied_axes
-from jaxbil.boolean.study.page_lead import lead, shortened_formula
+from jaxbil.boolean.study.page_lead import opening, shortened_formula
 from jaxbil.boolean.study.problems import sampler_of
 from jaxbil.boolean.study.topics import TOPICS
 from jaxbil.boolean.study.topics.topic import Plot
@@ -42,7 +42,7 @@ def make_page(runs: Runs) -> Page:
     return Page(
         title=topic.title,
         subtitle=f"{counted(len(table), 'net')}{trained_on}",
-        lead=lead(table, config["formula"]),
+        opening=opening(table, config["formula"]),
         warnings=[warning] if diverged else [],
         source=_SOURCE,
         claims=runs.results["claims"] if _on_paper_data(config) else [],

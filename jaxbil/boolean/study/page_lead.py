@@ -12,7 +12,7 @@ from jaxbil.report.page import counted
 _CNF_FAMILIES = ("cnf", "cnf_pairs")
 
 
-def lead(table: pd.DataFrame, formula: str | None) -> list[str]:
+def opening(table: pd.DataFrame, formula: str | None) -> list[str]:
     """`formula` is the user's own, if every net learnt that one."""
     nets = table[~table["diverged"]]
     paragraphs = [

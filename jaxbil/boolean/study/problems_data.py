@@ -11,8 +11,8 @@ from tqdm import tqdm
 from jaxbil.boolean.study.config import BooleanConfig
 from jaxbil.boolean.study.problems import VALID_EXAMPLES, Problem
 from jaxbil.runtime.resources import cpu_cores, in_threads
-from jaxbil.storage.arrays import Arrays
-from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.storage.identity import fingerprint
+from jaxbil.storage.store import Arrays
 from jaxbil.sweep.task import Member
 
 # Members that agree on these share their data. Stored fingerprints hash the values in this order.

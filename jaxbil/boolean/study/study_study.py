@@ -13,7 +13,7 @@ from jaxbil.boolean.study.study_shown import shown_nets
 from jaxbil.boolean.study.topics.topic_claims import judge
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.steps_findings import Findings, Work
+from jaxbil.study.steps import Findings, Work
 
 _log = logging.getLogger(__name__)
 

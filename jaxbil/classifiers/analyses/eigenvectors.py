@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxbil.errors import InputError
 from jaxbil.tensor.arrays import as_floats, einsum
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum, effective_rank, readers, require_spectrum, with_fixed_signs
 

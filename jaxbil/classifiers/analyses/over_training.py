@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from jaxbil.errors import InputError
-from jaxbil.storage.arrays import Arrays
+from jaxbil.storage.store import Arrays
 from jaxbil.sweep.snapshot import Snapshot
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.chains.bonds import bond_spectra

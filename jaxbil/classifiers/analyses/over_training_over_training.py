@@ -9,7 +9,7 @@ from jaxbil.classifiers.analyses.narrowing import UNIT_VARIANCE
 from jaxbil.classifiers.analyses.over_training import ModelOf, TrainingSpectra, measure_spectra
 from jaxbil.classifiers.analyses.similarity_seed_similarity import less_mean_logit
 from jaxbil.errors import InputError, suggest
-from jaxbil.storage.arrays import Arrays
+from jaxbil.storage.store import Arrays
 from jaxbil.study.models import PLAIN_WEIGHTS, StoredModel
 from jaxbil.study.runs import Runs
 from jaxbil.sweep.engine import Trained

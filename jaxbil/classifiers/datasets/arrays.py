@@ -16,7 +16,7 @@ from jaxbil.classifiers.datasets.assemble import Examples, Part
 from jaxbil.classifiers.datasets.sheet_cells import Table
 from jaxbil.errors import DataError, InputError
 from jaxbil.runtime.resources import require_memory
-from jaxbil.storage.data_files_names import HELD_OUT, TRAINING
+from jaxbil.storage.data_files import HELD_OUT, TRAINING
 from jaxbil.storage.decoding import LARGEST_RATIO
 
 _ANY_RATIO = 256 * 10**6  # bytes; sparse arrays of floats pack very well

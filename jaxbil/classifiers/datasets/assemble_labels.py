@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxbil.classifiers.datasets.sheet_cells import LONGEST_CELL
 from jaxbil.errors import DataError
-from jaxbil.storage.data_files_names import check_spellings
+from jaxbil.storage.data_files import check_spellings
 
 _MOST_CLASSES = 1000
 _MISSING = ("na", "nan", "null")  # in any case, where the other labels are numbers

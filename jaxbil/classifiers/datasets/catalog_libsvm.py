@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxbil.errors import DataError
-from jaxbil.storage import decoding_lines
+from jaxbil.storage import decoding
 
 _MOST_LINES = 100_000  # ten times USPS
 
@@ -14,7 +14,7 @@ _MOST_LINES = 100_000  # ten times USPS
 def read_libsvm(path: Path, width: int) -> tuple[np.ndarray, np.ndarray]:
     """Rows of `width` values, zero where absent, and their labels."""
     rows, labels = [], []
-    for number, line in decoding_lines.numbered(path, 100 * width):
+    for number, line in decoding.numbered(path, 100 * width):
         if number > _MOST_LINES:
             raise DataError(f"{path} has more than {_MOST_LINES:,} lines, which is the limit. Replace the file.")
         if not (words := line.partition("#")[0].split()):

@@ -11,7 +11,7 @@ from jaxbil.classifiers.datasets import columns_categories, numerals
 from jaxbil.classifiers.datasets.sheet_cells import MOST_FEATURES, Column, Table, check_filled, text_column
 from jaxbil.errors import DataError, suggest
 from jaxbil.runtime.resources import require_memory
-from jaxbil.storage.data_files_names import words
+from jaxbil.storage.data_files import words
 
 _IDENTIFIER_WORDS = {"id", "uid", "uuid", "guid"}
 _SHORTEST_COUNT = 30  # fewer rows may count up by chance, or by design

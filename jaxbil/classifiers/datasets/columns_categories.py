@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxbil.classifiers.datasets.sheet_cells import Column
 from jaxbil.errors import DataError
-from jaxbil.storage.data_files_names import check_spellings
+from jaxbil.storage.data_files import check_spellings
 
 _MOST_CATEGORIES = 250
 _ALWAYS_ALLOWED = 10  # however few the rows

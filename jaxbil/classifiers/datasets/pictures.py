@@ -14,8 +14,16 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from jaxbil.classifiers.datasets.assemble import Examples, Part
 from jaxbil.errors import DataError
 from jaxbil.runtime.resources import require_memory
-from jaxbil.storage.data_files import beside, is_hidden, is_paperwork, listed, visible_files
-from jaxbil.storage.data_files_names import HELD_OUT, TRAINING, best_named
+from jaxbil.storage.data_files import (
+    HELD_OUT,
+    TRAINING,
+    beside,
+    best_named,
+    is_hidden,
+    is_paperwork,
+    listed,
+    visible_files,
+)
 
 _SUFFIXES = (
     ".png",

@@ -15,7 +15,7 @@ import pandas as pd
 from jaxbil.classifiers.datasets.sheet_cells import LONGEST_CELL
 from jaxbil.errors import DataError, suggest
 from jaxbil.runtime.resources import require_memory
-from jaxbil.storage import decoding_lines
+from jaxbil.storage import decoding
 from jaxbil.storage.decoding import unpacked, unpacked_size
 
 _DELIMITERS = ",;\t|"
@@ -46,7 +46,7 @@ def read_sheet(path: Path, label: str, encoding: str | None, check: Callable[[Pa
     unpacked_size(
         path, lambda size: require_memory(8 * size, f"Reading {path}", "Use fewer rows, or save the arrays as .npz.")
     )
-    rows = _parse(decoding_lines.read(path, encoding=encoding).encode(), header, path)
+    rows = _parse(decoding.read(path, encoding=encoding).encode(), header, path)
     rows = _without_blanks(rows.loc[header.line + 1 :])
     if rows.empty:
         raise DataError(f"{path} has a header but no examples.")
@@ -66,7 +66,7 @@ def _start(path: Path, encoding: str | None) -> str:
     with unpacked(path) as file:
         if file.peek().startswith(_ARCHIVE_STARTS):
             raise DataError(f"{path} is a workbook or an archive, whatever its name. Save the sheet as CSV.")
-    start = decoding_lines.read(path, _START, encoding)
+    start = decoding.read(path, _START, encoding)
     if not start.strip():
         raise DataError(f"{path} is empty, or starts with millions of empty lines. Save the table again.")
     return start

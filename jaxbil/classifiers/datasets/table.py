@@ -14,8 +14,7 @@ from jaxbil.classifiers.datasets.assemble import Examples, Part, flat_images
 from jaxbil.classifiers.datasets.sheet import read_sheet
 from jaxbil.classifiers.datasets.sheet_cells import MOST_FEATURES, Table, check_filled, text_column
 from jaxbil.errors import DataError
-from jaxbil.storage.data_files import left_out
-from jaxbil.storage.data_files_names import HELD_OUT, TRAINING, best_named
+from jaxbil.storage.data_files import HELD_OUT, TRAINING, best_named, left_out
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 

@@ -10,7 +10,7 @@ from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.studies.images import finished_members, member_table
 from jaxbil.sweep.engine import Trained
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import effective_rank
 
 PICTURES = ("target", "positive 1", "positive 2", "negative 1", "negative 2", "linear term")

@@ -4,8 +4,7 @@ import dataclasses
 
 import pandas as pd
 
-from jaxbil.study.claims import Claim
-from jaxbil.study.claims_protocol import Protocol, finished_seeds
+from jaxbil.study.claims import Claim, Protocol, finished_seeds
 
 _WITH_DECAY = ["wd", "full"]
 _WITHOUT_DECAY = ["none", "noise"]

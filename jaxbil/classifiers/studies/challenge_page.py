@@ -29,7 +29,7 @@ def make_page(runs: Runs) -> Page:
         Section("Decomposition", about, [Picture("eigenvectors", sheet, caption), Table(summary(runs))]),
         Section("Spectra", "The reproduction study's Figure 9.", [Picture("spectra", figure, BAND)]),
     ]
-    return image_page(runs, "The challenge task", _lead(runs), sections)
+    return image_page(runs, "The challenge task", _opening(runs), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -46,7 +46,7 @@ def summary(runs: Runs) -> pd.DataFrame:
     )
 
 
-def _lead(runs: Runs) -> list[str]:
+def _opening(runs: Runs) -> list[str]:
     means = means_by(runs.table, "regime").sort_values("target_cosine", ascending=False)
     has_learnt = means["accuracy"] > means["majority"]
     failed = ", ".join(f"“{name}” ({accuracy:.1%})" for name, accuracy in means.loc[~has_learnt, "accuracy"].items())

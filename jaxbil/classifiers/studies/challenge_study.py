@@ -13,7 +13,7 @@ from jaxbil.classifiers.studies.vision.study_config import members
 from jaxbil.errors import ConfigError
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.steps_findings import Findings
+from jaxbil.study.steps import Findings
 
 
 def run(config: ChallengeConfig, workspace: Workspace, data: Data | None = None) -> Findings:

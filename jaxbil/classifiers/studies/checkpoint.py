@@ -17,11 +17,11 @@ from jaxbil.classifiers.studies.vision.deep_record import DeepRecord
 from jaxbil.classifiers.studies.vision.measure import measure
 from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
 from jaxbil.errors import ConfigError
-from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.models import StoredModel
-from jaxbil.study.steps_findings import Findings
+from jaxbil.study.steps import Findings
 from jaxbil.tensor.chains.centred import require_finite
 from jaxbil.tensor.chains.chain import Chain
 

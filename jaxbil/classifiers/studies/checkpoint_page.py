@@ -4,7 +4,7 @@ import pandas as pd
 
 from jaxbil.classifiers.studies.images_page import example_noun, notes_pointer, notes_sections
 from jaxbil.classifiers.studies.vision import deep_page
-from jaxbil.classifiers.studies.vision.page import lead
+from jaxbil.classifiers.studies.vision.page import opening
 from jaxbil.classifiers.studies.vision.page_sections import detail_sections, leading_sections, rank_text
 from jaxbil.report.page import Page, Section, Table, provenance, short_name
 from jaxbil.study.runs import Runs
@@ -23,7 +23,7 @@ def make_page(runs: Runs) -> Page:
     return Page(
         title=f"The bilinear classifier {runs.table['regime'][0]}{depth}",
         subtitle=f"{tested} {reading}{notes_pointer(data)}",
-        lead=deep_page.lead(runs) if deep_page.is_deep(runs) else lead(runs),
+        opening=deep_page.opening(runs) if deep_page.is_deep(runs) else opening(runs),
         warnings=findings(runs),
         sections=[*_sections(runs), *notes_sections(data)],
         facts={

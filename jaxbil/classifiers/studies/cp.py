@@ -14,7 +14,7 @@ from jaxbil.classifiers.studies.images import finished_members, member_table
 from jaxbil.study.models import StoredModel
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Member
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import effective_rank
 

@@ -3,8 +3,7 @@
 import pandas as pd
 
 from jaxbil.classifiers.studies.vision.claims import RANK
-from jaxbil.study.claims import Claim
-from jaxbil.study.claims_protocol import Protocol, finished_seeds
+from jaxbil.study.claims import Claim, Protocol, finished_seeds
 
 # Table 13: accuracy in per cent and effective rank, by variant and rank.
 PUBLISHED = {

@@ -11,7 +11,7 @@ from jaxbil.classifiers.studies.cp import SHOWN, CPRecord
 from jaxbil.classifiers.studies.cp_claims import PUBLISHED
 from jaxbil.classifiers.studies.images_page import baseline, by_group, image_page, means_by
 from jaxbil.report.drawing import Figure, colour, gallery, tidy
-from jaxbil.report.page import Chooser, Page, Part, Picture, Section, Table
+from jaxbil.report.page import Chooser, Element, Page, Picture, Section, Table
 from jaxbil.study.runs import Runs
 
 _SETTINGS = {"variant": "Variant", "rank": "R", "penalty": "Penalty", "noise": "Noise", "weight_decay": "Decay"}
@@ -54,7 +54,7 @@ def make_page(runs: Runs) -> Page:
         )
         about = "Fits, with no data, to the dense model of strongest weight decay. The last row is that model."
         sections.append(Section("CP from the weights alone", about, [Table(fits)]))
-    return image_page(runs, "CP models", _lead(runs), sections)
+    return image_page(runs, "CP models", _opening(runs), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -77,7 +77,7 @@ def summary(runs: Runs) -> pd.DataFrame:
     )
 
 
-def _lead(runs: Runs) -> list[str]:
+def _opening(runs: Runs) -> list[str]:
     table = runs.table
     score, split = ("validation_accuracy", "validation") if "validation_accuracy" in table else ("accuracy", "test")
     means = means_by(table, list(_SETTINGS)).reset_index().sort_values(score, ascending=False, kind="stable")
@@ -144,7 +144,7 @@ def _galleries(runs: Runs, record: CPRecord) -> Chooser:
         *(f"eigenvector {n + 1}" for n in range(SHOWN)),
         *(f"factor {n // 2 + 1}, {('left', 'right')[n % 2]}" for n in range(4)),
     ]
-    panels: dict[tuple[int, ...], list[Part]] = {}
+    panels: dict[tuple[int, ...], list[Element]] = {}
     for place, name in enumerate(names):
         vectors = np.concatenate([record.eigenvectors[place], record.factors[place, :, :4]], axis=1).swapaxes(0, 1)
         sheet = gallery(vectors.reshape(len(rows), -1, *data["image_shape"]), rows, data["classes"])

@@ -14,7 +14,7 @@ from jaxbil.classifiers.studies.cp_task import make_task
 from jaxbil.classifiers.studies.images import claim_for_data, data_facts, load_examples, mnist_protocol
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.steps_findings import Findings, Work
+from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.task import Member
 
 

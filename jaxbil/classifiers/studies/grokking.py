@@ -33,7 +33,7 @@ class GrokkingRecord:
     finished: np.ndarray
     history: dict[str, np.ndarray]
     spectra: TrainingSpectra
-    grokking_fourier: pd.DataFrame
+    fourier: pd.DataFrame
     lookup: pd.DataFrame
     shares: np.ndarray
     vectors: np.ndarray

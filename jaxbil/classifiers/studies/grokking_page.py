@@ -50,7 +50,7 @@ def make_page(runs: Runs) -> Page:
             f"{counted(len(runs), 'bilinear net')}, trained for {counted(config['epochs'], 'epoch')} on "
             f"{counted(data['train_examples'], 'pair')} and tested on the other {data['test_examples']:,}."
         ),
-        lead=findings(runs),
+        opening=findings(runs),
         warnings=_warnings(runs.table),
         sections=[
             Section("Accuracy", _ACCURACY, [accuracy, Table(_accuracy_table(runs.table))]),

@@ -7,11 +7,11 @@ from jaxbil.classifiers.studies.grokking import measure
 from jaxbil.classifiers.studies.grokking_config import GrokkingConfig
 from jaxbil.classifiers.studies.grokking_task import addition_task, split_pairs
 from jaxbil.runtime.resources import require_memory
-from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.models import CENTRED_LAYER, StoredModel
-from jaxbil.study.steps_findings import Findings, Work
+from jaxbil.study.steps import Findings, Work
 
 
 def run(config: GrokkingConfig, workspace: Workspace) -> Findings:

@@ -16,15 +16,14 @@ from jaxbil.classifiers.studies.images_config import DATA_KEYS, ImageSettings
 from jaxbil.errors import ConfigError, DataError, InputError, StorageError, suggest
 from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import release_free_memory
-from jaxbil.storage.arrays import Arrays
 from jaxbil.storage.files import read_json
+from jaxbil.storage.store import Arrays
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.claims import Claim
-from jaxbil.study.claims_protocol import Protocol
+from jaxbil.study.claims import Claim, Protocol
 from jaxbil.study.config import Settings
 from jaxbil.study.models import StoredModel
-from jaxbil.study.steps_findings import Findings, Work
+from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Member
 

@@ -21,7 +21,11 @@ _NOTES = "How the data was read"
 
 
 def image_page(
-    runs: Runs, title: str, lead: Sequence[str], sections: Sequence[Section], paper_data: Collection[str] = ("mnist",)
+    runs: Runs,
+    title: str,
+    opening: Sequence[str],
+    sections: Sequence[Section],
+    paper_data: Collection[str] = ("mnist",),
 ) -> Page:
     """`paper_data` are the data sets about which the paper makes claims. On any other, the page has none."""
     config = runs.config
@@ -44,7 +48,7 @@ def image_page(
             f"{data['train_examples']:,} {example_noun(data)} and tested on {data['test_examples']:,}."
             f"{notes_pointer(data)}"
         ),
-        lead=lead,
+        opening=opening,
         warnings=_divergence_warnings(runs.table),
         source=STUDY,
         claims=claims,

@@ -14,7 +14,7 @@ from jaxbil.classifiers.studies.images import finished_members
 from jaxbil.classifiers.studies.masks_config import MaskConfig
 from jaxbil.sweep.engine import Trained
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 
 _BORDER = 3  # pixels
 _RARE = 0.01  # of the training images

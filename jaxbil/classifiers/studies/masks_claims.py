@@ -2,8 +2,7 @@
 
 import pandas as pd
 
-from jaxbil.study.claims import Claim
-from jaxbil.study.claims_protocol import Protocol
+from jaxbil.study.claims import Claim, Protocol
 
 REGIMES = {"noise": "with noise", "none": "with no regularisation, on rare edge pixels"}
 

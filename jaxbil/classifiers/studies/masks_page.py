@@ -39,7 +39,7 @@ def make_page(runs: Runs) -> Page:
             [Picture("effects", figure, f"Averaged over masks. {BAND}"), Table(summary(runs))],
         ),
     ]
-    return image_page(runs, "Adversarial masks", _lead(runs), sections)
+    return image_page(runs, "Adversarial masks", _opening(runs), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -51,7 +51,7 @@ def _strongest(runs: Runs) -> pd.DataFrame:
     return effects[effects["strength"] == effects["strength"].max()]
 
 
-def _lead(runs: Runs) -> list[str]:
+def _opening(runs: Runs) -> list[str]:
     unmasked = means_by(runs.table, "regime")["accuracy"]
     sentences = []
     for regime, rows in _strongest(runs).query("method == 'study'").groupby("regime", sort=False):

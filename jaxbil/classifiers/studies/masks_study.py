@@ -16,7 +16,7 @@ from jaxbil.classifiers.studies.masks_config import MaskConfig
 from jaxbil.classifiers.studies.vision.study_config import Regime, members
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.steps_findings import Findings
+from jaxbil.study.steps import Findings
 
 
 def run(config: MaskConfig, workspace: Workspace, data: Data | None = None) -> Findings:

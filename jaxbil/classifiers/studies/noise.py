@@ -39,14 +39,14 @@ def make_page(runs: Runs) -> Page:
             [Table(summary(runs)), Picture("noise", figure, BAND)],
         ),
     ]
-    return image_page(runs, "A noise sweep", _lead(runs), sections)
+    return image_page(runs, "A noise sweep", _opening(runs), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
     return by_group(runs.table, {"noise": "Noise"}, {**_MEASURES, "roughness": "Roughness"})
 
 
-def _lead(runs: Runs) -> list[str]:
+def _opening(runs: Runs) -> list[str]:
     means = means_by(runs.table, "noise").sort_index()
     least = means.iloc[0]
     most = means.iloc[-1]

@@ -9,7 +9,7 @@ from jaxbil.classifiers.studies.vision.measure import measure_sweep
 from jaxbil.classifiers.studies.vision.study_config import Regime, members
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.steps_findings import Findings
+from jaxbil.study.steps import Findings
 
 
 def run(config: NoiseConfig, workspace: Workspace, data: Data | None = None) -> Findings:

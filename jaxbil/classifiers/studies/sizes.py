@@ -43,7 +43,7 @@ def make_page(runs: Runs) -> Page:
     section = Section(
         "Agreement and truncation by width", about, [Picture("sizes", figure, caption), Table(summary(runs))]
     )
-    return image_page(runs, "A size sweep", _lead(runs, record), [section])
+    return image_page(runs, "A size sweep", _opening(runs, record), [section])
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -62,7 +62,7 @@ def _first_cosines(record: SizeRecord) -> pd.Series:
     return record.similarity.query("rank == 1").groupby("width")["cosine"].mean()
 
 
-def _lead(runs: Runs, record: SizeRecord) -> list[str]:
+def _opening(runs: Runs, record: SizeRecord) -> list[str]:
     data = runs.results["data"]
     means = means_by(runs.table, "width").sort_index()
     widest = means.iloc[-1]

@@ -5,8 +5,7 @@ import functools
 import pandas as pd
 
 from jaxbil.classifiers.studies.vision.measure import ACCURACY_WHEN_TRUNCATED, ACCURACY_WITH_TOO_FEW, KEPT, TOO_FEW
-from jaxbil.study.claims import Claim
-from jaxbil.study.claims_protocol import Protocol, finished_seeds
+from jaxbil.study.claims import Claim, Protocol, finished_seeds
 
 _PAIR = ["first_seed", "second_seed"]
 

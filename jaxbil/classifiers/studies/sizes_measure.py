@@ -15,7 +15,7 @@ from jaxbil.classifiers.studies.images import finished_members, member_table
 from jaxbil.classifiers.studies.vision.measure import ACCURACY_WHEN_TRUNCATED, ACCURACY_WITH_TOO_FEW, KEPT, TOO_FEW
 from jaxbil.sweep.engine import Trained
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum, effective_rank
 
 _MOST_KEPT = 50

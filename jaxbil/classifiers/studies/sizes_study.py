@@ -10,7 +10,7 @@ from jaxbil.classifiers.studies.sizes_config import SizeConfig
 from jaxbil.classifiers.studies.sizes_measure import measure
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.steps_findings import Findings
+from jaxbil.study.steps import Findings
 
 
 def run(config: SizeConfig, workspace: Workspace, data: Data | None = None) -> Findings:

@@ -14,7 +14,7 @@ from jaxbil.classifiers.analyses.similarity import permutation_test, spectrum_si
 from jaxbil.errors import InputError
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.closed_form import similarity
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 
 SIMILAR: Sequence[Any] = ("0O", "1I", "2Z", "5S")  # a digit, then a letter
 DISSIMILAR = ("0X", "1W", "3H", "7O", "4A", "6F", "8L", "9R")

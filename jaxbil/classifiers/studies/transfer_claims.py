@@ -7,8 +7,7 @@ from typing import Any
 import pandas as pd
 
 from jaxbil.classifiers.studies.transfer import DISSIMILAR, SIMILAR, rank_column
-from jaxbil.study.claims import Claim
-from jaxbil.study.claims_protocol import Protocol, finished_seeds
+from jaxbil.study.claims import Claim, Protocol, finished_seeds
 
 _LETTERS = {"O": 99.60, "I": 87.08, "Z": 88.75, "S": 87.38}
 _CLEAR_GAP = 0.2

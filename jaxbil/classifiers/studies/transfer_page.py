@@ -63,7 +63,7 @@ def make_page(runs: Runs) -> Page:
             [Picture("zero_o_x", sheet, "Pixel pictures, for the last seed."), Table(cosines)],
         ),
     ]
-    return image_page(runs, "Transfer from models trained", _lead(runs, record), sections)
+    return image_page(runs, "Transfer from models trained", _opening(runs, record), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -80,7 +80,7 @@ def summary(runs: Runs) -> pd.DataFrame:
     return by_group(named, {"source": "Trained on", "regime": "Regime"}, measures)
 
 
-def _lead(runs: Runs, record: TransferRecord) -> list[str]:
+def _opening(runs: Runs, record: TransferRecord) -> list[str]:
     config = runs.config
     means = means_by(runs.table[runs.table["source"] == "main"], "regime")
     full = means.loc["full"]

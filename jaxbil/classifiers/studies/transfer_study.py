@@ -26,7 +26,7 @@ from jaxbil.classifiers.studies.transfer_data import centred_sets, load_others, 
 from jaxbil.classifiers.studies.vision.study_config import Regime, members
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.steps_findings import Findings
+from jaxbil.study.steps import Findings
 from jaxbil.sweep.task import Member
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 

@@ -1,7 +1,7 @@
 """What an edit of one output does to the real model, beside random controls."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +11,9 @@ import pandas as pd
 from jax import Array
 from tqdm import tqdm
 
-from jaxbil.language.circuits import ablation_active_text, ablation_moves, edits
-from jaxbil.language.circuits.ablation_active_text import ActiveText
-from jaxbil.language.circuits.moments_intervals import mean_by_document
+from jaxbil.language.circuits import edits
+from jaxbil.language.circuits.dictionaries import Reading
+from jaxbil.language.circuits.moments import mean_by_document
 from jaxbil.language.circuits.outputs import Directions
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.words import Logit
@@ -22,7 +22,7 @@ from jaxbil.language.model.parts import Head
 from jaxbil.language.model.stream import Stream
 from jaxbil.language.passes import LOGIT_BATCH_TOKENS
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS
-from jaxbil.language.text.tokens_packing import Rows
+from jaxbil.language.text.tokens import Rows, pack, spellings
 from jaxbil.tensor.arrays import einsum
 
 _log = logging.getLogger(__name__)
@@ -31,6 +31,26 @@ NO_EDIT = "none"
 EIGENPAIRS = "eigenpairs"
 WHOLE_FIT = "whole fit"
 CONTROL_OF = {EIGENPAIRS: "random", WHOLE_FIT: "whole fit, random"}
+
+ENOUGH_TOKENS = 200  # active ones
+ENOUGH_DOCUMENTS = 30  # an interval rests on documents, however many tokens each one has
+
+_TILE = 128  # tokens at a time through an SAE, so that one small shape compiles
+
+WAYS = {"rose": +1, "fell": -1}
+LISTED = 5  # tokens each way
+LARGEST_MOVE = "largest_move"
+
+_ROUNDING = 1e-6  # a smaller change of a probability may be float32's
+
+
+class ActiveText(NamedTuple):
+    """Packed documents. The other fields are [rows, length], and `document` numbers the documents from 0."""
+
+    rows: Rows
+    counted: np.ndarray
+    active: np.ndarray
+    document: np.ndarray
 
 
 class _Outcome(NamedTuple):
@@ -66,9 +86,9 @@ def effects(
         variants += [[edit] for edit in its_edits]
 
     if most_tokens is None:
-        text = ablation_active_text.all_of(site, feature, texts)
+        text = all_of(site, feature, texts)
     else:
-        text = ablation_active_text.enough_of(site, feature, texts, most_tokens)
+        text = enough_of(site, feature, texts, most_tokens)
     outcomes = _outcomes(site, feature, variants, text, progress)
     table = _table(site, feature, names, outcomes, text)
     if (documents := table["active_documents"][0]) < FEWEST_DOCUMENTS:
@@ -107,8 +127,8 @@ def _table(
             change = mean_by_document(values - getattr(unedited, field)[where], documents[where])
             changes.update(zip(change_columns(measure), change, strict=True))
         if name in CONTROL_OF:  # its controls follow it, and report on the same tokens
-            moved = ablation_moves.most_moved(site.lm.tokenizer, unedited.probabilities, outcome.probabilities)
-        its_moves = ablation_moves.columns(moved, unedited.probabilities, outcome.probabilities)
+            moved = most_moved(site.lm.tokenizer, unedited.probabilities, outcome.probabilities)
+        its_moves = columns(moved, unedited.probabilities, outcome.probabilities)
         records.append({"edit": name, "active_tokens": active.sum(), **means, **sizes, **changes, **its_moves})
     return pd.DataFrame(records)
 
@@ -153,7 +173,7 @@ def _measure(
     edited, values = stream.advance(site.points, variant)
     token, minus = _logit(site, feature) or Logit(0)
     predictions = _predict(edited.parts.head, edited.final(), batch.tokens, active, token, minus)
-    activation = ablation_active_text.at_tokens(site.outputs.activation, site, feature, values, active)
+    activation = at_tokens(site.outputs.activation, site, feature, values, active)
     return [activation, *map(np.asarray, predictions)]
 
 
@@ -171,3 +191,131 @@ def _predict(
     loss = log_total - jnp.take_along_axis(logits, following, -1)[:, 0]
     log_probability = logits[:, token] - (log_total if minus is None else logits[:, minus])
     return log_probability, loss, einsum("t,tv->v", active / total, odds)
+
+
+class _Document(NamedTuple):
+    tokens: np.ndarray
+    counted: np.ndarray
+    gates: np.ndarray
+
+
+def all_of(site: Site, feature: int, texts: Iterable[str]) -> ActiveText:
+    return _packed(site, list(_documents(site, feature, texts)))
+
+
+def enough_of(site: Site, feature: int, texts: Iterable[str], most_tokens: int) -> ActiveText:
+    """The first documents in which the feature is active, until they are enough or reach `most_tokens`.
+
+    However long they are, there are as many as an interval needs.
+    """
+    chosen: list[_Document] = []
+    last_read = []
+    for document in _documents(site, feature, texts):
+        last_read = [document]
+        # A direction's threshold is a quantile, so that any one document has some active tokens.
+        if not _active(site, [document])[0].any():
+            continue
+        chosen.append(document)
+        counts = [active.sum() for active in _active(site, chosen)]
+        is_enough = sum(counts) >= ENOUGH_TOKENS and np.count_nonzero(counts) >= ENOUGH_DOCUMENTS
+        is_full = sum(len(one.tokens) for one in chosen) >= most_tokens and np.count_nonzero(counts) >= FEWEST_DOCUMENTS
+        if is_enough or is_full:
+            break
+    return _packed(site, chosen or last_read)
+
+
+def at_tokens(
+    measure: Callable[[Reading, int], Array], site: Site, feature: int, values: Sequence[Array], wanted: np.ndarray
+) -> np.ndarray:
+    """A measure of the feature from the `values` at the site's points, on the `wanted` flat tokens. Others get NaN."""
+    flat = [np.asarray(value).reshape(len(wanted), -1) for value in values]
+    tokens = np.flatnonzero(wanted)
+    found = np.full(len(wanted), np.nan)
+    for start in range(0, len(tokens), _TILE):
+        tile = np.resize(tokens[start : start + _TILE], _TILE)  # a short one is filled with repeats
+        reading = {point: jnp.asarray(value[tile]) for point, value in zip(site.points, flat, strict=True)}
+        found[tile] = measure(reading, feature)
+    return found
+
+
+def _documents(site: Site, feature: int, texts: Iterable[str]) -> Iterator[_Document]:
+    for batch in site.batches(texts):
+        tokens = [row[:length] for row, length in zip(batch.tokens, batch.lengths, strict=False)]
+        rows, starts = pack(tokens, site.context)
+        by_batch = [_read(site, feature, some) for some in site.reader.batches(rows, LOGIT_BATCH_TOKENS)]
+        counted, gates = map(np.concatenate, zip(*by_batch, strict=True))
+        for its_tokens, start in zip(tokens, starts, strict=True):
+            places = slice(start, start + len(its_tokens))
+            yield _Document(its_tokens, counted[places], gates[places])
+
+
+def _read(site: Site, feature: int, batch: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """For each place of the flattened batch, whether it counts, and the feature's gate."""
+    # The shapes and the call are those of the unedited pass that follows, so the two compile once and round alike.
+    _, values = site.reader.embed(batch).up_to(site.layer).advance(site.points)
+    counted = site.counted(dict(zip(site.points, values, strict=True)), batch.counted).ravel()
+    return counted, at_tokens(site.outputs.gate, site, feature, values, np.ones(batch.tokens.size, bool))
+
+
+def _active(site: Site, documents: Sequence[_Document]) -> list[np.ndarray]:
+    gates = np.concatenate([document.gates[document.counted] for document in documents])
+    threshold = site.outputs.threshold(gates) if len(gates) else 0
+    return [document.counted & (document.gates > threshold) for document in documents]
+
+
+def _packed(site: Site, documents: Sequence[_Document]) -> ActiveText:
+    rows, starts = pack([document.tokens for document in documents], site.context)
+    counted, active = np.zeros((2, *rows.tokens.shape), bool)
+    numbers = np.zeros(rows.tokens.shape, int)
+    for number, (document, its_active) in enumerate(zip(documents, _active(site, documents), strict=True)):
+        places = slice(starts[number], starts[number] + len(document.tokens))
+        counted.flat[places] = document.counted
+        active.flat[places] = its_active
+        numbers.flat[places] = number
+    return ActiveText(rows, counted, active, numbers)
+
+
+class Move(NamedTuple):
+    """A next token's mean probability on the active tokens, before and after an edit."""
+
+    token: str
+    before: float
+    after: float
+
+
+_NO_MOVE = Move("", np.nan, np.nan)
+
+
+def most_moved(tokenizer: Any, before: np.ndarray, after: np.ndarray) -> dict[str, tuple[int, str]]:
+    """By its place, such as "rose_1", each token's number and spelling. Fewer than `LISTED` may have moved."""
+    moved = {}
+    for way, sign in WAYS.items():
+        gains = sign * (after - before)
+        tokens = [int(token) for token in np.argsort(-gains, kind="stable")[:LISTED] if gains[token] > _ROUNDING]
+        for place, token, spelling in zip(places(way), tokens, spellings(tokenizer, tokens), strict=False):
+            # Part of a character, or a row that only pads the vocabulary, has no spelling to tell it by.
+            moved[place] = (token, spelling if spelling.strip("\0\ufffd") else f"<token {token}>")
+    return moved
+
+
+def columns(moved: Mapping[str, tuple[int, str]], before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
+    """What one edit does to those tokens, and the most that it does to any."""
+    cells: dict[str, Any] = {LARGEST_MOVE: np.abs(after - before).max()}
+    for way in WAYS:
+        for place in places(way):
+            move = _NO_MOVE
+            if place in moved:
+                token, spelling = moved[place]
+                move = Move(spelling, before[token], after[token])
+            cells.update({f"{place}_{field}": value for field, value in move._asdict().items()})
+    return cells
+
+
+def apart(effects: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The table of effects without these columns, and they alone. Users average the first, so it holds no tokens."""
+    names = [LARGEST_MOVE, *(f"{place}_{field}" for way in WAYS for place in places(way) for field in Move._fields)]
+    return effects.drop(columns=names), effects[names]
+
+
+def places(way: str) -> list[str]:
+    return [f"{way}_{number + 1}" for number in range(LISTED)]

@@ -3,28 +3,36 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from jaxbil.language.circuits import prompts_probes
+from jaxbil.errors import ConfigError
+from jaxbil.language.circuits import ablation, edits, prompts
 from jaxbil.language.circuits.circuit import Circuit, describe
 from jaxbil.language.circuits.config import CircuitSettings
-from jaxbil.language.circuits.describe_ablate import ablate_leading
-from jaxbil.language.circuits.describe_ends import spelt_ends
-from jaxbil.language.circuits.describe_request import Request
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
+from jaxbil.language.circuits.outputs import outputs_fingerprint
 from jaxbil.language.circuits.pipeline import Measurements
-from jaxbil.language.circuits.pipeline_text import AnalysedText
-from jaxbil.language.circuits.record import CircuitAnalysis, TopContexts
-from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.record import CircuitAnalysis, SpeltEnds, TopContexts
+from jaxbil.language.circuits.site import Site, checked_feature
 from jaxbil.language.circuits.statistics import SCORES
-from jaxbil.language.circuits.study_sides import outputs_fingerprint
-from jaxbil.language.circuits.tally import TallyState, threshold_table
-from jaxbil.language.circuits.tally_ends import MOST_OUTPUTS
-from jaxbil.language.circuits.tally_examples import NO_TOKEN, Contexts
+from jaxbil.language.circuits.tally import (
+    BEFORE,
+    ENDS,
+    MOST_OUTPUTS,
+    NO_TOKEN,
+    Contexts,
+    Ends,
+    TallyState,
+    threshold_table,
+)
+from jaxbil.language.circuits.text import AnalysedText
+from jaxbil.language.circuits.words import Logit
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
+from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.text.tokens import spellings
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -32,6 +40,43 @@ _CONTRAST_ROWS = 10
 _CONTRASTS_DESCRIBED = 3
 _INPUTS = 15
 _STRONGEST = 8
+
+_MOST_TOKENS = 8192  # under each edit of one feature
+_SEARCHED = 4  # times as many tokens may be searched for more active ones, which is much cheaper
+_CONTROLS = 5
+
+_PASSAGES = 4
+_KEYS = ["feature", "signal", "end"]
+_COLUMNS = [*_KEYS, "value", "before", "word", "after"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """`features` are described first, each with the reason for it. `directions` are drawn, by label."""
+
+    settings: CircuitSettings
+    features: list[tuple[int, str]]
+    directions: dict[str, np.ndarray]
+
+
+def checked_request(lm: Transformer, layer: int, outputs: int, settings: CircuitSettings) -> Request:
+    features = [(checked_feature(feature, outputs), "asked for") for feature in settings.features]
+    return Request(settings, features, check_words(lm, layer, settings))
+
+
+def check_words(lm: Transformer, layer: int, settings: CircuitSettings) -> dict[str, np.ndarray]:
+    """Refuse bad words and prompts, and return the directions that the settings name, by label."""
+    if bool(settings.prompts) != bool(settings.against):
+        raise ConfigError('A contrast needs both prompts and against, such as "it was not good" and "it was good".')
+    if settings.prompts:
+        prompts.at_last_word(lm, [*settings.prompts, *settings.against], "mlp-in", layer)
+    directions = {}
+    for words in settings.unembed:
+        logit = Logit.of(lm, words)
+        directions[f"unembed {logit.label(lm)}"] = logit.direction(lm)
+    for prompt in settings.inputs_at:
+        directions[f"input at “{prompt}”"] = prompts.at_last_word(lm, prompt, "mlp-in", layer)[0]
+    return directions
 
 
 def describe_layer(
@@ -41,7 +86,7 @@ def describe_layer(
     tally = measured.tally
     assert tally.contexts_out is not None
     for prompt in request.settings.inputs_at:  # which were read before the limits were known
-        prompts_probes.refuse_outlying(site, prompt)
+        prompts.refuse_outlying(site, prompt)
     contrast = _contrast(site, request.settings)
     leading = _leading(measured.features, request, contrast)
     bar = tqdm(leading["feature"].tolist(), "Circuits", unit="feature", delay=2, disable=not progress)
@@ -92,7 +137,7 @@ def _outliers(site: Site, tally: TallyState) -> pd.DataFrame:
 def _contrast(site: Site, settings: CircuitSettings) -> pd.DataFrame | None:
     if not settings.prompts:
         return None
-    contrast = prompts_probes.contrast(site, settings.prompts, settings.against, "out")
+    contrast = prompts.contrast(site, settings.prompts, settings.against, "out")
     return contrast[contrast["difference"] > 0].head(_CONTRAST_ROWS)
 
 
@@ -143,3 +188,58 @@ def _used_tokens(tally: TallyState) -> np.ndarray:
 
 def _renumbered(contexts: Contexts, used_tokens: np.ndarray) -> TopContexts:
     return TopContexts(np.searchsorted(used_tokens, contexts.tokens).astype(np.int32), contexts.values)
+
+
+def ablate_leading(
+    measured: Measurements, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
+) -> tuple[pd.DataFrame | None, pd.DataFrame | None]:
+    """The effects and the moved tokens of the first `count` features that can be edited, in matching rows."""
+    site = measured.site
+    most_tokens = _MOST_TOKENS if site.fit is None else _MOST_TOKENS // 2  # a fit has twice the edits
+    spare = _spread(text.documents, _SEARCHED * most_tokens / max(1, measured.tally.tokens[0]))
+    numbers_by_feature: dict[int, list[int]] = {}
+    for circuit in circuits:
+        assert circuit.samples is not None
+        if len(numbers_by_feature) < count and len(circuit.samples) and edits.can_edit(site, circuit.feature):
+            # The sampled active tokens are in random order, so stopping early favours no part of the text.
+            sampled = circuit.samples["document"].tolist()
+            has_more = measured.features["count"][circuit.feature] > len(sampled)
+            numbers_by_feature[circuit.feature] = list(dict.fromkeys(sampled + spare if has_more else sampled))
+    if not numbers_by_feature:
+        return None, None
+
+    documents = text.pick(set().union(*numbers_by_feature.values()))
+    tables = []
+    for feature, numbers in numbers_by_feature.items():
+        texts = [documents[number] for number in numbers]
+        effects = ablation.effects(
+            site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS, progress=progress, most_tokens=most_tokens
+        )
+        tables.append(effects.assign(feature=feature))
+    ablations, next_tokens = ablation.apart(pd.concat(tables, ignore_index=True))
+    return ablations, ablations[["feature", "edit"]].join(next_tokens)
+
+
+def _spread(documents: int, share: float) -> list[int]:
+    """The numbers of that share of the documents, in a fixed random order."""
+    return np.random.default_rng(0).choice(documents, int(min(share, 1) * documents), replace=False).tolist()
+
+
+def spelt_ends(ends: Ends, tokenizer: Any) -> SpeltEnds:
+    tokens = ends.tokens()
+    tokens["word"] = pd.Series(spellings(tokenizer, tokens["token"]), dtype=str)
+
+    def spelt(some: np.ndarray) -> str:
+        return "".join(spellings(tokenizer, some[some != NO_TOKEN]))
+
+    shape = (*ends.centre.shape, len(ENDS), -1)
+    distances = ends.contexts.score.reshape(shape)
+    windows = ends.contexts.tokens.reshape(*distances.shape, -1)
+    rows = []
+    for feature, signal, end, place in np.argwhere(distances > 0):
+        distance = distances[feature, signal, end, place] * (-1) ** end
+        value = ends.centre[feature, signal] + distance - ends.mean[feature, signal]
+        parts = np.split(windows[feature, signal, end, place], [BEFORE, BEFORE + 1])
+        rows.append((feature, signal, ENDS[end], value, *map(spelt, parts)))
+    passages = pd.DataFrame(rows, columns=_COLUMNS).drop_duplicates([*_KEYS, "before", "word"])
+    return SpeltEnds(tokens, passages.groupby(_KEYS).head(_PASSAGES).reset_index(drop=True))

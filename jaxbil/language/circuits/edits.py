@@ -17,7 +17,7 @@ from jaxbil.language.model.parts import NO_NORM, Norm, part
 from jaxbil.language.model.transformer import Transformer, with_added_units
 from jaxbil.language.outliers import sparing_outliers
 from jaxbil.tensor.arrays import as_floats
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 
 

@@ -14,7 +14,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxbil.errors import InputError, StorageError
-from jaxbil.language.circuits.stages_blocks import in_blocks
+from jaxbil.language.circuits.stages import in_blocks
 from jaxbil.runtime import hosts
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.stage import Stage

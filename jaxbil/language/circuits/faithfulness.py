@@ -9,14 +9,13 @@ from jax import Array
 
 from jaxbil.language.circuits.dictionaries import Reading, mlp_in_from
 from jaxbil.language.circuits.moments import Moments
-from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.site_observation import Observation
+from jaxbil.language.circuits.site import Observation, Site
 from jaxbil.language.model.block import Block
 from jaxbil.language.quadratic import errors
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.text.documents import draw
-from jaxbil.runtime.devices_sharding import ByRows
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.runtime.devices import ByRows
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum
 
 EXACT_ENOUGH = 1e-3

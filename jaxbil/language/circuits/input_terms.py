@@ -5,10 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxbil.language.circuits.dictionaries import resting_input
-from jaxbil.language.circuits.dictionaries_active import Active
-from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.site_quadratic import Quadratic
+from jaxbil.language.circuits.dictionaries import Active, resting_input
+from jaxbil.language.circuits.site import Quadratic, Site
 
 ALONE = -1  # as the second of a pair: the first feature's term with the SAE's bias and with the linear part
 _MOST_ACTIVE = 64  # input features on one token; the pairs of weaker ones are not listed

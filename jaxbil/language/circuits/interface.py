@@ -12,24 +12,24 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.errors import InputError
-from jaxbil.language.circuits import ablation, ablation_moves, edits, prompts_probes, words
+from jaxbil.language.circuits import ablation, edits, words
+from jaxbil.language.circuits import prompts as probes
 from jaxbil.language.circuits.circuit import Circuit, describe
-from jaxbil.language.circuits.eigenpairs_refit import refit
 from jaxbil.language.circuits.faithfulness import faithfulness, fit_check
 from jaxbil.language.circuits.outputs import directions_of
 from jaxbil.language.circuits.own_metric import own_spectrum
 from jaxbil.language.circuits.prompts import PromptExplanation, explain, prompt_batch
+from jaxbil.language.circuits.refit import refit
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.statistics import products, scores
-from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR, checked_ranks
+from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR, checked_ranks, products, scores
 from jaxbil.language.circuits.tally import Tally
 from jaxbil.language.model.transformer import Transformer, require_transformer
 from jaxbil.language.quadratic.fit import QuadraticFit, text_of
 from jaxbil.language.saes.sae import SAE
-from jaxbil.language.text.documents import NO_LOTS, Distinct
+from jaxbil.language.text.documents import NO_HASHES, Distinct
 from jaxbil.language.text.files import Text, documents
 from jaxbil.tensor.arrays import as_count
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -151,16 +151,14 @@ class Circuits:
         """The direction that raises the logit of `word`, less that of `minus`."""
         return words.unembedding(self._site.lm, word, minus)
 
-    def input_direction(self, prompts: prompts_probes.Prompts) -> np.ndarray:
+    def input_direction(self, prompts: probes.Prompts) -> np.ndarray:
         """The MLP's mean input at the last word of the prompts."""
-        prompts_probes.refuse_outlying(self._site, prompts)
-        return prompts_probes.at_last_word(self._site.lm, prompts, "mlp-in", self._site.layer).mean(0)
+        probes.refuse_outlying(self._site, prompts)
+        return probes.at_last_word(self._site.lm, prompts, "mlp-in", self._site.layer).mean(0)
 
-    def contrast(
-        self, prompts: prompts_probes.Prompts, against: prompts_probes.Prompts, side: str = "out"
-    ) -> pd.DataFrame:
+    def contrast(self, prompts: probes.Prompts, against: probes.Prompts, side: str = "out") -> pd.DataFrame:
         """Features by how much more active they are at the last word of `prompts` than of `against`."""
-        return prompts_probes.contrast(self._site, prompts, against, side)
+        return probes.contrast(self._site, prompts, against, side)
 
     def edited(self, feature: int, *, pairs: int = 2, scale: float = 0.0) -> Transformer:
         """A copy of the model in which the feature's leading eigenpairs are multiplied by `scale`."""
@@ -191,7 +189,7 @@ class Circuits:
         controls = 0 if controls == 0 else as_count("controls", controls)
         site, texts = self._on(text)
         effects = ablation.effects(site, feature, texts, pairs, _finite(scale), controls)
-        return effects if next_tokens else ablation_moves.apart(effects)[0]
+        return effects if next_tokens else ablation.apart(effects)[0]
 
     def _tally(self, text: Text, ranks: Iterable[int], features: Iterable[int] | None, examples: bool) -> Tally:
         site = self._site
@@ -211,7 +209,7 @@ class Circuits:
     def _on(self, text: Text, held_out: bool = True) -> tuple[Site, Iterator[str]]:
         """The site with its limits for this text, and the text's distinct documents."""
         site = self._site
-        seen = text_of(site.fit).lots if held_out and site.fit is not None else NO_LOTS
+        seen = text_of(site.fit).hashes if held_out and site.fit is not None else NO_HASHES
         distinct = Distinct(site.lm.tokenizer, site.context, seen)
         texts = distinct(documents(text))
         if (first := next(texts, None)) is None:

@@ -6,12 +6,12 @@ import math
 import jax
 
 from jaxbil.language import memory
-from jaxbil.language.circuits.dictionaries_active import numbers_a_call
+from jaxbil.language.circuits.dictionaries import numbers_a_call
 from jaxbil.language.circuits.site import batch_tokens
 from jaxbil.language.memory import FLOAT_BYTES, Need
 from jaxbil.language.model.stream import Parts
 from jaxbil.language.quadratic.fit import KEPT_TOKENS_PER_INPUT
-from jaxbil.runtime import devices_sharding
+from jaxbil.runtime import devices
 from jaxbil.runtime.resources import resolve_budget
 
 _REMEDY = "Lower the ranks"
@@ -36,7 +36,7 @@ class Sizes:
     def weights(self) -> list[Need]:
         """What is on the devices from start to end."""
         readout = FLOAT_BYTES * self.features * self.width
-        parts_of_readout = jax.local_device_count() if devices_sharding.is_split(self.saes[:1]) else 1
+        parts_of_readout = jax.local_device_count() if devices.is_split(self.saes[:1]) else 1
         form = 3 * FLOAT_BYTES * self.parts.block(0).mlp.down.weight.size
         return [
             memory.of_weights("the model", self.parts.weights),
@@ -76,13 +76,13 @@ def eigenvectors(features: int, rank: int, width: int, slopes: int = 0) -> Need:
 
 def check_size(features: int, rank: int, width: int) -> None:
     """The eigenvectors alone, for a model that does not exist yet."""
-    memory.require_room(_job(features, rank), [eigenvectors(features, rank, width)], None, _REMEDY)
+    memory.require_fit_in_memory(_job(features, rank), [eigenvectors(features, rank, width)], None, _REMEDY)
 
 
 def checked_budget(sizes: Sizes, memory_budget: float | None) -> int:
     """Refuses what cannot fit, and returns what the decomposition may use beside the weights."""
-    memory.require_room(_job(sizes.features, sizes.ranks[-1]), sizes.needs(), memory_budget, _REMEDY)
-    limit = devices_sharding.device_memory() if memory_budget is None else resolve_budget(memory_budget)
+    memory.require_fit_in_memory(_job(sizes.features, sizes.ranks[-1]), sizes.needs(), memory_budget, _REMEDY)
+    limit = devices.device_memory() if memory_budget is None else resolve_budget(memory_budget)
     return min(resolve_budget(memory_budget), limit - sum(need.device for need in sizes.weights()))
 
 

@@ -1,27 +1,35 @@
 """What is read from an MLP's output: an SAE's features, a transcoder's, or tokens and other directions."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbil.errors import InputError, NotQuadraticError
-from jaxbil.language.circuits.dictionaries import Dictionary, Reading
-from jaxbil.language.circuits.dictionaries_active import Active, along, everywhere
+from jaxbil.errors import CheckpointError, InputError, NotQuadraticError
+from jaxbil.language.circuits.dictionaries import Active, Dictionary, Reading, along, everywhere
 from jaxbil.language.circuits.words import Logit
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.saes.sae import SAE, input_scale
 from jaxbil.language.text.tokens import Batch
-from jaxbil.runtime.devices_sharding import ByRows
+from jaxbil.runtime.devices import ByRows
+from jaxbil.storage.identity import fingerprint
+from jaxbil.storage.source import check_contents
+from jaxbil.storage.tensors import Tensors, require_finite
+from jaxbil.storage.torch_file import load_torch
 from jaxbil.tensor.arrays import as_floats, einsum
 
 STRONGEST_SHARE = 0.1  # a direction has no threshold, so this share of the tokens counts as its active ones
 
 _encode = ByRows(SAE.encode, apart=True)
 _preactivations = ByRows(SAE._preactivations)
+
+_NAMED = (".npz", ".safetensors")
+_TORCH = (".pt", ".pth")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -172,3 +180,79 @@ def _labelled(directions: Any) -> Mapping[Any, Any]:
 def _centred(rows: Array) -> Array:
     """Reading a vector less its mean is reading it with rows less their means."""
     return rows - rows.mean(1, keepdims=True)
+
+
+def load_directions(name: str | os.PathLike[str], width: int) -> dict[str, np.ndarray]:
+    """By label. A vector has its name in the file, or else the file's; a matrix's rows add their numbers to it."""
+    path = Path(name).expanduser()
+    directions: dict[str, np.ndarray] = {}
+    arrays = _arrays(path)
+    for label, array in arrays.items():
+        is_of_a_probe = array.shape[-1:] != (width,) or label.removesuffix("bias") + "weight" in arrays
+        if label.rpartition(".")[2] == "bias" and is_of_a_probe:  # it shifts the output, and is no direction
+            continue
+        if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
+            raise CheckpointError(
+                f"In {path}, {label} has shape {list(array.shape)}. Save vectors of the model's width, [{width}], or "
+                f"a matrix with one in each row, [directions, {width}]."
+            )
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            require_finite(path, label, array)
+        rows = array.reshape(-1, width)
+        directions.update({label if len(rows) == 1 else f"{label}[{index}]": row for index, row in enumerate(rows)})
+    return directions
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return {path.stem: _npy(path)}
+    if suffix in _TORCH:
+        return _torch(path)
+    if suffix in _NAMED:
+        return _named(Tensors.open(path))
+    raise CheckpointError(f"Cannot read directions from {path}. Give a .npy, .npz, .safetensors or .pt file.")
+
+
+def _torch(path: Path) -> dict[str, np.ndarray]:
+    saved = load_torch(path)
+    if isinstance(saved, np.ndarray):
+        return {path.stem: saved}
+    if isinstance(saved, list | tuple) and all(isinstance(item, np.ndarray) for item in saved):
+        return {f"{path.stem}[{index}]": item for index, item in enumerate(saved)}
+    return _named(Tensors.of(path, saved))
+
+
+def _named(tensors: Tensors) -> dict[str, np.ndarray]:
+    if tensors.beside:
+        raise CheckpointError(
+            f"{tensors.path} holds a state dict, and {tensors.beside[0]} beside it. Save the directions in one dict."
+        )
+    return {name: tensors.floats(name, *[None] * len(shape)) for name, shape in tensors.shapes().items()}
+
+
+def _npy(path: Path) -> np.ndarray:
+    check_contents(path)
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise CheckpointError(
+            f"{path} is truncated, or holds no plain array ({error}). Save one array with np.save, or several by name "
+            "with np.savez."
+        ) from error
+
+
+def side_fingerprints(outputs: Outputs, inputs: Dictionary | None) -> dict[str, str | None]:
+    key = "directions_fingerprint" if isinstance(outputs, Directions) else "sae_out_fingerprint"
+    return {key: outputs_fingerprint(outputs), "sae_in_fingerprint": None if inputs is None else _of_sae(inputs)}
+
+
+def outputs_fingerprint(outputs: Outputs) -> str:
+    if isinstance(outputs, Directions):
+        return fingerprint({"readout": outputs.readout}, outputs.labels)
+    assert outputs.dictionary is not None
+    return _of_sae(outputs.dictionary)
+
+
+def _of_sae(dictionary: Dictionary) -> str:
+    return fingerprint(dictionary.sae.weights(), dictionary.config)

@@ -7,10 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxbil.errors import InputError
-from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.site_observation import Observation
-from jaxbil.language.circuits.site_quadratic import quadratics
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.language.circuits.site import Observation, Site, quadratics
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum
 
 _PRIOR_TOKENS = 20  # the moments of all tokens count as this many, so that a rare feature has a metric too

@@ -12,20 +12,25 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.language.circuits.eigenpairs import decompose_in_stages
-from jaxbil.language.circuits.eigenpairs_refit import Refit, refit
 from jaxbil.language.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, FitCheck, faithfulness, fit_check
 from jaxbil.language.circuits.outputs import Directions
-from jaxbil.language.circuits.pipeline_text import AnalysedText
-from jaxbil.language.circuits.profiles import Profiler
-from jaxbil.language.circuits.profiles_explore import profile_columns, profiles_in_stages
-from jaxbil.language.circuits.record import Profiles, RandomDirections
-from jaxbil.language.circuits.sample import Sample
-from jaxbil.language.circuits.sample_sampler import Sampler
+from jaxbil.language.circuits.profiles import Profiler, Profiles, profile_columns, profiles_in_stages
+from jaxbil.language.circuits.record import RandomDirections
+from jaxbil.language.circuits.refit import Refit, refit
+from jaxbil.language.circuits.sample import Sampler, TokenSample
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import Reader, read_text
-from jaxbil.language.circuits.statistics import SCORES, random_direction_scores, scores
-from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.language.circuits.statistics import (
+    R_FIT,
+    R_LINEAR,
+    SCORES,
+    r_column,
+    random_direction_scores,
+    ranks_in,
+    scores,
+)
 from jaxbil.language.circuits.tally import Tally, TallyState
+from jaxbil.language.circuits.text import AnalysedText
 from jaxbil.language.outliers import Outliers
 from jaxbil.runtime import hosts
 from jaxbil.storage.stage import Stage
@@ -201,7 +206,7 @@ def _collect(
     stages: Stage,
     explore: bool,
     progress: bool,
-) -> tuple[int, TallyState, Sample | None]:
+) -> tuple[int, TallyState, TokenSample | None]:
     """The number of the document at which this call took over, and the tally and the sample of the whole text."""
     tally_stage = stages / TALLY_STAGE
     start, tally = hosts.from_lead(lambda: tally_stage.latest_record(TallyState)) or (0, None)
@@ -217,7 +222,7 @@ def _collect(
 
     sampler = None
     if explore:
-        sampled, saved = hosts.from_lead(lambda: (stages / _SAMPLE_STAGE).latest_record(Sample)) or (0, None)
+        sampled, saved = hosts.from_lead(lambda: (stages / _SAMPLE_STAGE).latest_record(TokenSample)) or (0, None)
         if sampled < start:
             _log.info("This run has no sample for the explorer yet. Set explore to false to go without one.")
         sampler = Sampler(site, saved)

@@ -9,12 +9,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxbil.language.circuits.dictionaries import Reading
-from jaxbil.language.circuits.dictionaries_active import Active, along, numbers_a_call
-from jaxbil.language.circuits.eigenpairs_refit import Refit, within_rank
+from jaxbil.language.circuits.dictionaries import Active, Reading, along, numbers_a_call
+from jaxbil.language.circuits.refit import Refit, within_rank
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.quadratic.approximation import Affine
-from jaxbil.runtime import devices, devices_sharding
+from jaxbil.runtime import devices
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum
@@ -42,10 +41,10 @@ class Predictor:
             affine = jax.tree.map(lambda term: term[:, None], (spectrum.linear, spectrum.constant))
         else:
             affine = (-refit.slope, -refit.mean)
-        self._terms = jax.tree.map(devices_sharding.split_by_row, (spectrum.values, spectrum.vectors, *affine))
+        self._terms = jax.tree.map(devices.split_by_row, (spectrum.values, spectrum.vectors, *affine))
         self._features = features
         self._share = math.ceil(len(features) / jax.local_device_count())
-        self._readout = None if refit is None else devices_sharding.on_devices(site.raw_readout)
+        self._readout = None if refit is None else devices.on_devices(site.raw_readout)
         self._offset = np.asarray(site.outputs.offset)[features, None]
         self._tiles = tiles_a_call(spectrum.k, spectrum.vectors.shape[-1])
 

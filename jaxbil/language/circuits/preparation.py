@@ -1,27 +1,45 @@
 """What a run fits or trains before its analysis, and the documents that it sets aside for that."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxbil.errors import ConfigError
 from jaxbil.language.circuits.config import CircuitsConfig
-from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.study_sides import Sides
+from jaxbil.language.circuits.outputs import Directions, directions_of, load_directions, side_fingerprints
+from jaxbil.language.circuits.site import Site, checked_sides
 from jaxbil.language.model.transformer import Transformer, parts_of, why_not_quadratic
 from jaxbil.language.passes import checked_context
-from jaxbil.language.quadratic import fitting_fitting
+from jaxbil.language.quadratic import fitting
 from jaxbil.language.quadratic.fit import QuadraticFit, text_of
-from jaxbil.language.quadratic.stored import fit_in_stages, load_on_the_lead
-from jaxbil.language.saes.sae import within_budget
-from jaxbil.language.saes.training import check_sae_settings, trained_saes
-from jaxbil.language.text.documents import Sample, draw
+from jaxbil.language.quadratic.stored import (
+    fit_in_stages,
+    load_on_the_lead,
+)
+from jaxbil.language.saes.loading import load_sae_for
+from jaxbil.language.saes.sae import SAE, is_large, within_budget
+from jaxbil.language.saes.training import SAETrainer
+from jaxbil.language.text.documents import TextSample, draw
 from jaxbil.language.text.files import documents
+from jaxbil.runtime import devices
 from jaxbil.storage.folder import RunFolder
-from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.workspace import Workspace
 
 _SAES_STAGE = "saes"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sides:
+    """`outputs` is None while the SAEs are still to be trained. `features` is their number."""
+
+    outputs: SAE | Directions | None
+    sae_in: SAE | None
+    features: int
+    fingerprints: dict[str, str | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,25 +48,25 @@ class Training:
 
     context: int
     stored: QuadraticFit | None
-    for_fit: Sample | None
-    for_saes: Sample | None
+    for_fit: TextSample | None
+    for_saes: TextSample | None
 
     @property
     def has_fit(self) -> bool:
         return self.stored is not None or self.for_fit is not None
 
     @property
-    def lots(self) -> np.ndarray:
+    def hashes(self) -> np.ndarray:
         """Of the documents that the analysis must leave out."""
         seen = [self.for_fit, self.for_saes, None if self.stored is None else text_of(self.stored)]
-        return np.concatenate([np.zeros(0, np.int64), *(one.lots for one in seen if one is not None)])
+        return np.concatenate([np.zeros(0, np.int64), *(one.hashes for one in seen if one is not None)])
 
     def fingerprints(self) -> dict[str, str]:
         found = {}
         if self.stored is not None:
             found["fit_fingerprint"] = fingerprint({"right": self.stored.form.right, "out": self.stored.form.out})
         if self.for_fit is not None or self.for_saes is not None:
-            found["train_text_fingerprint"] = fingerprint({"lots": self.lots})
+            found["train_text_fingerprint"] = fingerprint({"hashes": self.hashes})
         return found
 
 
@@ -59,7 +77,7 @@ def plan_training(lm: Transformer, config: CircuitsConfig, workspace: Workspace)
     is_exact = config.sae_out is not None and why_not_quadratic(lm, config.layer) is None
     fit_tokens = 0
     if stored is None and not is_exact:
-        fit_tokens = config.fit_tokens or fitting_fitting.usual_tokens(parts_of(lm).block(config.layer).mlp)
+        fit_tokens = config.fit_tokens or fitting.usual_tokens(parts_of(lm).block(config.layer).mlp)
     sae_tokens = config.sae_tokens if config.train_saes else 0
     if not fit_tokens and not sae_tokens:
         if config.train_text or config.fit_tokens:
@@ -71,10 +89,10 @@ def plan_training(lm: Transformer, config: CircuitsConfig, workspace: Workspace)
     if for_fit is not None:
         more_text = "Give more text." if config.train_text else "Half of --text is used: give more, or --train-text."
         remedy = more_text if sample.tokens < fit_tokens else "Raise --fit-tokens."
-        fitting_fitting.check_fit(lm, [config.layer], for_fit, remedy, workspace.memory_budget)
+        fitting.check_fit(lm, [config.layer], for_fit, remedy, workspace.memory_budget)
     for_saes = sample.split(sae_tokens)[0] if sae_tokens else None
     if for_saes is not None:
-        check_sae_settings(config, lm.config.d_model, for_saes.tokens, workspace.stages / _SAES_STAGE)
+        SAETrainer(config, lm.config.d_model, for_saes.tokens).check(workspace.stages / _SAES_STAGE)
     return Training(context, stored, for_fit, for_saes)
 
 
@@ -82,11 +100,10 @@ def trained_site(lm: Transformer, config: CircuitsConfig, sides: Sides, plan: Tr
     outputs = sides.outputs
     sae_in = sides.sae_in
     if plan.for_saes is not None:
-        saes = trained_saes(
+        saes = SAETrainer(config, lm.config.d_model, plan.for_saes.tokens).run(
             lm,
             config.layer,
             plan.for_saes,
-            config,
             workspace.stages / _SAES_STAGE,
             workspace.folder.models,
             memory_budget=workspace.memory_budget,
@@ -114,9 +131,37 @@ def _stored_fit(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -
     return fit
 
 
-def _set_aside(lm: Transformer, config: CircuitsConfig, context: int, tokens: int) -> Sample:
+def _set_aside(lm: Transformer, config: CircuitsConfig, context: int, tokens: int) -> TextSample:
     """That many tokens from the training text; or without one, from no more than half of the analysed text."""
     if config.train_text is not None:
         return draw(documents(config.train_text, config.encoding), lm.tokenizer, context, tokens)
     sample = draw(documents(config.dataset, config.encoding), lm.tokenizer, context, 2 * tokens)
     return sample.split(min(tokens, sample.tokens / 2))[0]
+
+
+def load_sides(lm: Transformer, config: CircuitsConfig, memory_budget: float | None) -> Sides:
+    width = lm.config.d_model
+    if config.train_saes:
+        return Sides(None, None, config.sae_expansion * width, {})
+    outputs: SAE | Directions
+    if config.sae_out is None:
+        directions = None if config.directions is None else load_directions(config.directions, width)
+        outputs = directions_of(lm, config.tokens, directions)
+    else:
+        outputs = within_budget(load_sae_for(config.sae_out, config.layer, "mlp-out"), memory_budget)
+    sae_in = None
+    if config.sae_in is not None:
+        sae_in = within_budget(load_sae_for(config.sae_in, config.layer, config.point_in or "mlp-in"), memory_budget)
+    checked, inputs = checked_sides(lm, config.layer, outputs, sae_in, config.point_in)
+    return Sides(outputs, sae_in, len(checked.readout), side_fingerprints(checked, inputs))
+
+
+def sae_weights(sides: Sides, width: int, memory_budget: float | None) -> list[dict[str, Any]]:
+    """Of each SAE. Those that are still to be trained give the placed shapes of their matrices."""
+    if sides.outputs is not None:
+        return [sae.weights() for sae in (sides.outputs, sides.sae_in) if isinstance(sae, SAE)]
+    matrix = jax.ShapeDtypeStruct((sides.features, width), "float32")
+    if is_large({"encoder": matrix, "decoder": matrix}, memory_budget):
+        spec = devices.spec_of(matrix.shape, jax.local_device_count())
+        matrix = matrix.update(sharding=NamedSharding(devices.local_mesh(), spec))
+    return 2 * [{"encoder": matrix, "decoder": matrix}]

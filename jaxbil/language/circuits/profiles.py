@@ -1,30 +1,109 @@
 """All that the explorer says of some features, put together from a sample."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+from jax import Array
 from threadpoolctl import threadpool_limits
+from tqdm import tqdm
 
-from jaxbil.language.circuits.eigenpairs_refit import Refit
+from jaxbil.language.circuits import held_out
+from jaxbil.language.circuits.dictionaries import Active
 from jaxbil.language.circuits.held_out import Scorer
+from jaxbil.language.circuits.input_terms import Codes, InputTerms, Pairs
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE, Directions
-from jaxbil.language.circuits.own_metric import InputMoments, own_centre
-from jaxbil.language.circuits.profiles_drivers import DriverFinder, Drivers
-from jaxbil.language.circuits.profiles_firings import Activity, Firings, activity
-from jaxbil.language.circuits.sample import Sample
-from jaxbil.language.circuits.sample_split import Split
-from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.site_quadratic import quadratics
+from jaxbil.language.circuits.own_metric import InputMoments, is_centred, own_centre
+from jaxbil.language.circuits.refit import Refit
+from jaxbil.language.circuits.sample import NOTHING, Split, Tokens, TokenSample, by_feature_and_lot, padded
+from jaxbil.language.circuits.site import Quadratic, Site, quadratics
+from jaxbil.language.circuits.stages import in_blocks
+from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN
 from jaxbil.language.circuits.views import EIGENVALUES, View, Viewer
+from jaxbil.language.model.parts import Head
+from jaxbil.language.model.transformer import parts_of
+from jaxbil.language.text.tokens import spellings
+from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import cpu_cores, in_threads
+from jaxbil.storage.stage import Stage
 from jaxbil.tensor.metric import MetricPairs, eigenpairs_in
 from jaxbil.tensor.spectrum import Spectrum
 
 T = TypeVar("T")
 
 _ACTIVE_AT_ENDS = 512
+QUANTILES = (0.9, 0.75, 0.5, 0.25, 0.1)
+BINS = 24
+_PER_QUANTILE = 2
+_TOKENS = 8
+
+INPUTS = 15
+PAIRS = 30
+_TOKENS_FOR_PAIRS = 256
+
+_LISTED_LOGITS = 10
+_ROWS = 256
+
+_BLOCK = 512  # features in a stage; stored runs depend on it
+
+
+class Commonest(NamedTuple):
+    """The commonest `tokens`, and the `shares` of the firings that they have."""
+
+    tokens: np.ndarray
+    shares: np.ndarray
+
+
+class Activity(NamedTuple):
+    """Of one feature, or of several along a first axis.
+
+    Attributes:
+        histogram: the sampled firings in equal bins over the `span`.
+        passages, values: [quantiles, examples], tokens of the sample and the feature's activation on them.
+        fires_on, fires_after: the active tokens, and the tokens just before them.
+    """
+
+    histogram: np.ndarray
+    span: np.ndarray
+    passages: np.ndarray
+    values: np.ndarray
+    fires_on: Commonest
+    fires_after: Commonest
+
+
+class Drivers(NamedTuple):
+    """Of one output, or of several along a first axis. All are means over the scoring tokens, largest first.
+
+    Attributes:
+        inputs, input_terms: the input features, and what each contributes with all of its partners.
+        first, second, pair_terms: the pairs, and what each contributes.
+        presence: the share of the tokens on which both features of a pair are active.
+        rise: how far the output lies above its resting value. All terms and the SAE's error add up to it.
+    """
+
+    inputs: np.ndarray
+    input_terms: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+    pair_terms: np.ndarray
+    presence: np.ndarray
+    rise: np.ndarray
+    is_held_out: np.ndarray
+
+
+class Logits(NamedTuple):
+    """[features, 2, tokens]: first the most raised and then the most lowered.
+
+    The `values` are for a unit of activation, less the vocabulary's mean, before the final norm's scale.
+    """
+
+    tokens: np.ndarray
+    values: np.ndarray
 
 
 class Profile(NamedTuple):
@@ -45,10 +124,44 @@ class Profile(NamedTuple):
     drivers: Drivers | None
 
 
+@dataclasses.dataclass(frozen=True)
+class InputProfiles:
+    """`count` is each input feature's number of active tokens."""
+
+    activity: Activity
+    logits: Logits
+    count: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Profiles:
+    """Every feature, as the explorer explains it.
+
+    Attributes:
+        logits: those of the outputs.
+        own_is_centred: whether the eigenpairs in the own metrics add to a tangent.
+        passages, windows: the ascending numbers of the passages that the profiles name, and the tokens of each.
+        tokens, words: the ascending tokens that they name, and the spelling of each.
+    """
+
+    outputs: Profile
+    logits: Logits
+    inputs: InputProfiles | None
+    own_is_centred: np.ndarray
+    passages: np.ndarray
+    windows: np.ndarray
+    tokens: np.ndarray
+    words: np.ndarray
+
+    @property
+    def spelling(self) -> dict[int, str]:
+        return dict(zip(self.tokens.tolist(), self.words.tolist(), strict=True))
+
+
 class Profiler:
     """`spectrum` has every output. A site with a fit needs its `refit`."""
 
-    def __init__(self, site: Site, sample: Sample, spectrum: Spectrum, refit: Refit | None) -> None:
+    def __init__(self, site: Site, sample: TokenSample, spectrum: Spectrum, refit: Refit | None) -> None:
         tokens = sample.tokens
         self._site = site
         self._tokens = tokens
@@ -126,3 +239,192 @@ def _stacked(
             described.append(one)
             after_each()
     return jax.tree.map(lambda *parts: np.stack(parts), *described)
+
+
+class Firings:
+    """For each feature of one side, a uniform sample of its active tokens, in random order."""
+
+    def __init__(self, sample: TokenSample, pairs: Active, limits: np.ndarray) -> None:
+        lots = sample.tokens.lot
+        uniform = np.flatnonzero(lots[pairs.token] <= np.maximum(limits, sample.limits.background)[pairs.feature])
+        self._order = uniform[by_feature_and_lot(pairs.only(uniform), np.argsort(lots))]
+        self._starts = np.searchsorted(pairs.feature[self._order], np.arange(len(limits) + 1))
+
+    def __getitem__(self, feature: int) -> np.ndarray:
+        """Its places among the pairs."""
+        return self._order[self._starts[feature] : self._starts[feature + 1]]
+
+
+def activity(pairs: Active, strong: np.ndarray, windows: np.ndarray) -> Activity:
+    """`pairs` are one feature's firings, and its label comes from the `strong` tokens among them."""
+    span = np.array([pairs.value.min(initial=0), pairs.value.max(initial=0)], np.float32)
+    histogram = np.histogram(pairs.value, BINS, (span[0], span[1]))[0].astype(np.int32)
+
+    by_value = np.argsort(pairs.value, kind="stable")
+    places = (np.array(QUANTILES)[:, None] * len(by_value)).astype(int) - np.arange(_PER_QUANTILE)
+    shown = np.zeros(places.size, bool)
+    shown[np.unique(places, return_index=True)[1]] = True  # a rare feature shows each firing once
+    shown = shown.reshape(places.shape) & (places >= 0) & (places < len(by_value))
+    passages = np.full(places.shape, NOTHING, np.int32)
+    values = np.zeros(places.shape, np.float32)
+    passages[shown] = pairs.token[by_value[places[shown]]]
+    values[shown] = pairs.value[by_value[places[shown]]]
+
+    fires_on = _commonest(windows[strong, BEFORE])
+    return Activity(histogram, span, passages, values, fires_on, _commonest(windows[strong, BEFORE - 1]))
+
+
+def _commonest(tokens: np.ndarray) -> Commonest:
+    kinds, counts = np.unique(tokens[tokens != NO_TOKEN], return_counts=True)
+    order = np.argsort(-counts, kind="stable")
+    shares = counts[order] / max(1, len(tokens))
+    return Commonest(padded(kinds[order], _TOKENS, NO_TOKEN, np.int32), padded(shares, _TOKENS, 0, np.float32))
+
+
+class DriverFinder:
+    def __init__(self, site: Site, tokens: Tokens) -> None:
+        self._terms = InputTerms(site)
+        self._codes = Codes.of(tokens.inputs, tokens.input_scale, tokens.input_shift, tokens.scale)
+
+    def __call__(self, quadratic: Quadratic, split: Split) -> Drivers:
+        scoring = self._codes.only(split.scoring)
+        count = max(1, len(split.scoring))
+
+        inputs = _largest(self._terms.by_input(quadratic, self._codes.only(split.choosing)), INPUTS)
+        input_terms = self._terms.of_inputs(quadratic, scoring, inputs) / count
+        input_order = np.argsort(-np.abs(input_terms), kind="stable")
+
+        pairs, sums = self._terms.by_pair(quadratic, self._codes.only(split.choosing[:_TOKENS_FOR_PAIRS]))
+        best = _largest(sums, PAIRS)
+        pairs = Pairs(pairs.first[best], pairs.second[best])
+        terms = self._terms.of_pairs(quadratic, scoring, pairs)
+        pair_order = np.argsort(-np.abs(terms.sum(0)), kind="stable")
+        terms = terms[:, pair_order]
+
+        return Drivers(
+            inputs=padded(inputs[input_order], INPUTS, NOTHING, np.int32),
+            input_terms=padded(input_terms[input_order], INPUTS, 0, np.float32),
+            first=padded(pairs.first[pair_order], PAIRS, NOTHING, np.int32),
+            second=padded(pairs.second[pair_order], PAIRS, NOTHING, np.int32),
+            pair_terms=padded(terms.sum(0) / count, PAIRS, 0, np.float32),
+            presence=padded(np.count_nonzero(terms, 0) / count, PAIRS, 0, np.float32),
+            rise=np.asarray(self._total_rise(quadratic, scoring, split) / count, np.float32),
+            is_held_out=np.asarray(split.is_held_out),
+        )
+
+    def covered_by(self, quadratic: Quadratic, split: Split, inputs: np.ndarray) -> float:
+        scoring = self._codes.only(split.scoring)
+        terms = self._terms.of_inputs(quadratic, scoring, inputs)
+        return float(share(terms.sum(), self._total_rise(quadratic, scoring, split)))
+
+    def _total_rise(self, quadratic: Quadratic, scoring: Codes, split: Split) -> np.ndarray:
+        return np.sum(split.true_scoring - self._terms.resting(quadratic, scoring))
+
+
+def share(contribution: np.ndarray, rise: np.ndarray) -> np.ndarray:
+    """NaN for an output that is no higher on its active tokens than at rest."""
+    return contribution / np.where(rise > 0, rise, np.nan)
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of the largest in size, without zeros, in no order."""
+    places = np.flatnonzero(values)
+    return places if len(places) <= count else places[np.argpartition(-np.abs(values[places]), count)[:count]]
+
+
+def output_logits(site: Site) -> Logits:
+    rows = site.outputs.decoder
+    return _logits(site, rows if site.outputs.point == "mlp-out" else site.block.after_mlp.gained(rows))
+
+
+def input_logits(site: Site) -> Logits:
+    """Of the directions of the residual stream that the input features stand for."""
+    assert site.inputs is not None
+    rows = site.inputs.sae.weights()["decoder"]
+    if site.inputs.reads == "mlp-in":
+        gain = site.block.mlp_norm.gained(jnp.ones(rows.shape[1]))
+        rows = jnp.where(gain == 0, 0, rows / gain)
+    return _logits(site, rows)
+
+
+def _logits(site: Site, rows: Array) -> Logits:
+    head = parts_of(site.lm).head
+    vocabulary = min(site.lm.config.n_vocab, len(site.lm.tokenizer))  # further rows are padding
+    blocks = [
+        jax.device_get(_extremes(head, rows[start : start + _ROWS], vocabulary)) for start in range(0, len(rows), _ROWS)
+    ]
+    return Logits(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+@functools.partial(jax.jit, static_argnames="vocabulary")
+def _extremes(head: Head, rows: Array, vocabulary: int) -> tuple[Array, Array]:
+    logits = head.unembedding(head.norm.gained(head.norm.centred(rows))) - head.unembedding(jnp.zeros_like(rows[:1]))
+    logits = logits[:, :vocabulary] - logits[:, :vocabulary].mean(1, keepdims=True)
+    count = min(_LISTED_LOGITS, vocabulary)
+    raised, lowered = jax.lax.top_k(logits, count), jax.lax.top_k(-logits, count)
+    return jnp.stack([raised[1], lowered[1]], 1), jnp.stack([raised[0], -lowered[0]], 1)
+
+
+def profiles_in_stages(site: Site, sample: TokenSample, profiler: Profiler, stages: Stage, progress: bool) -> Profiles:
+    features = range(site.form.n_outputs)
+    blocks = {}
+    with tqdm(desc="Explaining", total=len(features), unit="feature", delay=2, disable=not progress) as bar:
+
+        def compute(starts: Sequence[int]) -> list[Profile]:
+            return [profiler.outputs(features[start : start + _BLOCK], bar.update) for start in starts]
+
+        block_stages = {start: stages / f"explained-{start}" for start in features[::_BLOCK]}
+        for start, block in in_blocks(Profile, block_stages, compute):
+            blocks[start] = block
+            bar.update(max(0, sum(len(one.r) for one in blocks.values()) - bar.n))
+
+    def of_inputs() -> InputProfiles:
+        return InputProfiles(profiler.inputs(), input_logits(site), sample.input_counts)
+
+    inputs = None
+    if site.inputs is not None:
+        inputs = hosts.from_lead(lambda: (stages / "input-profiles").once(InputProfiles, of_inputs))
+    logits = hosts.from_lead(lambda: (stages / "logits").once(Logits, lambda: output_logits(site)))
+    return _self_contained(site, sample, _joined([blocks[start] for start in block_stages]), logits, inputs)
+
+
+def profile_columns(profiles: Profiles) -> pd.DataFrame:
+    """What the profiles add to the table of features."""
+    outputs = profiles.outputs
+    table = pd.DataFrame(outputs.r, columns=list(held_out.COLUMNS))
+    table.insert(0, "held_out_tokens", outputs.halves[:, 1])
+    if (drivers := outputs.drivers) is not None:
+        rise = np.where(drivers.is_held_out, drivers.rise, np.nan)
+        table[COVERED_BY_INPUTS] = share(drivers.input_terms.sum(1), rise)
+        table[COVERED_BY_PAIRS] = share(drivers.pair_terms.sum(1), rise)
+    return table
+
+
+def _joined(parts: list[Profile]) -> Profile:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _self_contained(
+    site: Site, sample: TokenSample, outputs: Profile, logits: Logits, inputs: InputProfiles | None
+) -> Profiles:
+    """With the passages and the spellings that the profiles name, so that they need neither sample nor tokenizer."""
+    activities: list[Activity] = [outputs.activity] if inputs is None else [outputs.activity, inputs.activity]
+    views = [outputs.weights, outputs.own]
+    shown = _distinct([one.passages for one in activities] + [view.passages for view in views], NOTHING)
+    windows = sample.tokens.window[shown]
+
+    named = [windows, logits.tokens, *(view.tokens for view in views)]
+    named += [side.tokens for activity in activities for side in (activity.fires_on, activity.fires_after)]
+    tokens = _distinct(named if inputs is None else [*named, inputs.logits.tokens], NO_TOKEN)
+    words = np.array(spellings(site.lm.tokenizer, tokens), str)
+    return Profiles(outputs, logits, inputs, np.array(is_centred(site)), shown, windows, tokens, words)
+
+
+def _distinct(arrays: list[np.ndarray], without: int) -> np.ndarray:
+    numbers = functools.reduce(np.union1d, arrays, np.zeros(0, np.int32))
+    return numbers[numbers != without]
+
+
+# With profiles, these are columns of the features' table.
+COVERED_BY_INPUTS = "held_out_covered_inputs"
+COVERED_BY_PAIRS = "held_out_covered_pairs"

@@ -6,14 +6,8 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.language.circuits.circuit import Circuit
-from jaxbil.language.circuits.profiles import Profile
-from jaxbil.language.circuits.profiles_firings import Activity
-from jaxbil.language.circuits.profiles_logits import Logits
-from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR
-
-# With profiles, these are columns of the features' table.
-COVERED_BY_INPUTS = "held_out_covered_inputs"
-COVERED_BY_PAIRS = "held_out_covered_pairs"
+from jaxbil.language.circuits.profiles import Profiles
+from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,40 +27,6 @@ class SpeltEnds:
 
     tokens: pd.DataFrame
     passages: pd.DataFrame
-
-
-@dataclasses.dataclass(frozen=True)
-class InputProfiles:
-    """`count` is each input feature's number of active tokens."""
-
-    activity: Activity
-    logits: Logits
-    count: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True)
-class Profiles:
-    """Every feature, as the explorer explains it.
-
-    Attributes:
-        logits: those of the outputs.
-        own_is_centred: whether the eigenpairs in the own metrics add to a tangent.
-        passages, windows: the ascending numbers of the passages that the profiles name, and the tokens of each.
-        tokens, words: the ascending tokens that they name, and the spelling of each.
-    """
-
-    outputs: Profile
-    logits: Logits
-    inputs: InputProfiles | None
-    own_is_centred: np.ndarray
-    passages: np.ndarray
-    windows: np.ndarray
-    tokens: np.ndarray
-    words: np.ndarray
-
-    @property
-    def spelling(self) -> dict[int, str]:
-        return dict(zip(self.tokens.tolist(), self.words.tolist(), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)

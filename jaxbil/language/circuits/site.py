@@ -4,8 +4,8 @@ import copy
 import functools
 import logging
 import reprlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jax import Array
 from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.language import outliers
 from jaxbil.language.circuits import dictionaries
-from jaxbil.language.circuits.dictionaries import Dictionary, Reading
+from jaxbil.language.circuits.dictionaries import Active, Dictionary, Reading
 from jaxbil.language.circuits.forms import within_reach
 from jaxbil.language.circuits.outputs import Directions, Outputs, features_of
 from jaxbil.language.model.transformer import (
@@ -24,13 +24,13 @@ from jaxbil.language.model.transformer import (
     require_transformer,
     why_not_quadratic,
 )
-from jaxbil.language.passes import Reader, checked_context, first_rows
+from jaxbil.language.passes import ForwardPass, checked_context, first_rows
 from jaxbil.language.quadratic.fit import QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.text.tokens import Batch, batches
-from jaxbil.tensor.arrays import as_python
+from jaxbil.tensor.arrays import as_python, einsum
 from jaxbil.tensor.factors import finite_matrix
-from jaxbil.tensor.interaction import Interaction, with_affine
+from jaxbil.tensor.interaction import Interaction, readout_of, symmetric_matrices, with_affine
 
 _log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Site:
         read_by_saes = [one.reads for one in self.dictionaries]
         self._sized = ("resid-pre", self.raw_point, "mlp-out")
         self.points = tuple(dict.fromkeys(["mlp-in", *self._sized, self.outputs.point, *read_by_saes]))
-        self.reader = Reader(lm)
+        self.reader = ForwardPass(lm)
 
     def limits_on(self, texts: Iterable[str]) -> np.ndarray:
         """The fit's, or else those that the first of these texts set."""
@@ -191,3 +191,89 @@ def _quadratic_form(lm: Transformer, layer: int, fit: QuadraticFit | None) -> In
     require_usable(fit)
     require_fit_of(lm, fit)
     return within_reach(fit.form, parts_of(lm).block(layer).mlp_norm)
+
+
+class Observation:
+    """Several collectors share one, so that the model and each SAE run once.
+
+    In its `batch`, the outlying tokens no longer count.
+    """
+
+    def __init__(self, site: Site, batch: Batch) -> None:
+        self._site = site
+        self.reading = site.read(batch)
+        self.batch = batch._replace(counted=site.counted(self.reading, batch.counted))
+
+    @functools.cached_property
+    def outputs(self) -> Active:
+        return self._site.outputs.active(self.reading, self.batch)
+
+    @functools.cached_property
+    def inputs(self) -> Active:
+        """There are none without an input SAE."""
+        if self._site.inputs is None:
+            return Active.empty()
+        return self._site.inputs.active(self.reading, self.batch)
+
+    def encoded(self) -> Self:
+        """Runs the SAEs now, and not when a collector first asks for their features."""
+        _ = self.outputs, self.inputs
+        return self
+
+    @property
+    def input_scale(self) -> np.ndarray:
+        """[tokens]: what a norm multiplies the input features by, on their way to the MLP's input."""
+        if self._site.inputs is None:
+            return np.ones(self.batch.tokens.size, np.float32)
+        return np.asarray(self._site.inputs.scale_at_mlp_in(self.reading, self._site.block))[:, 0]
+
+    @property
+    def input_shift(self) -> np.ndarray:
+        """[tokens]: the mean that a normalising input SAE adds back, on its way to the MLP's input."""
+        if self._site.inputs is None:
+            return np.zeros(self.batch.tokens.size, np.float32)
+        return np.asarray(self._site.inputs.shift_at_mlp_in(self.reading, self._site.block))[:, 0]
+
+
+class Quadratic(NamedTuple):
+    """On a token with that `scale`, the output is `scale * (x @ matrix @ x + linear @ x + constant) + offset`."""
+
+    matrix: np.ndarray
+    linear: np.ndarray
+    constant: float
+    offset: float
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """Before the scale and the offset."""
+        return np.sum((x @ self.matrix + self.linear) * x, -1) + self.constant
+
+    def gradient(self, x: np.ndarray) -> np.ndarray:
+        return 2 * x @ self.matrix + self.linear
+
+    def tangent(self, centre: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """With z = x - centre, the function is this plus `z @ matrix @ z`."""
+        slope = self.gradient(centre)
+        return x @ slope + (self(centre) - centre @ slope)
+
+    def output(self, unscaled: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        return scale * unscaled + self.offset
+
+
+def quadratics(site: Site) -> Callable[[int], Quadratic]:
+    """A function from an output's number to its `Quadratic`."""
+    form = site.form
+    columns = form.left.T
+    readout = readout_of(form)
+    rows = np.asarray(form.out if readout is None else readout.after)
+    linear = np.zeros((form.n_outputs, form.n_inputs), rows.dtype) if form.linear is None else np.asarray(form.linear)
+    zeros = np.zeros(form.n_outputs)
+    constant = zeros if form.constant is None else np.asarray(form.constant)
+    offset = np.asarray(site.outputs.offset) if site.is_scaled else zeros  # or else the constant holds it
+
+    def quadratic(feature: int) -> Quadratic:
+        row = rows[feature, None]
+        out = row if readout is None else einsum("oi,ih->oh", row, readout.inner)
+        matrix = np.asarray(symmetric_matrices(columns, form.right, out))[0]
+        return Quadratic(matrix, linear[feature], float(constant[feature]), float(offset[feature]))
+
+    return quadratic

@@ -6,24 +6,60 @@ import gc
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import jax
 from tqdm import tqdm
 
-from jaxbil.language.circuits.pipeline_text import AnalysedText
-from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.site_observation import Observation
+from jaxbil.language.circuits.site import Observation, Site
+from jaxbil.language.circuits.text import AnalysedText
 from jaxbil.language.text.tokens import Batch
+from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import one_ahead, release_free_memory
 from jaxbil.storage.stage import Stage
+
+R = TypeVar("R")
 
 _log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 20.0
 _WORK_FOR_EACH_SAVE = 20  # times as long as the last save took, at least
 _MOST_BATCHES = 1024  # for each host in a round
+
+
+def in_blocks(
+    kind: type[R],
+    stages: Mapping[int, Stage],
+    compute: Callable[[Sequence[int]], list[R]],
+    at_once: Callable[[], int] = lambda: 1,
+) -> Iterator[tuple[int, R]]:
+    """On every host, each block with its key in `stages`: first the saved ones, and then the others.
+
+    `compute` takes up to `at_once()` ascending keys. Neither is called if all blocks are saved.
+    """
+    missing = []
+    for key, stage in stages.items():
+        if (saved := hosts.from_lead(functools.partial(stage.latest_record, kind))) is None:
+            missing.append(key)
+        else:
+            yield key, saved[1]
+    if not missing:
+        return
+
+    def computed(keys: Sequence[int]) -> list[tuple[int, R]]:
+        return list(zip(keys, compute(keys), strict=True)) if keys else []
+
+    def save(blocks: list[tuple[int, R]]) -> None:
+        for key, block in blocks:
+            stages[key].save_record(block)
+
+    size = hosts.host_count() * min(hosts.from_each(hosts.on_each(at_once)))
+    for first in range(0, len(missing), size):
+        own = hosts.on_each(functools.partial(computed, hosts.own_share(missing[first : first + size])))
+        for blocks in hosts.from_each(own):
+            hosts.from_lead(functools.partial(save, blocks))
+            yield from blocks
 
 
 class Collector(Protocol):

@@ -8,27 +8,25 @@ from jaxbil.errors import ConfigError
 from jaxbil.language.circuits import memory, migration
 from jaxbil.language.circuits.claims import judge
 from jaxbil.language.circuits.config import FEATURES_FILE, CircuitsConfig
-from jaxbil.language.circuits.describe import describe_layer
-from jaxbil.language.circuits.describe_request import checked_request
+from jaxbil.language.circuits.describe import checked_request, describe_layer
 from jaxbil.language.circuits.eigenpairs import output_stages
 from jaxbil.language.circuits.pipeline import measure_fit, measure_layer
-from jaxbil.language.circuits.pipeline_text import analysed_text
-from jaxbil.language.circuits.preparation import plan_training, trained_site
+from jaxbil.language.circuits.preparation import load_sides, plan_training, sae_weights, trained_site
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.statistics_ranks import checked_ranks
-from jaxbil.language.circuits.study_sides import check_choice, load_sides, sae_weights
+from jaxbil.language.circuits.statistics import checked_ranks
+from jaxbil.language.circuits.text import analysed_text
 from jaxbil.language.model.transformer import checked_layer, parts_of
 from jaxbil.language.quadratic.fit import TOKENIZING, model_fingerprints
 from jaxbil.language.quadratic.stored import counted_otherwise, load_for_a_run, refuse_earlier_fit
 from jaxbil.language.text.documents import Distinct
 from jaxbil.language.text.files import documents, text_files
-from jaxbil.language.text.tokens_tokenizing import FrameWatch
+from jaxbil.language.text.tokens import FrameWatch
 from jaxbil.runtime import hosts
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.models import EXTERNAL, StoredModel
-from jaxbil.study.steps_findings import Findings, Work
+from jaxbil.study.steps import Findings, Work
 
 
 def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
@@ -43,7 +41,7 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     sizes = memory.Sizes(parts_of(lm), saes, sides.features, ranks, training.context, training.has_fit)
     budget = memory.checked_budget(sizes, workspace.memory_budget)
     frames = FrameWatch(lm.tokenizer)
-    distinct = Distinct(lm.tokenizer, training.context, seen=training.lots)
+    distinct = Distinct(lm.tokenizer, training.context, seen=training.hashes)
     text, data_facts = analysed_text(
         lambda: documents(config.dataset, config.encoding), config.dataset, distinct, config.documents, frames.watch
     )
@@ -67,7 +65,6 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     # An earlier run that passes that check was tokenized alike, as far as anything that it stored can tell.
     unrecorded = {TOKENIZING: fingerprints[TOKENIZING]}
     steps.claim(workspace, config, fingerprints | framing, outputs, if_absent=unrecorded, check=check_earlier_run)
-    hosts.from_lead(lambda: migration.adopt_stages(workspace))
 
     site = trained_site(lm, config, sides, training, workspace)
     fit_columns = measure_fit(site, text, workspace.stages)
@@ -104,3 +101,21 @@ def _model_facts(site: Site) -> dict[str, Any]:
     dictionary = site.outputs.dictionary
     is_transcoder = dictionary is not None and dictionary.config.transcoder
     return {"kind": EXTERNAL, "warnings": site.warnings, **({"transcoder": True} if is_transcoder else {})}
+
+
+def check_choice(config: CircuitsConfig) -> None:
+    """What needs no model to be refused."""
+    kinds = {
+        "--sae-out": config.sae_out is not None,
+        "--train-saes": config.train_saes,
+        "--tokens" if config.tokens else "--directions": config.has_directions,
+    }
+    chosen = [flag for flag, given in kinds.items() if given]
+    if not chosen:
+        raise ConfigError('Say what to explain: --tokens " not", --directions FILE, --sae-out SAE or --train-saes.')
+    if len(chosen) > 1:
+        raise ConfigError(f"{' and '.join(chosen)} are different kinds of output. Give one of them in each run.")
+    if config.train_saes and (config.sae_in or config.point_in):
+        raise ConfigError("--train-saes trains the input SAE too. Leave out --sae-in and --point-in.")
+    if config.has_directions and config.prompts:
+        raise ConfigError("--prompts searches an SAE's features, and this run has none. Leave it and --against out.")

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbil.language.circuits.input_terms import one_a_row
-from jaxbil.language.circuits.profiles_firings import NOTHING, padded
-from jaxbil.language.circuits.sample import Tokens
-from jaxbil.language.circuits.tally_examples import BEFORE, NO_TOKEN
+from jaxbil.language.circuits.sample import NOTHING, Tokens, padded
+from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN
 from jaxbil.tensor.metric import MetricPairs
 
 EIGENVALUES = 16

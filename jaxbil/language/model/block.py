@@ -10,10 +10,10 @@ from jax import Array
 from jaxbil.errors import InputError, suggest
 from jaxbil.language.model.attention import Attention, Cache, Places
 from jaxbil.language.model.parts import NO_NORM, STATIC, Feedforward, Norm, part
-from jaxbil.runtime.devices_sharding import ByRows
+from jaxbil.runtime.devices import ByRows
 
 # In the order of computing. docs/checkpoints.md says what each one is.
-POINTS = (
+HOOK_POINTS = (
     *("resid-pre", "attn-out", "resid-mid"),
     *("mlp-normed", "mlp-in", "mlp-gate", "mlp-up", "mlp-hidden", "mlp-raw", "mlp-out"),
     "resid-post",
@@ -67,8 +67,8 @@ class Block:
     def point(self, name: str) -> str:
         """The usual spelling of a hook point that this block has."""
         point = name.replace("_", "-") if isinstance(name, str) else name
-        if point not in POINTS:
-            raise InputError(f"Unknown hook point {point!r}. {suggest(point, POINTS)}")
+        if point not in HOOK_POINTS:
+            raise InputError(f"Unknown hook point {point!r}. {suggest(point, HOOK_POINTS)}")
         if point == "resid-mid" and self.parallel:
             raise InputError("This model's attention and MLP run in parallel, so it has no resid-mid. Use resid-pre.")
         if point == "mlp-up" and not self.mlp.gated:

@@ -11,10 +11,9 @@ from jaxbil.language.model.families import bilinear, catalog
 from jaxbil.language.model.layout import ModelConfig
 from jaxbil.language.model.tokenizer import LazyTokenizer, tokenizer_to_save
 from jaxbil.language.model.transformer import Transformer, has_edits
-from jaxbil.runtime import devices_sharding
+from jaxbil.runtime import devices
 from jaxbil.runtime.resources import resolve_budget
-from jaxbil.storage import arrays as store
-from jaxbil.storage import models
+from jaxbil.storage import models, store
 from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source, local_path
@@ -44,7 +43,7 @@ def load_transformer(
             exceed `memory_budget`.
         memory_budget: the bytes that the weights may take on one device; by default half of its memory.
     """
-    shard = devices_sharding.checked_choice(shard)
+    shard = devices.checked_choice(shard)
     budget = resolve_budget(memory_budget)
     source = Source.of(path_or_repo, revision)
     file = local_path(path_or_repo)
@@ -112,7 +111,7 @@ def _load_stored(
         may_be_wider = isinstance(config, TransformerConfig) and ".mlp." in part  # an edit adds hidden units
         if part not in needed or part not in arrays or (arrays[part].shape != needed[part] and not may_be_wider):
             raise store.damaged(source.folder, f"its settings and its arrays disagree about {part}")
-    place = devices_sharding.placement([(array.shape, array.nbytes) for array in arrays.values()], shard, budget)
+    place = devices.placement([(array.shape, array.nbytes) for array in arrays.values()], shard, budget)
     weights = {name: place(arrays.pop(name)) for name in list(arrays)}
     return Transformer(config, weights, LazyTokenizer(source, tokenizer or name, config.n_vocab))
 

@@ -10,7 +10,7 @@ from jaxbil.language.model.attention import Cache, Places, rotation
 from jaxbil.language.model.block import Block, Edit, run_block
 from jaxbil.language.model.layout import Layout, filled
 from jaxbil.language.model.parts import Embedding, Head
-from jaxbil.runtime.devices_sharding import ByRows
+from jaxbil.runtime.devices import ByRows
 
 _embedded = ByRows(Embedding.__call__)
 _logits = ByRows(Head.__call__)

@@ -1,6 +1,8 @@
 """The language model that `load_transformer` returns, of any family."""
 
+import contextlib
 import dataclasses
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -13,20 +15,14 @@ import optax
 from flax import nnx
 from jax import Array
 
-from jaxbil.errors import InputError, NotQuadraticError
+from jaxbil.errors import CheckpointError, InputError, NotQuadraticError
 from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.block import Edit
 from jaxbil.language.model.layout import ModelConfig
 from jaxbil.language.model.parts import Feedforward
 from jaxbil.language.model.stream import Parts, Stream
-from jaxbil.language.model.transformer_inputs import (
-    checked_change,
-    checked_tokens,
-    positions_of,
-    refuse_unmasked_padding,
-)
-from jaxbil.language.text.tokens_tokenizing import token_ids
-from jaxbil.runtime import devices, devices_sharding
+from jaxbil.language.text.tokens import token_ids
+from jaxbil.runtime import devices
 from jaxbil.tensor.arrays import as_count, as_floats
 from jaxbil.tensor.interaction import Interaction, product_of_affine
 
@@ -47,11 +43,6 @@ class Transformer(nnx.Module):
         self._tokenizer = tokenizer
         self.params = nnx.Dict({name: nnx.Param(jnp.asarray(array)) for name, array in weights.items()})
         self._edits = nnx.data(((),) * config.n_layer if edits is None else tuple(map(tuple, edits)))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_edits" not in state:  # it was pickled by a release that had no edits
-            self._edits = nnx.data(((),) * self.config.n_layer)
 
     @property
     def tokenizer(self) -> Any:
@@ -122,7 +113,7 @@ class Transformer(nnx.Module):
         layer = checked_layer(self, layer)
         if (cause := why_not_quadratic(self, layer)) is not None:
             raise NotQuadraticError(f"{cause}, so the MLP is not exactly quadratic. {_FIT_INSTEAD}")
-        return exact_form(devices_sharding.on_one_device(parts_of(self).block(layer).mlp))
+        return exact_form(devices.on_one_device(parts_of(self).block(layer).mlp))
 
     def generate(self, prompt: str, max_new_tokens: int = 50, *, temperature: float = 1.0, seed: int = 0) -> str:
         """The prompt and its continuation, up to the end-of-text token or the context length.
@@ -166,7 +157,7 @@ class Transformer(nnx.Module):
     def _stream(self, tokens: Array, mask: Any) -> Stream:
         rows = tokens if tokens.ndim == 2 else tokens.reshape(-1, tokens.shape[-1])
         parts = parts_of(self)
-        if len(rows) % jax.local_device_count() == 0 and devices_sharding.is_split(parts.weights):
+        if len(rows) % jax.local_device_count() == 0 and devices.is_split(parts.weights):
             rows = devices.place(rows, devices.SPLIT)
         return Stream.embed(parts, rows, positions_of(tokens.shape, mask))
 
@@ -221,7 +212,7 @@ def with_added_units(lm: Transformer, layer: int, added: Interaction) -> Transfo
     """A copy of a bilinear `lm` in which that layer's MLP also computes the quadratic part of `added`."""
     weights = lm.weights()
     prefix = f"transformer.h.{layer}.mlp."
-    place: Callable[[Array], Array] = devices_sharding.split if devices_sharding.is_split(weights) else jnp.asarray
+    place: Callable[[Array], Array] = devices.split if devices.is_split(weights) else jnp.asarray
 
     def extend(name: str, new_left: Array, new_right: Array) -> None:
         left, right = jnp.split(weights[prefix + name], 2)
@@ -232,3 +223,85 @@ def with_added_units(lm: Transformer, layer: int, added: Interaction) -> Transfo
         extend("w.bias", *jnp.zeros((2, added.n_hidden)))
     weights[prefix + "p.weight"] = place(jnp.hstack([weights[prefix + "p.weight"], added.out]))
     return Transformer(lm.config, weights, lm._tokenizer, lm._edits)
+
+
+def checked_tokens(tokens: Any, config: TransformerConfig | ModelConfig) -> Array:
+    placed = tokens if isinstance(tokens, Array) else None  # it may be spread over devices
+    try:
+        tokens = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
+    except ValueError as error:
+        raise InputError("Rows of tokens must have one length. Tokenize with padding=True.") from error
+    if not jnp.issubdtype(tokens.dtype, jnp.integer) or not tokens.ndim or not tokens.size:
+        raise InputError(
+            f"tokens must be integers, [..., positions]; got {tokens.dtype} of {list(tokens.shape)}. "
+            'For text, pass lm.tokenizer(text, return_tensors="np")["input_ids"].'
+        )
+    if tokens.shape[-1] > config.n_ctx:
+        raise InputError(f"{tokens.shape[-1]} tokens exceed the context of {config.n_ctx}. Cut the text.")
+    if isinstance(tokens, np.ndarray) and not 0 <= tokens.min() <= tokens.max() < config.n_vocab:
+        raise InputError(
+            f"Tokens run from {tokens.min()} to {tokens.max()}, outside the vocabulary of {config.n_vocab}. "
+            "Use the model's own tokenizer."
+        )
+    return jnp.asarray(tokens) if placed is None else placed
+
+
+def refuse_unmasked_padding(tokens: Array, tokenizer: Callable[[], Any], *, also_at_the_end: bool = False) -> None:
+    """Without a mask, padding before a text changes all its logits, and padding after it would count in a loss.
+
+    Users also pad with the end-of-text token, which may just as well start or end a text. So one alone passes where
+    it starts every row, or ends every row.
+    """
+    if isinstance(tokens, jax.core.Tracer):
+        return
+    try:
+        special = tokenizer()
+    except CheckpointError:  # without a tokenizer, no token is padding
+        return
+    for padding in {special.pad_token_id, special.eos_token_id}:
+        rows = np.asarray(tokens).reshape(-1, tokens.shape[-1])
+        rows = rows[(rows != padding).any(1)]
+        is_text = rows != padding
+        before, after = is_text.argmax(1), is_text[:, ::-1].argmax(1)
+        starts_every_text = before.all() and (rows[np.arange(len(rows)), before] != special.bos_token_id).all()
+        if (before > starts_every_text).any() or (also_at_the_end and (after > after.all()).any()):
+            raise InputError(
+                f"A row seems to be padded with the token {padding}, which would be read as text. Pass the tokenizer's "
+                "attention_mask as the second argument, or a mask of ones if these tokens are no padding."
+            )
+
+
+def positions_of(shape: tuple[int, ...], mask: Any) -> Array:
+    """[rows or 1, tokens]: each token's place in its text. A padding token is a text of its own."""
+    if mask is None:
+        return jnp.asarray(np.arange(shape[-1], dtype=np.int32)[None])
+    text = as_floats("mask", mask) != 0
+    if text.shape != shape:
+        raise InputError(f"The mask must have the tokens' shape, {list(shape)}; got {list(text.shape)}.")
+    text = text.reshape(-1, shape[-1])
+    starts = jnp.diff(text, prepend=False) & text
+    if not isinstance(text, jax.core.Tracer) and (starts.sum(-1) > 1).any():
+        raise InputError("The mask has padding in the middle of a text. Pad only before it or after it.")
+    return jnp.where(text, jnp.cumsum(text, -1, jnp.int32) - 1, 0)
+
+
+def checked_change(change: Any) -> Callable[[Array, Mapping[str, Array]], Array]:
+    """An edit's function as a pytree. One that is a pytree already shares its compilation with others like it."""
+    try:
+        with contextlib.suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(change).bind("value", "earlier")
+    except TypeError as error:
+        raise InputError(
+            f"An edit is a function of two arguments, such as lambda value, earlier: 0 * value; got {change!r}."
+        ) from error
+    return jax.tree_util.Partial(_Unshared(change)) if jax.tree_util.all_leaves([change]) else change
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Unshared:
+    """Equal only to itself, or JAX would reuse an earlier edit's code, and in it old values of outer variables."""
+
+    change: Callable[[Array, Mapping[str, Array]], Array]
+
+    def __call__(self, value: Array, earlier: Mapping[str, Array]) -> Array:
+        return self.change(value, earlier)

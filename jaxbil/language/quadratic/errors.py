@@ -11,10 +11,10 @@ from jax import Array
 from jaxbil.errors import InputError
 from jaxbil.language.model.stream import Stream
 from jaxbil.language.outliers import Outliers, counted_within, edit_of_tokens
-from jaxbil.language.passes import LOGIT_BATCH_TOKENS, Reader, sized
+from jaxbil.language.passes import LOGIT_BATCH_TOKENS, ForwardPass, sized
 from jaxbil.language.quadratic.approximation import STAND_INS, Approximation, ErrorSums, Replace
-from jaxbil.language.text.documents import Sample
-from jaxbil.language.text.tokens_packing import Rows
+from jaxbil.language.text.documents import TextSample
+from jaxbil.language.text.tokens import Rows
 
 # By default. A divergence takes the rest of the model, three times for each layer, so it gets fewer.
 UNEXPLAINED_TOKENS = 16_384
@@ -24,7 +24,7 @@ Fits = Mapping[int, Approximation]
 Case = tuple[tuple[int, ...], str]  # ascending layers, and the stand-in for their MLPs
 
 
-def unexplained(reader: Reader, fits: Fits, rows: Rows) -> tuple[dict[int, dict[str, float]], dict[int, Outliers]]:
+def unexplained(reader: ForwardPass, fits: Fits, rows: Rows) -> tuple[dict[int, dict[str, float]], dict[int, Outliers]]:
     """By layer, the share of the variance of the MLP's output that each stand-in misses, and the tokens left out."""
     sums = {layer: ErrorSums(fit) for layer, fit in fits.items()}
     limits = {layer: fit.limits for layer, fit in fits.items()}
@@ -36,7 +36,9 @@ def unexplained(reader: Reader, fits: Fits, rows: Rows) -> tuple[dict[int, dict[
     return {layer: one.unexplained() for layer, one in sums.items()}, found
 
 
-def of_one_layer(reader: Reader, layer: int, fit: Approximation, sample: Sample, kl_tokens: int) -> dict[str, float]:
+def of_one_layer(
+    reader: ForwardPass, layer: int, fit: Approximation, sample: TextSample, kl_tokens: int
+) -> dict[str, float]:
     """The unexplained variance on the whole sample, the divergence on its first `kl_tokens`, and the tokens."""
     if sample.tokens < 2:
         raise InputError("The text is too short to measure the fit on. Give documents of several tokens.")
@@ -52,7 +54,7 @@ class Comparison:
     The real pass says which tokens count. An edited one could make others outlying, and so spare a bad stand-in.
     """
 
-    def __init__(self, reader: Reader, fits: Fits, rows: Rows) -> None:
+    def __init__(self, reader: ForwardPass, fits: Fits, rows: Rows) -> None:
         self._fits = fits
         self._batches = list(reader.batches(rows, LOGIT_BATCH_TOKENS))
         self._starts = [reader.embed(batch) for batch in self._batches]

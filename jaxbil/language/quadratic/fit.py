@@ -4,22 +4,22 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxbil.errors import InputError, suggest
 from jaxbil.language.model.transformer import Transformer, checked_layer, edits_inside_mlp, parts_of
 from jaxbil.language.outliers import log_left_out, sparing_outliers
-from jaxbil.language.passes import Reader, checked_context
-from jaxbil.language.quadratic import errors, fitting_fitting, plain
+from jaxbil.language.passes import ForwardPass, checked_context
+from jaxbil.language.quadratic import errors, fitting, plain
 from jaxbil.language.quadratic.approximation import STAND_INS, Affine, Approximation, Replace
 from jaxbil.language.quadratic.plain import MLP
-from jaxbil.language.text.documents import Sample, draw
+from jaxbil.language.text.documents import TextSample, draw
 from jaxbil.language.text.files import Text, documents
-from jaxbil.language.text.tokens_packing import Rows
+from jaxbil.language.text.tokens import Rows
 from jaxbil.runtime import hosts
-from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.storage.identity import fingerprint
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.interaction import Interaction
 
@@ -32,17 +32,19 @@ class FitText:
     """What a fit remembers of its text.
 
     Attributes:
-        lots: of all its documents, so that they can be kept out of any measurement.
+        hashes: of all its documents, so that they can be kept out of any measurement.
         rows: some of its tokens, on which the linear term of a truncated fit is fitted again.
     """
 
     tokens: int
-    lots: np.ndarray
+    hashes: np.ndarray
     rows: Rows
 
+    STORED_AS: ClassVar = {"hashes": "lots"}
+
     @classmethod
-    def of(cls, sample: Sample, width: int) -> "FitText":
-        return cls(sample.tokens, sample.lots, sample.split(KEPT_TOKENS_PER_INPUT * width)[0].rows())
+    def of(cls, sample: TextSample, width: int) -> "FitText":
+        return cls(sample.tokens, sample.hashes, sample.split(KEPT_TOKENS_PER_INPUT * width)[0].rows())
 
     @property
     def context(self) -> int:
@@ -95,10 +97,12 @@ class QuadraticFit:
             return {**plain.unexplained_on(self._model, self._approximation, text), **no_model}
         lm, layer, fit_text = self._in_model("An error")
         require_usable(self)
-        sample = draw(documents(text), lm.tokenizer, fit_text.context, as_count("tokens", tokens), fit_text.lots)
+        sample = draw(documents(text), lm.tokenizer, fit_text.context, as_count("tokens", tokens), fit_text.hashes)
         if sample.census.seen:
             sample.census.require(1, "The text", "Give other text than the fit's own.")
-        found = errors.of_one_layer(Reader(lm), layer, self._approximation, sample, as_count("kl_tokens", kl_tokens))
+        found = errors.of_one_layer(
+            ForwardPass(lm), layer, self._approximation, sample, as_count("kl_tokens", kl_tokens)
+        )
         log_left_out(sample.tokens - int(found["tokens"]), sample.tokens)
         return found
 
@@ -216,13 +220,11 @@ def fit_quadratic(
     if text is None or activations is not None:
         raise InputError("Fit a language model on text: fit_quadratic(lm, layer, text).")
     layer = checked_layer(lm, layer)
-    wanted = (
-        fitting_fitting.usual_tokens(parts_of(lm).block(layer).mlp) if tokens is None else as_count("tokens", tokens)
-    )
+    wanted = fitting.usual_tokens(parts_of(lm).block(layer).mlp) if tokens is None else as_count("tokens", tokens)
     sample = draw(documents(text), lm.tokenizer, checked_context(lm, context), wanted)
-    fitting_fitting.check_fit(lm, [layer], sample, "Give more text." if sample.tokens < wanted else "Raise tokens.")
+    fitting.check_fit(lm, [layer], sample, "Give more text." if sample.tokens < wanted else "Raise tokens.")
     with hosts.alone():  # the caller may be one host of several
-        approximation = fitting_fitting.fit_layers(lm, [layer], sample, progress=progress)[layer]
+        approximation = fitting.fit_layers(lm, [layer], sample, progress=progress)[layer]
     assert approximation.outliers is not None
     log_left_out(int(approximation.outliers.counts.sum()), sample.tokens)
     return QuadraticFit(lm, layer, approximation, FitText.of(sample, lm.config.d_model))

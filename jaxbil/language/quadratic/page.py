@@ -4,8 +4,7 @@ import pandas as pd
 
 from jaxbil.language import left_out
 from jaxbil.language.circuits.pages.figures import fit_errors
-from jaxbil.language.quadratic.study_config import LAYERS_FILE
-from jaxbil.language.quadratic.study_record import FitErrors, QuadraticAnalysis
+from jaxbil.language.quadratic.study import LAYERS_FILE, FitErrors, QuadraticAnalysis
 from jaxbil.report.page import Page, Picture, Section, Table, number, provenance, short_name
 from jaxbil.study.runs import Runs
 
@@ -57,7 +56,7 @@ def make_page(runs: Runs) -> Page:
     return Page(
         title=f"The MLPs of {short_name(config['model'])} as quadratic forms",
         subtitle=f"Fitted on {tokens['fit']:,} tokens of {short_name(text)}, and tested on {tokens['held_out']:,}.",
-        lead=[_finding(layers), _effect_on_predictions(layers), *findings(runs)],
+        opening=[_finding(layers), _effect_on_predictions(layers), *findings(runs)],
         warnings=[*warnings, *([left_out.EARLIER_RULES] if analysis.held_out.outliers is None else [])],
         sections=sections,
         facts={"Model": config["model"], "Text": text, **provenance(runs.results)},

@@ -15,9 +15,9 @@ from jaxbil.errors import InputError, suggest
 from jaxbil.language import outliers
 from jaxbil.language.model.parts import Feedforward, Linear
 from jaxbil.language.model.transformer import exact_form
-from jaxbil.language.quadratic import regression, regression_units
+from jaxbil.language.quadratic import regression
 from jaxbil.language.quadratic.approximation import Approximation, ErrorSums
-from jaxbil.language.quadratic.fitting_fitting import require_tokens
+from jaxbil.language.quadratic.fitting import require_tokens
 from jaxbil.tensor.activations import ACTIVATIONS
 from jaxbil.tensor.arrays import as_floats, as_inputs
 
@@ -73,14 +73,14 @@ def fit_activations(mlp: MLP, activations: Any) -> tuple[Approximation, int]:
     """The fit, and the number of its tokens. The activations are read once."""
     parts = mlp._parts
     batches = _batches(mlp, activations)
-    first = list(itertools.islice(batches, regression_units.TOKENS // _BATCH_TOKENS))
+    first = list(itertools.islice(batches, regression.TOKENS // _BATCH_TOKENS))
     if not first:
         require_tokens(parts, 0, _REMEDY)
     rows = np.concatenate([x[counted] for x, counted in first])
     sizes = np.concatenate([np.asarray(_forward(parts, x)[0])[counted] for x, counted in first])
     limits = outliers.limits_for(sizes, None)
     usual = rows[outliers.counted_within(limits, sizes, True)]
-    sums = regression.empty_sums(parts, regression_units.fit_units(parts, usual))
+    sums = regression.empty_sums(parts, regression.fit_units(parts, usual))
     tokens = kept = 0
     for x, given in itertools.chain(first, batches):
         its_sizes, y, *sides = _forward(parts, x)

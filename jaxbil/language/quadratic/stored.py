@@ -10,8 +10,8 @@ from jaxbil.language.model.loading import load_transformer
 from jaxbil.language.model.transformer import Transformer, require_transformer
 from jaxbil.language.quadratic.approximation import Approximation
 from jaxbil.language.quadratic.fit import TOKENIZING, FitText, QuadraticFit, require_fit_of, require_usable, text_of
-from jaxbil.language.quadratic.fitting_fitting import fit_layers, layer_stage
-from jaxbil.language.text.documents import Sample
+from jaxbil.language.quadratic.fitting import fit_layers, layer_stage
+from jaxbil.language.text.documents import TextSample
 from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.storage.folder import RunFolder
@@ -24,7 +24,7 @@ _TEXT = "text"
 
 
 def fit_in_stages(
-    workspace: Workspace, lm: Transformer, layers: Sequence[int], sample: Sample
+    workspace: Workspace, lm: Transformer, layers: Sequence[int], sample: TextSample
 ) -> dict[int, QuadraticFit]:
     stage = workspace.stages / _FIT
     text = hosts.from_lead(lambda: (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model)))

@@ -8,31 +8,67 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydantic import NonNegativeInt, PositiveInt
 from tqdm import tqdm
 
 from jaxbil.errors import ConfigError
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
 from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of
 from jaxbil.language.outliers import Outliers
-from jaxbil.language.passes import Reader, checked_context
-from jaxbil.language.quadratic import errors, fitting_fitting
+from jaxbil.language.passes import ForwardPass, checked_context
+from jaxbil.language.quadratic import errors, fitting
 from jaxbil.language.quadratic.fit import model_fingerprints
 from jaxbil.language.quadratic.stored import fit_in_stages, load_for_a_run, refuse_earlier_fit
-from jaxbil.language.quadratic.study_config import LAYERS_FILE, QuadraticConfig
-from jaxbil.language.quadratic.study_record import FitErrors, QuadraticAnalysis
-from jaxbil.language.text.documents import FEWEST_DOCUMENTS, Sample, draw
+from jaxbil.language.text.documents import FEWEST_DOCUMENTS, TextSample, draw
 from jaxbil.language.text.files import documents, survey, text_files
 from jaxbil.runtime import hosts
 from jaxbil.storage.stage import Stage
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
+from jaxbil.study.config import PathText, Settings, Several
 from jaxbil.study.models import EXTERNAL, StoredModel
-from jaxbil.study.steps_findings import Findings, Work
+from jaxbil.study.steps import Findings, Work
+
+LAYERS_FILE = "layers.csv"
 
 _log = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 0.2  # at most, of a short text
 _COLUMNS = ["layer", "unexplained", "unexplained_linear", "kl", "kl_linear", "kl_mean", "unexplained_mean"]
+
+
+class QuadraticConfig(Settings):
+    """`model` is a folder or a Hub name, and `dataset` the text. docs/language-models.md describes the keys."""
+
+    GROWING = ("layers",)
+    FREE = ("other_text", "other_text_fingerprint", "kl_tokens")
+
+    model: PathText
+    dataset: PathText = ""
+    encoding: str | None = None
+    layers: Several[NonNegativeInt] = ()
+    fit_tokens: PositiveInt | None = None
+    context: PositiveInt | None = None
+    kl_tokens: PositiveInt = 2048
+    other_text: PathText | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class FitErrors:
+    """On one text. `layers` has a row for each fit, and `losses` one for each way of replacing the MLPs.
+
+    `outliers` is an `outlier_table` by `layer`. A stored run that counted those tokens has none.
+    """
+
+    layers: pd.DataFrame
+    losses: pd.DataFrame
+    outliers: pd.DataFrame | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class QuadraticAnalysis:
+    held_out: FitErrors
+    other: FitErrors | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +103,7 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
     device_count = len(hosts.visible())
     steps.go_on_alone(workspace)
 
-    measure = functools.partial(_measure, Reader(lm), lm.tokenizer, fits, config.kl_tokens, workspace.progress)
+    measure = functools.partial(_measure, ForwardPass(lm), lm.tokenizer, fits, config.kl_tokens, workspace.progress)
     analysis = QuadraticAnalysis(
         held_out=measure(held_out, workspace.stages / "held-out"),
         other=None if other is None else measure(other, workspace.stages / f"text-{other_fingerprint[:16]}"),
@@ -85,9 +121,9 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
 
 def _split(
     lm: Transformer, layers: list[int], config: QuadraticConfig, memory_budget: float | None
-) -> tuple[Sample, Sample]:
+) -> tuple[TextSample, TextSample]:
     """The held-out documents, and those for the fit."""
-    wanted = config.fit_tokens or fitting_fitting.usual_tokens(parts_of(lm).block(layers[0]).mlp)
+    wanted = config.fit_tokens or fitting.usual_tokens(parts_of(lm).block(layers[0]).mlp)
     context = checked_context(lm, config.context)
     sample = draw(
         documents(config.dataset, config.encoding), lm.tokenizer, context, wanted + errors.UNEXPLAINED_TOKENS + context
@@ -95,23 +131,29 @@ def _split(
     held_out, rest = sample.split(min(errors.UNEXPLAINED_TOKENS, _HELD_OUT_SHARE * sample.tokens))
     training = rest.split(wanted)[0]
     remedy = "Give more text; a fifth of it is held out." if training.tokens < wanted else "Raise --fit-tokens."
-    fitting_fitting.check_fit(lm, layers, training, remedy, memory_budget)
+    fitting.check_fit(lm, layers, training, remedy, memory_budget)
     return held_out, training
 
 
-def _other_text(lm: Transformer, config: QuadraticConfig, training: Sample) -> tuple[Sample | None, str]:
+def _other_text(lm: Transformer, config: QuadraticConfig, training: TextSample) -> tuple[TextSample | None, str]:
     """Its documents that the fit has not seen, and its fingerprint."""
     if config.other_text is None:
         return None, ""
     fingerprint = survey(documents(config.other_text, config.encoding), config.other_text)["fingerprint"]
     texts = documents(config.other_text, config.encoding)
-    sample = draw(texts, lm.tokenizer, training.context, errors.UNEXPLAINED_TOKENS, seen=training.lots)
+    sample = draw(texts, lm.tokenizer, training.context, errors.UNEXPLAINED_TOKENS, seen=training.hashes)
     sample.census.require(FEWEST_DOCUMENTS, config.other_text, "Give another --other-text.")
     return sample, fingerprint
 
 
 def _measure(
-    reader: Reader, tokenizer: Any, fits: errors.Fits, kl_tokens: int, progress: bool, sample: Sample, stage: Stage
+    reader: ForwardPass,
+    tokenizer: Any,
+    fits: errors.Fits,
+    kl_tokens: int,
+    progress: bool,
+    sample: TextSample,
+    stage: Stage,
 ) -> FitErrors:
     @functools.cache
     def comparison() -> errors.Comparison:

@@ -14,3 +14,6 @@ class SAESettings(Settings):
     sae_epochs: PositiveInt = 4
     sae_batch_size: PositiveInt = 512
     sae_learning_rate: PositiveFloat = 2e-3
+
+
+TRAINED_POINTS = ("mlp-in", "mlp-out")

@@ -1,21 +1,26 @@
 """`load_sae`, and a converter per format."""
 
 import dataclasses
+import json
 import numbers
 import os
 from pathlib import Path, PurePath
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from jaxbil.errors import CheckpointError, InputError
-from jaxbil.language.saes import collection, collection_naming
+from jaxbil.language.saes import collection
 from jaxbil.language.saes.formats import dictionary_learning, gemma_scope, saelens, sparsify, tdooms
-from jaxbil.language.saes.formats.common import Place
-from jaxbil.language.saes.formats.common_parts import REMARKS, with_remarks
+from jaxbil.language.saes.formats.common import REMARKS, Place, with_remarks
 from jaxbil.language.saes.sae import SAE, Origin, SAEConfig, placed
-from jaxbil.runtime import devices_sharding
+from jaxbil.runtime import devices
 from jaxbil.storage import models
-from jaxbil.storage.arrays import damaged
+from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source
+from jaxbil.storage.store import damaged
 from jaxbil.storage.tensors import embedded_config
 
 _WEIGHTS_FILES = {
@@ -26,6 +31,14 @@ _WEIGHTS_FILES = {
     "gemma_scope": gemma_scope.FILES,
 }
 _CONFIG_FILES = ("cfg.json", "config.json")
+
+# Each takes the config, the weights and the library's own config, and gives None if it cannot express that SAE.
+_WRITERS = {
+    "saelens": saelens.as_export,
+    "sparsify": sparsify.as_export,
+    "tdooms": tdooms.as_export,
+    "dictionary_learning": dictionary_learning.as_export,
+}
 
 
 def load_sae(
@@ -53,7 +66,7 @@ def load_sae(
         shard: whether to split its matrices over this host's devices. By default they are split if they take more
             than a sixteenth of one device's memory.
     """
-    shard = devices_sharding.checked_choice(shard)
+    shard = devices.checked_choice(shard)
     if input_scale is not None and not (isinstance(input_scale, numbers.Real) and 0 < input_scale < float("inf")):
         raise InputError(f"input_scale must be a positive number; got {input_scale!r}.")
     if not isinstance(transcoder, bool | None):
@@ -119,7 +132,7 @@ def _load_foreign(source: Source, named: Path | None, input_scale: float | None,
 
     name = PurePath(os.path.normpath(str(source)), (named or path).name)
     # Only a transcoder has a use for a skip connection: an SAE would learn the identity.
-    if transcoder is None and not files_say and (collection_naming.names_a_transcoder(name) or "skip" in sae.weights()):
+    if transcoder is None and not files_say and (collection.names_a_transcoder(name) or "skip" in sae.weights()):
         transcoder = True
     sae = _marked(sae, transcoder, source)
     if Place.of(sae.config) == Place():
@@ -134,8 +147,8 @@ def _says_whether_transcoder(library: str, options: Options) -> bool:
 
 def _place_by_name(library: str, name: PurePath, transcoder: bool) -> Place:
     if library == "sparsify":
-        return collection_naming.sparsify_place(name, transcoder)
-    return collection_naming.gemma_scope_place(name) if library == "gemma_scope" else Place()
+        return collection.sparsify_place(name, transcoder)
+    return collection.gemma_scope_place(name) if library == "gemma_scope" else Place()
 
 
 def _config(source: Source, named: Path | None) -> Options:
@@ -221,3 +234,38 @@ def _stored_origin(source: Source) -> Origin | None:
         return None if origin is None else Origin(**origin)
     except TypeError as error:
         raise damaged(source.folder, "the origin in model.json is incomplete") from error
+
+
+def sae_export(sae: SAE) -> Export:
+    """For the library that it came from, or else for the first that computes the same function."""
+    weights = jax.device_get(sae.weights())
+    if sae.origin is not None and sae.origin.library in _WRITERS:
+        write = _WRITERS[sae.origin.library]
+        if checkpoint := write(sae.config, weights, json.loads(sae.origin.config)):
+            return _as_in_the_source(checkpoint, sae.origin)
+    for write in _WRITERS.values():
+        if checkpoint := write(sae.config, weights, {}):
+            return checkpoint
+    raise InputError(
+        f"No SAE library has a class for {sae.config}. Export its arrays alone, with export_model(sae.weights(), path)."
+    )
+
+
+def _as_in_the_source(checkpoint: Export, origin: Origin) -> Export:
+    """With the tensors that only training reads, and in the file's own precision if that loses nothing."""
+    dtypes = {name: jnp.dtype(dtype) for name, dtype in json.loads(origin.dtypes).items()}
+    tensors = dict(checkpoint.tensors)
+    narrow = {
+        name: dtypes[name] for name in tensors if name in dtypes and dtypes[name].itemsize < tensors[name].itemsize
+    }
+    with np.errstate(over="ignore"):
+        narrowed = {name: tensors[name].astype(dtype) for name, dtype in narrow.items()}
+    config = dict(checkpoint.config or {})
+    # All or none, since the libraries give a whole module one dtype.
+    if all(np.array_equal(array, tensors[name]) for name, array in narrowed.items()):
+        tensors.update(narrowed)
+    elif "dtype" in config:
+        config["dtype"] = "float32"
+    for name, values in json.loads(origin.unused).items():
+        tensors[name] = np.array(values, dtypes[name])
+    return dataclasses.replace(checkpoint, tensors=tensors, config=config)

@@ -12,11 +12,11 @@ from flax import nnx
 from jax import Array
 
 from jaxbil.errors import InputError
-from jaxbil.runtime import devices_sharding
+from jaxbil.runtime import devices
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum
 
-POINTS = ("resid-pre", "attn-out", "resid-mid", "mlp-normed", "mlp-in", "mlp-out", "resid-post")
+SAE_POINTS = ("resid-pre", "attn-out", "resid-mid", "mlp-normed", "mlp-in", "mlp-out", "resid-post")
 _THRESHOLDED = ("relu", "jumprelu")
 _LAYER_NORM_EPSILON = 1e-5
 _LARGE = 1 / 8  # of a device's budget, which the SAE shares with its model
@@ -34,7 +34,7 @@ class SAEConfig:
         bilinear: whether the encoder has twice the rows, whose halves are multiplied.
         passthrough: input coordinates that are added to the reconstruction.
         transcoder: whether it predicts something other than its input.
-        point, layer: the hook point that it reads, if its files or their path say. It is one of `POINTS`, or else
+        point, layer: the hook point that it reads, if its files or their path say. It is one of `SAE_POINTS`, or else
             its library's name for a point that jaxbil lacks. "mlp-normed" is after the norm's scaling, and before
             its gain and bias.
         raw_output: whether it reads, or as a transcoder writes, the output of the MLP or attention module itself,
@@ -82,14 +82,12 @@ class SAE(nnx.Module):
     where they apply `threshold` [latents] and `skip` [outputs, inputs].
     """
 
-    origin: Origin | None = None  # an SAE that the first release pickled has none
-
     def __init__(self, config: SAEConfig, weights: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.config = config
         self.origin = origin
         from_host = all(isinstance(array, np.ndarray) for array in weights.values())
         if from_host and jax.local_device_count() > 1 and is_large(weights):
-            weights = {name: devices_sharding.split(array) for name, array in weights.items()}
+            weights = {name: devices.split(array) for name, array in weights.items()}
         self.params = nnx.Dict({name: nnx.Param(as_floats(name, array)) for name, array in weights.items()})
 
     def weights(self) -> dict[str, Array]:
@@ -147,14 +145,14 @@ class SAE(nnx.Module):
 
 def is_large(weights: Mapping[str, Any], memory_budget: float | None = None) -> bool:
     """Whether an SAE's weights are better split over the devices than copied to each."""
-    return devices_sharding.whole_bytes(dict(weights)) > _LARGE * resolve_budget(memory_budget)
+    return devices.whole_bytes(dict(weights)) > _LARGE * resolve_budget(memory_budget)
 
 
 def placed(sae: SAE, shard: bool | None) -> SAE:
     """Split over this host's devices, or on one of them, or with None as it is."""
     if shard is None:
         return sae
-    return jax.tree.map(devices_sharding.split, sae) if shard else devices_sharding.on_one_device(sae)
+    return jax.tree.map(devices.split, sae) if shard else devices.on_one_device(sae)
 
 
 def within_budget(sae: SAE, memory_budget: float | None) -> SAE:
@@ -182,15 +180,15 @@ def sparse_codes(sae: SAE, x: Array) -> tuple[Array, Array]:
     return _largest(None, latents, k=min(latents.shape[-1], 1 << most.bit_length()))  # few sizes, so few compilations
 
 
-_dense_codes = devices_sharding.ByRows(SAE.encode, apart=True)
+_dense_codes = devices.ByRows(SAE.encode, apart=True)
 
 
-@functools.partial(devices_sharding.ByRows, static_argnames=["k"], apart=True)
+@functools.partial(devices.ByRows, static_argnames=["k"], apart=True)
 def _largest(no_weights: None, latents: Array, k: int) -> tuple[Array, Array]:
     return jax.lax.top_k(latents, k)
 
 
-@functools.partial(devices_sharding.ByRows, apart=True)
+@functools.partial(devices.ByRows, apart=True)
 def _top_codes(sae: SAE, x: Array) -> tuple[Array, Array]:
     return _winners(sae._preactivations(x), sae.config.activation, sae.config.k or 1)
 

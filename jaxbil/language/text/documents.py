@@ -1,7 +1,7 @@
 """What a document is, and how the distinct ones of a text are chosen.
 
 A document is the tokens that the model reads of it. Texts that differ only past the context, or in what the tokenizer
-drops, are therefore one document. Its *lot* is a hash of those tokens, by which a fit or an SAE remembers it.
+drops, are therefore one document. Its *hash* is that of those tokens, by which a fit or an SAE remembers it.
 """
 
 import dataclasses
@@ -14,20 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbil.errors import DataError
-from jaxbil.language.text.tokens import shortened_for
-from jaxbil.language.text.tokens_packing import Rows, pack
-from jaxbil.language.text.tokens_tokenizing import encoded
+from jaxbil.language.text.tokens import Rows, encoded, pack, shortened_for
 
 FEWEST_DOCUMENTS = 5  # for an interval, and so for a run
 
-NO_LOTS = np.zeros(0, np.int64)
+NO_HASHES = np.zeros(0, np.int64)
 
 
 class Document(NamedTuple):
     """`is_cut` says that its text goes on past its `tokens`."""
 
     tokens: np.ndarray
-    lot: int
+    hash: int
     is_cut: bool
 
 
@@ -73,9 +71,9 @@ class Census:
 
 
 class Distinct:
-    """Lets each document of a text pass once, unless its lot is among those `seen`."""
+    """Lets each document of a text pass once, unless its hash is among those `seen`."""
 
-    def __init__(self, tokenizer: Any, context: int, seen: np.ndarray = NO_LOTS) -> None:
+    def __init__(self, tokenizer: Any, context: int, seen: np.ndarray = NO_HASHES) -> None:
         self.census = Census(context)
         self._tokenizer = tokenizer
         self._seen = set(seen.tolist())
@@ -86,9 +84,9 @@ class Distinct:
         earlier: set[int] = set()
         texts, to_read = itertools.tee(texts)
         for text, document in zip(texts, as_documents(to_read, self._tokenizer, census.context), strict=True):
-            is_repeat = document.lot in earlier
-            is_seen = not is_repeat and document.lot in self._seen
-            earlier.add(document.lot)
+            is_repeat = document.hash in earlier
+            is_seen = not is_repeat and document.hash in self._seen
+            earlier.add(document.hash)
             census.repeats += is_repeat
             census.seen += is_seen
             self._passed.append(not (is_repeat or is_seen))
@@ -103,14 +101,14 @@ class Distinct:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample:
-    """Distinct tokenized `documents` in random order, each of at most `context` tokens, and their `lots`.
+class TextSample:
+    """Distinct tokenized `documents` in random order, each of at most `context` tokens, and their `hashes`.
 
     The `census` is that of the whole draw, also in the parts of a split.
     """
 
     documents: list[np.ndarray]
-    lots: np.ndarray
+    hashes: np.ndarray
     context: int
     census: Census = dataclasses.field(default_factory=lambda: Census(0))
 
@@ -119,12 +117,12 @@ class Sample:
         """All but each document's first."""
         return sum(len(document) - 1 for document in self.documents)
 
-    def split(self, tokens: float) -> tuple["Sample", "Sample"]:
+    def split(self, tokens: float) -> tuple["TextSample", "TextSample"]:
         """The first documents that together have that many tokens, and the rest."""
         totals = np.cumsum([len(document) - 1 for document in self.documents])
         count = int(np.searchsorted(totals, tokens)) + 1
         first, rest = (
-            dataclasses.replace(self, documents=self.documents[some], lots=self.lots[some])
+            dataclasses.replace(self, documents=self.documents[some], hashes=self.hashes[some])
             for some in (slice(count), slice(count, None))
         )
         return first, rest
@@ -133,8 +131,8 @@ class Sample:
         return pack(self.documents, self.context)[0]
 
 
-def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int, seen: np.ndarray = NO_LOTS) -> Sample:
-    """Documents with that many tokens, or all if the text has fewer, and none whose lot is among those `seen`.
+def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int, seen: np.ndarray = NO_HASHES) -> TextSample:
+    """Documents with that many tokens, or all if the text has fewer, and none whose hash is among those `seen`.
 
     There are at least `FEWEST_DOCUMENTS`, if the text has them. They are the first in the order of a hash of their
     text, so the file's own order does not matter. The text passes once, in memory that does not grow with it, and
@@ -142,8 +140,8 @@ def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int, seen: 
     """
     census = Census(context)
     known = set(seen.tolist())
-    kept: dict[int, tuple[int, Document]] = {}  # by lot, with its place in the order
-    last: list[tuple[int, int]] = []  # a heap of their negated places, each with its lot
+    kept: dict[int, tuple[int, Document]] = {}  # by hash, with its place in the order
+    last: list[tuple[int, int]] = []  # a heap of their negated places, each with its hash
     total = 0
 
     def is_full(without: int = 0) -> bool:
@@ -154,26 +152,26 @@ def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int, seen: 
     places, candidates = itertools.tee(one for one in placed if not is_full() or one[0] <= -last[0][0])
     documents = as_documents((text for _, text in candidates), tokenizer, context)
     for (place, _), document in zip(places, documents, strict=True):
-        if document.lot in known:
+        if document.hash in known:
             census.seen += 1
             continue
-        if document.lot in kept:
+        if document.hash in kept:
             census.repeats += 1
-            if place >= kept[document.lot][0]:
+            if place >= kept[document.hash][0]:
                 continue
-            last.remove((-kept[document.lot][0], document.lot))
+            last.remove((-kept[document.hash][0], document.hash))
             heapq.heapify(last)
         elif len(document.tokens) > 1:
             total += len(document.tokens) - 1
         else:
             continue
-        kept[document.lot] = place, document
-        heapq.heappush(last, (-place, document.lot))
+        kept[document.hash] = place, document
+        heapq.heappush(last, (-place, document.hash))
         while is_full(without=(spare := len(kept[last[0][1]][1].tokens) - 1)):
             del kept[heapq.heappop(last)[1]]
             total -= spare
 
-    drawn = [kept[lot][1] for _, lot in sorted(last, reverse=True)]
+    drawn = [kept[key][1] for _, key in sorted(last, reverse=True)]
     census.documents = len(drawn)
     census.cut = sum(document.is_cut for document in drawn)
-    return Sample([one.tokens for one in drawn], np.array([one.lot for one in drawn], np.int64), context, census)
+    return TextSample([one.tokens for one in drawn], np.array([one.hash for one in drawn], np.int64), context, census)

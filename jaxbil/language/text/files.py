@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxbil.errors import DataError, InputError
 from jaxbil.runtime.resources import require_memory
-from jaxbil.storage import decoding_lines
+from jaxbil.storage import decoding
 from jaxbil.storage.data_files import PICTURES, is_paperwork, listed, visible_files
 from jaxbil.storage.decoding import unpacked_size
 
@@ -144,7 +144,7 @@ def _read(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
     if _suffix(path) != ".txt":
         return _json_documents(path, longest, encoding)
     # A first document that can be trained on ends within this reach. To look further would hold up a stream.
-    start = decoding_lines.read(path, LONGEST_TRAINING_DOCUMENT + len(_SEPARATOR), encoding)
+    start = decoding.read(path, LONGEST_TRAINING_DOCUMENT + len(_SEPARATOR), encoding)
     if _SEPARATOR in start:
         _require_separates(start, path)
         return _separated_documents(path, longest, encoding)
@@ -169,7 +169,7 @@ def _doubt(path: Path, number: int) -> DataError:
 
 
 def _line_documents(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
-    for number, line in decoding_lines.numbered(path, longest, encoding):
+    for number, line in decoding.numbered(path, longest, encoding):
         if _SEPARATOR in line and _BOUNDARY.search(line):
             raise _doubt(path, number)
         yield line.removesuffix("\n")
@@ -179,7 +179,7 @@ def _separated_documents(path: Path, longest: int, encoding: str | None) -> Iter
     pieces: list[str] = []
     length = 0
     # A line may hold many documents, so it has the wider limit.
-    for number, line in decoding_lines.numbered(path, LONGEST_DOCUMENT, encoding):
+    for number, line in decoding.numbered(path, LONGEST_DOCUMENT, encoding):
         for place, piece in enumerate(line.split(_SEPARATOR)):
             if place > 0:
                 yield "".join(pieces).strip()
@@ -196,7 +196,7 @@ def _separated_documents(path: Path, longest: int, encoding: str | None) -> Iter
 
 
 def _json_documents(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
-    for number, line in decoding_lines.numbered(path, longest, encoding):
+    for number, line in decoding.numbered(path, longest, encoding):
         if line.strip():
             yield _text_field(path, number, line)
 

@@ -4,6 +4,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxbil.errors import ConfigError
 from jaxbil.language.circuits.config import CircuitSettings
+from jaxbil.language.saes.config import SAESettings
 from jaxbil.study.config import PathText, Seeds
 
 SMALLEST_VOCABULARY = 258  # every byte, BOS and EOS
@@ -11,7 +12,7 @@ _MOST_LAYERS = 1000  # each is compiled on its own
 _MOST_REPEATS = 1_000_000  # epochs, or rows of a batch. The exact limits are known only once the text is tokenized
 
 
-class LanguageConfig(CircuitSettings):
+class LanguageConfig(CircuitSettings, SAESettings):
     """A transformer and its SAEs are trained for each seed. docs/language.md describes the keys."""
 
     GROWING = ("seeds",)
@@ -33,8 +34,6 @@ class LanguageConfig(CircuitSettings):
     sae_k: PositiveInt = 16
     sae_tokens: PositiveInt = 400_000
     sae_epochs: PositiveInt = 8
-    sae_batch_size: PositiveInt = 512
-    sae_learning_rate: PositiveFloat = 2e-3
 
     @property
     def sae_layer(self) -> int:
@@ -57,7 +56,5 @@ class LanguageConfig(CircuitSettings):
             raise ConfigError(f"width ({self.width}) must split into heads ({self.heads}) of even width.")
         if self.sae_layer >= self.layers:
             raise ConfigError(f"layer must be from 0 to {self.layers - 1}; got {self.layer}.")
-        if self.sae_k > latents:
-            raise ConfigError(f"sae_k is {self.sae_k}, but the SAEs have {latents} latents. Lower it.")
         if any(feature >= latents for feature in self.features):
             raise ConfigError(f"features run from 0 to {latents - 1}; got {max(self.features)}.")

@@ -5,17 +5,16 @@ import pandas as pd
 
 from jaxbil.language.circuits.config import FEATURES_FILE
 from jaxbil.language.circuits.pages import figures
-from jaxbil.language.circuits.pages.explorer_labels import labelled_features
-from jaxbil.language.circuits.pages.features import circuit_sections
-from jaxbil.language.circuits.pages.features_held_out import lead
-from jaxbil.language.circuits.pages.page_checks import left_out_sections, warnings
+from jaxbil.language.circuits.pages.checks import left_out_sections, warnings
+from jaxbil.language.circuits.pages.explorer import labelled_features
+from jaxbil.language.circuits.pages.features import circuit_sections, opening
 from jaxbil.language.circuits.pipeline import mean_r_column, share_well_predicted
-from jaxbil.language.circuits.statistics_ranks import r_column
+from jaxbil.language.circuits.statistics import r_column
+from jaxbil.language.saes.training import VERSION_SIXTEENTHS
 from jaxbil.language.training.negation import NO_EDIT, PRODUCT, RANDOM_PRODUCT
-from jaxbil.language.training.saes_sae_task import KEPT_SIXTEENTHS, PARTS
-from jaxbil.language.training.study_record import LanguageAnalysis
+from jaxbil.language.training.study import LanguageAnalysis
 from jaxbil.report.drawing import Figure, colour, tidy
-from jaxbil.report.page import Page, Part, Picture, Section, Table, counted, number, provenance, short_name
+from jaxbil.report.page import Element, Page, Picture, Section, Table, counted, number, provenance, short_name
 from jaxbil.study.runs import Runs
 
 _COLUMNS = {
@@ -33,7 +32,7 @@ def make_page(runs: Runs) -> Page:
     table = runs.stored_table()
     shown = table[~table["diverged"]].iloc[0]
     diverged = table.loc[table["diverged"], "seed"]
-    training: list[Part] = [
+    training: list[Element] = [
         Table(summary(runs)),
         Picture("training", _curves(analysis.history, config["epochs"]), f"Seed {shown.seed}."),
     ]
@@ -43,7 +42,7 @@ def make_page(runs: Runs) -> Page:
         _sae_training(analysis.sae_training),
         *left_out_sections(analysis.circuits, shown, data.get("census")),
     ]
-    found = lead(analysis.circuits)
+    found = opening(analysis.circuits)
     if analysis.negation is not None:
         shares = analysis.negation.groupby("edit", sort=False).mean()
         found.insert(0, _negation_found(shares["negated"]))
@@ -55,7 +54,7 @@ def make_page(runs: Runs) -> Page:
             f"{data['train_tokens']:,} tokens. Layer {shown.layer:.0f} of seed "
             f"{shown.seed} is analysed on {shown.tokens:,.0f} tokens."
         ),
-        lead=found,
+        opening=found,
         warnings=[
             *(f"Seed {seed} diverged. Try a lower learning rate." for seed in diverged),
             *warnings(analysis.circuits, shown),
@@ -88,13 +87,13 @@ def _sae_training(features: pd.DataFrame) -> Section:
     table = pd.DataFrame(
         {
             "Checkpoint": name,
-            "Share of training": f"{sixteenths / PARTS:.0%}",
+            "Share of training": f"{sixteenths / 16:.0%}",
             "Unexplained variance": number(rows["unexplained"].iloc[0]),
             "Features with an r": rows[r_column(2)].count(),
             "Mean r, rank 2": number(rows[r_column(2)].mean()),
             "Above 0.75": number(share_well_predicted(rows), ".1%"),
         }
-        for sixteenths, (name, rows) in zip(KEPT_SIXTEENTHS, versions.items(), strict=True)
+        for sixteenths, (name, rows) in zip((*VERSION_SIXTEENTHS, 16), versions.items(), strict=True)
     )
     about = (
         "Each checkpoint of the output SAE trained twice as long as the last. In the reproduction study's Figure 15, "

@@ -3,41 +3,66 @@
 import dataclasses
 import functools
 import logging
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from jaxbil import sweep
 from jaxbil.errors import InputError
 from jaxbil.language.circuits.claims import judge
 from jaxbil.language.circuits.config import FEATURES_FILE
-from jaxbil.language.circuits.describe import describe_layer
-from jaxbil.language.circuits.describe_request import checked_request
+from jaxbil.language.circuits.describe import checked_request, describe_layer
 from jaxbil.language.circuits.eigenpairs import seed_stages
+from jaxbil.language.circuits.faithfulness import faithfulness
+from jaxbil.language.circuits.interface import Circuits
 from jaxbil.language.circuits.migration import counts_alike, is_counted_by_size
-from jaxbil.language.circuits.pipeline import measure_layer
+from jaxbil.language.circuits.pipeline import Measurements, measure_layer
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.statistics_ranks import checked_ranks
-from jaxbil.language.model.loading import load_transformer
+from jaxbil.language.circuits.statistics import checked_ranks, r_column
+from jaxbil.language.circuits.text import AnalysedText
+from jaxbil.language.model.loading import load_transformer, save_transformer
+from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.quadratic.fit import weights_fingerprint
 from jaxbil.language.quadratic.stored import counted_otherwise
-from jaxbil.language.training import migration, negation_negation, study_measure, task
+from jaxbil.language.saes.sae import SAE
+from jaxbil.language.saes.training import TrainedSAEs
+from jaxbil.language.training import negation, task
 from jaxbil.language.training.config import LanguageConfig
 from jaxbil.language.training.inputs import Inputs, prepare
 from jaxbil.language.training.negation import NegationCheck, check_negation
-from jaxbil.language.training.saes import models_folder, save_once, saved_saes, train_saes
-from jaxbil.language.training.study_record import LanguageAnalysis
 from jaxbil.runtime import hosts
 from jaxbil.storage.folder import RunFolder
+from jaxbil.storage.store import Arrays
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.models import StoredModel
-from jaxbil.study.steps_findings import Findings, Work
+from jaxbil.study.steps import Findings, Work
 
 _log = logging.getLogger(__name__)
 
 _TRANSFORMER = "transformer"  # its kind of model, and its folder
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LanguageAnalysis:
+    """All of it is of the first seed that did not diverge. `negation` is None on any but the generated corpus."""
+
+    circuits: CircuitAnalysis
+    history: dict[str, np.ndarray]
+    sae_training: pd.DataFrame
+    negation: pd.DataFrame | None
+
+    STORED_AS: ClassVar = {"circuits": ""}
+
+
+class _SeedModels(NamedTuple):
+    seed: int
+    lm: Transformer
+    saes: TrainedSAEs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +89,14 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     if not finished:
         raise InputError("Every transformer diverged. Lower learning_rate, and pass --overwrite.")
 
-    for index in finished:
-        _make_models(config, inputs, trained, index, workspace)
+    models = {index: _make_models(config, inputs, trained, index, workspace) for index in finished}
     steps.go_on_alone(workspace)
 
-    migration.adopt_stages(workspace)
     shown = finished[0]
-    seeds = {index: _run_seed(config, inputs, trained, index, workspace, shown=index == shown) for index in finished}
+    seeds = {
+        index: _analyse(config, inputs, models[index], workspace, trained.history(index) if index == shown else None)
+        for index in finished
+    }
 
     rows = []
     for index, seed in enumerate(config.seeds):
@@ -92,70 +118,122 @@ def _check_earlier_run(
 ) -> None:
     """Refuse to go on with a run in which an earlier jaxbil counted other tokens."""
     stored = folder.read_config().values
-    is_generated = stored.get("dataset") == config.dataset == negation_negation.NAME
+    is_generated = stored.get("dataset") == config.dataset == negation.NAME
     if is_generated and stored["data_fingerprint"] != inputs.data_facts["fingerprint"]:  # it held nothing out
         raise counted_otherwise(folder)
     for seed in config.seeds if is_this_run else ():
         stages = seed_stages(folder.stages, seed)
         if not is_counted_by_size(stages):
-            lm = load_transformer(models_folder(workspace, seed) / _TRANSFORMER)
+            lm = load_transformer(_models_folder(workspace, seed) / _TRANSFORMER)
             if not counts_alike(stages, lm, config.sae_layer, config.context, inputs.analysed):
                 raise counted_otherwise(folder)
 
 
 def _make_models(
     config: LanguageConfig, inputs: Inputs, trained: sweep.Trained, index: int, workspace: Workspace
-) -> None:
+) -> _SeedModels:
     """Save one seed's transformer, and train its SAEs."""
     seed = config.seeds[index]
     lm = task.build(inputs.shape, trained.weights(index), inputs.tokenizer)
-    hosts.from_lead(lambda: save_once(lm, models_folder(workspace, seed) / _TRANSFORMER))
-    train_saes(config, inputs, lm, seed, workspace)
+    folder = _models_folder(workspace, seed)
+
+    def save() -> None:
+        if not (folder / _TRANSFORMER).exists():  # an earlier process may have saved it, whole
+            save_transformer(lm, folder / _TRANSFORMER)
+
+    hosts.from_lead(save)
+    saes = inputs.sae_trainer.run(
+        lm,
+        config.sae_layer,
+        inputs.sae_text,
+        seed_stages(workspace.stages, seed) / "saes",
+        folder,
+        seed=seed,
+        memory_budget=workspace.memory_budget,
+        progress=workspace.progress,
+    )
+    return _SeedModels(seed, lm, saes)
 
 
-def _run_seed(
-    config: LanguageConfig, inputs: Inputs, trained: sweep.Trained, index: int, workspace: Workspace, *, shown: bool
+def _models_folder(workspace: Workspace, seed: int) -> Path:
+    return workspace.folder.models / f"seed-{seed}"
+
+
+def _analyse(
+    config: LanguageConfig, inputs: Inputs, models: _SeedModels, workspace: Workspace, history: Arrays | None
 ) -> _SeedFindings:
-    """The analysis of one seed. What only the page needs is left out unless the seed is `shown`."""
-    seed = config.seeds[index]
+    """Only the seed that the page shows comes with its training's `history`, and gets what the page alone needs."""
+    seed, lm, saes = models
+    shown = history is not None
     stages = seed_stages(workspace.stages, seed)
     text = inputs.analysed
-
-    lm = task.build(inputs.shape, trained.weights(index), inputs.tokenizer)
-    saes = saved_saes(workspace, seed)
-
-    site = Site(lm, config.sae_layer, saes.versions[-1], saes.sae_in, None)
+    site = Site(lm, config.sae_layer, saes.sae_out, saes.sae_in)
     ranks = checked_ranks(config.ranks, config.width)
     explore = config.explore and shown
     measured = measure_layer(
         site, ranks, text, stages, workspace.progress, explore=explore, memory_budget=workspace.memory_budget
     )
-    validation = (stages / study_measure.LOSS_STAGE).once(
-        study_measure.ValidationLoss, lambda: study_measure.validation_loss(lm, inputs.valid_rows, config.batch_size)
+    validation = (stages / "loss").once(
+        ValidationLoss, lambda: validation_loss(lm, inputs.valid_rows, config.batch_size)
     )
     row = {**measured.row(), "loss": float(validation.loss)}
 
     request = checked_request(lm, site.layer, site.form.n_outputs, config if shown else config.replace(ablations=0))
     negation_table = None
-    if config.dataset == negation_negation.NAME:
-        check = (stages / "negation").once(NegationCheck, lambda: check_negation(site, saes.versions[-1]))
+    if config.dataset == negation.NAME:
+        check = (stages / "negation").once(NegationCheck, lambda: check_negation(site, saes.sae_out))
         request.features.extend((feature, "negation x sentiment") for feature in check.found.tolist())
         row.update(check.row())
         negation_table = check.table()
     circuits = describe_layer(measured, request, text, weights_fingerprint(lm), workspace.progress)
-    if not shown:
+    if history is None:
         return _SeedFindings(row, circuits, None)
 
-    training = (stages / study_measure.SAE_TRAINING_STAGE).once(
-        study_measure.SAETraining, lambda: study_measure.sae_training(measured, saes.versions[:-1], text)
-    )
+    training = (stages / "sae-training").once(SAETraining, lambda: sae_training(measured, saes.earlier, text))
     record = LanguageAnalysis(
-        circuits=circuits, history=trained.history(index), sae_training=training.sae_training, negation=negation_table
+        circuits=circuits, history=history, sae_training=training.sae_training, negation=negation_table
     )
     return _SeedFindings(row, circuits, record)
 
 
 def _stored_transformer(workspace: Workspace, seed: int) -> StoredModel:
     """A seed that diverged has no such folder."""
-    folder = models_folder(workspace, seed) / _TRANSFORMER
+    folder = _models_folder(workspace, seed) / _TRANSFORMER
     return StoredModel(_TRANSFORMER, folder=folder.relative_to(workspace.path).as_posix())
+
+
+@dataclasses.dataclass(frozen=True)
+class ValidationLoss:
+    loss: float
+
+
+@dataclasses.dataclass(frozen=True)
+class SAETraining:
+    """A row for each feature and `version` of the output SAE, with that version's `unexplained` variance."""
+
+    sae_training: pd.DataFrame
+
+
+def validation_loss(lm: Transformer, rows: np.ndarray, batch_size: int) -> ValidationLoss:
+    batches = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
+    losses = [lm.loss(batch, np.ones_like(batch)) for batch in batches]
+    return ValidationLoss(float(np.average(losses, weights=[len(batch) for batch in batches])))
+
+
+def sae_training(measured: Measurements, early_versions: Sequence[SAE], text: AnalysedText) -> SAETraining:
+    """The `early_versions` of the output SAE, then the finished one, which is `measured` already."""
+    lm = measured.site.lm
+    layer = measured.site.layer
+    results = []
+    for sae in early_versions:
+        features = Circuits(lm, layer, sae).correlation(text.stream())
+        checks = faithfulness(Site(lm, layer, sae).with_limits(measured.site.limits), text.sample(measured.site))
+        results.append((features, checks))
+    results.append((measured.features, measured.checks))
+
+    columns = ["feature", "count", r_column(1), r_column(2)]
+    tables = [
+        features[columns].assign(version=version, unexplained=float(checks.unexplained_out))
+        for version, (features, checks) in enumerate(results)
+    ]
+    return SAETraining(pd.concat(tables, ignore_index=True))

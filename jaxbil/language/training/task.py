@@ -11,8 +11,7 @@ from jax import Array
 from jaxbil.language.model.bilinear import TransformerConfig, rotary_frequencies
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.training.config import LanguageConfig
-from jaxbil.sweep.task import Hyper, Task, Weights
-from jaxbil.sweep.task_schedules import trapezoid
+from jaxbil.sweep.task import Hyper, Task, Weights, trapezoid
 
 _EMBEDDING = "transformer.wte.weight"
 _STEPS_A_PART = 40

@@ -16,7 +16,7 @@ from jaxbil.tensor.chains.chain import Chain, as_chain
 from jaxbil.tensor.chains.degrees import at_unit_size
 from jaxbil.tensor.chains.threads import threads_for
 from jaxbil.tensor.chains.whitened import bases, whitened_layers
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 
 _NUMBERS_AT_ONCE = 2**22

@@ -7,7 +7,7 @@ from helpers import FIXTURES, write_images
 from numpy.testing import assert_allclose
 
 import jaxbil
-from jaxbil.checkpoints_recognise import recognise
+from jaxbil.checkpoints import recognise
 from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.studies.checkpoint_residual import other_reading
 from jaxbil.cli import main

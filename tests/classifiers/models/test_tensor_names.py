@@ -6,7 +6,7 @@ from foreign_classifier import BODY, Net, X, saved
 from numpy.testing import assert_allclose
 
 from jaxbil import CheckpointError, InputError, load_classifier
-from jaxbil.checkpoints_recognise import recognise
+from jaxbil.checkpoints import recognise
 from jaxbil.classifiers.models.tensor_names_classifier_names import parse_names
 
 BLOCKS = {**BODY, "left": "blocks.{}.mlp.L", "right": "blocks.{}.mlp.R", "down": "blocks.{}.mlp.D"}

@@ -17,8 +17,8 @@ from jaxbil.classifiers.studies.challenge_task import challenge_labels, make_tas
 from jaxbil.classifiers.studies.sizes_claims import judge as judge_sizes
 from jaxbil.classifiers.studies.sizes_measure import measure as measure_sizes
 from jaxbil.classifiers.studies.vision.columns import interaction_table
-from jaxbil.study.claims_protocol import Protocol
-from jaxbil.study.registry_config_file import _shipped
+from jaxbil.study.claims import Protocol
+from jaxbil.study.registry import _shipped
 
 SMALL = {"seeds": (1, 2), "epochs": 8, "batch_size": 16, "learning_rate": 0.02, "width": 8}
 

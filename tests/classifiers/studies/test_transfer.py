@@ -11,7 +11,7 @@ from jaxbil import sweep
 from jaxbil.classifiers.studies.transfer import DISSIMILAR, SIMILAR, rank_column
 from jaxbil.classifiers.studies.transfer_claims import judge
 from jaxbil.classifiers.studies.transfer_data import unofficial_sets
-from jaxbil.study.claims_protocol import Protocol
+from jaxbil.study.claims import Protocol
 
 PAPER = jaxbil.TransferConfig()
 

@@ -9,8 +9,8 @@ from planted import FEATURE, WIDTH, planted, stories
 from scipy import special, stats
 
 from jaxbil import Circuits
-from jaxbil.language.circuits import ablation, ablation_active_text, ablation_moves
-from jaxbil.language.circuits.moments_intervals import mean_by_document
+from jaxbil.language.circuits import ablation
+from jaxbil.language.circuits.moments import mean_by_document
 from jaxbil.language.circuits.pages.ablations import ablation_section, effect_sentence
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.storage import records
@@ -62,7 +62,7 @@ def jackknife(values, documents):
 
 
 def section_of(table):
-    ablations, next_tokens = ablation_moves.apart(table) if "largest_move" in table else (table, None)
+    ablations, next_tokens = ablation.apart(table) if "largest_move" in table else (table, None)
     tables = {"ablations": ablations.assign(feature=FEATURE), "next_tokens": next_tokens}
     return ablation_section(types.SimpleNamespace(**tables, ends=None, name=str))
 
@@ -117,9 +117,9 @@ def test_documents_are_taken_until_they_are_enough_or_cost_too_much(parts, circu
     counts = counts[counts > 0]
 
     def chosen(tokens, fewest_documents, most_tokens):
-        monkeypatch.setattr(ablation_active_text, "ENOUGH_TOKENS", tokens)
-        monkeypatch.setattr(ablation_active_text, "ENOUGH_DOCUMENTS", fewest_documents)
-        text = ablation_active_text.enough_of(circuits._site, FEATURE, TEXTS, most_tokens)
+        monkeypatch.setattr(ablation, "ENOUGH_TOKENS", tokens)
+        monkeypatch.setattr(ablation, "ENOUGH_DOCUMENTS", fewest_documents)
+        text = ablation.enough_of(circuits._site, FEATURE, TEXTS, most_tokens)
         return np.bincount(text.document[text.active]).tolist()
 
     assert chosen(counts[:9].sum(), 3, 10_000) == counts[:9].tolist()

@@ -14,7 +14,7 @@ import jaxbil
 from jaxbil.cli import main
 from jaxbil.language.circuits import eigenpairs, memory
 from jaxbil.language.circuits.site import batch_tokens
-from jaxbil.runtime import backends, devices_sharding
+from jaxbil.runtime import backends, devices
 from jaxbil.storage.stage import Stage
 from jaxbil.tensor.interaction import Interaction
 
@@ -86,7 +86,7 @@ def test_a_budget_that_is_too_small_is_refused_before_any_work(command, config, 
 def test_eigenvectors_are_checked_against_each_memory_that_holds_them(backend, chips, host, message, monkeypatch):
     monkeypatch.setattr(backends, "current", lambda: backend)
     monkeypatch.setattr(jax, "local_device_count", lambda: chips)
-    monkeypatch.setattr(devices_sharding, "device_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr(devices, "device_memory", lambda: 16 * 10**9)
     monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=host))
     if message is None:
         assert memory.check_size(131_072, 60, 4096) is None
@@ -99,7 +99,7 @@ def test_a_cpu_reads_the_eigenvectors_where_they_lie(tmp_path):
     if not backends.current().is_host or jax.local_device_count() > 1:
         pytest.skip("needs one CPU device")
     vectors = eigenpairs.decompose_in_stages(random_form(), 2, Stage(tmp_path), False).vectors
-    assert devices_sharding.split_by_row(vectors).unsafe_buffer_pointer() == vectors.ctypes.data
+    assert devices.split_by_row(vectors).unsafe_buffer_pointer() == vectors.ctypes.data
 
 
 def test_only_a_very_wide_sae_gets_smaller_batches():

@@ -11,13 +11,13 @@ from families import altered
 from helpers import contents, open_alone
 from numpy.testing import assert_allclose
 from playwright.sync_api import expect
-from quadratic_reference import lot
+from quadratic_reference import hash_of
 from toy_transformer import write_tokenizer
 
 import jaxbil
 from jaxbil.cli import main
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
-from jaxbil.language.circuits.outputs_directions import load_directions
+from jaxbil.language.circuits.outputs import load_directions
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.quadratic import regression
 
@@ -51,8 +51,8 @@ def run(config, tmp_path_factory):
 
 
 def held_out(run):
-    seen = jaxbil.load_quadratic(run, 0)._text.lots
-    return [text for text in TEXTS if lot(text.replace(HOSTILE, "q")) not in seen]
+    seen = jaxbil.load_quadratic(run, 0)._text.hashes
+    return [text for text in TEXTS if hash_of(text.replace(HOSTILE, "q")) not in seen]
 
 
 def test_the_analysis_is_on_documents_that_the_fit_has_not_seen(config, run):
@@ -215,7 +215,7 @@ def test_a_run_cannot_replace_the_fit_that_it_reads(config, run):
 
 @pytest.mark.draws
 def test_a_text_too_short_for_an_r_still_gets_its_page(config, run, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxbil.language.circuits.pipeline_text.FEWEST_DOCUMENTS", 1)
+    monkeypatch.setattr("jaxbil.language.circuits.pipeline.FEWEST_DOCUMENTS", 1)
     (tmp_path / "short.txt").write_text("a")
     short = config.replace(tokens="c", fit=run.path, dataset=tmp_path / "short.txt")
     jaxbil.run_experiment(short, tmp_path / "run")

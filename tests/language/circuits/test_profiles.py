@@ -13,16 +13,14 @@ from toy_transformer import write_tokenizer
 
 import jaxbil
 from jaxbil.language.circuits import held_out as scores
-from jaxbil.language.circuits import held_out_baselines, sample, views
-from jaxbil.language.circuits.dictionaries_active import Active
-from jaxbil.language.circuits.eigenpairs_refit import refit
-from jaxbil.language.circuits.pages.explorer_labels import labels
-from jaxbil.language.circuits.profiles import Profiler
-from jaxbil.language.circuits.profiles_firings import QUANTILES, Firings, activity
-from jaxbil.language.circuits.profiles_logits import input_logits, output_logits
-from jaxbil.language.circuits.sample_sampler import Sampler
-from jaxbil.language.circuits.site_observation import Observation
-from jaxbil.language.circuits.tally_examples import BEFORE
+from jaxbil.language.circuits import sample, views
+from jaxbil.language.circuits.dictionaries import Active
+from jaxbil.language.circuits.pages.explorer import labels
+from jaxbil.language.circuits.profiles import QUANTILES, Firings, Profiler, activity, input_logits, output_logits
+from jaxbil.language.circuits.refit import refit
+from jaxbil.language.circuits.sample import Sampler
+from jaxbil.language.circuits.site import Observation
+from jaxbil.language.circuits.tally import BEFORE
 
 pytestmark = pytest.mark.slow
 
@@ -99,9 +97,7 @@ def pairs_in(matrix, metric):
 
 def reference_ridge(x, y):
     z, y = x - x.mean(0), y - y.mean()
-    solvers = [
-        np.linalg.solve(z.T @ z + s * np.sum(z**2, 0).mean() * np.eye(len(z.T)), z.T) for s in held_out_baselines.RIDGES
-    ]
+    solvers = [np.linalg.solve(z.T @ z + s * np.sum(z**2, 0).mean() * np.eye(len(z.T)), z.T) for s in scores.RIDGES]
     n = len(np.unique(x.round(4), axis=0))
     return min(solvers, key=lambda one: np.sum((y - z @ one @ y) ** 2) / (n - 1 - np.trace(z @ one)) ** 2) @ y
 
@@ -111,10 +107,10 @@ def test_the_regression_chooses_its_ridge_with_fewer_tokens_than_inputs_or_more(
     rng = np.random.default_rng(0)
     x = rng.standard_normal((tokens, 60)) * np.logspace(0, -1, 60) + 1
     y = x[:, :5].sum(1) + rng.standard_normal(tokens)
-    slope, constant = held_out_baselines.ridge_regression(x, y)
+    slope, constant = scores.ridge_regression(x, y)
     assert_allclose(slope, reference_ridge(x, y), atol=1e-8)
     assert np.mean(x @ slope + constant) == pytest.approx(y.mean())
-    assert not held_out_baselines.ridge_regression(np.ones_like(x), y)[0].any()
+    assert not scores.ridge_regression(np.ones_like(x), y)[0].any()
 
 
 @pytest.mark.parametrize("rounding", [0, 1e-6])
@@ -122,10 +118,8 @@ def test_a_repeated_token_does_not_make_the_regression_interpolate(rounding):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((90, 100)) * np.logspace(0, -1, 100)
     y = x[:, :5].sum(1) + rng.standard_normal(90)
-    alone = held_out_baselines.ridge_regression(x, y)[0]
-    repeated = held_out_baselines.ridge_regression(
-        np.vstack([x, x[0] * (1 + rounding)]), np.append(y, y[0] + rounding)
-    )[0]
+    alone = scores.ridge_regression(x, y)[0]
+    repeated = scores.ridge_regression(np.vstack([x, x[0] * (1 + rounding)]), np.append(y, y[0] + rounding))[0]
     assert np.linalg.norm(repeated - alone) < 0.1 * np.linalg.norm(alone)
 
 

@@ -15,8 +15,8 @@ from jaxbil.cli import main
 from jaxbil.language.circuits import eigenpairs, study
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.tally_examples import BEFORE
-from jaxbil.storage.identity_fingerprints import fingerprint
+from jaxbil.language.circuits.tally import BEFORE
+from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.stage import Stage
 from jaxbil.study.views import findings
 from jaxbil.tensor.decomposition import Decomposer

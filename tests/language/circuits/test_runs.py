@@ -9,8 +9,7 @@ from planted import HOSTILE_TEXTS as TEXTS
 import jaxbil
 from jaxbil.cli import main
 from jaxbil.language.circuits import eigenpairs, site
-from jaxbil.language.circuits.tally import Tally
-from jaxbil.language.circuits.tally_examples import BEFORE
+from jaxbil.language.circuits.tally import BEFORE, Tally
 
 
 @pytest.fixture(scope="module")

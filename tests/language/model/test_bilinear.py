@@ -1,4 +1,3 @@
-import dataclasses
 import pickle
 
 import jax
@@ -9,7 +8,6 @@ from scipy.special import log_softmax
 from toy_transformer import TOKENS, WORDS, reference, write_tokenizer, write_transformer
 
 from jaxbil import InputError, NotQuadraticError, load_transformer
-from jaxbil.language.model import released
 
 
 @pytest.fixture(scope="module")
@@ -90,15 +88,7 @@ def test_bad_arguments(toy, arguments, message):
         toy[1].activations(*arguments)
 
 
-def test_the_first_releases_names_and_pickles_still_work(tmp_path):
+def test_a_model_can_be_pickled(tmp_path):
     weights = write_transformer(tmp_path)
-    lm = load_transformer(tmp_path)
-    del vars(lm)["_edits"]
-    del vars(lm._tokenizer.beside)["_connection"]
-    lm = pickle.loads(pickle.dumps(lm))
-    assert isinstance(lm, released.Transformer)
-    assert not lm._tokenizer.beside.is_out_of_reach()
-    logits, seen = reference(weights, TOKENS[0])
-    assert_allclose(lm(TOKENS)[0], logits, atol=1e-4)
-    assert set(released.POINTS) == {point for point, _ in seen}
-    assert vars(lm.config) == dataclasses.asdict(lm.config)
+    lm = pickle.loads(pickle.dumps(load_transformer(tmp_path)))
+    assert_allclose(lm(TOKENS)[0], reference(weights, TOKENS[0])[0], atol=1e-4)

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from toy_transformer import WORDS, write_tokenizer
 
 from jaxbil import InputError, NotQuadraticError, load_transformer
-from jaxbil.language.text.tokens_packing import pack
+from jaxbil.language.text.tokens import pack
 
 NEOX = "neox-parallel-float16-pickled"
 

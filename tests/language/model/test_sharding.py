@@ -14,7 +14,7 @@ from quadratic_reference import with_tokenizer
 
 import jaxbil
 from jaxbil.language.circuits.tally import Tally
-from jaxbil.runtime import backends, devices_sharding
+from jaxbil.runtime import backends, devices
 
 
 def bytes_by_device(arrays):
@@ -69,7 +69,7 @@ def test_four_devices_hold_a_quarter_each_and_give_the_results_of_one(tmp_path):
 
 def test_weights_that_no_device_can_hold_are_refused(monkeypatch):
     monkeypatch.setattr(backends, "current", lambda: backends.TPU)
-    monkeypatch.setattr(devices_sharding, "device_memory", lambda: 10_000)
+    monkeypatch.setattr(devices, "device_memory", lambda: 10_000)
     with pytest.raises(jaxbil.InputError, match=r"take 15\.\d kB on a device, which has 10.0 kB. Use more devices"):
         jaxbil.load_transformer(TINY / "llama")
     with pytest.raises(jaxbil.InputError, match="shard must be True, False or None"):

@@ -7,7 +7,7 @@ from families import altered
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from jaxbil import CheckpointError, InputError, export_model, load_transformer, save_model
-from jaxbil.language.text.tokens_tokenizing import encoded
+from jaxbil.language.text.tokens import encoded
 
 pytestmark = pytest.mark.both_stacks
 

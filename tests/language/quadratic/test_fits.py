@@ -23,7 +23,7 @@ from toy_transformer import write_tokenizer, write_transformer
 
 from jaxbil import fit_quadratic, load_transformer
 from jaxbil.errors import DataError, InputError
-from jaxbil.language.passes import Reader
+from jaxbil.language.passes import ForwardPass
 from jaxbil.language.quadratic import errors
 from jaxbil.language.text.documents import draw
 
@@ -127,7 +127,7 @@ def test_the_errors_equal_the_reference(llama, fit, caplog):
 
 def test_the_loss_is_over_tokens_that_are_followed_within_their_document(llama, fit):
     rows = draw(NEW_TEXTS, llama.tokenizer, CONTEXT, 10_000).rows()
-    comparison = errors.Comparison(Reader(llama), {LAST: fit._approximation}, rows)
+    comparison = errors.Comparison(ForwardPass(llama), {LAST: fit._approximation}, rows)
     losses = errors.labelled_losses(comparison.replaced_losses(), [LAST])
     tokens, counted = padded(NEW_TEXTS)
 

@@ -23,9 +23,9 @@ from toy_transformer import WORDS
 
 import jaxbil
 from jaxbil.language import outliers
-from jaxbil.language.circuits.tally_examples import BEFORE
+from jaxbil.language.circuits.tally import BEFORE
 from jaxbil.language.model.parts import NO_NORM, Norm
-from jaxbil.language.saes import activations_activations
+from jaxbil.language.saes import activations
 from jaxbil.language.saes.activations import Shards, Spool
 from jaxbil.language.text.documents import draw
 from jaxbil.language.text.files import documents
@@ -155,7 +155,7 @@ def test_an_exact_form_is_scored_without_them_too(folder, tmp_path):
 @pytest.mark.slow
 def test_saes_do_not_train_on_them(lm, tmp_path):
     spool = Spool(tmp_path, Shards(1, 1024), 12)
-    activations_activations.fill(spool, lm, 0, draw(TEXTS, lm.tokenizer, CONTEXT, 10_000).rows(), progress=False)
+    activations.fill(spool, lm, 0, draw(TEXTS, lm.tokenizer, CONTEXT, 10_000).rows(), progress=False)
     largest = np.linalg.norm(usual(lm, TEXTS, "mlp-out")[0], axis=1).max()
     assert np.linalg.norm(spool.shard(0)[:, 1], axis=1).max() < 1.001 * largest
 

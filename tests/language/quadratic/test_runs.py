@@ -18,7 +18,7 @@ from quadratic_reference import (
     decoder_mlp,
     evaluated,
     evaluated_linear,
-    lot,
+    hash_of,
     outputs,
     padded,
     random_texts,
@@ -34,7 +34,7 @@ from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.quadratic import errors, fitting, regression
 from jaxbil.language.quadratic import page as page_module
 from jaxbil.language.quadratic.approximation import Replace
-from jaxbil.language.quadratic.study_record import QuadraticAnalysis
+from jaxbil.language.quadratic.study import QuadraticAnalysis
 
 TEXTS = random_texts(300)
 OTHER_TEXTS = random_texts(40, seed=1, letters=list("abcdef"))
@@ -106,7 +106,7 @@ def test_the_stored_fits_and_errors_are_those_of_one_layer_at_a_time_on_disjoint
     assert table(both_layers).columns.tolist() == COLUMNS
     for layer in (0, 1):
         stored = jaxbil.load_quadratic(runs, layer, lm)
-        fitted = [text for text in TEXTS if lot(text) in stored._text.lots]
+        fitted = [text for text in TEXTS if hash_of(text) in stored._text.hashes]
         assert_same_fit(stored, jaxbil.fit_quadratic(lm, layer, fitted, tokens=10_000, context=CONTEXT))
         error = stored.error(set(TEXTS) - set(fitted))
         assert runs.results["data"]["tokens"] == {"fit": stored.tokens, "held_out": error.pop("tokens"), "other": None}
@@ -116,7 +116,7 @@ def test_the_stored_fits_and_errors_are_those_of_one_layer_at_a_time_on_disjoint
 def test_the_divergence_with_several_layers_replaced_is_that_of_the_edited_model(lm, both_layers):
     first, second = (jaxbil.load_quadratic(both_layers, layer, lm) for layer in (0, 1))
     edited = first.replaced().with_edit("mlp-raw", 1, Replace(second.form), first_token=False)
-    tokens, counted = padded([text for text in TEXTS if lot(text) not in first._text.lots])
+    tokens, counted = padded([text for text in TEXTS if hash_of(text) not in first._text.hashes])
     real, found = (scipy.special.softmax(np.asarray(model(tokens), np.float64), -1) for model in (lm, edited))
     losses = jaxbil.load_runs(both_layers).record(QuadraticAnalysis).held_out.losses
     stored = losses.set_index(["layers", "stand_in"])["kl"]["0 1", "quadratic"]
@@ -160,7 +160,7 @@ def test_another_text_is_measured_with_the_same_fits_and_without_the_documents_t
 ):
     run = shutil.copytree(both_layers, tmp_path / "run")
     fit = jaxbil.load_quadratic(run, 1, lm)
-    seen = [text for text in TEXTS if lot(text) in fit._text.lots]
+    seen = [text for text in TEXTS if hash_of(text) in fit._text.hashes]
     assert quadratic(run, "--other-text", write_text(tmp_path, seen)) != 0
     assert "a fit or an SAE has seen them: 240" in capsys.readouterr().err
 

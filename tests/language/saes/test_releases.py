@@ -10,7 +10,7 @@ from helpers import FIXTURES
 from numpy.testing import assert_allclose
 
 from jaxbil import CheckpointError, InputError, export_model, load_sae, save_model
-from jaxbil.checkpoints_recognise import recognise
+from jaxbil.checkpoints import recognise
 from jaxbil.language.saes.formats.common import Place
 from jaxbil.language.saes.loading import load_sae_for
 

@@ -15,14 +15,12 @@ from toy_task import interrupted
 from jaxbil import load_transformer
 from jaxbil.errors import ConfigError, DataError, InputError, StorageError
 from jaxbil.language.outliers import NO_LIMITS
-from jaxbil.language.passes import Reader
-from jaxbil.language.saes import activations_activations, task, task_sparse
-from jaxbil.language.saes.activations import Shards, Spool
-from jaxbil.language.saes.activations_scaling import Scaling
-from jaxbil.language.saes.config import SAESettings
-from jaxbil.language.saes.task_weights import POINTS
-from jaxbil.language.saes.training import check_sae_settings, train_on, trained_saes
-from jaxbil.language.text.documents import Sample
+from jaxbil.language.passes import ForwardPass
+from jaxbil.language.saes import activations, task
+from jaxbil.language.saes.activations import Scaling, Shards, Spool
+from jaxbil.language.saes.config import TRAINED_POINTS, SAESettings
+from jaxbil.language.saes.training import SAETrainer
+from jaxbil.language.text.documents import TextSample
 from jaxbil.storage.stage import Stage
 
 pytestmark = pytest.mark.slow
@@ -42,12 +40,12 @@ def lm(tmp_path_factory):
 def sample(lm):
     """Its tokens that count are exactly TOKENS."""
     documents = np.random.default_rng(0).integers(0, lm.config.n_vocab, (TOKENS // 16, 17), np.int32)
-    return Sample(list(documents), np.arange(len(documents)), 17)
+    return TextSample(list(documents), np.arange(len(documents)), 17)
 
 
 def train(lm, sample, folder, settings=SETTINGS, memory_budget=None):
-    return trained_saes(
-        lm, 1, sample, settings, Stage(folder / "stage"), folder, memory_budget=memory_budget, progress=False
+    return SAETrainer(settings, lm.config.d_model, sample.tokens).run(
+        lm, 1, sample, Stage(folder / "stage"), folder, memory_budget=memory_budget, progress=False
     )
 
 
@@ -72,7 +70,7 @@ def planted():
 def train_on_array(x, folder):
     spool = Spool(folder, Shards.of(len(x), SETTINGS.sae_batch_size), WIDTH)
     spool.extend([x])
-    return train_on(spool, 0, SETTINGS, None, memory_budget=None, progress=False)
+    return SAETrainer(SETTINGS, WIDTH, len(x)).train_on(spool, 0, None, memory_budget=None, progress=False)
 
 
 def unexplained(sae, x):
@@ -91,7 +89,7 @@ def test_the_sparse_products_and_their_gradients_equal_the_dense_ones():
     mask = np.eye(6)[winners].sum(1)
 
     def fast(encoder, decoder, x):
-        return jnp.sum(task_sparse.decode(decoder, winners, task_sparse.encode(encoder, winners, x)) ** 2) / 2
+        return jnp.sum(task.decode(decoder, winners, task.encode(encoder, winners, x)) ** 2) / 2
 
     encoder, decoder, x = (operand.astype(np.float64) for operand in operands)
     latents = x @ encoder.T * mask
@@ -128,19 +126,21 @@ def test_memory_does_not_grow_with_the_tokens(tmp_path):
 def test_the_spool_holds_the_counted_tokens_and_goes_on_after_a_cut_block(lm, sample, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxbil.language.outliers.TOKENS", 256)  # those are read again
     spool = Spool(tmp_path, Shards(4, TOKENS // 4), WIDTH)
-    activations_activations.fill(spool, lm, 0, sample.rows(), progress=False)
+    activations.fill(spool, lm, 0, sample.rows(), progress=False)
     whole = np.concatenate([spool.shard(index) for index in range(4)])
-    direct = np.concatenate([np.stack(values, 1) for values in Reader(lm).counted(sample.rows(), 0, NO_LIMITS, POINTS)])
+    direct = np.concatenate(
+        [np.stack(values, 1) for values in ForwardPass(lm).counted(sample.rows(), 0, NO_LIMITS, TRAINED_POINTS)]
+    )
     assert_array_equal(np.sort(whole, 0), np.sort(direct, 0))
 
     (tmp_path / "block-3.f32").write_bytes(b"cut")
     with pytest.raises(StorageError, match="Run again"):
         spool.shard(0)
     batches = []
-    embed = Reader.embed
-    monkeypatch.setattr(Reader, "embed", lambda reader, batch: batches.append(batch) or embed(reader, batch))
-    activations_activations.fill(spool, lm, 0, sample.rows(), progress=False)
-    assert len(batches) < len(list(Reader(lm).batches(sample.rows())))
+    embed = ForwardPass.embed
+    monkeypatch.setattr(ForwardPass, "embed", lambda reader, batch: batches.append(batch) or embed(reader, batch))
+    activations.fill(spool, lm, 0, sample.rows(), progress=False)
+    assert len(batches) < len(list(ForwardPass(lm).batches(sample.rows())))
     assert_array_equal(np.concatenate([spool.shard(index) for index in range(4)]), whole)
 
 
@@ -148,13 +148,14 @@ def test_interrupted_training_resumes_bit_for_bit_and_is_then_reused(
     lm, sample, tmp_path, monkeypatch, trained_members
 ):
     values = [
-        np.concatenate(pieces) for pieces in zip(*Reader(lm).counted(sample.rows(), 1, NO_LIMITS, POINTS), strict=True)
+        np.concatenate(pieces)
+        for pieces in zip(*ForwardPass(lm).counted(sample.rows(), 1, NO_LIMITS, TRAINED_POINTS), strict=True)
     ]
     straight = train(lm, sample, tmp_path / "straight")
     epochs = sum(trained_members)
     with interrupted():
         train(lm, sample, tmp_path / "resumed")
-    monkeypatch.delattr(Reader, "embed")
+    monkeypatch.delattr(ForwardPass, "embed")
     resumed = train(lm, sample, tmp_path / "resumed")
     assert sum(trained_members) == 2 * epochs
     assert not list(tmp_path.rglob("block-*"))
@@ -208,7 +209,7 @@ def test_activations_that_are_constant_or_not_finite_are_refused(lm, sample, tmp
     x[10:, 1] = 7
     with pytest.raises(DataError, match="mlp-out is the same on most tokens"):
         Scaling.of(x)
-    monkeypatch.setattr(Reader, "counted", lambda *_: [[np.full((9, WIDTH), np.inf)] * 2])
+    monkeypatch.setattr(ForwardPass, "counted", lambda *_: [[np.full((9, WIDTH), np.inf)] * 2])
     with pytest.raises(DataError, match="layer 1 are not all finite"):
         train(lm, sample, tmp_path)
 
@@ -225,7 +226,7 @@ def test_activations_that_are_constant_or_not_finite_are_refused(lm, sample, tmp
 )
 def test_settings_that_cannot_train_are_refused(changes, width, tokens, error, message):
     with pytest.raises(error, match=message):
-        check_sae_settings(SAESettings(**changes), width, tokens)
+        SAETrainer(SAESettings(**changes), width, tokens).check()
 
 
 def test_too_small_a_budget_or_disk_is_refused_before_anything_is_written(lm, sample, tmp_path, monkeypatch):

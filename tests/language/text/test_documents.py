@@ -5,11 +5,11 @@ import tracemalloc
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from quadratic_reference import CONTEXT, lot, padded, random_texts, with_tokenizer
+from quadratic_reference import CONTEXT, hash_of, padded, random_texts, with_tokenizer
 
 from jaxbil import load_transformer
 from jaxbil.language.text.documents import Census, Distinct, draw, hashed
-from jaxbil.language.text.tokens_packing import pack
+from jaxbil.language.text.tokens import pack
 
 TEXTS = random_texts(600)
 
@@ -24,7 +24,7 @@ def test_a_sample_is_the_documents_of_the_lowest_hashes_in_any_order_of_the_text
     sample = draw(texts, tokenizer, CONTEXT, 200)
     lowest = sorted(TEXTS, key=lambda text: hashed(text.encode()))[: len(sample.documents)]
     tokens, counted = padded(lowest)
-    assert sample.lots.tolist() == list(map(lot, lowest))
+    assert sample.hashes.tolist() == list(map(hash_of, lowest))
     assert_array_equal(np.concatenate(sample.documents), tokens[tokens > 0])
     assert counted[: len(lowest) - 1].sum() < 200 <= counted.sum() == sample.tokens
 
@@ -33,22 +33,22 @@ def test_a_sample_is_the_documents_of_the_lowest_hashes_in_any_order_of_the_text
 def test_texts_that_the_model_reads_alike_are_drawn_once_however_many_they_are(tokenizer, seed):
     opening = "a b " * CONTEXT
     texts = [*TEXTS, *(text.replace(" ", "  ") for text in TEXTS), *(opening + text for text in TEXTS * 3)]
-    expected = list(dict.fromkeys(map(lot, sorted(texts, key=lambda text: hashed(text.encode())))))
+    expected = list(dict.fromkeys(map(hash_of, sorted(texts, key=lambda text: hashed(text.encode())))))
     sample = draw(np.random.default_rng(seed).permutation(texts).tolist(), tokenizer, CONTEXT, 2000)
-    assert sample.lots.tolist() == expected[: len(sample.lots)]
+    assert sample.hashes.tolist() == expected[: len(sample.hashes)]
     assert 2000 <= sample.tokens < 2000 + CONTEXT
 
 
 def test_a_split_loses_no_document_and_a_later_draw_skips_those_seen(tokenizer):
     first, rest = draw(TEXTS, tokenizer, CONTEXT, 10**6).split(100)
     assert 100 <= first.tokens < 100 + CONTEXT
-    assert draw(TEXTS, tokenizer, CONTEXT, 10**6, seen=first.lots).lots.tolist() == rest.lots.tolist()
+    assert draw(TEXTS, tokenizer, CONTEXT, 10**6, seen=first.hashes).hashes.tolist() == rest.hashes.tolist()
 
 
 def test_each_document_passes_once_and_the_census_says_what_became_of_the_others(tokenizer):
     long = "a b " * CONTEXT
     texts = ["a b", "c", "a  b", long + "c", "d", long + "d", "d", "e"]
-    distinct = Distinct(tokenizer, CONTEXT, seen=np.array([lot("d")]))
+    distinct = Distinct(tokenizer, CONTEXT, seen=np.array([hash_of("d")]))
     assert list(distinct(texts)) == list(distinct.again(texts)) == ["a b", "c", long + "c", "e"]
     assert distinct.census == Census(CONTEXT, documents=4, cut=1, repeats=3, seen=1)
 

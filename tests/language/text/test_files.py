@@ -9,9 +9,8 @@ from jaxbil import DataError, InputError
 from jaxbil.cli import main
 from jaxbil.language.text import files
 from jaxbil.language.text.files import documents, training_documents, training_files
-from jaxbil.language.text.tokens import batches, packed
-from jaxbil.language.text.tokens_tokenizing import token_ids
-from jaxbil.language.training.inputs_corpus import train_tokenizer
+from jaxbil.language.text.tokens import batches, packed, token_ids
+from jaxbil.language.training.corpus import train_tokenizer
 from jaxbil.storage import decoding
 
 pytestmark = pytest.mark.both_stacks

@@ -11,9 +11,10 @@ from planted import stories
 import jaxbil
 from jaxbil.language.circuits import pipeline
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
-from jaxbil.language.circuits.prompts_probes import at_last_word
-from jaxbil.language.training import saes_sae_task, study_measure
-from jaxbil.language.training.inputs_corpus import open_corpus, train_tokenizer
+from jaxbil.language.circuits.prompts import at_last_word
+from jaxbil.language.saes import training
+from jaxbil.language.training import study
+from jaxbil.language.training.corpus import open_corpus, train_tokenizer
 from jaxbil.language.training.page import make_page
 from jaxbil.sweep.snapshot import Snapshot
 
@@ -51,7 +52,7 @@ def test_the_leading_features_multiply_negation_and_sentiment(run):
 def test_the_page_leads_with_the_negation_circuit_and_its_control(run):
     right = run.tables["negation"].groupby("edit")["negated"].mean()
     edits = ["none", "the product of negation and sentiment", "the product of two random directions"]
-    assert re.findall(r"\d+%", make_page(run).lead[0]) == [f"{right[edit]:.0%}" for edit in edits]
+    assert re.findall(r"\d+%", make_page(run).opening[0]) == [f"{right[edit]:.0%}" for edit in edits]
 
 
 @pytest.mark.slow
@@ -86,14 +87,14 @@ def config_of(runs):
     return jaxbil.LanguageConfig(**{key: runs.config[key] for key in keys})
 
 
-def recorded(monkeypatch, owner, name):
-    """The first argument of each call."""
+def recorded(monkeypatch, owner, name, place=0):
+    """That argument of each call."""
     calls = []
     function = getattr(owner, name)
 
-    def record(first, *others, **options):
-        calls.append(first)
-        return function(first, *others, **options)
+    def record(*arguments, **options):
+        calls.append(arguments[place])
+        return function(*arguments, **options)
 
     monkeypatch.setattr(owner, name, record)
     return calls
@@ -103,8 +104,8 @@ def recorded(monkeypatch, owner, name):
 def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monkeypatch):
     folder = shutil.copytree(run.path, tmp_path / "run")
     before = {**contents(folder / "models"), **contents(folder / "checkpoint")}
-    activations = recorded(monkeypatch, saes_sae_task, "Activations")
-    losses = recorded(monkeypatch, study_measure, "validation_loss")
+    activations = recorded(monkeypatch, training, "fill", place=1)
+    losses = recorded(monkeypatch, study, "validation_loss")
     checks = recorded(monkeypatch, pipeline, "faithfulness")
     tallies = recorded(monkeypatch, pipeline, "Tally")
 
@@ -155,7 +156,7 @@ def test_a_run_of_format_1_keeps_its_numbers_when_it_takes_other_features(run, t
         shutil.rmtree(folder / "checkpoint" / "seed-0" / stage)
     (folder / "results.json").write_text(json.dumps({**run.results, "format_version": 1}))
     for name in ("validation_loss", "sae_training"):
-        monkeypatch.setattr(study_measure, name, lambda *_: pytest.fail("measured again"))
+        monkeypatch.setattr(study, name, lambda *_: pytest.fail("measured again"))
     asked = config_of(run).replace(features=6, ablations=0)
     with monkeypatch.context() as patch, pytest.raises(jaxbil.StorageError, match="counted other tokens"):
         patch.setattr("jaxbil.language.outliers.limits_for", lambda sizes, _: np.quantile(sizes, 0.99, axis=0))

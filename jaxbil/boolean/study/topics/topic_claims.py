@@ -7,8 +7,7 @@ import pandas as pd
 from jaxbil.boolean.study.config import BooleanConfig
 from jaxbil.boolean.study.topics import TOPICS
 from jaxbil.boolean.study.topics.topic import Check
-from jaxbil.study.claims import Claim
-from jaxbil.study.claims_protocol import Protocol, finished_seeds
+from jaxbil.study.claims import Claim, Protocol, finished_seeds
 
 _NOT_MEASURED = (KeyError, pd.errors.UndefinedVariableError)
 

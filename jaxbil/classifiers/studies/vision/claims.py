@@ -14,8 +14,7 @@ from jaxbil.classifiers.studies.images import NOT_MNIST
 from jaxbil.classifiers.studies.images_config import DATA_KEYS
 from jaxbil.classifiers.studies.vision.measure import ACCURACY_WHEN_TRUNCATED, ACCURACY_WITH_TOO_FEW, KEPT, TOO_FEW
 from jaxbil.classifiers.studies.vision.study_config import VisionConfig
-from jaxbil.study.claims import Claim
-from jaxbil.study.claims_protocol import Protocol, finished_seeds
+from jaxbil.study.claims import Claim, Protocol, finished_seeds
 
 # On MNIST: test accuracy in per cent, and effective rank in the embedding basis.
 ACCURACY = {"none": 97.49, "noise": 98.34, "wd": 97.49, "full": 98.01}

@@ -7,7 +7,7 @@ from matplotlib.patches import Patch
 from jaxbil.classifiers.studies.images_page import baseline, by_group, means_by
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY, TERMS
 from jaxbil.report.drawing import MISSING, Figure, heatmap, short_labels, shortened, verbatim
-from jaxbil.report.page import Chooser, Part, Picture, Section, Table, number
+from jaxbil.report.page import Chooser, Element, Picture, Section, Table, number
 from jaxbil.study.runs import Runs
 
 _LISTED = 12
@@ -31,7 +31,7 @@ def terms_section(runs: Runs, terms: pd.DataFrame) -> Section:
     regimes = by_accuracy(runs).index.tolist()
     # The figures are numbered from the last regime, so that their names do not depend on the accuracies.
     numbers = {regime: place for place, regime in enumerate(terms["regime"].unique()[::-1])}
-    panels: dict[tuple[int, ...], list[Part]] = {}
+    panels: dict[tuple[int, ...], list[Element]] = {}
     for option, regime in enumerate(regimes):
         for output, label in enumerate(data["classes"]):
             rows = terms[(terms["regime"] == regime) & (terms["class"] == label)]

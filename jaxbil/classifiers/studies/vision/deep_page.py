@@ -11,7 +11,7 @@ from jaxbil.classifiers.studies.images_page import BAND, baseline, example_noun
 from jaxbil.classifiers.studies.vision import deep_page_figures
 from jaxbil.classifiers.studies.vision.deep_record import HEADLINE_SHARE, DeepRecord, ShownTrees
 from jaxbil.classifiers.studies.vision.page import accuracy_clause, finished_models
-from jaxbil.report.page import Chooser, Part, Picture, Section, Table, TreeWalker, spread
+from jaxbil.report.page import Chooser, Element, Picture, Section, Table, TreeWalker, spread
 from jaxbil.study.runs import Runs
 
 _PACKED = ("weights", "pictures", "ends", "examples", "offsets", "activations", "terms", "rests")
@@ -21,7 +21,7 @@ def is_deep(runs: Runs) -> bool:
     return runs.results["model"].get("layers", 1) > 1
 
 
-def lead(runs: Runs) -> list[str]:
+def opening(runs: Runs) -> list[str]:
     """About the regime at which the page's menus start. At least one model must have finished."""
     record = runs.record(DeepRecord)
     _, models = _regimes(runs, record)[0]
@@ -159,7 +159,7 @@ def _regimes(runs: Runs, record: DeepRecord) -> list[tuple[int, pd.DataFrame]]:
     return [(place, finished_models(runs, regime)) for place, regime in enumerate(regimes)][::-1]
 
 
-def _by_regime(runs: Runs, record: DeepRecord, picture: Callable[[str, int, pd.DataFrame], Picture]) -> Part:
+def _by_regime(runs: Runs, record: DeepRecord, picture: Callable[[str, int, pd.DataFrame], Picture]) -> Element:
     pictures = {}
     for place, rows in _regimes(runs, record):
         regime = rows["regime"].iloc[0]

@@ -28,7 +28,7 @@ from jaxbil.runtime.resources import release_free_memory
 from jaxbil.sweep.engine import Trained
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.closed_form import similarity
-from jaxbil.tensor.decomposition_decomposition import decompose
+from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum, effective_rank
 
 Record = TypeVar("Record", ClassifierRecord, DeepRecord)

@@ -1,13 +1,13 @@
 """The numbers behind the figures of a set of classifiers. docs/formats.md gives their shapes."""
 
 import dataclasses
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 
 from jaxbil.classifiers.analyses.eigenvectors_explanation import Explanation
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
-from jaxbil.storage.records import INLINE
 from jaxbil.tensor.spectrum import Spectrum
 
 
@@ -25,7 +25,9 @@ class Predictions:
 
     index: np.ndarray
     label: np.ndarray
-    explanations: Explanation = dataclasses.field(metadata=INLINE)
+    explanations: Explanation
+
+    STORED_AS: ClassVar = {"explanations": ""}
 
     def explanation(self, place: int, example: int) -> Explanation:
         return Explanation(*(array[place, example] for array in self.explanations))

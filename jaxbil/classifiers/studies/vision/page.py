@@ -15,15 +15,15 @@ from jaxbil.study.runs import Runs
 _TOLERANCE = 0.01  # of accuracy, which truncation may cost
 
 
-def lead(runs: Runs) -> list[str]:
+def opening(runs: Runs) -> list[str]:
     """At least one model must have finished."""
     record = runs.record(ClassifierRecord)
     if record.interactions is None:
-        return _image_lead(runs, record)
-    return _table_lead(runs, record.interactions)
+        return _image_opening(runs, record)
+    return _table_opening(runs, record.interactions)
 
 
-def _image_lead(runs: Runs, record: ClassifierRecord) -> list[str]:
+def _image_opening(runs: Runs, record: ClassifierRecord) -> list[str]:
     regime = runs.table.loc[record.shown[-1], "regime"]
     models = finished_models(runs, regime)
     accuracy = f"{accuracy_clause(runs, models)}; {baseline(runs.results['data'])}."
@@ -57,7 +57,7 @@ def _strokes(runs: Runs, regime: str) -> str:
     )
 
 
-def _table_lead(runs: Runs, terms: pd.DataFrame) -> list[str]:
+def _table_opening(runs: Runs, terms: pd.DataFrame) -> list[str]:
     accuracies = by_accuracy(runs)["accuracy"]
     regime = accuracies.index[0]
     models = finished_models(runs, regime)

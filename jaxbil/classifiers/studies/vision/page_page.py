@@ -11,7 +11,7 @@ from jaxbil.classifiers.studies.vision import deep_page
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY
 from jaxbil.classifiers.studies.vision.deep_record import DeepRecord
 from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
-from jaxbil.classifiers.studies.vision.page import lead
+from jaxbil.classifiers.studies.vision.page import opening
 from jaxbil.classifiers.studies.vision.page_sections import detail_sections, leading_sections, rank_text
 from jaxbil.report.page import Page, Picture, Section, Table, spread
 from jaxbil.study.runs import Runs
@@ -24,10 +24,10 @@ def make_page(runs: Runs) -> Page:
     if runs.table["diverged"].all():
         return image_page(runs, _TITLE, [ALL_DIVERGED], [], _PAPER_DATA)
     if not deep_page.is_deep(runs):
-        return image_page(runs, _TITLE, lead(runs), [*_sections(runs), *_training_sections(runs)], _PAPER_DATA)
+        return image_page(runs, _TITLE, opening(runs), [*_sections(runs), *_training_sections(runs)], _PAPER_DATA)
     title = f"{_TITLE} of {runs.config['layers']} layers"
     sections = [*deep_page.sections(runs, summary(runs)), *_training_sections(runs)]
-    return image_page(runs, title, deep_page.lead(runs), sections, _PAPER_DATA)
+    return image_page(runs, title, deep_page.opening(runs), sections, _PAPER_DATA)
 
 
 def summary(runs: Runs) -> pd.DataFrame:

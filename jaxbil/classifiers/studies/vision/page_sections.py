@@ -11,7 +11,7 @@ from jaxbil.classifiers.figures import images, regimes
 from jaxbil.classifiers.studies.images_page import BAND
 from jaxbil.classifiers.studies.vision.columns_column_sections import linear_part_sections, terms_section
 from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord, Predictions
-from jaxbil.report.page import Chooser, Part, Picture, Section, Tiles
+from jaxbil.report.page import Chooser, Element, Picture, Section, Tiles
 from jaxbil.study.runs import Runs
 
 
@@ -75,7 +75,7 @@ def _gallery(runs: Runs, record: ClassifierRecord, shown: list[tuple[int, pd.Ser
     classes = runs.results["data"]["classes"]
     shape = runs.results["data"]["image_shape"]
     spectra = record.shown_spectra()
-    panels: dict[tuple[int, ...], list[Part]] = {}
+    panels: dict[tuple[int, ...], list[Element]] = {}
     for option, (place, row) in enumerate(shown):
         spectrum = spectra[place]
         figure = images.eigenvectors(spectrum, image_shape=shape, classes=classes)
@@ -92,7 +92,7 @@ def _gallery(runs: Runs, record: ClassifierRecord, shown: list[tuple[int, pd.Ser
 
 def _predictions(runs: Runs, predictions: Predictions, shown: list[tuple[int, pd.Series]]) -> Chooser:
     data = runs.results["data"]
-    panels: dict[tuple[int, ...], list[Part]] = {}
+    panels: dict[tuple[int, ...], list[Element]] = {}
     for option, (place, row) in enumerate(shown):
         for example, index in enumerate(predictions.index[place]):
             explained = predictions.explanation(place, example)

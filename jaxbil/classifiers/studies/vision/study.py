@@ -23,7 +23,7 @@ from jaxbil.errors import ConfigError
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.models import StoredModel
-from jaxbil.study.steps_findings import Findings
+from jaxbil.study.steps import Findings
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Task
 

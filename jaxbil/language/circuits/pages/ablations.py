@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from jaxbil.language.circuits import ablation, ablation_moves
-from jaxbil.language.circuits.ablation_active_text import ENOUGH_TOKENS
-from jaxbil.language.circuits.moments_intervals import FEWEST_DOCUMENTS
+from jaxbil.language.circuits import ablation
+from jaxbil.language.circuits.ablation import ENOUGH_TOKENS
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.report.page import Chooser, Part, Section, Table, Text, counted, number
+from jaxbil.language.text.documents import FEWEST_DOCUMENTS
+from jaxbil.report.page import Chooser, Element, Section, Table, Text, counted, number
 
 _EXACT = (
     "The top two eigenpairs are removed from the weights, along the feature's decoder. The controls subtract the same "
@@ -50,15 +50,15 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
     if analysis.next_tokens is None:
         return Section("Ablations", f"{edits} {places}", [_means(analysis, table, kind)])
 
-    parts: list[Part] = []
+    parts: list[Element] = []
     next_tokens = {}
-    for feature, rows in table.join(ablation_moves.apart(analysis.next_tokens)[1]).groupby("feature", sort=False):
+    for feature, rows in table.join(ablation.apart(analysis.next_tokens)[1]).groupby("feature", sort=False):
         name = analysis.name(feature)
         parts.append(Text(f"{kind} {name} {_evidence(rows.iloc[0])}"))
         for edit, edited, controls in _edits(rows):
             parts.append(_changes(edit, rows.iloc[0], edited, controls))
             next_tokens[f"{name}, without {edit}"] = _next_tokens(edited, controls)
-    panels: dict[tuple[int, ...], list[Part]] = {(place,): panel for place, panel in enumerate(next_tokens.values())}
+    panels: dict[tuple[int, ...], list[Element]] = {(place,): panel for place, panel in enumerate(next_tokens.values())}
     parts.append(Chooser({"Next tokens that moved most for": list(next_tokens)}, panels))
     return Section("Ablations", f"{edits} {places} {_INTERVALS}", parts)
 
@@ -117,10 +117,10 @@ def _interval(row: pd.Series, measure: str, spec: str) -> str:
     return _TOO_FEW if pd.isna(low) else f"{low:{spec}} to {high:{spec}}"
 
 
-def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Part]:
+def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Element]:
     lines = []
-    for place in (place for way in ablation_moves.WAYS for place in ablation_moves.places(way)):
-        token, before, after = (edited[f"{place}_{field}"] for field in ablation_moves.Move._fields)
+    for place in (place for way in ablation.WAYS for place in ablation.places(way)):
+        token, before, after = (edited[f"{place}_{field}"] for field in ablation.Move._fields)
         if pd.notna(before):
             lines.append(
                 {
@@ -135,8 +135,8 @@ def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Part]:
         return [Text("The edit moves the probability of no next token.")]
     about = (
         "These are mean probabilities on the active tokens. The tokens were chosen for moving most under the edit, so "
-        f"compare its largest move, {100 * edited[ablation_moves.LARGEST_MOVE]:.2f} percentage points, with each control's "
-        f"largest move of any token: {span(100 * controls[ablation_moves.LARGEST_MOVE], '.2f')}."
+        f"compare its largest move, {100 * edited[ablation.LARGEST_MOVE]:.2f} percentage points, with each control's "
+        f"largest move of any token: {span(100 * controls[ablation.LARGEST_MOVE], '.2f')}."
     )
     return [Table(pd.DataFrame(lines)), Text(about)]
 

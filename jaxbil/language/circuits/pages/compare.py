@@ -1,21 +1,25 @@
 """Several circuit runs side by side: models, SAE checkpoints, or corpora."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
 from jaxbil.errors import InputError
+from jaxbil.language.circuits.pages import figures
+from jaxbil.language.circuits.pages.checks import fit_note, has_fit
+from jaxbil.language.circuits.pages.features import interval_table
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.study.runs import Runs
-from jaxbil.study.runs_loading import load_runs
+from jaxbil.language.circuits.statistics import R_LINEAR, r_column
+from jaxbil.report.page import Element, Page, Picture, Section, Table, Text, number
+from jaxbil.study.runs import Runs, load_runs
 
-Place = Runs | str | os.PathLike[str]
+RunOrPath = Runs | str | os.PathLike[str]
 
 _EARLIER = " (earlier rules)"
 
 
-def named_runs(runs: Iterable[Place] | Mapping[str, Place]) -> dict[str, Runs]:
+def named_runs(runs: Iterable[RunOrPath] | Mapping[str, RunOrPath]) -> dict[str, Runs]:
     if isinstance(runs, Runs | str | os.PathLike):
         runs = [runs]
     if not isinstance(runs, Mapping):
@@ -36,7 +40,7 @@ def named_runs(runs: Iterable[Place] | Mapping[str, Place]) -> dict[str, Runs]:
 
 
 def compare_circuits(
-    runs: Iterable[Place] | Mapping[str, Place], features: Iterable[int] | None = None
+    runs: Iterable[RunOrPath] | Mapping[str, RunOrPath], features: Iterable[int] | None = None
 ) -> pd.DataFrame:
     """The runs' threshold tables, or with `features` those features' rows, each under the name of its `run`.
 
@@ -56,3 +60,40 @@ def compare_circuits(
         raise InputError(f"The outputs are features 0 to {count - 1}; got {unknown[0]!r}.")
     tables = [analysis.features.iloc[wanted].assign(run=name) for name, analysis in analyses.items()]
     return pd.concat(tables).sort_values("feature", kind="stable", ignore_index=True)
+
+
+def comparison_tables(runs: dict[str, Runs], features: Sequence[int]) -> list[pd.DataFrame]:
+    tables = [interval_table(compare_circuits(runs).query("rank == 2"), "run")]
+    if features:
+        rows = compare_circuits(runs, features)
+        r = rows[r_column(2)]
+        in_first_run = r.groupby(rows["feature"]).transform(lambda by_run: by_run.iloc[0])
+        columns = {
+            "Feature": rows["feature"],
+            "Run": rows["run"],
+            "Tokens": rows["count"],
+            "r at rank 2": r.map(number),
+            "Change": (r - in_first_run).map(lambda change: number(change, "+.3f")),
+        }
+        if R_LINEAR in rows:
+            columns["Linear r"] = rows[R_LINEAR].map(number)
+        tables.append(pd.DataFrame(columns))
+    return tables
+
+
+def comparison_page(runs: dict[str, Runs], features: Sequence[int]) -> Page:
+    figure = figures.correlation({name: run.record(CircuitAnalysis).features for name, run in runs.items()})
+    parts: list[Element] = [
+        *map(Table, comparison_tables(runs, features)),
+        Picture("comparison", figure, "Features with an r."),
+        *(Text(f"{name}: {note}") for name, run in runs.items() if (note := fit_note(run.table.iloc[0]))),
+    ]
+    about = "Pearson's r at rank 2. Brackets hold 95% bootstrap intervals over features."
+    if len({has_fit(run.table.iloc[0]) for run in runs.values()}) > 1:
+        about += " Only in the runs with a fit does r include a fitted linear term, so the two kinds do not compare."
+    return Page(
+        title="Low-rank correlation, run by run",
+        subtitle=f"{len(runs)} runs.",
+        sections=[Section("Comparison", about, parts)],
+        facts={name: f"layer {run.table['layer'][0]}, on {run.results['data']['name']}" for name, run in runs.items()},
+    )

@@ -4,19 +4,19 @@ import pandas as pd
 
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.pages.ablations import ablation_section, effect_sentence
+from jaxbil.language.circuits.pages.checks import faithfulness_section, fit_note, noted_picture
 from jaxbil.language.circuits.pages.features import browser_section, circuit_pictures
 from jaxbil.language.circuits.pages.figures import r_by_rank
-from jaxbil.language.circuits.pages.page_checks import faithfulness_section, fit_note, noted_picture
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR, r_column, ranks_in
-from jaxbil.language.circuits.tally_ends import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS
-from jaxbil.report.page import BothEnds, Chooser, End, Part, Passage, Section, Table, Text, number
+from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.language.circuits.tally import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS
+from jaxbil.report.page import BothEnds, Chooser, Element, End, Passage, Section, Table, Text, number
 
 _WORDS = 8
 _IN_THE_LEAD = 2
 
 
-def direction_lead(analysis: CircuitAnalysis) -> list[str]:
+def direction_opening(analysis: CircuitAnalysis) -> list[str]:
     return [finding(analysis, feature) for feature in analysis.features["feature"][:_IN_THE_LEAD]]
 
 
@@ -86,7 +86,7 @@ def finding(analysis: CircuitAnalysis, feature: int) -> str:
 def _drivers(analysis: CircuitAnalysis, features: list[int]) -> Chooser:
     assert analysis.ends is not None
     signals = sorted(analysis.ends.passages["signal"].unique())
-    panels: dict[tuple[int, ...], list[Part]] = {}
+    panels: dict[tuple[int, ...], list[Element]] = {}
     for place, feature in enumerate(features):
         panels[(place,)] = [_both_ends(analysis, feature, signal) for signal in signals]
     return Chooser({"Output": [analysis.name(feature) for feature in features]}, panels)

@@ -1,6 +1,9 @@
 """The data behind the feature explorer, which report/templates/explorer draws."""
 
 import math
+import re
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,19 +11,26 @@ import pandas as pd
 
 from jaxbil.language.circuits import held_out
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
-from jaxbil.language.circuits.pages.explorer_labels import side_labels
-from jaxbil.language.circuits.pages.features_held_out import predictions
-from jaxbil.language.circuits.profiles_drivers import Drivers, share
-from jaxbil.language.circuits.profiles_firings import NOTHING, QUANTILES
-from jaxbil.language.circuits.record import COVERED_BY_INPUTS, CircuitAnalysis
-from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR, r_column
-from jaxbil.language.circuits.tally_examples import BEFORE
+from jaxbil.language.circuits.profiles import COVERED_BY_INPUTS, QUANTILES, Activity, Commonest, Drivers, share
+from jaxbil.language.circuits.record import CircuitAnalysis, TopContexts
+from jaxbil.language.circuits.sample import NOTHING
+from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR, r_column
+from jaxbil.language.circuits.tally import BEFORE
 from jaxbil.language.circuits.views import EIGENVALUES, EIGENVECTORS
 from jaxbil.report.page import Browser
 from jaxbil.storage import records
 
 _CHUNK = 256  # features in a pack
 _SEARCHED_LOGITS = 3
+
+
+_PREDICTIONS = {
+    held_out.R_WEIGHTS: "Rank 2, from the weights alone",
+    **{held_out.r_own(rank): f"Rank {rank}, in its own metric" for rank in held_out.OWN_RANKS},
+    held_out.R_TANGENT: "Baseline: the tangent at its mean input",
+    held_out.R_LINEAR_MAP: "Baseline: the MLP's best linear map",
+    held_out.R_REGRESSION: "Baseline: a linear regression on its own tokens",
+}
 _COLUMNS = {
     "feature": "number",
     "count": "active tokens",
@@ -39,6 +49,10 @@ _COLUMNS = {
 }
 
 Arrays = dict[str, np.ndarray]
+
+_WORDS = 3
+_FEW = 0.25  # a word with less than this share of the first one's firings is left out
+_CLEARLY_MORE = 2  # times the firings must be explained by the token before, for the label to name that one
 
 
 def browser(analysis: CircuitAnalysis, tokens: int) -> Browser:
@@ -191,3 +205,80 @@ def _circuit(analysis: CircuitAnalysis, leader: Any) -> dict[str, Any]:
         "related": list(circuit.related[["other", "cosine"]].itertuples(index=False)),
         "covered": covered if math.isfinite(covered) else None,
     }
+
+
+def labels(activity: Activity, spelling: Mapping[int, str]) -> list[str]:
+    """Such as "not 62%, never 21%", or "tokens after the 90%". The shares are of the feature's active tokens."""
+    result = []
+    for on, after in zip(_rows(activity.fires_on), _rows(activity.fires_after), strict=True):
+        if after.shares[:_WORDS].sum() > _CLEARLY_MORE * on.shares[:_WORDS].sum():
+            result.append(f"tokens after {_listed(after, spelling)}")
+        else:
+            result.append(_listed(on, spelling))
+    return result
+
+
+def side_labels(analysis: CircuitAnalysis, side: str) -> list[str]:
+    """Of the "out" or the "in" features. A run without profiles knows only where they peak."""
+    if (profiles := analysis.profiles) is not None:
+        described = profiles.outputs if side == "out" else profiles.inputs
+        assert described is not None
+        return labels(described.activity, profiles.spelling)
+    contexts = analysis.contexts_out if side == "out" else analysis.contexts_in
+    assert contexts is not None
+    return _peak_words(contexts, analysis.words)
+
+
+def labelled_features(analysis: CircuitAnalysis) -> pd.DataFrame:
+    """For features.csv. The run's own table has no such column, so that users can average it."""
+    if analysis.profiles is None:
+        return analysis.features
+    return analysis.features.assign(fires_on=side_labels(analysis, "out"))
+
+
+def words_of(label: str) -> str:
+    """A label without its quotation marks and shares, for a figure.
+
+    >>> words_of("“not” 62%, “,” 21%")
+    'not ,'
+    """
+    return re.sub(r"“(.+?)”(?: \d+%)?,?", r"\1", label).removeprefix("tokens ")
+
+
+def visible(word: str) -> str:
+    """A token without its leading space. White space alone is drawn."""
+    word = word.replace("\n", "↵")
+    return word.strip() or word.replace(" ", "␣").replace("\t", "⇥") or "∅"
+
+
+def _rows(commonest: Commonest) -> list[Commonest]:
+    return list(map(Commonest, *commonest))
+
+
+def _listed(commonest: Commonest, spelling: Mapping[int, str]) -> str:
+    shares = commonest.shares[:_WORDS].tolist()
+    return ", ".join(
+        f"“{visible(spelling[token])}” {share:.0%}"
+        for token, share in zip(commonest.tokens.tolist(), shares, strict=False)
+        if share > _FEW * shares[0]
+    )
+
+
+def _peak_words(contexts: TopContexts, words: np.ndarray) -> list[str]:
+    spelt = list(map(visible, words.tolist()))
+    result = []
+    for peaks in contexts.tokens[..., BEFORE].tolist():
+        counts = Counter(spelt[token] for token in peaks if token)
+        result.append(", ".join(f"“{word}”" for word, _ in counts.most_common(_WORDS)))
+    return result
+
+
+def predictions(analysis: CircuitAnalysis) -> dict[str, str]:
+    """The title of each score. It names any linear term, which may explain more than the eigenpairs do."""
+    titles = dict(_PREDICTIONS)
+    if R_LINEAR in analysis.features:
+        titles[held_out.R_WEIGHTS] = "Rank 2, from the weights, plus a linear term fitted on text"
+    if analysis.profiles is not None and analysis.profiles.own_is_centred:
+        for rank in held_out.OWN_RANKS:
+            titles[held_out.r_own(rank)] += ", plus the tangent"
+    return titles

@@ -9,10 +9,9 @@ from matplotlib.lines import Line2D
 
 from jaxbil.errors import InputError
 from jaxbil.language.circuits.circuit import Circuit
-from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.language.quadratic.approximation import STAND_INS
-from jaxbil.report.drawing import SIGNED, Figure, colour, tidy, verbatim
-from jaxbil.report.drawing_labels import label_points
+from jaxbil.report.drawing import SIGNED, Figure, colour, label_points, tidy, verbatim
 
 _R_BINS = np.linspace(-1, 1, 41)
 _BASELINES = {

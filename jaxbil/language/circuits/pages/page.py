@@ -4,14 +4,13 @@ import pandas as pd
 
 from jaxbil.language.circuits.claims import is_of_the_study
 from jaxbil.language.circuits.config import FEATURES_FILE
-from jaxbil.language.circuits.pages.directions import direction_lead, direction_sections, finding, r_table
-from jaxbil.language.circuits.pages.explorer_labels import labelled_features
-from jaxbil.language.circuits.pages.features import circuit_sections
-from jaxbil.language.circuits.pages.features_held_out import lead, scored
-from jaxbil.language.circuits.pages.page_checks import fit_note, left_out_sections, outlier_notes, warnings
+from jaxbil.language.circuits.pages.checks import fit_note, left_out_sections, outlier_notes, warnings
+from jaxbil.language.circuits.pages.directions import direction_opening, direction_sections, finding, r_table
+from jaxbil.language.circuits.pages.explorer import labelled_features
+from jaxbil.language.circuits.pages.features import circuit_sections, opening, scored
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.statistics_ranks import R_FIT, R_LINEAR
-from jaxbil.language.circuits.tally_ends import MOST_OUTPUTS
+from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR
+from jaxbil.language.circuits.tally import MOST_OUTPUTS
 from jaxbil.language.left_out import repeat_notes
 from jaxbil.report.page import STUDY, Page, provenance, short_name
 from jaxbil.study.runs import Runs
@@ -42,7 +41,10 @@ def make_page(runs: Runs) -> Page:
     return Page(
         title=f"Circuits in layer {config['layer']} of {short_name(config['model'])}",
         subtitle=subtitle,
-        lead=[*(lead(analysis) if analysis.ends is None else direction_lead(analysis)), *outlier_notes(analysis, row)],
+        opening=[
+            *(opening(analysis) if analysis.ends is None else direction_opening(analysis)),
+            *outlier_notes(analysis, row),
+        ],
         warnings=[*model["warnings"], *warnings(analysis, row)],
         source=STUDY,
         claims=runs.results["claims"] if is_of_the_study(config["sae_out"]) else [],
@@ -71,7 +73,7 @@ def findings(runs: Runs) -> list[str]:
     row = runs.table.iloc[0]
     found = [finding(analysis, feature) for feature in described]
     if analysis.ends is None and len(scored(analysis.features)):
-        found = lead(analysis)
+        found = opening(analysis)
     repeats = repeat_notes(runs.results["data"].get("census"))
     return list(filter(None, [*found, fit_note(row), *outlier_notes(analysis, row), *repeats]))
 

@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxbil.errors import CheckpointError
 from jaxbil.language.model.bilinear import TransformerConfig, rotary_frequencies
-from jaxbil.language.model.families.family_harmless import refuse_unknown
-from jaxbil.runtime import devices_sharding
+from jaxbil.language.model.families.family import refuse_unknown
+from jaxbil.runtime import devices
 from jaxbil.storage.export import Export
 from jaxbil.storage.options import MOST_LAYERS, Options
 from jaxbil.storage.tensors import Tensors
@@ -39,7 +39,7 @@ def read_weights(
 ) -> tuple[TransformerConfig, dict[str, Array]]:
     vocabulary, width = tensors.check("transformer.wte.weight", None, settings["d_model"])
     config = TransformerConfig(**settings, n_vocab=vocabulary)
-    place = devices_sharding.placement(tensors.sizes(), shard, budget)
+    place = devices.placement(tensors.sizes(), shard, budget)
 
     # One at a time onto the device, so that the peak is the model and one tensor.
     weights = {n: place(tensors.take(n, vocabulary, width)) for n in ("transformer.wte.weight", "lm_head.weight")}

@@ -9,11 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxbil.errors import CheckpointError
-from jaxbil.language.model.families import gemma, gemma_gemma3, gpt2, gpt_neox, llama, qwen, qwen_qwen3
-from jaxbil.language.model.families.family import Family
-from jaxbil.language.model.families.family_harmless import refuse_unknown
+from jaxbil.language.model.families import gemma, gpt2, gpt_neox, llama, qwen
+from jaxbil.language.model.families.family import Family, refuse_unknown
 from jaxbil.language.model.layout import ModelConfig
-from jaxbil.runtime import devices_sharding
+from jaxbil.runtime import devices
 from jaxbil.storage.options import Options
 from jaxbil.storage.tensors import Tensors
 
@@ -21,9 +20,9 @@ FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
     "qwen2": qwen.QWEN2,
-    "qwen3": qwen_qwen3.QWEN3,
+    "qwen3": qwen.QWEN3,
     "gemma2": gemma.GEMMA2,
-    "gemma3_text": gemma_gemma3.GEMMA3,
+    "gemma3_text": gemma.GEMMA3,
     "gpt2": gpt2.GPT2,
     "gpt_neox": gpt_neox.GPT_NEOX,
 }
@@ -41,7 +40,7 @@ def is_ordinary(options: Options) -> bool:
 def read_config(options: Options) -> ModelConfig:
     name = _checked_model_type(options)
     if name == "gemma3":
-        return read_config(gemma_gemma3.text_tower(options))
+        return read_config(gemma.text_tower(options))
     family = FAMILIES[name]
     settings = family.read(options)
     refuse_unknown(options)
@@ -70,7 +69,7 @@ def read_weights(tensors: Tensors, config: ModelConfig, shard: bool | None, budg
         tensors.rename(lambda name: table.name if name == family.unembedding else name)
     for name, shape in shapes.items():
         tensors.check(name, *shape)
-    place = devices_sharding.placement(tensors.sizes(), shard, budget)
+    place = devices.placement(tensors.sizes(), shard, budget)
 
     # One at a time and the largest first, so that a tensor's second copy comes while little else is loaded.
     weights = {table.name: place(tensors.take(table.name, *table.shape))}
@@ -115,7 +114,7 @@ def _checked_model_type(options: Options) -> str:
 
 def _usual_name(family: Family, stored: str) -> str | None:
     """None for a tensor that is no weight of the language model."""
-    name = gemma_gemma3.text_tower_name(stored) if family is gemma_gemma3.GEMMA3 else stored
+    name = gemma.text_tower_name(stored) if family is gemma.GEMMA3 else stored
     if name is None or _BUFFER.fullmatch(name):
         return None
     if name in ("lm_head.weight", family.unembedding):

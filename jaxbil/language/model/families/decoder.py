@@ -6,8 +6,15 @@ from typing import Any
 
 from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
-from jaxbil.language.model.families.family import Settings, read_activation, require_multiple, stored_linear
-from jaxbil.language.model.families.family_rope import Rope, read_rope, rope_section
+from jaxbil.language.model.families.family import (
+    Rope,
+    Settings,
+    read_activation,
+    read_rope,
+    require_multiple,
+    rope_section,
+    stored_linear,
+)
 from jaxbil.language.model.layout import Layout, Stored
 from jaxbil.language.model.parts import NO_NORM, Embedding, Feedforward, Head, Linear, Norm
 from jaxbil.storage.options import MOST_LAYERS, Options

@@ -2,10 +2,14 @@
 
 import abc
 import dataclasses
+import re
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from jaxbil.errors import CheckpointError
-from jaxbil.language.model.layout import Layout, Stored
+from jaxbil.language.model.layout import Fixed, Layout, Stored
 from jaxbil.language.model.parts import Linear, Norm
 from jaxbil.storage.options import Options
 
@@ -22,6 +26,31 @@ _ACTIVATIONS = {
     "gelu_accurate": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+
+_BOOKKEEPING = (
+    *("_name_or_path", "name_or_path", "_commit_hash", "_from_model_config", "transformers_version", "dtype"),
+    *("torch_dtype", "use_bfloat16", "tokenizer_class", "task_specific_params", "finetuning_task", "prefix"),
+    *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "transformers.js_config"),
+    *("is_llama_config", "is_decoder"),
+)
+_TRAINING = ("initializer_range", "gradient_checkpointing", "pretraining_tp", "neftune_noise_alpha")
+_EXECUTION = (
+    *("use_cache", "cache_implementation", "return_dict", "torchscript", "tf_legacy_loss", "output_past"),
+    *("output_attentions", "output_hidden_states", "chunk_size_feed_forward", "tie_encoder_decoder"),
+    *("attn_implementation", "_attn_implementation", "_attn_implementation_autoset", "_flash_attn_2_enabled"),
+    "cross_attention_hidden_size",
+)
+_GENERATION = (
+    *("max_length", "min_length", "max_new_tokens", "do_sample", "early_stopping", "num_beams", "num_beam_groups"),
+    *("diversity_penalty", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "length_penalty"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "num_return_sequences"),
+    *("output_scores", "return_dict_in_generate", "remove_invalid_values", "exponential_decay_length_penalty"),
+    *("suppress_tokens", "begin_suppress_tokens"),
+)
+_PATTERN = re.compile(r"unsloth_.*|.*_token_ids?|.*dropout(_prob)?|.*_pdrop")
+_HARMLESS = frozenset({*_BOOKKEEPING, *_TRAINING, *_EXECUTION, *_GENERATION})
+
+_WIDEST = 2048  # every layer holds its frequencies before any weights have confirmed the width
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,3 +110,61 @@ def stored_linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
 def stored_layer_norm(name: str, width: int, epsilon: float) -> Norm:
     """PyTorch's `nn.LayerNorm`."""
     return Norm("layer", epsilon, Stored(f"{name}.weight", (width,)), Stored(f"{name}.bias", (width,)))
+
+
+def refuse_unknown(options: Options) -> None:
+    options.refuse_unknown(_HARMLESS.union(filter(_PATTERN.fullmatch, options.unread())))
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """The first `width` coordinates of each head turn, and scaling slows them by `factor`.
+
+    Attributes:
+        band: for Llama 3's scaling, two wavelengths. Shorter waves than the first keep their speed, longer ones than
+            the second are slowed fully, and those between in part.
+    """
+
+    width: int
+    base: float
+    factor: float = 1.0
+    band: tuple[float, float] | None = None
+
+    def frequencies(self) -> Fixed:
+        plain = self.base ** -(np.arange(0, self.width, 2) / self.width)
+        kept = np.zeros_like(plain)
+        if self.band is not None:
+            fast, slow = 2 * np.pi / np.array(self.band)
+            kept = np.interp(plain, [slow, fast], [0, 1])
+        return Fixed(tuple((plain * (kept + (1 - kept) / self.factor)).tolist()))
+
+
+def rope_section(options: Options) -> dict[str, Any]:
+    """As in transformers, the older spelling wins where a config has both."""
+    parameters = options.get("rope_parameters", dict, {})
+    return options.get("rope_scaling", dict, {}) or parameters
+
+
+def read_rope(options: Options, section: dict[str, Any], width: int, base: float, context: int) -> Rope:
+    """`base` applies unless the section has its own."""
+    rope = Options(options.path, section)
+    if not 2 <= width <= _WIDEST or width % 2:
+        raise CheckpointError(
+            f"{options.path} rotates {width} coordinates of each head. jaxbil needs an even number, up to {_WIDEST}."
+        )
+    kind = rope.choice("rope_type", ("default", "linear", "llama3"), rope.get("type", str, "default"))
+    rope.choice("partial_rotary_factor", [1], 1)
+    base = rope.positive("rope_theta", base)
+    factor = 1.0 if kind == "default" else rope.positive("factor")
+    band = _llama3_band(rope, context) if kind == "llama3" else None
+    refuse_unknown(rope)
+    return Rope(width, base, factor, band)
+
+
+def _llama3_band(rope: Options, context: int) -> tuple[float, float]:
+    trained = rope.count("original_max_position_embeddings", default=context)
+    low = rope.positive("low_freq_factor")
+    high = rope.positive("high_freq_factor")
+    if high < low:
+        raise rope.invalid("high_freq_factor", "at least low_freq_factor")
+    return trained / high, trained / low

@@ -6,13 +6,15 @@ from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
 from jaxbil.language.model.families.family import (
     Family,
+    Rope,
     Settings,
     read_activation,
+    read_rope,
     require_multiple,
+    rope_section,
     stored_layer_norm,
     stored_linear,
 )
-from jaxbil.language.model.families.family_rope import Rope, read_rope, rope_section
 from jaxbil.language.model.layout import Layout, Stored
 from jaxbil.language.model.parts import Embedding, Feedforward, Head, Linear
 from jaxbil.storage.options import MOST_LAYERS, Options

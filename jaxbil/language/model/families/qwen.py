@@ -2,7 +2,15 @@
 
 import dataclasses
 
-from jaxbil.language.model.families.decoder import Decoder, read_decoder, read_window, sliding_layers, with_window
+from jaxbil.language.model.families import qwen
+from jaxbil.language.model.families.decoder import (
+    Decoder,
+    read_decoder,
+    read_window,
+    sliding_layers,
+    with_attention_bias,
+    with_window,
+)
 from jaxbil.language.model.families.family import Family
 from jaxbil.storage.options import Options
 
@@ -17,6 +25,8 @@ DEFAULTS = {
     "hidden_act": "silu",
 }
 
+_DEFAULTS = {**qwen.DEFAULTS, "head_dim": 128}
+
 
 def with_late_window(decoder: Decoder, options: Options) -> Decoder:
     first = options.get("max_window_layers", int, 28)
@@ -26,9 +36,17 @@ def with_late_window(decoder: Decoder, options: Options) -> Decoder:
     return with_window(decoder, window, sliding)
 
 
-def _read(options: Options) -> Decoder:
+def _read_qwen2(options: Options) -> Decoder:
     options.choice("use_mrope", [False], False)
     return dataclasses.replace(with_late_window(read_decoder(options, DEFAULTS), options), qkv_bias=True)
 
 
-QWEN2 = Family(_read, "Qwen2ForCausalLM")
+QWEN2 = Family(_read_qwen2, "Qwen2ForCausalLM")
+
+
+def _read_qwen3(options: Options) -> Decoder:
+    decoder = qwen.with_late_window(read_decoder(options, _DEFAULTS), options)
+    return dataclasses.replace(with_attention_bias(decoder, options), head_norms=True)
+
+
+QWEN3 = Family(_read_qwen3, "Qwen3ForCausalLM")

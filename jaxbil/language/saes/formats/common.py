@@ -1,10 +1,21 @@
 """Where a dictionary belongs in its model, from the names that other libraries give to hook points."""
 
 import dataclasses
+import json
 import re
-from typing import Self
+from typing import Any, Self
 
-from jaxbil.language.saes.sae import SAEConfig
+import numpy as np
+
+from jaxbil.language.saes.sae import Origin, SAEConfig
+from jaxbil.storage.options import Options
+from jaxbil.storage.tensors import Tensors
+
+Weights = dict[str, np.ndarray]
+Config = dict[str, Any]
+
+# In an exported config, this key holds what the library has no key for. Every library ignores it.
+REMARKS = "jaxbil"
 
 # TransformerLens's names after `blocks.N.`, with those of its TransformerBridge.
 _HOOKS = {
@@ -54,6 +65,59 @@ class Place:
 
     def given_to(self, config: SAEConfig) -> SAEConfig:
         return dataclasses.replace(config, **dataclasses.asdict(self))
+
+
+def matrices(tensors: Tensors, inputs: int, latents: int, outputs: int) -> Weights:
+    """`W_enc` [inputs, latents], `W_dec` [latents, outputs] and `b_dec`."""
+    return {
+        "encoder": tensors.floats("W_enc", inputs, latents).T,
+        "decoder": tensors.floats("W_dec", latents, outputs),
+        "decoder_bias": tensors.floats("b_dec", outputs),
+    }
+
+
+def gate_as_threshold(encoder: np.ndarray, log_scale: np.ndarray, gate_bias: np.ndarray, bias: np.ndarray) -> Weights:
+    """A gated encoder is a JumpReLU: its gate opens exactly where its magnitude passes a fixed threshold."""
+    scale = np.exp(log_scale)
+    return {"encoder": encoder * scale[:, None], "encoder_bias": bias, "threshold": bias - scale * gate_bias}
+
+
+def threshold_as_gate(weights: Weights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The log scale, the gate's bias and the magnitude's bias of a gated encoder with the same latents."""
+    bias = weights["encoder_bias"]
+    return np.zeros_like(bias), bias - weights["threshold"], bias
+
+
+def as_matrices(weights: Weights) -> Weights:
+    """The inverse of `matrices`."""
+    return {"W_enc": weights["encoder"].T, "W_dec": weights["decoder"], "b_dec": weights["decoder_bias"]}
+
+
+def origin(library: str, config: Config, tensors: Tensors, unused: Weights | None = None) -> Origin:
+    """Call it once the tensors have been taken."""
+    unused = unused or {}
+    dtypes = {**tensors.dtypes, **{name: array.dtype.name for name, array in unused.items()}}
+    values = {name: array.tolist() for name, array in unused.items()}
+    own = {key: value for key, value in config.items() if key != REMARKS}
+    return Origin(library, json.dumps(own), json.dumps(dtypes), json.dumps(values))
+
+
+def remarks(config: SAEConfig, implied: Place, *, transcoder: bool) -> Config:
+    """The entry to add to a library's config, which by itself says `implied`. It is empty if that is all."""
+    facts = dataclasses.asdict(Place.of(config))
+    unsaid = {name: value for name, value in facts.items() if value not in (None, getattr(implied, name))}
+    if transcoder:
+        unsaid["transcoder"] = True
+    return {REMARKS: unsaid} if unsaid else {}
+
+
+def with_remarks(config: SAEConfig, options: Options) -> SAEConfig:
+    """The inverse of `remarks`."""
+    said = Options(options.path, options.get(REMARKS, dict, {}))
+    kinds = {"point": str, "layer": int, "raw_output": bool, "centred": bool, "transcoder": bool}
+    return dataclasses.replace(
+        config, **{key: said.get(key, kind, getattr(config, key)) for key, kind in kinds.items()}
+    )
 
 
 def of_hook(name: str) -> Place | None:

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxbil.errors import CheckpointError
-from jaxbil.language.saes.formats.common import Place
-from jaxbil.language.saes.formats.common_parts import (
+from jaxbil.language.saes.formats.common import (
     Config,
+    Place,
     Weights,
     as_matrices,
     gate_as_threshold,

@@ -4,8 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from jaxbil.language.saes.formats import common
-from jaxbil.language.saes.formats.common import Place
-from jaxbil.language.saes.formats.common_parts import origin
+from jaxbil.language.saes.formats.common import Place, origin
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.storage.options import Options
 from jaxbil.storage.tensors import Tensors

@@ -1,13 +1,19 @@
 """SAELens, with the flat configs before version 6 and the nested ones since."""
 
+import dataclasses
+import logging
+import math
+import re
 from pathlib import Path
 
 import numpy as np
 
-from jaxbil.errors import CheckpointError
-from jaxbil.language.saes.formats import saelens_saelens_inputs, saelens_saelens_place
-from jaxbil.language.saes.formats.common_parts import (
+from jaxbil.errors import CheckpointError, InputError
+from jaxbil.language.saes.formats import common
+from jaxbil.language.saes.formats.common import (
+    REMARKS,
     Config,
+    Place,
     Weights,
     as_matrices,
     gate_as_threshold,
@@ -43,14 +49,30 @@ _HARMLESS = (
     "jumprelu_ste_to_input",
 )
 
+_log = logging.getLogger(__name__)
+_PER_INPUT = {"layer_norm": "layer_norm", "constant_norm_rescale": "constant_norm"}
+_AVERAGE = "expected_average_only_in"
+_SCALER = "activation_scaler.json"
+
+# Earlier versions of SAELens took TransformerLens's defaults, which fold the norms and centre the writing weights.
+_FIRST_UNPROCESSED = (3, 19, 2)
+# Earlier versions of SAELens run only with TransformerLens 2 or older.
+_FIRST_WITH_LENS_3 = (6,)
+# The residual stream, what is added to it, and the copies of it that a block reads.
+_STREAM_HOOKS = re.compile(
+    r"hook_(resid_\w+|(attn|mlp)_(in|out)|[qkv]_input|(pos_)?embed)$|(\d|mlp)\.hook_out$|\d\.hook_in$"
+)
+_LAYER_NORM_MODELS = re.compile(r"gpt-?2|pythia|neox", re.IGNORECASE)
+_RMS_NORM_MODELS = re.compile(r"llama|mistral|qwen|gemma|smollm", re.IGNORECASE)
+
 
 def convert(options: Options, path: Path, source: Source, input_scale: float | None) -> SAE:
     inputs = options.count("d_in")
     latents = options.get("d_sae", int, 0) or inputs * options.count("expansion_factor")
     architecture, k = _architecture(options, latents)
     transcoder = "transcoder" in architecture
-    normalize, input_scale = saelens_saelens_inputs.normalization(options, source, transcoder, input_scale)
-    metadata = saelens_saelens_place.metadata_of(options)
+    normalize, input_scale = normalization(options, source, transcoder, input_scale)
+    metadata = metadata_of(options)
     config = SAEConfig(
         activation=_ACTIVATIONS[architecture],
         k=k,
@@ -58,8 +80,8 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
         normalize=normalize,
         transcoder=transcoder,
     )
-    config = saelens_saelens_place.place_of(metadata, transcoder).given_to(config)
-    saelens_saelens_place.require_settled(metadata)
+    config = place_of(metadata, transcoder).given_to(config)
+    require_settled(metadata)
     outputs = options.count("d_out") if transcoder else inputs
     rescale = options.choice("rescale_acts_by_decoder_norm", [False, True] if k else [False], False)
     options.choice("finetuning_scaling_factor", [False], False)
@@ -75,9 +97,9 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
         weights["encoder_bias"] = weights["encoder_bias"] * norms[:, 0]
         weights["decoder"] = weights["decoder"] / np.where(norms > 0, norms, 1)
     if input_scale is not None:
-        weights = saelens_saelens_inputs.with_scale(weights, input_scale)
-    if saelens_saelens_place.states_centred_input(metadata):
-        weights = saelens_saelens_inputs.with_centring(weights, config, options.path)
+        weights = with_scale(weights, input_scale)
+    if states_centred_input(metadata):
+        weights = with_centring(weights, config, options.path)
     return SAE(config, weights, origin("saelens", options.values, tensors))
 
 
@@ -102,7 +124,7 @@ def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | N
         "d_in": inputs,
         "d_sae": latents,
         "apply_b_dec_to_input": config.center,
-        "normalize_activations": saelens_saelens_inputs.mode_of(config),
+        "normalize_activations": mode_of(config),
     }
     if "transcoder" in architecture:
         settings["d_out"] = weights["decoder"].shape[1]
@@ -112,9 +134,7 @@ def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | N
         if "activation_fn_kwargs" in source:
             settings["activation_fn_kwargs"] = {"k": config.k}
     transcodes = "transcoder" in architecture
-    implied = saelens_saelens_place.place_of(
-        saelens_saelens_place.metadata_of(Options(Path("cfg.json"), settings)), transcodes
-    )
+    implied = place_of(metadata_of(Options(Path("cfg.json"), settings)), transcodes)
     settings |= remarks(config, implied, transcoder=config.transcoder and not transcodes)
     return Export(tensors, settings, "sae_weights.safetensors", "cfg.json")
 
@@ -179,3 +199,164 @@ def _weights(tensors: Tensors, architecture: str, inputs: int, latents: int, out
         raise CheckpointError(f"{tensors.path} has a fine-tuned scaling_factor, which jaxbil does not implement.")
     tensors.finish()
     return weights
+
+
+def normalization(
+    options: Options, source: Source, transcoder: bool, input_scale: float | None
+) -> tuple[str | None, float | None]:
+    """What is applied to each input, and the one scale of all inputs. An SAE has at most one of them."""
+    choices = ["none", False] if transcoder else ["none", False, True, _AVERAGE, *_PER_INPUT]
+    mode = options.choice("normalize_activations", choices, "none")
+    if mode not in (True, _AVERAGE):
+        if input_scale is not None:
+            raise InputError(f"{options.path} needs no input_scale. Leave it out.")
+        return _PER_INPUT.get(mode), None
+    if input_scale is None:
+        input_scale = _recorded_scale(source)
+    if input_scale is None:
+        raise CheckpointError(
+            f"{options.path} sets normalize_activations to {_AVERAGE}, and no {_SCALER} beside it has the scale. Pass "
+            "input_scale: sqrt(d_in) over the inputs' mean norm, or 1 if it was already folded into the weights. "
+            "For a published SAE, SAELens's pretrained_saes.yaml gives it as norm_scaling_factor."
+        )
+    return None, input_scale
+
+
+def mode_of(config: SAEConfig) -> str:
+    """`normalize_activations` for an SAE whose scale, if it had one, is in its weights."""
+    modes = {ours: theirs for theirs, ours in _PER_INPUT.items()}
+    return "none" if config.normalize is None else modes[config.normalize]
+
+
+def _recorded_scale(source: Source) -> float | None:
+    """A checkpoint from mid-training has the scale in a file of its own."""
+    path = source.find(_SCALER)
+    if path is None:
+        return None
+    scaler = Options.load(path)
+    scaler.choice("has_whitening", [False], False)
+    scale = scaler.get("scaling_factor", int | float, None)
+    if scale is not None and (isinstance(scale, bool) or not 0 < scale < math.inf):
+        raise scaler.invalid("scaling_factor", "a positive number")
+    scaler.refuse_unknown([])
+    return scale
+
+
+def with_scale(weights: Weights, scale: float) -> Weights:
+    return {
+        **weights,
+        "encoder": weights["encoder"] * scale,
+        "decoder": weights["decoder"] / scale,
+        "decoder_bias": weights["decoder_bias"] / scale,
+    }
+
+
+def with_centring(weights: Weights, config: SAEConfig, path: Path) -> Weights:
+    """Weights that give for `x` what these give for `x - x.mean()`."""
+    # layer_norm subtracts the mean itself. No weights can do so before constant_norm: that is left to the caller.
+    if config.normalize:
+        return weights
+    _log.warning(
+        "%s sets center_writing_weights, so this SAE ignores each input's mean. TransformerLens skips that setting "
+        "for a model with RMSNorm: for such a model, set it to false there.",
+        path,
+    )
+    means = weights["encoder"].mean(1, keepdims=True)
+    centred = {**weights, "encoder": weights["encoder"] - means}
+    if config.center:  # the decoder's bias is subtracted after the centring, so its own mean still counts
+        centred["encoder_bias"] = weights["encoder_bias"] - means[:, 0] * weights["decoder_bias"].sum()
+    if "skip" in weights:
+        centred["skip"] = weights["skip"] - weights["skip"].mean(1, keepdims=True)
+    return centred
+
+
+def metadata_of(options: Options) -> Options:
+    """Configs before version 6 are flat."""
+    return Options(options.path, {**options.values, **options.get("metadata", dict, {})})
+
+
+def place_of(metadata: Options, transcoder: bool) -> Place:
+    hook = _hook(metadata)
+    if hook is None:
+        return Place()
+    # SAELens files Gemma Scope 2's transcoders under a hook before the norm, and keeps the true one beside it.
+    if place := common.of_module_end(metadata.get("hf_hook_name", str, "")):
+        return place
+    place = common.of_hook(hook)
+    if place is None and (module := common.of_module(hook)):
+        return module
+    place = place or Place(hook)
+
+    if place.point == "mlp-in" and _processed(metadata, "fold_ln"):
+        place = dataclasses.replace(place, point="mlp-normed")
+    elif place.point == "mlp-normed" and _hook_follows_gain(metadata):
+        place = dataclasses.replace(place, point="mlp-in")
+    if _is_unsure(metadata):
+        place = dataclasses.replace(place, point=None)
+    if transcoder:
+        written = common.of_hook(metadata.get("hook_name_out", str, "")) or Place()
+        place = dataclasses.replace(place, raw_output=written.raw_output)
+    touches_stream = transcoder or _STREAM_HOOKS.search(hook) is not None
+    return dataclasses.replace(place, centred=touches_stream and _processed(metadata, "center_writing_weights"))
+
+
+def states_centred_input(metadata: Options) -> bool:
+    """Whether the config itself, and not just a default, says that each input's mean was taken away in training."""
+    if not _model_settings(metadata).get("center_writing_weights", bool, False):
+        return False
+    if _RMS_NORM_MODELS.search(metadata.get("model_name", str, "")):  # TransformerLens skips the setting for these
+        return False
+    hook = _hook(metadata)
+    if hook is None:
+        raise CheckpointError(
+            f"{metadata.path} sets center_writing_weights, which centres some hook points and not others, and does "
+            "not say which one this SAE reads. Add its hook_name there."
+        )
+    return _STREAM_HOOKS.search(hook) is not None
+
+
+def require_settled(metadata: Options) -> None:
+    if _is_unsure(metadata) and "point" not in metadata.get(REMARKS, dict, {}):
+        raise CheckpointError(
+            f"{metadata.path} reads {_hook(metadata)}, which is before a LayerNorm's gain in TransformerLens 3, and "
+            f'after it in earlier versions. Say which one trained it: add "{REMARKS}": {{"point": "mlp-normed"}} there '
+            'for version 3, or "mlp-in" for an earlier one.'
+        )
+
+
+def _is_unsure(metadata: Options) -> bool:
+    is_in_the_norm = (_hook(metadata) or "").endswith("ln2.hook_normalized")
+    return is_in_the_norm and _has_unfolded_layer_norm(metadata) and not _trained_before(metadata, _FIRST_WITH_LENS_3)
+
+
+def _hook(metadata: Options) -> str | None:
+    name = metadata.values.get("hook_name") or metadata.values.get("hook_point")
+    return name if isinstance(name, str) else None
+
+
+def _hook_follows_gain(metadata: Options) -> bool:
+    """Before version 3, TransformerLens's `hook_normalized` came after a LayerNorm's gain, but not an RMSNorm's."""
+    return _has_unfolded_layer_norm(metadata) and _trained_before(metadata, _FIRST_WITH_LENS_3)
+
+
+def _has_unfolded_layer_norm(metadata: Options) -> bool:
+    model = metadata.get("model_name", str, "")
+    return _LAYER_NORM_MODELS.search(model) is not None and not _processed(metadata, "fold_ln")
+
+
+def _processed(metadata: Options, step: str) -> bool:
+    """Whether TransformerLens applied this step to the model's weights."""
+    hooked = metadata.get("model_class_name", str, "HookedTransformer") == "HookedTransformer"
+    return _model_settings(metadata).get(step, bool, hooked and _trained_before(metadata, _FIRST_UNPROCESSED))
+
+
+def _model_settings(metadata: Options) -> Options:
+    return Options(metadata.path, metadata.get("model_from_pretrained_kwargs", dict, {}))
+
+
+def _trained_before(metadata: Options, version: tuple[int, ...]) -> bool:
+    numbers = re.findall(r"\d+", metadata.get("sae_lens_training_version", str, ""))
+    if not numbers:
+        # Version 3 renamed this key. A newer config with no version was converted from another library.
+        return "hook_point" in metadata.values
+    return tuple(map(int, numbers)) < version

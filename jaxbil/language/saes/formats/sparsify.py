@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from jaxbil.language.saes.formats.common import Place
-from jaxbil.language.saes.formats.common_parts import Config, Weights, origin, remarks
+from jaxbil.language.saes.formats.common import Config, Place, Weights, origin, remarks
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxbil.errors import CheckpointError, InputError
-from jaxbil.language.saes.formats.common import Place
-from jaxbil.language.saes.formats.common_parts import Config, Weights, origin, remarks
+from jaxbil.language.saes.formats.common import Config, Place, Weights, origin, remarks
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options

@@ -11,7 +11,7 @@ from typing import Any
 from jaxbil.errors import DataError
 from jaxbil.language.text.documents import hashed
 from jaxbil.language.text.files import training_documents, training_files
-from jaxbil.language.training import negation_negation
+from jaxbil.language.training import negation
 from jaxbil.storage.download import data_folder
 
 Stream = Callable[[], Iterator[str]]
@@ -31,10 +31,8 @@ class Corpus:
 
 
 def open_corpus(dataset: str, encoding: str | None = None) -> Corpus:
-    if dataset == negation_negation.NAME:
-        train, valid = (
-            part["text"].tolist() for part in (negation_negation.sentences(_GENERATED, 0), negation_negation.held_out())
-        )
+    if dataset == negation.NAME:
+        train, valid = (part["text"].tolist() for part in (negation.sentences(_GENERATED, 0), negation.held_out()))
         return Corpus(train.__iter__, valid.__iter__, "a quarter of the possible sentences, which are never trained on")
     place = data_folder(dataset) if dataset == "tinystories" and not Path(dataset).exists() else Path(dataset)
     if dataset == "tinystories" and not place.exists():

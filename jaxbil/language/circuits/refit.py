@@ -14,7 +14,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxbil.language.quadratic.regression import LEAST_RIDGE, ridge
-from jaxbil.runtime import devices_sharding
+from jaxbil.runtime import devices
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -45,8 +45,8 @@ def refit(spectrum: Spectrum, ranks: tuple[int, ...], x: np.ndarray, progress: b
     """By least squares on the inputs `x`, [tokens, width]."""
     centre = x.mean(0, np.float64)
     z = x - centre
-    solver = devices_sharding.split(ridge(z.T @ z, z.T, LEAST_RIDGE).astype(x.dtype))
-    centred = devices_sharding.split(z.astype(x.dtype))
+    solver = devices.split(ridge(z.T @ z, z.T, LEAST_RIDGE).astype(x.dtype))
+    centred = devices.split(z.astype(x.dtype))
     size = max(1, _NUMBERS // (len(x) * spectrum.k))
     blocks = []
     starts = range(0, len(spectrum.values), size)

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxbil.errors import StorageError
-from jaxbil.runtime.outside import call_outside_cluster
+from jaxbil.runtime.child_process import call_outside_cluster
 from jaxbil.runtime.resources import release_free_memory
 from jaxbil.storage.files import uninterrupted
 

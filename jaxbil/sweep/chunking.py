@@ -34,7 +34,7 @@ class Footprint:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout:
+class Chunking:
     """`members` are cut into chunks of `rows` rows. Those are dealt to `devices`, each running `workers` at once.
 
     A row has `columns` members of one stream: the members that draw the same batches.
@@ -53,7 +53,7 @@ class Layout:
     def fastest(
         cls, streams: np.ndarray, step_flops: Callable[[], float], devices: int = 1, *, in_step: bool = False
     ) -> Self:
-        """The layout that would be best with unlimited memory. Only a CPU asks for `step_flops`.
+        """The chunking that would be best with unlimited memory. Only a CPU asks for `step_flops`.
 
         Devices that run `in_step` must meet the same chunks in one order, however many cores their hosts have.
         """
@@ -77,32 +77,32 @@ class Layout:
         return self.rows * self.columns
 
     def within(self, budget: int, footprint: Footprint, compiled_bytes: Callable[[Self], float]) -> Self:
-        """This layout, shrunk until all that a device holds fits in its `budget`.
+        """This chunking, shrunk until all that a device holds fits in its `budget`.
 
         `compiled_bytes` is what one running chunk takes beside the shared data, or infinite if the compiler refuses
-        it. It is asked only of layouts that fit by their shapes, and should remember its answers.
+        it. It is asked only of chunkings that fit by their shapes, and should remember its answers.
         """
         room = budget - footprint.data
         single = dataclasses.replace(self, rows=1, columns=1)
         if single._held_bytes(footprint) > room:
             raise _too_large(f"at least {format_bytes(single._held_bytes(footprint))}", footprint, budget)
 
-        def estimated_bytes(layout: Self) -> float:
-            return layout._held_bytes(footprint) + footprint.step * (layout.size if layout.vectorize else 1)
+        def estimated_bytes(chunking: Self) -> float:
+            return chunking._held_bytes(footprint) + footprint.step * (chunking.size if chunking.vectorize else 1)
 
         # A CPU gains too little by keeping its chunks to make them smaller for it.
         could_stay = not backends.current().is_host and estimated_bytes(single) <= room - single._idle_bytes(footprint)
         for resident in (True, False) if could_stay else (False,):
-            layout = dataclasses.replace(self, resident=resident)
-            layout = layout._shrunk(room, footprint, estimated_bytes)._shrunk(room, footprint, compiled_bytes)
-            needed = compiled_bytes(layout)
-            if needed + resident * layout._idle_bytes(footprint) <= room:
+            chunking = dataclasses.replace(self, resident=resident)
+            chunking = chunking._shrunk(room, footprint, estimated_bytes)._shrunk(room, footprint, compiled_bytes)
+            needed = compiled_bytes(chunking)
+            if needed + resident * chunking._idle_bytes(footprint) <= room:
                 workers = min(self.workers, int(room // needed))
-                layout = dataclasses.replace(layout, workers=workers)
+                chunking = dataclasses.replace(chunking, workers=workers)
                 # On a CPU, the copy that the host keeps for checkpoints lies in the same memory.
                 host_copy = self.members * footprint.state if backends.current().is_host else 0
-                all_fit = workers * needed + layout._idle_bytes(footprint, workers) + host_copy <= room
-                return dataclasses.replace(layout, resident=all_fit)
+                all_fit = workers * needed + chunking._idle_bytes(footprint, workers) + host_copy <= room
+                return dataclasses.replace(chunking, resident=all_fit)
         raise _too_large(format_bytes(needed) if needed < math.inf else "more than a device has", footprint, budget)
 
     def chunks(self, streams: np.ndarray, running: np.ndarray | None = None) -> np.ndarray:
@@ -125,19 +125,19 @@ class Layout:
 
     def _shrunk(self, room: int, footprint: Footprint, chunk_bytes: Callable[[Self], float]) -> Self:
         """Until one chunk can run in that `room`, or it has a single member."""
-        layout = self
-        while layout.size > 1:
-            needed = chunk_bytes(layout)
-            if needed + self.resident * layout._idle_bytes(footprint) <= room:
+        chunking = self
+        while chunking.size > 1:
+            needed = chunk_bytes(chunking)
+            if needed + self.resident * chunking._idle_bytes(footprint) <= room:
                 break
             if self.resident:  # all members take their room in any case, so only the steps' part shrinks
-                always = math.ceil(self.members / self.devices) * layout._held_bytes(footprint) / layout.size
-                share = (room - always) / max(1, needed - layout._held_bytes(footprint))
+                always = math.ceil(self.members / self.devices) * chunking._held_bytes(footprint) / chunking.size
+                share = (room - always) / max(1, needed - chunking._held_bytes(footprint))
             else:
                 share = room / needed
-            size = layout.size // 2 if needed == math.inf else int(layout.size * share)
-            layout = layout._cut_to(max(1, min(size, layout.size - 1)))
-        return layout
+            size = chunking.size // 2 if needed == math.inf else int(chunking.size * share)
+            chunking = chunking._cut_to(max(1, min(size, chunking.size - 1)))
+        return chunking
 
     def _cut_to(self, size: int) -> Self:
         columns = max(n for n in _divisors(self.columns) if n <= size)
