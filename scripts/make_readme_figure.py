@@ -14,11 +14,13 @@ from matplotlib.figure import Figure, SubFigure
 import jaxbil
 
 DOCS = Path(__file__).parents[1] / "docs"
-LAYER_ROW = re.compile(r"^\| SmolLM2 \| (\d+) \| \d+ \| ([\d.]+) \| ([\d.]+) \|", re.MULTILINE)
+LAYER_ROW = re.compile(r"^\| SmolLM2 \| \d+ to \d+ \| ([\d., ]+) \| ([\d., ]+) \|$", re.MULTILINE)
 
 
 def draw_language_model(axes: Axes) -> None:
-    layers, quadratic, linear = np.array(LAYER_ROW.findall((DOCS / "results.md").read_text()), float).T
+    columns = zip(*LAYER_ROW.findall((DOCS / "results.md").read_text()), strict=True)
+    quadratic, linear = (np.array(", ".join(cells).split(", "), float) for cells in columns)
+    layers = np.arange(len(quadratic))
     axes.plot(layers, 100 * linear, ".-", color="grey", label="The best linear map")
     axes.plot(layers, 100 * quadratic, ".-", color="firebrick", label="jaxbil's quadratic fit")
     axes.set(xlabel="Layer", ylabel="Held-out variance missed, %", ylim=(0, 50))
