@@ -1,4 +1,4 @@
-"""Is the image like one target? A task with a known answer. docs/studies.md lists the keys."""
+"""Is the image like one target? A task with a known answer. docs/vision.md lists the keys."""
 
 from jaxbil import ChallengeConfig, ConfigError
 

@@ -1,4 +1,4 @@
-"""CP models: the published 100 steps, the dense model's steps, pruning, and the best. See docs/studies.md."""
+"""CP models: the published 100 steps, the dense model's steps, pruning, and the best. See docs/vision.md."""
 
 from jaxbil import ConfigError, CPConfig
 

@@ -1,4 +1,4 @@
-"""Modular addition over seeds and weight decay, with spectra over training. docs/training.md lists the keys."""
+"""Modular addition over seeds and weight decay, with spectra over training. docs/sweeps.md lists the keys."""
 
 from jaxbil import ConfigError, GrokkingConfig
 

@@ -1,4 +1,4 @@
-"""Adversarial masks from the weights, against random ones. docs/studies.md lists the keys."""
+"""Adversarial masks from the weights, against random ones. docs/vision.md lists the keys."""
 
 from jaxbil import ConfigError, MaskConfig
 

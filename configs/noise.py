@@ -1,4 +1,4 @@
-"""Accuracy, rank and eigenvectors against input noise. docs/studies.md lists the keys."""
+"""Accuracy, rank and eigenvectors against input noise. docs/vision.md lists the keys."""
 
 from jaxbil import ConfigError, NoiseConfig
 

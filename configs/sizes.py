@@ -1,4 +1,4 @@
-"""Eigenvectors across seeds, and truncation, by model size. docs/studies.md lists the keys."""
+"""Eigenvectors across seeds, and truncation, by model size. docs/vision.md lists the keys."""
 
 from jaxbil import ConfigError, SizeConfig
 

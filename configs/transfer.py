@@ -1,4 +1,4 @@
-"""Transfer between MNIST, EMNIST and USPS. docs/studies.md lists the keys and the files needed."""
+"""Transfer between MNIST, EMNIST and USPS. docs/vision.md lists the keys and the files needed."""
 
 from jaxbil import ConfigError, TransferConfig
 

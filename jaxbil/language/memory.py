@@ -1,4 +1,4 @@
-"""Whether a job's arrays fit, each in the memory in which it lives. docs/large-models.md lists them."""
+"""Whether a job's arrays fit, each in the memory in which it lives. docs/scale.md lists them."""
 
 import math
 from collections.abc import Sequence

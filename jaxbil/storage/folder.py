@@ -1,4 +1,4 @@
-"""The files of a run folder, and which of them jaxbil wrote. docs/formats.md describes them."""
+"""The files of a run folder, and which of them jaxbil wrote. docs/runs.md describes them."""
 
 import base64
 import contextlib

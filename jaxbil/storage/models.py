@@ -1,4 +1,4 @@
-"""Single models in jaxbil's own format. docs/formats.md describes it."""
+"""Single models in jaxbil's own format. docs/runs.md describes it."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Plain arrays in orbax's format beside versioned JSON. docs/formats.md describes what is stored this way."""
+"""Plain arrays in orbax's format beside versioned JSON. docs/runs.md describes what is stored this way."""
 
 import contextlib
 import errno

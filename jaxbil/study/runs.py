@@ -94,7 +94,7 @@ class Runs:
 
     @functools.cached_property
     def analysis(self) -> Arrays:
-        """The arrays behind the figures; docs/formats.md lists them."""
+        """The arrays behind the figures; docs/runs.md lists them."""
         path = self._folder.analysis
         try:
             with zipfile.ZipFile(path) as index, np.load(path) as archive:
@@ -109,7 +109,7 @@ class Runs:
 
     @functools.cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The study's further tables, by name; docs/formats.md lists them."""
+        """The study's further tables, by name; docs/runs.md lists them."""
         return records.tables_in(self.analysis)
 
     def record(self, kind: type[R]) -> R:

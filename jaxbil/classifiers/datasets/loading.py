@@ -30,7 +30,7 @@ def load_dataset(
     drop_columns: str | Iterable[str] | None = None,
     encoding: str | None = None,
 ) -> Dataset:
-    """A named data set, "tfds:NAME", a path, or arrays as `(x, y)` or a dict. docs/data.md has the details.
+    """A named data set, "tfds:NAME", a path, or arrays as `(x, y)` or a dict. docs/vision.md has the details.
 
     Args:
         label: the column of classes in a CSV file, or the feature in a TFDS set; by default "label".

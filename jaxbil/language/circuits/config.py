@@ -41,7 +41,7 @@ class CircuitsConfig(CircuitSettings, SAESettings):
     """`model`, `sae_out` and `sae_in` are folders or Hub names, and `dataset` is the text.
 
     The outputs are the features of `sae_out`, those of SAEs that the run trains, or `tokens` and a file of
-    `directions`. docs/language-models.md describes these keys, and those of the fit.
+    `directions`. docs/language.md describes these keys, and those of the fit.
     """
 
     FREE = (*CircuitSettings.FREE, "tokens", "directions", "directions_fingerprint")

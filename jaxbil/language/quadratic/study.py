@@ -38,7 +38,7 @@ _COLUMNS = ["layer", "unexplained", "unexplained_linear", "kl", "kl_linear", "kl
 
 
 class QuadraticConfig(Settings):
-    """`model` is a folder or a Hub name, and `dataset` the text. docs/language-models.md describes the keys."""
+    """`model` is a folder or a Hub name, and `dataset` the text. docs/language.md describes the keys."""
 
     GROWING = ("layers",)
     FREE = ("other_text", "other_text_fingerprint", "kl_tokens")

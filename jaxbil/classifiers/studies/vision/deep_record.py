@@ -1,4 +1,4 @@
-"""The numbers behind the page on deep classifiers. docs/formats.md gives their shapes."""
+"""The numbers behind the page on deep classifiers. docs/runs.md gives their shapes."""
 
 import dataclasses
 

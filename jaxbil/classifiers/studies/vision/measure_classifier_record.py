@@ -1,4 +1,4 @@
-"""The numbers behind the figures of a set of classifiers. docs/formats.md gives their shapes."""
+"""The numbers behind the figures of a set of classifiers. docs/runs.md gives their shapes."""
 
 import dataclasses
 from typing import ClassVar
