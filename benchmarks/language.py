@@ -12,7 +12,8 @@ from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, ta
 from transformer import torch_block
 
 from jaxbil import decompose
-from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.prediction import Eigenpairs
+from jaxbil.language.circuits.site import Observation, Site
 from jaxbil.language.circuits.tally import Tally
 from jaxbil.language.saes.sae import sparse_codes
 
@@ -24,12 +25,12 @@ STUDY_TOKENS = 1_572_864
 
 def fill(site: Site, tally: Tally) -> None:
     for batch in site.batches(texts(TOKENS)):
-        tally.add(batch)
+        tally.add(Observation(site, batch))
 
 
 def overhead(site: Site, rounds: int) -> None:
     rows = [batch.tokens for batch in site.batches(texts(TOKENS))]
-    plain, full = rank_2_tally(site), rank_2_tally(site, examples=True)
+    plain, full = rank_2_tally(site), rank_2_tally(site, contexts=True)
     sae_out = site.dictionaries[0].sae
     contenders = {
         "forward": lambda: [sparse_codes(sae_out, site.lm.activations(tokens, "mlp-out", 0)) for tokens in rows],
@@ -76,14 +77,15 @@ def whole(site: Site, features: int) -> None:
     form, found = site.form.select(slice(features)), {}
     decompose(form, 2, progress=False)  # compiles
     ours = [seconds(lambda: found.setdefault("spectrum", decompose(form, 2, progress=False)))]
-    tally = Tally(site, found["spectrum"], (1, 2), np.arange(features), examples=False)
-    fill(site, Tally(site, found["spectrum"], (1, 2), np.arange(features), examples=False))  # compiles
+    eigenpairs = Eigenpairs(found["spectrum"], (1, 2), np.arange(features))
+    tally = Tally(site, eigenpairs, contexts=False)
+    fill(site, Tally(site, eigenpairs, contexts=False))  # compiles
     ours.append(seconds(lambda: fill(site, tally)))
     if on_gpu():
         torch_pass(site, *torch_eigenpairs(form.select(slice(2)), 2))  # loads its kernels
     theirs = [seconds(lambda: found.update(pairs=torch_eigenpairs(form, 2)))]
     theirs.append(seconds(lambda: found.update(r=torch_pass(site, *found["pairs"]))))
-    gaps = np.abs(tally.table()["r_rank_2"] - found["r"])
+    gaps = np.abs(tally.state.correlations(eigenpairs)["r_rank_2"] - found["r"])
     print(f"\nThe whole rank-2 analysis of {features} features on {TOKENS} tokens")
     for name, (solving, reading) in (("PyTorch", theirs), ("jaxbil", ours)):
         scaled = (solving * FEATURES / features + reading * STUDY_TOKENS / TOKENS) / 60

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbil import Spectrum
-from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.prediction import Eigenpairs
+from jaxbil.language.circuits.site import Observation, Site
 from jaxbil.language.circuits.tally import Tally
 from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.saes.sae import SAE, SAEConfig
@@ -45,15 +46,15 @@ def random_site(features: int) -> Site:
     return Site(build(shape, weights, train_tokenizer(texts(CONTEXT), 258)), 0, sae("mlp-out"), sae("mlp-in"), None)
 
 
-def rank_2_tally(site: Site, examples: bool = False) -> Tally:
+def rank_2_tally(site: Site, contexts: bool = False) -> Tally:
     """With random eigenpairs, on which the cost of a pass does not depend."""
     count, rng = site.form.n_outputs, np.random.default_rng(1)
     spectrum = Spectrum(rng.standard_normal((count, 2)), rng.standard_normal((count, 2, WIDTH), np.float32))
-    return Tally(site, spectrum, (1, 2), np.arange(count), examples)
+    return Tally(site, Eigenpairs(spectrum, (1, 2), np.arange(count)), contexts)
 
 
 if __name__ == "__main__":
     site = random_site(8192)
     tally = rank_2_tally(site)
     for batch in site.batches(texts(int(sys.argv[1]))):
-        tally.add(batch)
+        tally.add(Observation(site, batch))

@@ -15,12 +15,12 @@ import transformers
 from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target, torch_device
 
 import jaxbil
-from jaxbil.classifiers.datasets.catalog import data_folder
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.passes import ForwardPass, checked_context
 from jaxbil.language.quadratic.fitting import fit_layers, usual_tokens
 from jaxbil.language.text.documents import draw
 from jaxbil.language.text.files import documents
+from jaxbil.storage.download import data_folder
 from jaxbil.storage.source import Source
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m", "openai-community/gpt2")
@@ -100,14 +100,14 @@ def race(name: str, lm: Transformer, model: torch.nn.Module, tokens: np.ndarray,
 def fit(repo: str, text: Path, tokens: int) -> None:
     """The forward pass is compiled beforehand, and reads the same packed batches. The fit includes its compiling."""
     lm = jaxbil.load_transformer(repo)
-    reader = ForwardPass(lm)
-    tokens = tokens or usual_tokens(reader.parts.block(0).mlp)
+    forward_pass = ForwardPass(lm)
+    tokens = tokens or usual_tokens(forward_pass.parts.block(0).mlp)
     sample = draw(documents(text), lm.tokenizer, checked_context(lm, None), tokens)
-    batches = list(reader.batches(sample.rows()))
+    batches = list(forward_pass.batches(sample.rows()))
 
     def passes(count: int) -> None:
         for batch in batches[:count]:
-            jax.block_until_ready(reader.embed(batch).logits())
+            jax.block_until_ready(forward_pass.embed(batch).logits())
 
     passes(1)
     plain = seconds(lambda: passes(len(batches)))

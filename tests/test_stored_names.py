@@ -22,13 +22,13 @@ from jaxbil.classifiers.studies.sizes_measure import SizeRecord
 from jaxbil.classifiers.studies.transfer import TransferRecord
 from jaxbil.classifiers.studies.vision.deep_record import DeepRecord
 from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
-from jaxbil.language.circuits.eigenpairs import _AffineTerms, _Eigenpairs
+from jaxbil.language.circuits.eigenpairs import _AffineTerms, _Block
 from jaxbil.language.circuits.faithfulness import Faithfulness, FitCheck
-from jaxbil.language.circuits.pipeline import FeatureTable
+from jaxbil.language.circuits.prediction import Refit
 from jaxbil.language.circuits.profiles import InputProfiles, Logits, Profile
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.refit import Refit
 from jaxbil.language.circuits.sample import TokenSample
+from jaxbil.language.circuits.statistics import FeatureTable
 from jaxbil.language.circuits.tally import TallyState
 from jaxbil.language.quadratic.approximation import Approximation
 from jaxbil.language.quadratic.fit import FitText
@@ -57,7 +57,7 @@ RECORDS = {
     "checkpoint/fit/layer-N": Approximation,
     "checkpoint/fit-check": FitCheck,
     "checkpoint/faithfulness": Faithfulness,
-    "checkpoint/spectrum-N": _Eigenpairs,
+    "checkpoint/spectrum-N": _Block,
     "checkpoint/affine": _AffineTerms,
     "checkpoint/refit": Refit,
     "checkpoint/tally": TallyState,

@@ -13,7 +13,7 @@ from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.stream import Stream
 from jaxbil.language.model.transformer import Transformer, parts_of
 from jaxbil.language.text.documents import as_documents
-from jaxbil.language.text.tokens import Batch, Rows, pack
+from jaxbil.language.text.tokens import Rows, pack
 from jaxbil.runtime import backends, devices
 from jaxbil.tensor.arrays import as_count
 
@@ -51,8 +51,8 @@ class ForwardPass:
                 f"The tokenizer gave the token {highest}, outside the vocabulary of {self.vocabulary}. "
                 "Use the model's own tokenizer."
             )
-        placed: Any = devices.place(batch, devices.SPLIT)
-        return Stream.embed(self.parts, placed.tokens, placed.positions)
+        placed: Any = devices.place((batch.tokens, batch.positions), devices.SPLIT)
+        return Stream.embed(self.parts, *placed)
 
     def at_layers(
         self, batch: Rows, layers: Sequence[int], points: Sequence[str]
@@ -95,27 +95,17 @@ class ForwardPass:
         [(_, limits, _)] = self.first_tokens(rows, [layer])
         return limits
 
-    def counted_in(
-        self, batch: Batch, layer: int, limits: np.ndarray, points: Sequence[str] = ()
-    ) -> tuple[np.ndarray, list[Array]]:
-        """Which tokens of the flattened batch count, and `padded`'s values."""
-        wanted = tuple(dict.fromkeys([*points, *outliers.SIZED_POINTS]))
-        at = dict(zip(wanted, self.padded(batch, layer, wanted), strict=True))
-        sizes = np.asarray(outliers.sizes_of(*(at[point] for point in outliers.SIZED_POINTS)))
-        return outliers.counted_within(limits, sizes, batch.counted.ravel()), [at[point] for point in points]
-
-    def padded(self, batch: Batch, layer: int, points: Sequence[str]) -> list[Array]:
-        """The values at that layer's `points` for a batch of one document a row, each [rows * length, width]."""
+    def values(self, batch: Rows, layer: int, points: Sequence[str]) -> list[Array]:
+        """The values at that layer's `points`, each [rows * length, width]. Long rows are packed for the pass."""
         rows, length = batch.tokens.shape
         if length < _SHORTEST_PACKED_ROW:
-            positions = np.broadcast_to(np.arange(length, dtype=np.int32), (rows, length))
-            values = self.embed(Rows(batch.tokens, positions)).up_to(layer).read(points)
-            return [value.reshape(rows * length, -1) for value in values]
+            return [value.reshape(rows * length, -1) for value in self.embed(batch).up_to(layer).read(points)]
 
-        packed, starts = pack([row[:size] for row, size in zip(batch.tokens, batch.lengths, strict=False)], length)
+        packed = pack(batch.by_document(batch.tokens), length)
         pieces = [self.embed(some).up_to(layer).read(points) for some in self.batches(packed, length)]
-        places = np.zeros((rows, length), int)  # padding repeats some token, and is never counted
-        places[: batch.documents] = starts[:, None] + np.minimum(np.arange(length), batch.lengths[:, None] - 1)
+        starts = np.array([places[0] for places in packed.by_document(np.arange(packed.tokens.size))])
+        # Padding repeats some token, and is never counted.
+        places = starts[(batch.documents - batch.span.start).clip(0)] + batch.positions
         joined = (np.concatenate(by_batch) for by_batch in zip(*pieces, strict=True))
         unpacked: list[Any] = [value.reshape(-1, value.shape[-1])[places.ravel()] for value in joined]
         return devices.place(unpacked, devices.SPLIT)
@@ -138,4 +128,4 @@ def first_rows(texts: Iterable[str], lm: Transformer, context: int) -> Rows:
         tokens += len(document.tokens) - 1
         if tokens >= outliers.TOKENS:
             break
-    return pack(documents, context)[0]
+    return pack(documents, context)

@@ -148,11 +148,13 @@ def train(
     return trained
 
 
-def go_on_alone(workspace: Workspace) -> None:
-    """End the study on every host but the lead, which alone measures and writes."""
+def go_on_alone(workspace: Workspace) -> int:
+    """End the study on every host but the lead, which alone measures and writes. Returns the devices of all."""
+    devices = len(hosts.visible())
     if not hosts.is_lead():
         raise NothingToDo
     workspace.leave_other_hosts()
+    return devices
 
 
 def _reported_steps(workspace: Workspace) -> list[int]:

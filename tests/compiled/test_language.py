@@ -16,7 +16,7 @@ from compiled.harness import V5E_BYTES, shapes
 from jax.sharding import Mesh, NamedSharding
 
 from jaxbil import InputError, Interaction
-from jaxbil.language.circuits import dictionaries, faithfulness, prediction, refit
+from jaxbil.language.circuits import dictionaries, faithfulness, prediction
 from jaxbil.language.circuits import memory as limits
 from jaxbil.language.circuits.site import batch_tokens
 from jaxbil.language.model import stream
@@ -202,7 +202,7 @@ def check_pass(chips, job, features, ranks, has_fit):
         inputs = chips.split((floats(count, width), floats(width, count)))
         calls["the fit's output"] = Call(prediction._apply, forms[0], x)
         calls["the baselines"] = Call(dictionaries._dots, readout, chips.whole(x), places, places)
-        calls["linear terms"] = Call(refit._regress, *spectrum, *inputs, ranks=ranks)
+        calls["linear terms"] = Call(prediction._regress, *spectrum, *inputs, ranks=ranks)
     sizes = limits.Sizes(chips.parts, [sae_out.weights(), sae_in.weights()], features, ranks, CONTEXT, has_fit)
     chips.check(job, calls, (chips.parts.weights, sae_out, sae_in, terms, readout, linear, forms), sizes.needs())
     return sizes

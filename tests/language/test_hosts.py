@@ -226,8 +226,8 @@ def split_run():
     describe_layer = study.describe_layer
 
     def checked(measured, *rest):
-        site = measured.site
-        for weights in (site.reader.parts.weights, *(one.on_devices.weights() for one in site.dictionaries)):
+        site = measured.evidence.site
+        for weights in (site.forward.parts.weights, *(one.on_devices.weights() for one in site.dictionaries)):
             assert all(is_split(array) for array in weights.values() if array.ndim == 2)
         reading = site.read(next(site.batches(["a b c"])))
         assert all(mesh_of_rows(value) is not None for value in reading.values())

@@ -1,4 +1,7 @@
-"""What an edit of one output does to the real model, beside random controls."""
+"""What an edit of one output does to the real model, beside random controls.
+
+It is measured on documents in which the output is active: in the output itself, the loss, and the next tokens.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,8 +16,8 @@ from tqdm import tqdm
 
 from jaxbil.language.circuits import edits
 from jaxbil.language.circuits.dictionaries import Reading
+from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import mean_by_document
-from jaxbil.language.circuits.outputs import Directions
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.words import Logit
 from jaxbil.language.model.block import Edit
@@ -44,13 +47,12 @@ LARGEST_MOVE = "largest_move"
 _ROUNDING = 1e-6  # a smaller change of a probability may be float32's
 
 
-class ActiveText(NamedTuple):
-    """Packed documents. The other fields are [rows, length], and `document` numbers the documents from 0."""
+class _ActiveText(NamedTuple):
+    """Packed documents. The other fields are [rows, length]."""
 
     rows: Rows
     counted: np.ndarray
     active: np.ndarray
-    document: np.ndarray
 
 
 class _Outcome(NamedTuple):
@@ -77,33 +79,31 @@ def effects(
     All the texts are used or, with `most_tokens`, only enough of them. docs/language.md lists the columns.
     """
     edits_by_name = {EIGENPAIRS: edits.scaling_eigenpairs(site, feature, pairs, scale, controls)}
-    if site.fit is not None:
-        edits_by_name[WHOLE_FIT] = edits.scaling_whole_fit(site, feature, scale, controls)
+    if isinstance(site.mlp, FittedForm):
+        edits_by_name[WHOLE_FIT] = edits.scaling_whole_fit(site, site.mlp, feature, scale, controls)
     names = [NO_EDIT]
     variants: list[list[Edit]] = [[]]
     for name, its_edits in edits_by_name.items():
         names += [name, *[CONTROL_OF[name]] * controls]
         variants += [[edit] for edit in its_edits]
 
-    if most_tokens is None:
-        text = all_of(site, feature, texts)
-    else:
-        text = enough_of(site, feature, texts, most_tokens)
+    documents = _documents(site, feature, texts)
+    text = _packed(site, list(documents) if most_tokens is None else _enough(site, documents, most_tokens))
     outcomes = _outcomes(site, feature, variants, text, progress)
     table = _table(site, feature, names, outcomes, text)
-    if (documents := table["active_documents"][0]) < FEWEST_DOCUMENTS:
+    if (count := table["active_documents"][0]) < FEWEST_DOCUMENTS:
         _log.warning(
             "Feature %d is active in %d of the documents, and an interval for its ablation needs %d. Give more text.",
-            *(feature, documents, FEWEST_DOCUMENTS),
+            *(feature, count, FEWEST_DOCUMENTS),
         )
     return table
 
 
 def _table(
-    site: Site, feature: int, names: Sequence[str], outcomes: Sequence[_Outcome], text: ActiveText
+    site: Site, feature: int, names: Sequence[str], outcomes: Sequence[_Outcome], text: _ActiveText
 ) -> pd.DataFrame:
     active = text.active.ravel()
-    documents = text.document.ravel()
+    documents = text.rows.documents.ravel()
     has_loss = (text.counted & np.roll(text.rows.counted, -1, 1)).ravel()  # a document's last token has none
     measures = {
         "activation": ("activation", active),
@@ -111,9 +111,12 @@ def _table(
         "loss_active": ("loss", has_loss & active),
         "loss_elsewhere": ("loss", has_loss & ~active),
     }
-    if _logit(site, feature) is None:
+    if site.outputs.logit(feature) is None:
         del measures["log_probability"]
-    sizes = {"documents": len(np.unique(text.document[text.counted])), "active_documents": len(set(documents[active]))}
+    sizes = {
+        "documents": len(np.unique(text.rows.documents[text.counted])),
+        "active_documents": len(set(documents[active])),
+    }
 
     unedited = outcomes[0]
     moved: dict[str, tuple[int, str]] = {}
@@ -127,9 +130,9 @@ def _table(
             change = mean_by_document(values - getattr(unedited, field)[where], documents[where])
             changes.update(zip(change_columns(measure), change, strict=True))
         if name in CONTROL_OF:  # its controls follow it, and report on the same tokens
-            moved = most_moved(site.lm.tokenizer, unedited.probabilities, outcome.probabilities)
-        its_moves = columns(moved, unedited.probabilities, outcome.probabilities)
-        records.append({"edit": name, "active_tokens": active.sum(), **means, **sizes, **changes, **its_moves})
+            moved = _most_changed(site.lm.tokenizer, unedited.probabilities, outcome.probabilities)
+        next_tokens = _next_token_columns(moved, unedited.probabilities, outcome.probabilities)
+        records.append({"edit": name, "active_tokens": active.sum(), **means, **sizes, **changes, **next_tokens})
     return pd.DataFrame(records)
 
 
@@ -138,16 +141,11 @@ def change_columns(measure: str) -> list[str]:
     return [f"{measure}_change", f"{measure}_change_low", f"{measure}_change_high"]
 
 
-def _logit(site: Site, feature: int) -> Logit | None:
-    outputs = site.outputs
-    return outputs.logits[feature] if isinstance(outputs, Directions) and feature < len(outputs.logits) else None
-
-
 def _outcomes(
-    site: Site, feature: int, variants: Sequence[list[Edit]], text: ActiveText, progress: bool
+    site: Site, feature: int, variants: Sequence[list[Edit]], text: _ActiveText, progress: bool
 ) -> list[_Outcome]:
     """The layers below the site run once for all variants."""
-    batches = list(site.reader.batches(text.rows, LOGIT_BATCH_TOKENS))
+    batches = list(site.forward.batches(text.rows, LOGIT_BATCH_TOKENS))
     active = np.zeros((len(batches), batches[0].tokens.size), bool)
     size = text.active.size  # without the last batch's padding
     active.flat[:size] = text.active
@@ -156,7 +154,7 @@ def _outcomes(
     sums = np.zeros((len(variants), site.lm.config.n_vocab))
     bar = tqdm(batches, f"Ablating feature {feature}", unit="batch", delay=2, disable=not progress)
     for number, batch in enumerate(bar):
-        stream = site.reader.embed(batch).up_to(site.layer)
+        stream = site.forward.embed(batch).up_to(site.layer)
         for place, variant in enumerate(variants):
             *columns, probabilities = _measure(site, feature, stream, variant, batch, active[number])
             by_token[place, :, number] = columns
@@ -171,9 +169,9 @@ def _measure(
 ) -> list[np.ndarray]:
     """The fields of an `_Outcome` for one batch, with the probabilities as sums."""
     edited, values = stream.advance(site.points, variant)
-    token, minus = _logit(site, feature) or Logit(0)
+    token, minus = site.outputs.logit(feature) or Logit(0)
     predictions = _predict(edited.parts.head, edited.final(), batch.tokens, active, token, minus)
-    activation = at_tokens(site.outputs.activation, site, feature, values, active)
+    activation = _at_tokens(site.outputs.activation, site, feature, values, active)
     return [activation, *map(np.asarray, predictions)]
 
 
@@ -199,18 +197,14 @@ class _Document(NamedTuple):
     gates: np.ndarray
 
 
-def all_of(site: Site, feature: int, texts: Iterable[str]) -> ActiveText:
-    return _packed(site, list(_documents(site, feature, texts)))
-
-
-def enough_of(site: Site, feature: int, texts: Iterable[str], most_tokens: int) -> ActiveText:
+def _enough(site: Site, documents: Iterable[_Document], most_tokens: int) -> list[_Document]:
     """The first documents in which the feature is active, until they are enough or reach `most_tokens`.
 
     However long they are, there are as many as an interval needs.
     """
     chosen: list[_Document] = []
     last_read = []
-    for document in _documents(site, feature, texts):
+    for document in documents:
         last_read = [document]
         # A direction's threshold is a quantile, so that any one document has some active tokens.
         if not _active(site, [document])[0].any():
@@ -221,10 +215,10 @@ def enough_of(site: Site, feature: int, texts: Iterable[str], most_tokens: int) 
         is_full = sum(len(one.tokens) for one in chosen) >= most_tokens and np.count_nonzero(counts) >= FEWEST_DOCUMENTS
         if is_enough or is_full:
             break
-    return _packed(site, chosen or last_read)
+    return chosen or last_read
 
 
-def at_tokens(
+def _at_tokens(
     measure: Callable[[Reading, int], Array], site: Site, feature: int, values: Sequence[Array], wanted: np.ndarray
 ) -> np.ndarray:
     """A measure of the feature from the `values` at the site's points, on the `wanted` flat tokens. Others get NaN."""
@@ -240,21 +234,18 @@ def at_tokens(
 
 def _documents(site: Site, feature: int, texts: Iterable[str]) -> Iterator[_Document]:
     for batch in site.batches(texts):
-        tokens = [row[:length] for row, length in zip(batch.tokens, batch.lengths, strict=False)]
-        rows, starts = pack(tokens, site.context)
-        by_batch = [_read(site, feature, some) for some in site.reader.batches(rows, LOGIT_BATCH_TOKENS)]
+        rows = pack(batch.by_document(batch.tokens), site.mlp.context)
+        by_batch = [_read(site, feature, some) for some in site.forward.batches(rows, LOGIT_BATCH_TOKENS)]
         counted, gates = map(np.concatenate, zip(*by_batch, strict=True))
-        for its_tokens, start in zip(tokens, starts, strict=True):
-            places = slice(start, start + len(its_tokens))
-            yield _Document(its_tokens, counted[places], gates[places])
+        yield from map(_Document, *map(rows.by_document, (rows.tokens, counted, gates)))
 
 
 def _read(site: Site, feature: int, batch: Rows) -> tuple[np.ndarray, np.ndarray]:
     """For each place of the flattened batch, whether it counts, and the feature's gate."""
     # The shapes and the call are those of the unedited pass that follows, so the two compile once and round alike.
-    _, values = site.reader.embed(batch).up_to(site.layer).advance(site.points)
+    _, values = site.forward.embed(batch).up_to(site.layer).advance(site.points)
     counted = site.counted(dict(zip(site.points, values, strict=True)), batch.counted).ravel()
-    return counted, at_tokens(site.outputs.gate, site, feature, values, np.ones(batch.tokens.size, bool))
+    return counted, _at_tokens(site.outputs.gate, site, feature, values, np.ones(batch.tokens.size, bool))
 
 
 def _active(site: Site, documents: Sequence[_Document]) -> list[np.ndarray]:
@@ -263,30 +254,27 @@ def _active(site: Site, documents: Sequence[_Document]) -> list[np.ndarray]:
     return [document.counted & (document.gates > threshold) for document in documents]
 
 
-def _packed(site: Site, documents: Sequence[_Document]) -> ActiveText:
-    rows, starts = pack([document.tokens for document in documents], site.context)
+def _packed(site: Site, documents: Sequence[_Document]) -> _ActiveText:
+    rows = pack([document.tokens for document in documents], site.mlp.context)
     counted, active = np.zeros((2, *rows.tokens.shape), bool)
-    numbers = np.zeros(rows.tokens.shape, int)
-    for number, (document, its_active) in enumerate(zip(documents, _active(site, documents), strict=True)):
-        places = slice(starts[number], starts[number] + len(document.tokens))
-        counted.flat[places] = document.counted
-        active.flat[places] = its_active
-        numbers.flat[places] = number
-    return ActiveText(rows, counted, active, numbers)
+    places = np.concatenate(rows.by_document(np.arange(rows.tokens.size)))
+    counted.flat[places] = np.concatenate([document.counted for document in documents])
+    active.flat[places] = np.concatenate(_active(site, documents))
+    return _ActiveText(rows, counted, active)
 
 
-class Move(NamedTuple):
-    """A next token's mean probability on the active tokens, before and after an edit."""
+class NextToken(NamedTuple):
+    """Its mean probability on the active tokens, before and after an edit."""
 
     token: str
     before: float
     after: float
 
 
-_NO_MOVE = Move("", np.nan, np.nan)
+_NO_TOKEN = NextToken("", np.nan, np.nan)
 
 
-def most_moved(tokenizer: Any, before: np.ndarray, after: np.ndarray) -> dict[str, tuple[int, str]]:
+def _most_changed(tokenizer: Any, before: np.ndarray, after: np.ndarray) -> dict[str, tuple[int, str]]:
     """By its place, such as "rose_1", each token's number and spelling. Fewer than `LISTED` may have moved."""
     moved = {}
     for way, sign in WAYS.items():
@@ -298,22 +286,25 @@ def most_moved(tokenizer: Any, before: np.ndarray, after: np.ndarray) -> dict[st
     return moved
 
 
-def columns(moved: Mapping[str, tuple[int, str]], before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
+def _next_token_columns(moved: Mapping[str, tuple[int, str]], before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
     """What one edit does to those tokens, and the most that it does to any."""
     cells: dict[str, Any] = {LARGEST_MOVE: np.abs(after - before).max()}
     for way in WAYS:
         for place in places(way):
-            move = _NO_MOVE
+            move = _NO_TOKEN
             if place in moved:
                 token, spelling = moved[place]
-                move = Move(spelling, before[token], after[token])
+                move = NextToken(spelling, before[token], after[token])
             cells.update({f"{place}_{field}": value for field, value in move._asdict().items()})
     return cells
 
 
-def apart(effects: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+def without_next_tokens(effects: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The table of effects without these columns, and they alone. Users average the first, so it holds no tokens."""
-    names = [LARGEST_MOVE, *(f"{place}_{field}" for way in WAYS for place in places(way) for field in Move._fields)]
+    names = [
+        LARGEST_MOVE,
+        *(f"{place}_{field}" for way in WAYS for place in places(way) for field in NextToken._fields),
+    ]
     return effects.drop(columns=names), effects[names]
 
 

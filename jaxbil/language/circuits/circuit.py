@@ -8,7 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
+from jaxbil.language.circuits.prediction import Eigenpairs
+from jaxbil.language.circuits.sample import TokenSample
 from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.tally import TallyState
 from jaxbil.tensor.arrays import as_floats
 from jaxbil.tensor.factors import unit_factors
 from jaxbil.tensor.interaction import Interaction
@@ -17,6 +20,7 @@ from jaxbil.tensor.spectrum import Spectrum
 
 STRONG_PAIRS = 100
 _RELATED = 3
+_SAMPLES = 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +57,33 @@ class Circuit:
         return f"Circuit(feature={self.feature}, inputs={self.inputs['input'].tolist()})"
 
 
-def describe(
+def circuit_on_text(
+    site: Site,
+    feature: int,
+    eigenpairs: Eigenpairs,
+    tally: TallyState,
+    sample: TokenSample | None,
+    count: int,
+    directions: Mapping[str, np.ndarray],
+) -> Circuit:
+    """Among the input features that fired, and with the feature's first sampled tokens."""
+    index = int(np.searchsorted(eigenpairs.features, feature))
+    spectrum = Spectrum(eigenpairs.spectrum.values[index][None], eigenpairs.spectrum.vectors[index][None])
+    circuit = circuit_of(site, feature, spectrum, count, directions, tally.alive_inputs)
+    if sample is None:
+        return circuit
+    firings = sample.of_output(feature)[:_SAMPLES]
+    tokens = sample.tokens.outputs.token[firings]
+    predicted = eigenpairs.at_rank_2(site, feature, sample.tokens.x[tokens].astype(np.float64))
+    if site.is_scaled:
+        predicted = sample.tokens.scale[tokens] * predicted + float(site.outputs.offset[feature])
+    elif eigenpairs.refit is not None:  # or else the spectrum's constant holds it
+        predicted += float(site.outputs.offset[feature])
+    columns = {"true": sample.tokens.true[firings], "predicted": predicted.astype(np.float32)}
+    return dataclasses.replace(circuit, samples=pd.DataFrame({**columns, "document": sample.tokens.document[tokens]}))
+
+
+def circuit_of(
     site: Site,
     feature: int,
     spectrum: Spectrum,

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 import pandas as pd
 
 from jaxbil.language.circuits.held_out import R_LINEAR_MAP
-from jaxbil.language.circuits.pipeline import share_well_predicted
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.statistics import RANDOM_DECOMPOSED
+from jaxbil.language.circuits.search import RANDOM_DECOMPOSED
+from jaxbil.language.circuits.statistics import share_well_predicted
 from jaxbil.study.claims import Claim
 
 # Table 3's per cent of features above 0.75, by output SAE.

@@ -1,9 +1,11 @@
-"""The circuits of the features that were asked for or found. This is quick, so it is no stage."""
+"""What the config's FREE keys ask for: the circuits of some features, and their ablations.
+
+This follows the pipeline's stages, on the lead host alone. It is quick, so nothing of it is kept as a stage.
+"""
 
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,30 +13,25 @@ from tqdm import tqdm
 
 from jaxbil.errors import ConfigError
 from jaxbil.language.circuits import ablation, edits, prompts
-from jaxbil.language.circuits.circuit import Circuit, describe
+from jaxbil.language.circuits.circuit import Circuit, circuit_on_text
 from jaxbil.language.circuits.config import CircuitSettings
+from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
-from jaxbil.language.circuits.outputs import outputs_fingerprint
+from jaxbil.language.circuits.outputs import Directions
 from jaxbil.language.circuits.pipeline import Measurements
-from jaxbil.language.circuits.record import CircuitAnalysis, SpeltEnds, TopContexts
+from jaxbil.language.circuits.profiles import DriverFinder
+from jaxbil.language.circuits.record import ENDS, MOST_OUTPUTS, CircuitAnalysis, SpeltExtremes, TopContexts
+from jaxbil.language.circuits.sample import NOTHING
+from jaxbil.language.circuits.search import SCORES
 from jaxbil.language.circuits.site import Site, checked_feature
-from jaxbil.language.circuits.statistics import SCORES
-from jaxbil.language.circuits.tally import (
-    BEFORE,
-    ENDS,
-    MOST_OUTPUTS,
-    NO_TOKEN,
-    Contexts,
-    Ends,
-    TallyState,
-    threshold_table,
-)
+from jaxbil.language.circuits.statistics import Evidence, threshold_table
+from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN, Contexts, TallyState
 from jaxbil.language.circuits.text import AnalysedText
+from jaxbil.language.circuits.views import EIGENVECTORS, Most, WordMeans, extremes
 from jaxbil.language.circuits.words import Logit
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.text.tokens import spellings
-from jaxbil.tensor.spectrum import Spectrum
 
 _CONTRAST_ROWS = 10
 _CONTRASTS_DESCRIBED = 3
@@ -45,9 +42,7 @@ _MOST_TOKENS = 8192  # under each edit of one feature
 _SEARCHED = 4  # times as many tokens may be searched for more active ones, which is much cheaper
 _CONTROLS = 5
 
-_PASSAGES = 4
-_KEYS = ["feature", "signal", "end"]
-_COLUMNS = [*_KEYS, "value", "before", "word", "after"]
+_AT_EACH_END = Most(words=10, passages=4, candidates=64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,30 +77,31 @@ def check_words(lm: Transformer, layer: int, settings: CircuitSettings) -> dict[
 def describe_layer(
     measured: Measurements, request: Request, text: AnalysedText, weights_fingerprint: str, progress: bool
 ) -> CircuitAnalysis:
-    site = measured.site
-    tally = measured.tally
+    found = measured.evidence
+    site, tally = found.site, found.tally
     assert tally.contexts_out is not None
     for prompt in request.settings.inputs_at:  # which were read before the limits were known
         prompts.refuse_outlying(site, prompt)
+
     contrast = _contrast(site, request.settings)
-    leading = _leading(measured.features, request, contrast)
+    leading = _leading(measured, request, contrast)
     bar = tqdm(leading["feature"].tolist(), "Circuits", unit="feature", delay=2, disable=not progress)
-    circuits = [_circuit(measured, feature, request) for feature in bar]
+    circuits = [_circuit(found, feature, request) for feature in bar]
     leading["share"] = [circuit.share for circuit in circuits]
     leading["chance_share"] = [circuit.chance_share for circuit in circuits]
-    if measured.profiler is not None and site.inputs is not None:
-        covered_by = measured.profiler.covered_by
+    if found.profiles is not None and found.sample is not None and site.inputs is not None:
+        covered_by = DriverFinder(site, found.sample).covered_by
         leading["covered"] = [covered_by(one.feature, one.inputs["input"].to_numpy()) for one in circuits]
+    ablations, next_tokens = _ablations(measured, circuits, request.settings.ablations, text, progress)
     used_tokens = _used_tokens(tally)
-    ablations, next_tokens = ablate_leading(measured, circuits, request.settings.ablations, text, progress)
 
     def stacked(part: Callable[[Circuit], pd.DataFrame | None]) -> pd.DataFrame:
         tables = [pd.DataFrame(part(circuit)).assign(feature=circuit.feature) for circuit in circuits]
         return pd.concat(tables, ignore_index=True)
 
     return CircuitAnalysis(
-        site=np.array([weights_fingerprint, str(site.layer), outputs_fingerprint(site.outputs)]),
-        values=np.asarray(measured.spectrum.values),
+        site=np.array([weights_fingerprint, str(site.layer), *site.outputs.fingerprints().values()]),
+        values=np.asarray(found.eigenpairs.spectrum.values),
         contexts_out=_renumbered(tally.contexts_out, used_tokens),
         contexts_in=None if tally.contexts_in is None else _renumbered(tally.contexts_in, used_tokens),
         words=np.array(["", *spellings(site.lm.tokenizer, used_tokens[1:])]),
@@ -121,8 +117,8 @@ def describe_layer(
         samples=stacked(lambda circuit: circuit.samples),
         ablations=ablations,
         next_tokens=next_tokens,
-        ends=None if tally.ends is None else spelt_ends(tally.ends, site.lm.tokenizer),
-        profiles=measured.profiles,
+        extremes=_spelt_extremes(found) if isinstance(site.outputs, Directions) else None,
+        profiles=found.profiles,
         token_count=np.array(tally.tokens[0]),
         random_directions=measured.random_directions,
         outliers=_outliers(site, tally),
@@ -130,7 +126,10 @@ def describe_layer(
 
 
 def _outliers(site: Site, tally: TallyState) -> pd.DataFrame:
-    found = {MEASURED: tally.outliers, FITTED: None if site.fit is None else site.fit._approximation.outliers}
+    found = {
+        MEASURED: tally.outliers,
+        FITTED: site.mlp.approximation.outliers if isinstance(site.mlp, FittedForm) else None,
+    }
     return outlier_table(site.lm.tokenizer, {text: one for text, one in found.items() if one is not None})
 
 
@@ -141,10 +140,11 @@ def _contrast(site: Site, settings: CircuitSettings) -> pd.DataFrame | None:
     return contrast[contrast["difference"] > 0].head(_CONTRAST_ROWS)
 
 
-def _leading(features: pd.DataFrame, request: Request, contrast: pd.DataFrame | None) -> pd.DataFrame:
+def _leading(measured: Measurements, request: Request, contrast: pd.DataFrame | None) -> pd.DataFrame:
     """The features to describe, with the `reason`: those asked for, then the searches' finds in turn."""
+    features = measured.features
     chosen = list(request.features)
-    if "label" in features:  # every token or direction was asked for
+    if isinstance(measured.evidence.site.outputs, Directions):  # of which every one was asked for
         chosen += [(feature, "asked for") for feature in features["feature"][:MOST_OUTPUTS]]
     if contrast is not None:
         chosen += [(feature, "contrast") for feature in contrast["feature"][:_CONTRASTS_DESCRIBED]]
@@ -167,17 +167,15 @@ def _strongest(measured: Measurements, request: Request, described: list[Circuit
     """A claim rests on these features, so they must not depend on which ones were asked about."""
     known = {circuit.feature: circuit for circuit in described}
     features = _candidates(measured.features).nlargest(_STRONGEST, "strength")["feature"].tolist()
-    circuits = [known.get(feature) or _circuit(measured, feature, request) for feature in features]
+    circuits = [known.get(feature) or _circuit(measured.evidence, feature, request) for feature in features]
     rows = [(circuit.feature, circuit.share, circuit.chance_share) for circuit in circuits]
     return pd.DataFrame(rows, columns=["feature", "share", "chance_share"])
 
 
-def _circuit(measured: Measurements, feature: int, request: Request) -> Circuit:
-    tally = measured.tally
-    assert tally.samples is not None
-    eigenpairs = Spectrum(measured.spectrum.values[feature][None], measured.spectrum.vectors[feature][None])
-    circuit = describe(measured.site, feature, eigenpairs, _INPUTS, request.directions, tally.alive_inputs)
-    return dataclasses.replace(circuit, samples=tally.samples.table(feature))
+def _circuit(found: Evidence, feature: int, request: Request) -> Circuit:
+    return circuit_on_text(
+        found.site, feature, found.eigenpairs, found.tally, found.sample, _INPUTS, request.directions
+    )
 
 
 def _used_tokens(tally: TallyState) -> np.ndarray:
@@ -190,17 +188,18 @@ def _renumbered(contexts: Contexts, used_tokens: np.ndarray) -> TopContexts:
     return TopContexts(np.searchsorted(used_tokens, contexts.tokens).astype(np.int32), contexts.values)
 
 
-def ablate_leading(
+def _ablations(
     measured: Measurements, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
 ) -> tuple[pd.DataFrame | None, pd.DataFrame | None]:
     """The effects and the moved tokens of the first `count` features that can be edited, in matching rows."""
-    site = measured.site
-    most_tokens = _MOST_TOKENS if site.fit is None else _MOST_TOKENS // 2  # a fit has twice the edits
-    spare = _spread(text.documents, _SEARCHED * most_tokens / max(1, measured.tally.tokens[0]))
+    site = measured.evidence.site
+    most_tokens = _MOST_TOKENS // 2 if isinstance(site.mlp, FittedForm) else _MOST_TOKENS  # a fit has twice the edits
+    spare = _spread(text.documents, _SEARCHED * most_tokens / max(1, measured.row["tokens"]))
     numbers_by_feature: dict[int, list[int]] = {}
     for circuit in circuits:
-        assert circuit.samples is not None
-        if len(numbers_by_feature) < count and len(circuit.samples) and edits.can_edit(site, circuit.feature):
+        if len(numbers_by_feature) == count or circuit.samples is None:
+            break
+        if len(circuit.samples) and edits.can_edit(site, circuit.feature):
             # The sampled active tokens are in random order, so stopping early favours no part of the text.
             sampled = circuit.samples["document"].tolist()
             has_more = measured.features["count"][circuit.feature] > len(sampled)
@@ -216,7 +215,7 @@ def ablate_leading(
             site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS, progress=progress, most_tokens=most_tokens
         )
         tables.append(effects.assign(feature=feature))
-    ablations, next_tokens = ablation.apart(pd.concat(tables, ignore_index=True))
+    ablations, next_tokens = ablation.without_next_tokens(pd.concat(tables, ignore_index=True))
     return ablations, ablations[["feature", "edit"]].join(next_tokens)
 
 
@@ -225,21 +224,31 @@ def _spread(documents: int, share: float) -> list[int]:
     return np.random.default_rng(0).choice(documents, int(min(share, 1) * documents), replace=False).tolist()
 
 
-def spelt_ends(ends: Ends, tokenizer: Any) -> SpeltEnds:
-    tokens = ends.tokens()
-    tokens["word"] = pd.Series(spellings(tokenizer, tokens["token"]), dtype=str)
+def _spelt_extremes(found: Evidence) -> SpeltExtremes:
+    site, sample = found.site, found.sample
+    assert sample is not None and isinstance(site.mlp, FittedForm)
+    tokens = sample.tokens
 
     def spelt(some: np.ndarray) -> str:
-        return "".join(spellings(tokenizer, some[some != NO_TOKEN]))
+        return "".join(spellings(site.lm.tokenizer, some[some != NO_TOKEN]))
 
-    shape = (*ends.centre.shape, len(ENDS), -1)
-    distances = ends.contexts.score.reshape(shape)
-    windows = ends.contexts.tokens.reshape(*distances.shape, -1)
-    rows = []
-    for feature, signal, end, place in np.argwhere(distances > 0):
-        distance = distances[feature, signal, end, place] * (-1) ** end
-        value = ends.centre[feature, signal] + distance - ends.mean[feature, signal]
-        parts = np.split(windows[feature, signal, end, place], [BEFORE, BEFORE + 1])
-        rows.append((feature, signal, ENDS[end], value, *map(spelt, parts)))
-    passages = pd.DataFrame(rows, columns=_COLUMNS).drop_duplicates([*_KEYS, "before", "word"])
-    return SpeltEnds(tokens, passages.groupby(_KEYS).head(_PASSAGES).reset_index(drop=True))
+    words, passages = [], []
+    for feature in range(min(MOST_OUTPUTS, site.form.n_outputs)):
+        firings = sample.of_output(feature)
+        among = tokens.outputs.token[firings]
+        along = (tokens.x @ np.asarray(found.eigenpairs.spectrum.vectors[feature, :EIGENVECTORS]).T)[among]
+        linear = tokens.scale * site.mlp.linear_output(np.asarray(site.raw_readout[feature]), tokens.x)
+        signals = np.column_stack([tokens.true[firings], linear[among], along]).astype(np.float64)
+        means = WordMeans.of(tokens.window[among, BEFORE], signals)
+        ends = extremes((signals - signals.mean(0)).T, among, means, tokens.window, _AT_EACH_END)
+        for place in map(tuple, np.argwhere(ends.tokens != NO_TOKEN)):
+            token = ends.tokens[place]
+            words.append((feature, place[0], ENDS[place[1]], token, ends.means[place], spelt(token[None])))
+        for place in map(tuple, np.argwhere(ends.passages != NOTHING)):
+            parts = np.split(tokens.window[ends.passages[place]], [BEFORE, BEFORE + 1])
+            passages.append((feature, place[0], ENDS[place[1]], ends.positions[place], *map(spelt, parts)))
+    keys = ["feature", "signal", "end"]
+    return SpeltExtremes(
+        pd.DataFrame(words, columns=[*keys, "token", "mean", "word"]),
+        pd.DataFrame(passages, columns=[*keys, "value", "before", "word", "after"]),
+    )

@@ -1,4 +1,4 @@
-"""SAEs and transcoders, each checked against one layer and given its hook points there."""
+"""SAEs and transcoders, each checked against one layer and given its hook points there, and their active features."""
 
 import dataclasses
 import functools
@@ -14,8 +14,8 @@ from jaxbil.errors import InputError, suggest
 from jaxbil.language.model.block import Block
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.saes.sae import SAE, SAEConfig, input_scale, sparse_codes
-from jaxbil.language.text.tokens import Batch
 from jaxbil.runtime import backends, devices
+from jaxbil.storage.identity import fingerprint
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.factors import finite_matrix
 
@@ -27,7 +27,7 @@ _AFTER_THE_NORM = ("mlp-in", "mlp-normed")
 
 
 class Active(NamedTuple):
-    """Sorted by feature, and then by the token's place in the flattened batch."""
+    """Pairs of a feature and a token on which it is active, by feature and then by place in the flattened batch."""
 
     feature: np.ndarray
     token: np.ndarray
@@ -41,19 +41,19 @@ class Active(NamedTuple):
         return Active(*(column[wanted] for column in self))
 
 
-def active(sae: SAE, x: Array, batch: Batch) -> Active:
-    """The latents above zero."""
+def active(sae: SAE, x: Array, counted: np.ndarray) -> Active:
+    """The latents above zero, on the `counted` tokens."""
     values, features = jax.device_get(sparse_codes(sae, x))
-    counted = batch.counted.reshape(-1, 1)
+    counted = counted.reshape(-1, 1)
     _require_finite(values[counted[:, 0]])
     token, slot = np.nonzero((values > 0) & counted)
     order = np.argsort(features[token, slot], kind="stable")
     return Active(features[token, slot], token, values[token, slot]).only(order)
 
 
-def everywhere(values: np.ndarray, batch: Batch) -> Active:
+def everywhere(values: np.ndarray, counted: np.ndarray) -> Active:
     """Each column of `values` [tokens, features] on every counted token."""
-    tokens = np.flatnonzero(batch.counted)
+    tokens = np.flatnonzero(counted)
     features = values.shape[1]
     _require_finite(values[tokens])
     return Active(np.arange(features).repeat(len(tokens)), np.tile(tokens, features), values[tokens].T.ravel())
@@ -104,14 +104,18 @@ class Dictionary:
     def on_devices(self) -> SAE:
         return devices.on_devices(self.sae)
 
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.sae.weights(), self.config)
+
     def input(self, reading: Reading) -> Array:
         return self._as_trained(reading, self.reads)
 
     def target(self, reading: Reading) -> Array:
         return self._as_trained(reading, self.rebuilds)
 
-    def active(self, reading: Reading, batch: Batch) -> Active:
-        return active(self.on_devices, self.input(reading), batch)
+    def active(self, reading: Reading, counted: np.ndarray) -> Active:
+        return active(self.on_devices, self.input(reading), counted)
 
     def scale_at_mlp_in(self, reading: Reading, block: Block) -> Array:
         """[tokens, 1]: what the SAE's own normalisation and the MLP's norm multiply its latents by."""

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxbil.errors import InputError
+from jaxbil.language.circuits.forms import ExactForm, FittedForm
+from jaxbil.language.circuits.search import product_terms
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.statistics import product_terms
 from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.block import Edit
 from jaxbil.language.model.parts import NO_NORM, Norm, part
@@ -44,7 +45,7 @@ def can_edit(site: Site, feature: int) -> bool:
 
 def applied(site: Site, edit: Edit) -> Transformer:
     """A copy of the model with that edit. A bilinear model takes it into its weights, and so can be saved."""
-    if site.fit is not None or not isinstance(site.lm.config, TransformerConfig):
+    if isinstance(site.mlp, FittedForm) or not isinstance(site.lm.config, TransformerConfig):
         return site.lm.with_edit(edit.point, site.layer, edit.change, first_token=edit.first_token)
     assert isinstance(edit.change, _Add)
     term = edit.change.term
@@ -64,11 +65,11 @@ def scaling_eigenpairs(site: Site, feature: int, pairs: int, scale: float, contr
     values = np.asarray(spectrum.values[0])
     true_vectors = np.asarray(spectrum.vectors[0])
     choices = [true_vectors, *(_random_vectors(true_vectors.shape, seed) for seed in range(controls))]
-    if site.fit is None:
+    if isinstance(site.mlp, ExactForm):
         return [_adding(site, Interaction(vectors, vectors, values[None]), direction) for vectors in choices]
 
-    centre = site.fit_inputs.mean(0, np.float64)
-    centred = site.fit_inputs - centre
+    centre = site.mlp.centre
+    centred = site.mlp.inputs - centre
     true_spread = np.std((centred @ true_vectors.T) ** 2 @ values)
     edits = []
     for vectors in choices:
@@ -79,13 +80,13 @@ def scaling_eigenpairs(site: Site, feature: int, pairs: int, scale: float, contr
     return edits
 
 
-def scaling_whole_fit(site: Site, feature: int, scale: float, controls: int = 0) -> list[Edit]:
+def scaling_whole_fit(site: Site, mlp: FittedForm, feature: int, scale: float, controls: int = 0) -> list[Edit]:
     """The edit that multiplies all that the fit says of the feature, about its mean, by `scale`; then its controls.
 
     A control writes the same amounts in a random direction.
     """
     form = site.form.select(feature)
-    constant = (0 if form.constant is None else form.constant) - form(site.fit_inputs).mean(0)
+    constant = (0 if form.constant is None else form.constant) - form(mlp.inputs).mean(0)
     term = dataclasses.replace(form, constant=constant)
     direction = (scale - 1) * _writer(site, feature)
     random = [np.linalg.norm(direction) * _random_vectors((1, len(direction)), seed)[0] for seed in range(controls)]
@@ -97,7 +98,7 @@ def removing_product(site: Site, a: Any, b: Any, keep: Iterable[Any]) -> Edit:
 
     Those parts are coordinates in a basis that begins with `a`, `b` and `keep`, and is orthogonal to them otherwise.
     """
-    terms = product_terms(site.mlp, a, b)
+    terms = product_terms(site.mlp.interaction, a, b)
     basis = np.stack([as_floats("Each direction", row, width=len(terms)) for row in (a, b, *keep)]).astype(np.float64)
     first, second = np.linalg.pinv(basis, rtol=1e-6).T[:2]
     change = _Add(Interaction([first], [second], [[1.0]]), jnp.zeros(len(terms)), jnp.asarray(-terms), NO_NORM)
@@ -113,7 +114,7 @@ def _adding(site: Site, term: Interaction, direction: np.ndarray, centre: np.nda
 
 def _edit(site: Site, point: str, change: _Add) -> Edit:
     """A fit says nothing of the tokens that it left out. An exact form holds on all of them."""
-    if site.fit is None:
+    if isinstance(site.mlp, ExactForm):
         return Edit(point, change)
     return sparing_outliers(point, change, site.limits, site.block.after_mlp)
 

@@ -4,18 +4,17 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from tqdm import tqdm
 
 from jaxbil.errors import InputError, StorageError
-from jaxbil.language.circuits.stages import in_blocks
-from jaxbil.runtime import hosts
+from jaxbil.language.circuits.stages import Stages
+from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.stage import Stage
 from jaxbil.study.runs import Runs
@@ -26,12 +25,13 @@ from jaxbil.tensor.spectrum import Spectrum
 _log = logging.getLogger(__name__)
 
 _BLOCK = 768  # features in a stage; stored runs depend on it
+_SPECTRUM = "spectrum"
 _AFFINE = "affine"
 _ALIGNMENT = 64  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
-class _Eigenpairs:
+class _Block:
     values: np.ndarray
     vectors: np.ndarray
     converged: np.ndarray
@@ -54,37 +54,35 @@ def output_stages(stages: Stage, config: Mapping[str, Any]) -> Stage:
     return stages if directions is None else stages / f"outputs-{directions[:16]}"
 
 
-def decompose_in_stages(
-    form: Interaction, rank: int, stages: Stage, progress: bool, memory_budget: float | None = None
-) -> Spectrum:
-    """Every host gets the whole spectrum. The eigenpairs stay on the host, since they may not fit on a device."""
-    own_share = math.ceil(form.n_outputs / hosts.host_count())
+def decompose_in_stages(form: Interaction, rank: int, stages: Stages, memory_budget: float | None = None) -> Spectrum:
+    """The eigenpairs stay on the host, since they may not fit on a device."""
+    features = form.n_outputs
+    needed = features * rank * form.n_inputs * form.left.dtype.itemsize
+    require_memory(needed, f"Holding {rank:,} eigenvectors for each of {features:,} features", "Lower the ranks.")
 
     @functools.cache
     def decomposer() -> Decomposer:
-        return Decomposer(form, rank, outputs=own_share, memory_budget=memory_budget)
-
-    def save_affine() -> None:
-        (stages / _AFFINE).once(_AffineTerms, lambda: affine)
+        return Decomposer(form, rank, outputs=math.ceil(features / stages.host_count), memory_budget=memory_budget)
 
     affine = _AffineTerms(form.linear, form.constant)
-    hosts.from_lead(save_affine)  # so that `stored_spectrum` needs no model
-    features = form.n_outputs
-    blocks = in_blocks(
-        _Eigenpairs,
-        _block_stages(stages, features),
+    stages.once(_AFFINE, _AffineTerms, lambda: affine)  # so that `stored_spectrum` needs no model
+    blocks = stages.in_blocks(
+        _SPECTRUM,
+        _Block,
+        range(0, features, _BLOCK),
         lambda starts: _decomposed(decomposer(), starts, features),
         at_once=lambda: math.ceil(decomposer().outputs_at_once / _BLOCK),
     )
-    return _joined(blocks, features, affine, progress)
+    with stages.bar("Decomposing", features, "feature") as bar:
+        return _joined(blocks, features, affine, bar.update)
 
 
-def _decomposed(decomposer: Decomposer, starts: Sequence[int], features: int) -> list[_Eigenpairs]:
+def _decomposed(decomposer: Decomposer, starts: Sequence[int], features: int) -> list[_Block]:
     """The blocks with these first features, which ascend, from one call."""
     outputs = np.concatenate([np.arange(start, min(start + _BLOCK, features)) for start in starts])
     pairs = decomposer(outputs)
     arrays = (pairs.values, pairs.vectors, pairs.converged)
-    return [_Eigenpairs(*(array[row : row + _BLOCK] for array in arrays)) for row in range(0, len(outputs), _BLOCK)]
+    return [_Block(*(array[row : row + _BLOCK] for array in arrays)) for row in range(0, len(outputs), _BLOCK)]
 
 
 def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
@@ -95,8 +93,8 @@ def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
     stages, features = _locate(runs, seed)
     RunFolder(runs.path).require_stages()
 
-    def read_block(stage: Stage) -> _Eigenpairs:
-        if (saved := stage.latest_record(_Eigenpairs)) is None:
+    def read_block(stage: Stage) -> _Block:
+        if (saved := stage.latest_record(_Block)) is None:
             raise StorageError(
                 f"The eigenpairs in {stage.path} were deleted or are damaged. To compute them again, delete "
                 f"{RunFolder(runs.path).results} and repeat the command that made the run."
@@ -109,7 +107,7 @@ def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
             f"The linear and constant terms in {(stages / _AFFINE).path} are damaged. To compute them again, delete "
             f"{RunFolder(runs.path).results} and repeat the command that made the run."
         )
-    blocks = ((start, read_block(stage)) for start, stage in _block_stages(stages, features).items())
+    blocks = ((start, read_block(stages / f"{_SPECTRUM}-{start}")) for start in range(0, features, _BLOCK))
     spectrum = _joined(blocks, features, _AffineTerms() if affine is None else affine[1])
     if affine is None:  # as in every run of format 1
         _log.warning(
@@ -142,22 +140,20 @@ def _locate(runs: Runs, seed: int | None) -> tuple[Stage, int]:
     return seed_stages(stages, seeds[0] if seed is None else int(seed)), int(finished["features"].iloc[0])
 
 
-def _block_stages(stages: Stage, features: int) -> dict[int, Stage]:
-    return {start: stages / f"spectrum-{start}" for start in range(0, features, _BLOCK)}
-
-
 def _joined(
-    blocks: Iterable[tuple[int, _Eigenpairs]], features: int, affine: _AffineTerms, progress: bool = False
+    blocks: Iterable[tuple[int, _Block]],
+    features: int,
+    affine: _AffineTerms,
+    on_block: Callable[[int], object] = lambda count: None,
 ) -> Spectrum:
     """Filled block by block, since a list of the blocks would hold the eigenvectors once more."""
     whole: dict[str, Any] = {}
-    with tqdm(desc="Decomposing", total=features, unit="feature", delay=2, disable=not progress) as bar:
-        for start, block in blocks:
-            for name, array in vars(block).items():
-                if name not in whole:
-                    whole[name] = _empty((features, *array.shape[1:]), array.dtype)
-                whole[name][start : start + _BLOCK] = array
-            bar.update(len(block.values))
+    for start, block in blocks:
+        for name, array in vars(block).items():
+            if name not in whole:
+                whole[name] = _empty((features, *array.shape[1:]), array.dtype)
+            whole[name][start : start + _BLOCK] = array
+        on_block(len(block.values))
     whole.update(jax.tree.map(jnp.asarray, vars(affine)))
     # The constructor would copy the eigenvectors to one device, so it gets one feature, whose arrays are then replaced.
     one_feature = Spectrum(**jax.tree.map(lambda array: array[:1], whole))

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxbil.language.circuits.dictionaries import Reading, mlp_in_from
+from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import Moments
 from jaxbil.language.circuits.site import Observation, Site
 from jaxbil.language.model.block import Block
@@ -50,11 +51,10 @@ class FitCheck:
         return {f"fit_{name}": float(value) for name, value in vars(self).items()}
 
 
-def fit_check(site: Site, texts: list[str]) -> FitCheck:
+def fit_check(site: Site, mlp: FittedForm, texts: list[str]) -> FitCheck:
     """On all of `texts`, as `faithfulness` is, so that a transcoder's error and the fit's can be compared."""
-    assert site.fit is not None
-    sample = draw(texts, site.lm.tokenizer, site.context, len(texts) * site.context)
-    found = errors.of_one_layer(site.reader, site.layer, site.fit._approximation, sample, errors.DIVERGENCE_TOKENS)
+    sample = draw(texts, site.lm.tokenizer, mlp.context, len(texts) * mlp.context)
+    found = errors.of_one_layer(site.forward, site.layer, mlp.approximation, sample, errors.DIVERGENCE_TOKENS)
     return FitCheck(*(found[field.name] for field in dataclasses.fields(FitCheck)))
 
 
@@ -70,7 +70,7 @@ def faithfulness(site: Site, texts: Iterable[str], memory_budget: float | None =
     for batch in site.batches(texts):
         seen = Observation(site, batch)
         reading = seen.reading
-        counted = seen.batch.counted.ravel()
+        counted = seen.counted.ravel()
         _add_columns(eigenpairs, *_exact_and_from_eigenpairs(site, reading, spectrum, sampled), counted)
         if (dictionary := outputs.dictionary) is not None:
             rebuilt = _rebuilt(dictionary.on_devices, dictionary.input(reading))
@@ -98,8 +98,8 @@ def _exact_and_from_eigenpairs(
 ) -> tuple[Array, Array]:
     """With a fit, "exact" is the fit's value: its distance from the real MLP is measured apart."""
     x = reading["mlp-in"]
-    if site.fit is not None:
-        reading = site.with_raw_output(reading, site.mlp(x))
+    if isinstance(site.mlp, FittedForm):
+        reading = site.with_raw_output(reading, site.mlp.interaction(x))
     predicted = spectrum(x)
     if site.is_scaled:
         predicted = site.scale(reading) * predicted + site.outputs.offset[features]

@@ -1,15 +1,87 @@
-"""A form restricted to the inputs that its norm can produce."""
+"""The two kinds of quadratic form that stand for an MLP: a bilinear MLP's own, and a fit of any other."""
+
+import functools
+import logging
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbil.errors import InputError, NotQuadraticError
+from jaxbil.language import outliers
 from jaxbil.language.model.parts import Norm
+from jaxbil.language.model.transformer import Transformer, parts_of, why_not_quadratic
+from jaxbil.language.passes import ForwardPass, checked_context
+from jaxbil.language.quadratic.fit import QuadraticFit, require_fit_of, require_usable, text_of
+from jaxbil.language.text.documents import NO_HASHES
 from jaxbil.tensor.interaction import Interaction
+
+_log = logging.getLogger(__name__)
 
 _TINY_GAIN = 1e-30
 
 
-def within_reach(form: Interaction, norm: Norm) -> Interaction:
+class ExactForm:
+    """A bilinear MLP, which is its form on every input. It has the attributes that a `FittedForm` describes."""
+
+    def __init__(self, lm: Transformer, layer: int, context: int | None) -> None:
+        if (cause := why_not_quadratic(lm, layer)) is not None:
+            raise NotQuadraticError(
+                f"{cause}, so the MLP is not exactly quadratic. Pass fit=jaxbil.fit_quadratic(lm, layer, text)."
+            )
+        self.interaction = lm.interaction(layer)
+        self.context = checked_context(lm, context)
+        self.limits = outliers.NO_LIMITS  # until the analysed text sets them
+        self.seen = NO_HASHES
+        self.centre = np.zeros(lm.config.d_model)
+
+
+class FittedForm:
+    """A fit, which is near the MLP on text like its own. What it predicts stands beside the best linear map.
+
+    Attributes:
+        interaction: from the MLP's input to its output, before any norm that follows it.
+        context: how many tokens of each document are read.
+        limits: the largest sizes of a token that counts.
+        seen: the hashes of the documents on which no score may rest.
+        centre: the input about which eigenpairs are taken.
+    """
+
+    def __init__(self, lm: Transformer, layer: int, fit: QuadraticFit, forward: ForwardPass) -> None:
+        if not isinstance(fit, QuadraticFit):
+            raise InputError(f"fit must come from fit_quadratic or load_quadratic; got {type(fit).__name__}.")
+        if fit.layer is None:
+            raise InputError("That fit is of plain weights. Fit the model itself, with fit_quadratic(lm, layer, text).")
+        if fit.layer != layer:
+            raise InputError(f"That fit is of layer {fit.layer}. Give one of this model's layer {layer}.")
+        require_usable(fit)
+        require_fit_of(lm, fit)
+        self.fit = fit
+        self.approximation = fit._approximation
+        self.interaction = on_outputs_of(parts_of(lm).block(layer).mlp_norm, fit.form)
+        self.context = text_of(fit).context
+        self.limits = self.approximation.limits
+        self.seen = text_of(fit).hashes
+        self._layer = layer
+        self._forward = forward
+
+    def linear_output(self, readout: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """What the best linear map gives along one direction of its output."""
+        linear = self.fit.linear
+        return x @ (readout @ np.asarray(linear.weight)) + readout @ np.asarray(linear.constant)
+
+    @functools.cached_property
+    def inputs(self) -> np.ndarray:
+        """[tokens, width]: the MLP's input on some of the fit's own text."""
+        _log.info("Reading some of the fit's text again, for the linear terms and the edits.")
+        batches = self._forward.counted(text_of(self.fit).rows, self._layer, self.limits, ["mlp-in"])
+        return np.concatenate([x for [x] in batches])
+
+    @functools.cached_property
+    def centre(self) -> np.ndarray:
+        return self.inputs.mean(0, np.float64)
+
+
+def on_outputs_of(norm: Norm, form: Interaction) -> Interaction:
     """The same function of the norm's outputs, without the direction in which a LayerNorm's output never moves.
 
     The weights along that direction change nothing in the model, but would change the eigenpairs.

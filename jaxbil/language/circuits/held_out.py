@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import pearson
 from jaxbil.language.circuits.own_metric import InputMoments
-from jaxbil.language.circuits.refit import Refit
+from jaxbil.language.circuits.prediction import Eigenpairs
 from jaxbil.language.circuits.sample import Split, Tokens
 from jaxbil.language.circuits.site import Quadratic, Site
 from jaxbil.tensor.metric import MetricPairs
@@ -26,15 +27,14 @@ def r_own(rank: int) -> str:
     return f"held_out_r_own_{rank}"
 
 
-COLUMNS = (*map(r_own, OWN_RANKS), R_WEIGHTS, R_TANGENT, R_LINEAR_MAP, R_REGRESSION)
+HELD_OUT_COLUMNS = (*map(r_own, OWN_RANKS), R_WEIGHTS, R_TANGENT, R_LINEAR_MAP, R_REGRESSION)
 
 
 class Scorer:
-    """A site with a fit needs the `refit` of its spectrum."""
-
-    def __init__(self, site: Site, tokens: Tokens, refit: Refit | None) -> None:
+    def __init__(self, site: Site, tokens: Tokens, eigenpairs: Eigenpairs) -> None:
+        self._site = site
         self._tokens = tokens
-        self._refit = refit
+        self._eigenpairs = eigenpairs
         self._readout = np.asarray(site.raw_readout)
         self._weight, self._constant = best_linear_map(site, tokens)
 
@@ -43,37 +43,26 @@ class Scorer:
         feature: int,
         quadratic: Quadratic,
         split: Split,
-        weights: MetricPairs,
         own: MetricPairs,
         centre: np.ndarray,
         moments: InputMoments,
     ) -> np.ndarray:
-        """Pearson's r for each of the `COLUMNS`. `own` are the pairs about `centre`, from these `moments`."""
+        """Pearson's r for each of the `HELD_OUT_COLUMNS`. `own` are the pairs about `centre`, from these `moments`."""
         if not split.is_held_out:
-            return np.full(len(COLUMNS), np.nan)
+            return np.full(len(HELD_OUT_COLUMNS), np.nan)
         x = self._tokens.x.take(split.scoring, 0).astype(np.float64)
         by_rank = np.cumsum(_terms(own, x - centre, OWN_RANKS[-1]), 1) + quadratic.tangent(centre, x)[:, None]
         linear = x @ (self._readout[feature] @ self._weight) + self._readout[feature] @ self._constant
         unscaled = np.column_stack(
             [
                 by_rank[:, np.minimum(OWN_RANKS, len(own.values)) - 1],
-                self._from_weights(feature, quadratic, weights, x, linear),
+                self._eigenpairs.at_rank_2(self._site, feature, x),
                 quadratic.tangent(moments.mean, x),
                 linear,
                 self._regression(quadratic, split, x),
             ]
         )
         return pearson(split.true_scoring, quadratic.output(unscaled, self._tokens.scale[split.scoring, None]))
-
-    def _from_weights(
-        self, feature: int, quadratic: Quadratic, weights: MetricPairs, x: np.ndarray, linear: np.ndarray
-    ) -> np.ndarray:
-        """The prediction at rank 2 that the pass over the text scores."""
-        if self._refit is None:
-            return _terms(weights, x, 2).sum(1) + x @ quadratic.linear + quadratic.constant
-        z = x - self._refit.centre
-        rank_2 = (feature, 1)  # the ranks start with 1 and 2
-        return linear + _terms(weights, z, 2).sum(1) - z @ self._refit.slope[rank_2] - self._refit.mean[rank_2]
 
     def _regression(self, quadratic: Quadratic, split: Split, x: np.ndarray) -> np.ndarray:
         unscaled = (split.true_choosing - quadratic.offset) / self._tokens.scale[split.choosing]
@@ -87,12 +76,14 @@ def _terms(pairs: MetricPairs, z: np.ndarray, rank: int) -> np.ndarray:
 
 def best_linear_map(site: Site, tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
     """The weight and the constant that match the MLP's whole output best. No held-out token is used."""
-    if site.fit is not None:
-        return np.asarray(site.fit.linear.weight), np.asarray(site.fit.linear.constant)
-    by_lot = np.argsort(tokens.lot)
+    if isinstance(site.mlp, FittedForm):
+        return np.asarray(site.mlp.fit.linear.weight), np.asarray(site.mlp.fit.linear.constant)
+    by_key = np.argsort(tokens.key)
     count = max(_BATCH, _TOKENS_FOR_EACH_UNKNOWN * site.form.n_inputs)
-    x = tokens.x[by_lot[~tokens.held_out[by_lot]][:count]]
-    y = np.concatenate([site.mlp(batch) for batch in np.split(x, range(_BATCH, len(x), _BATCH))], dtype=np.float64)
+    x = tokens.x[by_key[~tokens.held_out[by_key]][:count]]
+    y = np.concatenate(
+        [site.mlp.interaction(batch) for batch in np.split(x, range(_BATCH, len(x), _BATCH))], dtype=np.float64
+    )
     moments = InputMoments.of(x)
     weight = np.linalg.solve(moments.about(moments.mean), (x - moments.mean).T @ y / max(1, len(x))).T
     return weight, y.sum(0) / max(1, len(x)) - weight @ moments.mean

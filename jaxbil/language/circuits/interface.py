@@ -1,8 +1,7 @@
-"""`Circuits`, the way in from Python."""
+"""`Circuits`, the way in from Python. A method that takes text runs the stages that it needs, and keeps none."""
 
+import contextlib
 import dataclasses
-import functools
-import itertools
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,25 +12,35 @@ import pandas as pd
 
 from jaxbil.errors import InputError
 from jaxbil.language.circuits import ablation, edits, words
-from jaxbil.language.circuits import prompts as probes
-from jaxbil.language.circuits.circuit import Circuit, describe
-from jaxbil.language.circuits.faithfulness import faithfulness, fit_check
+from jaxbil.language.circuits.circuit import Circuit, circuit_of, circuit_on_text
 from jaxbil.language.circuits.outputs import directions_of
 from jaxbil.language.circuits.own_metric import own_spectrum
-from jaxbil.language.circuits.prompts import PromptExplanation, explain, prompt_batch
-from jaxbil.language.circuits.refit import refit
+from jaxbil.language.circuits.pipeline import Pipeline
+from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, checked_ranks
+from jaxbil.language.circuits.prompts import (
+    PromptExplanation,
+    Prompts,
+    at_last_word,
+    contrast,
+    explain,
+    observed_prompt,
+    refuse_outlying,
+)
+from jaxbil.language.circuits.search import products, scores
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR, checked_ranks, products, scores
-from jaxbil.language.circuits.tally import Tally
+from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.text import AnalysedText
 from jaxbil.language.model.transformer import Transformer, require_transformer
-from jaxbil.language.quadratic.fit import QuadraticFit, text_of
+from jaxbil.language.quadratic.fit import QuadraticFit
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.text.documents import NO_HASHES, Distinct
-from jaxbil.language.text.files import Text, documents
+from jaxbil.language.text.files import Text
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum
+
+_EIGENVALUES = 16  # of a circuit
 
 
 class Circuits:
@@ -90,36 +99,39 @@ class Circuits:
 
         With a fit, `r_linear` is that of the best linear map, and `r_fit` that of the whole fit.
         """
-        return self._tally(text, ranks, features, examples=False).table()
+        ranks = checked_ranks(ranks, self.form.n_inputs)
+        chosen = None
+        if features is not None:
+            features = features if isinstance(features, Iterable) else [features]
+            chosen = np.unique([self._site.feature(feature) for feature in features])
+        with self._pipeline(text) as pipeline:
+            eigenpairs = pipeline.decompose(ranks, chosen)
+            return pipeline.read_text(eigenpairs).tally.correlations(eigenpairs)
 
     def faithfulness(self, text: Text) -> dict[str, float]:
         """How exactly the eigenpairs, and how nearly the SAEs, reproduce the model on `text`.
 
         With a fit, its errors on that text follow, as in `fit_unexplained` and `fit_kl_linear`.
         """
-        site, texts = self._on(text)
-        if site.fit is None:
-            return faithfulness(site, texts).as_dict()
-        listed = list(texts)
-        return {**faithfulness(site, listed).as_dict(), **fit_check(site, listed).as_dict()}
+        with self._pipeline(text) as pipeline:
+            return {**pipeline.check_faithfulness(), **pipeline.check_fit()}
 
     def circuit(
         self, feature: int, *, inputs: int = 15, directions: Mapping[str, Any] | None = None, text: Text | None = None
     ) -> Circuit:
         """One output feature's circuit over that many input features. `directions` are labelled vectors."""
         feature = self._site.feature(feature)
-        spectrum = decompose(self.form.select(feature), min(16, self.form.n_inputs), progress=False)
-        described = functools.partial(
-            describe, self._site, feature, spectrum, as_count("inputs", inputs), directions or {}
-        )
+        inputs = as_count("inputs", inputs)
+        rank = min(_EIGENVALUES, self.form.n_inputs)
         if text is None:
-            return described()
-        tally = self._tally(text, [2], [feature], examples=True)
-        samples = tally.state.samples
-        assert samples is not None
-        r = tally.table().iloc[0]
-        circuit = described(tally.state.alive_inputs)
-        return dataclasses.replace(circuit, samples=samples.table(0), r_fit=r.get(R_FIT), r_linear=r.get(R_LINEAR))
+            spectrum = decompose(self.form.select(feature), rank, progress=False)
+            return circuit_of(self._site, feature, spectrum, inputs, directions or {})
+        with self._pipeline(text) as pipeline:
+            eigenpairs = pipeline.decompose(checked_ranks([rank], rank), np.array([feature]))
+            tally, sample, _ = pipeline.read_text(eigenpairs, contexts=True, sample=True)
+        circuit = circuit_on_text(self._site, feature, eigenpairs, tally, sample, inputs, directions or {})
+        r = tally.correlations(eigenpairs).iloc[0]
+        return dataclasses.replace(circuit, r_fit=r.get(R_FIT), r_linear=r.get(R_LINEAR))
 
     def own_spectrum(self, feature: int, text: Text, k: int = 4) -> Spectrum:
         """The feature's `k` leading eigenpairs in its own metric, which comes from its active tokens in `text`.
@@ -127,9 +139,7 @@ class Circuits:
         Calling the result on the MLP's input predicts `form` at that rank. If the form has a linear term, the result's
         is the one that suits these `k` pairs, so ask again for another rank rather than truncating.
         """
-        feature = self._site.feature(feature)
-        site, texts = self._on(text, held_out=False)
-        return own_spectrum(site, feature, texts, k)[0]
+        return self._own_spectrum(self._site.feature(feature), text, k)[0]
 
     def explain(self, feature: int, prompt: str, *, pairs: int = 4, text: Text | None = None) -> PromptExplanation:
         """The feature on each token of `prompt`, split into its leading eigenpairs and into pairs of input features.
@@ -139,26 +149,24 @@ class Circuits:
         site = self._site
         feature = site.feature(feature)
         pairs = min(as_count("pairs", pairs), self.form.n_inputs)
-        batch = prompt_batch(site, prompt)
+        seen = observed_prompt(site, prompt)
         if text is not None:
-            on_text, texts = self._on(text, held_out=False)
-            return explain(site, feature, batch, *own_spectrum(on_text, feature, texts, pairs))
+            return explain(site, feature, seen, *self._own_spectrum(feature, text, pairs))
         spectrum = decompose(self.form.select(feature), pairs, progress=False)
-        centre = np.zeros(self.form.n_inputs) if site.fit is None else site.fit_inputs.mean(0, np.float64)
-        return explain(site, feature, batch, spectrum, centre)
+        return explain(site, feature, seen, spectrum, site.mlp.centre)
 
     def unembedding(self, word: str, minus: str | None = None) -> np.ndarray:
         """The direction that raises the logit of `word`, less that of `minus`."""
         return words.unembedding(self._site.lm, word, minus)
 
-    def input_direction(self, prompts: probes.Prompts) -> np.ndarray:
+    def input_direction(self, prompts: Prompts) -> np.ndarray:
         """The MLP's mean input at the last word of the prompts."""
-        probes.refuse_outlying(self._site, prompts)
-        return probes.at_last_word(self._site.lm, prompts, "mlp-in", self._site.layer).mean(0)
+        refuse_outlying(self._site, prompts)
+        return at_last_word(self._site.lm, prompts, "mlp-in", self._site.layer).mean(0)
 
-    def contrast(self, prompts: probes.Prompts, against: probes.Prompts, side: str = "out") -> pd.DataFrame:
+    def contrast(self, prompts: Prompts, against: Prompts, side: str = "out") -> pd.DataFrame:
         """Features by how much more active they are at the last word of `prompts` than of `against`."""
-        return probes.contrast(self._site, prompts, against, side)
+        return contrast(self._site, prompts, against, side)
 
     def edited(self, feature: int, *, pairs: int = 2, scale: float = 0.0) -> Transformer:
         """A copy of the model in which the feature's leading eigenpairs are multiplied by `scale`."""
@@ -187,37 +195,20 @@ class Circuits:
         """
         feature = self._site.feature(feature)
         controls = 0 if controls == 0 else as_count("controls", controls)
-        site, texts = self._on(text)
-        effects = ablation.effects(site, feature, texts, pairs, _finite(scale), controls)
-        return effects if next_tokens else ablation.apart(effects)[0]
+        with self._pipeline(text) as pipeline:
+            effects = ablation.effects(pipeline.site, feature, pipeline.text.stream(), pairs, _finite(scale), controls)
+        return effects if next_tokens else ablation.without_next_tokens(effects)[0]
 
-    def _tally(self, text: Text, ranks: Iterable[int], features: Iterable[int] | None, examples: bool) -> Tally:
-        site = self._site
-        ranks = checked_ranks(ranks, self.form.n_inputs)
-        chosen = np.arange(self.form.n_outputs)
-        if features is not None:
-            features = features if isinstance(features, Iterable) else [features]
-            chosen = np.unique([site.feature(feature) for feature in features])
-        site, texts = self._on(text)
-        spectrum = decompose(self.form.select(chosen), ranks[-1])
-        linear_terms = None if site.fit is None else refit(spectrum, ranks, site.fit_inputs, progress=True)
-        tally = Tally(site, spectrum, ranks, chosen, examples, linear_terms)
-        for batch in site.batches(texts):
-            tally.add(batch)
-        return tally
+    def _own_spectrum(self, feature: int, text: Text, k: int) -> tuple[Spectrum, np.ndarray]:
+        with self._pipeline(text, held_out=False) as pipeline:
+            return own_spectrum(pipeline.site, feature, pipeline.text.stream(), k)
 
-    def _on(self, text: Text, held_out: bool = True) -> tuple[Site, Iterator[str]]:
-        """The site with its limits for this text, and the text's distinct documents."""
+    @contextlib.contextmanager
+    def _pipeline(self, text: Text, held_out: bool = True) -> Iterator[Pipeline]:
         site = self._site
-        seen = text_of(site.fit).hashes if held_out and site.fit is not None else NO_HASHES
-        distinct = Distinct(site.lm.tokenizer, site.context, seen)
-        texts = distinct(documents(text))
-        if (first := next(texts, None)) is None:
-            if distinct.census.seen:
-                distinct.census.require(1, "The text", "Give other text than the fit's own.")
-            raise InputError("The text is empty. Give at least one document.")
-        for_limits, texts = itertools.tee(itertools.chain([first], texts))
-        return site.with_limits(site.limits_on(for_limits)), texts
+        distinct = Distinct(site.lm.tokenizer, site.mlp.context, site.mlp.seen if held_out else NO_HASHES)
+        with Stages.in_memory() as stages:
+            yield Pipeline(site, AnalysedText.given(text, distinct), stages)
 
 
 def _finite(scale: float) -> float:

@@ -1,10 +1,10 @@
-"""What is read from an MLP's output: an SAE's features, a transcoder's, or tokens and other directions."""
+"""The three kinds of outputs: an SAE's `Features`, a `TranscoderFeatures`, and tokens or other `Directions`."""
 
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,6 @@ from jaxbil.language.circuits.dictionaries import Active, Dictionary, Reading, a
 from jaxbil.language.circuits.words import Logit
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.saes.sae import SAE, input_scale
-from jaxbil.language.text.tokens import Batch
 from jaxbil.runtime.devices import ByRows
 from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.source import check_contents
@@ -45,6 +44,8 @@ class Outputs:
     decoder: Array
     dictionary: Dictionary | None = None
 
+    is_dense: ClassVar[bool] = False  # whether every output has a value on every token
+
     @property
     def is_scaled(self) -> bool:
         return False
@@ -57,9 +58,9 @@ class Outputs:
         """[tokens, outputs], before any threshold."""
         return einsum("...i,oi->...o", reading[self.point], self.readout)
 
-    def active(self, reading: Reading, batch: Batch) -> Active:
+    def active(self, reading: Reading, counted: np.ndarray) -> Active:
         assert self.dictionary is not None
-        return self.dictionary.active(reading, batch)
+        return self.dictionary.active(reading, counted)
 
     def true_values(self, reading: Reading, pairs: Active) -> np.ndarray:
         """What the real MLP gives on those pairs."""
@@ -76,6 +77,15 @@ class Outputs:
 
     def threshold(self, gates: np.ndarray) -> float:
         return 0.0
+
+    def logit(self, feature: int) -> Logit | None:
+        """The token whose logit that output is, if it is one."""
+        return None
+
+    def fingerprints(self) -> dict[str, str]:
+        """Its one entry of a run's config."""
+        assert self.dictionary is not None
+        return {"sae_out_fingerprint": self.dictionary.fingerprint}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -113,8 +123,16 @@ class Directions(Outputs):
     labels: tuple[str, ...]
     logits: tuple[Logit, ...]
 
-    def active(self, reading: Reading, batch: Batch) -> Active:
-        return everywhere(np.asarray(self.values(reading)), batch)
+    is_dense = True
+
+    def logit(self, feature: int) -> Logit | None:
+        return self.logits[feature] if feature < len(self.logits) else None
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"directions_fingerprint": fingerprint({"readout": self.readout}, self.labels)}
+
+    def active(self, reading: Reading, counted: np.ndarray) -> Active:
+        return everywhere(np.asarray(self.values(reading)), counted)
 
     def gate(self, reading: Reading, feature: int) -> Array:
         return self.activation(reading, feature)
@@ -240,19 +258,3 @@ def _npy(path: Path) -> np.ndarray:
             f"{path} is truncated, or holds no plain array ({error}). Save one array with np.save, or several by name "
             "with np.savez."
         ) from error
-
-
-def side_fingerprints(outputs: Outputs, inputs: Dictionary | None) -> dict[str, str | None]:
-    key = "directions_fingerprint" if isinstance(outputs, Directions) else "sae_out_fingerprint"
-    return {key: outputs_fingerprint(outputs), "sae_in_fingerprint": None if inputs is None else _of_sae(inputs)}
-
-
-def outputs_fingerprint(outputs: Outputs) -> str:
-    if isinstance(outputs, Directions):
-        return fingerprint({"readout": outputs.readout}, outputs.labels)
-    assert outputs.dictionary is not None
-    return _of_sae(outputs.dictionary)
-
-
-def _of_sae(dictionary: Dictionary) -> str:
-    return fingerprint(dictionary.sae.weights(), dictionary.config)

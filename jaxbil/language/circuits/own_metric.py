@@ -77,7 +77,7 @@ def _moments(site: Site, feature: int, texts: Iterable[str]) -> InputMoments:
         seen = Observation(site, batch)
         x = np.asarray(seen.reading["mlp-in"])
         own = own.merged(InputMoments.of(x[seen.outputs.token[seen.outputs.feature == feature]]))
-        everywhere = everywhere.merged(InputMoments.of(x[seen.batch.counted.ravel()]))
+        everywhere = everywhere.merged(InputMoments.of(x[seen.counted.ravel()]))
     if not own.tokens:
         raise InputError(f"Feature {feature} is never active on this text, so it has no metric there. Give more text.")
     return own.shrunk_towards(everywhere)

@@ -1,20 +1,26 @@
-"""Low-rank predictions for just the features that are active on each token."""
+"""What a feature's leading eigenpairs predict at each rank, for just the tokens on which it is active."""
 
+import dataclasses
 import functools
 import math
+import re
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 from jax.sharding import Mesh
+from tqdm import tqdm
 
 from jaxbil.language.circuits.dictionaries import Active, Reading, along, numbers_a_call
-from jaxbil.language.circuits.refit import Refit, within_rank
+from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.quadratic.approximation import Affine
+from jaxbil.language.quadratic.regression import LEAST_RIDGE, ridge
 from jaxbil.runtime import devices
-from jaxbil.tensor.arrays import einsum
+from jaxbil.tensor.arrays import as_count, einsum
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -25,17 +31,124 @@ _TILE = 16
 _Terms = tuple[Array, Array, Array | None, Array | None]
 
 
-class Predictor:
-    """`spectrum` has an output for each of `features`. A site with a fit needs the `refit` of that spectrum.
+_PREFIX = "r_rank_"
+# With a fit: the columns of r for the best linear map, and for the whole fit.
+R_LINEAR = "r_linear"
+R_FIT = "r_fit"
 
-    Each device holds the eigenvectors of an equal run of the features, and predicts those.
+_NUMBERS = 2**24  # of terms, held at once
+
+
+def checked_ranks(ranks: Iterable[int], width: int) -> tuple[int, ...]:
+    """Ascending, with 1 and 2 always among them, and none above the width."""
+    ranks = ranks if isinstance(ranks, Iterable) else [ranks]
+    possible = {min(as_count("A rank", rank), width) for rank in ranks}
+    return tuple(sorted({1, 2, *possible}))
+
+
+def r_column(rank: int) -> str:
+    """The column of Pearson's r between each feature and its prediction at that rank."""
+    return f"{_PREFIX}{rank}"
+
+
+def ranks_in(features: pd.DataFrame) -> list[int]:
+    """The ranks for which that table has an `r_column`."""
+    matches = [re.fullmatch(rf"{_PREFIX}(\d+)", str(column)) for column in features]
+    return [int(match[1]) for match in matches if match]
+
+
+@dataclasses.dataclass(frozen=True)
+class Refit:
+    """The linear terms of a truncated fit.
+
+    A fit's linear term offsets much of its quadratic one, so it is wrong for a few eigenpairs alone. The best linear
+    term for them is the best linear map of the MLP, less the best linear map of those eigenpairs' own terms.
+
+    With z = x - `centre`, a feature's terms in z up to each rank are best matched by `slope @ z + mean`.
+    `slope` is [features, ranks, width], and `mean` [features, ranks].
     """
 
-    def __init__(
-        self, site: Site, spectrum: Spectrum, ranks: tuple[int, ...], features: np.ndarray, refit: Refit | None
-    ) -> None:
+    centre: np.ndarray
+    slope: np.ndarray
+    mean: np.ndarray
+
+    @staticmethod
+    def joined(parts: list["Refit"]) -> "Refit":
+        """Of consecutive runs of features."""
+        if len(parts) == 1:
+            return parts[0]
+        slope = np.concatenate([part.slope for part in parts])
+        return Refit(parts[0].centre, slope, np.concatenate([part.mean for part in parts]))
+
+
+def refit(spectrum: Spectrum, ranks: tuple[int, ...], x: np.ndarray, progress: bool = False) -> Refit:
+    """By least squares on the inputs `x`, [tokens, width]."""
+    centre = x.mean(0, np.float64)
+    z = x - centre
+    solver = devices.split(ridge(z.T @ z, z.T, LEAST_RIDGE).astype(x.dtype))
+    centred = devices.split(z.astype(x.dtype))
+    size = max(1, _NUMBERS // (len(x) * spectrum.k))
+    blocks = []
+    starts = range(0, len(spectrum.values), size)
+    for start in tqdm(starts, "Linear terms", unit="block", delay=2, disable=not progress):
+        some = slice(start, start + size)
+        blocks.append(jax.device_get(_regress(spectrum.values[some], spectrum.vectors[some], centred, solver, ranks)))
+    return Refit(centre.astype(x.dtype), *map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def _within_rank(k: int, ranks: tuple[int, ...]) -> Array:
+    """[k, ranks]: whether each eigenpair counts at each rank."""
+    return (jnp.arange(k)[:, None] < jnp.array(ranks)).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames="ranks")
+def _regress(values: Array, vectors: Array, z: Array, solver: Array, ranks: tuple[int, ...]) -> tuple[Array, Array]:
+    terms = values[..., None] * einsum("fki,ti->fkt", vectors, z) ** 2
+    sums = einsum("fkt,kr->frt", terms, _within_rank(values.shape[1], ranks))
+    mean = sums.mean(-1)
+    return einsum("frt,it->fri", sums - mean[..., None], solver), mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Eigenpairs:
+    """The leading eigenpairs of the ascending `features`, up to the last of the `ranks`. A fit adds its `refit`."""
+
+    spectrum: Spectrum
+    ranks: tuple[int, ...]
+    features: np.ndarray
+    refit: Refit | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """Of the correlations with what a `Predictor` gives."""
+        return [*map(r_column, self.ranks), *(() if self.refit is None else (R_LINEAR, R_FIT))]
+
+    def at_rank_2(self, site: Site, feature: int, x: np.ndarray) -> np.ndarray:
+        """One feature's prediction on the host, before any norm's scale and the offset behind it."""
+        index = int(np.searchsorted(self.features, feature))
+        spectrum = self._on_the_host
+        z = x if self.refit is None else x - self.refit.centre
+        squares = (spectrum.values[index, :2] * (z @ spectrum.vectors[index, :2].T) ** 2).sum(1)
+        if self.refit is None:
+            linear = 0 if spectrum.linear is None else x @ spectrum.linear[index]
+            return squares + linear + (0 if spectrum.constant is None else spectrum.constant[index])
+        assert isinstance(site.mlp, FittedForm)
+        linear = site.mlp.linear_output(np.asarray(site.raw_readout)[feature], x)
+        rank_2 = (index, self.ranks.index(2))
+        return linear + squares - z @ self.refit.slope[rank_2] - self.refit.mean[rank_2]
+
+    @functools.cached_property
+    def _on_the_host(self) -> Spectrum:
+        return jax.tree.map(np.asarray, self.spectrum)
+
+
+class Predictor:
+    """Each device holds the eigenvectors of an equal run of the features, and predicts those."""
+
+    def __init__(self, site: Site, eigenpairs: Eigenpairs) -> None:
+        spectrum, features, refit = eigenpairs.spectrum, eigenpairs.features, eigenpairs.refit
         self._site = site
-        self._ranks = ranks
+        self._ranks = eigenpairs.ranks
         self._refit = refit
         if refit is None:
             affine = jax.tree.map(lambda term: term[:, None], (spectrum.linear, spectrum.constant))
@@ -49,13 +162,10 @@ class Predictor:
         self._tiles = tiles_a_call(spectrum.k, spectrum.vectors.shape[-1])
 
     def __call__(self, reading: Reading, pairs: Active) -> np.ndarray:
-        """[pairs, ranks], and with a fit two more columns: the linear baseline, and the whole fit.
-
-        The pairs' features index the spectrum.
-        """
+        """[pairs, columns]. The pairs' features index the spectrum."""
         site = self._site
         x = reading["mlp-in"]
-        if site.fit is None:
+        if isinstance(site.mlp, ExactForm):
             predicted = self._by_rank(x, pairs)
             if not site.is_scaled:
                 return predicted  # the spectrum's constant holds the offset
@@ -63,8 +173,8 @@ class Predictor:
             assert self._refit is not None
             assert self._readout is not None
             of_site = pairs._replace(feature=self._features[pairs.feature])
-            linear = along(self._readout, _apply(site.fit.linear, x), of_site)
-            whole = along(self._readout, _apply(site.fit.form, x), of_site)
+            linear = along(self._readout, _apply(site.mlp.fit.linear, x), of_site)
+            whole = along(self._readout, _apply(site.mlp.fit.form, x), of_site)
             by_rank = linear[:, None] + self._by_rank(x - self._refit.centre, pairs)
             predicted = np.column_stack([by_rank, linear, whole])
         return site.scale(reading)[pairs.token] * predicted + self._offset[pairs.feature]
@@ -115,7 +225,7 @@ def _own_sums(terms: _Terms, x: Array, features: Array, tokens: Array, ranks: tu
     values, vectors, linear, constant = jax.tree.map(lambda leaf: leaf[features], terms)
     x = x[tokens]
     squares = values[:, None] * einsum("tpi,tki->tpk", x, vectors) ** 2
-    sums = einsum("tpk,kr->tpr", squares, jnp.asarray(within_rank(values.shape[1], ranks), squares.dtype))
+    sums = einsum("tpk,kr->tpr", squares, jnp.asarray(_within_rank(values.shape[1], ranks), squares.dtype))
     if linear is not None:
         sums += einsum("tpi,tri->tpr", x, linear)
     return sums if constant is None else sums + constant[:, None]

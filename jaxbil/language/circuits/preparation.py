@@ -1,4 +1,4 @@
-"""What a run fits or trains before its analysis, and the documents that it sets aside for that."""
+"""What `jaxbil circuits` needs before its pipeline: its inputs loaded and checked, and any fit or SAEs made."""
 
 import dataclasses
 from typing import Any
@@ -9,21 +9,23 @@ from jax.sharding import NamedSharding
 
 from jaxbil.errors import ConfigError
 from jaxbil.language.circuits.config import CircuitsConfig
-from jaxbil.language.circuits.outputs import Directions, directions_of, load_directions, side_fingerprints
+from jaxbil.language.circuits.describe import Request, checked_request
+from jaxbil.language.circuits.memory import Sizes, checked_budget
+from jaxbil.language.circuits.outputs import Directions, directions_of, load_directions
+from jaxbil.language.circuits.prediction import checked_ranks
 from jaxbil.language.circuits.site import Site, checked_sides
-from jaxbil.language.model.transformer import Transformer, parts_of, why_not_quadratic
+from jaxbil.language.circuits.text import AnalysedText, analysed_text
+from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of, why_not_quadratic
 from jaxbil.language.passes import checked_context
 from jaxbil.language.quadratic import fitting
-from jaxbil.language.quadratic.fit import QuadraticFit, text_of
-from jaxbil.language.quadratic.stored import (
-    fit_in_stages,
-    load_on_the_lead,
-)
+from jaxbil.language.quadratic.fit import QuadraticFit, model_fingerprints, text_of
+from jaxbil.language.quadratic.stored import fit_in_stages, load_for_a_run, load_on_the_lead
 from jaxbil.language.saes.loading import load_sae_for
 from jaxbil.language.saes.sae import SAE, is_large, within_budget
 from jaxbil.language.saes.training import SAETrainer
-from jaxbil.language.text.documents import TextSample, draw
-from jaxbil.language.text.files import documents
+from jaxbil.language.text.documents import Distinct, TextSample, draw
+from jaxbil.language.text.files import documents, text_files
+from jaxbil.language.text.tokens import FrameWatch
 from jaxbil.runtime import devices
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.identity import fingerprint
@@ -34,7 +36,10 @@ _SAES_STAGE = "saes"
 
 @dataclasses.dataclass(frozen=True)
 class Sides:
-    """`outputs` is None while the SAEs are still to be trained. `features` is their number."""
+    """The outputs and the input SAE that a config names.
+
+    `outputs` is None while the SAEs are still to be trained. `features` is their number.
+    """
 
     outputs: SAE | Directions | None
     sae_in: SAE | None
@@ -70,7 +75,135 @@ class Training:
         return found
 
 
-def plan_training(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -> Training:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """`memory_budget` is what the eigensolvers may use beside the weights."""
+
+    lm: Transformer
+    sides: Sides
+    training: Training
+    ranks: tuple[int, ...]
+    request: Request
+    text: AnalysedText
+    data_facts: dict[str, Any]
+    fingerprints: dict[str, Any]
+    memory_budget: int
+
+
+def prepare(config: CircuitsConfig, workspace: Workspace) -> Inputs:
+    """Makes every check that can refuse the run, the quick ones first, and writes nothing."""
+    _check_without_model(config)
+    lm = load_for_a_run(config.model, workspace.memory_budget, config.scale_attn)
+    layer = checked_layer(lm, config.layer)
+    sides = _load_sides(lm, config, workspace.memory_budget)
+    ranks = checked_ranks(config.ranks, lm.config.d_model)
+    request = checked_request(lm, layer, sides.features, config)
+    training = _plan_training(lm, config, workspace)
+    saes = _sae_weights(sides, lm.config.d_model, workspace.memory_budget)
+    sizes = Sizes(parts_of(lm), saes, sides.features, ranks, training.context, training.has_fit)
+    budget = checked_budget(sizes, workspace.memory_budget)
+    frames = FrameWatch(lm.tokenizer)
+    distinct = Distinct(lm.tokenizer, training.context, seen=training.hashes)
+    text, data_facts = analysed_text(
+        lambda: documents(config.dataset, config.encoding), config.dataset, distinct, config.documents, frames.watch
+    )
+    fingerprints = {
+        "data_fingerprint": data_facts["fingerprint"],
+        **model_fingerprints(lm),
+        **sides.fingerprints,
+        **training.fingerprints(),
+        # Format 1 counted such a token twice, so its stages must not be reused for this text.
+        **({"text_spells_bos_or_eos": True} if frames.seen else {}),
+    }
+    return Inputs(
+        lm=lm,
+        sides=sides,
+        training=training,
+        ranks=ranks,
+        request=request,
+        text=text,
+        data_facts=data_facts,
+        fingerprints=fingerprints,
+        memory_budget=budget,
+    )
+
+
+def trained_site(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -> Site:
+    """Trains the SAEs and makes the fit, where the run has to. Each is a stage."""
+    lm, sides, plan = inputs.lm, inputs.sides, inputs.training
+    outputs = sides.outputs
+    sae_in = sides.sae_in
+    if plan.for_saes is not None:
+        saes = SAETrainer(config, lm.config.d_model, plan.for_saes.tokens).run(
+            lm,
+            config.layer,
+            plan.for_saes,
+            workspace.stages / _SAES_STAGE,
+            workspace.folder.models,
+            memory_budget=workspace.memory_budget,
+            progress=workspace.progress,
+        )
+        outputs = within_budget(saes.sae_out, workspace.memory_budget)
+        sae_in = within_budget(saes.sae_in, workspace.memory_budget)
+    assert outputs is not None
+    fit = plan.stored
+    if plan.for_fit is not None:
+        fit = fit_in_stages(workspace, lm, [config.layer], plan.for_fit)[config.layer]
+    return Site(lm, config.layer, outputs, sae_in, config.point_in, fit=fit, context=plan.context)
+
+
+def _check_without_model(config: CircuitsConfig) -> None:
+    """These come before a long download."""
+    if not config.dataset:
+        raise ConfigError("Give the text to analyse, as in --config.dataset=stories.jsonl.")
+    kinds = {
+        "--sae-out": config.sae_out is not None,
+        "--train-saes": config.train_saes,
+        "--tokens" if config.tokens else "--directions": config.has_directions,
+    }
+    chosen = [flag for flag, given in kinds.items() if given]
+    if not chosen:
+        raise ConfigError('Say what to explain: --tokens " not", --directions FILE, --sae-out SAE or --train-saes.')
+    if len(chosen) > 1:
+        raise ConfigError(f"{' and '.join(chosen)} are different kinds of output. Give one of them in each run.")
+    if config.train_saes and (config.sae_in or config.point_in):
+        raise ConfigError("--train-saes trains the input SAE too. Leave out --sae-in and --point-in.")
+    if config.has_directions and config.prompts:
+        raise ConfigError("--prompts searches an SAE's features, and this run has none. Leave it and --against out.")
+    for text in filter(None, (config.dataset, config.train_text)):
+        text_files(text)
+
+
+def _load_sides(lm: Transformer, config: CircuitsConfig, memory_budget: float | None) -> Sides:
+    width = lm.config.d_model
+    if config.train_saes:
+        return Sides(None, None, config.sae_expansion * width, {})
+    outputs: SAE | Directions
+    if config.sae_out is None:
+        directions = None if config.directions is None else load_directions(config.directions, width)
+        outputs = directions_of(lm, config.tokens, directions)
+    else:
+        outputs = within_budget(load_sae_for(config.sae_out, config.layer, "mlp-out"), memory_budget)
+    sae_in = None
+    if config.sae_in is not None:
+        sae_in = within_budget(load_sae_for(config.sae_in, config.layer, config.point_in or "mlp-in"), memory_budget)
+    checked, inputs = checked_sides(lm, config.layer, outputs, sae_in, config.point_in)
+    fingerprints = {**checked.fingerprints(), "sae_in_fingerprint": None if inputs is None else inputs.fingerprint}
+    return Sides(outputs, sae_in, len(checked.readout), fingerprints)
+
+
+def _sae_weights(sides: Sides, width: int, memory_budget: float | None) -> list[dict[str, Any]]:
+    """Of each SAE. Those that are still to be trained give the placed shapes of their matrices."""
+    if sides.outputs is not None:
+        return [sae.weights() for sae in (sides.outputs, sides.sae_in) if isinstance(sae, SAE)]
+    matrix = jax.ShapeDtypeStruct((sides.features, width), "float32")
+    if is_large({"encoder": matrix, "decoder": matrix}, memory_budget):
+        spec = devices.spec_of(matrix.shape, jax.local_device_count())
+        matrix = matrix.update(sharding=NamedSharding(devices.local_mesh(), spec))
+    return 2 * [{"encoder": matrix, "decoder": matrix}]
+
+
+def _plan_training(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -> Training:
     """Choose the documents, and refuse too few of them."""
     stored = _stored_fit(lm, config, workspace)
     context = checked_context(lm, config.context) if stored is None else text_of(stored).context
@@ -96,28 +229,6 @@ def plan_training(lm: Transformer, config: CircuitsConfig, workspace: Workspace)
     return Training(context, stored, for_fit, for_saes)
 
 
-def trained_site(lm: Transformer, config: CircuitsConfig, sides: Sides, plan: Training, workspace: Workspace) -> Site:
-    outputs = sides.outputs
-    sae_in = sides.sae_in
-    if plan.for_saes is not None:
-        saes = SAETrainer(config, lm.config.d_model, plan.for_saes.tokens).run(
-            lm,
-            config.layer,
-            plan.for_saes,
-            workspace.stages / _SAES_STAGE,
-            workspace.folder.models,
-            memory_budget=workspace.memory_budget,
-            progress=workspace.progress,
-        )
-        outputs = within_budget(saes.sae_out, workspace.memory_budget)
-        sae_in = within_budget(saes.sae_in, workspace.memory_budget)
-    assert outputs is not None
-    fit = plan.stored
-    if plan.for_fit is not None:
-        fit = fit_in_stages(workspace, lm, [config.layer], plan.for_fit)[config.layer]
-    return Site(lm, config.layer, outputs, sae_in, config.point_in, fit=fit, context=plan.context)
-
-
 def _stored_fit(lm: Transformer, config: CircuitsConfig, workspace: Workspace) -> QuadraticFit | None:
     if config.fit is None:
         return None
@@ -137,31 +248,3 @@ def _set_aside(lm: Transformer, config: CircuitsConfig, context: int, tokens: in
         return draw(documents(config.train_text, config.encoding), lm.tokenizer, context, tokens)
     sample = draw(documents(config.dataset, config.encoding), lm.tokenizer, context, 2 * tokens)
     return sample.split(min(tokens, sample.tokens / 2))[0]
-
-
-def load_sides(lm: Transformer, config: CircuitsConfig, memory_budget: float | None) -> Sides:
-    width = lm.config.d_model
-    if config.train_saes:
-        return Sides(None, None, config.sae_expansion * width, {})
-    outputs: SAE | Directions
-    if config.sae_out is None:
-        directions = None if config.directions is None else load_directions(config.directions, width)
-        outputs = directions_of(lm, config.tokens, directions)
-    else:
-        outputs = within_budget(load_sae_for(config.sae_out, config.layer, "mlp-out"), memory_budget)
-    sae_in = None
-    if config.sae_in is not None:
-        sae_in = within_budget(load_sae_for(config.sae_in, config.layer, config.point_in or "mlp-in"), memory_budget)
-    checked, inputs = checked_sides(lm, config.layer, outputs, sae_in, config.point_in)
-    return Sides(outputs, sae_in, len(checked.readout), side_fingerprints(checked, inputs))
-
-
-def sae_weights(sides: Sides, width: int, memory_budget: float | None) -> list[dict[str, Any]]:
-    """Of each SAE. Those that are still to be trained give the placed shapes of their matrices."""
-    if sides.outputs is not None:
-        return [sae.weights() for sae in (sides.outputs, sides.sae_in) if isinstance(sae, SAE)]
-    matrix = jax.ShapeDtypeStruct((sides.features, width), "float32")
-    if is_large({"encoder": matrix, "decoder": matrix}, memory_budget):
-        spec = devices.spec_of(matrix.shape, jax.local_device_count())
-        matrix = matrix.update(sharding=NamedSharding(devices.local_mesh(), spec))
-    return 2 * [{"encoder": matrix, "decoder": matrix}]

@@ -1,46 +1,41 @@
-"""All that the explorer says of some features, put together from a sample."""
+"""What the explorer says of every feature, from the sample: its activity, eigenvectors, scores, inputs and logits."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
-from jaxbil.language.circuits import held_out
 from jaxbil.language.circuits.dictionaries import Active
 from jaxbil.language.circuits.held_out import Scorer
 from jaxbil.language.circuits.input_terms import Codes, InputTerms, Pairs
-from jaxbil.language.circuits.outputs import STRONGEST_SHARE, Directions
+from jaxbil.language.circuits.outputs import STRONGEST_SHARE
 from jaxbil.language.circuits.own_metric import InputMoments, is_centred, own_centre
-from jaxbil.language.circuits.refit import Refit
-from jaxbil.language.circuits.sample import NOTHING, Split, Tokens, TokenSample, by_feature_and_lot, padded
+from jaxbil.language.circuits.prediction import Eigenpairs
+from jaxbil.language.circuits.sample import NOTHING, Firings, Split, TokenSample, padded
 from jaxbil.language.circuits.site import Quadratic, Site, quadratics
-from jaxbil.language.circuits.stages import in_blocks
+from jaxbil.language.circuits.stages import Stages
 from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN
 from jaxbil.language.circuits.views import EIGENVALUES, View, Viewer
 from jaxbil.language.model.parts import Head
 from jaxbil.language.model.transformer import parts_of
 from jaxbil.language.text.tokens import spellings
-from jaxbil.runtime import hosts
 from jaxbil.runtime.resources import cpu_cores, in_threads
-from jaxbil.storage.stage import Stage
 from jaxbil.tensor.metric import MetricPairs, eigenpairs_in
-from jaxbil.tensor.spectrum import Spectrum
 
 T = TypeVar("T")
 
+_MOST_FIRINGS = 8192  # of a dense output, on which its scores rest
 _ACTIVE_AT_ENDS = 512
 QUANTILES = (0.9, 0.75, 0.5, 0.25, 0.1)
 BINS = 24
 _PER_QUANTILE = 2
-_TOKENS = 8
+_COMMONEST = 8
 
 INPUTS = 15
 PAIRS = 30
@@ -60,7 +55,7 @@ class Commonest(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """Of one feature, or of several along a first axis.
+    """Where one feature is active, or several along a first axis.
 
     Attributes:
         histogram: the sampled firings in equal bins over the `span`.
@@ -77,7 +72,7 @@ class Activity(NamedTuple):
 
 
 class Drivers(NamedTuple):
-    """Of one output, or of several along a first axis. All are means over the scoring tokens, largest first.
+    """What drives one output, or several along a first axis. All are means over the scoring tokens, largest first.
 
     Attributes:
         inputs, input_terms: the input features, and what each contributes with all of its partners.
@@ -97,7 +92,7 @@ class Drivers(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """[features, 2, tokens]: first the most raised and then the most lowered.
+    """What each feature does to the logits directly, as [features, 2, tokens]: the most raised, then the most lowered.
 
     The `values` are for a unit of activation, less the vocabulary's mean, before the final norm's scale.
     """
@@ -111,7 +106,7 @@ class Profile(NamedTuple):
 
     Attributes:
         weights, own: its eigenvectors from the weights alone, and in its own metric.
-        r: the scores on held-out documents, in the order of `scores.COLUMNS`.
+        r: the scores on held-out documents, in the order of `HELD_OUT_COLUMNS`.
         halves: how many tokens chose, and how many scored. The second is zero if there were too few to hold any out.
         drivers: None without an input SAE.
     """
@@ -153,53 +148,71 @@ class Profiles:
     tokens: np.ndarray
     words: np.ndarray
 
+    @classmethod
+    def of(
+        cls, site: Site, sample: TokenSample, outputs: Profile, logits: Logits, inputs: InputProfiles | None
+    ) -> Self:
+        """With the passages and the spellings that these name, so that they need neither sample nor tokenizer."""
+        activities = [outputs.activity] if inputs is None else [outputs.activity, inputs.activity]
+        views = [outputs.weights, outputs.own]
+        passages = _distinct([one.passages for one in activities] + [view.passages for view in views], NOTHING)
+        windows = sample.tokens.window[passages]
+        named = [windows, logits.tokens, *(view.tokens for view in views)]
+        named += [side.tokens for one in activities for side in (one.fires_on, one.fires_after)]
+        tokens = _distinct(named if inputs is None else [*named, inputs.logits.tokens], NO_TOKEN)
+        words = np.array(spellings(site.lm.tokenizer, tokens), str)
+        return cls(outputs, logits, inputs, np.array(is_centred(site)), passages, windows, tokens, words)
+
     @property
     def spelling(self) -> dict[int, str]:
         return dict(zip(self.tokens.tolist(), self.words.tolist(), strict=True))
 
 
 class Profiler:
-    """`spectrum` has every output. A site with a fit needs its `refit`."""
-
-    def __init__(self, site: Site, sample: TokenSample, spectrum: Spectrum, refit: Refit | None) -> None:
-        tokens = sample.tokens
+    def __init__(self, site: Site, sample: TokenSample, eigenpairs: Eigenpairs) -> None:
+        tokens, spectrum = sample.tokens, eigenpairs.spectrum
         self._site = site
+        self._sample = sample
         self._tokens = tokens
-        self._held_out = tokens.held_out
-        self._outputs = Firings(sample, tokens.outputs, sample.limits.outputs)
-        self._inputs = Firings(sample, tokens.inputs, sample.limits.inputs)
         self._quadratic = quadratics(site)
         self._values, self._vectors = np.asarray(spectrum.values), np.asarray(spectrum.vectors)
-        self._weights_centre = np.zeros(site.form.n_inputs) if refit is None else refit.centre
-
+        self._weights_centre = np.zeros(site.form.n_inputs) if eigenpairs.refit is None else eigenpairs.refit.centre
         background = sample.background
-        choosing = background[~self._held_out[background]]
-        self._everywhere = InputMoments.of(tokens.x[choosing])
-        self._score = Scorer(site, tokens, refit)
+        self._everywhere = InputMoments.of(tokens.x[background[~tokens.held_out[background]]])
+        self._score = Scorer(site, tokens, eigenpairs)
         self._viewer = Viewer(tokens, background, site.input_decoder, sample.input_counts > 0)
-        self._drivers = None if site.inputs is None else DriverFinder(site, tokens)
+        self._drivers = None if site.inputs is None else DriverFinder(site, sample)
+
+    def all_outputs(self, stages: Stages) -> Profile:
+        features = range(self._site.form.n_outputs)
+        blocks = {}
+        with stages.bar("Explaining", len(features), "feature") as bar:
+
+            def compute(starts: Sequence[int]) -> list[Profile]:
+                return [self.outputs(features[start : start + _BLOCK], bar.update) for start in starts]
+
+            for start, block in stages.in_blocks("explained", Profile, features[::_BLOCK], compute):
+                blocks[start] = block
+                bar.update(max(0, sum(len(one.r) for one in blocks.values()) - bar.n))
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *map(blocks.get, sorted(blocks)))
 
     def outputs(self, features: Sequence[int], after_each: Callable[[], object] = lambda: None) -> Profile:
         return _stacked(self._output, features, after_each)
 
-    def inputs(self) -> Activity:
+    def all_inputs(self) -> InputProfiles:
+        firings = Firings(self._sample, self._tokens.inputs, self._sample.limits.inputs)
+
         def one(feature: int) -> Activity:
-            pairs = self._tokens.inputs.only(self._inputs[feature])
+            pairs = self._tokens.inputs.only(firings[feature])
             return activity(pairs, pairs.token, self._tokens.window)
 
-        return _stacked(one, range(len(self._site.input_decoder)))
-
-    def covered_by(self, feature: int, inputs: np.ndarray) -> float:
-        """The share that these input features cover, measured as for the listed ones."""
-        assert self._drivers is not None
-        split = self._split(self._strong(self._outputs[feature]))
-        return self._drivers.covered_by(self._quadratic(feature), split, inputs)
+        activities = _stacked(one, range(self._site.input_features))
+        return InputProfiles(activities, input_logits(self._site), self._sample.input_counts)
 
     def _output(self, feature: int) -> Profile:
         tokens = self._tokens
-        firings = self._outputs[feature]
-        strong = self._strong(firings)
-        split = self._split(firings)
+        firings, strong = _firings(self._site, self._sample, feature)
+        split = self._sample.split(firings)
         quadratic = self._quadratic(feature)
 
         vectors = self._vectors[feature, :EIGENVALUES]
@@ -213,21 +226,19 @@ class Profiler:
             activity=activity(tokens.outputs.only(firings), tokens.outputs.token[strong], tokens.window),
             weights=self._viewer.everywhere(weights, self._weights_centre, active[:_ACTIVE_AT_ENDS]),
             own=self._viewer.where_active(own, centre, active),
-            r=self._score(feature, quadratic, split, weights, own, centre, moments),
+            r=self._score(feature, quadratic, split, own, centre, moments),
             halves=np.array([len(split.choosing), len(split.scoring) * split.is_held_out], np.int32),
-            drivers=None if self._drivers is None else self._drivers(quadratic, self._split(strong)),
+            drivers=None if self._drivers is None else self._drivers(quadratic, self._sample.split(strong)),
         )
 
-    def _strong(self, firings: np.ndarray) -> np.ndarray:
-        """A direction has a value on every token, and counts as active on those where that is highest."""
-        if not isinstance(self._site.outputs, Directions) or not len(firings):
-            return firings
-        values = self._tokens.outputs.value[firings]
-        return firings[values >= np.quantile(values, 1 - STRONGEST_SHARE)]
 
-    def _split(self, firings: np.ndarray) -> Split:
-        tokens = self._tokens.outputs.token[firings]
-        return Split.of(tokens, self._tokens.true[firings], self._held_out[tokens])
+def _firings(site: Site, sample: TokenSample, feature: int) -> tuple[np.ndarray, np.ndarray]:
+    """Those that describe an output, and the strong ones: a dense output counts as active where it is highest."""
+    firings = sample.of_output(feature)[:_MOST_FIRINGS]
+    if not site.outputs.is_dense or not len(firings):
+        return firings, firings
+    values = sample.tokens.outputs.value[firings]
+    return firings, firings[values >= np.quantile(values, 1 - STRONGEST_SHARE)]
 
 
 def _stacked(
@@ -241,20 +252,6 @@ def _stacked(
     return jax.tree.map(lambda *parts: np.stack(parts), *described)
 
 
-class Firings:
-    """For each feature of one side, a uniform sample of its active tokens, in random order."""
-
-    def __init__(self, sample: TokenSample, pairs: Active, limits: np.ndarray) -> None:
-        lots = sample.tokens.lot
-        uniform = np.flatnonzero(lots[pairs.token] <= np.maximum(limits, sample.limits.background)[pairs.feature])
-        self._order = uniform[by_feature_and_lot(pairs.only(uniform), np.argsort(lots))]
-        self._starts = np.searchsorted(pairs.feature[self._order], np.arange(len(limits) + 1))
-
-    def __getitem__(self, feature: int) -> np.ndarray:
-        """Its places among the pairs."""
-        return self._order[self._starts[feature] : self._starts[feature + 1]]
-
-
 def activity(pairs: Active, strong: np.ndarray, windows: np.ndarray) -> Activity:
     """`pairs` are one feature's firings, and its label comes from the `strong` tokens among them."""
     span = np.array([pairs.value.min(initial=0), pairs.value.max(initial=0)], np.float32)
@@ -262,13 +259,13 @@ def activity(pairs: Active, strong: np.ndarray, windows: np.ndarray) -> Activity
 
     by_value = np.argsort(pairs.value, kind="stable")
     places = (np.array(QUANTILES)[:, None] * len(by_value)).astype(int) - np.arange(_PER_QUANTILE)
-    shown = np.zeros(places.size, bool)
-    shown[np.unique(places, return_index=True)[1]] = True  # a rare feature shows each firing once
-    shown = shown.reshape(places.shape) & (places >= 0) & (places < len(by_value))
+    listed = np.zeros(places.size, bool)
+    listed[np.unique(places, return_index=True)[1]] = True  # a rare feature shows each firing once
+    listed = listed.reshape(places.shape) & (places >= 0) & (places < len(by_value))
     passages = np.full(places.shape, NOTHING, np.int32)
     values = np.zeros(places.shape, np.float32)
-    passages[shown] = pairs.token[by_value[places[shown]]]
-    values[shown] = pairs.value[by_value[places[shown]]]
+    passages[listed] = pairs.token[by_value[places[listed]]]
+    values[listed] = pairs.value[by_value[places[listed]]]
 
     fires_on = _commonest(windows[strong, BEFORE])
     return Activity(histogram, span, passages, values, fires_on, _commonest(windows[strong, BEFORE - 1]))
@@ -278,11 +275,16 @@ def _commonest(tokens: np.ndarray) -> Commonest:
     kinds, counts = np.unique(tokens[tokens != NO_TOKEN], return_counts=True)
     order = np.argsort(-counts, kind="stable")
     shares = counts[order] / max(1, len(tokens))
-    return Commonest(padded(kinds[order], _TOKENS, NO_TOKEN, np.int32), padded(shares, _TOKENS, 0, np.float32))
+    return Commonest(padded(kinds[order], _COMMONEST, NO_TOKEN, np.int32), padded(shares, _COMMONEST, 0, np.float32))
 
 
 class DriverFinder:
-    def __init__(self, site: Site, tokens: Tokens) -> None:
+    """The input features, and the pairs of them, that contribute most to an output on real text."""
+
+    def __init__(self, site: Site, sample: TokenSample) -> None:
+        tokens = sample.tokens
+        self._site = site
+        self._sample = sample
         self._terms = InputTerms(site)
         self._codes = Codes.of(tokens.inputs, tokens.input_scale, tokens.input_shift, tokens.scale)
 
@@ -312,7 +314,10 @@ class DriverFinder:
             is_held_out=np.asarray(split.is_held_out),
         )
 
-    def covered_by(self, quadratic: Quadratic, split: Split, inputs: np.ndarray) -> float:
+    def covered_by(self, feature: int, inputs: np.ndarray) -> float:
+        """The share that these input features cover, measured as for the listed ones."""
+        quadratic = quadratics(self._site)(feature)
+        split = self._sample.split(_firings(self._site, self._sample, feature)[1])
         scoring = self._codes.only(split.scoring)
         terms = self._terms.of_inputs(quadratic, scoring, inputs)
         return float(share(terms.sum(), self._total_rise(quadratic, scoring, split)))
@@ -365,66 +370,6 @@ def _extremes(head: Head, rows: Array, vocabulary: int) -> tuple[Array, Array]:
     return jnp.stack([raised[1], lowered[1]], 1), jnp.stack([raised[0], -lowered[0]], 1)
 
 
-def profiles_in_stages(site: Site, sample: TokenSample, profiler: Profiler, stages: Stage, progress: bool) -> Profiles:
-    features = range(site.form.n_outputs)
-    blocks = {}
-    with tqdm(desc="Explaining", total=len(features), unit="feature", delay=2, disable=not progress) as bar:
-
-        def compute(starts: Sequence[int]) -> list[Profile]:
-            return [profiler.outputs(features[start : start + _BLOCK], bar.update) for start in starts]
-
-        block_stages = {start: stages / f"explained-{start}" for start in features[::_BLOCK]}
-        for start, block in in_blocks(Profile, block_stages, compute):
-            blocks[start] = block
-            bar.update(max(0, sum(len(one.r) for one in blocks.values()) - bar.n))
-
-    def of_inputs() -> InputProfiles:
-        return InputProfiles(profiler.inputs(), input_logits(site), sample.input_counts)
-
-    inputs = None
-    if site.inputs is not None:
-        inputs = hosts.from_lead(lambda: (stages / "input-profiles").once(InputProfiles, of_inputs))
-    logits = hosts.from_lead(lambda: (stages / "logits").once(Logits, lambda: output_logits(site)))
-    return _self_contained(site, sample, _joined([blocks[start] for start in block_stages]), logits, inputs)
-
-
-def profile_columns(profiles: Profiles) -> pd.DataFrame:
-    """What the profiles add to the table of features."""
-    outputs = profiles.outputs
-    table = pd.DataFrame(outputs.r, columns=list(held_out.COLUMNS))
-    table.insert(0, "held_out_tokens", outputs.halves[:, 1])
-    if (drivers := outputs.drivers) is not None:
-        rise = np.where(drivers.is_held_out, drivers.rise, np.nan)
-        table[COVERED_BY_INPUTS] = share(drivers.input_terms.sum(1), rise)
-        table[COVERED_BY_PAIRS] = share(drivers.pair_terms.sum(1), rise)
-    return table
-
-
-def _joined(parts: list[Profile]) -> Profile:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-
-
-def _self_contained(
-    site: Site, sample: TokenSample, outputs: Profile, logits: Logits, inputs: InputProfiles | None
-) -> Profiles:
-    """With the passages and the spellings that the profiles name, so that they need neither sample nor tokenizer."""
-    activities: list[Activity] = [outputs.activity] if inputs is None else [outputs.activity, inputs.activity]
-    views = [outputs.weights, outputs.own]
-    shown = _distinct([one.passages for one in activities] + [view.passages for view in views], NOTHING)
-    windows = sample.tokens.window[shown]
-
-    named = [windows, logits.tokens, *(view.tokens for view in views)]
-    named += [side.tokens for activity in activities for side in (activity.fires_on, activity.fires_after)]
-    tokens = _distinct(named if inputs is None else [*named, inputs.logits.tokens], NO_TOKEN)
-    words = np.array(spellings(site.lm.tokenizer, tokens), str)
-    return Profiles(outputs, logits, inputs, np.array(is_centred(site)), shown, windows, tokens, words)
-
-
 def _distinct(arrays: list[np.ndarray], without: int) -> np.ndarray:
     numbers = functools.reduce(np.union1d, arrays, np.zeros(0, np.int32))
     return numbers[numbers != without]
-
-
-# With profiles, these are columns of the features' table.
-COVERED_BY_INPUTS = "held_out_covered_inputs"
-COVERED_BY_PAIRS = "held_out_covered_pairs"

@@ -1,4 +1,4 @@
-"""One output on one prompt, split token by token into eigenpairs and into pairs of input features."""
+"""The user's prompts: features at their last word, and one output split token by token into its terms."""
 
 import dataclasses
 import functools
@@ -10,13 +10,14 @@ import pandas as pd
 
 from jaxbil.errors import InputError
 from jaxbil.language import outliers
+from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.input_terms import Codes, InputTerms
 from jaxbil.language.circuits.pages.notebook import as_html
 from jaxbil.language.circuits.site import Observation, Quadratic, Site, quadratics
 from jaxbil.language.model.layout import ModelConfig
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.text.files import documents
-from jaxbil.language.text.tokens import Batch, batches, encoded, spellings
+from jaxbil.language.text.tokens import batches, encoded, spellings
 from jaxbil.tensor.spectrum import Spectrum
 
 Prompts = str | Sequence[str]
@@ -35,9 +36,9 @@ def at_last_word(lm: Transformer, prompts: Prompts, point: str, layer: int) -> n
         )
     rows = []
     for batch in batches(texts, lm.tokenizer, lm.config.n_ctx, 512):
-        places = np.array(lasts[batch.first_document :][: batch.documents])
+        places = np.array(lasts[batch.span.start : batch.span.stop])
         values = lm.activations(batch.tokens, point, layer, np.ones_like(batch.tokens))
-        rows.append(np.asarray(values)[np.arange(batch.documents), places])
+        rows.append(np.asarray(values)[np.arange(len(places)), places])
     return np.concatenate(rows)
 
 
@@ -109,28 +110,30 @@ class PromptExplanation:
         return f"Feature {self.feature}, with eigenpairs {source}"
 
 
-def prompt_batch(site: Site, prompt: str) -> Batch:
+def observed_prompt(site: Site, prompt: str) -> Observation:
     """Only the prompt's own tokens count, and not those that the tokenizer adds."""
     if not isinstance(prompt, str):
         raise InputError(f"Give one prompt, as a string; got {type(prompt).__name__}.")
     [(_, added)] = encoded([prompt], site.lm.tokenizer)
-    if (length := np.flatnonzero(np.equal(added, 0)).max(initial=-1) + 1) > site.context:
-        raise InputError(f"The prompt has {length} tokens, and the context is {site.context}. Shorten it.")
+    if (length := np.flatnonzero(np.equal(added, 0)).max(initial=-1) + 1) > site.mlp.context:
+        raise InputError(f"The prompt has {length} tokens, and the context is {site.mlp.context}. Shorten it.")
     [batch] = site.batches([prompt], size=1)
-    batch.counted[0, 0] = site.fit is None and not any(added[:1])  # an exact form holds there too
-    batch.counted[0, length:] = False
-    if not batch.counted.any():
-        skipped = " A fit leaves out a text's first token." if site.fit is not None else ""
+    is_exact = isinstance(site.mlp, ExactForm)
+    among = batch.counted
+    among[0, 0] = is_exact and not any(added[:1])  # an exact form holds there too
+    among[0, length:] = False
+    if not among.any():
+        skipped = "" if is_exact else " A fit leaves out a text's first token."
         raise InputError(f"The prompt {prompt!r} has no token to explain.{skipped} Give a longer one.")
-    return batch
-
-
-def explain(site: Site, feature: int, batch: Batch, spectrum: Spectrum, centre: np.ndarray) -> PromptExplanation:
-    """`spectrum` is that of the one feature, and its pairs are taken about `centre`."""
-    seen = Observation(site, batch)
-    positions = np.flatnonzero(seen.batch.counted)
-    if not len(positions):
+    if not (seen := Observation(site, batch, among)).counted.any():
         raise InputError("The prompt has only outlying tokens, of which a fit says nothing. Give a longer one.")
+    return seen
+
+
+def explain(site: Site, feature: int, seen: Observation, spectrum: Spectrum, centre: np.ndarray) -> PromptExplanation:
+    """`spectrum` is that of the one feature, and its pairs are taken about `centre`."""
+    batch = seen.batch
+    positions = np.flatnonzero(seen.counted)
     x = np.asarray(seen.reading["mlp-in"], np.float64)[positions]
     scale = site.scale(seen.reading)[:, 0]
     quadratic = quadratics(site)(feature)
@@ -150,7 +153,7 @@ def explain(site: Site, feature: int, batch: Batch, spectrum: Spectrum, centre: 
         table[f"pair_{number}"] = term
     table["other_pairs"] = modelled - affine - terms.sum(1)
     table["affine"] = affine
-    if site.fit is not None:
+    if isinstance(site.mlp, FittedForm):
         table["fit_error"] = table["value"] - modelled
 
     inputs = pd.DataFrame(columns=["position", "first", "second", "term"])

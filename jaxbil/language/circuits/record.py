@@ -1,13 +1,18 @@
 """What a run stores of one layer's circuits, in analysis.npz."""
 
 import dataclasses
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 
 from jaxbil.language.circuits.circuit import Circuit
+from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR
 from jaxbil.language.circuits.profiles import Profiles
-from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR
+
+MOST_OUTPUTS = 16  # tokens or directions that a page describes
+FIRST_EIGENVECTOR = 2  # among an output's signals
+ENDS = ("high", "low")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +24,10 @@ class TopContexts:
 
 
 @dataclasses.dataclass(frozen=True)
-class SpeltEnds:
-    """By `feature`, `signal` and `end`, as in analysis/circuits/ends.py. Values are distances from the signal's mean.
+class SpeltExtremes:
+    """By `feature`, `signal` and `end`. Values are distances from the signal's mean.
 
+    An output's signals are its real value, its best linear map, and the input along each of its leading eigenvectors.
     `tokens` has each `word` and its `mean`. `passages` has a `word`, its `value`, and the text `before` and `after`.
     """
 
@@ -49,8 +55,8 @@ class CircuitAnalysis:
         strongest: how sparse the strongest features' interactions are. It needs an input SAE.
         inputs, interactions, directions, related, samples: the parts of their `Circuit`s, by `feature`.
         next_tokens: for each row of `ablations`, the tokens whose probability moved most.
-        ends: what lies at both ends of the outputs, if they are tokens or directions.
-        profiles: None in a run that was made without the explorer's sample.
+        extremes: what lies at both ends of the first outputs, if they are tokens or directions.
+        profiles: None in a run that was made with explore off.
         token_count: the tokens that were analysed. Not every stored run has it.
         random_directions: None with a fit, and in a stored run that was made without this control.
         outliers: the `outlier_table` of the tokens that were left out. None in a stored run that counted them.
@@ -73,11 +79,23 @@ class CircuitAnalysis:
     samples: pd.DataFrame
     ablations: pd.DataFrame | None
     next_tokens: pd.DataFrame | None = None
-    ends: SpeltEnds | None = None
+    extremes: SpeltExtremes | None = None
     profiles: Profiles | None = None
     token_count: np.ndarray | None = None
     random_directions: RandomDirections | None = None
     outliers: pd.DataFrame | None = None
+
+    STORED_AS: ClassVar = {"extremes": "ends"}
+
+    @property
+    def has_directions(self) -> bool:
+        """Whether the outputs are tokens or directions, and no SAE's or transcoder's features."""
+        return "label" in self.features
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the form is a fit, and not the MLP's own."""
+        return R_FIT in self.features
 
     def name(self, feature: int) -> str:
         """A token's or direction's label, or else the feature's number."""

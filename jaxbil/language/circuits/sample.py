@@ -1,20 +1,20 @@
 """A sample of the text, of bounded size, that holds a uniform sample of every feature's active tokens.
 
-Each token draws a lot. A feature keeps its active tokens of lowest lot, and the lowest of all are the background.
-So a rare feature keeps all of its tokens, and common features share theirs.
+Each token draws a random key. A feature keeps its active tokens of lowest key, and the lowest of all are the
+background. So a rare feature keeps all of its tokens, and common features share theirs.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from jaxbil.language.circuits.dictionaries import Active
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.site import Observation, Site
-from jaxbil.language.circuits.tally import lots, windows
-from jaxbil.language.text.tokens import Batch
+from jaxbil.language.circuits.tally import windows
 from jaxbil.runtime.resources import release_free_memory
 
 MOST_FIRINGS = 2048  # of one feature
@@ -22,8 +22,12 @@ _FEWEST_FIRINGS = 16  # a feature may keep this many, however large that makes t
 _BACKGROUND = 8192
 _MOST_TOKENS = 2**17
 _MOST_BYTES = 2**29
+_DENSE_TIMES = 64  # as many firings for an output that has a value on every token, which then fills the sample
 
-_SLACK = 1.25  # how far the sample outgrows its room before it is thinned
+_SLACK = 1.25  # how far the sample outgrows its capacity before it is thinned
+
+
+NOTHING = -1  # in an empty place of a list of passages or features
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +48,17 @@ class Tokens:
     input_shift: np.ndarray
     window: np.ndarray
     document: np.ndarray
-    lot: np.ndarray
+    key: np.ndarray
     outputs: Active
     true: np.ndarray
     inputs: Active
 
-    def __len__(self) -> int:
-        return len(self.lot)
+    STORED_AS: ClassVar = {"key": "lot"}
 
-    @property
+    def __len__(self) -> int:
+        return len(self.key)
+
+    @functools.cached_property
     def held_out(self) -> np.ndarray:
         """Every second document is used only to score what was chosen on the others."""
         return self.document % 2 == 1
@@ -87,25 +93,21 @@ class Tokens:
         return Tokens(**arrays, outputs=pairs("outputs"), inputs=pairs("inputs"))
 
 
-_PER_TOKEN = ("x", "scale", "input_scale", "input_shift", "window", "document", "lot")
+_PER_TOKEN = ("x", "scale", "input_scale", "input_shift", "window", "document", "key")
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """The sample holds every active token of a feature whose lot is at most that feature's limit."""
+    """The sample holds every active token of a feature whose key is at most that feature's limit."""
 
     outputs: np.ndarray
     inputs: np.ndarray
     background: np.ndarray
 
-    @classmethod
-    def of_nothing(cls, outputs: int, inputs: int) -> Self:
-        return cls(np.ones(outputs), np.ones(inputs), np.ones(1))
-
     def admit(self, tokens: Tokens) -> np.ndarray:
-        wanted = tokens.lot <= self.background
+        wanted = tokens.key <= self.background
         for pairs, limits in ((tokens.outputs, self.outputs), (tokens.inputs, self.inputs)):
-            wanted[pairs.token[tokens.lot[pairs.token] <= limits[pairs.feature]]] = True
+            wanted[pairs.token[tokens.key[pairs.token] <= limits[pairs.feature]]] = True
         return wanted
 
 
@@ -115,7 +117,7 @@ class TokenSample:
 
     Attributes:
         input_counts: the input features' active tokens in the whole text.
-        thinned_to: how many tokens the last thinning left. That exceeds the room if the features are very many.
+        thinned_to: how many tokens the last thinning left. That exceeds the capacity if the features are very many.
     """
 
     tokens: Tokens
@@ -126,48 +128,66 @@ class TokenSample:
     @property
     def background(self) -> np.ndarray:
         """The numbers of a uniform sample of all tokens."""
-        return np.flatnonzero(self.tokens.lot <= self.limits.background)
+        return np.flatnonzero(self.tokens.key <= self.limits.background)
 
-    def thinned(self) -> "TokenSample":
-        """With as many firings for each feature as there is room for."""
+    def of_output(self, feature: int) -> np.ndarray:
+        """The places among `tokens.outputs` of a uniform sample of its active tokens, in random order."""
+        return self._output_firings[feature]
+
+    def split(self, firings: np.ndarray) -> "Split":
+        tokens, true = self.tokens.outputs.token[firings], self.tokens.true[firings]
+        held_out = self.tokens.held_out[tokens]
+        if min(held_out.sum(), (~held_out).sum()) < FEWEST_TOKENS:
+            return Split(tokens, tokens, true, true, False)
+        return Split(tokens[~held_out], tokens[held_out], true[~held_out], true[held_out], True)
+
+    @functools.cached_property
+    def _output_firings(self) -> "Firings":
+        return Firings(self, self.tokens.outputs, self.limits.outputs)
+
+    def thinned(self, dense: bool = False) -> "TokenSample":
+        """With as many firings for each feature as the capacity allows. `dense` outputs share theirs, and get more."""
         tokens = self.tokens
-        room = room_for([tokens])
-        by_lot = np.argsort(tokens.lot)
-        sides = [(pairs, _places_by_lot(pairs, by_lot)) for pairs in (tokens.outputs, tokens.inputs)]
+        capacity = _capacity([tokens])
+        by_key = np.argsort(tokens.key)
+        sides = [
+            (pairs, _places_by_key(pairs, by_key), times)
+            for pairs, times in ((tokens.outputs, _DENSE_TIMES if dense else 1), (tokens.inputs, 1))
+        ]
 
         # A token is needed once features keep more firings than its best place among theirs.
         best_place = np.full(len(tokens), MOST_FIRINGS)
-        for pairs, places in sides:
-            np.minimum.at(best_place, pairs.token, places)
-        background = by_lot[: min(_BACKGROUND, room // 4)]
+        for pairs, places, times in sides:
+            np.minimum.at(best_place, pairs.token, places // times)
+        background = by_key[: min(_BACKGROUND, capacity // 4)]
         best_place[background] = 0
-        firings = MOST_FIRINGS if len(tokens) <= room else max(_FEWEST_FIRINGS, np.sort(best_place)[room])
+        firings = MOST_FIRINGS if len(tokens) <= capacity else max(_FEWEST_FIRINGS, np.sort(best_place)[capacity])
 
         limits = Limits(*(limit.copy() for limit in vars(self.limits).values()))
-        for limit, (pairs, places) in zip((limits.outputs, limits.inputs), sides, strict=True):
-            last = pairs.only(places == firings - 1)
-            limit[last.feature] = np.minimum(limit[last.feature], tokens.lot[last.token])
+        for limit, (pairs, places, times) in zip((limits.outputs, limits.inputs), sides, strict=True):
+            last = pairs.only(places == firings * times - 1)
+            limit[last.feature] = np.minimum(limit[last.feature], tokens.key[last.token])
         if len(background) < len(tokens):
-            np.minimum(limits.background, tokens.lot[background[-1]], out=limits.background)
+            np.minimum(limits.background, tokens.key[background[-1]], out=limits.background)
         kept = tokens.only(limits.admit(tokens))
         return TokenSample(kept, limits, self.input_counts, np.array(len(kept)))
 
 
-def room_for(parts: Sequence[Tokens]) -> int:
+def _capacity(parts: Sequence[Tokens]) -> int:
     """How many tokens like these the sample may hold."""
     tokens = max(1, sum(map(len, parts)))
     return min(_MOST_TOKENS, _MOST_BYTES * tokens // max(1, sum(part.nbytes for part in parts)))
 
 
-def by_feature_and_lot(pairs: Active, by_lot: np.ndarray) -> np.ndarray:
-    """The order of the pairs. `by_lot` is that of the tokens."""
-    rank = np.argsort(by_lot)
+def _by_feature_and_key(pairs: Active, by_key: np.ndarray) -> np.ndarray:
+    """The order of the pairs. `by_key` is that of the tokens."""
+    rank = np.argsort(by_key)
     return np.argsort(pairs.feature.astype(np.int64) * len(rank) + rank[pairs.token])
 
 
-def _places_by_lot(pairs: Active, by_lot: np.ndarray) -> np.ndarray:
-    """For each pair, how many tokens of its feature have a lower lot."""
-    order = by_feature_and_lot(pairs, by_lot)
+def _places_by_key(pairs: Active, by_key: np.ndarray) -> np.ndarray:
+    """For each pair, how many tokens of its feature have a lower key."""
+    order = _by_feature_and_key(pairs, by_key)
     counts = np.bincount(pairs.feature)
     places = np.empty(len(order), np.int64)
     places[order] = np.arange(len(order)) - (np.cumsum(counts) - counts).repeat(counts)
@@ -175,16 +195,28 @@ def _places_by_lot(pairs: Active, by_lot: np.ndarray) -> np.ndarray:
 
 
 class Sampler:
-    """Adds batches of text to a sample. A `saved` one may be continued."""
+    """A `Collector` of a sample for these output `features`, and with all of them for the input features too."""
 
-    def __init__(self, site: Site, saved: TokenSample | None = None) -> None:
+    kind = TokenSample
+
+    def __init__(self, site: Site, features: np.ndarray) -> None:
         self._site = site
-        inputs = site.input_features
-        self._parts = [] if saved is None else [saved.tokens]
-        self._limits = Limits.of_nothing(site.form.n_outputs, inputs) if saved is None else saved.limits
-        self._input_counts = np.zeros(inputs, np.int64) if saved is None else saved.input_counts
-        self._thinned_to = 0 if saved is None else int(saved.thinned_to)
+        self._parts: list[Tokens] = []
+        outputs = np.zeros(site.form.n_outputs)
+        outputs[features] = 1
+        self._limits = Limits(outputs, np.full(site.input_features, float(outputs.all())), np.ones(1))
+        self._input_counts = np.zeros(site.input_features, np.int64)
+        self._thinned_to = 0
         self._is_part = False
+
+    def resume(self, saved: TokenSample) -> None:
+        self._parts = [saved.tokens]
+        self._limits = saved.limits
+        self._input_counts = saved.input_counts
+        self._thinned_to = int(saved.thinned_to)
+
+    def result(self) -> TokenSample:
+        return self.state.thinned(self._site.outputs.is_dense)
 
     @property
     def state(self) -> TokenSample:
@@ -195,8 +227,8 @@ class Sampler:
             release_free_memory()
         return TokenSample(self._parts[0], self._limits, self._input_counts, np.array(self._thinned_to))
 
-    def add(self, batch: Batch, seen: Observation) -> None:
-        tokens = tokens_of(self._site, seen)
+    def add(self, seen: Observation) -> None:
+        tokens = _tokens_of(self._site, seen)
         self._input_counts += np.bincount(tokens.inputs.feature, minlength=len(self._input_counts))
         self._admit(tokens)
 
@@ -222,35 +254,49 @@ class Sampler:
 
     def _admit(self, tokens: Tokens) -> None:
         self._parts.append(tokens.only(self._limits.admit(tokens)))
-        if not self._is_part and sum(map(len, self._parts)) > _SLACK * max(room_for(self._parts), self._thinned_to):
-            thinned = self.state.thinned()
+        if not self._is_part and sum(map(len, self._parts)) > _SLACK * max(_capacity(self._parts), self._thinned_to):
+            thinned = self.result()
             self._parts = [thinned.tokens]
             self._limits = thinned.limits
             self._thinned_to = len(thinned.tokens)
             release_free_memory()
 
 
-def tokens_of(site: Site, seen: Observation) -> Tokens:
+def _tokens_of(site: Site, seen: Observation) -> Tokens:
     """The counted tokens of a batch."""
     batch = seen.batch
-    rows, length = batch.tokens.shape
-    documents = batch.first_document + np.arange(rows)
+    # A document seeds its own keys, so that they do not depend on the batches.
+    keys = np.stack([np.random.default_rng(number).random(batch.tokens.shape[1]) for number in batch.span])
     return Tokens(
         x=np.asarray(seen.reading["mlp-in"]),
         scale=site.scale(seen.reading)[:, 0],
         input_scale=seen.input_scale,
         input_shift=seen.input_shift,
         window=windows(batch, np.arange(batch.tokens.size)),
-        document=documents.repeat(length),
-        lot=lots(batch),
+        document=batch.documents.ravel(),
+        key=keys[(batch.documents - batch.span.start).clip(0), batch.positions].ravel(),
         outputs=seen.outputs._replace(feature=seen.outputs.feature.astype(np.int32)),
         true=site.outputs.true_values(seen.reading, seen.outputs),
         inputs=seen.inputs,
-    ).only(batch.counted.ravel())
+    ).only(seen.counted.ravel())
+
+
+class Firings:
+    """For each feature of one side, a uniform sample of its active tokens, in random order."""
+
+    def __init__(self, sample: TokenSample, pairs: Active, limits: np.ndarray) -> None:
+        keys = sample.tokens.key
+        uniform = np.flatnonzero(keys[pairs.token] <= np.maximum(limits, sample.limits.background)[pairs.feature])
+        self._order = uniform[_by_feature_and_key(pairs.only(uniform), np.argsort(keys))]
+        self._starts = np.searchsorted(pairs.feature[self._order], np.arange(len(limits) + 1))
+
+    def __getitem__(self, feature: int) -> np.ndarray:
+        """Its places among the pairs."""
+        return self._order[self._starts[feature] : self._starts[feature + 1]]
 
 
 class Split(NamedTuple):
-    """Numbers of the sample's tokens, and the real output on them.
+    """A feature's sampled tokens in two halves from different documents: their numbers, and the real output on them.
 
     A feature with too few tokens in a half has all of them in both. It is described, but gets no score.
     """
@@ -260,16 +306,6 @@ class Split(NamedTuple):
     true_choosing: np.ndarray
     true_scoring: np.ndarray
     is_held_out: bool
-
-    @classmethod
-    def of(cls, tokens: np.ndarray, true: np.ndarray, held_out: np.ndarray) -> Self:
-        """`held_out` has a flag for each of the `tokens`."""
-        if min(held_out.sum(), (~held_out).sum()) < FEWEST_TOKENS:
-            return cls(tokens, tokens, true, true, False)
-        return cls(tokens[~held_out], tokens[held_out], true[~held_out], true[held_out], True)
-
-
-NOTHING = -1  # in an empty place of a list of passages or features
 
 
 def padded(values: np.ndarray, length: int, fill: float, dtype: type) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One MLP with its quadratic form, its outputs and its input SAE, checked to belong together."""
+"""The site of an analysis: one MLP with its form, its outputs and its input SAE, and what a batch shows of them."""
 
 import copy
 import functools
@@ -11,26 +11,20 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbil.errors import InputError, NotQuadraticError
+from jaxbil.errors import InputError
 from jaxbil.language import outliers
 from jaxbil.language.circuits import dictionaries
 from jaxbil.language.circuits.dictionaries import Active, Dictionary, Reading
-from jaxbil.language.circuits.forms import within_reach
+from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.outputs import Directions, Outputs, features_of
-from jaxbil.language.model.transformer import (
-    Transformer,
-    checked_layer,
-    parts_of,
-    require_transformer,
-    why_not_quadratic,
-)
-from jaxbil.language.passes import ForwardPass, checked_context, first_rows
-from jaxbil.language.quadratic.fit import QuadraticFit, require_fit_of, require_usable, text_of
+from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of, require_transformer
+from jaxbil.language.passes import ForwardPass
+from jaxbil.language.quadratic.fit import QuadraticFit
 from jaxbil.language.saes.sae import SAE
-from jaxbil.language.text.tokens import Batch, batches
+from jaxbil.language.text.tokens import Rows, batches
 from jaxbil.tensor.arrays import as_python, einsum
 from jaxbil.tensor.factors import finite_matrix
-from jaxbil.tensor.interaction import Interaction, readout_of, symmetric_matrices, with_affine
+from jaxbil.tensor.interaction import readout_of, symmetric_matrices, with_affine
 
 _log = logging.getLogger(__name__)
 
@@ -39,10 +33,15 @@ _MOST_LATENTS = 2**27  # of one batch on one device, where an SAE computes them 
 
 
 class Site:
-    """`mlp` is the MLP as a quadratic form: its own if it is bilinear, or else the `fit`.
+    """An MLP, its outputs and its input SAE, checked to belong together.
 
-    `form` maps the MLP's input to every output. Behind a norm, an output is `scale * form(x) + offset`, with a
-    scale for each token. The `limits` on a token's size are the fit's. Without one, they come from `limits_on`.
+    Attributes:
+        mlp: the MLP as a quadratic form, of one of the two kinds in `forms`.
+        outputs: what is explained, of one of the three kinds in `outputs`.
+        inputs: the input SAE, if there is one.
+        form: from the MLP's input to every output. Behind a norm, an output is `scale * form(x) + offset`, with a
+            scale for each token.
+        limits: the largest sizes of a token that counts.
     """
 
     def __init__(
@@ -60,10 +59,9 @@ class Site:
         self.lm = lm
         self.layer = checked_layer(lm, layer)
         self.block = parts_of(lm).block(self.layer)
-        self.fit = fit
-        self.mlp = _quadratic_form(lm, self.layer, fit)
-        self.context = checked_context(lm, context) if fit is None else text_of(fit).context
-        self.limits = outliers.NO_LIMITS if fit is None else fit._approximation.limits
+        self.forward = ForwardPass(lm)
+        self.mlp = ExactForm(lm, self.layer, context) if fit is None else FittedForm(lm, self.layer, fit, self.forward)
+        self.limits = self.mlp.limits
         self.outputs, self.inputs = checked_sides(lm, self.layer, outputs, sae_in, point_in)
         self.warnings = [one.warning for one in self.dictionaries if one.warning is not None]
         for warning in self.warnings:
@@ -74,27 +72,18 @@ class Site:
         self.is_scaled = self.is_behind_norm or self.outputs.is_scaled
         readout = self.outputs.readout
         self.raw_readout = self.block.after_mlp.gained(readout) if self.is_behind_norm else readout
-        self.form = self.mlp.compose(after=self.raw_readout)
+        self.form = self.mlp.interaction.compose(after=self.raw_readout)
         if not self.is_scaled:
             constant = self.outputs.offset + (0 if self.form.constant is None else self.form.constant)
             self.form = with_affine(self.form, self.form.linear, constant)
         finite_matrix("The MLP's weight", self.form.left + self.form.right)
-        finite_matrix("The MLP's projection", self.mlp.out)
+        finite_matrix("The MLP's projection", self.mlp.interaction.out)
 
         read_by_saes = [one.reads for one in self.dictionaries]
         self._sized = ("resid-pre", self.raw_point, "mlp-out")
         self.points = tuple(dict.fromkeys(["mlp-in", *self._sized, self.outputs.point, *read_by_saes]))
-        self.reader = ForwardPass(lm)
-
-    def limits_on(self, texts: Iterable[str]) -> np.ndarray:
-        """The fit's, or else those that the first of these texts set."""
-        if self.fit is not None:
-            return self.limits
-        return self.reader.limits(first_rows(texts, self.lm, self.context), self.layer)
 
     def with_limits(self, limits: np.ndarray) -> "Site":
-        if self.fit is not None:
-            return self
         site = copy.copy(self)
         site.limits = limits
         return site
@@ -114,25 +103,17 @@ class Site:
             return np.zeros((0, self.form.n_inputs))
         return dictionaries.decoder_at_mlp_in(self.inputs, self.block)
 
-    @functools.cached_property
-    def fit_inputs(self) -> np.ndarray:
-        """[tokens, width]: the MLP's input on some of the fit's own text."""
-        assert self.fit is not None
-        _log.info("Reading some of the fit's text again, for the linear terms and the edits.")
-        inputs = self.reader.counted(text_of(self.fit).rows, self.layer, self.limits, ["mlp-in"])
-        return np.concatenate([x for [x] in inputs])
-
     def feature(self, index: Any) -> int:
         return checked_feature(index, self.form.n_outputs)
 
-    def batches(self, texts: Iterable[str], skip: int = 0, size: int | None = None) -> Iterator[Batch]:
+    def batches(self, texts: Iterable[str], skip: int = 0, size: int | None = None) -> Iterator[Rows]:
         """`size` is the tokens of a batch on each device."""
         count = jax.local_device_count()
         size = size or batch_tokens(max(self.form.n_outputs, self.input_features))
-        return batches(texts, self.lm.tokenizer, self.context, size * count, skip=skip, multiple=count)
+        return batches(texts, self.lm.tokenizer, self.mlp.context, size * count, skip=skip, multiple=count)
 
-    def read(self, batch: Batch) -> Reading:
-        return dict(zip(self.points, self.reader.padded(batch, self.layer, self.points), strict=True))
+    def read(self, batch: Rows) -> Reading:
+        return dict(zip(self.points, self.forward.values(batch, self.layer, self.points), strict=True))
 
     def counted(self, reading: Reading, counted: np.ndarray) -> np.ndarray:
         """Those of the reading's `counted` tokens that are not outlying."""
@@ -175,45 +156,28 @@ def checked_sides(
     return features_of(dictionaries.output_dictionary(lm, layer, outputs)), inputs
 
 
-def _quadratic_form(lm: Transformer, layer: int, fit: QuadraticFit | None) -> Interaction:
-    if fit is None:
-        if (cause := why_not_quadratic(lm, layer)) is not None:
-            raise NotQuadraticError(
-                f"{cause}, so the MLP is not exactly quadratic. Pass fit=jaxbil.fit_quadratic(lm, layer, text)."
-            )
-        return lm.interaction(layer)
-    if not isinstance(fit, QuadraticFit):
-        raise InputError(f"fit must come from fit_quadratic or load_quadratic; got {type(fit).__name__}.")
-    if fit.layer is None:
-        raise InputError("That fit is of plain weights. Fit the model itself, with fit_quadratic(lm, layer, text).")
-    if fit.layer != layer:
-        raise InputError(f"That fit is of layer {fit.layer}. Give one of this model's layer {layer}.")
-    require_usable(fit)
-    require_fit_of(lm, fit)
-    return within_reach(fit.form, parts_of(lm).block(layer).mlp_norm)
-
-
 class Observation:
-    """Several collectors share one, so that the model and each SAE run once.
+    """One batch as the model and its SAEs see it. Several collectors share one, so that each of those runs once.
 
-    In its `batch`, the outlying tokens no longer count.
+    Its `counted` tokens are those of the batch, or else those `among` them, less the outlying ones.
     """
 
-    def __init__(self, site: Site, batch: Batch) -> None:
+    def __init__(self, site: Site, batch: Rows, among: np.ndarray | None = None) -> None:
         self._site = site
         self.reading = site.read(batch)
-        self.batch = batch._replace(counted=site.counted(self.reading, batch.counted))
+        self.batch = batch
+        self.counted = site.counted(self.reading, batch.counted if among is None else among)
 
     @functools.cached_property
     def outputs(self) -> Active:
-        return self._site.outputs.active(self.reading, self.batch)
+        return self._site.outputs.active(self.reading, self.counted)
 
     @functools.cached_property
     def inputs(self) -> Active:
         """There are none without an input SAE."""
         if self._site.inputs is None:
             return Active.empty()
-        return self._site.inputs.active(self.reading, self.batch)
+        return self._site.inputs.active(self.reading, self.counted)
 
     def encoded(self) -> Self:
         """Runs the SAEs now, and not when a collector first asks for their features."""
@@ -236,7 +200,7 @@ class Observation:
 
 
 class Quadratic(NamedTuple):
-    """On a token with that `scale`, the output is `scale * (x @ matrix @ x + linear @ x + constant) + offset`."""
+    """One output. On a token with that `scale`, it is `scale * (x @ matrix @ x + linear @ x + constant) + offset`."""
 
     matrix: np.ndarray
     linear: np.ndarray

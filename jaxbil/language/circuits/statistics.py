@@ -1,106 +1,143 @@
-"""Scores that single out circuits, from the weights alone."""
+"""The columns of features.csv, and their summaries in runs.csv.
 
-import re
-from collections.abc import Iterable
-from typing import Any
+To add a statistic of each feature, write a function of the `Evidence` and list it in `STATISTICS`. It is then stored,
+and is a column of features.csv. Only the page that is to show it needs a change too.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxbil.tensor.arrays import as_count, as_floats, einsum
-from jaxbil.tensor.closed_form import frobenius_norm
-from jaxbil.tensor.factors import Units
-from jaxbil.tensor.interaction import Interaction, read_out
-from jaxbil.tensor.spectrum import Spectrum
+from jaxbil.language.circuits.held_out import HELD_OUT_COLUMNS
+from jaxbil.language.circuits.outputs import Directions
+from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, Eigenpairs, r_column, ranks_in
+from jaxbil.language.circuits.profiles import Profiles, share
+from jaxbil.language.circuits.sample import TokenSample
+from jaxbil.language.circuits.search import SCORES, scores
+from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.tally import TallyState
 
-_PREFIX = "r_rank_"
+THRESHOLDS = (0.4, 0.5, 0.6, 0.75)
+_SUMMARIES = ("mean", "median", *(f"above {threshold}" for threshold in THRESHOLDS))
+_RESAMPLES = 1000
 
-# With a fit: the columns of r for the best linear map, and for the whole fit.
-R_LINEAR = "r_linear"
-R_FIT = "r_fit"
-
-SCORES = ("strength", "product_score", "and_score")
-RANDOM_DECOMPOSED = 16
-
-
-def checked_ranks(ranks: Iterable[int], width: int) -> tuple[int, ...]:
-    """Ascending, with 1 and 2 always among them, and none above the width."""
-    ranks = ranks if isinstance(ranks, Iterable) else [ranks]
-    possible = {min(as_count("A rank", rank), width) for rank in ranks}
-    return tuple(sorted({1, 2, *possible}))
+COVERED_BY_INPUTS = "held_out_covered_inputs"
+COVERED_BY_PAIRS = "held_out_covered_pairs"
 
 
-def r_column(rank: int) -> str:
-    """The column of Pearson's r between each feature and its prediction at that rank."""
-    return f"{_PREFIX}{rank}"
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """What the long stages found, for every feature.
 
-
-def ranks_in(features: pd.DataFrame) -> list[int]:
-    """The ranks for which that table has an `r_column`."""
-    matches = [re.fullmatch(rf"{_PREFIX}(\d+)", str(column)) for column in features]
-    return [int(match[1]) for match in matches if match]
-
-
-def scores(form: Interaction, spectrum: Spectrum) -> pd.DataFrame:
-    """A row per output. A zero matrix has no scores but its strength.
-
-    `and_score` is the reproduction study's Eq. 9, which peaks at rank one and gives a pure product 0.5.
-    `product_score` is 1 only for a product of two orthogonal directions, and 0 at rank one.
-
-    >>> from jaxbil import decompose
-    >>> product = Interaction([[1, 0, 0]], [[0, 1, 0]], [[2]])
-    >>> scores(product, decompose(product)).round(4)[list(SCORES)].values.tolist()
-    [[2.0, 1.0, 0.5]]
+    Attributes:
+        tally: sums over the whole text.
+        sample: some of its tokens with the MLP's input, each feature's active ones, and a held-out half.
+        profiles: the explorer's account of each feature, if the run asks for it.
     """
-    columns = _score_columns(spectrum.values, frobenius_norm(form))
-    converged = np.asarray(spectrum.converged).all(1)
-    return pd.DataFrame({"feature": np.arange(form.n_outputs), **columns, "converged": converged})
+
+    site: Site
+    eigenpairs: Eigenpairs
+    tally: TallyState
+    sample: TokenSample | None
+    profiles: Profiles | None
 
 
-def random_direction_scores(mlp: Interaction, lengths: np.ndarray) -> pd.DataFrame:
-    """The `scores` that a search finds by chance, among random directions of the output that have these lengths.
+class Statistic(NamedTuple):
+    """`compute` gives columns with a row for each feature, or None where they do not apply.
 
-    Decomposing them all would take as long as the search itself. So only the `RANDOM_DECOMPOSED` whose matrices have
-    the largest norms get a row, and the strongest are nearly always among those.
+    A slow one names the `stage` that keeps it. It must then give numbers alone, and never None.
     """
-    directions = np.random.default_rng(0).standard_normal((len(lengths), mlp.n_outputs), np.float32)
-    directions *= (lengths / np.linalg.norm(directions, axis=1))[:, None]
-    form = mlp.compose(after=directions)
-    norms = np.asarray(frobenius_norm(form))
-    largest = np.argsort(-norms, kind="stable")[:RANDOM_DECOMPOSED]
 
-    # For so few matrices, compiling a solver would take longer than NumPy does.
-    factors = Units(form).factors(largest)
-    values = np.stack([np.linalg.eigvalsh(factors.matrix(row)) for row in range(len(largest))])
-    values = np.take_along_axis(values, np.argsort(-np.abs(values)), 1) * factors.scale[:, None]
-    return pd.DataFrame(_score_columns(values, norms[largest]))
+    compute: Callable[[Evidence], pd.DataFrame | None]
+    stage: str | None = None
 
 
-def _score_columns(values: Any, norms: Any) -> dict[str, np.ndarray]:
-    """From each matrix's eigenvalues, in descending magnitude, and its Frobenius norm."""
-    first, second = np.asarray(values[:, :2], np.float64).T
-    squared_norm = np.asarray(norms, np.float64) ** 2
-    squared_norm[squared_norm == 0] = np.nan
-    strength = np.abs(first) + np.abs(second)
-    # The sign of an eigenvalue at rounding level means nothing.
-    opposed = (first * second < 0) & (np.abs(second) > 1e-5 * np.abs(first))
+def _correlations_and_scores(found: Evidence) -> pd.DataFrame:
+    table = found.tally.correlations(found.eigenpairs).merge(scores(found.site.form, found.eigenpairs.spectrum))
+    first = ["feature", "count", "lambda_1", "lambda_2", *SCORES]
+    return table[[*first, *table.columns.drop(first)]]
+
+
+def _held_out_scores(found: Evidence) -> pd.DataFrame | None:
+    if found.profiles is None:
+        return None
+    outputs = found.profiles.outputs
+    table = pd.DataFrame(outputs.r, columns=list(HELD_OUT_COLUMNS))
+    table.insert(0, "held_out_tokens", outputs.halves[:, 1])
+    return table
+
+
+def _coverage(found: Evidence) -> pd.DataFrame | None:
+    if found.profiles is None or (drivers := found.profiles.outputs.drivers) is None:
+        return None
+    rise = np.where(drivers.is_held_out, drivers.rise, np.nan)
+    terms = {COVERED_BY_INPUTS: drivers.input_terms, COVERED_BY_PAIRS: drivers.pair_terms}
+    return pd.DataFrame({column: share(some.sum(1), rise) for column, some in terms.items()})
+
+
+STATISTICS = (
+    Statistic(_correlations_and_scores, stage="features"),
+    Statistic(_held_out_scores),
+    Statistic(_coverage),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureTable:
+    features: pd.DataFrame
+
+
+def feature_table(found: Evidence, stages: Stages) -> pd.DataFrame:
+    def columns(statistic: Statistic) -> pd.DataFrame | None:
+        if statistic.stage is None:
+            return statistic.compute(found)
+        return stages.once(statistic.stage, FeatureTable, lambda: FeatureTable(statistic.compute(found))).features
+
+    table = pd.concat(map(columns, STATISTICS), axis=1)
+    if isinstance(found.site.outputs, Directions):
+        table.insert(1, "label", found.site.outputs.labels)
+    return table
+
+
+def summary_row(features: pd.DataFrame) -> dict[str, Any]:
+    """The features' columns of runs.csv."""
+    averaged = [*map(r_column, ranks_in(features)), *features.columns.intersection([R_LINEAR, R_FIT])]
     return {
-        "lambda_1": first,
-        "lambda_2": second,
-        "strength": strength,
-        "and_score": opposed * np.abs(first) / np.where(strength > 0, strength, np.nan),
-        "product_score": opposed * 2 * np.abs(first * second) / squared_norm,
-        "top2_share": (first**2 + second**2) / squared_norm,
+        "features": len(features),
+        "features_with_r": int(features[r_column(2)].count()),
+        **{f"mean_{column}": features[column].mean() for column in averaged},
+        "share_above_0.75": share_well_predicted(features),
     }
 
 
-def product_terms(form: Interaction, a: Any, b: Any) -> np.ndarray:
-    """[outputs]: the coefficient of `s * t` in `form(x + s * a + t * b)`."""
-    both = np.stack([as_floats(name, direction, width=form.n_inputs) for name, direction in (("a", a), ("b", b))])
-    left, right = (einsum("hi,di->dh", side, both) for side in (form.left, form.right))
-    return np.asarray(read_out(form, (left * right[::-1]).sum(0)))
+def share_well_predicted(features: pd.DataFrame, column: str = r_column(2)) -> float:
+    """Of the features that have an r in that column, the share above Pearce et al.'s threshold of 0.75."""
+    return float((features[column].dropna() > 0.75).mean())
 
 
-def products(form: Interaction, a: Any, b: Any) -> pd.DataFrame:
-    table = pd.DataFrame({"feature": np.arange(form.n_outputs), "product": product_terms(form, a, b)})
-    return table.sort_values("product", key=np.abs, ascending=False, kind="stable", ignore_index=True)
+def threshold_table(features: pd.DataFrame) -> pd.DataFrame:
+    """Per rank and statistic of r: its `value`, and a 95% bootstrap interval over the `features` that have an r.
+
+    With a fit, the same statistic follows for the linear baseline and for the whole fit.
+    """
+    baselines = {name: _summaries(features[name].dropna().to_numpy()) for name in (R_LINEAR, R_FIT) if name in features}
+    tables = []
+    for rank in ranks_in(features):
+        r = features[r_column(rank)].dropna().to_numpy()
+        rng = np.random.default_rng(0)
+        resampled = [_summaries(rng.choice(r, len(r))) for _ in range(_RESAMPLES)]
+        low, high = np.quantile(resampled, [0.025, 0.975], 0)
+        about = {"rank": rank, "features": len(r), "statistic": _SUMMARIES}
+        tables.append(pd.DataFrame({**about, "value": _summaries(r), "low": low, "high": high, **baselines}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _summaries(r: np.ndarray) -> list[float]:
+    if not len(r):
+        return [np.nan] * len(_SUMMARIES)
+    shares = [float(np.mean(r > threshold)) for threshold in THRESHOLDS]
+    return [float(r.mean()), float(np.median(r)), *shares]

@@ -3,15 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from jaxbil.errors import ConfigError
+from jaxbil.errors import ConfigError, InputError
+from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.quadratic.errors import UNEXPLAINED_TOKENS
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, Distinct
-from jaxbil.language.text.files import survey
+from jaxbil.language.text.files import Text, documents, survey
 
 _SAMPLED_TOKENS = 32_768
 _DOCUMENTS_FOR_LENGTH = 256
@@ -20,20 +21,34 @@ _APART = "Give more text, or fit and train on another one."
 
 @dataclasses.dataclass(frozen=True)
 class AnalysedText:
-    """`stream()` yields the same documents each time, and `documents` is their number."""
+    """`stream()` yields the same documents each time, and `documents` is their number.
+
+    A run's checks read only part of its text, but one that a caller names for a check `is_checked_whole`.
+    """
 
     stream: Callable[[], Iterator[str]]
     documents: int
+    is_checked_whole: bool = False
 
-    def sample(self, site: Site) -> Iterator[str]:
-        """Documents from all over the text, for the checks that need only some."""
-        first = itertools.islice(self.stream(), _DOCUMENTS_FOR_LENGTH)
-        lengths = [batch.lengths for batch in site.batches(first)]
-        mean_length = max(1, np.concatenate(lengths).mean())
-        tokens = _SAMPLED_TOKENS if site.fit is None else UNEXPLAINED_TOKENS
-        wanted = max(1, int(tokens / mean_length))
-        stride = -(-self.documents // wanted)
-        return itertools.islice(self.stream(), 0, None, stride)
+    @classmethod
+    def given(cls, text: Text, distinct: Distinct) -> Self:
+        """The distinct documents of a text that comes from Python."""
+        text = list(text) if isinstance(text, Iterator) else text  # it is read more than once
+        if not (count := sum(1 for _ in distinct(documents(text)))):
+            if distinct.census.seen:
+                distinct.census.require(1, "The text", "Give other text than the fit's own.")
+            raise InputError("The text is empty. Give at least one document.")
+        return cls(lambda: distinct.again(documents(text)), count, is_checked_whole=True)
+
+    def for_checks(self, site: Site, enough: int | None = None) -> Iterator[str]:
+        """Documents from all over the text, or only the first of those that are `enough`."""
+        if self.is_checked_whole:
+            return self.stream()
+        first = site.batches(itertools.islice(self.stream(), _DOCUMENTS_FOR_LENGTH))
+        mean_length = np.mean([len(one) for batch in first for one in batch.by_document(batch.tokens)])
+        tokens = UNEXPLAINED_TOKENS if isinstance(site.mlp, FittedForm) else _SAMPLED_TOKENS
+        stride = -(-self.documents // max(1, int(tokens / mean_length)))
+        return itertools.islice(itertools.islice(self.stream(), 0, None, stride), enough)
 
     def pick(self, numbers: Collection[int]) -> dict[int, str]:
         """Those documents, by their numbers."""

@@ -1,4 +1,4 @@
-"""A feature's leading eigenvectors as things to read: what lies at both ends of each."""
+"""Directions as things to read: the words and the passages that lie farthest out at both ends of each."""
 
 from typing import NamedTuple
 
@@ -12,21 +12,30 @@ from jaxbil.tensor.metric import MetricPairs
 EIGENVALUES = 16
 EIGENVECTORS = 4
 DIRECTIONS = EIGENVECTORS + 2  # the two factors of the product follow the eigenvectors
-_TOKENS = 6
-_PASSAGES = 3
-_CANDIDATES = 12  # for the passages, since documents that begin alike give the same ones
 _INPUTS = 3
-_PRIOR_TOKENS = 2  # of average input, added to each kind of token so that one odd occurrence does not lead
+_PRIOR_TOKENS = 2  # of average input, added to each word so that one odd occurrence does not lead
+
+
+class Most(NamedTuple):
+    """At each end. Many `candidates` are needed for a few passages, since documents that begin alike repeat them."""
+
+    words: int
+    passages: int
+    candidates: int
+
+
+_IN_THE_EXPLORER = Most(words=6, passages=3, candidates=12)
 
 
 class View(NamedTuple):
-    """Of one output, or of several along a first axis. From `tokens` on, the axes are [directions, ends, examples].
+    """The leading eigenvectors of one output, or of several along a first axis.
+
+    From `tokens` on, the axes are [directions, ends, examples].
 
     Attributes:
         values: the leading eigenvalues, padded with NaN.
         product: the places of the leading positive and negative ones, if both are among the eigenvectors.
-        tokens: the kinds of token that lie farthest out on average.
-        passages, positions: the tokens of the sample that lie farthest out, and how far along the direction.
+        tokens, passages, positions: as in `Extremes`.
         inputs, cosines: the input features whose decoders point most nearly that way.
     """
 
@@ -39,19 +48,57 @@ class View(NamedTuple):
     cosines: np.ndarray
 
 
-class Kinds(NamedTuple):
-    """Kinds of token, each with its mean input less that of all."""
+class Extremes(NamedTuple):
+    """Of some signals. Each field is [signals, ends, examples], with the high end first.
+
+    Attributes:
+        tokens, means: the words that lie farthest out on average, and how far from the mean of all.
+        passages, positions: the tokens of the sample that lie farthest out, and their values.
+    """
 
     tokens: np.ndarray
+    means: np.ndarray
+    passages: np.ndarray
+    positions: np.ndarray
+
+
+class WordMeans(NamedTuple):
+    """Distinct `tokens`, each with its count and its mean row of some values, less that of all.
+
+    The `offsets` are shrunk towards zero, the more the rarer a token is.
+    """
+
+    tokens: np.ndarray
+    counts: np.ndarray
     offsets: np.ndarray
 
     @classmethod
-    def of(cls, tokens: np.ndarray, x: np.ndarray) -> "Kinds":
-        kinds, kind, counts = np.unique(tokens, return_inverse=True, return_counts=True)
-        members = one_a_row(np.ones(len(x), x.dtype), kind, len(kinds)).T
+    def of(cls, tokens: np.ndarray, x: np.ndarray) -> "WordMeans":
+        words, word, counts = np.unique(tokens, return_inverse=True, return_counts=True)
+        members = one_a_row(np.ones(len(x), x.dtype), word, len(words)).T
         sums = members @ x
-        counts = counts.astype(x.dtype)[:, None]
-        return cls(kinds, (sums - counts * (sums.sum(0) / max(1, len(x)))) / (counts + _PRIOR_TOKENS))
+        sizes = counts.astype(x.dtype)[:, None]
+        return cls(words, counts, (sums - sizes * (sums.sum(0) / max(1, len(x)))) / (sizes + _PRIOR_TOKENS))
+
+    def along(self, readers: np.ndarray) -> "WordMeans":
+        return self._replace(offsets=(readers @ self.offsets.T).T)
+
+
+def extremes(
+    positions: np.ndarray, among: np.ndarray, means: WordMeans, windows: np.ndarray, most: Most = _IN_THE_EXPLORER
+) -> Extremes:
+    """`positions` is [signals, tokens], for the sample's tokens `among`. `means` has a column for each signal."""
+    word, offsets = _farthest(means.offsets.T, most.words)
+    tokens = np.where(_is_outward(offsets), np.append(means.tokens, NO_TOKEN)[word], NO_TOKEN)
+    offsets *= 1 + _PRIOR_TOKENS / np.append(means.counts, 1)[word]  # as they were measured
+    place, found = _farthest(positions, most.candidates)
+    passages = np.append(among, NOTHING)[place]
+    # The first few that do not repeat the last words of an earlier one.
+    words = windows[passages, BEFORE - 3 : BEFORE + 1]
+    repeats = np.tril((words[..., None, :] == words[..., None, :, :]).all(-1), -1).any(-1)
+    first = np.argsort(repeats, axis=-1, kind="stable")[..., : most.passages]
+    passages = np.take_along_axis(np.where(repeats, NOTHING, passages), first, -1)
+    return Extremes(tokens.astype(np.int32), offsets, passages.astype(np.int32), np.take_along_axis(found, first, -1))
 
 
 class Viewer:
@@ -61,7 +108,7 @@ class Viewer:
         self._tokens = tokens
         self._background = background
         self._background_columns = np.ascontiguousarray(tokens.x[background].T)
-        self._kinds = Kinds.of(tokens.window[:, BEFORE], tokens.x)
+        self._means = WordMeans.of(tokens.window[:, BEFORE], tokens.x)
         self._alive = np.flatnonzero(alive)
         self._units = _unit(decoder[self._alive])
 
@@ -69,46 +116,31 @@ class Viewer:
         """Over the background, and over the `active` tokens too: those of a rare feature are not in it."""
         readers = _with_factors(pairs.values, pairs.vectors)
         positions = np.hstack([readers @ self._background_columns, readers @ self._tokens.x.take(active, 0).T])
-        return self._view(pairs, centre, positions, np.concatenate([self._background, active]), self._kinds)
+        return self._view(pairs, centre, positions, np.concatenate([self._background, active]), self._means)
 
     def where_active(self, pairs: MetricPairs, centre: np.ndarray, active: np.ndarray) -> View:
         x = self._tokens.x.take(active, 0)
         positions = _with_factors(pairs.values, pairs.vectors) @ x.T
-        return self._view(pairs, centre, positions, active, Kinds.of(self._tokens.window[active, BEFORE], x))
+        return self._view(pairs, centre, positions, active, WordMeans.of(self._tokens.window[active, BEFORE], x))
 
     def _view(
-        self, pairs: MetricPairs, centre: np.ndarray, positions: np.ndarray, among: np.ndarray, kinds: Kinds
+        self, pairs: MetricPairs, centre: np.ndarray, positions: np.ndarray, among: np.ndarray, means: WordMeans
     ) -> View:
         readers = _with_factors(pairs.values, pairs.vectors)
-        exists = np.any(readers[:, None, None], axis=-1)
         positions -= (readers @ centre)[:, None].astype(positions.dtype)
-
-        kind, offsets = _farthest(readers @ kinds.offsets.T, _TOKENS)
-        tokens = np.where(_is_outward(offsets), np.append(kinds.tokens, NO_TOKEN)[kind], NO_TOKEN)
-
-        place, found = _farthest(positions, _CANDIDATES)
-        passages = np.where(exists, np.append(among, NOTHING)[place], NOTHING)
-        passages, found = self._distinct(passages, found)
-
+        found = extremes(positions, among, means.along(readers), self._tokens.window)
+        exists = np.any(readers[:, None, None], axis=-1)
         nearest, cosines = _farthest(_unit(_with_factors(pairs.values, pairs.duals)) @ self._units.T, _INPUTS)
         inputs = np.where(_is_outward(cosines), np.append(self._alive, NOTHING)[nearest], NOTHING)
         return View(
             values=padded(pairs.values, EIGENVALUES, np.nan, np.float32),
             product=_opposite_pair(pairs.values),
-            tokens=tokens.astype(np.int32),
-            passages=passages.astype(np.int32),
-            positions=found,
+            tokens=found.tokens,
+            passages=np.where(exists, found.passages, NOTHING),
+            positions=found.positions,
             inputs=inputs.astype(np.int32),
             cosines=cosines,
         )
-
-    def _distinct(self, passages: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first few that do not repeat the last words of an earlier one."""
-        words = self._tokens.window[passages, BEFORE - 3 : BEFORE + 1]
-        repeats = np.tril((words[..., None, :] == words[..., None, :, :]).all(-1), -1).any(-1)
-        first = np.argsort(repeats, axis=-1, kind="stable")[..., :_PASSAGES]
-        passages = np.where(repeats, NOTHING, passages)
-        return np.take_along_axis(passages, first, -1), np.take_along_axis(positions, first, -1)
 
 
 def _opposite_pair(values: np.ndarray) -> np.ndarray:

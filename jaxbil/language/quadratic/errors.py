@@ -24,27 +24,29 @@ Fits = Mapping[int, Approximation]
 Case = tuple[tuple[int, ...], str]  # ascending layers, and the stand-in for their MLPs
 
 
-def unexplained(reader: ForwardPass, fits: Fits, rows: Rows) -> tuple[dict[int, dict[str, float]], dict[int, Outliers]]:
+def unexplained(
+    forward: ForwardPass, fits: Fits, rows: Rows
+) -> tuple[dict[int, dict[str, float]], dict[int, Outliers]]:
     """By layer, the share of the variance of the MLP's output that each stand-in misses, and the tokens left out."""
     sums = {layer: ErrorSums(fit) for layer, fit in fits.items()}
     limits = {layer: fit.limits for layer, fit in fits.items()}
-    found = {layer: Outliers.none_yet(limits[layer], reader.vocabulary) for layer in fits}
-    for batch in reader.batches(rows):
-        for layer, counted, [x, y] in reader.counted_at(batch, limits, ("mlp-in", "mlp-raw")):
+    found = {layer: Outliers.none_yet(limits[layer], forward.vocabulary) for layer in fits}
+    for batch in forward.batches(rows):
+        for layer, counted, [x, y] in forward.counted_at(batch, limits, ("mlp-in", "mlp-raw")):
             sums[layer].add(x, y, counted)
             found[layer].note(batch.tokens, batch.counted, counted)
     return {layer: one.unexplained() for layer, one in sums.items()}, found
 
 
 def of_one_layer(
-    reader: ForwardPass, layer: int, fit: Approximation, sample: TextSample, kl_tokens: int
+    forward: ForwardPass, layer: int, fit: Approximation, sample: TextSample, kl_tokens: int
 ) -> dict[str, float]:
     """The unexplained variance on the whole sample, the divergence on its first `kl_tokens`, and the tokens."""
     if sample.tokens < 2:
         raise InputError("The text is too short to measure the fit on. Give documents of several tokens.")
-    shares, found = unexplained(reader, {layer: fit}, sample.rows())
+    shares, found = unexplained(forward, {layer: fit}, sample.rows())
     outlying = int(found[layer].counts.sum())
-    comparison = Comparison(reader, {layer: fit}, sample.split(kl_tokens)[0].rows())
+    comparison = Comparison(forward, {layer: fit}, sample.split(kl_tokens)[0].rows())
     return {**shares[layer], **comparison.divergences(layer), "tokens": sample.tokens - outlying}
 
 
@@ -54,10 +56,10 @@ class Comparison:
     The real pass says which tokens count. An edited one could make others outlying, and so spare a bad stand-in.
     """
 
-    def __init__(self, reader: ForwardPass, fits: Fits, rows: Rows) -> None:
+    def __init__(self, forward: ForwardPass, fits: Fits, rows: Rows) -> None:
         self._fits = fits
-        self._batches = list(reader.batches(rows, LOGIT_BATCH_TOKENS))
-        self._starts = [reader.embed(batch) for batch in self._batches]
+        self._batches = list(forward.batches(rows, LOGIT_BATCH_TOKENS))
+        self._starts = [forward.embed(batch) for batch in self._batches]
         self._latest = self._starts
         self._counted: list[dict[int, Array]] = []
         self._ends = []
@@ -66,7 +68,7 @@ class Comparison:
             for layer in sorted(fits):
                 stream, sizes, _ = sized(stream.up_to(layer))
                 self._counted[-1][layer] = counted_within(fits[layer].limits, sizes, batch.counted)
-            self._ends.append(stream.up_to(len(reader.parts.layout.blocks)))
+            self._ends.append(stream.up_to(len(forward.parts.layout.blocks)))
 
     def divergences(self, layer: int) -> dict[str, float]:
         """The mean KL divergence from the real model, in nats a token, with each stand-in at that layer."""

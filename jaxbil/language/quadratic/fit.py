@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxbil.errors import InputError, suggest
+from jaxbil.language.earlier_rules import TOKENIZING
 from jaxbil.language.model.transformer import Transformer, checked_layer, edits_inside_mlp, parts_of
 from jaxbil.language.outliers import log_left_out, sparing_outliers
 from jaxbil.language.passes import ForwardPass, checked_context
@@ -24,7 +25,6 @@ from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.interaction import Interaction
 
 KEPT_TOKENS_PER_INPUT = 32
-TOKENIZING = "tokenizing_fingerprint"  # stored runs that lack this key also counted outlying tokens and repeats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,22 +33,28 @@ class FitText:
 
     Attributes:
         hashes: of all its documents, so that they can be kept out of any measurement.
-        rows: some of its tokens, on which the linear term of a truncated fit is fitted again.
+        kept_tokens, kept_positions: some `rows` of it, on which the linear term of a truncated fit is fitted again.
     """
 
     tokens: int
     hashes: np.ndarray
-    rows: Rows
+    kept_tokens: np.ndarray
+    kept_positions: np.ndarray
 
-    STORED_AS: ClassVar = {"hashes": "lots"}
+    STORED_AS: ClassVar = {"hashes": "lots", "kept_tokens": "rows_tokens", "kept_positions": "rows_positions"}
 
     @classmethod
     def of(cls, sample: TextSample, width: int) -> "FitText":
-        return cls(sample.tokens, sample.hashes, sample.split(KEPT_TOKENS_PER_INPUT * width)[0].rows())
+        kept = sample.split(KEPT_TOKENS_PER_INPUT * width)[0].rows()
+        return cls(sample.tokens, sample.hashes, kept.tokens, kept.positions)
+
+    @property
+    def rows(self) -> Rows:
+        return Rows.numbered(self.kept_tokens, self.kept_positions)
 
     @property
     def context(self) -> int:
-        return self.rows.tokens.shape[1]
+        return self.kept_tokens.shape[1]
 
 
 class QuadraticFit:

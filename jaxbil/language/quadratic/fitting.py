@@ -145,13 +145,13 @@ def layer_stage(stage: Stage, layer: int) -> Stage:
 
 
 def sum_over_text(
-    reader: ForwardPass, layers: Sequence[int], rows: Rows, stage: Stage | None, progress: bool
+    forward: ForwardPass, layers: Sequence[int], rows: Rows, stage: Stage | None, progress: bool
 ) -> Summed:
     """The lead's sums hold the whole text, and the other hosts' nothing."""
-    done, (sums, found) = _first_sums(reader, layers, rows, stage)
+    done, (sums, found) = _first_sums(forward, layers, rows, stage)
     limits = {layer: one.limits for layer, one in found.items()}
     sums = devices.place(sums, devices.WHOLE)
-    mlp = reader.parts.block(layers[0]).mlp
+    mlp = forward.parts.block(layers[0]).mlp
     sides = () if mlp.is_quadratic else SIDES[: 1 + mlp.gated]
     next_save = time.monotonic() + _SAVE_SECONDS
 
@@ -161,12 +161,12 @@ def sum_over_text(
     left = Rows(*(array[done:] for array in rows))
     total = int(rows.counted.sum())
     initial = total - int(left.counted.sum())
-    batches = reader.batches(left)
+    batches = forward.batches(left)
     with tqdm(desc="Fitting", total=total, initial=initial, unit="token", delay=2, disable=not progress) as bar:
         while some := list(itertools.islice(batches, hosts.host_count())):
             for batch in hosts.own_share(some):
                 masks = {}
-                for layer, counted, values in reader.counted_at(batch, limits, ("mlp-in", "mlp-raw", *sides)):
+                for layer, counted, values in forward.counted_at(batch, limits, ("mlp-in", "mlp-raw", *sides)):
                     sums[layer] = regression.add_tokens(sums[layer], counted, *values)
                     masks[layer] = counted
                 for layer, counted in jax.device_get(masks).items():
@@ -183,17 +183,17 @@ def sum_over_text(
     return sums, found
 
 
-def _first_sums(reader: ForwardPass, layers: Sequence[int], rows: Rows, stage: Stage | None) -> tuple[int, Summed]:
+def _first_sums(forward: ForwardPass, layers: Sequence[int], rows: Rows, stage: Stage | None) -> tuple[int, Summed]:
     """How many rows have been read already, and the sums to go on from. All hosts get the lead's units and limits."""
     summed: Summed = ({}, {})
 
     def start() -> tuple[int, dict[int, tuple[regression.Units, np.ndarray]]]:
         nonlocal summed
-        done, summed = _saved_sums(stage, layers) or (0, _start_sums(reader, layers, rows))
+        done, summed = _saved_sums(stage, layers) or (0, _start_sums(forward, layers, rows))
         return done, {layer: (summed[0][layer].units, summed[1][layer].limits) for layer in layers}
 
     done, by_layer = hosts.from_lead(start)
-    return done, summed if hosts.is_lead() else _empty(reader, by_layer)
+    return done, summed if hosts.is_lead() else _empty(forward, by_layer)
 
 
 def _move_to_the_lead(sums: dict[int, Sums], found: dict[int, Outliers]) -> None:
@@ -214,19 +214,19 @@ def _move_to_the_lead(sums: dict[int, Sums], found: dict[int, Outliers]) -> None
             outliers.counts[:] = 0
 
 
-def _start_sums(reader: ForwardPass, layers: Sequence[int], rows: Rows) -> Summed:
+def _start_sums(forward: ForwardPass, layers: Sequence[int], rows: Rows) -> Summed:
     """The units are fitted on the first rows, which hold documents from all over the text."""
     by_layer = {}
-    for layer, limits, [x] in reader.first_tokens(rows, layers, ["mlp-in"]):
+    for layer, limits, [x] in forward.first_tokens(rows, layers, ["mlp-in"]):
         # Some repeat in place of the outlying ones, so that one shape compiles for all layers.
         x = np.resize(x, (min(regression.TOKENS, int(rows.counted.sum())), x.shape[1]))
-        by_layer[layer] = regression.fit_units(reader.parts.block(layer).mlp, x), limits
-    return _empty(reader, by_layer)
+        by_layer[layer] = regression.fit_units(forward.parts.block(layer).mlp, x), limits
+    return _empty(forward, by_layer)
 
 
-def _empty(reader: ForwardPass, by_layer: dict[int, tuple[regression.Units, np.ndarray]]) -> Summed:
-    sums = {layer: regression.empty_sums(reader.parts.block(layer).mlp, one) for layer, (one, _) in by_layer.items()}
-    return sums, {layer: Outliers.none_yet(limits, reader.vocabulary) for layer, (_, limits) in by_layer.items()}
+def _empty(forward: ForwardPass, by_layer: dict[int, tuple[regression.Units, np.ndarray]]) -> Summed:
+    sums = {layer: regression.empty_sums(forward.parts.block(layer).mlp, one) for layer, (one, _) in by_layer.items()}
+    return sums, {layer: Outliers.none_yet(limits, forward.vocabulary) for layer, (_, limits) in by_layer.items()}
 
 
 def _save_sums(stage: Stage, rows: int, sums: dict[int, Sums], found: dict[int, Outliers]) -> None:

@@ -9,7 +9,7 @@ from jaxbil.errors import InputError, StorageError
 from jaxbil.language.model.loading import load_transformer
 from jaxbil.language.model.transformer import Transformer, require_transformer
 from jaxbil.language.quadratic.approximation import Approximation
-from jaxbil.language.quadratic.fit import TOKENIZING, FitText, QuadraticFit, require_fit_of, require_usable, text_of
+from jaxbil.language.quadratic.fit import FitText, QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.language.quadratic.fitting import fit_layers, layer_stage
 from jaxbil.language.text.documents import TextSample
 from jaxbil.runtime import hosts
@@ -30,19 +30,6 @@ def fit_in_stages(
     text = hosts.from_lead(lambda: (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model)))
     approximations = fit_layers(lm, layers, sample, stage, workspace.progress)
     return {layer: QuadraticFit(lm, layer, approximation, text) for layer, approximation in approximations.items()}
-
-
-def refuse_earlier_fit(folder: RunFolder, is_this_run: bool) -> None:
-    """New results must not join a stored fit that counted outlying tokens, and knows its documents only by text."""
-    if TOKENIZING not in folder.read_config().values:
-        raise counted_otherwise(folder)
-
-
-def counted_otherwise(folder: RunFolder) -> StorageError:
-    return StorageError(
-        f"{folder.path} holds a run of an earlier jaxbil, which counted other tokens or documents than this one would. "
-        "It still opens, but cannot take new results. Choose another folder with --out, or replace it with --overwrite."
-    )
 
 
 def load_quadratic(path: Runs | str | os.PathLike[str], layer: int, lm: Transformer | None = None) -> QuadraticFit:

@@ -12,16 +12,16 @@ from pydantic import NonNegativeInt, PositiveInt
 from tqdm import tqdm
 
 from jaxbil.errors import ConfigError
+from jaxbil.language import earlier_rules
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
 from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of
 from jaxbil.language.outliers import Outliers
 from jaxbil.language.passes import ForwardPass, checked_context
 from jaxbil.language.quadratic import errors, fitting
 from jaxbil.language.quadratic.fit import model_fingerprints
-from jaxbil.language.quadratic.stored import fit_in_stages, load_for_a_run, refuse_earlier_fit
+from jaxbil.language.quadratic.stored import fit_in_stages, load_for_a_run
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, TextSample, draw
 from jaxbil.language.text.files import documents, survey, text_files
-from jaxbil.runtime import hosts
 from jaxbil.storage.stage import Stage
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -98,10 +98,11 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
     fingerprints = {"data_fingerprint": data_facts["fingerprint"], "other_text_fingerprint": other_fingerprint}
     # With the layers spelt out, a run of some layers can grow into one of all.
     explicit = config.replace(layers=layers, context=training.context)
-    steps.claim(workspace, explicit, fingerprints | model_fingerprints(lm), [LAYERS_FILE], check=refuse_earlier_fit)
+    steps.claim(
+        workspace, explicit, fingerprints | model_fingerprints(lm), [LAYERS_FILE], check=earlier_rules.check_fit
+    )
     fits = {layer: fit._approximation for layer, fit in fit_in_stages(workspace, lm, layers, training).items()}
-    device_count = len(hosts.visible())
-    steps.go_on_alone(workspace)
+    device_count = steps.go_on_alone(workspace)
 
     measure = functools.partial(_measure, ForwardPass(lm), lm.tokenizer, fits, config.kl_tokens, workspace.progress)
     analysis = QuadraticAnalysis(
@@ -147,7 +148,7 @@ def _other_text(lm: Transformer, config: QuadraticConfig, training: TextSample) 
 
 
 def _measure(
-    reader: ForwardPass,
+    forward: ForwardPass,
     tokenizer: Any,
     fits: errors.Fits,
     kl_tokens: int,
@@ -157,11 +158,11 @@ def _measure(
 ) -> FitErrors:
     @functools.cache
     def comparison() -> errors.Comparison:
-        return errors.Comparison(reader, fits, sample.split(kl_tokens)[0].rows())
+        return errors.Comparison(forward, fits, sample.split(kl_tokens)[0].rows())
 
     def unexplained() -> _Unexplained:
         _log.info("Measuring the fits on %s tokens.", f"{sample.tokens:,}")
-        by_layer, found = errors.unexplained(reader, fits, sample.rows())
+        by_layer, found = errors.unexplained(forward, fits, sample.rows())
         rows = [{"layer": layer, **by_layer[layer]} for layer in sorted(fits)]
         return _Unexplained(pd.DataFrame(rows), np.stack([found[layer].counts for layer in sorted(fits)]))
 

@@ -123,9 +123,9 @@ def fill(spool: Spool, lm: Transformer, layer: int, rows: Rows, progress: bool) 
         return
     hidden = not (progress and hosts.is_lead())
     with tqdm(desc="Activations", total=spool.tokens, initial=written, unit=" tokens", disable=hidden) as bar:
-        reader = ForwardPass(lm)
-        limits = hosts.from_lead(lambda: reader.limits(rows, layer))
-        pieces = _pieces(reader, layer, limits, rows, range(written, spool.tokens), bar)
+        forward = ForwardPass(lm)
+        limits = hosts.from_lead(lambda: forward.limits(rows, layer))
+        pieces = _pieces(forward, layer, limits, rows, range(written, spool.tokens), bar)
         if hosts.is_lead():
             spool.extend(pieces)
         else:
@@ -133,13 +133,13 @@ def fill(spool: Spool, lm: Transformer, layer: int, rows: Rows, progress: bool) 
 
 
 def _pieces(
-    reader: ForwardPass, layer: int, limits: np.ndarray, rows: Rows, wanted: range, bar: tqdm
+    forward: ForwardPass, layer: int, limits: np.ndarray, rows: Rows, wanted: range, bar: tqdm
 ) -> Iterator[np.ndarray]:
     """The `wanted` ones of the counted tokens, as [tokens, points, width]."""
     host = jax.process_index() if hosts.several_hosts() else 0
-    batches = _batches(reader, rows, wanted)
+    batches = _batches(forward, rows, wanted)
     while turn := list(itertools.islice(batches, hosts.host_count())):
-        own = _read(reader, layer, limits, *turn[host]) if host < len(turn) else None
+        own = _read(forward, layer, limits, *turn[host]) if host < len(turn) else None
         for piece in hosts.from_each(own):  # to every host, so that all stop at the same error
             if piece is None:
                 continue
@@ -152,20 +152,20 @@ def _pieces(
             yield piece
 
 
-def _batches(reader: ForwardPass, rows: Rows, wanted: range) -> Iterator[tuple[Rows, slice]]:
+def _batches(forward: ForwardPass, rows: Rows, wanted: range) -> Iterator[tuple[Rows, slice]]:
     """Each batch that has `wanted` tokens, and which of its counted ones those are."""
     stop = 0
     # Batches are cut from the first row even on resuming, since other batches could round otherwise.
-    for batch in reader.batches(rows):
+    for batch in forward.batches(rows):
         start = stop
         stop += int(batch.counted.sum())
         if stop > wanted.start and start < wanted.stop:
             yield batch, slice(max(0, wanted.start - start), wanted.stop - start)
 
 
-def _read(reader: ForwardPass, layer: int, limits: np.ndarray, batch: Rows, tokens: slice) -> np.ndarray:
+def _read(forward: ForwardPass, layer: int, limits: np.ndarray, batch: Rows, tokens: slice) -> np.ndarray:
     """Others of the batch repeat in place of its outlying tokens, so that the spool's size is known beforehand."""
-    [values] = reader.counted(batch, layer, limits, TRAINED_POINTS)
+    [values] = forward.counted(batch, layer, limits, TRAINED_POINTS)
     usual = np.stack(values, 1)
     return np.resize(usual, (int(batch.counted.sum()), *usual.shape[1:]))[tokens]
 

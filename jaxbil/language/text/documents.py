@@ -128,7 +128,7 @@ class TextSample:
         return first, rest
 
     def rows(self) -> Rows:
-        return pack(self.documents, self.context)[0]
+        return pack(self.documents, self.context)
 
 
 def draw(texts: Iterable[str], tokenizer: Any, context: int, tokens: int, seen: np.ndarray = NO_HASHES) -> TextSample:

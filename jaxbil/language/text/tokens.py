@@ -1,4 +1,4 @@
-"""Documents as rows of tokens."""
+"""Text as tokens, with one BOS and one EOS token however it spells them, and documents as rows of tokens."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +15,7 @@ _SHORTEST_ROW = 16
 _LONGEST_TOKEN = 256  # in characters
 
 _OPEN_ROWS = 32
+PADDING = -1  # in place of a document's number
 
 
 def encoded(texts: Iterable[str], tokenizer: Any) -> Iterator[tuple[list[int], list[int]]]:
@@ -80,23 +81,76 @@ def _framed_once(tokens: list[int], added: list[int], bos: int | None) -> tuple[
     return tokens, added
 
 
-class Batch(NamedTuple):
-    """A document a row, padded on the right. As in `Rows`, padding and first tokens are not `counted`."""
+class Rows(NamedTuple):
+    """Documents as a model reads them. Each field is [rows, length], and a row may hold several documents.
+
+    Attributes:
+        positions: count from 0 in each document, and are 0 on padding.
+        documents: the number of the document at each place, or `PADDING`.
+    """
 
     tokens: np.ndarray
-    counted: np.ndarray
-    lengths: np.ndarray
-    first_document: int
+    positions: np.ndarray
+    documents: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        documents: Sequence[Sequence[int] | np.ndarray],
+        starts: Iterable[int],
+        shape: tuple[int, int],
+        first: int = 0,
+    ) -> "Rows":
+        """Each document begins at its place in the flattened rows, and they are numbered from `first`."""
+        rows = cls(np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.full(shape, PADDING))
+        for number, (document, start) in enumerate(zip(documents, starts, strict=True), first):
+            places = slice(start, start + len(document))
+            rows.tokens.flat[places] = document
+            rows.positions.flat[places] = np.arange(len(document))
+            rows.documents.flat[places] = number
+        return rows
+
+    @classmethod
+    def numbered(cls, tokens: np.ndarray, positions: np.ndarray) -> "Rows":
+        """With the documents numbered as they stand. Each must have two tokens, or it passes for padding."""
+        begins = np.roll(positions, -1, 1) == 1
+        numbers = begins.cumsum().reshape(begins.shape) - 1
+        return cls(tokens, positions, np.where(begins | (positions > 0), numbers, PADDING))
 
     @property
-    def documents(self) -> int:
-        return len(self.lengths)
+    def counted(self) -> np.ndarray:
+        """Neither padding nor a document's first token, whose activations are unlike all others."""
+        return self.positions > 0
+
+    @property
+    def followed(self) -> np.ndarray:
+        """The counted tokens that have a next token in their document."""
+        return self.counted & np.roll(self.counted, -1, 1)
+
+    @property
+    def span(self) -> range:
+        """The numbers of its documents."""
+        last = int(self.documents.max())
+        return range(int(self.documents.min(initial=last, where=self.documents != PADDING)), last + 1)
+
+    def by_document(self, values: np.ndarray) -> list[np.ndarray]:
+        """Each document's part of `values`, which has an entry for each place."""
+        numbers, starts, sizes = np.unique(self.documents, return_index=True, return_counts=True)
+        found = zip(numbers, starts, sizes, strict=True)
+        return [values.ravel()[start : start + size] for number, start, size in found if number != PADDING]
+
+    def in_batches(self, rows: int) -> Iterator["Rows"]:
+        """The last batch is padded, so that one shape compiles."""
+        for start in range(0, len(self.tokens), rows):
+            missing = ((0, max(0, start + rows - len(self.tokens))), (0, 0))
+            fills = zip(self, (0, 0, PADDING), strict=True)
+            yield Rows(*(np.pad(array[start : start + rows], missing, constant_values=fill) for array, fill in fills))
 
 
 def batches(
     texts: Iterable[str], tokenizer: Any, context: int, size: int, *, skip: int = 0, multiple: int = 1
-) -> Iterator[Batch]:
-    """Batches of about `size` tokens, with a `multiple` of rows, after the first `skip` documents.
+) -> Iterator[Rows]:
+    """Batches of a document a row, with about `size` tokens and a `multiple` of rows, after the first `skip` documents.
 
     Rows are as long as a power of two or the `context`, so that few shapes compile.
     """
@@ -113,7 +167,7 @@ def batches(
             skip += len(rows)
             rows = []
             longest = 1
-        rows.append(tokens[:context])
+        rows.append(tokens[:context] or [0])  # even an empty document has a place, so that it is counted off
         longest = max(longest, len(tokens))
     if rows:
         yield _padded(rows, shape(longest), skip)
@@ -124,17 +178,12 @@ def shortened_for(context: int, texts: Iterable[str]) -> Iterator[str]:
     return (text[: _LONGEST_TOKEN * context] for text in texts)
 
 
-def _padded(rows: Sequence[list[int]], shape: tuple[int, int], first_document: int) -> Batch:
-    tokens = np.zeros(shape, np.int32)
-    counted = np.zeros(shape, bool)
-    for row, own in enumerate(rows):
-        tokens[row, : len(own)] = own
-        counted[row, 1 : len(own)] = True
-    return Batch(tokens, counted, np.array([len(own) for own in rows]), first_document)
+def _padded(documents: Sequence[list[int]], shape: tuple[int, int], first: int) -> Rows:
+    return Rows.of(documents, range(0, len(documents) * shape[1], shape[1]), shape, first)
 
 
-def packed(texts: Iterable[str], tokenizer: Any, context: int) -> np.ndarray:
-    """All tokens end to end, cut into full rows."""
+def end_to_end(texts: Iterable[str], tokenizer: Any, context: int) -> np.ndarray:
+    """All tokens in one line, cut into full rows, for training."""
     tokens = np.fromiter(itertools.chain.from_iterable(own for own, _ in encoded(texts, tokenizer)), np.int32)
     return tokens[: len(tokens) // context * context].reshape(-1, context)
 
@@ -146,40 +195,10 @@ def spellings(tokenizer: Any, tokens: Iterable[int]) -> list[str]:
     return [tokenizer.decode([*anchor, int(token)], clean_up_tokenization_spaces=False)[start:] for token in tokens]
 
 
-class Rows(NamedTuple):
-    """Each is [rows, length]. `positions` count from 0 in each document, and are 0 on padding."""
-
-    tokens: np.ndarray
-    positions: np.ndarray
-
-    @property
-    def counted(self) -> np.ndarray:
-        """Neither padding nor a document's first token, whose activations are unlike all others."""
-        return self.positions > 0
-
-    @property
-    def followed(self) -> np.ndarray:
-        """The counted tokens that have a next token in their document."""
-        return self.counted & np.roll(self.counted, -1, 1)
-
-    def in_batches(self, rows: int) -> Iterator["Rows"]:
-        """The last batch is padded, so that one shape compiles."""
-        for start in range(0, len(self.tokens), rows):
-            missing = max(0, start + rows - len(self.tokens))
-            yield Rows(*(np.pad(array[start : start + rows], ((0, missing), (0, 0))) for array in self))
-
-
-def pack(documents: Sequence[Sequence[int] | np.ndarray], length: int) -> tuple[Rows, np.ndarray]:
-    """The documents, of at most `length` tokens, in few rows; and where each begins in the flattened rows."""
-    sizes = np.array([len(document) for document in documents])
-    starts = _starts(sizes, length)
-    rows = int(starts.max(initial=0)) // length + 1
-    tokens = np.zeros(rows * length, np.int32)
-    positions = np.zeros(rows * length, np.int32)
-    for document, start in zip(documents, starts, strict=True):
-        tokens[start : start + len(document)] = document
-        positions[start : start + len(document)] = np.arange(len(document))
-    return Rows(tokens.reshape(rows, length), positions.reshape(rows, length)), starts
+def pack(documents: Sequence[Sequence[int] | np.ndarray], length: int) -> Rows:
+    """The documents, of at most `length` tokens, in few rows, so that little work is spent on padding."""
+    starts = _starts(map(len, documents), length)
+    return Rows.of(documents, starts, (int(starts.max(initial=0)) // length + 1, length))
 
 
 def _starts(sizes: Iterable[int], length: int) -> np.ndarray:

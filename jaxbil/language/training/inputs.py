@@ -15,7 +15,7 @@ from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.saes.training import SAETrainer
 from jaxbil.language.text.documents import Distinct, TextSample, as_documents, draw
 from jaxbil.language.text.files import survey
-from jaxbil.language.text.tokens import packed
+from jaxbil.language.text.tokens import end_to_end
 from jaxbil.language.training import negation
 from jaxbil.language.training import task as transformer_task
 from jaxbil.language.training.config import SMALLEST_VOCABULARY, LanguageConfig
@@ -48,8 +48,8 @@ def prepare(config: LanguageConfig) -> Inputs:
     corpus = open_corpus(config.dataset, config.encoding)
     whole = survey(itertools.chain(corpus.valid(), corpus.train()), config.dataset)
     tokenizer = train_tokenizer(corpus.train(), config.vocabulary)
-    train_rows = packed(corpus.train(), tokenizer, config.context)
-    valid_rows = packed(corpus.valid(), tokenizer, config.context)
+    train_rows = end_to_end(corpus.train(), tokenizer, config.context)
+    valid_rows = end_to_end(corpus.valid(), tokenizer, config.context)
     _require_rows(config, len(train_rows), len(valid_rows))
     sae_text = _sae_text(config, corpus, tokenizer)
     sae_trainer = SAETrainer(

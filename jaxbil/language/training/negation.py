@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.language.circuits import edits, words
-from jaxbil.language.circuits import prompts as probes
+from jaxbil.language.circuits.prompts import at_last_word
+from jaxbil.language.circuits.search import products
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.statistics import products
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.saes.sae import SAE
 
@@ -90,13 +90,13 @@ class NegationCheck:
 def check_negation(site: Site, sae: SAE) -> NegationCheck:
     table = sentences(_SENTENCES, _SEARCH_SEED)
     prompts = table["prompt"].tolist()
-    mlp_in = pd.DataFrame(probes.at_last_word(site.lm, prompts, "mlp-in", site.layer))
+    mlp_in = pd.DataFrame(at_last_word(site.lm, prompts, "mlp-in", site.layer))
     bad, good, not_bad, not_good = mlp_in.groupby([table["negated"], table["positive"]]).mean().to_numpy()
     neutral = (good + bad) / 2
     negating = (not_good + not_bad) / 2 - neutral
     sentiment = (good - bad + not_good - not_bad) / 4
 
-    mlp_out = probes.at_last_word(site.lm, prompts, "mlp-out", site.layer)
+    mlp_out = at_last_word(site.lm, prompts, "mlp-out", site.layer)
     fired = np.asarray(sae.encode(mlp_out)).max(0) > 0
     ranked = products(site.form, negating, sentiment)["feature"].to_numpy()
     found = ranked[fired[ranked]][:_FOUND]
@@ -116,7 +116,7 @@ def check_negation(site: Site, sae: SAE) -> NegationCheck:
 def _right_endings(lm: Transformer) -> tuple[float, float]:
     """Their share among the negated held-out sentences, and among the others."""
     table = held_out()
-    last = probes.at_last_word(lm, table["prompt"].tolist(), "resid-post", lm.config.n_layer - 1)
+    last = at_last_word(lm, table["prompt"].tolist(), "resid-post", lm.config.n_layer - 1)
     first_ending, second_ending = ENDINGS
     prefers_second = last @ words.unembedding(lm, second_ending, first_ending) > 0
     right = table["ending"] == np.where(prefers_second, second_ending, first_ending)

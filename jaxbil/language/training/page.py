@@ -8,8 +8,8 @@ from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.checks import left_out_sections, warnings
 from jaxbil.language.circuits.pages.explorer import labelled_features
 from jaxbil.language.circuits.pages.features import circuit_sections, opening
-from jaxbil.language.circuits.pipeline import mean_r_column, share_well_predicted
-from jaxbil.language.circuits.statistics import r_column
+from jaxbil.language.circuits.prediction import r_column
+from jaxbil.language.circuits.statistics import share_well_predicted
 from jaxbil.language.saes.training import VERSION_SIXTEENTHS
 from jaxbil.language.training.negation import NO_EDIT, PRODUCT, RANDOM_PRODUCT
 from jaxbil.language.training.study import LanguageAnalysis
@@ -21,7 +21,7 @@ _COLUMNS = {
     "loss": "Validation loss",
     "unexplained_in": "Input SAE, unexplained",
     "unexplained_out": "Output SAE, unexplained",
-    mean_r_column(2): "Mean r, rank 2",
+    f"mean_{r_column(2)}": "Mean r, rank 2",
 }
 
 

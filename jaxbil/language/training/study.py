@@ -12,22 +12,20 @@ import pandas as pd
 
 from jaxbil import sweep
 from jaxbil.errors import InputError
+from jaxbil.language import earlier_rules
 from jaxbil.language.circuits.claims import judge
 from jaxbil.language.circuits.config import FEATURES_FILE
 from jaxbil.language.circuits.describe import checked_request, describe_layer
 from jaxbil.language.circuits.eigenpairs import seed_stages
-from jaxbil.language.circuits.faithfulness import faithfulness
-from jaxbil.language.circuits.interface import Circuits
-from jaxbil.language.circuits.migration import counts_alike, is_counted_by_size
-from jaxbil.language.circuits.pipeline import Measurements, measure_layer
+from jaxbil.language.circuits.pipeline import Measurements, Pipeline
+from jaxbil.language.circuits.prediction import checked_ranks, r_column
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.statistics import checked_ranks, r_column
+from jaxbil.language.circuits.stages import Stages
 from jaxbil.language.circuits.text import AnalysedText
 from jaxbil.language.model.loading import load_transformer, save_transformer
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.quadratic.fit import weights_fingerprint
-from jaxbil.language.quadratic.stored import counted_otherwise
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.saes.training import TrainedSAEs
 from jaxbil.language.training import negation, task
@@ -92,9 +90,9 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     models = {index: _make_models(config, inputs, trained, index, workspace) for index in finished}
     steps.go_on_alone(workspace)
 
-    shown = finished[0]
+    on_page = finished[0]
     seeds = {
-        index: _analyse(config, inputs, models[index], workspace, trained.history(index) if index == shown else None)
+        index: _analyse(config, inputs, models[index], workspace, trained.history(index) if index == on_page else None)
         for index in finished
     }
 
@@ -105,7 +103,7 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     return Findings(
         table=pd.DataFrame(rows),
         models=[_stored_transformer(workspace, seed) for seed in config.seeds],
-        record=seeds[shown].record,
+        record=seeds[on_page].record,
         data_facts=inputs.data_facts,
         model_facts={"kind": _TRANSFORMER},
         claims=judge([found.circuits for found in seeds.values()]),
@@ -120,13 +118,12 @@ def _check_earlier_run(
     stored = folder.read_config().values
     is_generated = stored.get("dataset") == config.dataset == negation.NAME
     if is_generated and stored["data_fingerprint"] != inputs.data_facts["fingerprint"]:  # it held nothing out
-        raise counted_otherwise(folder)
+        raise earlier_rules.refusal(folder)
     for seed in config.seeds if is_this_run else ():
         stages = seed_stages(folder.stages, seed)
-        if not is_counted_by_size(stages):
+        if earlier_rules.may_differ(stages):
             lm = load_transformer(_models_folder(workspace, seed) / _TRANSFORMER)
-            if not counts_alike(stages, lm, config.sae_layer, config.context, inputs.analysed):
-                raise counted_otherwise(folder)
+            earlier_rules.check_exact(folder, stages, lm, config.sae_layer, config.context, inputs.analysed.stream)
 
 
 def _make_models(
@@ -164,21 +161,19 @@ def _analyse(
 ) -> _SeedFindings:
     """Only the seed that the page shows comes with its training's `history`, and gets what the page alone needs."""
     seed, lm, saes = models
-    shown = history is not None
+    on_page = history is not None
     stages = seed_stages(workspace.stages, seed)
     text = inputs.analysed
     site = Site(lm, config.sae_layer, saes.sae_out, saes.sae_in)
     ranks = checked_ranks(config.ranks, config.width)
-    explore = config.explore and shown
-    measured = measure_layer(
-        site, ranks, text, stages, workspace.progress, explore=explore, memory_budget=workspace.memory_budget
-    )
+    pipeline = Pipeline(site, text, Stages(stages, workspace.progress), workspace.memory_budget)
+    measured = pipeline.run(ranks, sample=on_page, explore=config.explore)
     validation = (stages / "loss").once(
         ValidationLoss, lambda: validation_loss(lm, inputs.valid_rows, config.batch_size)
     )
-    row = {**measured.row(), "loss": float(validation.loss)}
+    row = {**measured.row, "loss": float(validation.loss)}
 
-    request = checked_request(lm, site.layer, site.form.n_outputs, config if shown else config.replace(ablations=0))
+    request = checked_request(lm, site.layer, site.form.n_outputs, config if on_page else config.replace(ablations=0))
     negation_table = None
     if config.dataset == negation.NAME:
         check = (stages / "negation").once(NegationCheck, lambda: check_negation(site, saes.sae_out))
@@ -189,7 +184,9 @@ def _analyse(
     if history is None:
         return _SeedFindings(row, circuits, None)
 
-    training = (stages / "sae-training").once(SAETraining, lambda: sae_training(measured, saes.earlier, text))
+    training = (stages / "sae-training").once(
+        SAETraining, lambda: sae_training(measured, saes.earlier, text, workspace.progress)
+    )
     record = LanguageAnalysis(
         circuits=circuits, history=history, sae_training=training.sae_training, negation=negation_table
     )
@@ -220,20 +217,21 @@ def validation_loss(lm: Transformer, rows: np.ndarray, batch_size: int) -> Valid
     return ValidationLoss(float(np.average(losses, weights=[len(batch) for batch in batches])))
 
 
-def sae_training(measured: Measurements, early_versions: Sequence[SAE], text: AnalysedText) -> SAETraining:
-    """The `early_versions` of the output SAE, then the finished one, which is `measured` already."""
-    lm = measured.site.lm
-    layer = measured.site.layer
+def sae_training(measured: Measurements, earlier: Sequence[SAE], text: AnalysedText, progress: bool) -> SAETraining:
+    """The `earlier` versions of the output SAE, then the finished one, which is `measured` already."""
+    site = measured.evidence.site
     results = []
-    for sae in early_versions:
-        features = Circuits(lm, layer, sae).correlation(text.stream())
-        checks = faithfulness(Site(lm, layer, sae).with_limits(measured.site.limits), text.sample(measured.site))
-        results.append((features, checks))
-    results.append((measured.features, measured.checks))
-
+    for sae in earlier:
+        with Stages.in_memory(progress) as stages:
+            pipeline = Pipeline(Site(site.lm, site.layer, sae), text, stages)
+            eigenpairs = pipeline.decompose((1, 2))
+            results.append(
+                (pipeline.read_text(eigenpairs).tally.correlations(eigenpairs), pipeline.check_faithfulness())
+            )
+    results.append((measured.features, measured.row))
     columns = ["feature", "count", r_column(1), r_column(2)]
     tables = [
-        features[columns].assign(version=version, unexplained=float(checks.unexplained_out))
+        features[columns].assign(version=version, unexplained=checks["unexplained_out"])
         for version, (features, checks) in enumerate(results)
     ]
     return SAETraining(pd.concat(tables, ignore_index=True))

@@ -62,9 +62,9 @@ def jackknife(values, documents):
 
 
 def section_of(table):
-    ablations, next_tokens = ablation.apart(table) if "largest_move" in table else (table, None)
+    ablations, next_tokens = ablation.without_next_tokens(table) if "largest_move" in table else (table, None)
     tables = {"ablations": ablations.assign(feature=FEATURE), "next_tokens": next_tokens}
-    return ablation_section(types.SimpleNamespace(**tables, ends=None, name=str))
+    return ablation_section(types.SimpleNamespace(**tables, has_directions=False, name=str))
 
 
 def test_changes_intervals_and_moves_match_float64(parts, circuits, table):
@@ -119,8 +119,9 @@ def test_documents_are_taken_until_they_are_enough_or_cost_too_much(parts, circu
     def chosen(tokens, fewest_documents, most_tokens):
         monkeypatch.setattr(ablation, "ENOUGH_TOKENS", tokens)
         monkeypatch.setattr(ablation, "ENOUGH_DOCUMENTS", fewest_documents)
-        text = ablation.enough_of(circuits._site, FEATURE, TEXTS, most_tokens)
-        return np.bincount(text.document[text.active]).tolist()
+        site = circuits._site
+        text = ablation._packed(site, ablation._enough(site, ablation._documents(site, FEATURE, TEXTS), most_tokens))
+        return np.bincount(text.rows.documents[text.active]).tolist()
 
     assert chosen(counts[:9].sum(), 3, 10_000) == counts[:9].tolist()
     assert chosen(1, 12, 10_000) == counts[:12].tolist()

@@ -11,7 +11,7 @@ import jaxbil
 from jaxbil import Circuits, InputError, NotQuadraticError
 from jaxbil.language.circuits import site
 from jaxbil.language.circuits.moments import Moments
-from jaxbil.language.circuits.tally import threshold_table
+from jaxbil.language.circuits.statistics import threshold_table
 
 TEXTS = stories()
 

@@ -255,7 +255,7 @@ def test_a_run_of_format_1_opens_in_the_explorer(browser, tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1" / "circuit-stages" / "finished", tmp_path / "run")
     assert main(["report", str(folder)]) == 0
     page, trouble = open_alone(browser, jaxbil.load_runs(folder), tmp_path)
-    assert "has no sample of the text" in page.inner_text("body")
+    assert "did not explore its features" in page.inner_text("body")
     for side in ("in", "out"):
         go(page, side, 9)
         assert page.locator("#feature mark").count()

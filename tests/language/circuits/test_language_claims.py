@@ -14,7 +14,7 @@ import jaxbil
 from jaxbil.language.circuits import pipeline
 from jaxbil.language.circuits.claims import judge
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.statistics import random_direction_scores, scores
+from jaxbil.language.circuits.search import random_direction_scores, scores
 from jaxbil.language.model.transformer import Transformer
 
 pytestmark = pytest.mark.slow

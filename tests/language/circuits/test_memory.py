@@ -14,6 +14,7 @@ import jaxbil
 from jaxbil.cli import main
 from jaxbil.language.circuits import eigenpairs, memory
 from jaxbil.language.circuits.site import batch_tokens
+from jaxbil.language.circuits.stages import Stages
 from jaxbil.runtime import backends, devices
 from jaxbil.storage.stage import Stage
 from jaxbil.tensor.interaction import Interaction
@@ -98,7 +99,7 @@ def test_eigenvectors_are_checked_against_each_memory_that_holds_them(backend, c
 def test_a_cpu_reads_the_eigenvectors_where_they_lie(tmp_path):
     if not backends.current().is_host or jax.local_device_count() > 1:
         pytest.skip("needs one CPU device")
-    vectors = eigenpairs.decompose_in_stages(random_form(), 2, Stage(tmp_path), False).vectors
+    vectors = eigenpairs.decompose_in_stages(random_form(), 2, Stages(Stage(tmp_path))).vectors
     assert devices.split_by_row(vectors).unsafe_buffer_pointer() == vectors.ctypes.data
 
 

@@ -79,7 +79,7 @@ def test_the_ends_are_those_of_the_real_mlp(config, run):
     values = pd.Series((values - values.mean()).ravel(), lm.tokenizer.convert_ids_to_tokens(tokens[:, 1:].ravel()))
     means = values.groupby(level=0).mean()
 
-    ends = run.record(CircuitAnalysis).ends
+    ends = run.record(CircuitAnalysis).extremes
     assert not ends.passages.duplicated(["feature", "signal", "end", "before", "word"]).any()
     for end, farthest in {"high": pd.Series.nlargest, "low": pd.Series.nsmallest}.items():
         wanted = f"feature == 1 and signal == 0 and end == '{end}'"
@@ -215,7 +215,7 @@ def test_a_run_cannot_replace_the_fit_that_it_reads(config, run):
 
 @pytest.mark.draws
 def test_a_text_too_short_for_an_r_still_gets_its_page(config, run, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxbil.language.circuits.pipeline.FEWEST_DOCUMENTS", 1)
+    monkeypatch.setattr("jaxbil.language.circuits.text.FEWEST_DOCUMENTS", 1)
     (tmp_path / "short.txt").write_text("a")
     short = config.replace(tokens="c", fit=run.path, dataset=tmp_path / "short.txt")
     jaxbil.run_experiment(short, tmp_path / "run")

@@ -15,10 +15,11 @@ import jaxbil
 from jaxbil.language.circuits import held_out as scores
 from jaxbil.language.circuits import sample, views
 from jaxbil.language.circuits.dictionaries import Active
+from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.pages.explorer import labels
-from jaxbil.language.circuits.profiles import QUANTILES, Firings, Profiler, activity, input_logits, output_logits
-from jaxbil.language.circuits.refit import refit
-from jaxbil.language.circuits.sample import Sampler
+from jaxbil.language.circuits.prediction import Eigenpairs, refit
+from jaxbil.language.circuits.profiles import QUANTILES, Profiler, activity, input_logits, output_logits
+from jaxbil.language.circuits.sample import Firings, Sampler
 from jaxbil.language.circuits.site import Observation
 from jaxbil.language.circuits.tally import BEFORE
 
@@ -28,19 +29,23 @@ TEXTS = [" ".join(letters) for letters in np.random.default_rng(0).choice(list("
 
 
 def sampled(site, texts=TEXTS, size=400):
-    sampler = Sampler(site)
+    sampler = Sampler(site, np.arange(site.form.n_outputs))
     for batch in site.batches(texts, size=size):
-        sampler.add(batch, Observation(site, batch))
-    return sampler.state.thinned()
+        sampler.add(Observation(site, batch))
+    return sampler.result()
+
+
+def eigenpairs_of(site, k):
+    spectrum = jaxbil.decompose(site.form, k)
+    linear_terms = refit(spectrum, (1, 2), site.mlp.inputs) if isinstance(site.mlp, FittedForm) else None
+    return Eigenpairs(spectrum, (1, 2), np.arange(site.form.n_outputs), linear_terms)
 
 
 def profiled(circuits, features):
     """The profiles, and every token of the text but each first one, in float64."""
     site = circuits._site
-    spectrum = jaxbil.decompose(site.form, 4)
-    linear_terms = None if site.fit is None else refit(spectrum, (1, 2), site.fit_inputs)
-    profiler = Profiler(site, sampled(site), spectrum, linear_terms)
-    tokens = np.array(site.lm.tokenizer(TEXTS)["input_ids"])[:, : site.context]
+    profiler = Profiler(site, sampled(site), eigenpairs_of(site, 4))
+    tokens = np.array(site.lm.tokenizer(TEXTS)["input_ids"])[:, : site.mlp.context]
 
     def at(point):
         values = np.asarray(site.lm.activations(tokens, point, 0), np.float64)[:, 1:]
@@ -144,7 +149,7 @@ def test_moments_come_from_some_documents_and_r_from_the_others(circuits, parts,
         scores.R_REGRESSION: x @ reference_ridge(x[choosing], true[choosing]),
     }
     expected = {name: r(true[scoring], predicted[scoring]) for name, predicted in predictions.items()}
-    assert dict(zip(scores.COLUMNS, profile.r[feature], strict=True)) == pytest.approx(expected, abs=2e-3)
+    assert dict(zip(scores.HELD_OUT_COLUMNS, profile.r[feature], strict=True)) == pytest.approx(expected, abs=2e-3)
     assert profile.halves[feature].tolist() == [choosing.sum(), scoring.sum()]
     assert_allclose(profile.own.values[feature], pairs_in(matrix, second)[0][:16], rtol=1e-3, atol=1e-5)
 
@@ -160,7 +165,7 @@ def test_with_a_fit_the_own_pairs_add_to_the_tangent(ordinary):
     tangent = x @ (2 * matrix @ mean + np.asarray(circuits.form.linear[3]))
     rank_2 = tangent + ((x - mean) @ vectors[:2].T) ** 2 @ values[:2]
 
-    found = dict(zip(scores.COLUMNS, profile.r[0], strict=True))
+    found = dict(zip(scores.HELD_OUT_COLUMNS, profile.r[0], strict=True))
     assert found[scores.r_own(2)] == pytest.approx(r(true[scoring], rank_2[scoring]), abs=2e-3)
     assert found[scores.R_TANGENT] == pytest.approx(r(true[scoring], tangent[scoring]), abs=2e-3)
     on_the_same_documents = circuits.correlation(TEXTS[1::2], features=3).iloc[0]
@@ -201,7 +206,7 @@ def test_inputs_are_ranked_by_activation_times_activation_times_interaction(ordi
     assert_allclose(drivers.pair_terms, table(scoring)[listed], atol=1e-4)
     rise = true[scoring].mean() - float(circuits.form(bias)[3])
     assert drivers.rise == pytest.approx(rise, abs=1e-4)
-    assert profiler.covered_by(3, drivers.inputs) == pytest.approx(drivers.input_terms.sum() / rise, rel=1e-3)
+    assert profiler._drivers.covered_by(3, drivers.inputs) == pytest.approx(drivers.input_terms.sum() / rise, rel=1e-3)
 
 
 def test_the_planted_product_is_shown_as_its_two_directions(parts, exact):
@@ -268,17 +273,17 @@ def test_a_full_sample_stays_bounded_and_uniform_for_every_feature(circuits, mon
     assert len(whole) > 2500
     assert len(thinned.tokens) <= 600
     assert_array_equal(thinned.input_counts, np.bincount(whole.inputs.feature, minlength=48))
-    assert_array_equal(np.sort(thinned.tokens.lot[thinned.background]), np.sort(whole.lot)[:150])
+    assert_array_equal(np.sort(thinned.tokens.key[thinned.background]), np.sort(whole.key)[:150])
 
     for side in ("outputs", "inputs"):
         pairs, all_pairs = getattr(thinned.tokens, side), getattr(whole, side)
         limits = getattr(thinned.limits, side)
         firings = Firings(thinned, pairs, limits)
         for feature in range(len(limits)):
-            kept = thinned.tokens.lot[pairs.token[firings[feature]]]
-            lots = np.sort(whole.lot[all_pairs.token[all_pairs.feature == feature]])
-            assert len(kept) >= min(16, len(lots))
-            assert_array_equal(kept, lots[: len(kept)])
+            kept = thinned.tokens.key[pairs.token[firings[feature]]]
+            keys = np.sort(whole.key[all_pairs.token[all_pairs.feature == feature]])
+            assert len(kept) >= min(16, len(keys))
+            assert_array_equal(kept, keys[: len(kept)])
 
 
 def test_a_sample_that_is_saved_and_continued_after_every_batch_is_as_small(circuits, monkeypatch):
@@ -286,18 +291,20 @@ def test_a_sample_that_is_saved_and_continued_after_every_batch_is_as_small(circ
     monkeypatch.setattr(sample, "_MOST_TOKENS", 600)
     saved = None
     for batch in site.batches(stories(400), size=100):
-        sampler = Sampler(site, saved)
-        sampler.add(batch, Observation(site, batch))
+        sampler = Sampler(site, np.arange(site.form.n_outputs))
+        if saved is not None:
+            sampler.resume(saved)
+        sampler.add(Observation(site, batch))
         saved = sampler.state
         assert len(saved.tokens) <= 750
-    assert_array_equal(saved.thinned().tokens.lot, sampled(site, stories(400), size=100).tokens.lot)
+    assert_array_equal(saved.thinned().tokens.key, sampled(site, stories(400), size=100).tokens.key)
 
 
 def test_a_rare_or_dead_feature_is_described_without_a_score(parts):
     encoder = np.vstack([np.zeros(WIDTH), np.eye(WIDTH)[:3]])
     site = jaxbil.Circuits(parts[0], 0, make_sae(encoder, encoder, "mlp-out", k=2), parts[2])._site
     one_document = sampled(site, TEXTS[:1])
-    profile = Profiler(site, one_document, jaxbil.decompose(site.form, 2), None).outputs(range(4))
+    profile = Profiler(site, one_document, eigenpairs_of(site, 2)).outputs(range(4))
     assert np.isnan(profile.r).all()
     assert not profile.drivers.is_held_out.any()
     assert profile.activity.histogram.sum(1).tolist() == np.bincount(one_document.tokens.outputs.feature).tolist()
@@ -352,7 +359,7 @@ def test_an_own_spectrum_predicts_from_the_raw_input(ordinary):
 @pytest.mark.parametrize("point", ["mlp-in", "mlp-normed", "resid-mid"])
 def test_an_exact_input_sae_leaves_no_error_even_with_many_active_features(parts, ordinary, point, normalize):
     fitted, sae_out, _ = ordinary
-    for lm, outputs, fit in ((parts[0], parts[1], None), (fitted._site.lm, sae_out, fitted._site.fit)):
+    for lm, outputs, fit in ((parts[0], parts[1], None), (fitted._site.lm, sae_out, fitted._site.mlp.fit)):
         frame = np.linalg.qr(np.random.default_rng(0).standard_normal((100, lm.config.d_model)))[0]
         rows = np.vstack([frame, -frame])
         exact = make_sae(rows, rows, point, "relu", k=None, normalize=normalize)

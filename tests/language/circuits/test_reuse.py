@@ -12,9 +12,10 @@ from safetensors.numpy import load_file
 
 import jaxbil
 from jaxbil.cli import main
-from jaxbil.language.circuits import eigenpairs, study
+from jaxbil.language.circuits import eigenpairs, preparation
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
 from jaxbil.language.circuits.site import Site
+from jaxbil.language.circuits.stages import Stages
 from jaxbil.language.circuits.tally import BEFORE
 from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.stage import Stage
@@ -54,13 +55,13 @@ def readings(no_decomposing, monkeypatch):
     """Fails on any pass of the model over the text, and lists each time that the text is opened."""
     monkeypatch.setattr(Site, "read", lambda *_, **__: pytest.fail("passed over the text again"))
     opened = []
-    documents = study.documents
+    documents = preparation.documents
 
     def counted(path, encoding):
         opened.append(path)
         return documents(path, encoding)
 
-    monkeypatch.setattr(study, "documents", counted)
+    monkeypatch.setattr(preparation, "documents", counted)
     return opened
 
 
@@ -91,7 +92,7 @@ def test_other_questions_reuse_every_stage(fresh, readings, tmp_path):
     assert contents(folder / "checkpoint") == stages
 
 
-def test_a_finished_run_of_format_1_takes_other_features(fresh, readings, tmp_path):
+def test_a_finished_run_of_format_1_takes_other_features(fresh, no_decomposing, tmp_path):
     folder = shutil.copytree(STORED / "finished", tmp_path / "run")
     (folder / "figures").mkdir()
     (folder / "figures" / "circuit_99.png").write_bytes(b"PNG")  # of other features, and copied into their page
@@ -198,11 +199,11 @@ def test_one_decomposer_fills_the_missing_blocks_several_at_a_time(tmp_path, mon
     monkeypatch.setattr(eigenpairs, "_BLOCK", 4)
     monkeypatch.setattr(eigenpairs, "Decomposer", Watched)
     form = random_form(outputs=14, affine=True)
-    eigenpairs.decompose_in_stages(form, 2, Stage(tmp_path), False, 10**8)
+    eigenpairs.decompose_in_stages(form, 2, Stages(Stage(tmp_path)), 10**8)
     for start in (4, 12):
         shutil.rmtree(tmp_path / f"spectrum-{start}")
     for _ in range(2):
-        spectrum = eigenpairs.decompose_in_stages(form, 2, Stage(tmp_path), False, 10**9)
+        spectrum = eigenpairs.decompose_in_stages(form, 2, Stages(Stage(tmp_path)), 10**9)
     assert made == [10**8, 10**9]
     assert calls == [[*range(8)], [*range(8, 14)], [4, 5, 6, 7, 12, 13]]
     x = np.random.default_rng(0).standard_normal((3, 7))

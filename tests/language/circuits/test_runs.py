@@ -69,10 +69,10 @@ def test_an_interrupted_pass_resumes(run, config, tmp_path, monkeypatch):
     config = config.replace(ablations=0)
     add = Tally.add
 
-    def add_only_the_first(tally, batch, seen):
-        if batch.first_document:
+    def add_only_the_first(tally, seen):
+        if seen.batch.span.start:
             raise KeyboardInterrupt
-        add(tally, batch, seen)
+        add(tally, seen)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Tally, "add", add_only_the_first)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from jaxbil import InputError, load_transformer
 from jaxbil.language.circuits.config import CircuitSettings
 from jaxbil.language.circuits.describe import check_words
-from jaxbil.language.circuits.outputs import directions_of, outputs_fingerprint
+from jaxbil.language.circuits.outputs import directions_of
 from jaxbil.language.circuits.words import Logit, unembedding
 
 
@@ -101,4 +101,4 @@ def test_every_way_of_naming_a_token_gives_the_same_direction(tmp_path):
 def test_outputs_are_identified_by_their_directions_and_not_by_their_names(tmp_path):
     lm = model_with(sentencepiece(False), tmp_path)
     first, second = (directions_of(lm, None, {"stop": unembedding(lm, word, None)}) for word in (".", " ."))
-    assert outputs_fingerprint(first) != outputs_fingerprint(second)
+    assert first.fingerprints() != second.fingerprints()

@@ -97,12 +97,11 @@ def test_packed_documents_equal_separate_ones(case, length):
     """In the long rows, a document straddles two spans of attention."""
     [text], expected = expected_of(case)
     documents = [text[:6], *[text] * 13]
-    rows, starts = pack(documents, length)
+    rows = pack(documents, length)
     assert (rows.positions[0] == 0).sum() > 1
     logits = values_of(load_transformer(TINY / case), rows.tokens, ["logits"], rows.positions)["logits"]
-    for document, start in zip(documents, starts, strict=True):
-        its_logits = logits.reshape(-1, len(WORDS))[start : start + len(document)]
-        assert_allclose(its_logits, expected["logits"][0, : len(document)], atol=1e-4)
+    for number, document in enumerate(documents):
+        assert_allclose(logits[rows.documents == number], expected["logits"][0, : len(document)], atol=1e-4)
 
 
 @pytest.mark.parametrize("case", ["mistral", "gpt2"])

@@ -13,6 +13,8 @@ from processes import call_on_devices
 from quadratic_reference import with_tokenizer
 
 import jaxbil
+from jaxbil.language.circuits.prediction import Eigenpairs
+from jaxbil.language.circuits.site import Observation
 from jaxbil.language.circuits.tally import Tally
 from jaxbil.runtime import backends, devices
 
@@ -52,11 +54,12 @@ def on_four_devices():
     assert bytes_by_device([jaxbil.load_sae("sae", shard=True).weights()["encoder"]]) == 4 * [6 * 24 * 4]
     features = np.arange(3, 13)  # which four devices do not divide
     circuits = jaxbil.Circuits(lm, 0, sae)
-    tally = Tally(circuits._site, jaxbil.decompose(circuits.form.select(features), 2), (1, 2), features, False)
+    eigenpairs = Eigenpairs(jaxbil.decompose(circuits.form.select(features), 2), (1, 2), features)
+    tally = Tally(circuits._site, eigenpairs, contexts=False)
     assert bytes_by_device([tally._predict._terms[1]]) == 4 * [3 * 2 * 24 * 4]
     for batch in circuits._site.batches(stories(), size=64):
-        tally.add(batch)
-    np.save("table.npy", tally.table().to_numpy())
+        tally.add(Observation(circuits._site, batch))
+    np.save("table.npy", tally.state.correlations(eigenpairs).to_numpy())
 
 
 @pytest.mark.slow

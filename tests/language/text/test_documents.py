@@ -9,7 +9,7 @@ from quadratic_reference import CONTEXT, hash_of, padded, random_texts, with_tok
 
 from jaxbil import load_transformer
 from jaxbil.language.text.documents import Census, Distinct, draw, hashed
-from jaxbil.language.text.tokens import pack
+from jaxbil.language.text.tokens import Rows, pack
 
 TEXTS = random_texts(600)
 
@@ -68,11 +68,15 @@ def test_memory_does_not_grow_with_the_text(tokenizer):
 def test_packing_keeps_each_document_whole_and_wastes_little():
     rng = np.random.default_rng(0)
     documents = [rng.integers(1, 100, size) for size in rng.integers(2, 65, 500)]
-    rows, starts = pack(documents, 64)
-    for document, start in zip(documents, starts, strict=True):
-        row, column = divmod(start, 64)
-        assert_array_equal(rows.tokens[row, column : column + len(document)], document)
-        assert_array_equal(rows.positions[row, column : column + len(document)], range(len(document)))
+    rows = pack(documents, 64)
+    for number, document in enumerate(documents):
+        [row] = set(np.nonzero(rows.documents == number)[0])
+        assert_array_equal(rows.tokens[row, rows.documents[row] == number], document)
+        assert_array_equal(rows.positions[row, rows.documents[row] == number], range(len(document)))
+    assert list(map(list, rows.by_document(rows.tokens))) == list(map(list, documents))
+    assert rows.span == range(500)
+    numbered = Rows.numbered(rows.tokens, rows.positions)
+    assert sorted(map(list, numbered.by_document(rows.tokens))) == sorted(map(list, documents))
     tokens = sum(map(len, documents))
     assert (rows.counted.sum(), rows.followed.sum()) == (tokens - 500, tokens - 1000)
     assert tokens > 0.9 * rows.tokens.size

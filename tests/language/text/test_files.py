@@ -9,7 +9,7 @@ from jaxbil import DataError, InputError
 from jaxbil.cli import main
 from jaxbil.language.text import files
 from jaxbil.language.text.files import documents, training_documents, training_files
-from jaxbil.language.text.tokens import batches, packed, token_ids
+from jaxbil.language.text.tokens import batches, end_to_end, token_ids
 from jaxbil.language.training.corpus import train_tokenizer
 from jaxbil.storage import decoding
 
@@ -65,7 +65,7 @@ def test_batches_count_every_token_once_but_bos_and_padding(tmp_path):
         t for story in texts for t in tokenizer(story)["input_ids"][1:40]
     ]
     assert {b.tokens.shape for b in every} == {(6, 16), (3, 32), (2, 40)}
-    resumed = batches(texts, tokenizer, 40, 100, skip=every[3].first_document)
+    resumed = batches(texts, tokenizer, 40, 100, skip=every[3].span.start)
     assert [b.tokens.tolist() for b in resumed] == [b.tokens.tolist() for b in every[3:]]
 
 
@@ -191,7 +191,7 @@ def test_a_text_that_spells_out_its_frame_gets_it_once(framed):
     (batch,) = batches([framed], tokenizer, 16, 16)
     assert batch.tokens[batch.counted].tolist() == expected[1:]
     assert token_ids(framed, tokenizer) == expected
-    assert packed([framed], tokenizer, 1).ravel().tolist() == expected
+    assert end_to_end([framed], tokenizer, 1).ravel().tolist() == expected
 
 
 def test_a_first_token_is_not_counted_be_it_a_spelt_bos_or_a_word():

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from planted import stories
 
 import jaxbil
-from jaxbil.language.circuits import pipeline
+from jaxbil.language.circuits import pipeline, tally
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
 from jaxbil.language.circuits.prompts import at_last_word
 from jaxbil.language.saes import training
@@ -107,7 +107,7 @@ def test_an_added_seed_is_the_only_one_trained_and_measured(run, tmp_path, monke
     activations = recorded(monkeypatch, training, "fill", place=1)
     losses = recorded(monkeypatch, study, "validation_loss")
     checks = recorded(monkeypatch, pipeline, "faithfulness")
-    tallies = recorded(monkeypatch, pipeline, "Tally")
+    tallies = recorded(monkeypatch, tally, "Predictor")
 
     grown = jaxbil.run_experiment(config_of(run).replace(seeds=(0, 1)), folder)
     [added] = activations

@@ -45,14 +45,16 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
     table = analysis.ablations
     assert table is not None
     edits = _FITTED if (table["edit"] == ablation.WHOLE_FIT).any() else _EXACT
-    places = _ON_FEATURES if analysis.ends is None else _ON_DIRECTIONS
-    kind = "Feature" if analysis.ends is None else "Output"
+    places = _ON_DIRECTIONS if analysis.has_directions else _ON_FEATURES
+    kind = "Output" if analysis.has_directions else "Feature"
     if analysis.next_tokens is None:
         return Section("Ablations", f"{edits} {places}", [_means(analysis, table, kind)])
 
     parts: list[Element] = []
     next_tokens = {}
-    for feature, rows in table.join(ablation.apart(analysis.next_tokens)[1]).groupby("feature", sort=False):
+    for feature, rows in table.join(ablation.without_next_tokens(analysis.next_tokens)[1]).groupby(
+        "feature", sort=False
+    ):
         name = analysis.name(feature)
         parts.append(Text(f"{kind} {name} {_evidence(rows.iloc[0])}"))
         for edit, edited, controls in _edits(rows):
@@ -64,7 +66,7 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
 
 
 def _has_intervals(table: pd.DataFrame) -> bool:
-    """Runs of earlier releases stored the means alone."""
+    """A stored run may have the means alone."""
     return "active_documents" in table
 
 
@@ -120,7 +122,7 @@ def _interval(row: pd.Series, measure: str, spec: str) -> str:
 def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Element]:
     lines = []
     for place in (place for way in ablation.WAYS for place in ablation.places(way)):
-        token, before, after = (edited[f"{place}_{field}"] for field in ablation.Move._fields)
+        token, before, after = (edited[f"{place}_{field}"] for field in ablation.NextToken._fields)
         if pd.notna(before):
             lines.append(
                 {

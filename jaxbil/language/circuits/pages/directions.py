@@ -7,39 +7,37 @@ from jaxbil.language.circuits.pages.ablations import ablation_section, effect_se
 from jaxbil.language.circuits.pages.checks import faithfulness_section, fit_note, noted_picture
 from jaxbil.language.circuits.pages.features import browser_section, circuit_pictures
 from jaxbil.language.circuits.pages.figures import r_by_rank
-from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR, r_column, ranks_in
-from jaxbil.language.circuits.tally import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS
+from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.language.circuits.record import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS, CircuitAnalysis
 from jaxbil.report.page import BothEnds, Chooser, Element, End, Passage, Section, Table, Text, number
 
 _WORDS = 8
-_IN_THE_LEAD = 2
+_IN_THE_OPENING = 2
 
 
 def direction_opening(analysis: CircuitAnalysis) -> list[str]:
-    return [finding(analysis, feature) for feature in analysis.features["feature"][:_IN_THE_LEAD]]
+    return [finding(analysis, feature) for feature in analysis.features["feature"][:_IN_THE_OPENING]]
 
 
 def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Section]:
-    shown = analysis.features.head(MOST_OUTPUTS)
+    described = analysis.features.head(MOST_OUTPUTS)
     rest = f" features.csv has the outputs after these {MOST_OUTPUTS}." if len(analysis.features) > MOST_OUTPUTS else ""
     sections = [
         browser_section(analysis, row),
         Section(
-            "What an output is" if len(shown) <= _IN_THE_LEAD else "Further outputs",
+            "What an output is" if len(described) <= _IN_THE_OPENING else "Further outputs",
             "An output is the dot product of the MLP's output with one direction, so it grows with that direction's "
             "length. For a token, that is its direct effect on the logit, before the final norm divides by the "
             f"residual stream's size. {fit_note(row)}{rest}",
-            [Text(finding(analysis, feature)) for feature in shown["feature"][_IN_THE_LEAD:]],
+            [Text(finding(analysis, feature)) for feature in described["feature"][_IN_THE_OPENING:]],
         ),
         Section(
             "Which inputs drive it",
             "Each panel shows both ends of one quantity. First come the tokens on which it is farthest from its mean "
-            f"on average, among those seen {FEWEST_TOKENS} times or more. Then come the passages where it is farthest, "
-            "each with that distance. This reads the whole text, where the explorer reads a sample and keeps the mean. "
+            "on average. Then come the passages where it is farthest, each with that distance. "
             "The MLP reads the marked token, and writes towards the one that follows it. "
             "The eigenvectors are those of the largest |λ|. The next section shows how much they explain.",
-            [_drivers(analysis, shown["feature"].tolist())],
+            [_drivers(analysis, described["feature"].tolist())],
         ),
         Section(
             "How exact this account is",
@@ -47,8 +45,8 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
             "some rank is that many eigenpairs of the fit, plus the linear term that suits them best. So the "
             "eigenpairs explain only what they add to the best linear map.",
             [
-                Table(r_table(shown)),
-                noted_picture("r_by_rank", r_by_rank(shown), "Each colour is one output.", row),
+                Table(r_table(described)),
+                noted_picture("r_by_rank", r_by_rank(described), "Each colour is one output.", row),
             ],
         ),
     ]
@@ -68,9 +66,9 @@ def r_table(features: pd.DataFrame) -> pd.DataFrame:
 
 
 def finding(analysis: CircuitAnalysis, feature: int) -> str:
-    assert analysis.ends is not None
+    assert analysis.extremes is not None
     r = analysis.features.iloc[feature]
-    words = _select(analysis.ends.tokens, feature, 0, ENDS[0])["word"][:5]
+    words = _select(analysis.extremes.tokens, feature, 0, ENDS[0])["word"][:5]
     promoted = f"On average, the MLP promotes {r.label} most on {_quoted(words)}."
     sentences = [promoted if len(words) else f"{r.label}:"]
     sentences.append(
@@ -84,8 +82,8 @@ def finding(analysis: CircuitAnalysis, feature: int) -> str:
 
 
 def _drivers(analysis: CircuitAnalysis, features: list[int]) -> Chooser:
-    assert analysis.ends is not None
-    signals = sorted(analysis.ends.passages["signal"].unique())
+    assert analysis.extremes is not None
+    signals = sorted(analysis.extremes.passages["signal"].unique())
     panels: dict[tuple[int, ...], list[Element]] = {}
     for place, feature in enumerate(features):
         panels[(place,)] = [_both_ends(analysis, feature, signal) for signal in signals]
@@ -93,12 +91,12 @@ def _drivers(analysis: CircuitAnalysis, features: list[int]) -> Chooser:
 
 
 def _both_ends(analysis: CircuitAnalysis, feature: int, signal: int) -> BothEnds:
-    assert analysis.ends is not None
+    assert analysis.extremes is not None
     title, text, end_titles = _about_signal(analysis, feature, signal)
     ends = []
     for end, end_title in zip(ENDS, end_titles, strict=True):
-        words = _select(analysis.ends.tokens, feature, signal, end)["word"][:_WORDS]
-        rows = _select(analysis.ends.passages, feature, signal, end).itertuples()
+        words = _select(analysis.extremes.tokens, feature, signal, end)["word"][:_WORDS]
+        rows = _select(analysis.extremes.passages, feature, signal, end).itertuples()
         passages = [Passage(f"{row.value:+.3g}", *map(_visible, (row.before, row.word, row.after))) for row in rows]
         ends.append(End(end_title, list(map(_visible, words)), passages))
     return BothEnds(title, text, ends)

@@ -11,10 +11,11 @@ import pandas as pd
 
 from jaxbil.language.circuits import held_out
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
-from jaxbil.language.circuits.profiles import COVERED_BY_INPUTS, QUANTILES, Activity, Commonest, Drivers, share
+from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, r_column
+from jaxbil.language.circuits.profiles import QUANTILES, Activity, Commonest, Drivers, share
 from jaxbil.language.circuits.record import CircuitAnalysis, TopContexts
 from jaxbil.language.circuits.sample import NOTHING
-from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR, r_column
+from jaxbil.language.circuits.statistics import COVERED_BY_INPUTS
 from jaxbil.language.circuits.tally import BEFORE
 from jaxbil.language.circuits.views import EIGENVALUES, EIGENVECTORS
 from jaxbil.report.page import Browser
@@ -24,7 +25,7 @@ _CHUNK = 256  # features in a pack
 _SEARCHED_LOGITS = 3
 
 
-_PREDICTIONS = {
+PREDICTIONS = {
     held_out.R_WEIGHTS: "Rank 2, from the weights alone",
     **{held_out.r_own(rank): f"Rank {rank}, in its own metric" for rank in held_out.OWN_RANKS},
     held_out.R_TANGENT: "Baseline: the tangent at its mean input",
@@ -72,10 +73,12 @@ def browser(analysis: CircuitAnalysis, tokens: int) -> Browser:
             "sides": sides,
             "words": words.all.tolist(),
             "circuits": {row.feature: _circuit(analysis, row) for row in analysis.leading.itertuples()},
-            "scores": [(title, held_out.COLUMNS.index(column)) for column, title in predictions(analysis).items()],
+            "scores": [
+                (title, held_out.HELD_OUT_COLUMNS.index(column)) for column, title in predictions(analysis).items()
+            ],
             "tokens": tokens,
             "hasProfiles": profiles is not None,
-            "hasFit": R_FIT in analysis.features,
+            "hasFit": analysis.is_fitted,
             "ownIsCentred": profiles is not None and bool(profiles.own_is_centred),
             "labelTitle": "Peaks on" if profiles is None else "Fires on",
             "chunk": _CHUNK,
@@ -142,7 +145,7 @@ def _table(analysis: CircuitAnalysis, side: str, arrays: Arrays) -> pd.DataFrame
 
 
 def _about_side(analysis: CircuitAnalysis, side: str, table: pd.DataFrame) -> dict[str, Any]:
-    names = analysis.features["label"].tolist() if side == "out" and "label" in analysis.features else None
+    names = analysis.features["label"].tolist() if side == "out" and analysis.has_directions else None
     first = "feature" if names else next(column for column in ("strength", "count", "peak") if column in table)
     return {
         "names": names,
@@ -275,8 +278,8 @@ def _peak_words(contexts: TopContexts, words: np.ndarray) -> list[str]:
 
 def predictions(analysis: CircuitAnalysis) -> dict[str, str]:
     """The title of each score. It names any linear term, which may explain more than the eigenpairs do."""
-    titles = dict(_PREDICTIONS)
-    if R_LINEAR in analysis.features:
+    titles = dict(PREDICTIONS)
+    if analysis.is_fitted:
         titles[held_out.R_WEIGHTS] = "Rank 2, from the weights, plus a linear term fitted on text"
     if analysis.profiles is not None and analysis.profiles.own_is_centred:
         for rank in held_out.OWN_RANKS:

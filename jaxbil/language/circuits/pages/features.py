@@ -9,10 +9,10 @@ from jaxbil.language.circuits import held_out
 from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.ablations import ablation_section
 from jaxbil.language.circuits.pages.checks import faithfulness_section, has_fit, noted_picture
-from jaxbil.language.circuits.pages.explorer import _PREDICTIONS, browser, predictions, side_labels, words_of
-from jaxbil.language.circuits.profiles import COVERED_BY_INPUTS, COVERED_BY_PAIRS
+from jaxbil.language.circuits.pages.explorer import PREDICTIONS, browser, predictions, side_labels, words_of
+from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, r_column
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR, r_column
+from jaxbil.language.circuits.statistics import COVERED_BY_INPUTS, COVERED_BY_PAIRS
 from jaxbil.report.page import Chooser, Element, Section, Table, counted, number
 
 _PICTURED = 6
@@ -51,7 +51,7 @@ def browser_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
     about = "Choose a row to open it. Each feature has an address that you can keep or send."
     if analysis.profiles is None:
         about += (
-            " This run has no sample of the text, so most of each explanation is missing. To add it, repeat "
+            " This run did not explore its features, so most of each explanation is missing. To add it, repeat "
             "the command that made the run, with explore set to true. If that finds the run already finished, delete "
             "results.json first."
         )
@@ -86,7 +86,7 @@ def interval_table(thresholds: pd.DataFrame, by: str) -> pd.DataFrame:
         cells = {row.statistic.capitalize(): cell(row) for _, row in rows.iterrows()}
         mean = rows.set_index("statistic").loc["mean"]
         if baselines := {title: number(mean[column]) for column, title in _BASELINES.items() if column in rows}:
-            # They stand beside the mean, and take the room of the lower thresholds.
+            # They stand beside the mean, and take the place of the lower thresholds.
             cells = {"Mean": cells["Mean"], **baselines, "Median": cells["Median"], "Above 0.75": cells["Above 0.75"]}
         lines.append({by.capitalize(): key, "n": rows["features"].iloc[0], **cells})
     return pd.DataFrame(lines)
@@ -105,7 +105,7 @@ def _leading(analysis: CircuitAnalysis) -> pd.DataFrame:
             "AND": number(row.and_score, ".2f"),
             "Product": number(row.product_score, ".2f"),
             "r at rank 2": number(getattr(row, r_column(2)), ".2f"),
-            **({"Linear r": number(row.r_linear, ".2f")} if R_LINEAR in analysis.features else {}),
+            **({"Linear r": number(row.r_linear, ".2f")} if analysis.is_fitted else {}),
             "Top 100 pairs (chance)": f"{row.share:.2%} ({row.chance_share:.2%})" if pd.notna(row.share) else "",
         }
         for row in analysis.leading.merge(analysis.features).itertuples()
@@ -143,15 +143,16 @@ def opening(analysis: CircuitAnalysis) -> list[str]:
     """For a run of SAE features."""
     features = scored(analysis.features)
     if not len(features):
-        return [_lead_from_weights(analysis.features)]
-    mean = features[list(_PREDICTIONS)].mean().map("{:.2f}".format)
-    source = "the fit's weights, with a linear term," if R_LINEAR in features else "the weights alone"
+        return [_opening_from_weights(analysis.features)]
+    mean = features[list(PREDICTIONS)].mean().map("{:.2f}".format)
+    source = "the fit's weights, with a linear term," if analysis.is_fitted else "the weights alone"
     assert analysis.profiles is not None
     tangent = " with its tangent" if analysis.profiles.own_is_centred else ""
     sentences = [
         f"Two eigenpairs from {source} predict a feature with a mean r of {mean[held_out.R_WEIGHTS]}, over "
         f"{counted(len(features), 'feature')} on held-out documents. "
-        f"Two that are chosen on the feature's own tokens, in its own metric, reach {mean[held_out.r_own(2)]}{tangent}. "
+        "Two that are chosen on the feature's own tokens, in its own metric, reach "
+        f"{mean[held_out.r_own(2)]}{tangent}. "
         f"Of the linear baselines, the MLP's best linear map reaches {mean[held_out.R_LINEAR_MAP]}, the feature's "
         f"tangent {mean[held_out.R_TANGENT]}, and a regression on its own tokens {mean[held_out.R_REGRESSION]}."
     ]
@@ -163,7 +164,7 @@ def opening(analysis: CircuitAnalysis) -> list[str]:
     return [" ".join(sentences)]
 
 
-def _lead_from_weights(features: pd.DataFrame) -> str:
+def _opening_from_weights(features: pd.DataFrame) -> str:
     r = features[r_column(2)].dropna()
     if not len(r):
         return "No feature is active often enough on this text to be scored. Give a longer text."
@@ -175,7 +176,7 @@ def _lead_from_weights(features: pd.DataFrame) -> str:
 
 
 def held_out_table(analysis: CircuitAnalysis) -> pd.DataFrame:
-    r = scored(analysis.features)[list(_PREDICTIONS)].rename(columns=predictions(analysis))
+    r = scored(analysis.features)[list(PREDICTIONS)].rename(columns=predictions(analysis))
     statistics = {
         "Mean r": r.mean().map(number),
         "Standard error": r.sem().map(number),

@@ -8,9 +8,8 @@ from jaxbil.language.circuits.pages.checks import fit_note, left_out_sections, o
 from jaxbil.language.circuits.pages.directions import direction_opening, direction_sections, finding, r_table
 from jaxbil.language.circuits.pages.explorer import labelled_features
 from jaxbil.language.circuits.pages.features import circuit_sections, opening, scored
-from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.statistics import R_FIT, R_LINEAR
-from jaxbil.language.circuits.tally import MOST_OUTPUTS
+from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR
+from jaxbil.language.circuits.record import MOST_OUTPUTS, CircuitAnalysis
 from jaxbil.language.left_out import repeat_notes
 from jaxbil.report.page import STUDY, Page, provenance, short_name
 from jaxbil.study.runs import Runs
@@ -32,19 +31,18 @@ def make_page(runs: Runs) -> Page:
     row = runs.table.iloc[0]
     model = runs.results["model"]
     read = f"on {row.tokens:,} tokens of {short_name(runs.results['data']['name'])}."
-    if analysis.ends is None:
-        subtitle = f"{row.features:,} output features, {read} {fit_note(row)}".strip()
-        sections = circuit_sections(analysis, row, config, model.get("transcoder", False))
-    else:
+    if analysis.has_directions:
         subtitle = f"Measured {read}"
+        found = direction_opening(analysis)
         sections = direction_sections(analysis, row)
+    else:
+        subtitle = f"{row.features:,} output features, {read} {fit_note(row)}".strip()
+        found = opening(analysis)
+        sections = circuit_sections(analysis, row, config, model.get("transcoder", False))
     return Page(
         title=f"Circuits in layer {config['layer']} of {short_name(config['model'])}",
         subtitle=subtitle,
-        opening=[
-            *(opening(analysis) if analysis.ends is None else direction_opening(analysis)),
-            *outlier_notes(analysis, row),
-        ],
+        opening=[*found, *outlier_notes(analysis, row)],
         warnings=[*model["warnings"], *warnings(analysis, row)],
         source=STUDY,
         claims=runs.results["claims"] if is_of_the_study(config["sae_out"]) else [],
@@ -56,12 +54,12 @@ def make_page(runs: Runs) -> Page:
 
 def summary(runs: Runs) -> pd.DataFrame:
     analysis = runs.record(CircuitAnalysis)
-    if analysis.ends is not None:
+    if analysis.has_directions:
         return r_table(analysis.features)
     thresholds = analysis.thresholds
     by_rank = thresholds.pivot(index=["rank", "features"], columns="statistic", values="value")
     cells = by_rank[["mean", "median", "above 0.75"]].rename(columns={"mean": "mean r"})
-    if R_LINEAR in thresholds:
+    if analysis.is_fitted:
         cells["linear map"] = analysis.features[R_LINEAR].mean()
         cells["whole fit"] = analysis.features[R_FIT].mean()
     return cells.map("{:.3f}".format).reset_index()
@@ -69,11 +67,11 @@ def summary(runs: Runs) -> pd.DataFrame:
 
 def findings(runs: Runs) -> list[str]:
     analysis = runs.record(CircuitAnalysis)
-    described = [] if analysis.ends is None else analysis.features["feature"][:MOST_OUTPUTS]
     row = runs.table.iloc[0]
-    found = [finding(analysis, feature) for feature in described]
-    if analysis.ends is None and len(scored(analysis.features)):
-        found = opening(analysis)
+    if analysis.has_directions:
+        found = [finding(analysis, feature) for feature in analysis.features["feature"][:MOST_OUTPUTS]]
+    else:
+        found = opening(analysis) if len(scored(analysis.features)) else []
     repeats = repeat_notes(runs.results["data"].get("census"))
     return list(filter(None, [*found, fit_note(row), *outlier_notes(analysis, row), *repeats]))
 
