@@ -13,9 +13,8 @@ from torch import nn
 from torch_batched import boolean_sweep
 
 import jaxbil
-from jaxbil.boolean.study import study_grid, task
-from jaxbil.boolean.study.problems import Problem
-from jaxbil.boolean.study.problems_data import sample_data
+from jaxbil.boolean.study import study, task
+from jaxbil.boolean.study.problems import Problem, sample_data
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.sweep.group import Group
 
@@ -63,7 +62,7 @@ def compare(models: int, rounds: int) -> None:
     epochs = GPU_EPOCHS if on_gpu() else EPOCHS
     config = config.replace(epochs=max(config.epochs, (rounds + 1) * epochs))
     config = config.resolved()
-    members = study_grid.members(config)
+    members = study.members_of(config)
     data = sample_data(config, members, progress=False)
     group = Group(task.make_task(config, *(members[0][key] for key in task.SHAPES)), members, [], None, data.splits)
     compile_seconds = seconds(lambda: group.compile(resolve_budget(None)))

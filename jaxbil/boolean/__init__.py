@@ -10,11 +10,9 @@ from jaxbil.boolean.codes import (
     sign_statistics,
     witnesses,
 )
-from jaxbil.boolean.net_oracle import execution_trace
-from jaxbil.boolean.recovery.recover import agreement, interaction_pairs
-from jaxbil.boolean.recovery.recover_cascade import cascade
-from jaxbil.boolean.samplers import sample
-from jaxbil.boolean.samplers_families import random_formula
+from jaxbil.boolean.net import execution_trace
+from jaxbil.boolean.recovery.recover import agreement, cascade, interaction_pairs
+from jaxbil.boolean.samplers import random_formula, sample
 
 __all__ = [
     "agreement",

@@ -3,8 +3,7 @@
 import numpy as np
 
 from jaxbil.boolean.formula import Formula, as_formula
-from jaxbil.boolean.net import BooleanNet
-from jaxbil.boolean.net_oracle import Oracle
+from jaxbil.boolean.net import BooleanNet, Oracle
 from jaxbil.report.drawing import Figure, heatmap
 
 _MOST_COLUMNS = 64

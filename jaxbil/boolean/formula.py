@@ -1,15 +1,21 @@
 """A Boolean formula in disjunctive or conjunctive normal form."""
 
+import itertools
 import numbers
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxbil.boolean import formula_cubes, parsing
-from jaxbil.boolean.formula_cubes import Cube, Literal
+from jaxbil.boolean import parsing
+from jaxbil.boolean.parsing import Literal
 from jaxbil.errors import InputError
 from jaxbil.runtime.resources import require_memory
+
+Cube = frozenset[Literal]
+
+MOST_STEPS = 2_000_000  # about a second
 
 
 class Formula:
@@ -35,7 +41,7 @@ class Formula:
             if not isinstance(variable, numbers.Integral) or not 0 <= variable < parsing.MOST_VARIABLES:
                 raise InputError(f"Variables are numbered from 0 to {parsing.MOST_VARIABLES - 1}; got {variable!r}.")
         # A clause with both x and ~x decides nothing, in either form.
-        useful = dict.fromkeys(clause for clause in sets if clause.isdisjoint(formula_cubes.flipped(clause)))
+        useful = dict.fromkeys(clause for clause in sets if clause.isdisjoint(flipped(clause)))
         self.kind = kind
         self.clauses = tuple(tuple(sorted((int(variable), value) for variable, value in clause)) for clause in useful)
 
@@ -56,9 +62,7 @@ class Formula:
         """The formula's value if it is the same for every input, and otherwise None."""
         if not self.clauses:
             return self.kind == "cnf"
-        if formula_cubes.always_true(
-            self._cubes(), formula_cubes.Budget(f"these {len(self.clauses):,} clauses make a constant")
-        ):
+        if always_true(self._cubes(), Budget(f"these {len(self.clauses):,} clauses make a constant")):
             return self.kind == "dnf"
         return None
 
@@ -87,20 +91,18 @@ class Formula:
         return np.logical_xor(decided(x, self.signs(x.shape[-1])).any(-1), self.kind == "cnf")
 
     def __invert__(self) -> "Formula":
-        return Formula(map(formula_cubes.flipped, self.clauses), "cnf" if self.kind == "dnf" else "dnf")
+        return Formula(map(flipped, self.clauses), "cnf" if self.kind == "dnf" else "dnf")
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Formula):
             return NotImplemented
         ours = self._cubes()
         theirs = other._cubes()
-        budget = formula_cubes.Budget("these two formulas are equivalent")
+        budget = Budget("these two formulas are equivalent")
         if self.kind == other.kind:
-            return formula_cubes.implies(ours, theirs, budget) and formula_cubes.implies(theirs, ours, budget)
+            return implies(ours, theirs, budget) and implies(theirs, ours, budget)
         # One lists where it is true and the other where it is false: together all inputs, and none twice.
-        return not any(formula_cubes.given(theirs, cube) for cube in ours) and formula_cubes.always_true(
-            [*ours, *theirs], budget
-        )
+        return not any(given(theirs, cube) for cube in ours) and always_true([*ours, *theirs], budget)
 
     def __hash__(self) -> int:
         densities = np.linspace(0, 1, 64)
@@ -125,7 +127,7 @@ class Formula:
         return f"Formula.parse({str(self)!r})"
 
     def _cubes(self) -> list[Cube]:
-        return [frozenset(clause) if self.kind == "dnf" else formula_cubes.flipped(clause) for clause in self.clauses]
+        return [frozenset(clause) if self.kind == "dnf" else flipped(clause) for clause in self.clauses]
 
 
 def decided(x: np.ndarray, signs: np.ndarray) -> np.ndarray:
@@ -148,3 +150,57 @@ def from_signs(signs: Iterable[np.ndarray], kind: str = "dnf") -> Formula:
 
 def as_formula(formula: Formula | str) -> Formula:
     return formula if isinstance(formula, Formula) else Formula.parse(formula)
+
+
+def flipped(cube: Iterable[Literal]) -> Cube:
+    return frozenset((variable, not value) for variable, value in cube)
+
+
+def given(cubes: Iterable[Cube], facts: Cube) -> list[Cube]:
+    """What remains of the cubes once the `facts` hold."""
+    denied = flipped(facts)
+    return [cube if facts.isdisjoint(cube) else cube - facts for cube in cubes if denied.isdisjoint(cube)]
+
+
+class Budget:
+    """The steps that searches may take between them, since one can take exponential time. A step reads a literal."""
+
+    def __init__(self, question: str) -> None:
+        self._question = question
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MOST_STEPS:
+            raise InputError(
+                f"Telling whether {self._question} takes over {MOST_STEPS:,} steps, which is the limit. "
+                "Use fewer clauses, or fewer negations."
+            )
+
+
+def always_true(cubes: Sequence[Cube], budget: Budget | None = None) -> bool:
+    """By splitting on variables. A variable of one sign needs no split: only its unwanted value can falsify."""
+    if any(all(any(value == wanted for _, value in cube) for cube in cubes) for wanted in (False, True)):
+        return False  # at all zeros, or at all ones
+    waiting = [list(cubes)]
+    while waiting:
+        rest = waiting.pop()
+        if frozenset() in rest:
+            continue
+        if not rest:
+            return False
+        uses = Counter(itertools.chain.from_iterable(rest))
+        if budget is not None:
+            budget.spend(uses.total())
+        if one_sign := [(variable, value) for variable, value in uses if (variable, not value) not in uses]:
+            waiting.append(given(rest, flipped(one_sign)))
+        else:
+            shortest = min(rest, key=len)
+            variable, _ = max(shortest, key=uses.__getitem__)
+            waiting += [given(rest, frozenset({(variable, value)})) for value in (False, True)]
+    return True
+
+
+def implies(cubes: Iterable[Cube], others: Sequence[Cube], budget: Budget | None = None) -> bool:
+    shared = set(others)
+    return all(cube in shared or always_true(given(others, cube), budget) for cube in cubes)

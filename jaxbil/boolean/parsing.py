@@ -5,8 +5,9 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from jaxbil.boolean.formula_cubes import Cube
 from jaxbil.errors import InputError
+
+Literal = tuple[int, bool]  # a variable, and False if it is negated
 
 MOST_VARIABLES = 4096
 MOST_CLAUSES = 4096
@@ -39,7 +40,7 @@ class _Node(NamedTuple):
 _ONE_LITERAL = {"or": (1, 1), "and": (1, 1)}
 
 
-def parse(text: str) -> tuple[list[Cube], str]:
+def parse(text: str) -> tuple[list[frozenset[Literal]], str]:
     """The clauses, and "dnf" or "cnf". Any other shape is multiplied out into whichever is shorter."""
     if not isinstance(text, str):
         raise InputError(f"A formula is text, such as '(x0 & x3) | ~x1'; got {type(text).__name__}.")
@@ -74,7 +75,7 @@ def _size(kind: str, parts: tuple[_Node, ...], outer: str) -> tuple[int, int]:
     return literals, clauses
 
 
-def _clauses(node: _Node, outer: str) -> list[Cube]:
+def _clauses(node: _Node, outer: str) -> list[frozenset[Literal]]:
     if node.kind == "literal":
         return [frozenset([node.parts])]
     if not node.sizes[outer][1]:

@@ -77,7 +77,7 @@ STUDIES = {
     ),
     "boolean": Study(
         "jaxbil.boolean.study.config:BooleanConfig",
-        "jaxbil.boolean.study.study_study",
+        "jaxbil.boolean.study.study",
         "jaxbil.boolean.study.page",
     ),
     "classifier": Study(

@@ -4,9 +4,8 @@ from boolean_nets import hand_built
 from numpy.testing import assert_allclose
 
 from jaxbil import BooleanNet, Formula, InputError, boolean, recover_formula
-from jaxbil.boolean.codes_consecutive import consecutive_formula, decode
-from jaxbil.boolean.net import make_embedding
-from jaxbil.boolean.net_oracle import Oracle
+from jaxbil.boolean.codes import consecutive_formula, decode
+from jaxbil.boolean.net import Oracle, make_embedding
 
 W1 = np.array([[1, 1, 1, 1], [1, 1, -1, 1], [-1, -1, 1, 1], [1, -1, -1, 1], [1, 1, 1, -1]])
 W2 = np.array([1, 2, 1, -1, -1])

@@ -4,13 +4,13 @@ import pandas as pd
 import pytest
 
 import jaxbil
-from jaxbil.boolean.study import study_grid, task
-from jaxbil.boolean.study.topics.topic_claims import judge
+from jaxbil.boolean.study import study, task
+from jaxbil.boolean.study.claims import judge
 
 
 def table_of(config, diverged="seed < 0", **measures):
     """Every net has these `measures`, but for those that `diverged` picks."""
-    table = pd.DataFrame(study_grid.members(config)).assign(**measures)
+    table = pd.DataFrame(study.members_of(config)).assign(**measures)
     table["diverged"] = table.eval(diverged)
     table.loc[table["diverged"], list(measures)] = np.nan
     return table

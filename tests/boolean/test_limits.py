@@ -4,7 +4,7 @@ import pytest
 import jaxbil
 from jaxbil import Formula, InputError, boolean
 from jaxbil.boolean import samplers
-from jaxbil.boolean.study import study_study
+from jaxbil.boolean.study import study
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from jaxbil.boolean.study import study_study
     ],
 )
 def test_a_huge_run_is_refused_before_any_sampling(settings, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(study_study, "sample_data", lambda *arguments: pytest.fail("it began to sample"))
+    monkeypatch.setattr(study, "sample_data", lambda *arguments: pytest.fail("it began to sample"))
     with pytest.raises((InputError, jaxbil.ConfigError), match=message):
         jaxbil.run_experiment(jaxbil.BooleanConfig(**settings), tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -59,7 +59,7 @@ def test_huge_arguments_are_refused(call, message):
 def test_the_search_for_a_constant_gives_up(monkeypatch):
     formula = Formula.parse("x0 & x1 | ~x0 & x1 | x0 & ~x1 | ~x0 & ~x1")
     assert (formula.constant(), (~formula).constant(), Formula.parse("x0").constant()) == (True, False, None)
-    monkeypatch.setattr("jaxbil.boolean.formula_cubes.MOST_STEPS", 9)
+    monkeypatch.setattr("jaxbil.boolean.formula.MOST_STEPS", 9)
     with pytest.raises(InputError, match="over 9 steps"):
         boolean.sample(formula, 10)
     for constant in (Formula([[]]), Formula([], "cnf")):

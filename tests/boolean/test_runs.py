@@ -7,12 +7,11 @@ import pytest
 
 import jaxbil
 from jaxbil import Formula
-from jaxbil.boolean.study import study_grid, task
-from jaxbil.boolean.study.measure import measure
-from jaxbil.boolean.study.measure_record import BooleanRecord, ShownNet
+from jaxbil.boolean.study import study, task
+from jaxbil.boolean.study.measure import BooleanRecord, ShownNet, measure
 from jaxbil.boolean.study.net_section import _formula_parts
 from jaxbil.boolean.study.problems import Problem
-from jaxbil.boolean.study.task_gradient import shallow_logits
+from jaxbil.boolean.study.task import shallow_logits
 from jaxbil.boolean.study.topics import TOPICS
 from jaxbil.cli import main
 
@@ -48,7 +47,7 @@ def test_a_wide_clause_that_training_spread_over_many_neurons_is_read_from_the_w
 
 def test_the_page_says_what_a_recovered_formula_leaves_unexplained():
     config = jaxbil.BooleanConfig(formula="x0 & x1", inputs=7, seeds=0).resolved()
-    (member,) = study_grid.members(config)
+    (member,) = study.members_of(config)
     majority = jaxbil.BooleanNet.from_weights(np.ones((1, 7)), [-4], [2], [-1])
     row = pd.Series(member | measure(majority, Problem.of(config, member), member, recover=True))
     assert "#" not in row["recovered_from_codes"]
@@ -98,7 +97,7 @@ def test_every_claim_and_figure_names_what_is_measured():
         config = jaxbil.BooleanConfig(**topic.protocol, topic=name).replace(seeds=0, examples=2000, outputs=1)
         if config.model != ("relu",) or name == "recovery":
             continue
-        member = study_grid.members(config)[0]
+        member = study.members_of(config)[0]
         w1 = rng.normal(size=(4, member["inputs"]))
         net = jaxbil.BooleanNet.from_weights(w1, np.zeros(4), [1, 1, -1, -1])
         measures = measure(net, Problem.of(config, member), {**member, "embedding": "hadamard"}, recover=False)

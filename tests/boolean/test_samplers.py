@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxbil import Formula, InputError, boolean
-from jaxbil.boolean.codes_consecutive import consecutive_formula
+from jaxbil.boolean.codes import consecutive_formula
 from jaxbil.boolean.samplers import sample_outputs
 
 

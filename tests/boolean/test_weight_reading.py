@@ -7,8 +7,7 @@ from numpy.testing import assert_allclose
 
 from jaxbil import BooleanNet, Formula, InputError, boolean, recover_formula
 from jaxbil.boolean.formula import from_signs
-from jaxbil.boolean.net import make_embedding
-from jaxbil.boolean.net_oracle import Oracle
+from jaxbil.boolean.net import Oracle, make_embedding
 from jaxbil.boolean.recovery import by_queries
 from jaxbil.boolean.recovery.evidence import ExpectedNet, clause_chances, explained_away
 from jaxbil.boolean.recovery.from_weights import Reading

@@ -15,7 +15,7 @@ from flax import nnx
 import jaxbil
 from jaxbil import sweep
 from jaxbil.boolean.net import BooleanNet
-from jaxbil.boolean.study import study_grid
+from jaxbil.boolean.study import study
 from jaxbil.boolean.study import task as boolean_task
 from jaxbil.boolean.study.problems import VALID_EXAMPLES
 from jaxbil.classifiers.datasets.dataset import Split
@@ -52,7 +52,7 @@ def vision(seeds=5, layers=1, **settings):
 
 def boolean():
     config = jaxbil.load_config("boolean:scaling", clauses=16, hidden=32, seeds=range(1000)).resolved()
-    members = study_grid.members(config)
+    members = study.members_of(config)
     words = 1 + -(-members[0]["inputs"] // 32)
     sizes = {"train": members[0]["examples"], "valid": VALID_EXAMPLES}
     splits = {name: np.zeros((words, size), np.uint32) for name, size in sizes.items()}

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxbil.boolean import formula_cubes
-from jaxbil.boolean.formula import from_signs, near_misses
+from jaxbil.boolean.formula import from_signs, implies, near_misses
 from jaxbil.boolean.recovery.by_queries import WIDEST
-from jaxbil.boolean.recovery.evidence import ExpectedNet, clause_chances, with_literals
-from jaxbil.boolean.recovery.evidence_evidence import Evidence, against_the_others
+from jaxbil.boolean.recovery.evidence import Evidence, ExpectedNet, against_the_others, clause_chances, with_literals
 
 UNLIKELY = 0.25  # a chance of being decided, below which the clauses count as false
 
@@ -228,9 +226,7 @@ def _contains_any(rows: np.ndarray, clauses: np.ndarray) -> np.ndarray:
 
 def _is_implied(clause: np.ndarray, others: np.ndarray) -> bool:
     """Whether the others are true wherever the clause is."""
-    return formula_cubes.implies(
-        map(frozenset, from_signs([clause]).clauses), [*map(frozenset, from_signs(others).clauses)]
-    )
+    return implies(map(frozenset, from_signs([clause]).clauses), [*map(frozenset, from_signs(others).clauses)])
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:

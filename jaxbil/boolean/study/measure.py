@@ -1,24 +1,201 @@
 """What is measured on one trained net."""
 
+import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
+import jax
 import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
 
 from jaxbil.boolean import codes
-from jaxbil.boolean.codes_consecutive import decoder_statistics
+from jaxbil.boolean.codes import decoder_statistics
 from jaxbil.boolean.formula import Formula
-from jaxbil.boolean.net import BooleanNet
-from jaxbil.boolean.net_oracle import Oracle
-from jaxbil.boolean.recovery.recover import interaction_pairs, recover_formula
-from jaxbil.boolean.recovery.recover_cascade import cascade
-from jaxbil.boolean.study.problems import TEST_EXAMPLES, Problem
+from jaxbil.boolean.net import BooleanNet, Oracle
+from jaxbil.boolean.recovery.recover import agreement, cascade, interaction_pairs, recover_formula
+from jaxbil.boolean.study import task
+from jaxbil.boolean.study.config import AXES, BooleanConfig
+from jaxbil.boolean.study.problems import TEST_EXAMPLES, Problem, SampledData, unpacked
+from jaxbil.boolean.study.topics import TOPICS
+from jaxbil.errors import InputError
+from jaxbil.runtime.resources import cpu_cores, in_threads
+from jaxbil.storage.store import Arrays
+from jaxbil.study.runs import Runs
+from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Member
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
+
+_MOST_SHOWN = 6
 
 Row = dict[str, Any]
 
 NOTHING_UNEXPLAINED = "nothing"  # an empty cell would read as a missing one
+
+
+@dataclasses.dataclass(frozen=True)
+class ShownNet:
+    """A net that the page opens. `index` is its row in the run's table, which says what kind of net it is.
+
+    Attributes:
+        formulas: what each output was trained on.
+        agreement: of the net with the formula recovered from it, by kind of input.
+        support: the neurons behind each clause that was read from its weights.
+        start: its weights before training. Only the first of the shown nets can have them.
+    """
+
+    index: int
+    weights: Arrays
+    formulas: list[Formula]
+    agreement: pd.DataFrame | None = None
+    support: pd.DataFrame | None = None
+    start: Arrays | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class BooleanRecord:
+    """`emergence` has the measures of the codes in the course of training."""
+
+    shown: list[ShownNet]
+    emergence: pd.DataFrame | None = None
+
+    def by_stored_name(self) -> dict[str, Any]:
+        """Arrays and tables, for `Findings.record`, which leaves out those that are None."""
+        stored: dict[str, Any] = {"shown": np.array([net.index for net in self.shown])}
+        for net in self.shown:
+            stored |= _prefixed(f"net{net.index}/", net.weights)
+            stored[f"formulas{net.index}"] = np.array([str(formula) for formula in net.formulas])
+            stored[f"agreement{net.index}"] = net.agreement
+            stored[f"support{net.index}"] = net.support
+        stored |= _prefixed("start/", self.shown[0].start or {})
+        stored["emergence"] = self.emergence
+        return stored
+
+    @classmethod
+    def of(cls, runs: Runs) -> Self:
+        arrays = runs.analysis
+        shown = [
+            ShownNet(
+                index=index,
+                weights=_under(f"net{index}/", arrays),
+                formulas=[Formula.parse(text) for text in arrays[f"formulas{index}"].tolist()],
+                agreement=runs.tables.get(f"agreement{index}"),
+                support=runs.tables.get(f"support{index}"),
+            )
+            for index in arrays["shown"].tolist()
+        ]
+        shown[0] = dataclasses.replace(shown[0], start=_under("start/", arrays) or None)
+        return cls(shown, runs.tables.get("emergence"))
+
+
+def _prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def net_table(config: BooleanConfig, trained: Trained, data: SampledData, progress: bool) -> pd.DataFrame:
+    """A row per net. That of a diverged net has only its settings."""
+    indices = range(len(trained.members))
+    if all(map(trained.diverged, indices)):
+        raise InputError("Every net diverged. Lower learning_rate, and pass --overwrite.")
+    with threadpool_limits(1, "blas"):
+        rows = in_threads(lambda index: _net_row(config, trained, data, index), indices, cpu_cores())
+        return pd.DataFrame(list(tqdm(rows, "Measuring", len(indices), unit="net", disable=not progress)))
+
+
+def emergence_table(config: BooleanConfig, trained: Trained, data: SampledData) -> pd.DataFrame | None:
+    """A row for each kept copy of each finished net with one ReLU layer, or None if there is no such copy."""
+    if not config.track_emergence:
+        return None
+    courses = [
+        _course(config, trained, data, index)
+        for index, member in enumerate(trained.members)
+        if member["model"] == "relu" and not trained.diverged(index)
+    ]
+    return pd.concat(courses) if courses else None
+
+
+def untrained_table(config: BooleanConfig, trained: Trained, data: SampledData) -> pd.DataFrame | None:
+    """The control of the claims: for each net, the measures of one drawn as it was before training."""
+    if config.formula is not None or not TOPICS[config.topic].checks:
+        return None
+    rows = []
+    for index, member in enumerate(trained.members):
+        shape = [member[key] for key in ("model", "inputs", "hidden", "outputs")]
+        weights = task.initial_weights(config, jax.random.key(member["seed"]), *shape)
+        rows.append(_measured({**member, "embedding": "identity"}, weights, data, index, recover=False))
+    return pd.DataFrame(rows)
+
+
+def _net_row(config: BooleanConfig, trained: Trained, data: SampledData, index: int) -> Row:
+    member = trained.members[index]
+    if trained.diverged(index):
+        return {**member, "diverged": True}
+    recover = TOPICS[config.topic].recovers or config.formula is not None
+    row = _measured(member, trained.weights(index), data, index, recover)
+    return {**member, "diverged": False, **row, "epochs": trained.epochs(index) / task.parts_per_epoch(config)}
+
+
+def _measured(member: Member, weights: Mapping[str, Any], data: SampledData, index: int, recover: bool) -> Row:
+    model = task.build(member["model"], weights)
+    row = measure(model, data.problems[index], member, recover)
+    x, y = unpacked(data.splits[index]["train"], member["inputs"], member["outputs"])
+    row["train_error"] = (answers(model, x) != y).any(1).mean()
+    return {key: value.item() if isinstance(value, np.ndarray | np.generic) else value for key, value in row.items()}
+
+
+def _course(config: BooleanConfig, trained: Trained, data: SampledData, index: int) -> pd.DataFrame:
+    problem = data.problems[index]
+    x, y = problem.draw("test", TEST_EXAMPLES)
+    kept = trained.kept(index)
+    rows = []
+    for place, part in enumerate(task.kept_parts(config)):
+        weights = {name: copies[place] for name, copies in kept.items()}
+        net = Oracle(BooleanNet(weights), 0)
+        row = {
+            "seed": trained.members[index]["seed"],
+            "epoch": part / task.parts_per_epoch(config),
+            "error": np.mean(net(x) != y[:, 0]),
+        }
+        row |= {name: float(value) for name, value in code_measures(net, problem.formulas[0]).items()}
+        rows.append(row)
+    return pd.DataFrame(rows, index=[index] * len(rows))
+
+
+def shown_nets(trained: Trained, data: SampledData, table: pd.DataFrame) -> list[ShownNet]:
+    """The first finished seed at a few points of the grid, evenly spaced."""
+    candidates = table[~table["diverged"]].drop_duplicates(list(AXES)).index
+    places = np.linspace(0, len(candidates) - 1, _MOST_SHOWN).round().astype(int)
+    indices = candidates[np.unique(places)].tolist()
+
+    nets = []
+    for index in indices:
+        row = table.loc[index]
+        weights = trained.weights(index)
+        agreement_table = None
+        if pd.notna(row.get("agreement")):
+            agreement_table = agreement(BooleanNet(weights), row["recovered"], output=0)
+        support = _support(BooleanNet(weights)) if pd.notna(row.get("exact_from_weights")) else None
+        start = None
+        if index == indices[0] and row["model"] == "relu":
+            start = {name: copies[0] for name, copies in trained.kept(index).items()} or None
+        nets.append(ShownNet(index, weights, data.problems[index].formulas, agreement_table, support, start))
+    return nets
+
+
+def _support(model: BooleanNet) -> pd.DataFrame | None:
+    """With the lists of neurons as text, which can be stored. A constant has no clauses."""
+    support = recover_formula(model, output=0, method="weights", warn=False).support
+    for column in ("firing", "silenced"):
+        support[column] = [" ".join(map(str, neurons)) or "none" for neurons in support[column]]
+    # Stored tables with the column `logit` hold estimates, which the page must not take for these.
+    support = support.rename(columns={"logit": "mean_logit", "near_miss_logit": "mean_near_miss_logit"})
+    return support if len(support) else None
 
 
 def answers(model: BooleanNet | BilinearMLP, x: np.ndarray) -> np.ndarray:

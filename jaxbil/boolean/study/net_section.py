@@ -8,15 +8,12 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.boolean import figures
-from jaxbil.boolean.codes import clause_codes, column_correlations
-from jaxbil.boolean.codes_consecutive import decode
+from jaxbil.boolean.codes import clause_codes, column_correlations, decode
 from jaxbil.boolean.formula import Formula, decided
-from jaxbil.boolean.net import BooleanNet
-from jaxbil.boolean.net_oracle import Oracle, execution_trace
+from jaxbil.boolean.net import BooleanNet, Oracle, execution_trace
 from jaxbil.boolean.samplers import sample
 from jaxbil.boolean.study.config import AXES
-from jaxbil.boolean.study.measure import NOTHING_UNEXPLAINED
-from jaxbil.boolean.study.measure_record import ShownNet
+from jaxbil.boolean.study.measure import NOTHING_UNEXPLAINED, ShownNet
 from jaxbil.boolean.study.task import build
 from jaxbil.report.drawing import Figure, heatmap
 from jaxbil.report.page import Chooser, Element, Picture, Section, Table, Text

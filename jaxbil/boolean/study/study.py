@@ -1,17 +1,98 @@
 """Refusing a sweep that cannot finish, from its sizes alone. docs/boolean.md states the limits."""
 
+import functools
+import logging
+import math
 from collections.abc import Sequence
+from typing import Any
 
+from jaxbil import sweep
+from jaxbil.boolean.formula import Formula
 from jaxbil.boolean.parsing import MOST_CLAUSES, MOST_VARIABLES
-from jaxbil.boolean.study import task
-from jaxbil.boolean.study.config import BooleanConfig
-from jaxbil.boolean.study.problems import RANDOM_FAMILIES, TEST_EXAMPLES
+from jaxbil.boolean.study import study, task
+from jaxbil.boolean.study.claims import judge
+from jaxbil.boolean.study.config import AXES, BooleanConfig
+from jaxbil.boolean.study.measure import BooleanRecord, emergence_table, net_table, shown_nets, untrained_table
+from jaxbil.boolean.study.problems import RANDOM_FAMILIES, TEST_EXAMPLES, sample_data
 from jaxbil.errors import ConfigError
 from jaxbil.runtime.resources import require_memory
-from jaxbil.study.steps import MOST_SHAPES
+from jaxbil.storage.workspace import Workspace
+from jaxbil.study import steps
+from jaxbil.study.steps import MOST_SHAPES, Findings, Work
 from jaxbil.sweep.task import Member
 
+_log = logging.getLogger(__name__)
+
+GIVEN = "given"  # the family of the user's own formula
+MOST_NETS = 20_000
+
+_USUAL_INPUTS = 32
+_TWO_INPUTS_A_CLAUSE = ("pairs", "cnf_pairs", "or", "two_level")
+
 _FLOAT_BYTES = 4
+
+
+def run(config: BooleanConfig, workspace: Workspace) -> Findings:
+    config = config.resolved()
+    members = members_of(config)
+    study.check(config, members)
+    data = sample_data(config, members, workspace.progress)
+
+    steps.claim(workspace, config, {"data_fingerprint": data.fingerprint})
+    _log.info("%d nets", len(members))
+    make_task = functools.partial(task.make_task, config)
+    trained = steps.train(
+        workspace, make_task, members, None, shapes=task.SHAPES, member_data=data.splits, check_data=True
+    )
+
+    table = net_table(config, trained, data, workspace.progress)
+    emergence = emergence_table(config, trained, data)
+    record = BooleanRecord(shown_nets(trained, data, table), emergence)
+    return Findings(
+        table=table,
+        models=[task.stored_model(member["model"]) for member in members],
+        record=record.by_stored_name(),
+        data_facts={"name": "sampled", "fingerprint": data.fingerprint, "test_examples": TEST_EXAMPLES},
+        model_facts={"kind": "boolean"},
+        claims=judge(config, table, emergence, untrained_table(config, trained, data)),
+        work=Work.of(trained),
+    )
+
+
+def members_of(config: BooleanConfig) -> list[Member]:
+    """A member for each seed and each combination of the axes, with its number of `inputs`."""
+    axes: dict[str, Any] = {key: getattr(config, key) for key in AXES}
+    axes["seed"] = config.seeds
+    inputs = config.inputs
+    if config.formula is not None:
+        formula = Formula.parse(config.formula)
+        axes["family"] = [GIVEN]
+        axes["clauses"] = [len(formula.clauses)]
+        inputs = inputs or max(1, formula.n_inputs)
+    _check_axes(axes)
+    if max(config.outputs) > 1 and config.positives != (0.5,):
+        raise ConfigError("With several outputs, each is true in half of the rows. Set positives=0.5, or outputs=1.")
+    return [{**member, "inputs": inputs or _inputs_of_family(member)} for member in sweep.grid(**axes)]
+
+
+def _inputs_of_family(member: Member) -> int:
+    return 2 * member["clauses"] if member["family"] in _TWO_INPUTS_A_CLAUSE else _USUAL_INPUTS
+
+
+def _check_axes(axes: dict[str, Any]) -> None:
+    allows_several_outputs = set(axes["family"]) <= {"random", "disjoint"} and axes["model"] == ("relu",)
+    if max(axes["outputs"]) > 1 and not allows_several_outputs:
+        raise ConfigError("Several outputs need model=relu, and the family random or disjoint. Set outputs=1.")
+    if "bilinear" in axes["model"] and axes["embedding"] != ("identity",):
+        raise ConfigError("A bilinear net learns its own embedding. Set embedding=identity.")
+
+    nets = math.prod(map(len, axes.values()))
+    if nets > MOST_NETS:
+        factors = ", ".join(f"{len(values):,} of {key}" for key, values in axes.items() if len(values) > 1)
+        raise ConfigError(
+            f"These values ({factors}) make {nets:,} nets, and a run has at most {MOST_NETS:,}. "
+            "Give fewer, or split them over several runs."
+        )
 
 
 def check(config: BooleanConfig, members: Sequence[Member]) -> None:

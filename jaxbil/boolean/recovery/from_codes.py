@@ -4,7 +4,7 @@ import numpy as np
 from scipy import stats
 
 from jaxbil.boolean.formula import Formula, from_signs
-from jaxbil.boolean.net_oracle import Oracle
+from jaxbil.boolean.net import Oracle
 from jaxbil.boolean.recovery.by_queries import WIDEST
 
 _DENSITY = 0.4

@@ -1,6 +1,15 @@
 """The experiments on clauses of four variables."""
 
-from jaxbil.boolean.study.topics.topic import BEYOND_CHANCE, PER_CLAUSE, TEN_SEEDS, Check, Control, Plot, Topic
+from jaxbil.boolean.study.topics.topic import (
+    BEYOND_CHANCE,
+    PER_CLAUSE,
+    TEN_SEEDS,
+    UNTRAINED,
+    Check,
+    Control,
+    Plot,
+    Topic,
+)
 
 
 def _patterns(side: str, suffix: str = "") -> list[str]:
@@ -9,6 +18,12 @@ def _patterns(side: str, suffix: str = "") -> list[str]:
 
 _APPENDIX_D = {**TEN_SEEDS, "sampler": "paper", "learning_rate": 1e-3}
 _CLAUSES = (2, 4, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64)
+# A decoder that always answers alike has no errors of one kind.
+_EITHER_ERROR = Control(
+    "untrained nets, both errors together",
+    value="100 * (decoder_false_positives + decoder_false_negatives)",
+    untrained=True,
+)
 
 TOPICS = {
     "emergence": Topic(
@@ -315,6 +330,61 @@ TOPICS = {
                 "positive_4P / positive_4P_by_chance",
                 above=BEYOND_CHANCE,
             ),
+        ],
+    ),
+    "consecutive": Topic(
+        "Four ones in a row",
+        {
+            "family": "consecutive",
+            "inputs": 128,
+            "hidden": 128,
+            "examples": 10_000,
+            "epochs": 20,
+            "patience": None,
+            "learning_rate": 0.01,
+            "wide_biases": True,
+            "seeds": range(50),
+        },
+        ["coding_rows", "code_size", "code_overlap", "coding_share", "decoder_exact"],
+        [
+            Check(
+                label,
+                statement,
+                measure,
+                value,
+                published=published,
+                above=low,
+                below=high,
+                pooled=True,
+                control=_EITHER_ERROR if value.startswith("100 * decoder_false") else UNTRAINED,
+            )
+            for label, statement, measure, value, published, low, high in (
+                ("Table 2", "Many rows code each run", PER_CLAUSE, "code_size", 12.77, 7.3, 18.2),
+                ("Table 2", "Codes share a few rows", "rows shared by two codes", "code_overlap", 2.35, 0.7, 5.6),
+                ("Table 2", "Coding rows give most of the signal", "%", "100 * coding_share", 63.93, 50, None),
+                ("Table 2", "Coding rows have negative biases", "%", "100 * coding_negative_bias", 100, 95, None),
+                ("Table 4", "The net has few false positives", "%", "100 * net_false_positives", 0.71, None, 1.4),
+                ("Table 4", "The net has few false negatives", "%", "100 * net_false_negatives", 1.65, None, 2.4),
+                (
+                    "Table 4",
+                    "The decoder has few false positives",
+                    "%",
+                    "100 * decoder_false_positives",
+                    6.82,
+                    None,
+                    10.5,
+                ),
+                (
+                    "Table 4",
+                    "The decoder has few false negatives",
+                    "%",
+                    "100 * decoder_false_negatives",
+                    7.66,
+                    None,
+                    9.6,
+                ),
+                ("Table 4", "The decoder finds the exact runs", "%", "100 * decoder_exact", 82.63, 79, None),
+            )
         ],
     ),
 }
