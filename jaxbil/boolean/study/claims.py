@@ -18,13 +18,12 @@ def judge(
     """Each row of `emergence` and of `untrained` has the index of its net in `table`."""
     if config.formula is not None:
         return []
-    topic = TOPICS[config.topic]
-    paper = BooleanConfig(**topic.protocol)
-    ignored = ["topic"]
-    if not set(paper.embedding) <= set(config.embedding):
-        ignored.append("embedding")  # the paper trains with and without one
+    paper = BooleanConfig.of_topic(config.topic)
+    # The paper trains with and without an embedding.
+    ignored = [] if set(paper.embedding) <= set(config.embedding) else ["embedding"]
     protocol = Protocol(config, paper, ignored)
-    return [_claim(check, protocol, protocol.select(table), emergence, untrained) for check in topic.checks]
+    checks = TOPICS[config.topic].checks
+    return [_claim(check, protocol, protocol.select(table), emergence, untrained) for check in checks]
 
 
 def _claim(

@@ -5,12 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxbil.boolean.parsing import MOST_VARIABLES
+from jaxbil.boolean.study.topics import TOPICS
 from jaxbil.study.config import Axis, Seeds, Settings
 
 Family = Literal[
     "random", "negated", "mixed", "signed", "cnf", "disjoint", "pairs", "cnf_pairs", "or", "consecutive", "two_level"
 ]
-Topic = Literal[
+TopicName = Literal[
     "recovery", "pairs", "pair_recovery", "embeddings", "emergence", "scaling", "width", "balance", "negated",
     "outputs", "and_or", "cnf", "consecutive", "bilinear", "cascade",
 ]  # fmt: skip
@@ -49,7 +50,16 @@ class BooleanConfig(Settings):
     mixed_precision: bool = False
     wide_biases: bool | None = None
     track_emergence: bool | None = None
-    topic: Topic = "recovery"
+    topic: TopicName = "recovery"
+
+    @classmethod
+    def of_topic(cls, topic: str) -> Self:
+        """The config of that experiment. For one of the paper's, it is the protocol that the claims require.
+
+        >>> BooleanConfig.of_topic("scaling").hidden
+        (16, 32, 64)
+        """
+        return cls(topic=topic).replace(**TOPICS[topic].protocol)
 
     def idle_keys(self) -> dict[str, str]:
         idle = {}

@@ -1,4 +1,4 @@
-"""The experiments on clauses of four variables."""
+"""The paper's experiments on clauses of four literals."""
 
 from jaxbil.boolean.study.topics.topic import (
     BEYOND_CHANCE,
@@ -28,7 +28,7 @@ _EITHER_ERROR = Control(
 TOPICS = {
     "emergence": Topic(
         "Codes during training",
-        {**_APPENDIX_D, "clauses": 4, "epochs": 20, "patience": None, "track_emergence": True},
+        {**_APPENDIX_D, "clauses": 4, "epochs": 20, "patience": None},
         ["positive_4P", "negative_1P3N", "negative_2P2N"],
         [
             Check(
@@ -342,7 +342,6 @@ TOPICS = {
             "epochs": 20,
             "patience": None,
             "learning_rate": 0.01,
-            "wide_biases": True,
             "seeds": range(50),
         },
         ["coding_rows", "code_size", "code_overlap", "coding_share", "decoder_exact"],

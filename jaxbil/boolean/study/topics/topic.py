@@ -64,7 +64,13 @@ class Plot:
 
 @dataclasses.dataclass(frozen=True)
 class Topic:
-    """`protocol` has the paper's config values, and `columns` those of the summary. `recovers` asks for formulas."""
+    """One experiment.
+
+    Attributes:
+        protocol: the paper's config values, but for `wide_biases` and `track_emergence`, which follow the topic.
+        columns: those of the summary.
+        recovers: whether each net's formula is read back.
+    """
 
     title: str
     protocol: Mapping[str, Any]

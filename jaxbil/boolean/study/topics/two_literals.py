@@ -1,4 +1,4 @@
-"""The experiments on clauses of two variables."""
+"""The paper's experiments on clauses of two literals."""
 
 from jaxbil.boolean.study.topics.topic import BEYOND_CHANCE, TEN_SEEDS, Check, Control, Plot, Topic
 
