@@ -1,32 +1,8 @@
-"""Formulas, samplers and the analyses of Boolean nets. They are plain functions, so they suit any net's weights."""
+"""Formulas, samplers and the analyses of Boolean nets. They are plain functions, so they suit any net's weights.
 
-from jaxbil.boolean.codes import (
-    clause_codes,
-    code_statistics,
-    column_correlations,
-    correlated_pairs,
-    packing_bound,
-    sign_patterns,
-    sign_statistics,
-    witnesses,
-)
-from jaxbil.boolean.net import execution_trace
-from jaxbil.boolean.recovery.recover import agreement, cascade, interaction_pairs
-from jaxbil.boolean.samplers import random_formula, sample
+`__init__.pyi` lists the public names, and each is imported when it is first used.
+"""
 
-__all__ = [
-    "agreement",
-    "cascade",
-    "clause_codes",
-    "code_statistics",
-    "column_correlations",
-    "correlated_pairs",
-    "execution_trace",
-    "interaction_pairs",
-    "packing_bound",
-    "random_formula",
-    "sample",
-    "sign_patterns",
-    "sign_statistics",
-    "witnesses",
-]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,4 +1,4 @@
-"""Feature channel codes, and the sign patterns behind them.
+"""How one hidden layer computes a formula: its feature channel codes, and the sign patterns behind them.
 
 `w1` is [..., hidden, inputs], over the variables themselves, and `w2` is one output's weights, [..., hidden].
 Leading axes are a batch of nets, and the results have them too.
@@ -8,13 +8,14 @@ import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxbil.boolean.formula import Formula, as_formula, decided
-from jaxbil.boolean.net import Oracle
+from jaxbil.boolean.net import BooleanNet, Oracle
 from jaxbil.errors import InputError
 from jaxbil.runtime.resources import require_memory
 
-RUN = 4
+_RUN = 4  # ones in a row, in a `consecutive_formula`
 _SLACK = 1.9
 
 
@@ -121,6 +122,53 @@ def correlated_pairs(w1: Any) -> np.ndarray:
     return (correlations - 3 * np.eye(correlations.shape[-1])).argmax(-1)
 
 
+def execution_trace(model: BooleanNet, x: Any, output: int | None = None) -> pd.DataFrame:
+    """A row per neuron for one input. The contributions, with any output bias, add up to the logit."""
+    net, x = Oracle(model, output), np.asarray(x)
+    net.require_shallow()
+    if x.shape != (net.n_inputs,):
+        raise InputError(f"x must be one input of {net.n_inputs} values; got {list(x.shape)}.")
+    steps = {"dot": net.w1 @ x, "bias": net.b1, "before_relu": net.w1 @ x + net.b1, "after_relu": net.hidden(x)}
+    return pd.DataFrame({**steps, "w2": net.w2, "contribution": net.hidden(x) * net.w2}).rename_axis("neuron")
+
+
+def consecutive_formula(n_inputs: int) -> Formula:
+    """True where the input has a run of four ones."""
+    return Formula([(start + step, True) for step in range(_RUN)] for start in range(n_inputs - _RUN + 1))
+
+
+def decode(net: Oracle, x: np.ndarray) -> np.ndarray:
+    """[rows, starts]: where every neuron of a run's code is active enough. It uses nothing else (appendix E.2).
+
+    Enough is, as the paper words it, the run's four weights, minus the bias, minus 1.9 times the largest weight near.
+    """
+    formula = consecutive_formula(net.n_inputs)
+    codes, h = clause_codes(net.w1, net.w2, formula), net.hidden(x)
+    nearby = np.lib.stride_tricks.sliding_window_view(np.pad(net.w1, ((0, 0), (2, 2)), mode="edge"), 2 * _RUN, axis=1)
+    needed = formula.signs() @ net.w1.T - net.b1 - _SLACK * nearby.max(-1).T
+    return np.column_stack(
+        [code.any() & (h[:, code] >= least[code]).all(1) for code, least in zip(codes, needed, strict=True)]
+    )
+
+
+def decoder_statistics(net: Oracle, x: np.ndarray) -> dict[str, float]:
+    """The paper's Tables 2 and 4, for a net that learnt the `consecutive_formula`, on the test inputs `x`."""
+    formula = consecutive_formula(net.n_inputs)
+    codes, actual, found = clause_codes(net.w1, net.w2, formula), decided(x, formula.signs()), decode(net, x)
+    y, coding = actual.any(1), codes.any(0)
+    pushes = net.hidden(formula.signs()) * np.maximum(net.w2, 0)
+    return {
+        "coding_rows": coding.sum(),
+        "coding_share": np.mean((pushes * codes).sum(1) / np.maximum(pushes.sum(1), 1e-30)),
+        "coding_negative_bias": np.sum(coding & (net.b1 < 0)) / max(1, coding.sum()),
+        "net_false_positives": net(x[~y]).mean(),
+        "net_false_negatives": 1 - net(x[y]).mean(),
+        "decoder_false_positives": found[~y].any(1).mean(),
+        "decoder_false_negatives": 1 - found[y].any(1).mean(),
+        "decoder_exact": (found == actual).all(1).mean(),
+    }
+
+
 def _finite(name: str, array: Any) -> np.ndarray:
     try:
         values = np.asarray(array, np.float64)
@@ -144,39 +192,3 @@ def _layers(w1: Any, w2: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _ratio(above: Any, below: Any) -> np.ndarray:
     return np.asarray(above / np.where(below > 0, below, np.nan))
-
-
-def consecutive_formula(n_inputs: int) -> Formula:
-    return Formula([(start + step, True) for step in range(RUN)] for start in range(n_inputs - RUN + 1))
-
-
-def decode(net: Oracle, x: np.ndarray) -> np.ndarray:
-    """[rows, starts]: where every neuron of a run's code is active enough.
-
-    Enough is, as the paper words it, the run's four weights, minus the bias, minus 1.9 times the largest weight near.
-    """
-    formula = consecutive_formula(net.n_inputs)
-    codes, h = clause_codes(net.w1, net.w2, formula), net.hidden(x)
-    nearby = np.lib.stride_tricks.sliding_window_view(np.pad(net.w1, ((0, 0), (2, 2)), mode="edge"), 2 * RUN, axis=1)
-    needed = formula.signs() @ net.w1.T - net.b1 - _SLACK * nearby.max(-1).T
-    return np.column_stack(
-        [code.any() & (h[:, code] >= least[code]).all(1) for code, least in zip(codes, needed, strict=True)]
-    )
-
-
-def decoder_statistics(net: Oracle, x: np.ndarray) -> dict[str, float]:
-    """The paper's Tables 2 and 4, on the test inputs `x`."""
-    formula = consecutive_formula(net.n_inputs)
-    codes, actual, found = clause_codes(net.w1, net.w2, formula), decided(x, formula.signs()), decode(net, x)
-    y, coding = actual.any(1), codes.any(0)
-    pushes = net.hidden(formula.signs()) * np.maximum(net.w2, 0)
-    return {
-        "coding_rows": coding.sum(),
-        "coding_share": np.mean((pushes * codes).sum(1) / np.maximum(pushes.sum(1), 1e-30)),
-        "coding_negative_bias": np.sum(coding & (net.b1 < 0)) / max(1, coding.sum()),
-        "net_false_positives": net(x[~y]).mean(),
-        "net_false_negatives": 1 - net(x[y]).mean(),
-        "decoder_false_positives": found[~y].any(1).mean(),
-        "decoder_false_negatives": 1 - found[y].any(1).mean(),
-        "decoder_exact": (found == actual).all(1).mean(),
-    }

@@ -1,4 +1,7 @@
-"""A Boolean formula in disjunctive or conjunctive normal form."""
+"""A Boolean formula in disjunctive or conjunctive normal form, and exact reasoning about it.
+
+That reasoning is on cubes. A cube is an AND of literals, and a list of cubes stands for their OR.
+"""
 
 import itertools
 import numbers
@@ -8,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbil.boolean import parsing
-from jaxbil.boolean.parsing import Literal
+from jaxbil.boolean.parsing import MOST_VARIABLES, Literal, parse_clauses
 from jaxbil.errors import InputError
 from jaxbil.runtime.resources import require_memory
 
@@ -38,10 +40,10 @@ class Formula:
         except (TypeError, ValueError) as error:
             raise InputError("Clauses are lists of (variable, value). For text, call Formula.parse.") from error
         for variable, _ in frozenset().union(*sets):
-            if not isinstance(variable, numbers.Integral) or not 0 <= variable < parsing.MOST_VARIABLES:
-                raise InputError(f"Variables are numbered from 0 to {parsing.MOST_VARIABLES - 1}; got {variable!r}.")
+            if not isinstance(variable, numbers.Integral) or not 0 <= variable < MOST_VARIABLES:
+                raise InputError(f"Variables are numbered from 0 to {MOST_VARIABLES - 1}; got {variable!r}.")
         # A clause with both x and ~x decides nothing, in either form.
-        useful = dict.fromkeys(clause for clause in sets if clause.isdisjoint(flipped(clause)))
+        useful = dict.fromkeys(clause for clause in sets if clause.isdisjoint(_flipped(clause)))
         self.kind = kind
         self.clauses = tuple(tuple(sorted((int(variable), value) for variable, value in clause)) for clause in useful)
 
@@ -51,7 +53,7 @@ class Formula:
 
         A comment runs from "# " to the end of its line.
         """
-        return Formula(*parsing.parse(text))
+        return Formula(*parse_clauses(text))
 
     @property
     def n_inputs(self) -> int:
@@ -91,7 +93,7 @@ class Formula:
         return np.logical_xor(decided(x, self.signs(x.shape[-1])).any(-1), self.kind == "cnf")
 
     def __invert__(self) -> "Formula":
-        return Formula(map(flipped, self.clauses), "cnf" if self.kind == "dnf" else "dnf")
+        return Formula(map(_flipped, self.clauses), "cnf" if self.kind == "dnf" else "dnf")
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Formula):
@@ -102,7 +104,7 @@ class Formula:
         if self.kind == other.kind:
             return implies(ours, theirs, budget) and implies(theirs, ours, budget)
         # One lists where it is true and the other where it is false: together all inputs, and none twice.
-        return not any(given(theirs, cube) for cube in ours) and always_true([*ours, *theirs], budget)
+        return not any(_given(theirs, cube) for cube in ours) and always_true([*ours, *theirs], budget)
 
     def __hash__(self) -> int:
         densities = np.linspace(0, 1, 64)
@@ -127,7 +129,16 @@ class Formula:
         return f"Formula.parse({str(self)!r})"
 
     def _cubes(self) -> list[Cube]:
-        return [frozenset(clause) if self.kind == "dnf" else flipped(clause) for clause in self.clauses]
+        return [frozenset(clause) if self.kind == "dnf" else _flipped(clause) for clause in self.clauses]
+
+
+def as_formula(formula: Formula | str) -> Formula:
+    return formula if isinstance(formula, Formula) else Formula.parse(formula)
+
+
+def from_signs(signs: Iterable[np.ndarray], kind: str = "dnf") -> Formula:
+    dnf = Formula([(variable, row[variable] > 0) for variable in np.flatnonzero(row).tolist()] for row in signs)
+    return dnf if kind == "dnf" else ~dnf
 
 
 def decided(x: np.ndarray, signs: np.ndarray) -> np.ndarray:
@@ -141,25 +152,6 @@ def near_misses(clauses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     misses = clauses[owners]
     misses[np.arange(len(owners)), variables] *= -1
     return misses, owners
-
-
-def from_signs(signs: Iterable[np.ndarray], kind: str = "dnf") -> Formula:
-    dnf = Formula([(variable, row[variable] > 0) for variable in np.flatnonzero(row).tolist()] for row in signs)
-    return dnf if kind == "dnf" else ~dnf
-
-
-def as_formula(formula: Formula | str) -> Formula:
-    return formula if isinstance(formula, Formula) else Formula.parse(formula)
-
-
-def flipped(cube: Iterable[Literal]) -> Cube:
-    return frozenset((variable, not value) for variable, value in cube)
-
-
-def given(cubes: Iterable[Cube], facts: Cube) -> list[Cube]:
-    """What remains of the cubes once the `facts` hold."""
-    denied = flipped(facts)
-    return [cube if facts.isdisjoint(cube) else cube - facts for cube in cubes if denied.isdisjoint(cube)]
 
 
 class Budget:
@@ -193,14 +185,24 @@ def always_true(cubes: Sequence[Cube], budget: Budget | None = None) -> bool:
         if budget is not None:
             budget.spend(uses.total())
         if one_sign := [(variable, value) for variable, value in uses if (variable, not value) not in uses]:
-            waiting.append(given(rest, flipped(one_sign)))
+            waiting.append(_given(rest, _flipped(one_sign)))
         else:
             shortest = min(rest, key=len)
             variable, _ = max(shortest, key=uses.__getitem__)
-            waiting += [given(rest, frozenset({(variable, value)})) for value in (False, True)]
+            waiting += [_given(rest, frozenset({(variable, value)})) for value in (False, True)]
     return True
 
 
 def implies(cubes: Iterable[Cube], others: Sequence[Cube], budget: Budget | None = None) -> bool:
     shared = set(others)
-    return all(cube in shared or always_true(given(others, cube), budget) for cube in cubes)
+    return all(cube in shared or always_true(_given(others, cube), budget) for cube in cubes)
+
+
+def _flipped(cube: Iterable[Literal]) -> Cube:
+    return frozenset((variable, not value) for variable, value in cube)
+
+
+def _given(cubes: Iterable[Cube], facts: Cube) -> list[Cube]:
+    """What remains of the cubes once the `facts` hold."""
+    denied = _flipped(facts)
+    return [cube if facts.isdisjoint(cube) else cube - facts for cube in cubes if denied.isdisjoint(cube)]

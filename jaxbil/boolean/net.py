@@ -1,4 +1,4 @@
-"""The ReLU net that learns Boolean formulas."""
+"""The ReLU net that learns Boolean formulas, and one of its outputs as a plain NumPy function."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import scipy.linalg
 from flax import nnx
 from jax import Array
@@ -15,7 +14,7 @@ from jaxbil.boolean.parsing import MOST_VARIABLES
 from jaxbil.errors import InputError, suggest
 from jaxbil.tensor.arrays import as_floats, as_inputs, einsum
 
-EMBEDDINGS = ("identity", "hadamard", "random")
+_EMBEDDINGS = ("identity", "hadamard", "random")
 
 
 class BooleanNet(nnx.Module):
@@ -69,22 +68,8 @@ class BooleanNet(nnx.Module):
         return logits.reshape(*x.shape[:-1], len(weights["w2"]))
 
 
-def make_embedding(name: str, n_inputs: int, seed: Any = 0) -> np.ndarray:
-    """The identity, a Hadamard matrix or a symmetric Gaussian one, with columns of about unit length."""
-    if name not in EMBEDDINGS:
-        raise InputError(f"Unknown embedding {name!r}. {suggest(name, EMBEDDINGS)}")
-    if name == "hadamard" and n_inputs & (n_inputs - 1):
-        raise InputError(f"A Hadamard embedding needs a power of two as the number of inputs; got {n_inputs}.")
-    if name == "random":
-        normal = np.random.default_rng(seed).standard_normal((n_inputs, n_inputs), np.float32)
-        return (normal + normal.T) / (2 * n_inputs) ** 0.5
-    return np.asarray(
-        scipy.linalg.hadamard(n_inputs) / n_inputs**0.5 if name == "hadamard" else np.eye(n_inputs), np.float32
-    )
-
-
 class Oracle:
-    """The weights in NumPy, since searches ask about batches of ever new sizes. `flipped` negates the net."""
+    """One output of a net, in NumPy, since searches ask about batches of ever new sizes. `flipped` negates it."""
 
     def __init__(self, model: BooleanNet, output: int | None = None, flipped: bool = False) -> None:
         if not isinstance(model, BooleanNet):
@@ -126,11 +111,15 @@ class Oracle:
             raise InputError("This reads nets with one hidden layer. For two, call cascade.")
 
 
-def execution_trace(model: BooleanNet, x: Any, output: int | None = None) -> pd.DataFrame:
-    """A row per neuron for one input. The contributions, with any output bias, add up to the logit."""
-    net, x = Oracle(model, output), np.asarray(x)
-    net.require_shallow()
-    if x.shape != (net.n_inputs,):
-        raise InputError(f"x must be one input of {net.n_inputs} values; got {list(x.shape)}.")
-    steps = {"dot": net.w1 @ x, "bias": net.b1, "before_relu": net.w1 @ x + net.b1, "after_relu": net.hidden(x)}
-    return pd.DataFrame({**steps, "w2": net.w2, "contribution": net.hidden(x) * net.w2}).rename_axis("neuron")
+def make_embedding(name: str, n_inputs: int, seed: Any = 0) -> np.ndarray:
+    """The identity, a Hadamard matrix or a symmetric Gaussian one, with columns of about unit length."""
+    if name not in _EMBEDDINGS:
+        raise InputError(f"Unknown embedding {name!r}. {suggest(name, _EMBEDDINGS)}")
+    if name == "hadamard" and n_inputs & (n_inputs - 1):
+        raise InputError(f"A Hadamard embedding needs a power of two as the number of inputs; got {n_inputs}.")
+    if name == "random":
+        normal = np.random.default_rng(seed).standard_normal((n_inputs, n_inputs), np.float32)
+        return (normal + normal.T) / (2 * n_inputs) ** 0.5
+    return np.asarray(
+        scipy.linalg.hadamard(n_inputs) / n_inputs**0.5 if name == "hadamard" else np.eye(n_inputs), np.float32
+    )

@@ -40,7 +40,7 @@ class _Node(NamedTuple):
 _ONE_LITERAL = {"or": (1, 1), "and": (1, 1)}
 
 
-def parse(text: str) -> tuple[list[frozenset[Literal]], str]:
+def parse_clauses(text: str) -> tuple[list[frozenset[Literal]], str]:
     """The clauses, and "dnf" or "cnf". Any other shape is multiplied out into whichever is shorter."""
     if not isinstance(text, str):
         raise InputError(f"A formula is text, such as '(x0 & x3) | ~x1'; got {type(text).__name__}.")
@@ -142,5 +142,5 @@ class _Parser:
 
     def _error(self, column: int, cause: str) -> InputError:
         start = max(0, column - 60)
-        shown = re.sub(r"\s", " ", self.text[start : column + 20])
-        return InputError(f"{cause}, at column {column + 1} of the formula:\n  {shown}\n  {' ' * (column - start)}^")
+        excerpt = re.sub(r"\s", " ", self.text[start : column + 20])
+        return InputError(f"{cause}, at column {column + 1} of the formula:\n  {excerpt}\n  {' ' * (column - start)}^")

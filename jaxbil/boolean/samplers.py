@@ -1,4 +1,4 @@
-"""Inputs on which to train or test a Boolean formula."""
+"""Random formulas, and inputs on which to train or test a formula."""
 
 import functools
 import math
@@ -13,13 +13,11 @@ from jaxbil.errors import InputError, suggest
 from jaxbil.runtime.resources import require_memory
 from jaxbil.tensor.arrays import as_count
 
-MOST_DRAWN_LITERALS = 2_000_000  # about a gigabyte, and a minute
-_MOST_TRIES = 100
-
 Rng = np.random.Generator
 
-MOST_COMPARISONS = 10**10  # of a row with a clause
-
+_MOST_DRAWN_LITERALS = 2_000_000  # about a gigabyte, and a minute
+_MOST_TRIES = 100  # at a formula that is no constant
+_MOST_COMPARISONS = 10**10  # of a row with a clause
 _REPAIRS = 12
 _IDLE_ROUNDS = 20
 _SMALLEST_ROUND = 64
@@ -54,7 +52,7 @@ def random_formula(
         raise InputError(f"{n_inputs} inputs make at most {most} such clauses; got {clauses}. Add inputs.")
     literals = clauses * sum(widths) // len(widths)
     # Negating by chance can give a constant, which shows only after the work of drawing it.
-    most_literals = MOST_LITERALS if 0 < negated < 1 else MOST_DRAWN_LITERALS
+    most_literals = MOST_LITERALS if 0 < negated < 1 else _MOST_DRAWN_LITERALS
     if literals > most_literals:
         raise InputError(
             f"{clauses:,} such clauses have {literals:,} literals, and such a random formula has at most "
@@ -71,20 +69,6 @@ def random_formula(
         if not always_true(list(map(frozenset, formula.clauses)), budget):
             return formula
     raise InputError(f"Every such formula was constant, in {tries} tries. Use fewer or wider clauses.")
-
-
-def _draw_clauses(
-    rng: np.random.Generator, n_inputs: int, count: int, widths: list[int], negated: float, disjoint: bool
-) -> list[list[Literal]]:
-    """No two of them have the same variables."""
-    unused = rng.permutation(n_inputs).tolist()
-    chosen: dict[frozenset[int], list[Literal]] = {}
-    while len(chosen) < count:
-        size = rng.choice(widths)
-        variables = [unused.pop() for _ in range(size)] if disjoint else rng.choice(n_inputs, size, replace=False)
-        values = rng.random(size) >= negated if negated < 1 else np.arange(size) >= negated
-        chosen[frozenset(variables)] = list(zip(variables, values, strict=True))
-    return list(chosen.values())
 
 
 def sample(
@@ -161,20 +145,34 @@ def avoiding(rng: Rng, signs: np.ndarray, fixed: np.ndarray) -> np.ndarray:
         hits, involved = _decided_clauses(x[rows], signs)
         rows = rows[hits > 0]
         hits = hits[hits > 0]
-        # Flip a free variable of a decided clause, by lot, and a second where there is much to undo.
-        lots = involved * (fixed[rows] == 0) * rng.random((len(rows), x.shape[1]), np.float32)
+        # Flip a random free variable of a decided clause, and a second where there is much to undo.
+        priorities = involved * (fixed[rows] == 0) * rng.random((len(rows), x.shape[1]), np.float32)
         for needed in (0, 4):
-            chosen = lots.argmax(1)
-            x[rows, chosen] ^= (lots.max(1, initial=0) > 0) & (hits > needed)
-            lots[np.arange(len(rows)), chosen] = 0
+            chosen = priorities.argmax(1)
+            x[rows, chosen] ^= (priorities.max(1, initial=0) > 0) & (hits > needed)
+            priorities[np.arange(len(rows)), chosen] = 0
     return x
 
 
+def _draw_clauses(
+    rng: Rng, n_inputs: int, count: int, widths: list[int], negated: float, disjoint: bool
+) -> list[list[Literal]]:
+    """No two of them have the same variables."""
+    unused = rng.permutation(n_inputs).tolist()
+    chosen: dict[frozenset[int], list[Literal]] = {}
+    while len(chosen) < count:
+        size = rng.choice(widths)
+        variables = [unused.pop() for _ in range(size)] if disjoint else rng.choice(n_inputs, size, replace=False)
+        values = rng.random(size) >= negated if negated < 1 else np.arange(size) >= negated
+        chosen[frozenset(variables)] = list(zip(variables, values, strict=True))
+    return list(chosen.values())
+
+
 def _check_size(count: int, clauses: int, n_inputs: int) -> None:
-    if count * clauses > MOST_COMPARISONS:
+    if count * clauses > _MOST_COMPARISONS:
         raise InputError(
             f"{count:,} rows of a formula with {clauses:,} clauses are too many: rows times clauses may be at most "
-            f"{MOST_COMPARISONS:,}. Ask for fewer rows, or use fewer clauses."
+            f"{_MOST_COMPARISONS:,}. Ask for fewer rows, or use fewer clauses."
         )
     # Bytes for each input: the result and its parts, the floats of one round, and the formula's signs.
     round_rows = min(max(count // 2, _SMALLEST_ROUND), _LARGEST_ROUND)
@@ -233,16 +231,16 @@ def _planted(rng: Rng, signs: np.ndarray, count: int, hit: bool) -> np.ndarray:
     """A random clause's signs for each row. Unless `hit`, one literal is turned round: a near miss."""
     fixed = signs[rng.integers(len(signs), size=count)]
     if not hit:
-        lots = np.abs(fixed) * (1 + rng.random(fixed.shape, np.float32))
-        fixed[np.arange(count), lots.argmax(1)] *= -1
+        priorities = np.abs(fixed) * (1 + rng.random(fixed.shape, np.float32))
+        fixed[np.arange(count), priorities.argmax(1)] *= -1
     return fixed
 
 
 def _filled(rng: Rng, fixed: np.ndarray, ones: np.ndarray) -> np.ndarray:
     """Rows that keep the literals in `fixed`, with free variables set until there are that many ones."""
-    lots = rng.random(fixed.shape) - 2 * fixed
-    last = np.take_along_axis(np.sort(lots), np.clip(ones, 1, fixed.shape[1])[:, None] - 1, 1)
-    return (fixed > 0) | ((fixed == 0) & (lots <= last) & (ones[:, None] > 0))
+    priorities = rng.random(fixed.shape) - 2 * fixed
+    last = np.take_along_axis(np.sort(priorities), np.clip(ones, 1, fixed.shape[1])[:, None] - 1, 1)
+    return (fixed > 0) | ((fixed == 0) & (priorities <= last) & (ones[:, None] > 0))
 
 
 def _general(rng: Rng, signs: np.ndarray, count: int, hit: bool) -> np.ndarray:

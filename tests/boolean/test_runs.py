@@ -8,7 +8,7 @@ import pytest
 import jaxbil
 from jaxbil import Formula
 from jaxbil.boolean.study import study, task
-from jaxbil.boolean.study.measure import BooleanRecord, ShownNet, measure
+from jaxbil.boolean.study.measure import BooleanRecord, InspectedNet, measure
 from jaxbil.boolean.study.net_section import _formula_parts
 from jaxbil.boolean.study.problems import Problem
 from jaxbil.boolean.study.task import shallow_logits
@@ -32,7 +32,7 @@ def test_a_users_formula_comes_back(tmp_path):
 
     runs = jaxbil.load_runs(tmp_path)
     mean = float(np.mean(runs.model(seed=0)([[1, x1, x2, 1] for x1 in (0, 1) for x2 in (0, 1)])))
-    (net,) = BooleanRecord.of(runs).shown
+    (net,) = BooleanRecord.of(runs).inspected
     row = runs.table.loc[0]
     assert _formula_parts(net, row)[-1].rows["Mean logit there"][0] == pytest.approx(mean, abs=0.051)
     estimated = dataclasses.replace(net, support=net.support.rename(columns=lambda name: name.removeprefix("mean_")))
@@ -51,7 +51,7 @@ def test_the_page_says_what_a_recovered_formula_leaves_unexplained():
     majority = jaxbil.BooleanNet.from_weights(np.ones((1, 7)), [-4], [2], [-1])
     row = pd.Series(member | measure(majority, Problem.of(config, member), member, recover=True))
     assert "#" not in row["recovered_from_codes"]
-    *_, from_codes = _formula_parts(ShownNet(0, {}, []), row)
+    *_, from_codes = _formula_parts(InspectedNet(0, {}, []), row)
     assert "Part of the net is unexplained: it differs from the formula" in from_codes.text
 
 
@@ -94,7 +94,7 @@ def test_topics(topic, settings, check, tmp_path):
 def test_every_claim_and_figure_names_what_is_measured():
     rng = np.random.default_rng(0)
     for name, topic in TOPICS.items():
-        config = jaxbil.BooleanConfig(**topic.protocol, topic=name).replace(seeds=0, examples=2000, outputs=1)
+        config = jaxbil.BooleanConfig.of_topic(name).replace(seeds=0, examples=2000, outputs=1)
         if config.model != ("relu",) or name == "recovery":
             continue
         member = study.members_of(config)[0]

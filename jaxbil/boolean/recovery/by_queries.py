@@ -1,4 +1,8 @@
-"""Learn a DNF from a net's answers on inputs of every density. Clauses are rows of signs, as in `Formula.signs`."""
+"""Learn a DNF from a net's answers.
+
+`cover` and `refine` ask about inputs of every density. `minimal_sets` is for a net that is right only on inputs with a
+few ones, as the paper's samplers leave it.
+"""
 
 import functools
 import itertools
@@ -9,9 +13,9 @@ import numpy as np
 
 from jaxbil.boolean.formula import decided, near_misses
 from jaxbil.boolean.net import Oracle
+from jaxbil.boolean.recovery import WIDEST
 from jaxbil.boolean.samplers import any_density, avoiding, with_ones
 
-WIDEST = 4
 _POOL = 8192
 _BEAM = 48
 _LEAST_GAIN = 4
@@ -23,6 +27,7 @@ _LEAST_REFUSALS = 16
 _ROUNDS = 4
 _WALKS = 16
 
+# For `minimal_sets`:
 _MOST_SETS = 700_000
 _MOST_TRIED = 2000
 _SPARSE_PROBES = 64
@@ -36,12 +41,14 @@ class Tolerance(NamedTuple):
     needless: float  # the share of accepted near misses at which a literal is dropped
 
 
-LENIENT = Tolerance(4, 0.55, 0.75)
+_LENIENT = Tolerance(4, 0.55, 0.75)
 # Where many clauses overlap, a false one can be true on nine inputs in ten. Only an accurate net can show that.
 STRICT = Tolerance(100, 0.95, 0.98)
 
 
-def cover(net: Oracle, rng: np.random.Generator, most: int, tolerance: Tolerance = LENIENT) -> tuple[np.ndarray, float]:
+def cover(
+    net: Oracle, rng: np.random.Generator, most: int, tolerance: Tolerance = _LENIENT
+) -> tuple[np.ndarray, float]:
     """One greedy pass, and the share of the pool that it gets wrong."""
     x = _balanced(net, rng)
     y = net(x)
@@ -50,7 +57,7 @@ def cover(net: Oracle, rng: np.random.Generator, most: int, tolerance: Tolerance
 
 
 def refine(
-    net: Oracle, rng: np.random.Generator, signs: np.ndarray, most: int, tolerance: Tolerance = LENIENT
+    net: Oracle, rng: np.random.Generator, signs: np.ndarray, most: int, tolerance: Tolerance = _LENIENT
 ) -> np.ndarray:
     """Check each clause where it alone decides, then look for more where none does."""
     signs = _checked(net, rng, signs, tolerance)
@@ -61,6 +68,26 @@ def refine(
             break
         signs = grown
     return signs
+
+
+def minimal_sets(net: Oracle, rng: np.random.Generator, most: int) -> np.ndarray | None:
+    """The smallest sets of ones that the net accepts, also among a few more ones. None if there are too many."""
+    n = net.n_inputs
+    if n < 8 or math.comb(n, WIDEST) > _MOST_SETS:
+        return None
+    signs, tried = np.zeros((0, n), np.float32), 0
+    for size in range(1, WIDEST + 1):
+        sets = _sets(n, size)
+        for ones in sets[net(sets) & ~decided(sets, signs).any(1)]:
+            if (tried := tried + 1) > _MOST_TRIED or len(signs) > most:
+                return None
+            # A variable that switches the net off by itself is a negated literal.
+            blockers = ~net(ones | np.eye(n, dtype=bool))
+            row = ones.astype(np.float32) - (blockers if blockers.sum() <= WIDEST - size else 0)
+            x = ones | (with_ones(rng, rng.integers(WIDEST, WIDEST + 3, _SPARSE_PROBES) - size, n) & (row == 0))
+            if net(x).mean() > 0.9 and not decided(ones, signs).any():
+                signs = np.vstack([signs, row], dtype=np.float32)
+    return _without_accidents(net, rng, signs) if len(signs) else signs
 
 
 def _balanced(net: Oracle, rng: np.random.Generator) -> np.ndarray:
@@ -78,7 +105,7 @@ def _balanced(net: Oracle, rng: np.random.Generator) -> np.ndarray:
     return np.vstack([scarce, common])
 
 
-def acceptance(net: Oracle, rng: np.random.Generator, fixed: np.ndarray, others: np.ndarray) -> np.ndarray:
+def _acceptance(net: Oracle, rng: np.random.Generator, fixed: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each row of `fixed`, the share of its inputs that the net accepts where none of `others` decides.
 
     NaN if one of them always does.
@@ -175,7 +202,7 @@ def _shortened(
     while True:
         variables = np.flatnonzero(clause)
         turned, _ = near_misses(clause[None])
-        accepted, *misses = acceptance(net, rng, np.vstack([clause, turned]), others)
+        accepted, *misses = _acceptance(net, rng, np.vstack([clause, turned]), others)
         # A near miss that other clauses always cover shows the literal to be needless too.
         needless = np.nan_to_num(misses, nan=1)
         if not accepted > tolerance.held or needless.max(initial=0) <= tolerance.needless:
@@ -183,31 +210,11 @@ def _shortened(
         clause[variables[needless.argmax()]] = 0
 
 
-def minimal_sets(net: Oracle, rng: np.random.Generator, most: int) -> np.ndarray | None:
-    """The smallest sets of ones that the net accepts, also among a few more ones. None if there are too many."""
-    n = net.n_inputs
-    if n < 8 or math.comb(n, WIDEST) > _MOST_SETS:
-        return None
-    signs, tried = np.zeros((0, n), np.float32), 0
-    for size in range(1, WIDEST + 1):
-        sets = _sets(n, size)
-        for ones in sets[net(sets) & ~decided(sets, signs).any(1)]:
-            if (tried := tried + 1) > _MOST_TRIED or len(signs) > most:
-                return None
-            # A variable that switches the net off by itself is a negated literal.
-            blockers = ~net(ones | np.eye(n, dtype=bool))
-            row = ones.astype(np.float32) - (blockers if blockers.sum() <= WIDEST - size else 0)
-            x = ones | (with_ones(rng, rng.integers(WIDEST, WIDEST + 3, _SPARSE_PROBES) - size, n) & (row == 0))
-            if net(x).mean() > 0.9 and not decided(ones, signs).any():
-                signs = np.vstack([signs, row], dtype=np.float32)
-    return _without_accidents(net, rng, signs) if len(signs) else signs
-
-
 def _without_accidents(net: Oracle, rng: np.random.Generator, signs: np.ndarray) -> np.ndarray:
     """Overlapping codes can add up to accept a set that is no clause: weakly, and not among more ones."""
     margins = net.logits(signs > 0)
     for index in np.flatnonzero(margins < 0.85 * np.median(margins))[::-1]:
-        if acceptance(net, rng, signs[[index]], others := np.delete(signs, index, 0))[0] < LENIENT.held:
+        if _acceptance(net, rng, signs[[index]], others := np.delete(signs, index, 0))[0] < _LENIENT.held:
             signs = others
     return signs
 

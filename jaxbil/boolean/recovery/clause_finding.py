@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbil.boolean.formula import from_signs, implies, near_misses
-from jaxbil.boolean.recovery.by_queries import WIDEST
+from jaxbil.boolean.recovery import WIDEST
 from jaxbil.boolean.recovery.evidence import Evidence, ExpectedNet, against_the_others, clause_chances, with_literals
 
 UNLIKELY = 0.25  # a chance of being decided, below which the clauses count as false
@@ -17,7 +17,7 @@ _BEAM = 96
 _GROWN = 6 * _BEAM  # extensions that are scored in full
 _COMMON_SLOPE = 0.5  # the share of a literal's slope in any context that does not count for it in this one
 _TESTS = 100  # in a round
-_RIVAL = 0.6  # a round adds the clauses with this share of its greatest lead
+_RIVAL = 0.6  # a round adds the clauses with this share of its greatest margin
 _ADDITIONS = 2  # of one clause, so that adding and pruning cannot take turns for ever
 _MILDER = 0.4  # the share of the explaining away that a second look keeps
 # Of a neuron's largest weight. The last parts weights from zeros that an embedding has rounded.
@@ -49,15 +49,17 @@ def with_wide_clauses(net: ExpectedNet, clauses: np.ndarray, density: float) -> 
 
     A trained net is true in many corners by accident, so a further clause must rival those that are known.
     """
-    leads = [others.lead(row) for others, row in zip(against_the_others(net, clauses, density), clauses, strict=True)]
-    least_lead = _RIVAL * np.median(leads or [0])
+    margins = [
+        others.margin(row) for others, row in zip(against_the_others(net, clauses, density), clauses, strict=True)
+    ]
+    least_margin = _RIVAL * np.median(margins or [0])
     evidence = Evidence(net, clauses, density)
     for candidate in stray_literals(evidence)[:_TESTS]:
         if _is_implied(candidate, evidence.known):
             continue
         clause = _shortened(evidence, candidate)
         (_,), (miss,) = evidence.levels(clause[None])
-        if miss <= 0 < evidence.worst_case(clause) and evidence.lead(clause) > least_lead:
+        if miss <= 0 < evidence.worst_case(clause) and evidence.margin(clause) > least_margin:
             evidence = Evidence(net, np.vstack([evidence.known, clause]), density)
     if not has_wide(evidence.known[len(clauses) :]):
         return clauses
@@ -181,21 +183,21 @@ def _grown(beam: np.ndarray, promise: np.ndarray) -> np.ndarray:
 def _with_best(evidence: Evidence, candidates: np.ndarray, additions: Counter[bytes]) -> np.ndarray:
     """The known clauses and the best candidates, each of which is tested with the better ones explained away."""
     candidates = candidates[[additions[_key(clause)] < _ADDITIONS for clause in candidates]]
-    hopes = evidence.hoped_leads(candidates)
+    estimates = evidence.estimated_margins(candidates)
     greatest = 0.0
     for _ in range(min(_TESTS, len(candidates))):
-        best = hopes.argmax()
-        if hopes[best] <= _RIVAL * greatest:
+        best = estimates.argmax()
+        if estimates[best] <= _RIVAL * greatest:
             break
-        hopes[best] = 0
+        estimates[best] = 0
         clause = candidates[best]
-        lead = 0 if _is_implied(clause, evidence.known) else evidence.lead(clause)
-        if lead <= _RIVAL * max(greatest, hopes.max()):
-            hopes[best] = lead  # it gets another turn if the rest disappoint
+        margin = 0 if _is_implied(clause, evidence.known) else evidence.margin(clause)
+        if margin <= _RIVAL * max(greatest, estimates.max()):
+            estimates[best] = margin  # it gets another turn if the rest disappoint
             continue
         evidence = Evidence(evidence.net, np.vstack([evidence.known, clause]), evidence.density)
         additions[_key(clause)] += 1
-        greatest = max(greatest, lead)
+        greatest = max(greatest, margin)
     return evidence.known
 
 
@@ -204,7 +206,7 @@ def _pruned(net: ExpectedNet, clauses: np.ndarray, density: float) -> np.ndarray
     for index in reversed(range(len(clauses))):  # the last found are the least sure
         others = Evidence(net, np.delete(clauses, index, 0), density)
         clause = _shortened(others, clauses[index])
-        is_kept = not _is_implied(clause, others.known) and others.lead(clause) > 0
+        is_kept = not _is_implied(clause, others.known) and others.margin(clause) > 0
         clauses = np.insert(others.known, index, clause, 0) if is_kept else others.known
     return clauses
 

@@ -1,4 +1,4 @@
-"""A net's mean output over random inputs, in closed form from its weights.
+"""What a net's weights say for a clause, from its mean output over random inputs, which has a closed form.
 
 The inputs are independent, and a row of `chances` gives each one's chance of being 1. Each neuron's sum over them
 is taken as Gaussian, and the mean of a ReLU of a Gaussian has a formula. So no inputs are drawn and run.
@@ -11,7 +11,7 @@ from scipy.special import expit, logit, ndtr
 
 from jaxbil.boolean.formula import near_misses
 from jaxbil.boolean.net import Oracle
-from jaxbil.boolean.recovery.by_queries import WIDEST
+from jaxbil.boolean.recovery import WIDEST
 
 _AVOIDANCE = 20  # nats for deciding a known clause, which leaves each about 1% likely
 _STEPS = 14
@@ -22,7 +22,7 @@ _LEAST_SPREAD = 1e-100
 
 _FURTHER_LITERALS = 2
 _STEEPEST = 8  # variables tried for those, beside the variables of the other clauses
-# A net with little room leaves some clauses below zero. One of full width still counts if it stands out:
+# A net with few neurons leaves some clauses below zero. One of full width still counts if it stands out:
 _SHORTFALL = 1 / 2  # it is at most this share as far below zero as its best near miss,
 _KEPT = 1 / 3  # and keeps this share of its height above that miss against further literals.
 
@@ -41,9 +41,9 @@ class ExpectedNet:
         w2 = net.w2.astype(np.float64)
         most_active = np.maximum(self.b1 + np.maximum(self.w1, 0).sum(1), 0)
         least_active = np.maximum(self.b1 + np.minimum(self.w1, 0).sum(1), 0)
-        ends = w2 * np.stack([least_active, most_active])
-        lowest = net.b2 + ends.min(0).sum()
-        highest = net.b2 + ends.max(0).sum()
+        extremes = w2 * np.stack([least_active, most_active])
+        lowest = net.b2 + extremes.min(0).sum()
+        highest = net.b2 + extremes.max(0).sum()
         self.is_constant = bool(lowest > 0 or highest <= 0)
         shift = 0 if self.is_constant else _clearance(lowest, highest, _least_step(self.w1, w2, most_active))
         sign = -1 if net.flipped else 1
@@ -71,20 +71,83 @@ class ExpectedNet:
         return (chances @ self.w1.T + self.b1) / spread, spread
 
 
-def _least_step(w1: np.ndarray, w2: np.ndarray, most_active: np.ndarray) -> float:
-    """About the least by which one neuron that comes on moves the logit."""
-    steps = np.abs(w2) * np.minimum(np.where(w1 == 0, np.inf, np.abs(w1)).min(1), most_active)
-    return float(steps[steps > 0].min(initial=np.inf))
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """Mean logits over inputs of this `density` that decide none of the `known` clauses.
 
-
-def _clearance(lowest: float, highest: float, step: float) -> float:
-    """A shift of the logits that puts zero half a step inside their range.
-
-    A hand-built net such as `relu(a + b - 1)` says false with a logit of exactly zero. Any chance of true then lifts
-    its mean above zero. The range of a trained net is far too wide for this to shift it.
+    A clause is true, and stays so whatever other literals are set, while its near misses are false. So its *margin*
+    is how far its mean logit, with the most harmful further literals set, stands above that of its best near miss.
     """
-    margin = min(step, highest - lowest) / 2
-    return min(0, -margin - lowest) + max(0, margin - highest)
+
+    net: ExpectedNet
+    known: np.ndarray
+    density: float
+
+    def chances(self, fixed: np.ndarray) -> np.ndarray:
+        return explained_away(fixed, self.known, self.density)
+
+    def logits(self, fixed: np.ndarray) -> np.ndarray:
+        return self.net.logits(self.chances(fixed))
+
+    def levels(self, clauses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean logit at each clause, and at the best of its near misses."""
+        misses, owners = near_misses(clauses)
+        best_miss = np.full(len(clauses), -np.inf)
+        np.maximum.at(best_miss, owners, self.logits(misses))
+        return self.logits(clauses), best_miss
+
+    def margin(self, clause: np.ndarray) -> float:
+        """Zero if it is no clause of the net."""
+        level, miss = self.levels(clause[None])
+        return float(self._margins(clause[None], level, miss, np.array([self.worst_case(clause)]))[0])
+
+    def estimated_margins(self, clauses: np.ndarray) -> np.ndarray:
+        """A quick and generous estimate of many margins, for which the slopes choose the further literals."""
+        level, miss = self.levels(clauses)
+        worst = level.copy()
+        rows = np.flatnonzero(self._margins(clauses, level, miss, level))
+        fixed = clauses[rows]
+        chances = self.chances(fixed)
+        for _ in range(_FURTHER_LITERALS):
+            slopes = self.net.slopes(chances)
+            harm = np.where(fixed == 0, slopes * (chances - (slopes < 0)), -np.inf)
+            is_chosen = (harm.argmax(1)[:, None] == np.arange(harm.shape[1])) & (fixed == 0)
+            fixed = fixed - np.sign(slopes) * is_chosen
+            chances = self.chances(fixed)
+            worst[rows] = np.minimum(worst[rows], self.net.logits(chances))
+        return self._margins(clauses, level, miss, worst)
+
+    def worst_case(self, clause: np.ndarray) -> float:
+        """The lowest mean logit with further literals set, one after another."""
+        worst = self.logits(clause[None])[0]
+        fixed = clause
+        for _ in range(min(_FURTHER_LITERALS, np.sum(clause == 0))):
+            extended = self._extended(fixed)
+            logits = self.logits(extended)
+            fixed = extended[logits.argmin()]
+            worst = min(worst, logits.min())
+        return float(worst)
+
+    def _margins(self, clauses: np.ndarray, level: np.ndarray, miss: np.ndarray, worst: np.ndarray) -> np.ndarray:
+        # Among sparse inputs, overlapping codes add up to sets that are nearly true and yet no clauses.
+        shortfall = _SHORTFALL * 4 * self.density * (1 - self.density)
+        is_full = np.count_nonzero(clauses, axis=1) == WIDEST
+        stands_out = (miss < 0) & (level > shortfall * miss) & (worst - miss > _KEPT * (level - miss))
+        return np.where((worst > 0) | (is_full & stands_out), np.maximum(worst - miss, 0), 0)
+
+    def _extended(self, fixed: np.ndarray) -> np.ndarray:
+        """`fixed` with each literal added that could matter."""
+        slopes = np.abs(self.net.slopes(self.chances(fixed[None]))[0])
+        steepest = np.argsort(np.where(fixed == 0, -slopes, np.inf))[:_STEEPEST]
+        variables = np.union1d(steepest, np.flatnonzero(self.known.any(0)))
+        variables = variables[fixed[variables] == 0]
+        literals = variables[:, None] == np.arange(len(fixed))
+        return np.vstack([fixed + literals, fixed - literals])
+
+
+def against_the_others(net: ExpectedNet, clauses: np.ndarray, density: float) -> list[Evidence]:
+    """For each clause, the evidence with all the others explained away."""
+    return [Evidence(net, np.delete(clauses, index, 0), density) for index in range(len(clauses))]
 
 
 def with_literals(fixed: np.ndarray, background: np.ndarray | float) -> np.ndarray:
@@ -120,82 +183,17 @@ def explained_away(fixed: np.ndarray, known: np.ndarray, density: float) -> np.n
     return all_chances
 
 
-# What a net's weights say for a clause, once other clauses are explained away. Clauses are rows of signs.
-#
-# A clause is true, and stays so whatever other literals are set, while its near misses are false. So its *lead* is
-# how far its mean logit, with the most harmful further literals set, stands above that of its best near miss.
+def _least_step(w1: np.ndarray, w2: np.ndarray, most_active: np.ndarray) -> float:
+    """About the least by which one neuron that comes on moves the logit."""
+    steps = np.abs(w2) * np.minimum(np.where(w1 == 0, np.inf, np.abs(w1)).min(1), most_active)
+    return float(steps[steps > 0].min(initial=np.inf))
 
 
-@dataclasses.dataclass(frozen=True)
-class Evidence:
-    """Mean logits over inputs of this `density` that decide none of the `known` clauses."""
+def _clearance(lowest: float, highest: float, step: float) -> float:
+    """A shift of the logits that puts zero half a step inside their range.
 
-    net: ExpectedNet
-    known: np.ndarray
-    density: float
-
-    def chances(self, fixed: np.ndarray) -> np.ndarray:
-        return explained_away(fixed, self.known, self.density)
-
-    def logits(self, fixed: np.ndarray) -> np.ndarray:
-        return self.net.logits(self.chances(fixed))
-
-    def levels(self, clauses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean logit at each clause, and at the best of its near misses."""
-        misses, owners = near_misses(clauses)
-        best_miss = np.full(len(clauses), -np.inf)
-        np.maximum.at(best_miss, owners, self.logits(misses))
-        return self.logits(clauses), best_miss
-
-    def lead(self, clause: np.ndarray) -> float:
-        """Zero if it is no clause of the net."""
-        level, miss = self.levels(clause[None])
-        return float(self._leads(clause[None], level, miss, np.array([self.worst_case(clause)]))[0])
-
-    def hoped_leads(self, clauses: np.ndarray) -> np.ndarray:
-        """A quick and generous estimate of many leads, for which the slopes choose the further literals."""
-        level, miss = self.levels(clauses)
-        worst = level.copy()
-        rows = np.flatnonzero(self._leads(clauses, level, miss, level))
-        fixed = clauses[rows]
-        chances = self.chances(fixed)
-        for _ in range(_FURTHER_LITERALS):
-            slopes = self.net.slopes(chances)
-            harm = np.where(fixed == 0, slopes * (chances - (slopes < 0)), -np.inf)
-            is_chosen = (harm.argmax(1)[:, None] == np.arange(harm.shape[1])) & (fixed == 0)
-            fixed = fixed - np.sign(slopes) * is_chosen
-            chances = self.chances(fixed)
-            worst[rows] = np.minimum(worst[rows], self.net.logits(chances))
-        return self._leads(clauses, level, miss, worst)
-
-    def worst_case(self, clause: np.ndarray) -> float:
-        """The lowest mean logit with further literals set, one after another."""
-        worst = self.logits(clause[None])[0]
-        fixed = clause
-        for _ in range(min(_FURTHER_LITERALS, np.sum(clause == 0))):
-            extended = self._extended(fixed)
-            logits = self.logits(extended)
-            fixed = extended[logits.argmin()]
-            worst = min(worst, logits.min())
-        return float(worst)
-
-    def _leads(self, clauses: np.ndarray, level: np.ndarray, miss: np.ndarray, worst: np.ndarray) -> np.ndarray:
-        # Among sparse inputs, overlapping codes add up to sets that are nearly true and yet no clauses.
-        shortfall = _SHORTFALL * 4 * self.density * (1 - self.density)
-        is_full = np.count_nonzero(clauses, axis=1) == WIDEST
-        stands_out = (miss < 0) & (level > shortfall * miss) & (worst - miss > _KEPT * (level - miss))
-        return np.where((worst > 0) | (is_full & stands_out), np.maximum(worst - miss, 0), 0)
-
-    def _extended(self, fixed: np.ndarray) -> np.ndarray:
-        """`fixed` with each literal added that could matter."""
-        slopes = np.abs(self.net.slopes(self.chances(fixed[None]))[0])
-        steepest = np.argsort(np.where(fixed == 0, -slopes, np.inf))[:_STEEPEST]
-        variables = np.union1d(steepest, np.flatnonzero(self.known.any(0)))
-        variables = variables[fixed[variables] == 0]
-        literals = variables[:, None] == np.arange(len(fixed))
-        return np.vstack([fixed + literals, fixed - literals])
-
-
-def against_the_others(net: ExpectedNet, clauses: np.ndarray, density: float) -> list[Evidence]:
-    """For each clause, the evidence with all the others explained away."""
-    return [Evidence(net, np.delete(clauses, index, 0), density) for index in range(len(clauses))]
+    A hand-built net such as `relu(a + b - 1)` says false with a logit of exactly zero. Any chance of true then lifts
+    its mean above zero. The range of a trained net is far too wide for this to shift it.
+    """
+    gap = min(step, highest - lowest) / 2
+    return min(0, -gap - lowest) + max(0, gap - highest)

@@ -5,7 +5,7 @@ from scipy import stats
 
 from jaxbil.boolean.formula import Formula, from_signs
 from jaxbil.boolean.net import Oracle
-from jaxbil.boolean.recovery.by_queries import WIDEST
+from jaxbil.boolean.recovery import WIDEST
 
 _DENSITY = 0.4
 _WEAKEST, _NOISE = 0.12, 0.05  # a tie counts above these shares of the strongest, and of the largest of either sign

@@ -1,4 +1,4 @@
-"""Read a formula from the weights alone, as a DNF or as a CNF, whichever the weights bear out."""
+"""Read a formula from the weights alone, as a DNF or as a CNF, and find the neurons behind each of its clauses."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxbil.boolean.formula import Formula, decided, from_signs, near_misses
 from jaxbil.boolean.net import BooleanNet, Oracle
+from jaxbil.boolean.recovery import FIRST_LOOK, MOST_FOUND
 from jaxbil.boolean.recovery.clause_finding import (
     UNLIKELY,
     find_clauses,
@@ -21,14 +22,12 @@ from jaxbil.boolean.recovery.evidence import Evidence, ExpectedNet, against_the_
 
 EVEN_DENSITY = 0.5
 
-_FIRST_LOOK = 20  # clauses
-_MOST_CLAUSES = 128
 _SPARSE_DENSITIES = (0.25, 0.06)
 _PROBED_DENSITIES = (0.25, 0.5, 0.75)
 _CLEARLY_STRONGER = 1.3
 _FIRM = 0.8  # the mean share of their height above the near misses that clauses keep against further literals
 
-_COLUMNS = ["clause", "logit", "near_miss_logit", "firing", "silenced", "share"]
+_SUPPORT_COLUMNS = ["clause", "logit", "near_miss_logit", "firing", "silenced", "share"]
 _LISTED_SHARE = 0.8  # of all that neurons add to a clause
 _MOST_ENUMERATED = 12  # free inputs. With more, as many rows are drawn at random
 
@@ -103,7 +102,7 @@ class Reading:
         return dataclasses.replace(self, clauses=with_wide_clauses(self.net, self.clauses, self.density))
 
     def strength(self) -> float:
-        """It grows with each clause's lead faster than with their number, so a few clear ones beat many faint ones."""
+        """It grows faster with the margins than with their number, so a few clear clauses beat many faint ones."""
         _, miss, worst = self.levels
         return float(np.sum(np.maximum(worst - miss, 0) ** 2) / np.sqrt(max(1, len(miss))))
 
@@ -111,18 +110,18 @@ class Reading:
 def read_weights(model: BooleanNet, output: int | None) -> Reading:
     nets = {kind: ExpectedNet(Oracle(model, output, flipped=kind == "cnf")) for kind in ("dnf", "cnf")}
 
-    def read(kind: str, density: float, most: int = _FIRST_LOOK) -> Reading:
+    def read(kind: str, density: float, most: int = FIRST_LOOK) -> Reading:
         return Reading(nets[kind], kind, find_clauses(nets[kind], density, most), density)
 
     even = [read(kind, EVEN_DENSITY) for kind in nets]
     best = _least_contradicted(even)
     if not (best.is_firm() or best.net.is_constant):
-        rivals = [read(kind, density) for kind in nets for density in uneven_densities(kind)]
+        rivals = [read(kind, density) for kind in nets for density in _uneven_densities(kind)]
         rival = max(rivals, key=Reading.strength)
         if rival.strength() > _CLEARLY_STRONGER * best.strength():
             best = rival
-    if len(best.clauses) > _FIRST_LOOK:
-        best = read(best.kind, best.density, _MOST_CLAUSES)
+    if len(best.clauses) > FIRST_LOOK:
+        best = read(best.kind, best.density, MOST_FOUND)
     if not best.unexplained:
         return best
     # A wide clause may be what made the right form, or the even density, look wrong.
@@ -135,24 +134,13 @@ def read_weights(model: BooleanNet, output: int | None) -> Reading:
     return widened[0]
 
 
-def uneven_densities(kind: str) -> list[float]:
-    """A net that was trained on few ones shows its DNF only among such inputs. For a CNF it is few zeros."""
-    return [density if kind == "dnf" else 1 - density for density in _SPARSE_DENSITIES]
-
-
-def _least_contradicted(readings: Sequence[Reading]) -> Reading:
-    """A reading in the wrong form can agree with itself, but not with the clauses of the right one."""
-    probes = np.vstack([reading.probes for reading in readings])
-    return min(readings, key=lambda reading: (reading.contradictions(probes), np.count_nonzero(reading.clauses)))
-
-
 def clause_support(model: BooleanNet, formula: Formula, output: int | None, density: float | None) -> pd.DataFrame:
     """A row per clause. docs/boolean.md describes the columns. With no `density`, it takes the one that suits best."""
     is_cnf = formula.kind == "cnf"
     net = ExpectedNet(Oracle(model, output, flipped=is_cnf))
     signs = formula.signs(net.n_inputs)
     if density is None:
-        densities = [EVEN_DENSITY, *uneven_densities(formula.kind)]
+        densities = [EVEN_DENSITY, *_uneven_densities(formula.kind)]
         density = max(densities, key=lambda density: _borne_out(Reading(net, formula.kind, signs, density)))
     oracle = Oracle(model, output)
     closest = np.fmin if is_cnf else np.fmax
@@ -173,7 +161,18 @@ def clause_support(model: BooleanNet, formula: Formula, output: int | None, dens
                 "share": added[neurons].sum() / added[added > 0].sum() if neurons else 0.0,
             }
         )
-    return pd.DataFrame(rows, columns=_COLUMNS)
+    return pd.DataFrame(rows, columns=_SUPPORT_COLUMNS)
+
+
+def _uneven_densities(kind: str) -> list[float]:
+    """A net that was trained on few ones shows its DNF only among such inputs. For a CNF it is few zeros."""
+    return [density if kind == "dnf" else 1 - density for density in _SPARSE_DENSITIES]
+
+
+def _least_contradicted(readings: Sequence[Reading]) -> Reading:
+    """A reading in the wrong form can agree with itself, but not with the clauses of the right one."""
+    probes = np.vstack([reading.probes for reading in readings])
+    return min(readings, key=lambda reading: (reading.contradictions(probes), np.count_nonzero(reading.clauses)))
 
 
 def _mean_logit(net: Oracle, fixed: np.ndarray, avoided: np.ndarray) -> float:

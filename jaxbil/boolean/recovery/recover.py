@@ -1,4 +1,4 @@
-"""The formula back from a trained net, and how far the two agree."""
+"""The formula back from a trained net, be it shallow, deep or bilinear, and how far the two agree."""
 
 import contextlib
 import functools
@@ -13,8 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from jaxbil.boolean.codes import column_correlations, correlated_pairs
 from jaxbil.boolean.formula import Formula, as_formula, from_signs
 from jaxbil.boolean.net import BooleanNet, Oracle
-from jaxbil.boolean.recovery import by_queries
-from jaxbil.boolean.recovery.by_queries import WIDEST, minimal_sets
+from jaxbil.boolean.recovery import FIRST_LOOK, MOST_FOUND, WIDEST, by_queries
 from jaxbil.boolean.recovery.clause_finding import has_wide, with_wide_clauses
 from jaxbil.boolean.recovery.evidence import ExpectedNet
 from jaxbil.boolean.recovery.from_codes import read_codes
@@ -26,7 +25,6 @@ from jaxbil.tensor.interaction import Interaction
 _log = logging.getLogger(__name__)
 
 _METHODS = ("search", "weights", "codes")
-_FIRST_LOOK, _MOST_CLAUSES = 20, 128
 _CHECKED = 2000
 _GOOD, _SETTLED = 0.97, 0.99
 # Between these agreements a strict search is tried too. It also fits the net's own mistakes, so it must do far better.
@@ -35,8 +33,8 @@ _EXACT = 0.998
 _FEWER_ERRORS = 5
 _NEAR, _NEAR_SPARSE = "near the clauses, any density", "near the clauses, few ones"
 
-_SAME = 0.99
-_UNUSED = 0.05
+_SAME_COLUMN = 0.99  # a correlation
+_UNUSED_COLUMN = 0.05  # of the longest
 
 
 class Recovered(Formula):
@@ -148,65 +146,6 @@ def agreement(model: BooleanNet, formula: Formula | str, *, output: int | None =
     return pd.DataFrame(rows)
 
 
-def interaction_pairs(form: Interaction, output: int = 0) -> Formula:
-    """The pairwise ANDs that a bilinear net computes: its off-diagonal entries above a quarter of the largest.
-
-    >>> interaction_pairs(Interaction([[1, 0, 0]], [[0, 0.1, 1]], [[1]]))
-    Formula.parse('x0 & x2')
-    """
-    if not isinstance(form, Interaction):
-        raise InputError(f"Expected an Interaction; got {type(form).__name__}. Pass model.interaction().")
-    upper = np.triu(form.select(output).matrices()[0], 1)
-    return Formula([(first, True), (second, True)] for first, second in np.argwhere(upper > upper.max() / 4))
-
-
-def _search(model: BooleanNet, output: int | None) -> Formula:
-    rng = np.random.default_rng(0)
-    # A CNF is a DNF of where the net is false.
-    nets = {"dnf": Oracle(model, output), "cnf": Oracle(model, output, flipped=True)}
-    looks = {kind: by_queries.cover(net, rng, _FIRST_LOOK) for kind, net in nets.items()}
-
-    def score(formula: Formula, *kinds: str) -> float:
-        scores = agreement(model, formula, output=output).set_index("inputs")["agreement"]
-        # A constant has no clauses to be near, and is right only if the net is never seen to differ.
-        return min(scores.get(kind, float(scores.min() == 1)) for kind in kinds)
-
-    found = []
-    for kind in sorted(looks, key=lambda kind: looks[kind][1] + 1e-4 * np.abs(looks[kind][0]).sum()):
-        formula = from_signs(by_queries.refine(nets[kind], rng, looks[kind][0], _MOST_CLAUSES), kind)
-        agreed = score(formula, "of any density", _NEAR)
-        if _CLOSE < agreed < _EXACT:
-            strict = _strict_formula(nets[kind], rng, kind)
-            if (strictly_agreed := score(strict, "of any density", _NEAR)) >= 1 - (1 - agreed) / _FEWER_ERRORS:
-                formula = strict
-                agreed = strictly_agreed
-        if agreed >= _SETTLED:
-            return formula
-        found.append((agreed, formula))
-    if (signs := minimal_sets(nets["dnf"], rng, _MOST_CLAUSES)) is not None:
-        found.append((score(from_signs(signs), _NEAR_SPARSE), from_signs(signs)))
-    return max(found, key=lambda entry: entry[0])[1]
-
-
-def _widened(found: Recovered, model: BooleanNet, output: int | None) -> Recovered:
-    """With the wide clauses that the weights show, if the net's answers then bear the formula out far better."""
-    for start in (found, Formula([], "dnf"), Formula([], "cnf")):  # parts of a wide clause can hide it
-        net = Oracle(model, output, flipped=start.kind == "cnf")
-        if not found.unexplained or net.middle is not None:
-            break
-        clauses = with_wide_clauses(ExpectedNet(net), start.signs(net.n_inputs).astype(np.float64), EVEN_DENSITY)
-        if has_wide(clauses):
-            wider = Recovered(from_signs(clauses, start.kind), model, output)
-            errors, its_errors = (1 - each.agreement["agreement"].min() for each in (found, wider))
-            found = wider if its_errors <= errors / _FEWER_ERRORS else found
-    return found
-
-
-def _strict_formula(net: Oracle, rng: np.random.Generator, kind: str) -> Formula:
-    signs, _ = by_queries.cover(net, rng, _FIRST_LOOK, by_queries.STRICT)
-    return from_signs(by_queries.refine(net, rng, signs, _FIRST_LOOK, by_queries.STRICT), kind)
-
-
 class Cascade(NamedTuple):
     """`features` are ANDs of the inputs. In `formula`, and for `upper`, variable i is `features[i]`.
 
@@ -219,7 +158,7 @@ class Cascade(NamedTuple):
 
 
 def cascade(model: BooleanNet, *, output: int | None = None) -> Cascade:
-    """The first layer's features, the second layer rewritten over them, and the formula that it computes.
+    """Cascading disentanglement: the first layer's features, the second layer rewritten over them, and its formula.
 
     Variables whose columns look alike make a feature, so features must not share variables. A feature's code is
     the step in the first layer's activations when it turns on; the codes are the paper's D*, and `w @ D*` its C.
@@ -252,14 +191,73 @@ def cascade(model: BooleanNet, *, output: int | None = None) -> Cascade:
     return Cascade(features, formula, upper)
 
 
+def interaction_pairs(form: Interaction, output: int = 0) -> Formula:
+    """The pairwise ANDs that a bilinear net computes: its off-diagonal entries above a quarter of the largest.
+
+    >>> interaction_pairs(Interaction([[1, 0, 0]], [[0, 0.1, 1]], [[1]]))
+    Formula.parse('x0 & x2')
+    """
+    if not isinstance(form, Interaction):
+        raise InputError(f"Expected an Interaction; got {type(form).__name__}. Pass model.interaction().")
+    upper = np.triu(form.select(output).matrices()[0], 1)
+    return Formula([(first, True), (second, True)] for first, second in np.argwhere(upper > upper.max() / 4))
+
+
+def _search(model: BooleanNet, output: int | None) -> Formula:
+    rng = np.random.default_rng(0)
+    # A CNF is a DNF of where the net is false.
+    nets = {"dnf": Oracle(model, output), "cnf": Oracle(model, output, flipped=True)}
+    looks = {kind: by_queries.cover(net, rng, FIRST_LOOK) for kind, net in nets.items()}
+
+    def score(formula: Formula, *kinds: str) -> float:
+        scores = agreement(model, formula, output=output).set_index("inputs")["agreement"]
+        # A constant has no clauses to be near, and is right only if the net is never seen to differ.
+        return min(scores.get(kind, float(scores.min() == 1)) for kind in kinds)
+
+    found = []
+    for kind in sorted(looks, key=lambda kind: looks[kind][1] + 1e-4 * np.abs(looks[kind][0]).sum()):
+        formula = from_signs(by_queries.refine(nets[kind], rng, looks[kind][0], MOST_FOUND), kind)
+        agreed = score(formula, "of any density", _NEAR)
+        if _CLOSE < agreed < _EXACT:
+            strict = _strict_formula(nets[kind], rng, kind)
+            if (strictly_agreed := score(strict, "of any density", _NEAR)) >= 1 - (1 - agreed) / _FEWER_ERRORS:
+                formula = strict
+                agreed = strictly_agreed
+        if agreed >= _SETTLED:
+            return formula
+        found.append((agreed, formula))
+    if (signs := by_queries.minimal_sets(nets["dnf"], rng, MOST_FOUND)) is not None:
+        found.append((score(from_signs(signs), _NEAR_SPARSE), from_signs(signs)))
+    return max(found, key=lambda entry: entry[0])[1]
+
+
+def _widened(found: Recovered, model: BooleanNet, output: int | None) -> Recovered:
+    """With the wide clauses that the weights show, if the net's answers then bear the formula out far better."""
+    for start in (found, Formula([], "dnf"), Formula([], "cnf")):  # parts of a wide clause can hide it
+        net = Oracle(model, output, flipped=start.kind == "cnf")
+        if not found.unexplained or net.middle is not None:
+            break
+        clauses = with_wide_clauses(ExpectedNet(net), start.signs(net.n_inputs).astype(np.float64), EVEN_DENSITY)
+        if has_wide(clauses):
+            wider = Recovered(from_signs(clauses, start.kind), model, output)
+            errors, its_errors = (1 - each.agreement["agreement"].min() for each in (found, wider))
+            found = wider if its_errors <= errors / _FEWER_ERRORS else found
+    return found
+
+
+def _strict_formula(net: Oracle, rng: np.random.Generator, kind: str) -> Formula:
+    signs, _ = by_queries.cover(net, rng, FIRST_LOOK, by_queries.STRICT)
+    return from_signs(by_queries.refine(net, rng, signs, FIRST_LOOK, by_queries.STRICT), kind)
+
+
 def _groups(w1: np.ndarray) -> list[np.ndarray]:
     """Variables that are each other's best partners, or have all but the same column."""
     sizes = np.linalg.norm(w1, axis=0)
-    used = np.flatnonzero(sizes > _UNUSED * sizes.max())
+    used = np.flatnonzero(sizes > _UNUSED_COLUMN * sizes.max())
     correlations, partners = column_correlations(np.abs(w1[:, used])), np.eye(len(used), dtype=bool)
     if len(used):
         partners = partners[correlated_pairs(w1[:, used])]
     count, labels = connected_components(
-        (correlations > _SAME) | (partners & partners.T & (correlations > 0)), directed=False
+        (correlations > _SAME_COLUMN) | (partners & partners.T & (correlations > 0)), directed=False
     )
     return [used[labels == label][:WIDEST] for label in range(count)]

@@ -1,4 +1,7 @@
-"""What is measured on one trained net."""
+"""What is measured on the trained nets: the run's tables, and the few nets that the page inspects.
+
+The tables are indexed by the net's place in the sweep.
+"""
 
 import dataclasses
 import math
@@ -28,22 +31,21 @@ from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Member
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 
-_MOST_SHOWN = 6
-
 Row = dict[str, Any]
 
 NOTHING_UNEXPLAINED = "nothing"  # an empty cell would read as a missing one
+_MOST_INSPECTED = 6
 
 
 @dataclasses.dataclass(frozen=True)
-class ShownNet:
+class InspectedNet:
     """A net that the page opens. `index` is its row in the run's table, which says what kind of net it is.
 
     Attributes:
         formulas: what each output was trained on.
         agreement: of the net with the formula recovered from it, by kind of input.
         support: the neurons behind each clause that was read from its weights.
-        start: its weights before training. Only the first of the shown nets can have them.
+        start: its weights before training. Only the first of the inspected nets can have them.
     """
 
     index: int
@@ -56,28 +58,31 @@ class ShownNet:
 
 @dataclasses.dataclass(frozen=True)
 class BooleanRecord:
-    """`emergence` has the measures of the codes in the course of training."""
+    """The results behind the page. Only this class knows the names under which analysis.npz holds them.
 
-    shown: list[ShownNet]
+    `emergence` has the measures of the codes in the course of training.
+    """
+
+    inspected: list[InspectedNet]
     emergence: pd.DataFrame | None = None
 
     def by_stored_name(self) -> dict[str, Any]:
         """Arrays and tables, for `Findings.record`, which leaves out those that are None."""
-        stored: dict[str, Any] = {"shown": np.array([net.index for net in self.shown])}
-        for net in self.shown:
+        stored: dict[str, Any] = {"shown": np.array([net.index for net in self.inspected])}
+        for net in self.inspected:
             stored |= _prefixed(f"net{net.index}/", net.weights)
             stored[f"formulas{net.index}"] = np.array([str(formula) for formula in net.formulas])
             stored[f"agreement{net.index}"] = net.agreement
             stored[f"support{net.index}"] = net.support
-        stored |= _prefixed("start/", self.shown[0].start or {})
+        stored |= _prefixed("start/", self.inspected[0].start or {})
         stored["emergence"] = self.emergence
         return stored
 
     @classmethod
     def of(cls, runs: Runs) -> Self:
         arrays = runs.analysis
-        shown = [
-            ShownNet(
+        inspected = [
+            InspectedNet(
                 index=index,
                 weights=_under(f"net{index}/", arrays),
                 formulas=[Formula.parse(text) for text in arrays[f"formulas{index}"].tolist()],
@@ -86,16 +91,8 @@ class BooleanRecord:
             )
             for index in arrays["shown"].tolist()
         ]
-        shown[0] = dataclasses.replace(shown[0], start=_under("start/", arrays) or None)
-        return cls(shown, runs.tables.get("emergence"))
-
-
-def _prefixed(prefix: str, arrays: Arrays) -> Arrays:
-    return {prefix + name: array for name, array in arrays.items()}
-
-
-def _under(prefix: str, arrays: Arrays) -> Arrays:
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+        inspected[0] = dataclasses.replace(inspected[0], start=_under("start/", arrays) or None)
+        return cls(inspected, runs.tables.get("emergence"))
 
 
 def net_table(config: BooleanConfig, trained: Trained, data: SampledData, progress: bool) -> pd.DataFrame:
@@ -113,7 +110,7 @@ def emergence_table(config: BooleanConfig, trained: Trained, data: SampledData) 
     if not config.track_emergence:
         return None
     courses = [
-        _course(config, trained, data, index)
+        _emergence_rows(config, trained, data, index)
         for index, member in enumerate(trained.members)
         if member["model"] == "relu" and not trained.diverged(index)
     ]
@@ -128,49 +125,14 @@ def untrained_table(config: BooleanConfig, trained: Trained, data: SampledData) 
     for index, member in enumerate(trained.members):
         shape = [member[key] for key in ("model", "inputs", "hidden", "outputs")]
         weights = task.initial_weights(config, jax.random.key(member["seed"]), *shape)
-        rows.append(_measured({**member, "embedding": "identity"}, weights, data, index, recover=False))
+        rows.append(_member_row({**member, "embedding": "identity"}, weights, data, index, recover=False))
     return pd.DataFrame(rows)
 
 
-def _net_row(config: BooleanConfig, trained: Trained, data: SampledData, index: int) -> Row:
-    member = trained.members[index]
-    if trained.diverged(index):
-        return {**member, "diverged": True}
-    recover = TOPICS[config.topic].recovers or config.formula is not None
-    row = _measured(member, trained.weights(index), data, index, recover)
-    return {**member, "diverged": False, **row, "epochs": trained.epochs(index) / task.parts_per_epoch(config)}
-
-
-def _measured(member: Member, weights: Mapping[str, Any], data: SampledData, index: int, recover: bool) -> Row:
-    model = task.build(member["model"], weights)
-    row = measure(model, data.problems[index], member, recover)
-    x, y = unpacked(data.splits[index]["train"], member["inputs"], member["outputs"])
-    row["train_error"] = (answers(model, x) != y).any(1).mean()
-    return {key: value.item() if isinstance(value, np.ndarray | np.generic) else value for key, value in row.items()}
-
-
-def _course(config: BooleanConfig, trained: Trained, data: SampledData, index: int) -> pd.DataFrame:
-    problem = data.problems[index]
-    x, y = problem.draw("test", TEST_EXAMPLES)
-    kept = trained.kept(index)
-    rows = []
-    for place, part in enumerate(task.kept_parts(config)):
-        weights = {name: copies[place] for name, copies in kept.items()}
-        net = Oracle(BooleanNet(weights), 0)
-        row = {
-            "seed": trained.members[index]["seed"],
-            "epoch": part / task.parts_per_epoch(config),
-            "error": np.mean(net(x) != y[:, 0]),
-        }
-        row |= {name: float(value) for name, value in code_measures(net, problem.formulas[0]).items()}
-        rows.append(row)
-    return pd.DataFrame(rows, index=[index] * len(rows))
-
-
-def shown_nets(trained: Trained, data: SampledData, table: pd.DataFrame) -> list[ShownNet]:
+def inspected_nets(trained: Trained, data: SampledData, table: pd.DataFrame) -> list[InspectedNet]:
     """The first finished seed at a few points of the grid, evenly spaced."""
     candidates = table[~table["diverged"]].drop_duplicates(list(AXES)).index
-    places = np.linspace(0, len(candidates) - 1, _MOST_SHOWN).round().astype(int)
+    places = np.linspace(0, len(candidates) - 1, _MOST_INSPECTED).round().astype(int)
     indices = candidates[np.unique(places)].tolist()
 
     nets = []
@@ -184,33 +146,15 @@ def shown_nets(trained: Trained, data: SampledData, table: pd.DataFrame) -> list
         start = None
         if index == indices[0] and row["model"] == "relu":
             start = {name: copies[0] for name, copies in trained.kept(index).items()} or None
-        nets.append(ShownNet(index, weights, data.problems[index].formulas, agreement_table, support, start))
+        nets.append(InspectedNet(index, weights, data.problems[index].formulas, agreement_table, support, start))
     return nets
 
 
-def _support(model: BooleanNet) -> pd.DataFrame | None:
-    """With the lists of neurons as text, which can be stored. A constant has no clauses."""
-    support = recover_formula(model, output=0, method="weights", warn=False).support
-    for column in ("firing", "silenced"):
-        support[column] = [" ".join(map(str, neurons)) or "none" for neurons in support[column]]
-    # Stored tables with the column `logit` hold estimates, which the page must not take for these.
-    support = support.rename(columns={"logit": "mean_logit", "near_miss_logit": "mean_near_miss_logit"})
-    return support if len(support) else None
-
-
-def answers(model: BooleanNet | BilinearMLP, x: np.ndarray) -> np.ndarray:
-    """[rows, outputs]."""
-    if isinstance(model, BilinearMLP):
-        return np.asarray(model(x)) > 0
-    outputs = len(model.weights()["w2"])
-    return np.column_stack([Oracle(model, output)(x) for output in range(outputs)])
-
-
 def measure(model: BooleanNet | BilinearMLP, problem: Problem, member: Member, recover: bool) -> Row:
-    """With several outputs, accuracy needs all of them right, and the rest is of the first."""
+    """One net's row. With several outputs, accuracy needs all of them right, and the rest is of the first."""
     formula = problem.formulas[0]
     x, y = problem.draw("test", TEST_EXAMPLES)
-    row: Row = {"accuracy": (answers(model, x) == y).all(1).mean(), "formula": str(formula)}
+    row: Row = {"accuracy": (_answers(model, x) == y).all(1).mean(), "formula": str(formula)}
     if isinstance(model, BilinearMLP):
         return row | _scored(interaction_pairs(model.interaction()), formula)
 
@@ -220,7 +164,7 @@ def measure(model: BooleanNet | BilinearMLP, problem: Problem, member: Member, r
         row["agreement"] = found.agreement["agreement"].min()
         row["unexplained"] = found.unexplained or NOTHING_UNEXPLAINED
     if member["model"] == "deep":
-        return row | _cascade(model, problem, x) if problem.features else row
+        return row | _cascade_measures(model, problem, x) if problem.features else row
 
     net = Oracle(model, 0)
     if recover:
@@ -234,10 +178,53 @@ def measure(model: BooleanNet | BilinearMLP, problem: Problem, member: Member, r
         row |= decoder_statistics(net, x)
     if member["embedding"] != "identity":
         row["aligned_raw"] = codes.clause_codes(model.weights()["w1"], net.w2, formula).sum(1).mean()
-    return row | code_measures(net, formula)
+    return row | _code_measures(net, formula)
 
 
-def code_measures(net: Oracle, formula: Formula) -> Row:
+def _net_row(config: BooleanConfig, trained: Trained, data: SampledData, index: int) -> Row:
+    member = trained.members[index]
+    if trained.diverged(index):
+        return {**member, "diverged": True}
+    recover = TOPICS[config.topic].recovers or config.formula is not None
+    row = _member_row(member, trained.weights(index), data, index, recover)
+    return {**member, "diverged": False, **row, "epochs": trained.epochs(index) / task.parts_per_epoch(config)}
+
+
+def _member_row(member: Member, weights: Mapping[str, Any], data: SampledData, index: int, recover: bool) -> Row:
+    model = task.build(member["model"], weights)
+    row = measure(model, data.problems[index], member, recover)
+    x, y = unpacked(data.splits[index]["train"], member["inputs"], member["outputs"])
+    row["train_error"] = (_answers(model, x) != y).any(1).mean()
+    return {key: value.item() if isinstance(value, np.ndarray | np.generic) else value for key, value in row.items()}
+
+
+def _emergence_rows(config: BooleanConfig, trained: Trained, data: SampledData, index: int) -> pd.DataFrame:
+    problem = data.problems[index]
+    x, y = problem.draw("test", TEST_EXAMPLES)
+    kept = trained.kept(index)
+    rows = []
+    for place, part in enumerate(task.kept_parts(config)):
+        weights = {name: copies[place] for name, copies in kept.items()}
+        net = Oracle(BooleanNet(weights), 0)
+        row = {
+            "seed": trained.members[index]["seed"],
+            "epoch": part / task.parts_per_epoch(config),
+            "error": np.mean(net(x) != y[:, 0]),
+        }
+        row |= {name: float(value) for name, value in _code_measures(net, problem.formulas[0]).items()}
+        rows.append(row)
+    return pd.DataFrame(rows, index=[index] * len(rows))
+
+
+def _answers(model: BooleanNet | BilinearMLP, x: np.ndarray) -> np.ndarray:
+    """[rows, outputs]."""
+    if isinstance(model, BilinearMLP):
+        return np.asarray(model(x)) > 0
+    outputs = len(model.weights()["w2"])
+    return np.column_stack([Oracle(model, output)(x) for output in range(outputs)])
+
+
+def _code_measures(net: Oracle, formula: Formula) -> Row:
     row: Row = codes.code_statistics(codes.clause_codes(net.w1, net.w2, formula))
     row |= codes.sign_statistics(net.w1, net.b1, net.w2, formula)
     widths = set(map(len, formula.clauses))
@@ -267,7 +254,7 @@ def _pairing(net: Oracle, formula: Formula) -> Row:
     return {"paired": np.mean(correct), "all_paired": all(correct)}
 
 
-def _cascade(model: BooleanNet, problem: Problem, x: np.ndarray) -> Row:
+def _cascade_measures(model: BooleanNet, problem: Problem, x: np.ndarray) -> Row:
     found = cascade(model)
     groups = [_variables(feature) for feature in found.features]
     pairs = sum(len(group) == 2 for group in groups)
@@ -283,3 +270,21 @@ def _cascade(model: BooleanNet, problem: Problem, x: np.ndarray) -> Row:
 
 def _variables(feature: Formula) -> list[int]:
     return [variable for variable, _ in feature.clauses[0]]
+
+
+def _support(model: BooleanNet) -> pd.DataFrame | None:
+    """With the lists of neurons as text, which can be stored. A constant has no clauses."""
+    support = recover_formula(model, output=0, method="weights", warn=False).support
+    for column in ("firing", "silenced"):
+        support[column] = [" ".join(map(str, neurons)) or "none" for neurons in support[column]]
+    # Stored tables with the column `logit` hold estimates, which the page must not take for these.
+    support = support.rename(columns={"logit": "mean_logit", "near_miss_logit": "mean_near_miss_logit"})
+    return support if len(support) else None
+
+
+def _prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.boolean import figures
-from jaxbil.boolean.codes import clause_codes, column_correlations, decode
+from jaxbil.boolean.codes import clause_codes, column_correlations, decode, execution_trace
 from jaxbil.boolean.formula import Formula, decided
-from jaxbil.boolean.net import BooleanNet, Oracle, execution_trace
+from jaxbil.boolean.net import BooleanNet, Oracle
 from jaxbil.boolean.samplers import sample
 from jaxbil.boolean.study.config import AXES
-from jaxbil.boolean.study.measure import NOTHING_UNEXPLAINED, ShownNet
+from jaxbil.boolean.study.measure import NOTHING_UNEXPLAINED, InspectedNet
 from jaxbil.boolean.study.task import build
 from jaxbil.report.drawing import Figure, heatmap
 from jaxbil.report.page import Chooser, Element, Picture, Section, Table, Text
@@ -62,11 +62,11 @@ def varied_axes(table: pd.DataFrame) -> list[str]:
     return [key for key in AXES if table[key].nunique() > 1]
 
 
-def net_section(table: pd.DataFrame, shown: Sequence[ShownNet]) -> Section:
+def net_section(table: pd.DataFrame, inspected: Sequence[InspectedNet]) -> Section:
     keys = [*varied_axes(table), "seed"]
     names = []
     parts: dict[tuple[int, ...], Sequence[Element]] = {}
-    for place, net in enumerate(shown):
+    for place, net in enumerate(inspected):
         row = table.loc[net.index]
         names.append(", ".join(f"{key} {row[key]}" for key in keys))
         parts[(place,)] = [*_formula_parts(net, row), *_weight_parts(net, row)]
@@ -78,7 +78,7 @@ def net_section(table: pd.DataFrame, shown: Sequence[ShownNet]) -> Section:
     return Section("Inside the nets", about, [Chooser({"Net": names}, parts)])
 
 
-def _formula_parts(net: ShownNet, row: pd.Series) -> list[Element]:
+def _formula_parts(net: InspectedNet, row: pd.Series) -> list[Element]:
     parts: list[Element] = []
     for column, label in _FORMULA_LABELS.items():
         if isinstance(text := row.get(column), str):
@@ -108,7 +108,7 @@ def _unexplained(row: pd.Series, column: str) -> str:
     return remarks and f".{remarks}"
 
 
-def _weight_parts(net: ShownNet, row: pd.Series) -> list[Element]:
+def _weight_parts(net: InspectedNet, row: pd.Series) -> list[Element]:
     model = build(row["model"], net.weights)
     if isinstance(model, BilinearMLP):
         matrices = [_Matrix("Interaction matrix", model.interaction().matrices()[0], "Variable", "Variable")]
@@ -122,7 +122,7 @@ def _weight_parts(net: ShownNet, row: pd.Series) -> list[Element]:
     return [*_first_layer_parts(model, net, row), *_code_parts(model, net, row)]
 
 
-def _first_layer_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Element]:
+def _first_layer_parts(model: BooleanNet, net: InspectedNet, row: pd.Series) -> list[Element]:
     parts: list[Element] = []
     if net.start is not None:
         figure = figures.clause_weights(BooleanNet(net.start), net.formulas[0], output=0)
@@ -140,7 +140,7 @@ def _first_layer_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list
     return parts
 
 
-def _code_parts(model: BooleanNet, net: ShownNet, row: pd.Series) -> list[Element]:
+def _code_parts(model: BooleanNet, net: InspectedNet, row: pd.Series) -> list[Element]:
     oracle = Oracle(model, 0)
     formula = net.formulas[0]
     if row["family"] == "consecutive":

@@ -1,4 +1,4 @@
-"""The Boolean report."""
+"""The Boolean report: its opening, and its table and figures of the whole grid. `net_section` adds single nets."""
 
 import dataclasses
 import re
@@ -37,10 +37,10 @@ def make_page(runs: Runs) -> Page:
     topic = TOPICS[config["topic"]]
     record = BooleanRecord.of(runs)
     pictures = _pictures(topic.plots, table[~table["diverged"]], record.emergence)
-    overview = Section("Results", _about(runs), [Table(summary(runs)), *pictures])
+    overview = Section("Results", _about_summary(runs), [Table(summary(runs)), *pictures])
     trained_on = ", with a formula and data drawn for each seed."
     if config["formula"]:
-        trained_on = f" trained on {shortened_formula(config['formula'])}"
+        trained_on = f" trained on {_shortened_formula(config['formula'])}"
     diverged = table["diverged"].sum()
     warning = f"Diverged, and left out: {counted(diverged, 'net')}. Try a lower learning rate."
     return Page(
@@ -50,12 +50,143 @@ def make_page(runs: Runs) -> Page:
         warnings=[warning] if diverged else [],
         source=_SOURCE,
         claims=runs.results["claims"] if _on_paper_data(config) else [],
-        sections=[overview, net_section(table, record.shown)],
+        sections=[overview, net_section(table, record.inspected)],
         facts={
             "Training": f"Adam at {config['learning_rate']:g}, batches of {config['batch_size']}",
             **provenance(runs.results),
         },
     )
+
+
+def _on_paper_data(config: Mapping[str, Any]) -> bool:
+    """The paper's data is that of its families of formulas, from its sampler."""
+    paper = BooleanConfig.of_topic(config["topic"])
+    same_sampler = all(
+        sampler_of(family, config["sampler"]) == sampler_of(family, paper.sampler) for family in paper.family
+    )
+    return same_sampler and not set(paper.family).isdisjoint(config["family"])
+
+
+def opening(table: pd.DataFrame, formula: str | None) -> list[str]:
+    """A paragraph for each measure that the run has, beside its baseline.
+
+    `formula` is the user's own, if every net learnt that one.
+    """
+    nets = table[~table["diverged"]]
+    paragraphs = [
+        _cascade_paragraph(nets),
+        _recovery_paragraph(nets, formula),
+        _biases_paragraph(nets),
+        _decoder_paragraph(nets),
+        _pairs_paragraph(nets),
+        _codes_paragraph(nets, formula),
+        _accuracy_paragraph(nets),
+    ]
+    return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _cascade_paragraph(nets: pd.DataFrame) -> str:
+    nets = _measured(nets, "features_found")
+    if nets.empty:
+        return ""
+    return (
+        f"Of the features on the formula's lower level, {nets['features_found'].mean():.0%} were found in the first "
+        f"layer; random pairs would match {nets['features_by_chance'].mean():.0%}."
+    )
+
+
+def _recovery_paragraph(nets: pd.DataFrame, formula: str | None) -> str:
+    nets = _measured(nets, "exact")
+    if nets.empty:
+        return ""
+    text = f"The formula was recovered exactly from {nets['exact'].sum():.0f} of {counted(len(nets), 'net')}."
+    text += _range_sentence(nets, "exact", ".0%", "rate")
+    if len(read := _measured(nets, "exact_from_weights")):
+        text += " That was by a search that runs the net on inputs of its choosing. From the weights alone,"
+        text += f" {read['exact_from_weights'].sum():.0f} of {len(read)} come back."
+    if len(read := _measured(nets, "exact_from_codes")):
+        text += f" Merely grouping similar columns of the weights gets {read['exact_from_codes'].sum():.0f}."
+    if formula:
+        text += f" The search most often gives {_shortened_formula(nets['recovered'].mode()[0])}"
+    return text
+
+
+def _biases_paragraph(nets: pd.DataFrame) -> str:
+    nets = _measured(nets, "mean_bias")
+    if not {"pairs", "or"} <= set(nets["family"]):
+        return ""
+    biases = nets.groupby("family")["mean_bias"].mean()
+    return (
+        f"The neurons that argue for true have a mean bias of {biases['pairs']:+.2f} in nets that learnt ANDs of "
+        f"pairs, against {biases['or']:+.2f} in nets that learnt an OR."
+    )
+
+
+def _decoder_paragraph(nets: pd.DataFrame) -> str:
+    nets = _measured(nets, "decoder_exact")
+    if nets.empty:
+        return ""
+    return (
+        f"A decoder that reads only the codes finds exactly the runs of four in {nets['decoder_exact'].mean():.1%} of "
+        f"the test inputs; never finding a run would be right in {1 - nets['positives'].mean():.1%}."
+    )
+
+
+def _pairs_paragraph(nets: pd.DataFrame) -> str:
+    nets = _measured(nets, "paired")
+    if nets.empty:
+        return ""
+    chance = (1 / (nets["inputs"] - 1)).mean()
+    return (
+        f"Correlating the first layer's columns finds the partner of {nets['paired'].mean():.0%} of the variables; "
+        f"chance finds {chance:.0%}.{_range_sentence(nets, 'paired', '.0%', 'share found')}"
+    )
+
+
+def _codes_paragraph(nets: pd.DataFrame, formula: str | None) -> str:
+    nets = _measured(nets, "positive_aligned")
+    if nets.empty:
+        return ""
+    is_cnf = Formula.parse(formula).kind == "cnf" if formula else nets["family"].isin(_CNF_FAMILIES)
+    nets = nets.assign(code=np.where(is_cnf, nets["negative_aligned"], nets["positive_aligned"]))
+    chance = np.where(is_cnf, nets["negative_aligned_by_chance"], nets["positive_aligned_by_chance"])
+    return (
+        f"A clause's code is the neurons whose weights have its signs. Its mean size is {nets['code'].mean():.1f}; "
+        f"random signs would give {chance.mean():.1f}.{_range_sentence(nets, 'code', '.1f', 'size')}"
+    )
+
+
+def _accuracy_paragraph(nets: pd.DataFrame) -> str:
+    """With several outputs, every combination of their values is as likely, and all must be right."""
+    commoner = np.maximum(nets["positives"], 1 - nets["positives"])
+    constant = np.where(nets["outputs"] > 1, 0.5 ** nets["outputs"], commoner).mean()
+    return (
+        f"The test accuracy is {nets['accuracy'].mean():.1%}; the best constant answer gets {constant:.1%}."
+        f"{_range_sentence(nets, 'accuracy', '.1%', 'accuracy')}"
+    )
+
+
+def _measured(nets: pd.DataFrame, column: str) -> pd.DataFrame:
+    """The nets that have this measure, with it as a number."""
+    return nets.dropna(subset=column).astype({column: float}) if column in nets else nets[:0]
+
+
+def _range_sentence(nets: pd.DataFrame, column: str, spec: str, noun: str) -> str:
+    """A sentence on the settings at both ends, which a mean over the whole grid would hide."""
+    keys = varied_axes(nets)
+    if not keys:
+        return ""
+    settings = np.array([", ".join(f"{key} {row[key]}" for key in keys) for row in nets[keys].to_dict("records")])
+    means = nets[column].groupby(settings, sort=False).mean()
+    lowest = format(means.min(), spec)
+    highest = format(means.max(), spec)
+    if lowest == highest:
+        return ""
+    return f" The {noun} runs from {lowest} ({means.idxmin()}) to {highest} ({means.idxmax()})."
+
+
+def _shortened_formula(text: str) -> str:
+    return text if len(text) <= 200 else textwrap.wrap(text[:400], 200)[0] + " …"
 
 
 def summary(runs: Runs) -> pd.DataFrame:
@@ -75,7 +206,7 @@ def _lists_each_net(runs: Runs) -> bool:
     return bool(runs.config["formula"]) and len(runs) <= _LISTED
 
 
-def _about(runs: Runs) -> str:
+def _about_summary(runs: Runs) -> str:
     rows = "A row for each net." if _lists_each_net(runs) else "Means and standard deviations over seeds."
     about = f"{rows} Rates run from 0 to 1."
     if any(re.search(r"_\d[PN]", column) for column in TOPICS[runs.config["topic"]].columns):
@@ -84,15 +215,6 @@ def _about(runs: Runs) -> str:
             "three positive weights and one negative on the clause's variables."
         )
     return about
-
-
-def _on_paper_data(config: Mapping[str, Any]) -> bool:
-    """The paper's data is that of its families of formulas, from its sampler."""
-    paper = BooleanConfig(**TOPICS[config["topic"]].protocol)
-    same_sampler = all(
-        sampler_of(family, config["sampler"]) == sampler_of(family, paper.sampler) for family in paper.family
-    )
-    return same_sampler and not set(paper.family).isdisjoint(config["family"])
 
 
 def _over_seeds(values: pd.Series) -> str:
@@ -156,122 +278,3 @@ def _scale_x(axes: Axes, x: pd.Series) -> None:
         return
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
-
-
-def opening(table: pd.DataFrame, formula: str | None) -> list[str]:
-    """`formula` is the user's own, if every net learnt that one."""
-    nets = table[~table["diverged"]]
-    paragraphs = [
-        _cascade(nets),
-        _recovery(nets, formula),
-        _biases(nets),
-        _decoder(nets),
-        _pairs(nets),
-        _codes(nets, formula),
-        _accuracy(nets),
-    ]
-    return [paragraph for paragraph in paragraphs if paragraph]
-
-
-def shortened_formula(text: str) -> str:
-    return text if len(text) <= 200 else textwrap.wrap(text[:400], 200)[0] + " …"
-
-
-def _measured(nets: pd.DataFrame, column: str) -> pd.DataFrame:
-    """The nets that have this measure, with it as a number."""
-    return nets.dropna(subset=column).astype({column: float}) if column in nets else nets[:0]
-
-
-def _range(nets: pd.DataFrame, column: str, spec: str, noun: str) -> str:
-    """A sentence on the settings at both ends, which a mean over the whole grid would hide."""
-    keys = varied_axes(nets)
-    if not keys:
-        return ""
-    settings = np.array([", ".join(f"{key} {row[key]}" for key in keys) for row in nets[keys].to_dict("records")])
-    means = nets[column].groupby(settings, sort=False).mean()
-    lowest = format(means.min(), spec)
-    highest = format(means.max(), spec)
-    if lowest == highest:
-        return ""
-    return f" The {noun} runs from {lowest} ({means.idxmin()}) to {highest} ({means.idxmax()})."
-
-
-def _recovery(nets: pd.DataFrame, formula: str | None) -> str:
-    nets = _measured(nets, "exact")
-    if nets.empty:
-        return ""
-    text = f"The formula was recovered exactly from {nets['exact'].sum():.0f} of {counted(len(nets), 'net')}."
-    text += _range(nets, "exact", ".0%", "rate")
-    if len(read := _measured(nets, "exact_from_weights")):
-        text += " That was by a search that runs the net on inputs of its choosing. From the weights alone,"
-        text += f" {read['exact_from_weights'].sum():.0f} of {len(read)} come back."
-    if len(read := _measured(nets, "exact_from_codes")):
-        text += f" Merely grouping similar columns of the weights gets {read['exact_from_codes'].sum():.0f}."
-    if formula:
-        text += f" The search most often gives {shortened_formula(nets['recovered'].mode()[0])}"
-    return text
-
-
-def _cascade(nets: pd.DataFrame) -> str:
-    nets = _measured(nets, "features_found")
-    if nets.empty:
-        return ""
-    return (
-        f"Of the features on the formula's lower level, {nets['features_found'].mean():.0%} were found in the first "
-        f"layer; random pairs would match {nets['features_by_chance'].mean():.0%}."
-    )
-
-
-def _biases(nets: pd.DataFrame) -> str:
-    nets = _measured(nets, "mean_bias")
-    if not {"pairs", "or"} <= set(nets["family"]):
-        return ""
-    biases = nets.groupby("family")["mean_bias"].mean()
-    return (
-        f"The neurons that argue for true have a mean bias of {biases['pairs']:+.2f} in nets that learnt ANDs of "
-        f"pairs, against {biases['or']:+.2f} in nets that learnt an OR."
-    )
-
-
-def _decoder(nets: pd.DataFrame) -> str:
-    nets = _measured(nets, "decoder_exact")
-    if nets.empty:
-        return ""
-    return (
-        f"A decoder that reads only the codes finds exactly the runs of four in {nets['decoder_exact'].mean():.1%} of "
-        f"the test inputs; never finding a run would be right in {1 - nets['positives'].mean():.1%}."
-    )
-
-
-def _pairs(nets: pd.DataFrame) -> str:
-    nets = _measured(nets, "paired")
-    if nets.empty:
-        return ""
-    chance = (1 / (nets["inputs"] - 1)).mean()
-    return (
-        f"Correlating the first layer's columns finds the partner of {nets['paired'].mean():.0%} of the variables; "
-        f"chance finds {chance:.0%}.{_range(nets, 'paired', '.0%', 'share found')}"
-    )
-
-
-def _codes(nets: pd.DataFrame, formula: str | None) -> str:
-    nets = _measured(nets, "positive_aligned")
-    if nets.empty:
-        return ""
-    is_cnf = Formula.parse(formula).kind == "cnf" if formula else nets["family"].isin(_CNF_FAMILIES)
-    nets = nets.assign(code=np.where(is_cnf, nets["negative_aligned"], nets["positive_aligned"]))
-    chance = np.where(is_cnf, nets["negative_aligned_by_chance"], nets["positive_aligned_by_chance"])
-    return (
-        f"A clause's code is the neurons whose weights have its signs. Its mean size is {nets['code'].mean():.1f}; "
-        f"random signs would give {chance.mean():.1f}.{_range(nets, 'code', '.1f', 'size')}"
-    )
-
-
-def _accuracy(nets: pd.DataFrame) -> str:
-    """With several outputs, every combination of their values is as likely, and all must be right."""
-    commoner = np.maximum(nets["positives"], 1 - nets["positives"])
-    constant = np.where(nets["outputs"] > 1, 0.5 ** nets["outputs"], commoner).mean()
-    return (
-        f"The test accuracy is {nets['accuracy'].mean():.1%}; the best constant answer gets {constant:.1%}."
-        f"{_range(nets, 'accuracy', '.1%', 'accuracy')}"
-    )

@@ -1,4 +1,4 @@
-"""What each member learns: its formulas, and the distribution of its data."""
+"""What each member learns: its formulas, and the rows that are sampled for them, packed into bits."""
 
 import dataclasses
 import itertools
@@ -79,8 +79,43 @@ class Problem:
         return x, y[:, None]
 
 
+@dataclasses.dataclass(frozen=True)
+class SampledData:
+    """For each member its problem, and its `_packed` rows under "train" and "valid"."""
+
+    problems: list[Problem]
+    splits: list[Arrays]
+    fingerprint: str
+
+
+def sample_data(config: BooleanConfig, members: Sequence[Member], progress: bool = False) -> SampledData:
+    def sampled(member: Member) -> tuple[Problem, Arrays]:
+        problem = Problem.of(config, member)
+        train = _packed(*problem.draw("train", member["examples"]))
+        valid = _packed(*problem.draw("valid", VALID_EXAMPLES))
+        return problem, {"train": train, "valid": valid}
+
+    keys = [tuple(member[name] for name in _DATA_KEYS) for member in members]
+    distinct = dict(zip(keys, members, strict=True))
+    problems = {}
+    splits = {}
+    with threadpool_limits(1, "blas"):
+        results = in_threads(sampled, distinct.values(), cpu_cores())
+        bar = tqdm(results, "Sampling", len(distinct), unit="data set", delay=_QUIET_SECONDS, disable=not progress)
+        for key, result in zip(distinct, bar, strict=True):
+            problems[key], splits[key] = result
+
+    checksums = {str(key): np.uint32(zlib.crc32(rows["train"].tobytes())) for key, rows in splits.items()}
+    return SampledData([problems[key] for key in keys], [splits[key] for key in keys], fingerprint(checksums))
+
+
 def sampler_of(family: str, chosen: str | None) -> str:
     return chosen or _FAMILY_SAMPLERS.get(family, "general")
+
+
+def unpacked(words: np.ndarray, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and labels that `_packed` was given, as 0 and 1."""
+    return _bits(words[1:], inputs), _bits(words[:1], outputs)
 
 
 def _formulas(config: BooleanConfig, member: Member, seed: list[int]) -> list[Formula]:
@@ -111,44 +146,9 @@ def _two_levels(pairs: Formula, seed: list[int]) -> tuple[Formula, list[Formula]
     return Formula(clauses), [Formula([pairs.clauses[feature]]) for feature in used]
 
 
-@dataclasses.dataclass(frozen=True)
-class SampledData:
-    """For each member its problem, and its `packed` rows under "train" and "valid"."""
-
-    problems: list[Problem]
-    splits: list[Arrays]
-    fingerprint: str
-
-
-def sample_data(config: BooleanConfig, members: Sequence[Member], progress: bool = False) -> SampledData:
-    def sampled(member: Member) -> tuple[Problem, Arrays]:
-        problem = Problem.of(config, member)
-        train = packed(*problem.draw("train", member["examples"]))
-        valid = packed(*problem.draw("valid", VALID_EXAMPLES))
-        return problem, {"train": train, "valid": valid}
-
-    keys = [tuple(member[name] for name in _DATA_KEYS) for member in members]
-    distinct = dict(zip(keys, members, strict=True))
-    problems = {}
-    splits = {}
-    with threadpool_limits(1, "blas"):
-        results = in_threads(sampled, distinct.values(), cpu_cores())
-        bar = tqdm(results, "Sampling", len(distinct), unit="data set", delay=_QUIET_SECONDS, disable=not progress)
-        for key, result in zip(distinct, bar, strict=True):
-            problems[key], splits[key] = result
-
-    checksums = {str(key): np.uint32(zlib.crc32(rows["train"].tobytes())) for key, rows in splits.items()}
-    return SampledData([problems[key] for key in keys], [splits[key] for key in keys], fingerprint(checksums))
-
-
-def packed(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _packed(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """[1 + words, rows]: the labels' bits, then the inputs'. A batch is then a few words a row."""
     return np.concatenate([_words(y), _words(x)])
-
-
-def unpacked(words: np.ndarray, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and labels that `packed` was given, as 0 and 1."""
-    return _bits(words[1:], inputs), _bits(words[:1], outputs)
 
 
 def _words(bits: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Refusing a sweep that cannot finish, from its sizes alone. docs/boolean.md states the limits."""
+"""The Boolean study: check the grid of nets, sample their formulas and data, train, measure, and judge the claims."""
 
 import functools
 import logging
@@ -9,10 +9,10 @@ from typing import Any
 from jaxbil import sweep
 from jaxbil.boolean.formula import Formula
 from jaxbil.boolean.parsing import MOST_CLAUSES, MOST_VARIABLES
-from jaxbil.boolean.study import study, task
+from jaxbil.boolean.study import task
 from jaxbil.boolean.study.claims import judge
 from jaxbil.boolean.study.config import AXES, BooleanConfig
-from jaxbil.boolean.study.measure import BooleanRecord, emergence_table, net_table, shown_nets, untrained_table
+from jaxbil.boolean.study.measure import BooleanRecord, emergence_table, inspected_nets, net_table, untrained_table
 from jaxbil.boolean.study.problems import RANDOM_FAMILIES, TEST_EXAMPLES, sample_data
 from jaxbil.errors import ConfigError
 from jaxbil.runtime.resources import require_memory
@@ -23,19 +23,17 @@ from jaxbil.sweep.task import Member
 
 _log = logging.getLogger(__name__)
 
-GIVEN = "given"  # the family of the user's own formula
-MOST_NETS = 20_000
-
+_GIVEN = "given"  # the family of the user's own formula
+_MOST_NETS = 20_000
 _USUAL_INPUTS = 32
 _TWO_INPUTS_A_CLAUSE = ("pairs", "cnf_pairs", "or", "two_level")
-
 _FLOAT_BYTES = 4
 
 
 def run(config: BooleanConfig, workspace: Workspace) -> Findings:
     config = config.resolved()
     members = members_of(config)
-    study.check(config, members)
+    _check_limits(config, members)
     data = sample_data(config, members, workspace.progress)
 
     steps.claim(workspace, config, {"data_fingerprint": data.fingerprint})
@@ -47,7 +45,7 @@ def run(config: BooleanConfig, workspace: Workspace) -> Findings:
 
     table = net_table(config, trained, data, workspace.progress)
     emergence = emergence_table(config, trained, data)
-    record = BooleanRecord(shown_nets(trained, data, table), emergence)
+    record = BooleanRecord(inspected_nets(trained, data, table), emergence)
     return Findings(
         table=table,
         models=[task.stored_model(member["model"]) for member in members],
@@ -66,7 +64,7 @@ def members_of(config: BooleanConfig) -> list[Member]:
     inputs = config.inputs
     if config.formula is not None:
         formula = Formula.parse(config.formula)
-        axes["family"] = [GIVEN]
+        axes["family"] = [_GIVEN]
         axes["clauses"] = [len(formula.clauses)]
         inputs = inputs or max(1, formula.n_inputs)
     _check_axes(axes)
@@ -87,15 +85,16 @@ def _check_axes(axes: dict[str, Any]) -> None:
         raise ConfigError("A bilinear net learns its own embedding. Set embedding=identity.")
 
     nets = math.prod(map(len, axes.values()))
-    if nets > MOST_NETS:
+    if nets > _MOST_NETS:
         factors = ", ".join(f"{len(values):,} of {key}" for key, values in axes.items() if len(values) > 1)
         raise ConfigError(
-            f"These values ({factors}) make {nets:,} nets, and a run has at most {MOST_NETS:,}. "
+            f"These values ({factors}) make {nets:,} nets, and a run has at most {_MOST_NETS:,}. "
             "Give fewer, or split them over several runs."
         )
 
 
-def check(config: BooleanConfig, members: Sequence[Member]) -> None:
+def _check_limits(config: BooleanConfig, members: Sequence[Member]) -> None:
+    """Refuses a sweep that cannot finish, from its sizes alone. docs/boolean.md states the limits."""
     for member in members:
         _check_formula_size(member)
     _check_memory(config, members)

@@ -25,53 +25,6 @@ _LEAST_PROGRESS = 1e-3
 _LONGEST_STRIDE = 4096
 
 
-def build(model: str, weights: Mapping[str, Any]) -> BooleanNet | BilinearMLP:
-    """The net of a member with that `model`."""
-    return BilinearMLP.from_weights(weights) if model == "bilinear" else BooleanNet(weights)
-
-
-def stored_model(model: str) -> StoredModel:
-    return StoredModel("bilinear_mlp" if model == "bilinear" else "boolean")
-
-
-def parts_per_epoch(config: BooleanConfig) -> int:
-    """The engine counts each part as an epoch, since it can keep weights only between those."""
-    return _TRACKED_PARTS if config.track_emergence else 1
-
-
-def kept_parts(config: BooleanConfig) -> list[int]:
-    """When to keep the weights: in fifths of the first three epochs, as in Figure 4, and then after each."""
-    if not config.track_emergence:
-        return []
-    every_part = range(_TRACKED_PARTS * config.epochs + 1)
-    early = _TRACKED_PARTS * _CLOSELY_TRACKED_EPOCHS
-    return [*every_part[:early], *every_part[early::_TRACKED_PARTS]]
-
-
-def initial_weights(
-    config: BooleanConfig, key: Array, model: str, inputs: int, hidden: int, outputs: int
-) -> dict[str, Array]:
-    """As PyTorch's Linear layers start, times `initial_scale`, but for the paper's wide biases."""
-    rngs = nnx.Rngs(key)
-    scale = config.initial_scale
-    if model == "bilinear":
-        weights = BilinearMLP(inputs, outputs, width=hidden, bias=True, rngs=rngs).weights()
-        return {name: scale * weight for name, weight in weights.items()}
-
-    def uniform(limit: float, *shape: int) -> Array:
-        return limit * jax.random.uniform(rngs.params(), shape, minval=-1)
-
-    weights = {
-        "w1": uniform(scale * inputs**-0.5, hidden, inputs),
-        "b1": uniform(1 if config.wide_biases else scale * inputs**-0.5, hidden),
-        "w2": uniform(scale * hidden**-0.5, outputs, hidden),
-    }
-    if model == "deep":
-        weights["w_middle"] = uniform(scale * hidden**-0.5, hidden, hidden)
-        weights["b_middle"] = uniform(scale * hidden**-0.5, hidden)
-    return weights
-
-
 def make_task(
     config: BooleanConfig, model: str, inputs: int, hidden: int, outputs: int, embedding: str, examples: int
 ) -> Task:
@@ -138,6 +91,53 @@ def make_task(
     )
 
 
+def initial_weights(
+    config: BooleanConfig, key: Array, model: str, inputs: int, hidden: int, outputs: int
+) -> dict[str, Array]:
+    """As PyTorch's Linear layers start, times `initial_scale`, but for the paper's wide biases."""
+    rngs = nnx.Rngs(key)
+    scale = config.initial_scale
+    if model == "bilinear":
+        weights = BilinearMLP(inputs, outputs, width=hidden, bias=True, rngs=rngs).weights()
+        return {name: scale * weight for name, weight in weights.items()}
+
+    def uniform(limit: float, *shape: int) -> Array:
+        return limit * jax.random.uniform(rngs.params(), shape, minval=-1)
+
+    weights = {
+        "w1": uniform(scale * inputs**-0.5, hidden, inputs),
+        "b1": uniform(1 if config.wide_biases else scale * inputs**-0.5, hidden),
+        "w2": uniform(scale * hidden**-0.5, outputs, hidden),
+    }
+    if model == "deep":
+        weights["w_middle"] = uniform(scale * hidden**-0.5, hidden, hidden)
+        weights["b_middle"] = uniform(scale * hidden**-0.5, hidden)
+    return weights
+
+
+def build(model: str, weights: Mapping[str, Any]) -> BooleanNet | BilinearMLP:
+    """The net of a member with that `model`."""
+    return BilinearMLP.from_weights(weights) if model == "bilinear" else BooleanNet(weights)
+
+
+def stored_model(model: str) -> StoredModel:
+    return StoredModel("bilinear_mlp" if model == "bilinear" else "boolean")
+
+
+def parts_per_epoch(config: BooleanConfig) -> int:
+    """The engine counts each part as an epoch, since it can keep weights only between those."""
+    return _TRACKED_PARTS if config.track_emergence else 1
+
+
+def kept_parts(config: BooleanConfig) -> list[int]:
+    """When to keep the weights: in fifths of the first three epochs, as in Figure 4, and then after each."""
+    if not config.track_emergence:
+        return []
+    every_part = range(_TRACKED_PARTS * config.epochs + 1)
+    early = _TRACKED_PARTS * _CLOSELY_TRACKED_EPOCHS
+    return [*every_part[:early], *every_part[early::_TRACKED_PARTS]]
+
+
 def _bits(words: Array, count: int) -> Array:
     """The first `count` bits of [words, rows], as [count, rows]."""
     shifts = jnp.arange(32, dtype=jnp.uint32)[:, None]
@@ -157,7 +157,10 @@ def _strided(key: Array, examples: int) -> Array:
 
 @jax.custom_vjp
 def shallow_logits(w1: Array, b1: Array, w2: Array, x: Array) -> Array:
-    """`x` is [inputs, examples], and gets no gradient."""
+    """Of a net with one hidden layer and one output. Its gradient passes over the batch only once.
+
+    `x` is [inputs, examples], and gets no gradient.
+    """
     return _forward(w1, b1, w2, x)[0]
 
 
