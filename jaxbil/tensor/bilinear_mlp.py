@@ -167,6 +167,43 @@ class BilinearMLP(nnx.Module):
         )
 
 
+def as_classifier(chain: Chain) -> BilinearMLP:
+    """The same function as a classifier, whose `chain()` has the same tree."""
+    weights = {
+        "embed.weight": chain.embed,
+        "embed.bias": chain.embed_bias,
+        "head.weight": chain.head,
+        "head.bias": chain.head_bias,
+    }
+    for layer, form in enumerate(chain.layers):
+        weights.update({f"blocks.{layer}.{name}": array for name, array in _block_weights(form).items()})
+    return BilinearMLP.from_weights({name: array for name, array in weights.items() if array is not None})
+
+
+def from_centred_layer(layer: Mapping[str, Any]) -> BilinearMLP:
+    """The logits of `left`, `right` and `out` less their mean, which can be saved and exported like any classifier."""
+    weights = {
+        "embed.weight": np.eye(layer["left"].shape[1], dtype=layer["left"].dtype),
+        "blocks.0.weight": np.concatenate([layer["left"], layer["right"]]),
+        "head.weight": layer["out"] - layer["out"].mean(0),
+    }
+    return BilinearMLP.from_weights(weights)
+
+
+def _block_weights(form: Interaction) -> dict[str, Array | None]:
+    if form.linear is None:
+        return {"weight": jnp.vstack([form.left, form.right]), "down.weight": form.out, "down.bias": form.constant}
+    # The linear term takes a hidden unit for each input, which multiplies that input by a bias of 1.
+    identity = jnp.eye(form.n_inputs, dtype=form.left.dtype)
+    weight = jnp.vstack([form.left, identity, form.right, 0 * identity])
+    return {
+        "weight": weight,
+        "bias": jnp.zeros(len(weight), weight.dtype).at[-form.n_inputs :].set(1),
+        "down.weight": jnp.hstack([form.out, form.linear]),
+        "down.bias": form.constant,
+    }
+
+
 class _Block(nnx.Module):
     def __init__(
         self,
@@ -192,8 +229,13 @@ class _Block(nnx.Module):
 
     def interaction(self, after: Array, residual: bool, gate: str | None) -> Interaction:
         """The form of `after @ block(h)`, with its residual path."""
+        if gate is not None:
+            raise NotQuadraticError(
+                f"This model has a {gate} gate, so it is not quadratic. Only a model with gate=None has an "
+                "interaction or a chain."
+            )
         out = after if self.down is None else einsum("ow,wh->oh", after, self.down[...])
-        form = layer_interaction(self.weight[...], _value(self.bias), out, gate)
+        form = product_of_affine(self.weight[...], _value(self.bias), out)
         constant = None if self.down_bias is None else einsum("ow,w->o", after, self.down_bias[...])
         return plus_terms(form, after if residual else None, constant)
 
@@ -219,50 +261,3 @@ def _matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     transposed = jax.lax.optimization_barrier(weight.T)
     product = einsum("oi,ib->ob", weight, h)
     return product, einsum("oi,ib->ob", d_weight, h) + einsum("io,ib->ob", transposed, d_h)
-
-
-def from_centred_layer(layer: Mapping[str, Any]) -> BilinearMLP:
-    """The logits of `left`, `right` and `out` less their mean, which can be saved and exported like any classifier."""
-    weights = {
-        "embed.weight": np.eye(layer["left"].shape[1], dtype=layer["left"].dtype),
-        "blocks.0.weight": np.concatenate([layer["left"], layer["right"]]),
-        "head.weight": layer["out"] - layer["out"].mean(0),
-    }
-    return BilinearMLP.from_weights(weights)
-
-
-def layer_interaction(weight: Array, bias: Array | None, out: Array, gate: str | None) -> Interaction:
-    """The form of `out @ (left * right)`, where `weight @ x + bias` is left over right."""
-    if gate is not None:
-        raise NotQuadraticError(
-            f"This model has a {gate} gate, so it is not quadratic. Only a model with gate=None has an interaction "
-            "or a chain."
-        )
-    return product_of_affine(weight, bias, out)
-
-
-def as_classifier(chain: Chain) -> BilinearMLP:
-    """The same function, whose `chain()` has the same tree."""
-    weights = {
-        "embed.weight": chain.embed,
-        "embed.bias": chain.embed_bias,
-        "head.weight": chain.head,
-        "head.bias": chain.head_bias,
-    }
-    for layer, form in enumerate(chain.layers):
-        weights.update({f"blocks.{layer}.{name}": array for name, array in _block(form).items()})
-    return BilinearMLP.from_weights({name: array for name, array in weights.items() if array is not None})
-
-
-def _block(form: Interaction) -> dict[str, Array | None]:
-    if form.linear is None:
-        return {"weight": jnp.vstack([form.left, form.right]), "down.weight": form.out, "down.bias": form.constant}
-    # The linear term takes a hidden unit for each input, which multiplies that input by a bias of 1.
-    identity = jnp.eye(form.n_inputs, dtype=form.left.dtype)
-    weight = jnp.vstack([form.left, identity, form.right, 0 * identity])
-    return {
-        "weight": weight,
-        "bias": jnp.zeros(len(weight), weight.dtype).at[-form.n_inputs :].set(1),
-        "down.weight": jnp.hstack([form.out, form.linear]),
-        "down.bias": form.constant,
-    }

@@ -1,4 +1,4 @@
-"""Choose a solver, run it on all devices, and hand whatever it cannot solve to a surer one."""
+"""The eigenpairs of a form: choose a solver, run it on all devices, and hand what it cannot solve to a surer one."""
 
 import logging
 import math
@@ -15,19 +15,18 @@ from jaxbil.errors import InputError, suggest
 from jaxbil.runtime import backends
 from jaxbil.runtime.resources import in_threads, require_memory, resolve_budget
 from jaxbil.tensor.arrays import as_count
-from jaxbil.tensor.factors import Units, narrowed_to, require_form
+from jaxbil.tensor.factors import Units, narrowed_to, require_form, unit_factors
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.metric import as_metric
 from jaxbil.tensor.solvers import dense, in_metric, lanczos
 from jaxbil.tensor.solvers.problem import Part, Problem, Solved
 from jaxbil.tensor.spectrum import Spectrum, with_fixed_signs
 
-_METHODS = ("auto", "dense", "iterative")
-
 _log = logging.getLogger(__name__)
 
-TOLERANCE = 1e-3
-RISK = 1e-5
+_METHODS = ("auto", "dense", "iterative")
+_TOLERANCE = 1e-3
+_RISK = 1e-5
 _FEWEST_AT_ONCE = 768  # outputs for each device
 
 Solver = Callable[[Problem, Part], Iterator[Solved]]
@@ -39,8 +38,8 @@ def decompose(
     *,
     metric: Any = None,
     method: str = "auto",
-    tolerance: float = TOLERANCE,
-    risk: float = RISK,
+    tolerance: float = _TOLERANCE,
+    risk: float = _RISK,
     memory_budget: float | None = None,
     progress: bool = True,
 ) -> Spectrum:
@@ -87,18 +86,9 @@ def decompose(
     # All pairs must add up to the form even where the metric is small, which takes float64.
     if metric.ndim == 2 and k < form.n_inputs and method != "dense":
         return in_metric.solve_whitened(form, metric, solve)
-    spectrum = in_metric.solve_each(form, Units(form).factors(), metric, k, tolerance, progress)
-    warn_of_unsolved(np.asarray(spectrum.converged), tolerance)
+    spectrum = in_metric.solve_each(form, unit_factors(form), metric, k, tolerance, progress)
+    _warn_of_unsolved(np.asarray(spectrum.converged), tolerance)
     return spectrum
-
-
-class Eigenpairs(NamedTuple):
-    """Those fields of a `Spectrum`, in host memory."""
-
-    values: np.ndarray
-    vectors: np.ndarray
-    residuals: np.ndarray
-    converged: np.ndarray
 
 
 class Decomposer:
@@ -114,14 +104,14 @@ class Decomposer:
         *,
         outputs: int | None = None,
         method: str = "auto",
-        tolerance: float = TOLERANCE,
-        risk: float = RISK,
+        tolerance: float = _TOLERANCE,
+        risk: float = _RISK,
         memory_budget: float | None = None,
     ) -> None:
         self._form = form
         self._k = k
         self._units = Units(form)
-        left, right, self._basis = _narrowed(self._units.left, self._units.right, k)
+        left, right, self._basis = _within_span(self._units.left, self._units.right, k)
         inner = self._units.inner
         self.problem = Problem(
             left=left,
@@ -135,7 +125,7 @@ class Decomposer:
             budget=resolve_budget(memory_budget),
             backend=backends.current(),
         )
-        self.solvers = self._chosen(method)
+        self.solvers = self._solvers_for(method)
 
     @property
     def outputs_at_once(self) -> int:
@@ -146,11 +136,11 @@ class Decomposer:
 
     def __call__(
         self, outputs: slice | np.ndarray, on_done: Callable[[int], object] = lambda count: None
-    ) -> Eigenpairs:
+    ) -> "Eigenpairs":
         """`on_done` hears how many more of those outputs are solved."""
         outputs = np.arange(self._form.n_outputs)[outputs]
         dtype = self.problem.dtype
-        result = Result(len(outputs), self._k, self._form.n_inputs, dtype, self.problem.tolerance, self._basis)
+        result = _Result(len(outputs), self._k, self._form.n_inputs, dtype, self.problem.tolerance, self._basis)
         scale = np.empty((len(outputs), 1))
         for some in self._units.parts(len(outputs), self.outputs_at_once):
             part, scale[some, 0] = self._part(outputs[some])
@@ -158,11 +148,12 @@ class Decomposer:
                 if (pending := np.flatnonzero(~result.converged[some].all(1))).size:
                     for solved in self._on_all_devices(solver, part, pending):
                         on_done(result.add(solved._replace(outputs=some.start + solved.outputs)))
-        warn_of_unsolved(result.converged, self.problem.tolerance)
+        _warn_of_unsolved(result.converged, self.problem.tolerance)
         values = narrowed_to(dtype, result.values * scale)
         return Eigenpairs(values, result.vectors, (result.residuals * scale).astype(dtype), result.converged)
 
-    def _chosen(self, method: str) -> list[Solver]:
+    def _solvers_for(self, method: str) -> list[Solver]:
+        """Each gets the outputs that those before it left unsolved."""
         problem = self.problem
         surer: list[Solver] = [dense.solve, dense.solve_in_float64]
         first: list[Solver] = [dense.WithTable(), dense.solve_in_float64] if dense.wants_table(problem) else surer
@@ -203,15 +194,7 @@ class Decomposer:
                 yield from results
 
 
-def warn_of_unsolved(converged: np.ndarray, tolerance: float) -> None:
-    if unsolved := int(np.sum(~converged.all(1))):
-        _log.warning(
-            "%d outputs missed the tolerance of %g; see Spectrum.converged. Loosen it, or raise memory_budget.",
-            *(unsolved, tolerance),
-        )
-
-
-def _narrowed(left: np.ndarray, right: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+def _within_span(left: np.ndarray, right: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The factors within the span of their own rows, if that is narrower than the input.
 
     Also returns orthonormal rows: a basis of that span, then enough of the null space to make up `k`.
@@ -225,8 +208,17 @@ def _narrowed(left: np.ndarray, right: np.ndarray, k: int) -> tuple[np.ndarray, 
     return narrow_left, narrow_right, basis.T.astype(left.dtype)
 
 
-class Result:
-    """`basis` is given if the solvers work in a subspace: its orthonormal rows, then enough others to make up `k`."""
+class Eigenpairs(NamedTuple):
+    """Those fields of a `Spectrum`, in host memory."""
+
+    values: np.ndarray
+    vectors: np.ndarray
+    residuals: np.ndarray
+    converged: np.ndarray
+
+
+class _Result:
+    """Gathers the solvers' pairs at unit scale, in order and with fixed signs. `basis` is that of `_within_span`."""
 
     def __init__(
         self, outputs: int, k: int, width: int, dtype: np.dtype, tolerance: float, basis: np.ndarray | None
@@ -251,3 +243,11 @@ class Result:
         self.vectors[outputs, :found] = with_fixed_signs(vectors)
         self.converged[outputs] = self.residuals[outputs] <= self._tolerance * np.abs(self.values[outputs, :1])
         return int(self.converged[outputs].all(1).sum())
+
+
+def _warn_of_unsolved(converged: np.ndarray, tolerance: float) -> None:
+    if unsolved := int(np.sum(~converged.all(1))):
+        _log.warning(
+            "%d outputs missed the tolerance of %g; see Spectrum.converged. Loosen it, or raise memory_budget.",
+            *(unsolved, tolerance),
+        )

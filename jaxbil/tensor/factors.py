@@ -12,48 +12,8 @@ from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.interaction import Interaction, readout_of
 
 _CANCELLED = 1e-3  # a sum below this share of its largest term
-
 _ROWS = 512  # of `out` at a time, which bounds the temporary arrays
 _PART_NUMBERS = 2**24  # in the rows of `out` that exist at once
-
-
-# Hidden units that compute the same product, as in the difference of a layer and an edited copy of it.
-#
-# Their weights can be added before anything is rounded, so a cancellation among them costs no accuracy.
-
-
-class Twins(NamedTuple):
-    """Hidden units whose products, times `signs`, are equal."""
-
-    units: np.ndarray
-    signs: np.ndarray
-
-
-def find_twins(left: np.ndarray, right: np.ndarray, sizes: np.ndarray) -> list[Twins]:
-    """`sizes` has a number per unit that twins share, so that only the rows of suspects need comparing."""
-    _, group, counts = np.unique(sizes, return_inverse=True, return_counts=True)
-    suspects = np.flatnonzero((counts[group] > 1) & (sizes > 0))
-    signs = np.ones(len(left))
-    by_product = collections.defaultdict(list)
-    for unit in suspects:
-        sides = set()  # a set, since a product does not depend on its order
-        for row in (left[unit], right[unit]):
-            sign = np.sign(row[np.abs(row).argmax()])
-            signs[unit] *= sign
-            sides.add((sign * row + 0).tobytes())  # adding 0 turns -0.0 into 0.0
-        by_product[frozenset(sides)].append(unit)
-    return [Twins(np.array(units), signs[units]) for units in by_product.values() if len(units) > 1]
-
-
-def merge_cancelling(weights: np.ndarray, twins: Twins) -> None:
-    """In each row of `weights` where the twins cancel, give the first of them their sum and the others zero."""
-    terms = weights[:, twins.units] * twins.signs
-    # Largest first, so that the large terms have cancelled before a small one is added.
-    terms = np.take_along_axis(terms, np.argsort(-np.abs(terms), axis=1), axis=1)
-    totals = terms.cumsum(axis=1)[:, -1]
-    rows = np.flatnonzero(np.abs(totals) < _CANCELLED * np.abs(terms[:, 0]))
-    weights[np.ix_(rows, twins.units)] = 0
-    weights[rows, twins.units[0]] = totals[rows] * twins.signs[0]
 
 
 class Factors(NamedTuple):
@@ -78,6 +38,10 @@ class Factors(NamedTuple):
         return matrix_in_float64(self.left, self.right, self.out[output])
 
 
+def unit_factors(form: Interaction, name: str = "form") -> Factors:
+    return Units(form, name).factors()
+
+
 class Units:
     """A form's hidden units at unit scale. It gives the factors of some outputs without building all of `out`."""
 
@@ -95,7 +59,7 @@ class Units:
         self.right, right_norms, right_powers = _unit_rows(right, self.dtype)
         sizes = left_norms * right_norms
         self._gain = np.ldexp((sizes > 0).astype(np.float64), left_powers + right_powers)
-        self._twins = find_twins(self.left, self.right, sizes)
+        self._duplicates = _find_duplicates(self.left, self.right, sizes)
         self.inner: Factors | None = None
         if self._readout is not None:
             self.inner = self._at_unit_scale(finite_matrix(f"{name}.out", self._readout.inner))
@@ -127,8 +91,8 @@ class Units:
         for start in range(0, len(out), _ROWS):
             rows = slice(start, start + _ROWS)
             weights = out[rows] * self._gain
-            for twins in self._twins:
-                merge_cancelling(weights, twins)
+            for duplicates in self._duplicates:
+                _merge_cancelling(weights, duplicates)
             scale[rows] = power_of_two_above(np.abs(weights).max(1))
             unit[rows] = weights / scale[rows, None]
         return Factors(self.left, self.right, unit, scale)
@@ -142,8 +106,16 @@ def require_form(form: object, name: str = "form") -> None:
         )
 
 
-def unit_factors(form: Interaction, name: str = "form") -> Factors:
-    return Units(form, name).factors()
+def finite_matrix(name: str, array: jax.Array) -> np.ndarray:
+    if isinstance(array, jax.core.Tracer):
+        raise InputError(f"{name} is being traced. Call this outside jit, vmap and grad: it compiles itself.")
+    if array.ndim != 2:
+        raise InputError(f"{name} has a batch axis, with shape {list(array.shape)}. Pass one form at a time.")
+    values = np.asarray(array)
+    if not np.isfinite(values).all():
+        where = np.argwhere(~np.isfinite(values))[0].tolist()
+        raise InputError(f"{name} holds NaN or infinity, first at {where}. Did the model diverge in training?")
+    return values
 
 
 def power_of_two_above(sizes: np.ndarray) -> np.ndarray:
@@ -178,13 +150,38 @@ def _unit_rows(side: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarra
     return np.ldexp(side, -powers[:, None], dtype=dtype), norms, powers
 
 
-def finite_matrix(name: str, array: jax.Array) -> np.ndarray:
-    if isinstance(array, jax.core.Tracer):
-        raise InputError(f"{name} is being traced. Call this outside jit, vmap and grad: it compiles itself.")
-    if array.ndim != 2:
-        raise InputError(f"{name} has a batch axis, with shape {list(array.shape)}. Pass one form at a time.")
-    values = np.asarray(array)
-    if not np.isfinite(values).all():
-        where = np.argwhere(~np.isfinite(values))[0].tolist()
-        raise InputError(f"{name} holds NaN or infinity, first at {where}. Did the model diverge in training?")
-    return values
+class _Duplicates(NamedTuple):
+    """Hidden units whose products, times `signs`, are equal, as in the difference of a layer and an edited copy.
+
+    Their weights can be added before anything is rounded, so a cancellation among them costs no accuracy.
+    """
+
+    units: np.ndarray
+    signs: np.ndarray
+
+
+def _find_duplicates(left: np.ndarray, right: np.ndarray, sizes: np.ndarray) -> list[_Duplicates]:
+    """`sizes` has a number per unit that duplicates share, so that only the rows of suspects need comparing."""
+    _, group, counts = np.unique(sizes, return_inverse=True, return_counts=True)
+    suspects = np.flatnonzero((counts[group] > 1) & (sizes > 0))
+    signs = np.ones(len(left))
+    by_product = collections.defaultdict(list)
+    for unit in suspects:
+        sides = set()  # a set, since a product does not depend on its order
+        for row in (left[unit], right[unit]):
+            sign = np.sign(row[np.abs(row).argmax()])
+            signs[unit] *= sign
+            sides.add((sign * row + 0).tobytes())  # adding 0 turns -0.0 into 0.0
+        by_product[frozenset(sides)].append(unit)
+    return [_Duplicates(np.array(units), signs[units]) for units in by_product.values() if len(units) > 1]
+
+
+def _merge_cancelling(weights: np.ndarray, duplicates: _Duplicates) -> None:
+    """In each row of `weights` where the duplicates cancel, give the first their sum and the others zero."""
+    terms = weights[:, duplicates.units] * duplicates.signs
+    # Largest first, so that the large terms have cancelled before a small one is added.
+    terms = np.take_along_axis(terms, np.argsort(-np.abs(terms), axis=1), axis=1)
+    totals = terms.cumsum(axis=1)[:, -1]
+    rows = np.flatnonzero(np.abs(totals) < _CANCELLED * np.abs(terms[:, 0]))
+    weights[np.ix_(rows, duplicates.units)] = 0
+    weights[rows, duplicates.units[0]] = totals[rows] * duplicates.signs[0]

@@ -161,8 +161,8 @@ def with_affine(form: Interaction, linear: Array | None, constant: Array | None)
 def plus_terms(form: Interaction, linear: Array | None = None, constant: Array | None = None) -> Interaction:
     """The form with these added to its own linear and constant terms."""
 
-    def total(own: Array | None, added: Array | None) -> Array | None:
-        return own if added is None else added if own is None else own + added
+    def total(term: Array | None, added: Array | None) -> Array | None:
+        return term if added is None else added if term is None else term + added
 
     return with_affine(form, total(form.linear, linear), total(form.constant, constant))
 
