@@ -15,7 +15,6 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from jaxbil.boolean import codes
-from jaxbil.boolean.codes import decoder_statistics
 from jaxbil.boolean.formula import Formula
 from jaxbil.boolean.net import BooleanNet, Oracle
 from jaxbil.boolean.recovery.recover import agreement, cascade, interaction_pairs, recover_formula
@@ -175,7 +174,7 @@ def measure(model: BooleanNet | BilinearMLP, problem: Problem, member: Member, r
     if member["family"] in ("pairs", "cnf_pairs"):
         row |= _pairing(net, formula)
     if member["family"] == "consecutive":
-        row |= decoder_statistics(net, x)
+        row |= codes.decoder_statistics(net, x)
     if member["embedding"] != "identity":
         row["aligned_raw"] = codes.clause_codes(model.weights()["w1"], net.w2, formula).sum(1).mean()
     return row | _code_measures(net, formula)
