@@ -64,8 +64,8 @@ from .study.run import run_experiment as run_experiment
 from .study.runs import Runs as Runs
 from .study.runs import load_runs as load_runs
 from .tensor.bilinear_mlp import BilinearMLP as BilinearMLP
-from .tensor.chains.bonds import bond_spectra as bond_spectra
 from .tensor.chains.chain import Chain as Chain
+from .tensor.chains.chain import bond_spectra as bond_spectra
 from .tensor.chains.class_tree import ClassTree as ClassTree
 from .tensor.chains.class_tree import TreeExplanation as TreeExplanation
 from .tensor.chains.class_tree import class_tree as class_tree

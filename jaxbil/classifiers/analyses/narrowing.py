@@ -10,9 +10,8 @@ import numpy as np
 from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.chains.centred import Centred, Inputs
-from jaxbil.tensor.chains.chain import Chain
-from jaxbil.tensor.chains.threads import threads_for
-from jaxbil.tensor.chains.truncation import Directions, Truncator, projected
+from jaxbil.tensor.chains.chain import Chain, Directions, Truncator, projected
+from jaxbil.tensor.chains.passes import threads_for
 
 UNIT_VARIANCE = 1.0  # a `Dataset` holds pixels from 0 to 1 or standardised features, so its inputs' size is known
 

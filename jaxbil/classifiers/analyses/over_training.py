@@ -14,9 +14,8 @@ from jaxbil.errors import InputError
 from jaxbil.storage.store import Arrays
 from jaxbil.sweep.snapshot import Snapshot
 from jaxbil.tensor.arrays import as_count
-from jaxbil.tensor.chains.bonds import bond_spectra
-from jaxbil.tensor.chains.chain import Chain, as_chain
-from jaxbil.tensor.chains.degrees import at_unit_size
+from jaxbil.tensor.chains.centred import at_unit_size
+from jaxbil.tensor.chains.chain import Chain, as_chain, bond_spectra
 from jaxbil.tensor.chains.similarity import function_similarity, tree_similarity
 from jaxbil.tensor.closed_form import similarity
 from jaxbil.tensor.factors import unit_factors

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxbil.tensor.chains.centred import Centred, Inputs
 from jaxbil.tensor.chains.chain import Chain
+from jaxbil.tensor.chains.passes import threads_for
 from jaxbil.tensor.chains.similarity import cosine, expected_product, tree_product
-from jaxbil.tensor.chains.threads import threads_for
 
 _MOST_OTHERS = 8
 

@@ -11,11 +11,9 @@ import pandas as pd
 from jaxbil.errors import InputError
 from jaxbil.runtime.resources import require_memory
 from jaxbil.tensor.arrays import as_count, as_floats, as_inputs, as_labels, einsum
-from jaxbil.tensor.chains.centred import Centred, Layer
+from jaxbil.tensor.chains.centred import Centred, Layer, at_unit_size
 from jaxbil.tensor.chains.chain import Chain, as_chain
-from jaxbil.tensor.chains.degrees import at_unit_size
-from jaxbil.tensor.chains.threads import threads_for
-from jaxbil.tensor.chains.whitened import bases, whitened_layers
+from jaxbil.tensor.chains.passes import bases, threads_for, whitened_layers
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
 
@@ -174,11 +172,10 @@ def class_tree(chain: Chain, branches: int = 4, *, mean: Any = None, covariance:
     if len(chain.layers) > _MOST_LEVELS:
         raise InputError(f"A class tree has at most {_MOST_LEVELS} layers; got {len(chain.layers)}. Use bond_spectra.")
     with threads_for(chain):
-        return _from_the_top(at_unit_size(chain, mean, covariance), branches)
+        return _from_the_top(chain, at_unit_size(chain, mean, covariance), branches)
 
 
-def _from_the_top(centred: Centred, branches: int) -> ClassTree:
-    chain = centred.chain
+def _from_the_top(chain: Chain, centred: Centred, branches: int) -> ClassTree:
     found = bases(centred)
     if not all(len(basis.pivots) for basis in found):
         raise InputError("No input moves the chain's outputs, so they have no tree. Is one of its layers zero?")

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxbil.errors import InputError, NotQuadraticError
-from jaxbil.tensor.chains.centred import Centred, Layer
+from jaxbil.tensor.chains.centred import Centred, Layer, at_unit_size
 from jaxbil.tensor.chains.chain import as_chain
-from jaxbil.tensor.chains.degrees import at_unit_size
-from jaxbil.tensor.chains.threads import threads_for
-from jaxbil.tensor.chains.whitened import hidden_gram, next_gram, reading, require_in_range
+from jaxbil.tensor.chains.passes import hidden_gram, next_gram, reading, require_in_range, threads_for
 
 
 def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None) -> float:

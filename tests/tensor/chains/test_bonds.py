@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import hypothesis
 import jax
 import numpy as np
@@ -17,7 +20,7 @@ from jaxbil import (
     save_model,
     tree_similarity,
 )
-from jaxbil.tensor.chains.degrees import at_balance
+from jaxbil.tensor.chains.centred import at_balance
 
 X = np.random.default_rng(0).standard_normal((5, 3))
 SOME_TERMS = [(), TERMS, *((term,) for term in TERMS)]
@@ -285,3 +288,16 @@ def test_bad_chains_and_requests_are_named():
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_scipys_blas_loads_only_with_the_first_pass_and_then_gets_one_thread():
+    code = """
+import sys, threadpoolctl
+from jaxbil import Chain, Interaction
+from jaxbil.tensor.chains.passes import threads_for
+assert "scipy.linalg" not in sys.modules
+with threads_for(Chain([[1]], [Interaction([[1]], [[1]], [[1]])], [[1]])):
+    import scipy.linalg
+    assert all(pool["num_threads"] == 1 for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

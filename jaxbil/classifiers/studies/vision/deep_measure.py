@@ -14,7 +14,7 @@ from jaxbil.classifiers.studies.vision.deep import branches_to_measure, shown_tr
 from jaxbil.classifiers.studies.vision.deep_record import HEADLINE_SHARE, DeepRecord, ShownTrees
 from jaxbil.runtime.resources import release_free_memory
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
-from jaxbil.tensor.chains.bonds import bond_spectra
+from jaxbil.tensor.chains.chain import bond_spectra
 from jaxbil.tensor.chains.class_tree import class_tree
 
 _SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, HEADLINE_SHARE, 0.5, 0.7, 1.0)
