@@ -1,5 +1,7 @@
 """Boolean nets: your own formula, or one of the paper's experiments. docs/boolean.md lists the keys."""
 
+from typing import Any
+
 from jaxbil import BooleanConfig, ConfigError
 
 PAPER_TOPICS = (
@@ -7,20 +9,23 @@ PAPER_TOPICS = (
     "outputs", "consecutive",
 )  # fmt: skip
 
-VARIANTS: dict[str | None, BooleanConfig] = {
-    None: BooleanConfig(),
-    "quick": BooleanConfig(seeds=(0, 1), clauses=3, examples=4096, epochs=30, learning_rate=0.01),
-    **{topic.replace("_", "-"): BooleanConfig.of_topic(topic) for topic in PAPER_TOPICS},
-    "recovery": BooleanConfig(clauses=(2, 4, 8, 12, 16), seeds=range(100, 120)),
-    "bilinear": BooleanConfig.of_topic("bilinear"),
-    "cascade": BooleanConfig.of_topic("cascade"),
-    "scaling-hadamard": BooleanConfig.of_topic("scaling").replace(embedding="hadamard"),
-    "recovery-families": BooleanConfig(family=("mixed", "signed", "cnf"), clauses=(2, 4, 6, 8), seeds=range(25)),
-    "recovery-curve": BooleanConfig(clauses=(24, 32, 48, 64), seeds=range(10)),
+# A variant with a topic starts from that topic's protocol.
+VARIANTS: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "quick": {"seeds": (0, 1), "clauses": 3, "examples": 4096, "epochs": 30, "learning_rate": 0.01},
+    **{topic.replace("_", "-"): {"topic": topic} for topic in PAPER_TOPICS},
+    "recovery": {"clauses": (2, 4, 8, 12, 16), "seeds": range(100, 120)},
+    "bilinear": {"topic": "bilinear"},
+    "cascade": {"topic": "cascade"},
+    "scaling-hadamard": {"topic": "scaling", "embedding": "hadamard"},
+    "recovery-families": {"family": ("mixed", "signed", "cnf"), "clauses": (2, 4, 6, 8), "seeds": range(25)},
+    "recovery-curve": {"clauses": (24, 32, 48, 64), "seeds": range(10)},
 }
 
 
 def get_config(variant: str | None = None) -> BooleanConfig:
     if variant not in VARIANTS:
         raise ConfigError(f"boolean.py has no variant {variant!r}. Choose from: {', '.join(filter(None, VARIANTS))}.")
-    return VARIANTS[variant].replace()  # a copy, since a config can be assigned to
+    values = VARIANTS[variant]
+    start = BooleanConfig.of_topic(values["topic"]) if "topic" in values else BooleanConfig()
+    return start.replace(**values)

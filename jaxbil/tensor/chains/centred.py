@@ -5,7 +5,6 @@ constant. So the constant coordinate that carries the biases through the tree is
 subtracted from a Gram matrix.
 """
 
-import dataclasses
 import itertools
 import numbers
 from collections import defaultdict
@@ -26,19 +25,21 @@ _LARGEST_BALANCE = 1000  # of a chain that may read inputs of unit size. A new r
 _GIVE_SIZE = "Give the inputs' covariance, or their variance as one number, as in covariance=1."
 
 
-@dataclasses.dataclass(frozen=True)
 class ChainLike(Protocol):
     """What is read of a `Chain`. This module cannot import that class, whose `truncate` builds on it."""
 
-    embed: jax.Array
-    layers: tuple[Interaction, ...]
-    head: jax.Array
-    embed_bias: jax.Array | None
-    head_bias: jax.Array | None
-
+    @property
+    def embed(self) -> jax.Array: ...
+    @property
+    def layers(self) -> tuple[Interaction, ...]: ...
+    @property
+    def head(self) -> jax.Array: ...
+    @property
+    def embed_bias(self) -> jax.Array | None: ...
+    @property
+    def head_bias(self) -> jax.Array | None: ...
     @property
     def n_inputs(self) -> int: ...
-
     def activations(self, x: Any) -> list[jax.Array]: ...
 
 
