@@ -53,7 +53,7 @@ class BooleanConfig(Settings):
     topic: TopicName = "recovery"
 
     @classmethod
-    def of_topic(cls, topic: str) -> Self:
+    def of_topic(cls, topic: TopicName) -> Self:
         """The config of that experiment. For one of the paper's, it is the protocol that the claims require.
 
         >>> BooleanConfig.of_topic("scaling").hidden
