@@ -1,4 +1,4 @@
-"""What a family's converter provides, and the settings that all families have."""
+"""What a family provides, and what it is written with: PyTorch's layers, and readers for the keys that many share."""
 
 import abc
 import dataclasses
@@ -27,6 +27,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 
+# Keys of a config that have no bearing on what the model computes.
 _BOOKKEEPING = (
     *("_name_or_path", "name_or_path", "_commit_hash", "_from_model_config", "transformers_version", "dtype"),
     *("torch_dtype", "use_bfloat16", "tokenizer_class", "task_specific_params", "finetuning_task", "prefix"),
@@ -47,10 +48,10 @@ _GENERATION = (
     *("output_scores", "return_dict_in_generate", "remove_invalid_values", "exponential_decay_length_penalty"),
     *("suppress_tokens", "begin_suppress_tokens"),
 )
-_PATTERN = re.compile(r"unsloth_.*|.*_token_ids?|.*dropout(_prob)?|.*_pdrop")
+_HARMLESS_PATTERN = re.compile(r"unsloth_.*|.*_token_ids?|.*dropout(_prob)?|.*_pdrop")
 _HARMLESS = frozenset({*_BOOKKEEPING, *_TRAINING, *_EXECUTION, *_GENERATION})
 
-_WIDEST = 2048  # every layer holds its frequencies before any weights have confirmed the width
+_WIDEST_ROPE = 2048  # every layer holds its frequencies before any weights have confirmed the width
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,16 @@ class Family:
     unembedding: str = "lm_head.weight"
 
 
+def stored_linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
+    """PyTorch's `nn.Linear`."""
+    return Linear(Stored(f"{name}.weight", (outputs, inputs)), Stored(f"{name}.bias", (outputs,)) if bias else None)
+
+
+def stored_layer_norm(name: str, width: int, epsilon: float) -> Norm:
+    """PyTorch's `nn.LayerNorm`."""
+    return Norm("layer", epsilon, Stored(f"{name}.weight", (width,)), Stored(f"{name}.bias", (width,)))
+
+
 def read_activation(options: Options, key: str, default: str) -> str:
     return _ACTIVATIONS[options.choice(key, _ACTIVATIONS, default)]
 
@@ -102,18 +113,9 @@ def require_multiple(options: Options, name: str, value: int, divisor_name: str,
         )
 
 
-def stored_linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
-    """PyTorch's `nn.Linear`."""
-    return Linear(Stored(f"{name}.weight", (outputs, inputs)), Stored(f"{name}.bias", (outputs,)) if bias else None)
-
-
-def stored_layer_norm(name: str, width: int, epsilon: float) -> Norm:
-    """PyTorch's `nn.LayerNorm`."""
-    return Norm("layer", epsilon, Stored(f"{name}.weight", (width,)), Stored(f"{name}.bias", (width,)))
-
-
 def refuse_unknown(options: Options) -> None:
-    options.refuse_unknown(_HARMLESS.union(filter(_PATTERN.fullmatch, options.unread())))
+    """Call it once the family has read its keys: any other may change what the model computes."""
+    options.refuse_unknown(_HARMLESS.union(filter(_HARMLESS_PATTERN.fullmatch, options.unread())))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,9 +150,10 @@ def rope_section(options: Options) -> dict[str, Any]:
 def read_rope(options: Options, section: dict[str, Any], width: int, base: float, context: int) -> Rope:
     """`base` applies unless the section has its own."""
     rope = Options(options.path, section)
-    if not 2 <= width <= _WIDEST or width % 2:
+    if not 2 <= width <= _WIDEST_ROPE or width % 2:
         raise CheckpointError(
-            f"{options.path} rotates {width} coordinates of each head. jaxbil needs an even number, up to {_WIDEST}."
+            f"{options.path} rotates {width} coordinates of each head. "
+            f"jaxbil needs an even number, up to {_WIDEST_ROPE}."
         )
     kind = rope.choice("rope_type", ("default", "linear", "llama3"), rope.get("type", str, "default"))
     rope.choice("partial_rotary_factor", [1], 1)

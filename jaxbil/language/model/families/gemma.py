@@ -1,8 +1,10 @@
-"""Gemma 2: Llama with norms after attention and the MLP too, soft caps, and a window in every other layer."""
+"""Gemma: Llama with norms after attention and the MLP too, and a window in most layers or in every other one.
+
+Gemma 2 has soft caps. Gemma 3 norms each head's query and key, and may be the text tower of a multimodal model.
+"""
 
 import dataclasses
 
-from jaxbil.language.model.families import gemma
 from jaxbil.language.model.families.decoder import (
     Decoder,
     read_decoder,
@@ -13,7 +15,7 @@ from jaxbil.language.model.families.decoder import (
 from jaxbil.language.model.families.family import Family, read_rope, refuse_unknown
 from jaxbil.storage.options import Options
 
-DEFAULTS = {
+_GEMMA2_DEFAULTS = {
     "vocab_size": 256_000,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -25,12 +27,37 @@ DEFAULTS = {
     "hidden_activation": "gelu_pytorch_tanh",
     "tie_word_embeddings": True,
 }
-
-_DEFAULTS = {**gemma.DEFAULTS, "vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6}
+_GEMMA3_DEFAULTS = {**_GEMMA2_DEFAULTS, "vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6}
 _IMAGE_SETTINGS = ("vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index")
 
 
-def as_gemma(decoder: Decoder, options: Options, period: int) -> Decoder:
+def _read_gemma2(options: Options) -> Decoder:
+    return dataclasses.replace(
+        _as_gemma(read_decoder(options, _GEMMA2_DEFAULTS), options, period=2),
+        score_cap=_read_cap(options, "attn_logit_softcapping", 50.0),
+        logit_cap=_read_cap(options, "final_logit_softcapping", 30.0),
+    )
+
+
+def _read_gemma3(options: Options) -> Decoder:
+    ropes = Options(options.path, options.get("rope_parameters", dict, {}))
+    full = {**ropes.get("full_attention", dict, {}), **options.get("rope_scaling", dict, {})}
+    local = ropes.get("sliding_attention", dict, {})
+    refuse_unknown(ropes)
+    options.choice("attn_logit_softcapping", [None], None)  # transformers accepts a cap here, but never applies it
+    options.ignore("_sliding_window_pattern")
+    period = options.count("sliding_window_pattern", default=6)
+    decoder = _as_gemma(read_decoder(options, _GEMMA3_DEFAULTS, full), options, period)
+    local_base = options.positive("rope_local_base_freq", 10_000)
+    return dataclasses.replace(
+        decoder,
+        local_rope=read_rope(options, local, decoder.head_width, local_base, decoder.context),
+        head_norms=True,
+        logit_cap=_read_cap(options, "final_logit_softcapping", None),
+    )
+
+
+def _as_gemma(decoder: Decoder, options: Options, period: int) -> Decoder:
     """With what both Gemmas share. Unless the config lists them, all layers slide but the last of each `period`."""
     options.choice("use_bidirectional_attention", [False], False)
     options.ignore("hidden_act", "sliding_window_size")  # published beside the keys that transformers reads
@@ -47,20 +74,9 @@ def as_gemma(decoder: Decoder, options: Options, period: int) -> Decoder:
     )
 
 
-def read_cap(options: Options, key: str, default: float | None) -> float | None:
+def _read_cap(options: Options, key: str, default: float | None) -> float | None:
     """A null switches the cap off."""
     return None if options.is_null(key) else options.positive(key) if key in options.values else default
-
-
-def _read_gemma2(options: Options) -> Decoder:
-    return dataclasses.replace(
-        as_gemma(read_decoder(options, DEFAULTS), options, period=2),
-        score_cap=read_cap(options, "attn_logit_softcapping", 50.0),
-        logit_cap=read_cap(options, "final_logit_softcapping", 30.0),
-    )
-
-
-GEMMA2 = Family(_read_gemma2, "Gemma2ForCausalLM")
 
 
 def text_tower(options: Options) -> Options:
@@ -79,22 +95,5 @@ def text_tower_name(name: str) -> str | None:
     return name.replace("language_model.", "", 1)
 
 
-def _read_gemma3(options: Options) -> Decoder:
-    ropes = Options(options.path, options.get("rope_parameters", dict, {}))
-    full = {**ropes.get("full_attention", dict, {}), **options.get("rope_scaling", dict, {})}
-    local = ropes.get("sliding_attention", dict, {})
-    refuse_unknown(ropes)
-    options.choice("attn_logit_softcapping", [None], None)  # transformers accepts a cap here, but never applies it
-    options.ignore("_sliding_window_pattern")
-    period = options.count("sliding_window_pattern", default=6)
-    decoder = gemma.as_gemma(read_decoder(options, _DEFAULTS, full), options, period)
-    local_base = options.positive("rope_local_base_freq", 10_000)
-    return dataclasses.replace(
-        decoder,
-        local_rope=read_rope(options, local, decoder.head_width, local_base, decoder.context),
-        head_norms=True,
-        logit_cap=gemma.read_cap(options, "final_logit_softcapping", None),
-    )
-
-
+GEMMA2 = Family(_read_gemma2, "Gemma2ForCausalLM")
 GEMMA3 = Family(_read_gemma3, "Gemma3ForCausalLM")

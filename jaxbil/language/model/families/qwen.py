@@ -1,8 +1,10 @@
-"""Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values, and perhaps a window in the later layers."""
+"""Qwen: Llama with perhaps a window in the later layers.
+
+Qwen2 and Qwen2.5 have biases on the queries, keys and values. Qwen3 norms each head's query and key.
+"""
 
 import dataclasses
 
-from jaxbil.language.model.families import qwen
 from jaxbil.language.model.families.decoder import (
     Decoder,
     read_decoder,
@@ -14,7 +16,7 @@ from jaxbil.language.model.families.decoder import (
 from jaxbil.language.model.families.family import Family
 from jaxbil.storage.options import Options
 
-DEFAULTS = {
+_QWEN2_DEFAULTS = {
     "vocab_size": 151_936,
     "hidden_size": 4096,
     "intermediate_size": 22_016,
@@ -24,11 +26,20 @@ DEFAULTS = {
     "max_position_embeddings": 32_768,
     "hidden_act": "silu",
 }
+_QWEN3_DEFAULTS = {**_QWEN2_DEFAULTS, "head_dim": 128}
 
-_DEFAULTS = {**qwen.DEFAULTS, "head_dim": 128}
+
+def _read_qwen2(options: Options) -> Decoder:
+    options.choice("use_mrope", [False], False)
+    return dataclasses.replace(_with_late_window(read_decoder(options, _QWEN2_DEFAULTS), options), qkv_bias=True)
 
 
-def with_late_window(decoder: Decoder, options: Options) -> Decoder:
+def _read_qwen3(options: Options) -> Decoder:
+    decoder = _with_late_window(read_decoder(options, _QWEN3_DEFAULTS), options)
+    return dataclasses.replace(with_attention_bias(decoder, options), head_norms=True)
+
+
+def _with_late_window(decoder: Decoder, options: Options) -> Decoder:
     first = options.get("max_window_layers", int, 28)
     sliding = sliding_layers(options, decoder.layers, [layer for layer in range(decoder.layers) if layer >= first])
     options.ignore("sliding_window")  # published configs give one that is switched off
@@ -36,17 +47,5 @@ def with_late_window(decoder: Decoder, options: Options) -> Decoder:
     return with_window(decoder, window, sliding)
 
 
-def _read_qwen2(options: Options) -> Decoder:
-    options.choice("use_mrope", [False], False)
-    return dataclasses.replace(with_late_window(read_decoder(options, DEFAULTS), options), qkv_bias=True)
-
-
 QWEN2 = Family(_read_qwen2, "Qwen2ForCausalLM")
-
-
-def _read_qwen3(options: Options) -> Decoder:
-    decoder = qwen.with_late_window(read_decoder(options, _DEFAULTS), options)
-    return dataclasses.replace(with_attention_bias(decoder, options), head_norms=True)
-
-
 QWEN3 = Family(_read_qwen3, "Qwen3ForCausalLM")
