@@ -20,7 +20,7 @@ from jaxbil.language.circuits import dictionaries, faithfulness, prediction
 from jaxbil.language.circuits import memory as limits
 from jaxbil.language.circuits.site import batch_tokens
 from jaxbil.language.model import stream
-from jaxbil.language.model.attention import Places, rotation
+from jaxbil.language.model.attention import Positions, rotation
 from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.block import run_block
 from jaxbil.language.model.families import catalog
@@ -106,7 +106,7 @@ class Slice:
     def layer(self, tokens, points):
         block = self.parts.block(0)
         positions = self.rows(tokens, make=integers)
-        places = Places(positions, self.by_row(jax.eval_shape(rotation, block.attention.frequencies, positions)))
+        places = Positions(positions, self.by_row(jax.eval_shape(rotation, block.attention.frequencies, positions)))
         return Call(run_block, block, self.rows(tokens, self.config.d_model), places, (), None, points=points)
 
     def embedding(self, tokens):

@@ -17,17 +17,17 @@ _SHORTEST_SPAN = 128
 _MOST_SPANS = 8
 
 
-class Places(NamedTuple):
+class Positions(NamedTuple):
     """Where the tokens stand.
 
     Attributes:
-        positions: [rows or 1, tokens], each token's place in its own text. A token attends to its own text only,
+        in_text: [rows or 1, tokens], each token's index in its own text. A token attends to its own text only,
             so a row may hold several texts, or padding on the left.
         rotation: the cosines and sines of the rotary angles, or None.
-        start: the first token's place in the cache.
+        start: the first token's index in the cache.
     """
 
-    positions: Array
+    in_text: Array
     rotation: tuple[Array, Array] | None
     start: Array | int = 0
 
@@ -56,19 +56,19 @@ class Attention:
     window: int | None = dataclasses.field(default=None, metadata=STATIC)
     soft_cap: float | None = dataclasses.field(default=None, metadata=STATIC)
 
-    def __call__(self, x: Array, places: Places, cache: Cache | None = None) -> tuple[Array, Cache | None]:
+    def __call__(self, x: Array, positions: Positions, cache: Cache | None = None) -> tuple[Array, Cache | None]:
         rows, length, _ = x.shape
         query, key, value = (vectors.swapaxes(1, 2) for vectors in self._projected(x))
-        query = _rotated(self.query_norm(query), places.rotation) * self.score_scale
-        key = _rotated(self.key_norm(key), places.rotation)
+        query = _rotated(self.query_norm(query), positions.rotation) * self.score_scale
+        key = _rotated(self.key_norm(key), positions.rotation)
         query = query.reshape(rows, self.key_heads, -1, length, self.head_width)
         if cache is None:
-            mixed = self._mix_in_spans(query, key, value, places.positions)
+            mixed = self._mix_in_spans(query, key, value, positions.in_text)
         else:
-            keys = jax.lax.dynamic_update_slice_in_dim(cache[0], key, places.start, 2)
-            values = jax.lax.dynamic_update_slice_in_dim(cache[1], value, places.start, 2)
+            keys = jax.lax.dynamic_update_slice_in_dim(cache[0], key, positions.start, 2)
+            values = jax.lax.dynamic_update_slice_in_dim(cache[1], value, positions.start, 2)
             cache = (keys, values)
-            mixed = self._mix(query, keys, values, places.positions, places.start)
+            mixed = self._mix(query, keys, values, positions.in_text, positions.start)
         mixed = mixed.reshape(rows, self.heads, length, self.head_width).swapaxes(1, 2)
         return self.output(mixed.reshape(rows, length, -1)), cache
 
@@ -100,8 +100,8 @@ class Attention:
         """`query` is [rows, key heads, group, tokens, head width], and begins at the key numbered `start`."""
         rows, key_heads, group, length, width = query.shape
         distance = start + jnp.arange(length)[:, None] - jnp.arange(key.shape[2])
-        reach = positions if self.window is None else jnp.minimum(positions, self.window - 1)
-        visible = (distance >= 0) & (distance <= reach[..., None])
+        lookback = positions if self.window is None else jnp.minimum(positions, self.window - 1)
+        visible = (distance >= 0) & (distance <= lookback[..., None])
         mask = jnp.tile(jnp.where(visible, 0, -jnp.inf), (1, group, 1))[:, None]
         scores = einsum("rhqd,rhkd->rhqk", query.reshape(rows, key_heads, -1, width), key)
         weights = jax.nn.softmax(soft_capped(scores, self.soft_cap) + mask)

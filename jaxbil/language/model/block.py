@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbil.errors import InputError, suggest
-from jaxbil.language.model.attention import Attention, Cache, Places
+from jaxbil.language.model.attention import Attention, Cache, Positions
 from jaxbil.language.model.parts import NO_NORM, STATIC, Feedforward, Norm, part
 from jaxbil.runtime.devices import ByRows
 
@@ -78,7 +78,7 @@ class Block:
 
 @functools.partial(ByRows, static_argnames=["points"])
 def run_block(
-    block: Block, x: Array, places: Places, edits: Sequence[Edit], cache: Cache | None, points: Sequence[str]
+    block: Block, x: Array, positions: Positions, edits: Sequence[Edit], cache: Cache | None, points: Sequence[str]
 ) -> tuple[list[Array], Cache | None]:
     """The values at `points`, and the cache. The compiler drops whatever follows the last of them."""
     seen: dict[str, Array] = {}
@@ -86,12 +86,12 @@ def run_block(
     def hook(point: str, value: Array) -> Array:
         for edit in edits:
             if edit.point == point:
-                value = edit(value, dict(seen), places.positions)
+                value = edit(value, dict(seen), positions.in_text)
         seen[point] = value
         return value
 
     x = hook("resid-pre", x)
-    attended, cache = block.attention(block.attention_norm(x), places, cache)
+    attended, cache = block.attention(block.attention_norm(x), positions, cache)
     middle = x + hook("attn-out", block.after_attention(attended)) * block.attention_scale
     if not block.parallel:
         middle = hook("resid-mid", middle)

@@ -6,7 +6,7 @@ from typing import Self
 
 from jax import Array
 
-from jaxbil.language.model.attention import Cache, Places, rotation
+from jaxbil.language.model.attention import Cache, Positions, rotation
 from jaxbil.language.model.block import Block, Edit, run_block
 from jaxbil.language.model.layout import Layout, filled
 from jaxbil.language.model.parts import Embedding, Head
@@ -78,6 +78,8 @@ class Stream:
     ) -> tuple[list[Array], Cache | None]:
         block = self.parts.block(self.layer)
         frequencies = block.attention.frequencies
-        places = Places(self.positions, None if frequencies is None else rotation(frequencies, self.positions), start)
+        positions = Positions(
+            self.positions, None if frequencies is None else rotation(frequencies, self.positions), start
+        )
         all_edits = (*self.parts.edits[self.layer], *edits)
-        return run_block(block, self.x, places, all_edits, cache, points=tuple(map(block.point, points)))
+        return run_block(block, self.x, positions, all_edits, cache, points=tuple(map(block.point, points)))

@@ -1,4 +1,7 @@
-"""The language model that `load_transformer` returns, of any family."""
+"""The language model that `load_transformer` returns, of any family.
+
+After the class come what analyses ask of a model, its bilinear MLPs as quadratic forms, and the checks of its inputs.
+"""
 
 import contextlib
 import dataclasses
@@ -25,8 +28,6 @@ from jaxbil.language.text.tokens import token_ids
 from jaxbil.runtime import devices
 from jaxbil.tensor.arrays import as_count, as_floats
 from jaxbil.tensor.interaction import Interaction, product_of_affine
-
-_FIT_INSTEAD = "Fit a quadratic form to it with fit_quadratic(lm, layer, text)."
 
 
 class Transformer(nnx.Module):
@@ -57,7 +58,7 @@ class Transformer(nnx.Module):
 
         `mask` is 0 on padding. Padding before the text is refused without it.
         """
-        stream, shape = self._start(tokens, mask)
+        stream, shape = self._checked_stream(tokens, mask)
         logits = stream.logits()
         return logits if len(shape) == 2 else logits.reshape(*shape, -1)
 
@@ -65,7 +66,7 @@ class Transformer(nnx.Module):
         """[..., positions, width] at a hook point of a layer. Nothing past that point is computed."""
         layer = checked_layer(self, layer)
         point = self.config.layout.blocks[layer].point(point)
-        stream, shape = self._start(tokens, mask)
+        stream, shape = self._checked_stream(tokens, mask)
         [value] = stream.up_to(layer).read([point])
         return value.reshape(*shape, -1)
 
@@ -83,14 +84,14 @@ class Transformer(nnx.Module):
         `change`. It applies to every token, or with `first_token=False` to all but each text's first.
         """
         layer = checked_layer(self, layer)
-        edit = Edit(self.config.layout.blocks[layer].point(point), checked_change(change), bool(first_token))
+        edit = Edit(self.config.layout.blocks[layer].point(point), _checked_change(change), bool(first_token))
         edits = list(self._edits)
         edits[layer] = (*edits[layer], edit)
         return Transformer(self.config, self.weights(), self._tokenizer, edits)
 
     def loss(self, tokens: Any, mask: Any = None) -> Array:
         """The mean next-token cross-entropy. `mask` is 0 on padding, which must follow the text."""
-        tokens = checked_tokens(tokens, self.config)
+        tokens = _checked_tokens(tokens, self.config)
         if mask is None:
             refuse_unmasked_padding(tokens, self._tokenizer, also_at_the_end=True)
         mask = jnp.ones(tokens.shape) if mask is None else as_floats("mask", mask)
@@ -112,7 +113,10 @@ class Transformer(nnx.Module):
         """
         layer = checked_layer(self, layer)
         if (cause := why_not_quadratic(self, layer)) is not None:
-            raise NotQuadraticError(f"{cause}, so the MLP is not exactly quadratic. {_FIT_INSTEAD}")
+            raise NotQuadraticError(
+                f"{cause}, so the MLP is not exactly quadratic. "
+                "Fit a quadratic form to it with fit_quadratic(lm, layer, text)."
+            )
         return exact_form(devices.on_one_device(parts_of(self).block(layer).mlp))
 
     def generate(self, prompt: str, max_new_tokens: int = 50, *, temperature: float = 1.0, seed: int = 0) -> str:
@@ -128,15 +132,15 @@ class Transformer(nnx.Module):
         tokens = token_ids(prompt, tokenizer) or [tokenizer.eos_token_id]
         if len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id:
             tokens.pop()  # some tokenizers close every text
-        fresh = checked_tokens([tokens], self.config)
+        uncached = _checked_tokens([tokens], self.config)
         length = min(self.config.n_ctx, len(tokens) + as_count("max_new_tokens", max_new_tokens))
         parts = parts_of(self)
-        dtype = self._stream(fresh, None).x.dtype
+        dtype = self._stream(uncached, None).x.dtype
         caches = [block.attention.empty_cache(length, dtype) for block in self.config.layout.blocks]
         rng = np.random.default_rng(seed)
         while len(tokens) < length:
-            start = len(tokens) - fresh.shape[1]
-            stream = Stream.embed(parts, fresh, jnp.asarray([range(start, len(tokens))]))
+            start = len(tokens) - uncached.shape[1]
+            stream = Stream.embed(parts, uncached, jnp.asarray([range(start, len(tokens))]))
             for layer, cache in enumerate(caches):
                 stream, caches[layer] = stream.advance_cached(cache, start)
             logits = np.asarray(dataclasses.replace(stream, x=stream.x[0, -1]).logits())
@@ -144,12 +148,12 @@ class Transformer(nnx.Module):
             if token == tokenizer.eos_token_id:
                 break
             tokens.append(token)
-            fresh = jnp.array([[token]])
+            uncached = jnp.array([[token]])
         return tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def _start(self, tokens: Any, mask: Any) -> tuple[Stream, tuple[int, ...]]:
+    def _checked_stream(self, tokens: Any, mask: Any) -> tuple[Stream, tuple[int, ...]]:
         """The embedded tokens as rows, and the shape in which they came."""
-        tokens = checked_tokens(tokens, self.config)
+        tokens = _checked_tokens(tokens, self.config)
         if mask is None:
             refuse_unmasked_padding(tokens, self._tokenizer)
         return self._stream(tokens, mask), tokens.shape
@@ -159,15 +163,11 @@ class Transformer(nnx.Module):
         parts = parts_of(self)
         if len(rows) % jax.local_device_count() == 0 and devices.is_split(parts.weights):
             rows = devices.place(rows, devices.SPLIT)
-        return Stream.embed(parts, rows, positions_of(tokens.shape, mask))
+        return Stream.embed(parts, rows, _positions_of(tokens.shape, mask))
 
 
 def parts_of(lm: Transformer) -> Parts:
     return Parts(lm.config.layout, lm.weights(), lm._edits)
-
-
-def has_edits(lm: Transformer) -> bool:
-    return any(lm._edits)
 
 
 def require_transformer(lm: object) -> None:
@@ -181,6 +181,15 @@ def checked_layer(lm: Transformer, layer: Any) -> int:
     return int(layer)
 
 
+def has_edits(lm: Transformer) -> bool:
+    return any(lm._edits)
+
+
+def edits_inside_mlp(lm: Transformer, layer: int) -> list[Edit]:
+    inside = ("mlp-gate", "mlp-up", "mlp-hidden", "mlp-raw", "mlp-out")
+    return [edit for edit in lm._edits[layer] if edit.point in inside]
+
+
 def why_not_quadratic(lm: Transformer, layer: int) -> str | None:
     """None for a bilinear MLP."""
     mlp = lm.config.layout.blocks[layer].mlp
@@ -191,11 +200,6 @@ def why_not_quadratic(lm: Transformer, layer: int) -> str | None:
     if edits := edits_inside_mlp(lm, layer):
         return f"Layer {layer} has an edit of {edits[0].point}"
     return None
-
-
-def edits_inside_mlp(lm: Transformer, layer: int) -> list[Edit]:
-    inside = ("mlp-gate", "mlp-up", "mlp-hidden", "mlp-raw", "mlp-out")
-    return [edit for edit in lm._edits[layer] if edit.point in inside]
 
 
 def exact_form(mlp: Feedforward) -> Interaction:
@@ -225,7 +229,7 @@ def with_added_units(lm: Transformer, layer: int, added: Interaction) -> Transfo
     return Transformer(lm.config, weights, lm._tokenizer, lm._edits)
 
 
-def checked_tokens(tokens: Any, config: TransformerConfig | ModelConfig) -> Array:
+def _checked_tokens(tokens: Any, config: TransformerConfig | ModelConfig) -> Array:
     placed = tokens if isinstance(tokens, Array) else None  # it may be spread over devices
     try:
         tokens = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
@@ -246,7 +250,7 @@ def checked_tokens(tokens: Any, config: TransformerConfig | ModelConfig) -> Arra
     return jnp.asarray(tokens) if placed is None else placed
 
 
-def refuse_unmasked_padding(tokens: Array, tokenizer: Callable[[], Any], *, also_at_the_end: bool = False) -> None:
+def refuse_unmasked_padding(tokens: Array, load_tokenizer: Callable[[], Any], *, also_at_the_end: bool = False) -> None:
     """Without a mask, padding before a text changes all its logits, and padding after it would count in a loss.
 
     Users also pad with the end-of-text token, which may just as well start or end a text. So one alone passes where
@@ -255,15 +259,15 @@ def refuse_unmasked_padding(tokens: Array, tokenizer: Callable[[], Any], *, also
     if isinstance(tokens, jax.core.Tracer):
         return
     try:
-        special = tokenizer()
+        tokenizer = load_tokenizer()
     except CheckpointError:  # without a tokenizer, no token is padding
         return
-    for padding in {special.pad_token_id, special.eos_token_id}:
+    for padding in {tokenizer.pad_token_id, tokenizer.eos_token_id}:
         rows = np.asarray(tokens).reshape(-1, tokens.shape[-1])
         rows = rows[(rows != padding).any(1)]
         is_text = rows != padding
         before, after = is_text.argmax(1), is_text[:, ::-1].argmax(1)
-        starts_every_text = before.all() and (rows[np.arange(len(rows)), before] != special.bos_token_id).all()
+        starts_every_text = before.all() and (rows[np.arange(len(rows)), before] != tokenizer.bos_token_id).all()
         if (before > starts_every_text).any() or (also_at_the_end and (after > after.all()).any()):
             raise InputError(
                 f"A row seems to be padded with the token {padding}, which would be read as text. Pass the tokenizer's "
@@ -271,7 +275,7 @@ def refuse_unmasked_padding(tokens: Array, tokenizer: Callable[[], Any], *, also
             )
 
 
-def positions_of(shape: tuple[int, ...], mask: Any) -> Array:
+def _positions_of(shape: tuple[int, ...], mask: Any) -> Array:
     """[rows or 1, tokens]: each token's place in its text. A padding token is a text of its own."""
     if mask is None:
         return jnp.asarray(np.arange(shape[-1], dtype=np.int32)[None])
@@ -285,7 +289,7 @@ def positions_of(shape: tuple[int, ...], mask: Any) -> Array:
     return jnp.where(text, jnp.cumsum(text, -1, jnp.int32) - 1, 0)
 
 
-def checked_change(change: Any) -> Callable[[Array, Mapping[str, Array]], Array]:
+def _checked_change(change: Any) -> Callable[[Array, Mapping[str, Array]], Array]:
     """An edit's function as a pytree. One that is a pytree already shares its compilation with others like it."""
     try:
         with contextlib.suppress(ValueError):  # some built-in functions have no signature
