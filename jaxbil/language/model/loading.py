@@ -9,7 +9,7 @@ from jaxbil.errors import CheckpointError, InputError
 from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.families import bilinear, catalog
 from jaxbil.language.model.layout import ModelConfig
-from jaxbil.language.model.tokenizer import LazyTokenizer, tokenizer_to_save
+from jaxbil.language.model.tokenizer import LazyTokenizer
 from jaxbil.language.model.transformer import Transformer, has_edits
 from jaxbil.runtime import devices
 from jaxbil.runtime.resources import resolve_budget
@@ -89,7 +89,7 @@ def refuse_adapter(source: Source) -> None:
 
 def transformer_export(lm: Transformer) -> Export:
     refuse_edits(lm)
-    name, tokenizer = tokenizer_to_save(lm)
+    name, tokenizer = _tokenizer_to_save(lm)
     if isinstance(lm.config, ModelConfig):
         return Export(lm.weights(), json.loads(lm.config.original), tokenizer=tokenizer)
     return dataclasses.replace(bilinear.as_export(lm.config, lm.weights(), name), tokenizer=tokenizer)
@@ -133,9 +133,17 @@ def refuse_edits(lm: Transformer) -> None:
 
 def save_transformer(lm: Transformer, folder: str | os.PathLike[str]) -> None:
     refuse_edits(lm)
-    name, tokenizer = tokenizer_to_save(lm)
+    name, tokenizer = _tokenizer_to_save(lm)
     if isinstance(lm.config, ModelConfig):
         settings = {"config": json.loads(lm.config.original)}
     else:
         settings = dataclasses.asdict(lm.config)
     models.write(folder, "transformer", lm.weights(), tokenizer, settings={**settings, "tokenizer": name})
+
+
+def _tokenizer_to_save(lm: Transformer) -> tuple[str | None, Any]:
+    """The name in the model's config, and the tokenizer itself unless it is known by that name alone."""
+    lazy = lm._tokenizer
+    if not isinstance(lazy, LazyTokenizer):
+        return None, lm.tokenizer
+    return lazy.name, lm.tokenizer if lazy.beside.find("tokenizer.json") else None

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxbil.errors import CheckpointError, suggest
-from jaxbil.language.model.transformer import Transformer
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source, check_contents, unreadable
 
@@ -33,61 +32,65 @@ class LazyTokenizer:
         return self._loaded
 
     @functools.cached_property
-    def _on_the_hub(self) -> Source:
-        """Kept, so that a Hub that is out of reach is waited for once, however often the tokenizer is asked for."""
-        return Source.of(_NAMED[self.name or ""][0])
+    def _loaded(self) -> Any:
+        return _load(*self._source_and_eos, self.rows)
 
     @functools.cached_property
-    def _loaded(self) -> Any:
-        source = self.beside
-        repo, end = _NAMED.get(self.name or "", (None, None))
-        if source.find("tokenizer.json") is None:
-            if self.name is None:
-                raise CheckpointError(
-                    f"{source} has no tokenizer.json. Put the tokenizer's files beside the weights, "
-                    f"or pass tokenizer=NAME, one of {', '.join(_NAMED)}."
-                )
-            if repo is None:
-                raise CheckpointError(
-                    f"{source} has no tokenizer.json, and its tokenizer {self.name!r} is unknown. Put the tokenizer's "
-                    f"files beside the weights, or pass tokenizer=NAME. {suggest(self.name, _NAMED)}"
-                )
-            source = self._on_the_hub
-        path = source.require("tokenizer.json")
-        check_contents(path, _LARGEST_FILE)
-        config = _optional(source, "tokenizer_config.json")
-        _optional(source, "special_tokens_map.json")
-        if (added := path.with_name("added_tokens.json")).is_file():
-            check_contents(added, _LARGEST_CONFIG)
-
-        from transformers import PreTrainedTokenizerFast
-
-        try:
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, local_files_only=True)
-        except Exception as error:  # the tokenizers library raises a bare Exception
-            raise unreadable(path, error) from error
-        if tokenizer.eos_token is None and end in tokenizer.get_vocab():
-            tokenizer.eos_token = end
-        if tokenizer.eos_token is None and "<|endoftext|>" in tokenizer.get_vocab():
-            tokenizer.bos_token = tokenizer.eos_token = "<|endoftext|>"  # GPT-2's files name neither
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        tokenizer.padding_side = "right"  # it needs no mask, since causal attention never looks right
-        _set_frame(tokenizer, config)
-        _set_prefix_space(tokenizer.backend_tokenizer, config)
-        if getattr(tokenizer.backend_tokenizer.model, "dropout", None):
-            tokenizer.backend_tokenizer.model.dropout = None  # left on from training, it splits words at random
-        if self.rows is not None:
-            _require_rows(tokenizer, path, self.rows)
-        return tokenizer
+    def _source_and_eos(self) -> tuple[Source, str | None]:
+        """Kept even if loading fails, so that a Hub that is out of reach is waited for once."""
+        repo, eos = _NAMED.get(self.name or "", (None, None))
+        if self.beside.find("tokenizer.json"):
+            return self.beside, eos
+        if self.name is None:
+            raise CheckpointError(
+                f"{self.beside} has no tokenizer.json. Put the tokenizer's files beside the weights, "
+                f"or pass tokenizer=NAME, one of {', '.join(_NAMED)}."
+            )
+        if repo is None:
+            raise CheckpointError(
+                f"{self.beside} has no tokenizer.json, and its tokenizer {self.name!r} is unknown. Put the tokenizer's "
+                f"files beside the weights, or pass tokenizer=NAME. {suggest(self.name, _NAMED)}"
+            )
+        return Source.of(repo), eos
 
 
-def _optional(source: Source, name: str) -> Options:
+def _load(source: Source, eos: str | None, rows: int | None) -> Any:
+    """`eos` ends a text if the files name no token that does."""
+    path = source.require("tokenizer.json")
+    check_contents(path, _LARGEST_FILE)
+    config = _optional_config(source, "tokenizer_config.json")
+    _optional_config(source, "special_tokens_map.json")
+    if (added := path.with_name("added_tokens.json")).is_file():
+        check_contents(added, _LARGEST_CONFIG)
+
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, local_files_only=True)
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise unreadable(path, error) from error
+    if tokenizer.eos_token is None and eos in tokenizer.get_vocab():
+        tokenizer.eos_token = eos
+    if tokenizer.eos_token is None and "<|endoftext|>" in tokenizer.get_vocab():
+        tokenizer.bos_token = tokenizer.eos_token = "<|endoftext|>"  # GPT-2's files name neither
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.padding_side = "right"  # it needs no mask, since causal attention never looks right
+    _set_bos_and_eos(tokenizer, config)
+    _set_prefix_space(tokenizer.backend_tokenizer, config)
+    if getattr(tokenizer.backend_tokenizer.model, "dropout", None):
+        tokenizer.backend_tokenizer.model.dropout = None  # left on from training, it splits words at random
+    if rows is not None:
+        _require_rows(tokenizer, path, rows)
+    return tokenizer
+
+
+def _optional_config(source: Source, name: str) -> Options:
     """Also fetches it into the folder where transformers will look."""
     path = source.find(name)
     return Options(Path(name), {}) if path is None else Options.load(path, _LARGEST_CONFIG)
 
 
-def _set_frame(tokenizer: Any, config: Options) -> None:
+def _set_bos_and_eos(tokenizer: Any, config: Options) -> None:
     """Apply `add_bos_token` and `add_eos_token`, which transformers 4 obeyed, and 5 drops beside a tokenizer.json."""
     from tokenizers.processors import TemplateProcessing
 
@@ -147,11 +150,3 @@ def _require_rows(tokenizer: Any, path: Path, rows: int) -> None:
         )
     if (tokenizer.pad_token_id or 0) >= rows:
         tokenizer.pad_token = tokenizer.eos_token
-
-
-def tokenizer_to_save(lm: Transformer) -> tuple[str | None, Any]:
-    """The name in the model's config, and the tokenizer itself unless it is known by that name alone."""
-    lazy = lm._tokenizer
-    if not isinstance(lazy, LazyTokenizer):
-        return None, lm.tokenizer
-    return lazy.name, lm.tokenizer if lazy.beside.find("tokenizer.json") else None
