@@ -1,4 +1,7 @@
-"""Documents, streamed from text files."""
+"""Documents, streamed from text files.
+
+A .jsonl file has one on each line. So has a .txt file, unless `<|endoftext|>` separates them.
+"""
 
 import functools
 import hashlib
@@ -15,7 +18,6 @@ from jaxbil.errors import DataError, InputError
 from jaxbil.runtime.resources import require_memory
 from jaxbil.storage import decoding
 from jaxbil.storage.data_files import PICTURES, is_paperwork, listed, visible_files
-from jaxbil.storage.decoding import unpacked_size
 
 _log = logging.getLogger(__name__)
 
@@ -27,9 +29,9 @@ LONGEST_TRAINING_DOCUMENT = 5_000_000
 _MOST_JSON_VALUES = 2_000_000  # in a line; each takes up to 200 bytes once it is parsed
 
 _SUFFIXES = (".txt", ".jsonl", ".ndjson")
-_UNREAD_SHARDS = (".parquet", ".arrow", ".zst", ".xz", ".bz2", ".json.gz")
+_UNREADABLE_SHARDS = (".parquet", ".arrow", ".zst", ".xz", ".bz2", ".json.gz")
 _SEPARATOR = "<|endoftext|>"
-_ALONE = re.compile(rf"^[ \t]*{re.escape(_SEPARATOR)}[ \t]*$", re.MULTILINE)
+_SEPARATOR_LINE = re.compile(rf"^[ \t]*{re.escape(_SEPARATOR)}[ \t]*$", re.MULTILINE)
 # The separator where it ends a text, and is not mentioned: after a sentence, or against a word at a line's edge.
 _BOUNDARY = re.compile(
     r"""[.!?\u3002]["'\u201d\u2019]? ?@|^@\w|\w@$|^@$""".replace("@", re.escape(_SEPARATOR)), re.MULTILINE
@@ -43,10 +45,10 @@ def documents(text: Text, encoding: str | None = None) -> Iterator[str]:
     `encoding` is that of the files without a byte-order mark; by default UTF-8.
     """
     if isinstance(text, str | os.PathLike):
-        return _in_files(text_files(text), LONGEST_DOCUMENT, encoding)
+        return _documents_in(text_files(text), LONGEST_DOCUMENT, encoding)
     if not isinstance(text, Iterable):
         raise InputError(f"text must be a path or a list of strings; got {type(text).__name__}.")
-    return _usable(text)
+    return _non_blank(text)
 
 
 def training_files(place: str | os.PathLike[str]) -> list[Path]:
@@ -59,20 +61,20 @@ def training_files(place: str | os.PathLike[str]) -> list[Path]:
         require_memory(2 * (size + more), f"Holding the tokens of {place}", "Train on a part of the text.")
 
     for path in files:
-        size += unpacked_size(path, check)
+        size += decoding.unpacked_size(path, check)
     return files
 
 
 def training_documents(files: Sequence[Path], encoding: str | None = None) -> Iterator[str]:
     """The documents in some of the `training_files`, each short enough to tokenize whole."""
-    return _in_files(files, LONGEST_TRAINING_DOCUMENT, encoding)
+    return _documents_in(files, LONGEST_TRAINING_DOCUMENT, encoding)
 
 
 def is_text(place: str | os.PathLike[str]) -> bool:
     """Whether this is meant as text: a file of it, or a folder that holds such files and no other data."""
     path = Path(place).expanduser()
     files = _data_files(visible_files(path)) if path.is_dir() else [path] if path.is_file() else []
-    return bool(files) and all(_is_read(file) or file.name.lower().endswith(_UNREAD_SHARDS) for file in files)
+    return bool(files) and all(_is_readable(file) or file.name.lower().endswith(_UNREADABLE_SHARDS) for file in files)
 
 
 def text_files(place: str | os.PathLike[str]) -> list[Path]:
@@ -84,14 +86,14 @@ def text_files(place: str | os.PathLike[str]) -> list[Path]:
         )
     everything = visible_files(path) if path.is_dir() else [path]
     files = _data_files(everything) if path.is_dir() else everything
-    if path.is_dir() and (unread := [file for file in files if not _is_read(file)]):
+    if path.is_dir() and (unreadable := [file for file in files if not _is_readable(file)]):
         raise DataError(
-            f"{path} holds {listed(unread, path)}, which cannot be read as text. Save them as .txt or .jsonl, plain "
-            "or gzipped, or if they are no part of the text, move them out of the folder."
+            f"{path} holds {listed(unreadable, path)}, which cannot be read as text. Save them as .txt or .jsonl, "
+            "plain or gzipped, or if they are no part of the text, move them out of the folder."
         )
     if paperwork := sorted(set(everything) - set(files)):
-        _note_once(f"{path}: Its files {listed(paperwork, path)} are no documents by their names, and were left out.")
-    if not any(map(_is_read, files)):
+        _warn_once(f"{path}: Its files {listed(paperwork, path)} are no documents by their names, and were left out.")
+    if not any(map(_is_readable, files)):
         raise DataError(f"Found no .txt or .jsonl file, plain or gzipped, at {path}. Save the text as one of those.")
     return files
 
@@ -110,16 +112,16 @@ def survey(texts: Iterable[str], name: str) -> dict[str, Any]:
 
 
 @functools.cache
-def _note_once(note: str) -> None:
+def _warn_once(message: str) -> None:
     """A run reads its text many times over, and should not repeat what it found there."""
-    _log.warning(note)
+    _log.warning(message)
 
 
 def _data_files(files: Sequence[Path]) -> list[Path]:
     return [file for file in files if not is_paperwork(file) and file.suffix.lower() not in PICTURES]
 
 
-def _is_read(path: Path) -> bool:
+def _is_readable(path: Path) -> bool:
     return _suffix(path) in _SUFFIXES
 
 
@@ -127,7 +129,7 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _usable(texts: Iterable[str]) -> Iterator[str]:
+def _non_blank(texts: Iterable[str]) -> Iterator[str]:
     for document in texts:
         if not isinstance(document, str):
             raise InputError(f"Each document must be a string; got {type(document).__name__}.")
@@ -136,31 +138,31 @@ def _usable(texts: Iterable[str]) -> Iterator[str]:
             yield document.encode(errors="replace").decode()
 
 
-def _in_files(files: Sequence[Path], longest: int, encoding: str | None) -> Iterator[str]:
-    return _usable(itertools.chain.from_iterable(_read(path, longest, encoding) for path in files))
+def _documents_in(files: Sequence[Path], longest: int, encoding: str | None) -> Iterator[str]:
+    return _non_blank(itertools.chain.from_iterable(_file_documents(path, longest, encoding) for path in files))
 
 
-def _read(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
+def _file_documents(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
     if _suffix(path) != ".txt":
         return _json_documents(path, longest, encoding)
-    # A first document that can be trained on ends within this reach. To look further would hold up a stream.
+    # A first document that can be trained on ends within this start. To look further would hold up a stream.
     start = decoding.read(path, LONGEST_TRAINING_DOCUMENT + len(_SEPARATOR), encoding)
     if _SEPARATOR in start:
-        _require_separates(start, path)
+        _require_separators(start, path)
         return _separated_documents(path, longest, encoding)
     return _line_documents(path, longest, encoding)
 
 
-def _require_separates(start: str, path: Path) -> None:
+def _require_separators(start: str, path: Path) -> None:
     """Refuse a file whose `start` may only mention the separator."""
     count = start.count(_SEPARATOR)
     is_frequent = 2 * count >= sum(1 for line in start.split("\n") if line.strip())
     ends_texts = len(_BOUNDARY.findall(start)) >= max(_FEWEST_BOUNDARIES, count / 2)
-    if not (_ALONE.search(start) or is_frequent or ends_texts):
-        raise _doubt(path, 1 + start.count("\n", 0, start.index(_SEPARATOR)))
+    if not (_SEPARATOR_LINE.search(start) or is_frequent or ends_texts):
+        raise _ambiguous_separator(path, 1 + start.count("\n", 0, start.index(_SEPARATOR)))
 
 
-def _doubt(path: Path, number: int) -> DataError:
+def _ambiguous_separator(path: Path, number: int) -> DataError:
     return DataError(
         f"{path}, line {number}, has {_SEPARATOR}, which is too rare in the file to tell whether it separates the "
         "documents or is only mentioned. If it separates them, add it as the file's first line. If each line is a "
@@ -171,7 +173,7 @@ def _doubt(path: Path, number: int) -> DataError:
 def _line_documents(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
     for number, line in decoding.numbered(path, longest, encoding):
         if _SEPARATOR in line and _BOUNDARY.search(line):
-            raise _doubt(path, number)
+            raise _ambiguous_separator(path, number)
         yield line.removesuffix("\n")
 
 
@@ -180,8 +182,8 @@ def _separated_documents(path: Path, longest: int, encoding: str | None) -> Iter
     length = 0
     # A line may hold many documents, so it has the wider limit.
     for number, line in decoding.numbered(path, LONGEST_DOCUMENT, encoding):
-        for place, piece in enumerate(line.split(_SEPARATOR)):
-            if place > 0:
+        for index, piece in enumerate(line.split(_SEPARATOR)):
+            if index > 0:
                 yield "".join(pieces).strip()
                 pieces = []
                 length = 0
