@@ -1,11 +1,10 @@
-"""Choose one SAE from a folder or repo that has one for each layer."""
+"""Collections of SAEs, a folder for each: choosing one by its layer and point, and what the folders' names tell."""
 
 import re
 from pathlib import PurePath
 
 from jaxbil.errors import CheckpointError, InputError, suggest
-from jaxbil.language.saes.formats import common, tdooms
-from jaxbil.language.saes.formats.common import Place
+from jaxbil.language.saes.formats import tdooms
 from jaxbil.language.saes.sae import SAE_POINTS, SAEConfig
 from jaxbil.storage.source import Source
 from jaxbil.tensor.arrays import as_python
@@ -25,24 +24,10 @@ _ANY_POINT = ("v5_32k_layer_{}", "v5_128k_layer_{}")
 _MOST_LISTED = 12
 
 # Folders that only lay out a release: Gemma Scope's, sparsify's, and those of the Hub's cache.
-_LAYOUT = re.compile(
+_LAYOUT_FOLDER = re.compile(
     r"layer_\d+(_width_\w+)?|width_\w+|average_l0_\d+|canonical|(layers|h)\.\d+(\.\w+)?|seed\d+|snapshots|[0-9a-f]{40}"
 )
 _GEMMA_TRANSCODERS = re.compile(r"gemma-scope-.*-transcoders")
-_GEMMA_LAYER = re.compile(r"(?:^|/)layer_(\d+)[/_]width_")
-_GEMMA_1_KIND = re.compile(r"gemma-scope-\d+b-(?:pt|it)-(res|mlp|att|transcoders)\b")
-_GEMMA_2_KIND = re.compile(r"(?:^|/)(resid_post|mlp_out|attn_out|transcoder)(?:_all)?/layer_\d+_width_")
-# The attention SAEs read the heads before their output projection, which is none of jaxbil's points.
-_GEMMA_POINTS = {
-    "res": "resid-post",
-    "mlp": "mlp-out",
-    "att": "blocks.{layer}.attn.hook_z",
-    "transcoders": "mlp-normed",  # Gemma Scope 1 folded the norm's gain into the MLP
-    "resid_post": "resid-post",
-    "mlp_out": "mlp-out",
-    "attn_out": "model.layers.{layer}.self_attn.o_proj.input",
-    "transcoder": "mlp-in",
-}
 
 
 def locate(
@@ -54,7 +39,7 @@ def locate(
     layer = as_python(layer)
     if type(layer) is not int or layer < 0:
         raise InputError(f"Choosing an SAE needs a layer, counted from 0, as in layer=7; got {layer!r}.")
-    points = list(_FOLDERS) if point is None else [_known(point)]
+    points = list(_FOLDERS) if point is None else [_checked_point(point)]
     patterns = dict.fromkeys(pattern for each in points for pattern in _FOLDERS[each])
     names = [pattern.format(layer) for pattern in (*patterns, *_ANY_POINT)]
     for name in names:
@@ -78,7 +63,7 @@ def check_choice(config: SAEConfig, point: str | None, source: Source) -> None:
         raise CheckpointError(f"{source} reads {config.point}, not {point}. Give a collection of SAEs of {point}.")
 
 
-def _known(point: object) -> str:
+def _checked_point(point: object) -> str:
     name = str(point).replace("_", "-")
     if name not in SAE_POINTS:
         raise InputError(f"There is no point {point!r}. {suggest(name, SAE_POINTS)}")
@@ -99,21 +84,5 @@ def names_a_transcoder(file: PurePath) -> bool:
     The release is the nearest folder that is no mere layout. One further up, such as a project's, may hold SAEs too.
     """
     *folders, name = (part.lower() for part in file.parts)
-    release = next((folder for folder in reversed(folders) if not _LAYOUT.fullmatch(folder)), "")
+    release = next((folder for folder in reversed(folders) if not _LAYOUT_FOLDER.fullmatch(folder)), "")
     return "transcoder" in name or "transcoder" in release or any(map(_GEMMA_TRANSCODERS.search, folders))
-
-
-def gemma_scope_place(file: PurePath) -> Place:
-    path = file.as_posix()
-    layers = _GEMMA_LAYER.findall(path)
-    if not layers:
-        return Place("hook_embed") if "/embedding/width_" in path else Place()
-    layer = int(layers[-1])
-    kinds = _GEMMA_2_KIND.findall(path) or _GEMMA_1_KIND.findall(path)
-    return Place(_GEMMA_POINTS[kinds[-1]].format(layer=layer) if kinds else None, layer)
-
-
-def sparsify_place(file: PurePath, transcoder: bool) -> Place:
-    """sparsify names each folder after a module. An SAE reads that module's output, and a transcoder replaces it."""
-    folder = file.parent.parent if re.fullmatch(r"seed\d+", file.parent.name) else file.parent
-    return common.of_module(folder.name, reads_input=transcoder) or Place()

@@ -1,4 +1,4 @@
-"""`load_sae`, and a converter per format."""
+"""SAEs in and out: telling whose files they are, and reading, saving and exporting them. formats/ converts them."""
 
 import dataclasses
 import json
@@ -13,7 +13,7 @@ import numpy as np
 from jaxbil.errors import CheckpointError, InputError
 from jaxbil.language.saes import collection
 from jaxbil.language.saes.formats import dictionary_learning, gemma_scope, saelens, sparsify, tdooms
-from jaxbil.language.saes.formats.common import REMARKS, Place, with_remarks
+from jaxbil.language.saes.formats.hook_points import REMARKS, HookPoint, with_remarks
 from jaxbil.language.saes.sae import SAE, Origin, SAEConfig, placed
 from jaxbil.runtime import devices
 from jaxbil.storage import models
@@ -23,12 +23,13 @@ from jaxbil.storage.source import Source
 from jaxbil.storage.store import damaged
 from jaxbil.storage.tensors import embedded_config
 
-_WEIGHTS_FILES = {
-    "saelens": ("sae_weights.safetensors",),
-    "sparsify": ("sae.safetensors",),
-    "dictionary_learning": ("ae.pt", "ae.safetensors"),
-    "tdooms": ("model.safetensors",),
-    "gemma_scope": gemma_scope.FILES,
+# Each has the `FILES` that may hold the weights, and a `convert` that reads them.
+_FORMATS = {
+    "saelens": saelens,
+    "sparsify": sparsify,
+    "dictionary_learning": dictionary_learning,
+    "tdooms": tdooms,
+    "gemma_scope": gemma_scope,
 }
 _CONFIG_FILES = ("cfg.json", "config.json")
 
@@ -97,25 +98,40 @@ def _is_one_sae(source: Source) -> bool:
     if models.kind_of(source) == "sae":
         return True
     path = next(filter(None, map(config_source(source).find, (*_CONFIG_FILES, *gemma_scope.FILES))), None)
-    return path is not None and library_of(_options(path)) is not None
+    return path is not None and library_of(_read_config(path)) is not None
 
 
 def _load(source: Source, file: Path | None, input_scale: float | None, transcoder: bool | None) -> SAE:
     # A file that the user names wins over its neighbours: a folder may hold several checkpoints.
     named = None if file is None or file.suffix == ".json" else file
-    if not (named and embedded_config(named)) and models.kind_of(source):
-        settings, weights = models.read(source, "sae")
-        _no_scale(source, input_scale)
-        options = Options(source.folder / "model.json", settings)
-        options.count("k", len(weights.get("decoder", ())), default=1)
-        options.refuse_unknown([field.name for field in dataclasses.fields(SAEConfig)])
-        sae = SAE(SAEConfig(**settings), weights, _stored_origin(source))
-        return _marked(sae, transcoder, source)
-    return _load_foreign(source, named, input_scale, transcoder)
+    embedded = embedded_config(named) if named else None
+    if not embedded and models.kind_of(source):
+        return _marked_as_transcoder(_load_stored(source, input_scale), transcoder, source)
+    if named and named.suffix == ".npz":
+        options = _read_config(named)
+    else:
+        options = embedded or _read_config(config_source(source).require(*_CONFIG_FILES, *gemma_scope.FILES))
+    return _load_foreign(options, source, named, input_scale, transcoder)
 
 
-def _load_foreign(source: Source, named: Path | None, input_scale: float | None, transcoder: bool | None) -> SAE:
-    options = _config(source, named)
+def _load_stored(source: Source, input_scale: float | None) -> SAE:
+    settings, weights = models.read(source, "sae")
+    _refuse_input_scale(source, input_scale)
+    options = Options(source.folder / "model.json", settings)
+    options.count("k", len(weights.get("decoder", ())), default=1)
+    options.refuse_unknown([field.name for field in dataclasses.fields(SAEConfig)])
+    recorded = models.manifest_of(source).get("origin")
+    try:
+        origin = None if recorded is None else Origin(**recorded)
+    except TypeError as error:
+        raise damaged(source.folder, "the origin in model.json is incomplete") from error
+    return SAE(SAEConfig(**settings), weights, origin)
+
+
+def _load_foreign(
+    options: Options, source: Source, named: Path | None, input_scale: float | None, transcoder: bool | None
+) -> SAE:
+    """What the files leave open comes from the caller, or else from their path."""
     path = options.path
     options.get(REMARKS, dict, {})  # so that no converter calls it unknown
     library = library_of(options)
@@ -125,7 +141,8 @@ def _load_foreign(source: Source, named: Path | None, input_scale: float | None,
             "Give the SAE's own folder, or choose one of a model's SAEs with layer= and point=."
         )
     sae = _convert(library, options, source, named, input_scale)
-    files_say = _says_whether_transcoder(library, options)
+    key = "type" if library == "gemma_scope" else "transcode"
+    files_say = library in ("saelens", "tdooms") or options.values.get(key) is not None
     if files_say and transcoder not in (None, sae.config.transcoder):
         raise InputError(f"{path} says that this is {'no' if transcoder else 'a'} transcoder. Leave transcoder out.")
     sae.config = with_remarks(sae.config, options)
@@ -134,32 +151,16 @@ def _load_foreign(source: Source, named: Path | None, input_scale: float | None,
     # Only a transcoder has a use for a skip connection: an SAE would learn the identity.
     if transcoder is None and not files_say and (collection.names_a_transcoder(name) or "skip" in sae.weights()):
         transcoder = True
-    sae = _marked(sae, transcoder, source)
-    if Place.of(sae.config) == Place():
-        sae.config = _place_by_name(library, name, sae.config.transcoder).given_to(sae.config)
+    sae = _marked_as_transcoder(sae, transcoder, source)
+    if HookPoint.of(sae.config) == HookPoint():
+        if library == "sparsify":
+            sae.config = sparsify.hook_point_from_path(name, sae.config.transcoder).applied_to(sae.config)
+        elif library == "gemma_scope":
+            sae.config = gemma_scope.hook_point_from_path(name).applied_to(sae.config)
     return sae
 
 
-def _says_whether_transcoder(library: str, options: Options) -> bool:
-    key = "type" if library == "gemma_scope" else "transcode"
-    return library in ("saelens", "tdooms") or options.values.get(key) is not None
-
-
-def _place_by_name(library: str, name: PurePath, transcoder: bool) -> Place:
-    if library == "sparsify":
-        return collection.sparsify_place(name, transcoder)
-    return collection.gemma_scope_place(name) if library == "gemma_scope" else Place()
-
-
-def _config(source: Source, named: Path | None) -> Options:
-    if named and (embedded := embedded_config(named)):
-        return embedded
-    if named and named.suffix == ".npz":
-        return _options(named)
-    return _options(config_source(source).require(*_CONFIG_FILES, *gemma_scope.FILES))
-
-
-def _options(path: Path) -> Options:
+def _read_config(path: Path) -> Options:
     """Gemma Scope's weights stand for an empty config."""
     return Options(path, {}) if gemma_scope.needs_no_config(path) else Options.load(path)
 
@@ -189,28 +190,24 @@ def library_of(options: Options) -> str | None:
 
 def _convert(library: str, options: Options, source: Source, named: Path | None, input_scale: float | None) -> SAE:
     if library != "saelens":
-        _no_scale(source, input_scale)
+        _refuse_input_scale(source, input_scale)
     if library == "gemma_scope":
         gemma_scope.check_config(options)
-        return gemma_scope.convert(options, named or source.require(*_WEIGHTS_FILES[library]))
     if library == "dictionary_learning" and named is None and config_source(source) != source:
         raise CheckpointError(f"{source} holds a run's checkpoints. Name one of them, as in {source / 'ae_1000.pt'}.")
-    path = named or source.require(*_WEIGHTS_FILES[library])
+    module = _FORMATS[library]
+    path = named or source.require(*module.FILES)
     if library == "saelens":
         return saelens.convert(options, path, source, input_scale)
-    if library == "sparsify":
-        return sparsify.convert(options, path)
-    if library == "dictionary_learning":
-        return dictionary_learning.convert(options, path)
-    return tdooms.convert(options, path)
+    return module.convert(options, path)
 
 
-def _no_scale(source: Source, input_scale: float | None) -> None:
+def _refuse_input_scale(source: Source, input_scale: float | None) -> None:
     if input_scale is not None:
         raise InputError(f"{source} needs no input_scale. Leave it out.")
 
 
-def _marked(sae: SAE, transcoder: bool | None, source: Source) -> SAE:
+def _marked_as_transcoder(sae: SAE, transcoder: bool | None, source: Source) -> SAE:
     """The mark changes where the SAE is accepted, and not what it computes."""
     if transcoder is None:
         return sae
@@ -227,40 +224,31 @@ def save_sae(sae: SAE, folder: str | os.PathLike[str]) -> None:
     models.write(folder, "sae", sae.weights(), settings=dataclasses.asdict(sae.config), **origin)
 
 
-def _stored_origin(source: Source) -> Origin | None:
-    """Where a stored SAE came from, if it was converted and the folder records it."""
-    origin = models.manifest_of(source).get("origin")
-    try:
-        return None if origin is None else Origin(**origin)
-    except TypeError as error:
-        raise damaged(source.folder, "the origin in model.json is incomplete") from error
-
-
 def sae_export(sae: SAE) -> Export:
     """For the library that it came from, or else for the first that computes the same function."""
     weights = jax.device_get(sae.weights())
     if sae.origin is not None and sae.origin.library in _WRITERS:
         write = _WRITERS[sae.origin.library]
-        if checkpoint := write(sae.config, weights, json.loads(sae.origin.config)):
-            return _as_in_the_source(checkpoint, sae.origin)
+        if export := write(sae.config, weights, json.loads(sae.origin.config)):
+            return _as_in_the_origin(export, sae.origin)
     for write in _WRITERS.values():
-        if checkpoint := write(sae.config, weights, {}):
-            return checkpoint
+        if export := write(sae.config, weights, {}):
+            return export
     raise InputError(
         f"No SAE library has a class for {sae.config}. Export its arrays alone, with export_model(sae.weights(), path)."
     )
 
 
-def _as_in_the_source(checkpoint: Export, origin: Origin) -> Export:
+def _as_in_the_origin(export: Export, origin: Origin) -> Export:
     """With the tensors that only training reads, and in the file's own precision if that loses nothing."""
     dtypes = {name: jnp.dtype(dtype) for name, dtype in json.loads(origin.dtypes).items()}
-    tensors = dict(checkpoint.tensors)
+    tensors = dict(export.tensors)
     narrow = {
         name: dtypes[name] for name in tensors if name in dtypes and dtypes[name].itemsize < tensors[name].itemsize
     }
     with np.errstate(over="ignore"):
         narrowed = {name: tensors[name].astype(dtype) for name, dtype in narrow.items()}
-    config = dict(checkpoint.config or {})
+    config = dict(export.config or {})
     # All or none, since the libraries give a whole module one dtype.
     if all(np.array_equal(array, tensors[name]) for name, array in narrowed.items()):
         tensors.update(narrowed)
@@ -268,4 +256,4 @@ def _as_in_the_source(checkpoint: Export, origin: Origin) -> Export:
         config["dtype"] = "float32"
     for name, values in json.loads(origin.unused).items():
         tensors[name] = np.array(values, dtypes[name])
-    return dataclasses.replace(checkpoint, tensors=tensors, config=config)
+    return dataclasses.replace(export, tensors=tensors, config=config)

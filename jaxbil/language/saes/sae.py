@@ -19,7 +19,7 @@ from jaxbil.tensor.arrays import as_floats, as_inputs, einsum
 SAE_POINTS = ("resid-pre", "attn-out", "resid-mid", "mlp-normed", "mlp-in", "mlp-out", "resid-post")
 _THRESHOLDED = ("relu", "jumprelu")
 _LAYER_NORM_EPSILON = 1e-5
-_LARGE = 1 / 8  # of a device's budget, which the SAE shares with its model
+_LARGE_SHARE = 1 / 8  # of a device's budget, which the SAE shares with its model
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,10 +134,10 @@ class SAE(nnx.Module):
         """The normalised input, and the scale and shift that undo it."""
         if self.config.normalize == "layer_norm":
             mean = x.mean(-1, keepdims=True)
-            deviation = _root(x.var(-1, keepdims=True, ddof=1))
+            deviation = _safe_sqrt(x.var(-1, keepdims=True, ddof=1))
             return (x - mean) / (deviation + _LAYER_NORM_EPSILON), deviation, mean
         if self.config.normalize == "constant_norm":
-            size = _root(jnp.mean(x**2, -1, keepdims=True))
+            size = _safe_sqrt(jnp.mean(x**2, -1, keepdims=True))
             size = jnp.where(size > 0, size, 1)
             return x / size, size, 0
         return x, 1, 0
@@ -145,7 +145,7 @@ class SAE(nnx.Module):
 
 def is_large(weights: Mapping[str, Any], memory_budget: float | None = None) -> bool:
     """Whether an SAE's weights are better split over the devices than copied to each."""
-    return devices.whole_bytes(dict(weights)) > _LARGE * resolve_budget(memory_budget)
+    return devices.whole_bytes(dict(weights)) > _LARGE_SHARE * resolve_budget(memory_budget)
 
 
 def placed(sae: SAE, shard: bool | None) -> SAE:
@@ -163,12 +163,6 @@ def input_scale(sae: SAE, x: Array) -> Array:
     """[..., 1]: what its encoder multiplies each input by, once that is centred."""
     size = sae._normalized(x)[1] * jnp.ones_like(x[..., :1])
     return 1 / (size + _LAYER_NORM_EPSILON if sae.config.normalize == "layer_norm" else size)
-
-
-def _root(square: Array) -> Array:
-    """The square root, with a gradient of zero at zero, where `sqrt` would spread NaN."""
-    zero = square == 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, square)))
 
 
 def sparse_codes(sae: SAE, x: Array) -> tuple[Array, Array]:
@@ -202,3 +196,9 @@ def _winners(pre: Array, activation: str, k: int) -> tuple[Array, Array]:
     else:
         winners = jax.lax.top_k(jnp.abs(pre) if activation == "abs_topk" else pre, k)[1]
     return jnp.take_along_axis(pre, winners, -1), winners
+
+
+def _safe_sqrt(square: Array) -> Array:
+    """The square root, with a gradient of zero at zero, where `sqrt` would spread NaN."""
+    zero = square == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, square)))

@@ -8,21 +8,21 @@ import numpy as np
 from jaxbil.errors import CheckpointError
 from jaxbil.language.saes.formats.common import (
     Config,
-    Place,
     Weights,
     as_matrices,
     gate_as_threshold,
     matrices,
     origin,
-    remarks,
     threshold_as_gate,
 )
+from jaxbil.language.saes.formats.hook_points import HookPoint, remarks
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.tensors import Tensors
 from jaxbil.storage.torch_file import load_torch
 
+FILES = ("ae.pt", "ae.safetensors")
 # By class: the activation, the name of the decoder's bias, and whether the input has that bias subtracted.
 _CLASSES = {
     "AutoEncoder": ("relu", "bias", True),
@@ -46,24 +46,25 @@ def convert(options: Options, path: Path) -> SAE:
     tensors, norm_factor = _open(path)
 
     weights = _weights(tensors, name, bias_name, width, latents)
-    unused = _unused(tensors, name)
+    unused = _training_tensors(tensors, name)
     k = trainer.count("k", latents) if activation == "topk" else None
     if k is not None and unused.get("k", k) != k:
         raise CheckpointError(f"{path} has k={unused['k']}, but {options.path} says {k}. Use the config saved with it.")
     tensors.finish()
     for part in weights.keys() & {"encoder_bias", "decoder_bias", "threshold"}:
         weights[part] = weights[part] * norm_factor
-    config = _place(options.values).given_to(SAEConfig(activation=activation, k=k, center=center))
+    config = _hook_point(options.values).applied_to(SAEConfig(activation=activation, k=k, center=center))
     return SAE(config, weights, origin("dictionary_learning", options.values, tensors, unused))
 
 
-def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | None:
+def as_export(config: SAEConfig, weights: Weights, original: Config) -> Export | None:
     """Only for an SAE that came from this library: its config names the class."""
-    name = source.get("trainer", {}).get("dict_class")
+    trainer = original.get("trainer", {})
+    name = trainer.get("dict_class")
     if name not in _CLASSES:
         return None
     activation, bias_name, center = _CLASSES[name]
-    if config.activation != activation or config.center != center or config.k not in (None, source["trainer"].get("k")):
+    if (config.activation, config.center) != (activation, center) or config.k not in (None, trainer.get("k")):
         return None
     if name in _WITH_MATRICES:
         tensors = {**as_matrices(weights), "b_enc": weights["encoder_bias"]}
@@ -84,18 +85,19 @@ def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | N
         if np.ptp(weights["threshold"]):  # these classes have one threshold for all latents
             return None
         tensors["threshold"] = np.asarray(weights["threshold"][0])
-    return Export(tensors, source | remarks(config, _place(source), transcoder=config.transcoder), "ae.safetensors")
+    settings = original | remarks(config, _hook_point(original), transcoder=config.transcoder)
+    return Export(tensors, settings, "ae.safetensors")
 
 
-def _place(settings: Config) -> Place:
+def _hook_point(settings: Config) -> HookPoint:
     """`submodule_name` is free text, so only its customary forms count, and only where the output was read."""
     trainer = settings["trainer"]
     layer = trainer["layer"] if type(trainer.get("layer")) is int else None
     buffer = settings.get("buffer")
     name = re.fullmatch(r"(resid_post|mlp_out)_layer_?\d+", str(trainer.get("submodule_name")))
     if name is None or not isinstance(buffer, dict) or buffer.get("io") != "out":
-        return Place(layer=layer)
-    return Place(name[1].replace("_", "-"), layer, raw_output=name[1] == "mlp_out")
+        return HookPoint(layer=layer)
+    return HookPoint(name[1].replace("_", "-"), layer, raw_output=name[1] == "mlp_out")
 
 
 def _open(path: Path) -> tuple[Tensors, float]:
@@ -129,7 +131,7 @@ def _weights(tensors: Tensors, name: str, bias_name: str, width: int, latents: i
     return weights
 
 
-def _unused(tensors: Tensors, name: str) -> Weights:
+def _training_tensors(tensors: Tensors, name: str) -> Weights:
     unused = {}
     if "k" in tensors:
         unused["k"] = tensors.take("k", integer=True)

@@ -1,4 +1,8 @@
-"""SAELens, with the flat configs before version 6 and the nested ones since."""
+"""SAELens, with the flat configs before version 6 and the nested ones since.
+
+Reading folds the scaling and centring of the inputs into the weights. The hook point depends on how TransformerLens
+had processed the model, which has changed between versions of both libraries.
+"""
 
 import dataclasses
 import logging
@@ -9,25 +13,26 @@ from pathlib import Path
 import numpy as np
 
 from jaxbil.errors import CheckpointError, InputError
-from jaxbil.language.saes.formats import common
+from jaxbil.language.saes.formats import hook_points
 from jaxbil.language.saes.formats.common import (
-    REMARKS,
     Config,
-    Place,
     Weights,
     as_matrices,
     gate_as_threshold,
     matrices,
     origin,
-    remarks,
     threshold_as_gate,
 )
+from jaxbil.language.saes.formats.hook_points import REMARKS, HookPoint, remarks
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source
 from jaxbil.storage.tensors import Tensors
 
+_log = logging.getLogger(__name__)
+
+FILES = ("sae_weights.safetensors",)
 _ACTIVATIONS = {
     "standard": "relu",
     "topk": "topk",
@@ -49,7 +54,7 @@ _HARMLESS = (
     "jumprelu_ste_to_input",
 )
 
-_log = logging.getLogger(__name__)
+# Values of `normalize_activations`: those that act on each input, and the one that scales all alike.
 _PER_INPUT = {"layer_norm": "layer_norm", "constant_norm_rescale": "constant_norm"}
 _AVERAGE = "expected_average_only_in"
 _SCALER = "activation_scaler.json"
@@ -71,8 +76,8 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
     latents = options.get("d_sae", int, 0) or inputs * options.count("expansion_factor")
     architecture, k = _architecture(options, latents)
     transcoder = "transcoder" in architecture
-    normalize, input_scale = normalization(options, source, transcoder, input_scale)
-    metadata = metadata_of(options)
+    normalize, input_scale = _normalization(options, source, transcoder, input_scale)
+    metadata = _metadata(options)
     config = SAEConfig(
         activation=_ACTIVATIONS[architecture],
         k=k,
@@ -80,8 +85,8 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
         normalize=normalize,
         transcoder=transcoder,
     )
-    config = place_of(metadata, transcoder).given_to(config)
-    require_settled(metadata)
+    config = _hook_point(metadata, transcoder).applied_to(config)
+    _refuse_ambiguous_hook(metadata)
     outputs = options.count("d_out") if transcoder else inputs
     rescale = options.choice("rescale_acts_by_decoder_norm", [False, True] if k else [False], False)
     options.choice("finetuning_scaling_factor", [False], False)
@@ -97,78 +102,10 @@ def convert(options: Options, path: Path, source: Source, input_scale: float | N
         weights["encoder_bias"] = weights["encoder_bias"] * norms[:, 0]
         weights["decoder"] = weights["decoder"] / np.where(norms > 0, norms, 1)
     if input_scale is not None:
-        weights = with_scale(weights, input_scale)
-    if states_centred_input(metadata):
-        weights = with_centring(weights, config, options.path)
+        weights = _with_scale(weights, input_scale)
+    if _states_centred_input(metadata):
+        weights = _with_centring(weights, config, options.path)
     return SAE(config, weights, origin("saelens", options.values, tensors))
-
-
-def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | None:
-    architecture = _architecture_for(config, weights, source)
-    if architecture is None:
-        return None
-    tensors = as_matrices(weights)
-    if architecture == "gated":
-        tensors.update(zip(_GATE, threshold_as_gate(weights), strict=True))
-    else:
-        tensors["b_enc"] = weights["encoder_bias"]
-    if "jumprelu" in architecture:
-        tensors["threshold"] = weights["threshold"]
-    if "skip" in architecture:
-        tensors["W_skip"] = weights["skip"]
-
-    latents, inputs = weights["encoder"].shape
-    settings = {
-        **(source or _fresh_config(config)),
-        "architecture": architecture,
-        "d_in": inputs,
-        "d_sae": latents,
-        "apply_b_dec_to_input": config.center,
-        "normalize_activations": mode_of(config),
-    }
-    if "transcoder" in architecture:
-        settings["d_out"] = weights["decoder"].shape[1]
-    if architecture.endswith("topk"):
-        settings["k"] = config.k
-        settings["rescale_acts_by_decoder_norm"] = False  # loading folded it into the weights
-        if "activation_fn_kwargs" in source:
-            settings["activation_fn_kwargs"] = {"k": config.k}
-    transcodes = "transcoder" in architecture
-    implied = place_of(metadata_of(Options(Path("cfg.json"), settings)), transcodes)
-    settings |= remarks(config, implied, transcoder=config.transcoder and not transcodes)
-    return Export(tensors, settings, "sae_weights.safetensors", "cfg.json")
-
-
-def _architecture_for(config: SAEConfig, weights: Weights, source: Config) -> str | None:
-    """The SAELens class that computes this SAE's function, if there is one."""
-    if config.bilinear or config.passthrough:
-        return None
-    thresholded = config.activation in ("relu", "jumprelu")
-    if thresholded and config.transcoder and not config.center and not config.normalize:
-        name = "skip_transcoder" if "skip" in weights else "transcoder"
-        return f"jumprelu_{name}" if "threshold" in weights else name
-    if "skip" in weights or weights["encoder"].shape != weights["decoder"].shape:
-        return None
-    if not thresholded:
-        return {"topk": "topk", "abs_topk": "abstopk"}.get(config.activation)
-    if "threshold" not in weights:
-        return "standard"
-    return "gated" if source.get("architecture") == "gated" else "jumprelu"
-
-
-def _fresh_config(config: SAEConfig) -> Config:
-    # Without a version, SAELens takes a config for the flat kind and drops its metadata.
-    metadata = {"sae_lens_version": "6.0.0", "sae_lens_training_version": None, "hook_name": _hook_name(config)}
-    return {"dtype": "float32", "device": "cpu", "metadata": metadata}
-
-
-def _hook_name(config: SAEConfig) -> str | None:
-    """TransformerLens's name for the point. Those within the norm have none that means the same in every version."""
-    if config.point is not None and config.point.startswith("blocks."):
-        return config.point
-    if config.point not in _NAMED_POINTS or config.layer is None:
-        return None
-    return f"blocks.{config.layer}.hook_{config.point.replace('-', '_')}"
 
 
 def _architecture(options: Options, latents: int) -> tuple[str, int | None]:
@@ -201,7 +138,7 @@ def _weights(tensors: Tensors, architecture: str, inputs: int, latents: int, out
     return weights
 
 
-def normalization(
+def _normalization(
     options: Options, source: Source, transcoder: bool, input_scale: float | None
 ) -> tuple[str | None, float | None]:
     """What is applied to each input, and the one scale of all inputs. An SAE has at most one of them."""
@@ -222,12 +159,6 @@ def normalization(
     return None, input_scale
 
 
-def mode_of(config: SAEConfig) -> str:
-    """`normalize_activations` for an SAE whose scale, if it had one, is in its weights."""
-    modes = {ours: theirs for theirs, ours in _PER_INPUT.items()}
-    return "none" if config.normalize is None else modes[config.normalize]
-
-
 def _recorded_scale(source: Source) -> float | None:
     """A checkpoint from mid-training has the scale in a file of its own."""
     path = source.find(_SCALER)
@@ -242,7 +173,7 @@ def _recorded_scale(source: Source) -> float | None:
     return scale
 
 
-def with_scale(weights: Weights, scale: float) -> Weights:
+def _with_scale(weights: Weights, scale: float) -> Weights:
     return {
         **weights,
         "encoder": weights["encoder"] * scale,
@@ -251,7 +182,7 @@ def with_scale(weights: Weights, scale: float) -> Weights:
     }
 
 
-def with_centring(weights: Weights, config: SAEConfig, path: Path) -> Weights:
+def _with_centring(weights: Weights, config: SAEConfig, path: Path) -> Weights:
     """Weights that give for `x` what these give for `x - x.mean()`."""
     # layer_norm subtracts the mean itself. No weights can do so before constant_norm: that is left to the caller.
     if config.normalize:
@@ -270,43 +201,43 @@ def with_centring(weights: Weights, config: SAEConfig, path: Path) -> Weights:
     return centred
 
 
-def metadata_of(options: Options) -> Options:
+def _metadata(options: Options) -> Options:
     """Configs before version 6 are flat."""
     return Options(options.path, {**options.values, **options.get("metadata", dict, {})})
 
 
-def place_of(metadata: Options, transcoder: bool) -> Place:
-    hook = _hook(metadata)
+def _hook_point(metadata: Options, transcoder: bool) -> HookPoint:
+    hook = _hook_name(metadata)
     if hook is None:
-        return Place()
+        return HookPoint()
     # SAELens files Gemma Scope 2's transcoders under a hook before the norm, and keeps the true one beside it.
-    if place := common.of_module_end(metadata.get("hf_hook_name", str, "")):
-        return place
-    place = common.of_hook(hook)
-    if place is None and (module := common.of_module(hook)):
+    if found := hook_points.from_module_end(metadata.get("hf_hook_name", str, "")):
+        return found
+    found = hook_points.from_transformer_lens(hook)
+    if found is None and (module := hook_points.from_module(hook)):
         return module
-    place = place or Place(hook)
+    found = found or HookPoint(hook)
 
-    if place.point == "mlp-in" and _processed(metadata, "fold_ln"):
-        place = dataclasses.replace(place, point="mlp-normed")
-    elif place.point == "mlp-normed" and _hook_follows_gain(metadata):
-        place = dataclasses.replace(place, point="mlp-in")
-    if _is_unsure(metadata):
-        place = dataclasses.replace(place, point=None)
+    if found.point == "mlp-in" and _processed(metadata, "fold_ln"):
+        found = dataclasses.replace(found, point="mlp-normed")
+    elif found.point == "mlp-normed" and _hook_follows_gain(metadata):
+        found = dataclasses.replace(found, point="mlp-in")
+    if _is_ambiguous(metadata):
+        found = dataclasses.replace(found, point=None)
     if transcoder:
-        written = common.of_hook(metadata.get("hook_name_out", str, "")) or Place()
-        place = dataclasses.replace(place, raw_output=written.raw_output)
+        written = hook_points.from_transformer_lens(metadata.get("hook_name_out", str, "")) or HookPoint()
+        found = dataclasses.replace(found, raw_output=written.raw_output)
     touches_stream = transcoder or _STREAM_HOOKS.search(hook) is not None
-    return dataclasses.replace(place, centred=touches_stream and _processed(metadata, "center_writing_weights"))
+    return dataclasses.replace(found, centred=touches_stream and _processed(metadata, "center_writing_weights"))
 
 
-def states_centred_input(metadata: Options) -> bool:
+def _states_centred_input(metadata: Options) -> bool:
     """Whether the config itself, and not just a default, says that each input's mean was taken away in training."""
     if not _model_settings(metadata).get("center_writing_weights", bool, False):
         return False
     if _RMS_NORM_MODELS.search(metadata.get("model_name", str, "")):  # TransformerLens skips the setting for these
         return False
-    hook = _hook(metadata)
+    hook = _hook_name(metadata)
     if hook is None:
         raise CheckpointError(
             f"{metadata.path} sets center_writing_weights, which centres some hook points and not others, and does "
@@ -315,21 +246,21 @@ def states_centred_input(metadata: Options) -> bool:
     return _STREAM_HOOKS.search(hook) is not None
 
 
-def require_settled(metadata: Options) -> None:
-    if _is_unsure(metadata) and "point" not in metadata.get(REMARKS, dict, {}):
+def _refuse_ambiguous_hook(metadata: Options) -> None:
+    if _is_ambiguous(metadata) and "point" not in metadata.get(REMARKS, dict, {}):
         raise CheckpointError(
-            f"{metadata.path} reads {_hook(metadata)}, which is before a LayerNorm's gain in TransformerLens 3, and "
-            f'after it in earlier versions. Say which one trained it: add "{REMARKS}": {{"point": "mlp-normed"}} there '
-            'for version 3, or "mlp-in" for an earlier one.'
+            f"{metadata.path} reads {_hook_name(metadata)}, which is before a LayerNorm's gain in TransformerLens 3, "
+            "and after it in earlier versions. Say which one trained it: "
+            f'add "{REMARKS}": {{"point": "mlp-normed"}} there for version 3, or "mlp-in" for an earlier one.'
         )
 
 
-def _is_unsure(metadata: Options) -> bool:
-    is_in_the_norm = (_hook(metadata) or "").endswith("ln2.hook_normalized")
+def _is_ambiguous(metadata: Options) -> bool:
+    is_in_the_norm = (_hook_name(metadata) or "").endswith("ln2.hook_normalized")
     return is_in_the_norm and _has_unfolded_layer_norm(metadata) and not _trained_before(metadata, _FIRST_WITH_LENS_3)
 
 
-def _hook(metadata: Options) -> str | None:
+def _hook_name(metadata: Options) -> str | None:
     name = metadata.values.get("hook_name") or metadata.values.get("hook_point")
     return name if isinstance(name, str) else None
 
@@ -360,3 +291,72 @@ def _trained_before(metadata: Options, version: tuple[int, ...]) -> bool:
         # Version 3 renamed this key. A newer config with no version was converted from another library.
         return "hook_point" in metadata.values
     return tuple(map(int, numbers)) < version
+
+
+def as_export(config: SAEConfig, weights: Weights, original: Config) -> Export | None:
+    architecture = _architecture_for(config, weights, original)
+    if architecture is None:
+        return None
+    tensors = as_matrices(weights)
+    if architecture == "gated":
+        tensors.update(zip(_GATE, threshold_as_gate(weights), strict=True))
+    else:
+        tensors["b_enc"] = weights["encoder_bias"]
+    if "jumprelu" in architecture:
+        tensors["threshold"] = weights["threshold"]
+    if "skip" in architecture:
+        tensors["W_skip"] = weights["skip"]
+
+    latents, inputs = weights["encoder"].shape
+    transcodes = "transcoder" in architecture
+    modes = {ours: theirs for theirs, ours in _PER_INPUT.items()}
+    settings = {
+        **(original or _fresh_config(config)),
+        "architecture": architecture,
+        "d_in": inputs,
+        "d_sae": latents,
+        "apply_b_dec_to_input": config.center,
+        "normalize_activations": modes[config.normalize] if config.normalize else "none",  # a scale is in the weights
+    }
+    if transcodes:
+        settings["d_out"] = weights["decoder"].shape[1]
+    if architecture.endswith("topk"):
+        settings["k"] = config.k
+        settings["rescale_acts_by_decoder_norm"] = False  # loading folded it into the weights
+        if "activation_fn_kwargs" in original:
+            settings["activation_fn_kwargs"] = {"k": config.k}
+    implied = _hook_point(_metadata(Options(Path("cfg.json"), settings)), transcodes)
+    settings |= remarks(config, implied, transcoder=config.transcoder and not transcodes)
+    return Export(tensors, settings, "sae_weights.safetensors", "cfg.json")
+
+
+def _architecture_for(config: SAEConfig, weights: Weights, original: Config) -> str | None:
+    """The SAELens class that computes this SAE's function, if there is one."""
+    if config.bilinear or config.passthrough:
+        return None
+    thresholded = config.activation in ("relu", "jumprelu")
+    if thresholded and config.transcoder and not config.center and not config.normalize:
+        name = "skip_transcoder" if "skip" in weights else "transcoder"
+        return f"jumprelu_{name}" if "threshold" in weights else name
+    if "skip" in weights or weights["encoder"].shape != weights["decoder"].shape:
+        return None
+    if not thresholded:
+        return {"topk": "topk", "abs_topk": "abstopk"}.get(config.activation)
+    if "threshold" not in weights:
+        return "standard"
+    return "gated" if original.get("architecture") == "gated" else "jumprelu"
+
+
+def _fresh_config(config: SAEConfig) -> Config:
+    # Without a version, SAELens takes a config for the flat kind and drops its metadata.
+    metadata = {"sae_lens_version": "6.0.0", "sae_lens_training_version": None, "hook_name": _lens_name(config)}
+    return {"dtype": "float32", "device": "cpu", "metadata": metadata}
+
+
+def _lens_name(config: SAEConfig) -> str | None:
+    """TransformerLens's name for the point. Those within the norm have none that means the same in every version."""
+    if config.point is not None and config.point.startswith("blocks."):
+        return config.point
+    if config.point not in _NAMED_POINTS or config.layer is None:
+        return None
+    return f"blocks.{config.layer}.hook_{config.point.replace('-', '_')}"

@@ -1,13 +1,16 @@
 """EleutherAI's sparsify."""
 
-from pathlib import Path
+import re
+from pathlib import Path, PurePath
 
-from jaxbil.language.saes.formats.common import Config, Place, Weights, origin, remarks
+from jaxbil.language.saes.formats.common import Config, Weights, origin
+from jaxbil.language.saes.formats.hook_points import HookPoint, from_module, remarks
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
 from jaxbil.storage.tensors import Tensors
 
+FILES = ("sae.safetensors",)
 _NAMES = {
     "encoder": "encoder.weight",
     "encoder_bias": "encoder.bias",
@@ -43,21 +46,27 @@ def convert(options: Options, path: Path) -> SAE:
     return SAE(config, weights, origin("sparsify", options.values, tensors))
 
 
-def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | None:
+def as_export(config: SAEConfig, weights: Weights, original: Config) -> Export | None:
     latents, width = weights["encoder"].shape
-    signed = config.activation == "abs_topk" and source.get("signed")  # only old versions have it
+    signed = config.activation == "abs_topk" and original.get("signed")  # only old versions have it
     if config.activation not in ("topk", "groupmax") and not signed:
         return None
     if config.bilinear or config.passthrough or config.normalize or weights["decoder"].shape[1] != width:
         return None
-    settings = {**source, "d_in": width, "k": config.k, "activation": "topk" if signed else config.activation}
-    if source.get("num_latents") or source.get("expansion_factor", 0) * width != latents:
+    settings = {**original, "d_in": width, "k": config.k, "activation": "topk" if signed else config.activation}
+    if original.get("num_latents") or original.get("expansion_factor", 0) * width != latents:
         settings["num_latents"] = latents
     settings["skip_connection"] = "skip" in weights
     would_pass_for_a_transcoder = "skip" in weights and not config.transcoder
-    if not config.center or "transcode" in source or would_pass_for_a_transcoder:
+    if not config.center or "transcode" in original or would_pass_for_a_transcoder:
         settings["transcode"] = not config.center
     # An old transcoder subtracts b_dec, which `transcode` would turn off.
-    settings |= remarks(config, Place(), transcoder=config.transcoder and config.center)
+    settings |= remarks(config, HookPoint(), transcoder=config.transcoder and config.center)
     tensors = {_NAMES[name]: array for name, array in weights.items()}
     return Export(tensors, settings, "sae.safetensors", "cfg.json")
+
+
+def hook_point_from_path(file: PurePath, transcoder: bool) -> HookPoint:
+    """sparsify names each folder after a module. An SAE reads that module's output, and a transcoder replaces it."""
+    folder = file.parent.parent if re.fullmatch(r"seed\d+", file.parent.name) else file.parent
+    return from_module(folder.name, reads_input=transcoder) or HookPoint()

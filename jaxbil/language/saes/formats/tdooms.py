@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from jaxbil.errors import CheckpointError, InputError
-from jaxbil.language.saes.formats.common import Config, Place, Weights, origin, remarks
+from jaxbil.language.saes.formats.common import Config, Weights, origin
+from jaxbil.language.saes.formats.hook_points import HookPoint, remarks
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.storage.export import Export
 from jaxbil.storage.options import Options
@@ -15,6 +16,7 @@ from jaxbil.storage.source import Source
 from jaxbil.storage.tensors import Tensors
 from jaxbil.tensor.arrays import as_count
 
+FILES = ("model.safetensors",)
 _EXPANSIONS = {"tdooms/ts-medium-scope": 4, "tdooms/fw-small-scope": 4, "tdooms/fw-medium-scope": 8}
 _PUBLISHED_K = 30
 _FOLDER = re.compile(r"\d+-[a-z-]+-x\d+-k\d+")
@@ -25,15 +27,76 @@ _HARMLESS = (
 )
 
 
+def convert(options: Options, path: Path) -> SAE:
+    width = options.count("d_model")
+    latents = width * options.count("expansion")
+    bilinear = options.get("bilinear_encoder", bool, False)
+    biased = options.get("encoder_bias", bool, False)
+    options.choice("token_lookup", [False], False)
+    point = options.get("point", list)
+    if [type(item) for item in point] != [str, int]:
+        raise options.invalid("point", 'a name and a layer, such as ["mlp-out", 7]')
+    through = options.get("passthrough", int | list, [])
+    through = through if isinstance(through, list) else [through]
+    if not all(type(index) is int and -width <= index < width for index in through):
+        raise options.invalid("passthrough", f"indices below {width}")
+    config = SAEConfig(
+        activation="signed_topk",
+        k=options.count("k", latents),
+        bilinear=bilinear,
+        passthrough=tuple(index % width for index in through),
+        transcoder=options.get("target", list, point) != point,
+        point=point[0].replace("_", "-"),
+        layer=point[1],
+    )
+    options.refuse_unknown(_HARMLESS)
+
+    tensors = Tensors.open(path)
+    rows = latents * (2 if bilinear else 1)
+    weights = {
+        "encoder": tensors.floats("w_enc.weight", rows, width),
+        "encoder_bias": tensors.floats("w_enc.bias", rows) if biased else np.zeros(rows, np.float32),
+        "decoder": tensors.floats("w_dec.weight", width, latents).T,
+        "decoder_bias": tensors.floats("b_dec", width),
+    }
+    tensors.finish()
+    return SAE(config, weights, origin("tdooms", options.values, tensors))
+
+
+def as_export(config: SAEConfig, weights: Weights, original: Config) -> Export | None:
+    latents, width = weights["decoder"].shape
+    if config.activation != "signed_topk" or not config.center or config.normalize or "skip" in weights:
+        return None
+    if latents % width or config.point is None or config.layer is None:
+        return None
+    tensors = {
+        "w_enc.weight": weights["encoder"],
+        "w_dec.weight": weights["decoder"].T,
+        "b_dec": weights["decoder_bias"],
+    }
+    biased = bool(original.get("encoder_bias") or weights["encoder_bias"].any())
+    if biased:
+        tensors["w_enc.bias"] = weights["encoder_bias"]
+    settings = {
+        "point": [config.point, config.layer],  # first, so that the original spelling wins
+        **original,
+        "d_model": width,
+        "expansion": latents // width,
+        "k": config.k,
+        "bilinear_encoder": config.bilinear,
+        "encoder_bias": biased,
+    }
+    implied = HookPoint(config.point, config.layer)
+    settings |= remarks(config, implied, transcoder=config.transcoder and not original.get("target"))
+    if config.passthrough:
+        settings.setdefault("passthrough", list(config.passthrough))
+    return Export(tensors, settings)
+
+
 def is_collection(source: Source) -> bool:
     if source.repo is not None:
         return source.repo.startswith("tdooms/")
     return any(_FOLDER.match(path.name) for path in _local_collection(source).iterdir())
-
-
-def _local_collection(source: Source) -> Path:
-    scope = source.folder.parent / f"{source.folder.name}-scope"
-    return scope if scope.is_dir() else source.folder
 
 
 def locate(
@@ -65,66 +128,6 @@ def locate(
     return Source(folder / matches[0])
 
 
-def convert(options: Options, path: Path) -> SAE:
-    width = options.count("d_model")
-    latents = width * options.count("expansion")
-    bilinear = options.get("bilinear_encoder", bool, False)
-    biased = options.get("encoder_bias", bool, False)
-    options.choice("token_lookup", [False], False)
-    place = options.get("point", list)
-    if [type(item) for item in place] != [str, int]:
-        raise options.invalid("point", 'a name and a layer, such as ["mlp-out", 7]')
-    through = options.get("passthrough", int | list, [])
-    through = through if isinstance(through, list) else [through]
-    if not all(type(index) is int and -width <= index < width for index in through):
-        raise options.invalid("passthrough", f"indices below {width}")
-    config = SAEConfig(
-        activation="signed_topk",
-        k=options.count("k", latents),
-        bilinear=bilinear,
-        passthrough=tuple(index % width for index in through),
-        transcoder=options.get("target", list, place) != place,
-        point=place[0].replace("_", "-"),
-        layer=place[1],
-    )
-    options.refuse_unknown(_HARMLESS)
-
-    tensors = Tensors.open(path)
-    rows = latents * (2 if bilinear else 1)
-    weights = {
-        "encoder": tensors.floats("w_enc.weight", rows, width),
-        "encoder_bias": tensors.floats("w_enc.bias", rows) if biased else np.zeros(rows, np.float32),
-        "decoder": tensors.floats("w_dec.weight", width, latents).T,
-        "decoder_bias": tensors.floats("b_dec", width),
-    }
-    tensors.finish()
-    return SAE(config, weights, origin("tdooms", options.values, tensors))
-
-
-def as_export(config: SAEConfig, weights: Weights, source: Config) -> Export | None:
-    latents, width = weights["decoder"].shape
-    if config.activation != "signed_topk" or not config.center or config.normalize or "skip" in weights:
-        return None
-    if latents % width or config.point is None or config.layer is None:
-        return None
-    tensors = {
-        "w_enc.weight": weights["encoder"],
-        "w_dec.weight": weights["decoder"].T,
-        "b_dec": weights["decoder_bias"],
-    }
-    biased = bool(source.get("encoder_bias") or weights["encoder_bias"].any())
-    if biased:
-        tensors["w_enc.bias"] = weights["encoder_bias"]
-    settings = {
-        "point": [config.point, config.layer],  # first, so that the source's spelling wins
-        **source,
-        "d_model": width,
-        "expansion": latents // width,
-        "k": config.k,
-        "bilinear_encoder": config.bilinear,
-        "encoder_bias": biased,
-        **remarks(config, Place(config.point, config.layer), transcoder=config.transcoder and not source.get("target")),
-    }
-    if config.passthrough:
-        settings.setdefault("passthrough", list(config.passthrough))
-    return Export(tensors, settings)
+def _local_collection(source: Source) -> Path:
+    scope = source.folder.parent / f"{source.folder.name}-scope"
+    return scope if scope.is_dir() else source.folder
