@@ -9,7 +9,7 @@ from jaxbil import Spectrum
 from jaxbil.language.circuits.prediction import Eigenpairs
 from jaxbil.language.circuits.site import Observation, Site
 from jaxbil.language.circuits.tally import Tally
-from jaxbil.language.model.bilinear import TransformerConfig
+from jaxbil.language.model.families.bilinear import Bilinear
 from jaxbil.language.saes.sae import SAE, SAEConfig
 from jaxbil.language.training.corpus import train_tokenizer
 from jaxbil.language.training.task import build
@@ -26,7 +26,7 @@ def texts(tokens: int) -> Iterator[str]:
 def random_site(features: int) -> Site:
     """One layer: every layer below it would add to the forward pass alone, and flatter the ratios."""
     rng = np.random.default_rng(0)
-    shape = TransformerConfig(n_layer=1, n_head=16, n_ctx=CONTEXT, d_model=WIDTH, d_hidden=4096, n_vocab=258)
+    shape = Bilinear(layers=1, heads=16, context=CONTEXT, width=WIDTH, hidden=4096, vocabulary=258)
 
     def normal(*size: int) -> np.ndarray:
         return rng.standard_normal(size, np.float32) / size[-1] ** 0.5

@@ -1,7 +1,6 @@
 """A random checkpoint of fw-medium's shape: the memory to load it, and its forward pass against eager PyTorch."""
 
 import argparse
-import dataclasses
 import json
 import statistics
 import tempfile
@@ -14,9 +13,9 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 import jaxbil
-from jaxbil.language.model.bilinear import TransformerConfig
+from jaxbil.language.model.families.bilinear import Bilinear
 
-CONFIG = TransformerConfig(n_layer=16, n_head=16, n_ctx=512, d_model=1024, d_hidden=4096, n_vocab=32_000)
+CONFIG = Bilinear(layers=16, heads=16, context=512, width=1024, hidden=4096, vocabulary=32_000).config()
 BATCHES = [(1, 128), (2, 512)]  # rows and tokens a row
 GPU_BATCHES = [(1, 128), (8, 512)]
 Weights = dict[str, torch.Tensor]
@@ -35,7 +34,7 @@ def random_weights() -> Weights:
 
 def write(folder: Path, weights: Weights) -> Path:
     folder.mkdir()
-    settings = {key: value for key, value in dataclasses.asdict(CONFIG).items() if key != "n_vocab"}
+    settings = {key: value for key, value in CONFIG.summary().items() if key != "n_vocab"}
     (folder / "config.json").write_text(json.dumps(settings))
     save_file(weights, folder / "model.safetensors")
     return folder

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -81,26 +80,25 @@ def _model(model: Any) -> Facts:
 
 
 def _settings(model: Any) -> Facts:
-    from jaxbil.language.model.layout import ModelConfig
+    from jaxbil.language.model.config import ModelConfig
 
     if not hasattr(model, "config"):
         return {"residual": model.residual, "gate": model.gate}
     if isinstance(model.config, ModelConfig):
-        return {"family": model.config.family, **json.loads(model.config.settings)}
+        return model.config.summary()
     return dataclasses.asdict(model.config)
 
 
 def _losses(model: Any, text: str) -> Facts:
-    from jaxbil.language.model.layout import ModelConfig
     from jaxbil.language.text.tokens import token_ids
 
     tokens = token_ids(text, model.tokenizer)[: model.config.n_ctx]
     if len(tokens) < 2:
         raise InputError(f"A loss needs at least two tokens, and --text has {len(tokens)}. Give a longer text.")
-    if isinstance(model.config, ModelConfig):
+    if not hasattr(model.config, "scale_attn"):
         return {"loss": f"{model.loss(tokens):.3f}"}
     losses = {}
     for scale_attn in (True, False):
-        model.config = dataclasses.replace(model.config, scale_attn=scale_attn)
+        model.config = model.config.with_settings(scale_attn=scale_attn)
         losses[f"loss with scale_attn={scale_attn}"] = f"{model.loss(tokens):.3f}"
     return losses

@@ -17,10 +17,6 @@ _LONGEST_QUOTE = 120
 
 # The fields of each config in format 1. Any other field counts only where it departs from its default.
 _FORMAT_1_FIELDS = {
-    "TransformerConfig": (
-        "n_layer", "n_head", "n_ctx", "d_model", "d_hidden", "n_vocab", "bilinear", "gate", "bias", "normalization",
-        "scale_attn",
-    ),
     "SAEConfig": (
         "activation", "k", "center", "normalize", "bilinear", "passthrough", "transcoder", "point", "layer",
     ),
@@ -126,6 +122,8 @@ def fingerprint(weights: Mapping[str, Any], settings: object = "") -> str:
 
 
 def _as_text(settings: Any) -> str:
+    if hasattr(settings, "fingerprint_text"):
+        return settings.fingerprint_text()
     if not dataclasses.is_dataclass(settings):
         return str(settings)
     kind = type(settings).__name__

@@ -21,9 +21,9 @@ from jaxbil.language.circuits import memory as limits
 from jaxbil.language.circuits.site import batch_tokens
 from jaxbil.language.model import stream
 from jaxbil.language.model.attention import Positions, rotation
-from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.block import run_block
 from jaxbil.language.model.families import catalog
+from jaxbil.language.model.families.bilinear import Bilinear
 from jaxbil.language.model.layout import filled
 from jaxbil.language.passes import LOGIT_BATCH_TOKENS
 from jaxbil.language.quadratic import fitting, regression
@@ -52,7 +52,7 @@ def llama(layers, width, hidden, heads, key_heads, vocabulary, tied):
 
 SMOLLM2 = llama(30, 576, 1536, 9, 3, 49_152, tied=True)
 LLAMA_8B = llama(32, 4096, 14_336, 32, 8, 128_256, tied=False)
-FW_MEDIUM = TransformerConfig(n_layer=16, n_head=16, n_ctx=CONTEXT, d_model=1024, d_hidden=4096, n_vocab=32_000)
+FW_MEDIUM = Bilinear(layers=16, heads=16, context=CONTEXT, width=1024, hidden=4096, vocabulary=32_000).config()
 
 
 def floats(*shape):

@@ -6,7 +6,7 @@ import numpy as np
 from toy_transformer import write_tokenizer
 
 import jaxbil
-from jaxbil.language.model.bilinear import TransformerConfig
+from jaxbil.language.model.families.bilinear import Bilinear
 from jaxbil.language.model.tokenizer import LazyTokenizer
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.saes.sae import SAE, SAEConfig
@@ -33,7 +33,7 @@ def make_sae(encoder, decoder, point, activation="topk", bias=0.0, threshold=Non
 def planted(folder, bias=False):
     """Every feature's matrix has the same norm. Returns the model, both SAEs and the two directions."""
     rng = np.random.default_rng(0)
-    config = TransformerConfig(n_layer=1, n_head=2, n_ctx=12, d_model=WIDTH, d_hidden=96, n_vocab=20, bias=bias)
+    config = Bilinear(layers=1, heads=2, context=12, width=WIDTH, hidden=96, vocabulary=20, bias=bias).config()
     weights = {name: rng.standard_normal(shape) / 5 for name, shape in config.layer_shapes().items()}
     a, b = np.linalg.qr(rng.standard_normal((WIDTH, 2)))[0].T
     w, p = weights["mlp.w.weight"], weights["mlp.p.weight"]

@@ -50,25 +50,3 @@ def filled(parts: T, weights: Mapping[str, Any]) -> T:
         return weights[leaf.name] if isinstance(leaf, Stored) else np.array(leaf.values, np.float32)
 
     return jax.tree.map(array, parts)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    """The config of a Hugging Face model. Its sizes have the names that they have in a bilinear transformer's.
-
-    Attributes:
-        family: the `model_type`.
-        settings: as JSON, the settings of config.json that bear on the model's function.
-        original: the whole config.json, for saving and exporting.
-    """
-
-    family: str
-    n_layer: int
-    n_head: int
-    n_ctx: int
-    d_model: int
-    d_hidden: int
-    n_vocab: int
-    settings: str
-    original: str = dataclasses.field(repr=False, compare=False)
-    layout: Layout = dataclasses.field(repr=False, compare=False)

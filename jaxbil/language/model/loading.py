@@ -1,14 +1,12 @@
 """Transformers of every family, in and out."""
 
 import dataclasses
-import json
 import os
 from typing import Any
 
 from jaxbil.errors import CheckpointError, InputError
-from jaxbil.language.model.bilinear import TransformerConfig
-from jaxbil.language.model.families import bilinear, catalog
-from jaxbil.language.model.layout import ModelConfig
+from jaxbil.language.model.config import ModelConfig
+from jaxbil.language.model.families import catalog
 from jaxbil.language.model.tokenizer import LazyTokenizer
 from jaxbil.language.model.transformer import Transformer, has_edits
 from jaxbil.runtime import devices
@@ -48,32 +46,54 @@ def load_transformer(
     source = Source.of(path_or_repo, revision)
     file = local_path(path_or_repo)
     embedded = embedded_config(file)
-    overrides: dict[str, Any] = {} if scale_attn is None else {"scale_attn": bool(scale_attn)}
     if tokenizer is not None and source.has("tokenizer.json"):
         raise InputError(f"{source} has a tokenizer.json of its own. Leave the tokenizer's name out.")
     if not embedded and models.kind_of(source):
-        return _load_stored(source, overrides, tokenizer, shard, budget)
+        return _load_stored(source, scale_attn, tokenizer, shard, budget)
     if not embedded:
         refuse_adapter(source)
     named = file if file.is_file() else None
     is_config = named is not None and named.suffix == ".json" and ".index." not in named.name
-
-    def tensors() -> Tensors:
-        """Called only once the config has passed, since it may download gigabytes."""
-        return Tensors.open(file) if embedded else Tensors.of_model(source, None if is_config else named)
-
     options = embedded or Options.load(file if is_config else source.require("config.json"))
-    if catalog.is_ordinary(options):
-        config = _ordinary_config(options, overrides)
-        weights = catalog.read_weights(tensors(), config, shard, budget)
-        return Transformer(config, weights, LazyTokenizer(source, tokenizer, config.n_vocab))
+    if scale_attn is None and source.repo == "tdooms/ts-medium" and "scale_attn" not in options.values:
+        scale_attn = False  # it predates that factor: others find a loss of 2.9 with it, against 1.34
+    config = _with_scale_attn(catalog.read_config(options), scale_attn)
 
-    if source.repo == "tdooms/ts-medium" and "scale_attn" not in {**options.values, **overrides}:
-        overrides["scale_attn"] = False  # it predates that factor: others find a loss of 2.9 with it, against 1.34
+    # Only now that the config has passed, since this may download gigabytes.
+    tensors = Tensors.open(file) if embedded else Tensors.of_model(source, None if is_config else named)
+    config, weights = catalog.read_weights(tensors, config, shard, budget)
     name = options.get("tokenizer", str, None)
-    settings = {**bilinear.read_settings(options), **overrides}
-    shape, weights = bilinear.read_weights(tensors(), settings, shard, budget)
-    return Transformer(shape, weights, LazyTokenizer(source, tokenizer or name, shape.n_vocab))
+    return Transformer(config, weights, LazyTokenizer(source, tokenizer or name, config.n_vocab))
+
+
+def _load_stored(
+    source: Source, scale_attn: bool | None, tokenizer: str | None, shard: bool | None, budget: int
+) -> Transformer:
+    settings, arrays = models.read(source, "transformer")
+    options = Options(source.folder / "model.json", settings)
+    name = options.get("tokenizer", str, None)
+    if "config" in settings:
+        config = catalog.read_config(Options(options.path, options.get("config", dict)))
+    else:  # the keys of a bilinear transformer's config, with the one that it lacks
+        vocabulary = options.count("n_vocab")
+        config = catalog.read_config(options).with_settings(vocabulary=vocabulary)
+    config = _with_scale_attn(config, scale_attn)
+    needed = config.layout.shapes()
+    for part in sorted(needed.keys() | arrays.keys()):
+        may_be_wider = config.can_fold_edits and ".mlp." in part
+        if part not in needed or part not in arrays or (arrays[part].shape != needed[part] and not may_be_wider):
+            raise store.damaged(source.folder, f"its settings and its arrays disagree about {part}")
+    place = devices.placement([(array.shape, array.nbytes) for array in arrays.values()], shard, budget)
+    weights = {part: place(arrays.pop(part)) for part in list(arrays)}
+    return Transformer(config, weights, LazyTokenizer(source, tokenizer or name, config.n_vocab))
+
+
+def _with_scale_attn(config: ModelConfig, scale_attn: bool | None) -> ModelConfig:
+    if scale_attn is None:
+        return config
+    if not hasattr(config, "scale_attn"):
+        raise InputError(f"scale_attn applies only to a bilinear transformer, and this is {config.family}. Drop it.")
+    return config.with_settings(scale_attn=bool(scale_attn))
 
 
 def refuse_adapter(source: Source) -> None:
@@ -87,43 +107,21 @@ def refuse_adapter(source: Source) -> None:
         )
 
 
+def save_transformer(lm: Transformer, folder: str | os.PathLike[str]) -> None:
+    _refuse_edits(lm)
+    name, tokenizer = _tokenizer_to_write(lm)
+    settings = lm.config.settings.saved(lm.config.original)
+    models.write(folder, "transformer", lm.weights(), tokenizer, settings={**settings, "tokenizer": name})
+
+
 def transformer_export(lm: Transformer) -> Export:
-    refuse_edits(lm)
-    name, tokenizer = _tokenizer_to_save(lm)
-    if isinstance(lm.config, ModelConfig):
-        return Export(lm.weights(), json.loads(lm.config.original), tokenizer=tokenizer)
-    return dataclasses.replace(bilinear.as_export(lm.config, lm.weights(), name), tokenizer=tokenizer)
+    _refuse_edits(lm)
+    name, tokenizer = _tokenizer_to_write(lm)
+    export = lm.config.settings.exported(lm.config.original, lm.weights(), name)
+    return dataclasses.replace(export, tokenizer=tokenizer)
 
 
-def _load_stored(
-    source: Source, overrides: dict[str, Any], tokenizer: str | None, shard: bool | None, budget: int
-) -> Transformer:
-    settings, arrays = models.read(source, "transformer")
-    options = Options(source.folder / "model.json", settings)
-    name = options.get("tokenizer", str, None)
-    config: ModelConfig | TransformerConfig
-    if "config" in settings:
-        config = _ordinary_config(Options(options.path, options.get("config", dict)), overrides)
-    else:
-        config = TransformerConfig(n_vocab=options.count("n_vocab"), **{**bilinear.read_settings(options), **overrides})
-    needed = config.layout.shapes()
-    for part in sorted(needed.keys() | arrays.keys()):
-        may_be_wider = isinstance(config, TransformerConfig) and ".mlp." in part  # an edit adds hidden units
-        if part not in needed or part not in arrays or (arrays[part].shape != needed[part] and not may_be_wider):
-            raise store.damaged(source.folder, f"its settings and its arrays disagree about {part}")
-    place = devices.placement([(array.shape, array.nbytes) for array in arrays.values()], shard, budget)
-    weights = {name: place(arrays.pop(name)) for name in list(arrays)}
-    return Transformer(config, weights, LazyTokenizer(source, tokenizer or name, config.n_vocab))
-
-
-def _ordinary_config(options: Options, overrides: dict[str, Any]) -> ModelConfig:
-    config = catalog.read_config(options)
-    if overrides:
-        raise InputError(f"scale_attn applies only to a bilinear transformer, and this is {config.family}. Drop it.")
-    return config
-
-
-def refuse_edits(lm: Transformer) -> None:
+def _refuse_edits(lm: Transformer) -> None:
     if has_edits(lm):
         raise InputError(
             "This model has an edit at a hook point, which is no part of its weights and would be lost. "
@@ -131,17 +129,7 @@ def refuse_edits(lm: Transformer) -> None:
         )
 
 
-def save_transformer(lm: Transformer, folder: str | os.PathLike[str]) -> None:
-    refuse_edits(lm)
-    name, tokenizer = _tokenizer_to_save(lm)
-    if isinstance(lm.config, ModelConfig):
-        settings = {"config": json.loads(lm.config.original)}
-    else:
-        settings = dataclasses.asdict(lm.config)
-    models.write(folder, "transformer", lm.weights(), tokenizer, settings={**settings, "tokenizer": name})
-
-
-def _tokenizer_to_save(lm: Transformer) -> tuple[str | None, Any]:
+def _tokenizer_to_write(lm: Transformer) -> tuple[str | None, Any]:
     """The name in the model's config, and the tokenizer itself unless it is known by that name alone."""
     lazy = lm._tokenizer
     if not isinstance(lazy, LazyTokenizer):

@@ -78,8 +78,7 @@ class Stream:
     ) -> tuple[list[Array], Cache | None]:
         block = self.parts.block(self.layer)
         frequencies = block.attention.frequencies
-        positions = Positions(
-            self.positions, None if frequencies is None else rotation(frequencies, self.positions), start
-        )
+        rotary = None if frequencies is None else rotation(frequencies, self.positions)
+        positions = Positions(self.positions, rotary, start)
         all_edits = (*self.parts.edits[self.layer], *edits)
         return run_block(block, self.x, positions, all_edits, cache, points=tuple(map(block.point, points)))

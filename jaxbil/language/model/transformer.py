@@ -19,9 +19,8 @@ from flax import nnx
 from jax import Array
 
 from jaxbil.errors import CheckpointError, InputError, NotQuadraticError
-from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.block import Edit
-from jaxbil.language.model.layout import ModelConfig
+from jaxbil.language.model.config import ModelConfig
 from jaxbil.language.model.parts import Feedforward
 from jaxbil.language.model.stream import Parts, Stream
 from jaxbil.language.text.tokens import token_ids
@@ -35,7 +34,7 @@ class Transformer(nnx.Module):
 
     def __init__(
         self,
-        config: TransformerConfig | ModelConfig,
+        config: ModelConfig,
         weights: Mapping[str, Any],
         tokenizer: Callable[[], Any],
         edits: Sequence[Sequence[Edit]] | None = None,
@@ -193,7 +192,7 @@ def edits_inside_mlp(lm: Transformer, layer: int) -> list[Edit]:
 def why_not_quadratic(lm: Transformer, layer: int) -> str | None:
     """None for a bilinear MLP."""
     mlp = lm.config.layout.blocks[layer].mlp
-    if isinstance(lm.config, TransformerConfig) and not lm.config.bilinear:
+    if not getattr(lm.config, "bilinear", True):
         return "This model has bilinear=False"
     if not mlp.is_quadratic:
         return f"This model has a {mlp.activation} {'gate' if mlp.gated else 'activation'}"
@@ -213,23 +212,24 @@ def exact_form(mlp: Feedforward) -> Interaction:
 
 
 def with_added_units(lm: Transformer, layer: int, added: Interaction) -> Transformer:
-    """A copy of a bilinear `lm` in which that layer's MLP also computes the quadratic part of `added`."""
+    """A copy of a model that `can_fold_edits`, in which that layer's MLP also computes `added`'s quadratic part."""
     weights = lm.weights()
-    prefix = f"transformer.h.{layer}.mlp."
+    mlp = lm.config.layout.blocks[layer].mlp
+    [both_sides] = mlp.inputs
     place: Callable[[Array], Array] = devices.split if devices.is_split(weights) else jnp.asarray
 
     def extend(name: str, new_left: Array, new_right: Array) -> None:
-        left, right = jnp.split(weights[prefix + name], 2)
-        weights[prefix + name] = place(jnp.concatenate([left, new_left, right, new_right]))
+        left, right = jnp.split(weights[name], 2)
+        weights[name] = place(jnp.concatenate([left, new_left, right, new_right]))
 
-    extend("w.weight", added.left, added.right)
-    if prefix + "w.bias" in weights:
-        extend("w.bias", *jnp.zeros((2, added.n_hidden)))
-    weights[prefix + "p.weight"] = place(jnp.hstack([weights[prefix + "p.weight"], added.out]))
+    extend(both_sides.weight.name, added.left, added.right)
+    if both_sides.bias is not None:
+        extend(both_sides.bias.name, *jnp.zeros((2, added.n_hidden)))
+    weights[mlp.down.weight.name] = place(jnp.hstack([weights[mlp.down.weight.name], added.out]))
     return Transformer(lm.config, weights, lm._tokenizer, lm._edits)
 
 
-def _checked_tokens(tokens: Any, config: TransformerConfig | ModelConfig) -> Array:
+def _checked_tokens(tokens: Any, config: ModelConfig) -> Array:
     placed = tokens if isinstance(tokens, Array) else None  # it may be spread over devices
     try:
         tokens = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)

@@ -8,6 +8,7 @@ from scipy.special import log_softmax
 from toy_transformer import TOKENS, WORDS, reference, write_tokenizer, write_transformer
 
 from jaxbil import InputError, NotQuadraticError, load_transformer
+from jaxbil.language.model.families.bilinear import Bilinear
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,16 @@ def test_cached_generation_equals_repeated_forward_passes(toy):
 def test_bad_arguments(toy, arguments, message):
     with pytest.raises(InputError, match=message):
         toy[1].activations(*arguments)
+
+
+def test_the_config_has_the_sizes_and_the_settings_of_its_file(toy):
+    config = toy[1].config
+    sizes = (config.n_layer, config.n_head, config.n_ctx, config.d_model, config.d_hidden, config.n_vocab)
+    assert (config.family, sizes) == ("bilinear", (2, 2, 12, 8, 6, 20))
+    assert config.bilinear and config.bias and config.normalization and config.scale_attn and config.gate is None
+    from_sizes = Bilinear(layers=2, heads=2, context=12, width=8, hidden=6, vocabulary=20, bias=True).config()
+    assert len({config, from_sizes}) == 1
+    assert config != config.with_settings(scale_attn=False)
 
 
 def test_a_model_can_be_pickled(tmp_path):

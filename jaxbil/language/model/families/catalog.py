@@ -1,6 +1,5 @@
-"""The families of Hugging Face models by their `model_type`, and the steps of reading that they share."""
+"""Which family a config is of, and the steps of reading a config and its weights that all families share."""
 
-import dataclasses
 import functools
 import json
 import re
@@ -9,13 +8,14 @@ import numpy as np
 from jax import Array
 
 from jaxbil.errors import CheckpointError
-from jaxbil.language.model.families import gemma, gpt2, gpt_neox, llama, qwen
+from jaxbil.language.model.config import ModelConfig
+from jaxbil.language.model.families import bilinear, gemma, gpt2, gpt_neox, llama, qwen
 from jaxbil.language.model.families.family import Family, refuse_unknown
-from jaxbil.language.model.layout import ModelConfig
 from jaxbil.runtime import devices
 from jaxbil.storage.options import Options
 from jaxbil.storage.tensors import Tensors
 
+# The models of transformers, by their `model_type`.
 FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
@@ -26,9 +26,8 @@ FAMILIES = {
     "gpt2": gpt2.GPT2,
     "gpt_neox": gpt_neox.GPT_NEOX,
 }
+_BY_NAME = {**FAMILIES, bilinear.NAME: bilinear.BILINEAR}
 
-# Older checkpoints hold these causal masks and rotary frequencies, which transformers too ignores.
-_BUFFER = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
 _LANGUAGE_MODEL = re.compile(r".*(ForCausalLM|(?<!Heads)(?<!Reward)Model)|Gemma3ForConditionalGeneration")
 
 
@@ -38,31 +37,27 @@ def is_ordinary(options: Options) -> bool:
 
 
 def read_config(options: Options) -> ModelConfig:
-    name = _checked_model_type(options)
+    """If the config leaves the size of the vocabulary to the weights, it is 0 until `read_weights`."""
+    name = _checked_model_type(options) if is_ordinary(options) else bilinear.NAME
     if name == "gemma3":
         return read_config(gemma.text_tower(options))
-    family = FAMILIES[name]
+    family = _BY_NAME[name]
     settings = family.read(options)
     refuse_unknown(options)
-    return ModelConfig(
-        family=name,
-        n_layer=settings.layers,
-        n_head=settings.heads,
-        n_ctx=settings.context,
-        d_model=settings.width,
-        d_hidden=settings.hidden,
-        n_vocab=settings.vocabulary,
-        settings=json.dumps(dataclasses.asdict(settings), sort_keys=True),
-        original=json.dumps({**options.values, "architectures": [family.architecture]}),
-        layout=settings.layout(),
-    )
+    return ModelConfig(name, settings, json.dumps({**options.values, "architectures": [family.architecture]}))
 
 
-def read_weights(tensors: Tensors, config: ModelConfig, shard: bool | None, budget: int) -> dict[str, Array]:
-    """Under the names that transformers gives them in a language model, in their stored precision."""
-    family = FAMILIES[config.family]
+def read_weights(
+    tensors: Tensors, config: ModelConfig, shard: bool | None, budget: int
+) -> tuple[ModelConfig, dict[str, Array]]:
+    """The complete config, and the weights under their library's usual names, in their stored precision."""
+    family = _BY_NAME[config.family]
     tensors.rename(functools.partial(_usual_name, family))
-    shapes = config.layout.shapes()
+    if not config.n_vocab:
+        vocabulary, _ = tensors.check(config.layout.embedding.tokens.name, None, config.d_model)
+        config = config.with_settings(vocabulary=vocabulary)
+    derived = {name: array for name, array in config.settings.derived_tensors().items() if name not in tensors}
+    shapes = {name: shape for name, shape in config.layout.shapes().items() if name not in derived}
     table = config.layout.embedding.tokens
     tied = family.unembedding not in shapes
     if tied and table.name not in tensors:  # safetensors keeps either one of two tied tensors
@@ -82,7 +77,7 @@ def read_weights(tensors: Tensors, config: ModelConfig, shard: bool | None, budg
     for name in sorted(shapes.keys() - weights.keys(), key=lambda name: (-np.prod(shapes[name]), name)):
         weights[name] = place(tensors.take(name, *shapes[name])).block_until_ready()
     tensors.finish()
-    return weights
+    return config, weights | {name: place(array) for name, array in derived.items()}
 
 
 def _checked_model_type(options: Options) -> str:
@@ -114,8 +109,8 @@ def _checked_model_type(options: Options) -> str:
 
 def _usual_name(family: Family, stored: str) -> str | None:
     """None for a tensor that is no weight of the language model."""
-    name = gemma.text_tower_name(stored) if family is gemma.GEMMA3 else stored
-    if name is None or _BUFFER.fullmatch(name):
+    name = family.weight_name(stored)
+    if name is None:
         return None
     if name in ("lm_head.weight", family.unembedding):
         return family.unembedding

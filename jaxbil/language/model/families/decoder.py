@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
+from jaxbil.language.model.config import Settings
 from jaxbil.language.model.families.family import (
     Rope,
-    Settings,
     read_activation,
     read_rope,
     require_multiple,

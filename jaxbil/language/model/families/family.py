@@ -1,6 +1,5 @@
 """What a family provides, and what it is written with: PyTorch's layers, and readers for the keys that many share."""
 
-import abc
 import dataclasses
 import re
 from collections.abc import Callable
@@ -9,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxbil.errors import CheckpointError
-from jaxbil.language.model.layout import Fixed, Layout, Stored
+from jaxbil.language.model.config import Settings
+from jaxbil.language.model.layout import Fixed, Stored
 from jaxbil.language.model.parts import Linear, Norm
 from jaxbil.storage.options import Options
 
@@ -51,44 +51,32 @@ _GENERATION = (
 _HARMLESS_PATTERN = re.compile(r"unsloth_.*|.*_token_ids?|.*dropout(_prob)?|.*_pdrop")
 _HARMLESS = frozenset({*_BOOKKEEPING, *_TRAINING, *_EXECUTION, *_GENERATION})
 
+# Older checkpoints hold these causal masks and rotary frequencies, which transformers too ignores.
+_BUFFER = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
+
 _WIDEST_ROPE = 2048  # every layer holds its frequencies before any weights have confirmed the width
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(abc.ABC):
-    """All that decides a model's function beside its weights, however its config spells it.
-
-    Stored results are matched to their model by these fields, so renaming or adding one makes them stale.
-    """
-
-    layers: int
-    heads: int
-    context: int
-    width: int
-    hidden: int
-    vocabulary: int
-    activation: str
-    epsilon: float
-    tied: bool
-
-    @abc.abstractmethod
-    def layout(self) -> Layout: ...
+def unless_buffer(name: str) -> str | None:
+    return None if _BUFFER.fullmatch(name) else name
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """One `model_type` of transformers.
+    """How the files of one `model_type` are read.
 
     Attributes:
-        read: takes every setting that it knows from a config, with the defaults that transformers has.
-        architecture: the class in transformers that predicts the next token.
+        read: takes every setting that it knows from a config, with the defaults that its library has.
+        architecture: the class in that library that predicts the next token.
         body: what the name of every tensor but the unembedding starts with.
+        weight_name: of a tensor in a file, or None if it is no weight of the language model.
     """
 
     read: Callable[[Options], Settings]
     architecture: str
     body: str = "model."
     unembedding: str = "lm_head.weight"
+    weight_name: Callable[[str], str | None] = unless_buffer
 
 
 def stored_linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:

@@ -12,7 +12,7 @@ from jaxbil.language.model.families.decoder import (
     with_attention_bias,
     with_window,
 )
-from jaxbil.language.model.families.family import Family, read_rope, refuse_unknown
+from jaxbil.language.model.families.family import Family, read_rope, refuse_unknown, unless_buffer
 from jaxbil.storage.options import Options
 
 _GEMMA2_DEFAULTS = {
@@ -88,12 +88,12 @@ def text_tower(options: Options) -> Options:
     return Options(options.path, text)
 
 
-def text_tower_name(name: str) -> str | None:
+def _text_tower_name(name: str) -> str | None:
     """A multimodal checkpoint's tensor as the text model calls it, or None if it serves images."""
     if name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector.")):
         return None
-    return name.replace("language_model.", "", 1)
+    return unless_buffer(name.replace("language_model.", "", 1))
 
 
 GEMMA2 = Family(_read_gemma2, "Gemma2ForCausalLM")
-GEMMA3 = Family(_read_gemma3, "Gemma3ForCausalLM")
+GEMMA3 = Family(_read_gemma3, "Gemma3ForCausalLM", weight_name=_text_tower_name)

@@ -4,7 +4,8 @@ import dataclasses
 
 from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
-from jaxbil.language.model.families.family import Family, Settings, read_activation, require_multiple, stored_layer_norm
+from jaxbil.language.model.config import Settings
+from jaxbil.language.model.families.family import Family, read_activation, require_multiple, stored_layer_norm
 from jaxbil.language.model.layout import Layout, Stored
 from jaxbil.language.model.parts import Embedding, Feedforward, Head, Linear
 from jaxbil.storage.options import MOST_LAYERS, Options

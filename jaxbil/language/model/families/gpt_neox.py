@@ -4,10 +4,10 @@ import dataclasses
 
 from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
+from jaxbil.language.model.config import Settings
 from jaxbil.language.model.families.family import (
     Family,
     Rope,
-    Settings,
     read_activation,
     read_rope,
     require_multiple,
