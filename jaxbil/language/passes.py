@@ -9,7 +9,6 @@ from jax import Array
 
 from jaxbil.errors import InputError
 from jaxbil.language import outliers
-from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.stream import Stream
 from jaxbil.language.model.transformer import Transformer, parts_of
 from jaxbil.language.text.documents import as_documents
@@ -27,7 +26,7 @@ def checked_context(lm: Transformer, context: int | None) -> int:
     """How many tokens of each document are read. A modern model's full context would cost too much by default."""
     limit = lm.config.n_ctx
     if context is None:
-        return limit if isinstance(lm.config, TransformerConfig) else min(limit, USUAL_CONTEXT)
+        return limit if lm.config.reads_whole_context else min(limit, USUAL_CONTEXT)
     if as_count("context", context, limit) < 2:
         raise InputError("context must be at least 2 tokens, since each document's first is left out.")
     return int(context)

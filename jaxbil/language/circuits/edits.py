@@ -12,7 +12,6 @@ from jaxbil.errors import InputError
 from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.search import product_terms
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.model.bilinear import TransformerConfig
 from jaxbil.language.model.block import Edit
 from jaxbil.language.model.parts import NO_NORM, Norm, part
 from jaxbil.language.model.transformer import Transformer, with_added_units
@@ -45,7 +44,7 @@ def can_edit(site: Site, feature: int) -> bool:
 
 def applied(site: Site, edit: Edit) -> Transformer:
     """A copy of the model with that edit. A bilinear model takes it into its weights, and so can be saved."""
-    if isinstance(site.mlp, FittedForm) or not isinstance(site.lm.config, TransformerConfig):
+    if isinstance(site.mlp, FittedForm) or not site.lm.config.can_fold_edits:
         return site.lm.with_edit(edit.point, site.layer, edit.change, first_token=edit.first_token)
     assert isinstance(edit.change, _Add)
     term = edit.change.term

@@ -14,7 +14,6 @@ from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.input_terms import Codes, InputTerms
 from jaxbil.language.circuits.pages.notebook import as_html
 from jaxbil.language.circuits.site import Observation, Quadratic, Site, quadratics
-from jaxbil.language.model.layout import ModelConfig
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.text.files import documents
 from jaxbil.language.text.tokens import batches, encoded, spellings
@@ -29,7 +28,7 @@ def at_last_word(lm: Transformer, prompts: Prompts, point: str, layer: int) -> n
     lasts = [max(np.flatnonzero(np.equal(added, 0)), default=-1) for _, added in encoded(texts, lm.tokenizer)]
     if not texts or not 0 <= min(lasts) <= max(lasts) < lm.config.n_ctx:
         raise InputError(f"Give one or more prompts, each of 1 to {lm.config.n_ctx} tokens.")
-    if isinstance(lm.config, ModelConfig) and min(lasts) == 0:
+    if lm.config.first_token_is_special and min(lasts) == 0:
         raise InputError(
             f"The prompt {texts[lasts.index(0)]!r} is a single token, and a text's first token has activations unlike "
             "all others. Put some words before it."

@@ -11,7 +11,7 @@ from jaxbil.errors import ConfigError, DataError
 from jaxbil.language.circuits.describe import check_words
 from jaxbil.language.circuits.memory import check_size
 from jaxbil.language.circuits.text import AnalysedText, analysed_text
-from jaxbil.language.model.bilinear import TransformerConfig
+from jaxbil.language.model.families.bilinear import Bilinear
 from jaxbil.language.saes.training import SAETrainer
 from jaxbil.language.text.documents import Distinct, TextSample, as_documents, draw
 from jaxbil.language.text.files import survey
@@ -37,7 +37,7 @@ class Inputs:
     valid_rows: np.ndarray
     sae_text: TextSample
     sae_trainer: SAETrainer
-    shape: TransformerConfig
+    shape: Bilinear
     task: Task
     data_facts: dict[str, Any]
 

@@ -8,7 +8,7 @@ import jax
 import optax
 from jax import Array
 
-from jaxbil.language.model.bilinear import TransformerConfig, rotary_frequencies
+from jaxbil.language.model.families.bilinear import Bilinear
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.training.config import LanguageConfig
 from jaxbil.sweep.task import Hyper, Task, Weights, trapezoid
@@ -18,39 +18,35 @@ _STEPS_A_PART = 40
 _WATCHED_ROWS = 32
 
 
-def architecture(config: LanguageConfig, vocabulary: int) -> TransformerConfig:
-    return TransformerConfig(
-        n_layer=config.layers,
-        n_head=config.heads,
-        n_ctx=config.context,
-        d_model=config.width,
-        d_hidden=4 * config.width,
-        n_vocab=vocabulary,
+def architecture(config: LanguageConfig, vocabulary: int) -> Bilinear:
+    return Bilinear(
+        layers=config.layers,
+        heads=config.heads,
+        context=config.context,
+        width=config.width,
+        hidden=4 * config.width,
+        vocabulary=vocabulary,
     )
 
 
-def weight_count(shape: TransformerConfig) -> int:
+def weight_count(shape: Bilinear) -> int:
     in_a_layer = sum(math.prod(size) for size in _trained_layer_shapes(shape).values())
-    return shape.n_layer * in_a_layer + 2 * shape.n_vocab * shape.d_model
+    return shape.layers * in_a_layer + 2 * shape.vocabulary * shape.width
 
 
-def _trained_layer_shapes(shape: TransformerConfig) -> dict[str, tuple[int, ...]]:
+def _trained_layer_shapes(shape: Bilinear) -> dict[str, tuple[int, ...]]:
     return {name: size for name, size in shape.layer_shapes().items() if "rotary" not in name}
 
 
-def build(shape: TransformerConfig, weights: Mapping[str, Any], tokenizer: Any = None) -> Transformer:
+def build(shape: Bilinear, weights: Mapping[str, Any], tokenizer: Any = None) -> Transformer:
     """The model from its trained weights, which leave out the rotary frequencies."""
-    frequencies = rotary_frequencies(shape.d_model // shape.n_head // 2)
-    fixed: dict[str, Any] = {
-        f"transformer.h.{layer}.attn.rotary.inv_freq": frequencies for layer in range(shape.n_layer)
-    }
-    return Transformer(shape, {**weights, **fixed}, lambda: tokenizer)
+    return Transformer(shape.config(), {**weights, **shape.derived_tensors()}, lambda: tokenizer)
 
 
-def make_task(config: LanguageConfig, shape: TransformerConfig, rows: int) -> Task:
+def make_task(config: LanguageConfig, shape: Bilinear, rows: int) -> Task:
     """The engine's data is `(training rows, validation rows)` of tokens."""
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys((_EMBEDDING, "lm_head.weight"), (shape.n_vocab, shape.d_model))
-    for layer in range(shape.n_layer):
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys((_EMBEDDING, "lm_head.weight"), (shape.vocabulary, shape.width))
+    for layer in range(shape.layers):
         shapes.update({f"transformer.h.{layer}.{name}": size for name, size in _trained_layer_shapes(shape).items()})
     steps = rows // config.batch_size
     parts = max(1, steps // _STEPS_A_PART)
