@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import jaxbil
 from jaxbil.cli import circuits, compare, convert, export, info, quadratic, report, train
 from jaxbil.errors import JaxbilError
-from jaxbil.storage.files import interruptible
+from jaxbil.runtime.interrupts import interruptible
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

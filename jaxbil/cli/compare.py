@@ -23,7 +23,7 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     from jaxbil.language.circuits.pages.compare import comparison_page, comparison_tables, named_runs
     from jaxbil.report.html import write_report
-    from jaxbil.storage.files import destination, refuse_occupied, staged
+    from jaxbil.storage.files import refuse_occupied, write_new
 
     if options.figures and options.out is None:
         raise InputError("--figures needs a folder to write them in. Give one with --out.")
@@ -33,6 +33,5 @@ def run(options: argparse.Namespace) -> None:
     print("\n\n".join(table.to_string(index=False) for table in comparison_tables(runs, options.features)))
     if options.out is not None:
         page = comparison_page(runs, options.features)
-        with staged(destination(options.out)) as draft:
-            write_report(page, draft / "report.html", draft / "figures", options.figures)
+        write_new(options.out, lambda new: write_report(page, new / "report.html", new / "figures", options.figures))
         print(f"\nReport: {options.out / 'report.html'}")

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxbil.errors import InputError
-from jaxbil.storage.files import destination, staged
+from jaxbil.storage.files import destination, write_new
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +38,18 @@ def write_export(export: Export, place: str | os.PathLike[str]) -> Path:
     config = None if export.config is None else json.dumps(export.config, indent=2) + "\n"
 
     if suffix == ".safetensors":
-        with staged(path) as file:
-            _save(tensors, file, {} if config is None else {export.config_file: config})
+        write_new(path, lambda file: _save(tensors, file, {} if config is None else {export.config_file: config}))
         return path
-    with staged(path) as folder:
+
+    def write_files(folder: Path) -> None:
         folder.mkdir()
         _save(tensors, folder / export.weights_file, {})
         if config is not None:
             (folder / export.config_file).write_text(config)
         if export.tokenizer is not None:
             export.tokenizer.save_pretrained(folder)
+
+    write_new(path, write_files)
     return path / export.weights_file
 
 

@@ -1,26 +1,24 @@
-"""File writes that a crash cannot leave half done, and a Ctrl-C that comes neither too early nor never."""
+"""Files and folders that are written whole or not at all, and JSON that is read within limits.
+
+Every write goes through `write_drafts`. `write_together` replaces files with it, and `write_new` replaces nothing.
+"""
 
 import contextlib
 import errno
+import functools
 import json
+import math
 import os
-import signal
-import sys
-import tempfile
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from jaxbil.errors import InputError, StorageError
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jaxbil.runtime.interrupts import uninterrupted
 
 PARTIAL_SUFFIX = ".partial"
-
-_MOST_JSON_BYTES = 126_000_000
-_MOST_JSON_VALUES = 6_000_000  # of about 60 bytes each, once they are parsed. A list or an object counts as five
 
 _REMEDIES = {
     errno.ENAMETOOLONG: "Choose a shorter name.",
@@ -31,54 +29,52 @@ _REMEDIES = {
 }
 
 
-def cannot_write(path: Path, error: Exception) -> StorageError:
-    cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
-    remedy = _REMEDIES.get(getattr(error, "errno", 0), "Free some space, or choose another place.")
-    return StorageError(f"Cannot write {path}: {cause}. {remedy}")
+class Draft(NamedTuple):
+    """A file or folder for `path`, which `write` makes at the path `scratch`, on the same file system."""
+
+    path: Path
+    scratch: Path
+    write: Callable[[Path], object]
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold a Ctrl-C back until the block ends."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or handler is None:
-        yield  # Only the main thread is interrupted, and only a handler from Python can be put back.
-        return
-    presses = []
-    signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
+def write_drafts(drafts: Sequence[Draft], make_way: Callable[[], None]) -> None:
+    """Write the drafts. Once all are on the disk, call `make_way` and rename them in order, with no Ctrl-C between."""
     try:
-        yield
+        for draft in drafts:
+            _discard(draft.scratch)  # what a killed process left
+            draft.scratch.parent.mkdir(parents=True, exist_ok=True)
+            draft.write(draft.scratch)
+            _flush(draft.scratch)
+        with uninterrupted():
+            make_way()
+            for draft in drafts:
+                draft.scratch.replace(draft.path)
+    except StorageError as error:
+        raise StorageError(str(error).replace(str(draft.scratch), str(draft.path))) from error
+    except Exception as error:  # for a full disk, safetensors has an error of its own and tokenizers a bare Exception
+        raise cannot_write(draft.path, error) from error
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if presses:
-            signal.raise_signal(signal.SIGINT)
+        for draft in drafts:
+            _discard(draft.scratch)
 
 
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Let no Ctrl-C get lost in the block.
+def write_together(files: Mapping[Path, bytes | str], outdated: Iterable[Path] = ()) -> None:
+    """Replace several files, and remove the `outdated` ones. No other process may be writing them.
 
-    Python raises it in whichever function runs next. After a garbage collection that is JAX's callback, or else it
-    may be a finaliser, and the exceptions of both are only printed. It is then raised again in the next function.
+    The last of the `files` vouches for the others: it is absent while they change.
     """
-    report = sys.unraisablehook
+    *others, last = files
 
-    def hear(failure: Any) -> None:
-        if failure.exc_type is KeyboardInterrupt:
-            sys.setprofile(interrupt)
-        else:
-            report(failure)
+    def write(content: bytes | str, scratch: Path) -> None:
+        scratch.write_bytes(_encoded(content) if isinstance(content, str) else content)
 
-    def interrupt(frame: Any, event: str, argument: Any) -> None:
-        if frame.f_code is not hear.__code__:
-            raise KeyboardInterrupt  # which also ends the profiling
+    def make_way() -> None:
+        remove(*outdated)
+        if others:
+            last.unlink(missing_ok=True)
 
-    sys.unraisablehook = hear
-    try:
-        yield
-    finally:
-        if sys.unraisablehook is hear:
-            sys.unraisablehook = report
+    drafts = [Draft(path, partial_path(path), functools.partial(write, content)) for path, content in files.items()]
+    write_drafts(drafts, make_way)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -86,79 +82,23 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     write_together({path: content})
 
 
-def write_together(files: Mapping[Path, bytes | str], outdated: Iterable[Path] = ()) -> None:
-    """Replace several files, and remove the `outdated` ones, once all the content is on the disk.
+def write_new(place: str | os.PathLike[str], write: Callable[[Path], object]) -> None:
+    """Put the file or folder that `write` makes in a `place` that is free, and that nothing takes meanwhile."""
+    path = destination(place)
+    refuse_occupied(path)
+    if str(path).encode(errors="replace").decode() != str(path):
+        raise StorageError(f"Cannot write {str(path)!r}: the path is not UTF-8. Choose another path.")
+    # The name may already be as long as a name can be, and no lock keeps other processes from writing it too.
+    prefix = f"jaxbil-{zlib.crc32(path.name.encode()):08x}-"
+    scratch = path.parent / (prefix + os.urandom(4).hex() + PARTIAL_SUFFIX)
 
-    The last of the `files` vouches for the others: it is absent while they change.
-    """
-    partials = {path: path.with_name(path.name + PARTIAL_SUFFIX) for path in files}
-    *others, last = files
-    try:
-        for path, content in files.items():
-            _write_to_disk(partials[path], content)
-        with uninterrupted():
-            for path in outdated:
-                path.unlink(missing_ok=True)
-            if others:
-                last.unlink(missing_ok=True)
-            for path, partial in partials.items():
-                partial.replace(path)
-    except OSError as error:
-        raise cannot_write(path, error) from error
-    finally:
-        for partial in partials.values():
-            with contextlib.suppress(OSError):
-                partial.unlink()
+    def make_way() -> None:
+        if scratch.is_file():
+            path.touch(exist_ok=False)  # a rename alone would replace a file
 
-
-def _write_to_disk(path: Path, content: bytes | str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        # The text may quote a file name that is not UTF-8.
-        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def json_text(content: Mapping[str, Any]) -> str:
-    text = json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False) + "\n"
-    if _is_too_large(text.encode(errors="backslashreplace")):
-        raise StorageError("The run's record would be too large to read back. Split the sweep into several runs.")
-    return text
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, json_text(content))
-
-
-def csv_text(table: "pd.DataFrame") -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-    return table.map(as_text).rename(columns=as_text).to_csv(index=False)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            text = file.read(_MOST_JSON_BYTES + 1)
-        if _is_too_large(text):
-            raise ValueError(f"it has over {_MOST_JSON_BYTES // 10**6} MB or {_MOST_JSON_VALUES:,} values")
-        content = json.loads(text)
-    except RecursionError:
-        raise StorageError(f"{path} is nested too deeply. Restore it from a copy, or use another folder.") from None
-    except (OSError, ValueError) as error:
-        raise StorageError(f"Cannot read {path}: {error}. Restore it from a copy, or use another folder.") from error
-    if not isinstance(content, dict):
-        raise StorageError(f"{path} should hold a JSON object. Restore it from a copy, or use another folder.")
-    return content
-
-
-def _is_too_large(text: bytes) -> bool:
-    values = text.count(b",") + 4 * (text.count(b"[") + text.count(b"{"))
-    return len(text) > _MOST_JSON_BYTES or values > _MOST_JSON_VALUES
+    write_drafts([Draft(path, scratch, write)], make_way)
+    for other in path.parent.glob(f"{prefix}*{PARTIAL_SUFFIX}"):
+        _discard(other)  # its writer was killed, or will find the place taken
 
 
 def destination(place: str | os.PathLike[str]) -> Path:
@@ -181,40 +121,116 @@ def refuse_occupied(folder: Path) -> None:
         raise StorageError(f"{folder} already exists. Choose a new name, or remove it first.")
 
 
-@contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yields a scratch path at which to make a file or a folder, then moves that to `path`."""
-    refuse_occupied(path)
-    if not _is_utf8(path):
-        raise StorageError(f"Cannot write {str(path)!r}: the path is not UTF-8. Choose another path.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Not named after `path`, whose name may already be as long as a name can be.
-        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, "jaxbil-", path.parent) as scratch:
-            draft = Path(scratch, "draft")
-            yield draft
-            _flush(draft)
-            _move(draft, path)
-    except StorageError as error:
-        raise StorageError(str(error).replace(str(draft), str(path))) from error
-    except Exception as error:  # for a full disk, safetensors has an error of its own and tokenizers a bare Exception
-        raise cannot_write(path, error) from error
+def partial_path(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL_SUFFIX)
 
 
-def _is_utf8(path: Path) -> bool:
-    return str(path).encode(errors="replace").decode() == str(path)
+def remove(*paths: Path) -> None:
+    """Files and whole folders, where they exist."""
+    for path in paths:
+        try:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            raise cannot_write(path, error) from error
 
 
-def _flush(draft: Path) -> None:
+def cannot_write(path: Path, error: Exception) -> StorageError:
+    cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
+    remedy = _REMEDIES.get(getattr(error, "errno", 0), "Free some space, or choose another place.")
+    return StorageError(f"Cannot write {path}: {cause}. {remedy}")
+
+
+def _discard(scratch: Path) -> None:
+    with contextlib.suppress(StorageError):
+        remove(scratch)
+
+
+def _flush(scratch: Path) -> None:
     """Some file systems report a full disk only now."""
-    for path in (draft, *draft.rglob("*")):
+    for path in (scratch, *scratch.rglob("*")):
         if path.is_file():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
 
 
-def _move(draft: Path, path: Path) -> None:
-    """Fails if something has taken the place meanwhile."""
-    if draft.is_file():
-        path.touch(exist_ok=False)  # a rename alone would replace a file
-    draft.replace(path)
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # it may quote a file name that is not UTF-8
+
+
+class JsonTooLarge(Exception):
+    pass
+
+
+class JsonTooDeep(Exception):
+    pass
+
+
+class JsonLimits(NamedTuple):
+    """Parsed, JSON can take thirty times its size, so its text is measured first.
+
+    Attributes:
+        size: in bytes.
+        values: of about 60 bytes each, once they are parsed. A list or an object counts as five.
+        containers: lists and objects.
+        depth: of their nesting. None leaves it to Python's limit on recursion.
+    """
+
+    size: float = math.inf
+    values: float = math.inf
+    containers: float = math.inf
+    depth: int | None = None
+
+    def admit(self, text: bytes) -> bool:
+        containers = text.count(b"[") + text.count(b"{")
+        values = text.count(b",") + 4 * containers
+        return len(text) <= self.size and values <= self.values and containers <= self.containers
+
+    def parse(self, text: bytes) -> Any:
+        """Raises JsonTooLarge, JsonTooDeep, or for what is not JSON a ValueError."""
+        if not self.admit(text):
+            raise JsonTooLarge
+        try:
+            content = json.loads(text)
+        except RecursionError:
+            raise JsonTooDeep from None
+        if self.depth is not None:
+            level: list[Any] = [[content]]
+            for _ in range(self.depth + 1):
+                inside = (item.values() if isinstance(item, dict) else item for item in level)
+                level = [item for items in inside for item in items if item and isinstance(item, dict | list)]
+            if level:
+                raise JsonTooDeep
+        return content
+
+
+_LARGEST_RUN_JSON = 126_000_000
+_RUN_JSON = JsonLimits(size=_LARGEST_RUN_JSON, values=6_000_000)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a run's files."""
+    remedy = "Restore it from a copy, or use another folder."
+    try:
+        with path.open("rb") as file:
+            content = _RUN_JSON.parse(file.read(_LARGEST_RUN_JSON + 1))
+    except JsonTooLarge:
+        limits = f"{_LARGEST_RUN_JSON // 10**6} MB or {_RUN_JSON.values:,} values"
+        raise StorageError(f"Cannot read {path}: it has over {limits}. {remedy}") from None
+    except JsonTooDeep:
+        raise StorageError(f"{path} is nested too deeply. {remedy}") from None
+    except (OSError, ValueError) as error:
+        raise StorageError(f"Cannot read {path}: {error}. {remedy}") from error
+    if not isinstance(content, dict):
+        raise StorageError(f"{path} should hold a JSON object. {remedy}")
+    return content
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    """For a file that `read_json` will take."""
+    text = _encoded(json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False) + "\n")
+    if not _RUN_JSON.admit(text):
+        raise StorageError("The run's record would be too large to read back. Split the sweep into several runs.")
+    return text

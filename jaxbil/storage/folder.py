@@ -13,13 +13,14 @@ from typing import Any
 import filelock
 
 from jaxbil.errors import StorageError
+from jaxbil.runtime.interrupts import uninterrupted
 from jaxbil.storage.files import (
     PARTIAL_SUFFIX,
     cannot_write,
-    json_text,
+    json_bytes,
     read_json,
-    uninterrupted,
-    write_json,
+    remove,
+    write_atomically,
     write_together,
 )
 from jaxbil.storage.stage import Stage
@@ -50,9 +51,9 @@ class StoredConfig:
     own_sweep: bool
     outputs: Sequence[str] = ()
 
-    def text(self) -> str:
+    def encoded(self) -> bytes:
         mark = {"own_sweep": self.own_sweep, "outputs": self.outputs}
-        return json_text({"format_version": FORMAT_VERSION, _MARK: mark, **without_header(self.values)})
+        return json_bytes({"format_version": FORMAT_VERSION, _MARK: mark, **without_header(self.values)})
 
 
 def without_header(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -178,7 +179,7 @@ class RunFolder:
         """Put the finished `replacement` in this run's place. The caller holds the lock."""
         draft = self.replacement.path
         doomed = {*self.written_paths(self.read_config()), self.config}
-        self.remove([draft / _LOCK])  # from a report on it
+        remove(draft / _LOCK)  # from a report on it
         for path in draft.rglob("*"):
             target = self.path / path.relative_to(draft)
             merges = path.is_dir() and target.is_dir()
@@ -197,7 +198,7 @@ class RunFolder:
         try:
             if new.config.exists():
                 old = self.read_config()
-                self.remove(self.written_paths(old))
+                remove(*self.written_paths(old))
                 for folder in (*self.models.glob("seed-*"), self.models) if self.models.name in old.outputs else ():
                     with contextlib.suppress(OSError):  # it is missing, or holds the user's files
                         folder.rmdir()
@@ -255,17 +256,8 @@ class RunFolder:
         return [path for path in paths if path.exists() and path not in own]
 
     def list_views(self, paths: Iterable[Path]) -> None:
-        write_json(self._view_list, {"files": sorted({path.relative_to(self.path).as_posix() for path in paths})})
-
-    def remove(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            try:
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
-            except OSError as error:
-                raise cannot_write(path, error) from error
+        names = sorted({path.relative_to(self.path).as_posix() for path in paths})
+        write_atomically(self._view_list, json_bytes({"files": names}))
 
 
 def _merge(source: Path, target: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxbil.errors import CheckpointError, StorageError
 from jaxbil.storage import store
-from jaxbil.storage.files import destination, staged, write_json
+from jaxbil.storage.files import json_bytes, write_new
 from jaxbil.storage.options import Options
 from jaxbil.storage.source import Source
 from jaxbil.storage.tensors import require_finite
@@ -23,11 +24,15 @@ def write(
     folder: str | os.PathLike[str], kind: str, weights: Mapping[str, Any], tokenizer: Any = None, **facts: Any
 ) -> None:
     """Into a new folder, whole or not at all. The `facts` are JSON, and include the model's `settings`."""
-    with staged(destination(folder)) as draft:
+
+    def write_files(draft: Path) -> None:
         [arrays] = store.save_arrays(draft, [jax.device_get(dict(weights))])
-        write_json(draft / _MANIFEST, {"format_version": store.FORMAT_VERSION, "kind": kind, **facts, "arrays": arrays})
+        manifest = {"format_version": store.FORMAT_VERSION, "kind": kind, **facts, "arrays": arrays}
+        (draft / _MANIFEST).write_bytes(json_bytes(manifest))
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
+
+    write_new(folder, write_files)
 
 
 def kind_of(source: Source) -> str | None:

@@ -1,6 +1,5 @@
 """Another library's JSON config, read so that no setting passes unnoticed."""
 
-import json
 import reprlib
 import sys
 from collections.abc import Collection
@@ -8,14 +7,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxbil.errors import CheckpointError
+from jaxbil.storage.files import JsonLimits, JsonTooDeep, JsonTooLarge
 from jaxbil.storage.source import check_contents, unreadable
 
-# Parsed, JSON can take thirty times its size.
 LARGEST_JSON = 3 * 10**6
 MOST_LAYERS = 1024
 _LARGEST_COUNT = 2**31 - 1
-_DEEPEST = 32
-_MOST_CONTAINERS = 150_000
+_IN_A_HEADER = JsonLimits(depth=32)
+_IN_A_FILE = _IN_A_HEADER._replace(containers=150_000)
 _REQUIRED: Any = object()
 
 
@@ -30,26 +29,19 @@ class Options:
     @classmethod
     def load(cls, path: Path, largest: int = LARGEST_JSON) -> Self:
         check_contents(path, largest)
-        text = path.read_bytes()
-        if text.count(b"[") + text.count(b"{") > _MOST_CONTAINERS:
-            raise CheckpointError(f"{path} has over {_MOST_CONTAINERS:,} lists and objects. Is it the right file?")
-        return cls.parse(path, text)
+        return cls.parse(path, path.read_bytes(), _IN_A_FILE)
 
     @classmethod
-    def parse(cls, path: Path, text: str | bytes) -> Self:
+    def parse(cls, path: Path, text: bytes, limits: JsonLimits = _IN_A_HEADER) -> Self:
         try:
-            values = json.loads(text)
+            return cls(path, limits.parse(text))
+        except JsonTooLarge:
+            fault = f"has over {limits.containers:,} lists and objects"
+        except JsonTooDeep:
+            fault = f"is nested more than {limits.depth} levels deep, as no config is"
         except ValueError as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}. Mend it there, or download it again.") from error
-        except RecursionError:
-            raise _too_deep(path) from None
-        level: list[Any] = [[values]]
-        for _ in range(_DEEPEST + 1):
-            inside = (item.values() if isinstance(item, dict) else item for item in level)
-            level = [item for items in inside for item in items if item and isinstance(item, dict | list)]
-        if level:
-            raise _too_deep(path)
-        return cls(path, values)
+        raise CheckpointError(f"{path} {fault}. Is it the right file?")
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         """The value, which must be of type `kind`. A null counts as absent."""
@@ -105,7 +97,3 @@ class Options:
                 f"{self.path} has settings that jaxbil does not know: {', '.join(unknown)[:500]}. They may change what "
                 "the model computes. If you know that they do not, remove them from a copy of the config."
             )
-
-
-def _too_deep(path: Path) -> CheckpointError:
-    return CheckpointError(f"{path} is nested more than {_DEEPEST} levels deep, as no config is. Is it the right file?")

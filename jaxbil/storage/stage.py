@@ -1,17 +1,18 @@
 """A stage: one step of a run, which is saved as it goes, resumed after an interruption, and reused."""
 
 import dataclasses
+import functools
 import itertools
 import logging
-import shutil
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from jaxbil.errors import StorageError
+from jaxbil.runtime.interrupts import uninterrupted
 from jaxbil.storage import records, store
-from jaxbil.storage.files import PARTIAL_SUFFIX, cannot_write, read_json, uninterrupted, write_json
+from jaxbil.storage.files import Draft, json_bytes, partial_path, read_json, remove, write_drafts
 
 _log = logging.getLogger(__name__)
 
@@ -73,23 +74,19 @@ class Stage:
     def save(self, checkpoint: Checkpoint) -> None:
         """Add a checkpoint in one rename, once it has been read back, and keep the one before it."""
         self.begin()
-        staging = self.path.with_name(self.path.name + PARTIAL_SUFFIX)
-        target = self.path / str(checkpoint.step)
-        with uninterrupted():
-            try:
-                shutil.rmtree(staging, ignore_errors=True)
-                _write(staging, checkpoint)
-                self.path.mkdir(exist_ok=True)
-                for step in self.steps():
-                    if step >= checkpoint.step:
-                        self._set_aside(step)
-                staging.rename(target)
-                for step in self.steps()[_CHECKPOINTS_KEPT:]:
-                    shutil.rmtree(self.path / str(step))
-            except OSError as error:
-                raise cannot_write(target, error) from error
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+
+        def make_way() -> None:
+            self.path.mkdir(exist_ok=True)
+            for step in self.steps():
+                if step >= checkpoint.step:
+                    self._set_aside(step)
+
+        # All steps share one scratch folder, so that any later save clears what a killed one left.
+        draft = Draft(self.path / str(checkpoint.step), partial_path(self.path), functools.partial(_write, checkpoint))
+        with uninterrupted():  # the work since the last checkpoint is worth the wait
+            write_drafts([draft], make_way)
+            for step in self.steps()[_CHECKPOINTS_KEPT:]:
+                remove(self.path / str(step))
 
     def load(self, step: int) -> Checkpoint:
         folder = self.path / str(step)
@@ -142,7 +139,7 @@ class Stage:
         return zlib.crc32(manifest.read_bytes()) if manifest.is_file() else None
 
     def save_record(self, record: Any, step: int = 0) -> None:
-        """Save a typed result of `jaxbil.records`. It may hold no text, and its scalars come back as arrays."""
+        """Save a typed result of `storage.records`. It may hold no text, and its scalars come back as arrays."""
         self.save(Checkpoint(step, [ArrayGroup(records.to_arrays(record))]))
 
     def latest_record(self, kind: type[R]) -> tuple[int, R] | None:
@@ -167,8 +164,8 @@ class Stage:
         (self.path / str(step)).rename(next(name for name in names if not name.exists()))
 
 
-def _write(folder: Path, checkpoint: Checkpoint) -> None:
+def _write(checkpoint: Checkpoint, folder: Path) -> None:
     descriptions = store.save_arrays(folder, [group.arrays for group in checkpoint.groups])
     groups = [{**group.facts, "arrays": arrays} for group, arrays in zip(checkpoint.groups, descriptions, strict=True)]
     manifest = {"format_version": store.FORMAT_VERSION, "step": checkpoint.step, **checkpoint.facts, "groups": groups}
-    write_json(folder / _MANIFEST, manifest)
+    (folder / _MANIFEST).write_bytes(json_bytes(manifest))

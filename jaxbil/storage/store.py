@@ -17,8 +17,8 @@ import numpy as np
 
 from jaxbil.errors import StorageError
 from jaxbil.runtime.child_process import call_outside_cluster
+from jaxbil.runtime.interrupts import uninterrupted
 from jaxbil.runtime.resources import release_free_memory
-from jaxbil.storage.files import uninterrupted
 
 FORMAT_VERSION = 2
 

@@ -189,7 +189,7 @@ def embedded_config(path: Path) -> Options | None:
     header = _open_safetensors(path).metadata() or {}
     for name in ("cfg.json", "config.json"):
         if name in header:
-            return Options.parse(path / name, header[name])
+            return Options.parse(path / name, header[name].encode())
     return None
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxbil.errors import StorageError
 from jaxbil.runtime import hosts
-from jaxbil.storage.files import json_text, write_atomically, write_together
+from jaxbil.storage.files import json_bytes, remove, write_atomically, write_together
 from jaxbil.storage.folder import RunFolder, StoredConfig, without_header
 from jaxbil.storage.identity import Identity, as_json
 from jaxbil.storage.stage import Stage
@@ -106,10 +106,10 @@ class Workspace:
         archive = io.BytesIO()
         np.savez(archive, allow_pickle=False, **arrays)
         folder = self.folder
-        files: dict[Path, bytes | str] = {
+        files = {
             folder.analysis: archive.getvalue(),
-            folder.config: self._config.text(),
-            folder.results: json_text({"format_version": FORMAT_VERSION, **results}),
+            folder.config: self._config.encoded(),
+            folder.results: json_bytes({"format_version": FORMAT_VERSION, **results}),
         }
         if folder.report.exists():  # from which alone the figures of format 1 are known
             folder.list_views(folder.views())
@@ -132,7 +132,7 @@ class Workspace:
         def drop() -> None:
             if (draft := self._home.replacement.path).exists():
                 _log.info("Giving up the replacement in %s.", draft)
-                self._home.remove([draft])
+                remove(draft)
 
         hosts.from_lead(drop)
 
@@ -204,7 +204,7 @@ class Workspace:
     def _clear_and_start(self) -> None:
         if self.replaces:
             self.drop_replacement()
-        write_atomically(self.folder.config, self._config.text())
+        write_atomically(self.folder.config, self._config.encoded())
 
 
 @contextlib.contextmanager

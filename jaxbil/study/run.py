@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxbil.errors import ConfigError
 from jaxbil.runtime import hosts
+from jaxbil.runtime.interrupts import interruptible
 from jaxbil.runtime.resources import machine_record
 from jaxbil.storage import records
-from jaxbil.storage.files import interruptible
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study.config import Settings
 from jaxbil.study.registry import run_function, study_of

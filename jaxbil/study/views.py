@@ -4,11 +4,12 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import pandas as pd
 
 from jaxbil.errors import StorageError
-from jaxbil.storage.files import csv_text, write_together
+from jaxbil.storage.files import write_together
 from jaxbil.storage.folder import RunFolder
 from jaxbil.study.registry import page_module
 from jaxbil.study.runs import Runs, load_runs
@@ -47,7 +48,7 @@ def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
     files: dict[Path, bytes | str] = {folder.figures / name: content for name, content in rendered.figures.items()}
     files.update({folder.explorer / name: content for name, content in rendered.packs.items()})
     tables = {folder.table: runs.table, **{folder.path / name: table for name, table in page.csv_files.items()}}
-    files.update({path: csv_text(table) for path, table in tables.items()})
+    files.update({path: _csv_text(table) for path, table in tables.items()})
     files[folder.report] = rendered.html
 
     if foreign := folder.foreign(files):
@@ -55,6 +56,15 @@ def write_views(runs: Runs, figure_formats: Collection[str] = ()) -> None:
     folder.list_views([*earlier, *files])  # first, so that an interruption leaves no file unlisted
     write_together(files, outdated=set(earlier) - set(files))
     folder.list_views(files)
+
+
+def _csv_text(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    return table.map(as_text).rename(columns=as_text).to_csv(index=False)
 
 
 def _page_module(runs: Runs) -> ModuleType:

@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from jaxbil.errors import InputError
 from jaxbil.runtime import hosts
+from jaxbil.runtime.interrupts import interruptible
 from jaxbil.runtime.resources import resolve_budget
-from jaxbil.storage.files import interruptible
+from jaxbil.storage.files import remove
 from jaxbil.storage.stage import Stage
 from jaxbil.storage.workspace import Workspace
 from jaxbil.sweep import growth
@@ -76,7 +77,7 @@ def train(
         return trained
     refuse_diverged_replacement(folder, trained)
     if folder.replaces or trained.step > trained.resumed_from_step:
-        hosts.from_lead(lambda: folder.folder.remove(folder.folder.views()))  # they lack the new members
+        hosts.from_lead(lambda: remove(*folder.folder.views()))  # they lack the new members
         folder.publish()
     elif progress:
         _log.warning(

@@ -31,14 +31,14 @@ def outside_replacement(path):
 
 
 def fill_the_disk(monkeypatch, name):
-    write = files._write_to_disk
+    flush = files._flush
 
-    def write_unless_full(path, content):
+    def flush_unless_full(path):
         if path.name.startswith(name):
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(path, content)
+        flush(path)
 
-    monkeypatch.setattr(files, "_write_to_disk", write_unless_full)
+    monkeypatch.setattr(files, "_flush", flush_unless_full)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,9 @@ from numpy.testing import assert_array_equal
 
 from jaxbil import CheckpointError, StorageError, load_classifier, load_sae, load_transformer, save_model
 from jaxbil.checkpoints import export_model
-from jaxbil.storage.files import staged
+from jaxbil.storage import files
+from jaxbil.storage.files import write_new, write_together
+from jaxbil.storage.stage import Stage
 
 WRITERS = pytest.mark.parametrize("write", [save_model, export_model])
 
@@ -108,11 +110,47 @@ for write in (jaxbil.save_model, export_model):
 def test_what_appears_meanwhile_is_not_replaced(kind, tmp_path):
     path = tmp_path / "model"
     theirs = path if kind == "file" else path / "theirs"
-    with pytest.raises(StorageError, match="Choose another name"), staged(path) as draft:
+
+    def write(draft):
         if kind == "folder":
             draft.mkdir()
             path.mkdir()
         np.zeros(1).tofile(draft if kind == "file" else draft / "ours")
         theirs.write_text("theirs")
+
+    with pytest.raises(StorageError, match="Choose another name"):
+        write_new(path, write)
     assert theirs.read_text() == "theirs"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_of_two_writers_of_one_folder_the_first_to_finish_wins_whole(tmp_path):
+    def slow(draft):
+        files.write_atomically(draft / "first", "slow")
+        write_new(tmp_path / "model", lambda other: files.write_atomically(other / "only", "quick"))
+        files.write_atomically(draft / "second", "slow")
+
+    with pytest.raises(StorageError, match="Choose another name"):
+        write_new(tmp_path / "model", slow)
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "model", tmp_path / "model" / "only"]
+
+
+WRITES = {
+    "files": lambda path, step: write_together({path: str(step)}),
+    "new": lambda path, step: write_new(path, lambda draft: files.write_atomically(draft / "file", str(step))),
+    "stage": lambda path, step: Stage(path).save_record({"x": np.ones(1)}, step),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_the_next_write_clears_what_a_killed_one_left_and_nothing_else(write, tmp_path, monkeypatch):
+    for name in ("this", "other"):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(files, "_discard", lambda _: None)  # as a killed process cleans nothing up
+            patch.setattr(os, "fsync", sys.exit)
+            write(tmp_path / name, 1)
+    left = set(tmp_path.iterdir())
+    assert [path.suffix for path in left] == [".partial"] * 2
+    write(tmp_path / "this", 2)
+    assert set(tmp_path.iterdir()) - left == {tmp_path / "this"}
+    assert len(set(tmp_path.iterdir()) & left) == 1
