@@ -72,10 +72,10 @@ def load(place: str, kind: str, options: argparse.Namespace) -> Any:
 
 
 def given_options(
-    options: argparse.Namespace, place: str, kind: str, allowed: Collection[str], also: Collection[str] = ()
+    options: argparse.Namespace, place: str, kind: str, allowed: Collection[str], among: Collection[str] = OPTIONS
 ) -> dict[str, Any]:
-    """Those of the checkpoint options, and of the others in `also`, that the user set. Only the `allowed` may be."""
-    given = {name: getattr(options, name) for name in (*OPTIONS, *also) if getattr(options, name) is not None}
+    """Those `among` the options that the user set. Only the `allowed` may be."""
+    given = {name: getattr(options, name) for name in among if getattr(options, name) is not None}
     if stray := [name for name in given if name not in allowed]:
         raise InputError(f"--{stray[0].replace('_', '-')} does not apply to {place}, whose kind is {kind}.")
     return given

@@ -13,7 +13,7 @@ from jaxbil.errors import InputError
 Facts = dict[str, Any]
 
 _LAYER = re.compile(r"\.(h|layers)\.\d+\.")
-_OWN_OPTIONS = ("text", "label", "drop_columns", "encoding")
+_EXTRA_OPTIONS = ("text", "label", "drop_columns", "encoding")  # beside those that describe a checkpoint
 
 
 def add_to(commands: Any) -> None:
@@ -36,7 +36,9 @@ def run(options: argparse.Namespace) -> None:
     from jaxbil.storage.tensors import Tensors
 
     def given(kind: str, *allowed: str) -> dict[str, Any]:
-        return checkpoints.given_options(options, options.path, kind, allowed, also=_OWN_OPTIONS)
+        return checkpoints.given_options(
+            options, options.path, kind, allowed, among=(*checkpoints.OPTIONS, *_EXTRA_OPTIONS)
+        )
 
     if RunFolder(options.path).holds_run:
         given("run")
@@ -50,8 +52,9 @@ def run(options: argparse.Namespace) -> None:
         given(kind)
         _show({name: list(shape) for name, shape in Tensors.open(Path(options.path).expanduser()).shapes().items()})
     else:
-        given(kind, *checkpoints.OPTIONS, *(["text"] if kind == "transformer" else []))
-        model = checkpoints.load(options.path, kind, options)
+        allowed = ["text"] if kind == "transformer" else []
+        checkpoints.given_options(options, options.path, kind, allowed, among=_EXTRA_OPTIONS)
+        model = checkpoints.load(options.path, kind, options)  # which checks the others
         _show({"kind": kind, **_model(model), **({} if options.text is None else _losses(model, options.text))})
 
 

@@ -203,6 +203,9 @@ def test_info_counts_the_documents_of_a_text(tmp_path, capsys):
         ("stories.txt", ["--label", "kind"]),
         ("stories.txt", ["--residual"]),
         ("table.csv", ["--text", "Once"]),
+        (FIXTURES / "saes" / "gemma-scope", ["--text", "Once"]),
+        (FIXTURES / "saes" / "gemma-scope", ["--residual"]),
+        (FIXTURES / "torch" / "classifier.pt", ["--label", "kind"]),
         (FIXTURES / "format-2" / "runs" / "deep", ["--encoding", "cp1251"]),
     ],
 )
