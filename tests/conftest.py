@@ -73,13 +73,13 @@ def no_real_downloads(request, monkeypatch, tmp_path):
     """Only loopback is reachable, and only tests marked real_data see the user's data folder."""
     import pooch
 
-    retrieve = pooch.retrieve
+    get = pooch.HTTPDownloader.__call__
 
-    def loopback_only(url, *args, **kwargs):
+    def loopback_only(downloader, url, *args, **kwargs):
         assert url.startswith("http://127.0.0.1:"), f"a test tried to download {url}"
-        return retrieve(url, *args, **kwargs)
+        return get(downloader, url, *args, **kwargs)
 
-    monkeypatch.setattr(pooch, "retrieve", loopback_only)
+    monkeypatch.setattr(pooch.HTTPDownloader, "__call__", loopback_only)
     if not request.node.get_closest_marker("real_models"):
         monkeypatch.setattr(
             "huggingface_hub.hf_hub_download", lambda *names, **_: pytest.fail(f"a test asked the Hub for {names}")

@@ -1,11 +1,10 @@
-"""Checksummed, atomic downloads."""
+"""The named data sets' folder, and checksummed downloads into it."""
 
 import logging
 import os
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import pooch
 
@@ -13,13 +12,8 @@ from jaxbil.errors import DataError
 
 _log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 15
-_PAUSE_SECONDS = (0, 1, 3)  # before each round of the mirrors
+_RETRIES = 2  # of each mirror
 _BUSY = (408, 429, 500, 502, 503, 504)  # the answers of a server that may do better soon
-
-
-class _Failure(NamedTuple):
-    cause: str
-    may_pass: bool
 
 
 def data_folder(name: str) -> Path:
@@ -29,50 +23,46 @@ def data_folder(name: str) -> Path:
 
 def download(md5s: Mapping[str, str], mirrors: Sequence[str], folder: Path) -> None:
     """Fetch each named file from the first mirror that has it intact. A file appears whole or not at all."""
-    for name, md5 in md5s.items():
-        failures = _from_any([mirror + name for mirror in mirrors], md5, folder / name)
-        if failures is None:
-            continue
-        lines = [
-            f"Could not download {name}:",
-            *(f"  {url}: {failure.cause}" for url, failure in failures.items()),
-            f"Put these files, packed or unpacked, in {folder}:",
-            *(f"  {other}" for other in md5s if not (folder / other).exists()),
-            f"or set JAXBIL_DATA_DIR to a folder that has them in {folder.name}/.",
-        ]
-        raise DataError("\n".join(lines))
-
-
-def _from_any(urls: Sequence[str], md5: str, path: Path) -> dict[str, _Failure] | None:
-    """Try each address, and again those whose failure may pass. Returns the last failures, unless one succeeded."""
-    failures = {}
-    for pause in _PAUSE_SECONDS:
-        time.sleep(pause)
-        for url in urls:
-            _log.info("Downloading %s", url)
-            failure = _fetch(url, md5, path)
-            if failure is None:
-                return None
-            failures[url] = failure
-        urls = [url for url in urls if failures[url].may_pass]
-        if not urls:
-            break
-    return failures
-
-
-def _fetch(url: str, md5: str, path: Path) -> _Failure | None:
-    """Returns what went wrong, if anything."""
     pooch.get_logger().setLevel(logging.WARNING)
-    try:
-        downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)
-        pooch.retrieve(url, f"md5:{md5}", fname=path.name, path=path.parent, downloader=downloader)
-    except ValueError:
-        cause = "the answer has the wrong checksum (a proxy's or a login page, or a cut transfer)"
-        return _Failure(cause, may_pass=True)
-    except OSError as error:  # includes every error of requests
-        if (response := getattr(error, "response", None)) is not None:
-            return _Failure(f"the server answered {response.status_code}", may_pass=response.status_code in _BUSY)
-        if hasattr(error, "request"):
-            return _Failure(f"no connection, or it broke ({type(error).__name__})", may_pass=True)
-        return _Failure(f"cannot write to {path.parent}", may_pass=False)
-    return None
+    registry = {name: f"md5:{md5}" for name, md5 in md5s.items()}
+    failures: dict[str, str] = {}
+    for name in md5s:
+        for mirror in sorted(mirrors, key=failures.__contains__):  # one that is down is slow to fail again
+            try:
+                pooch.Pooch(folder, mirror, registry, retry_if_failed=_RETRIES).fetch(name, downloader=_get)
+                break
+            except (DataError, ValueError, OSError) as error:  # the last includes every error of requests
+                failures[mirror] = _cause(error, folder)
+        else:
+            lines = [
+                f"Could not download {name}:",
+                *(f"  {mirror}{name}: {failures[mirror]}" for mirror in mirrors),
+                f"Put these files, packed or unpacked, in {folder}:",
+                *(f"  {other}" for other in md5s if not (folder / other).exists()),
+                f"or set JAXBIL_DATA_DIR to a folder that has them in {folder.name}/.",
+            ]
+            raise DataError("\n".join(lines))
+
+
+def _get(url: str, file: str, fetcher: Any) -> None:
+    _log.info("Downloading %s", url)
+    pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS, hooks={"response": _refuse_final_error})(url, file, fetcher)
+
+
+def _refuse_final_error(response: Any, **_: Any) -> None:
+    """pooch asks again after any error of requests, even if the server lacks the file."""
+    if not response.ok and response.status_code not in _BUSY:
+        response.close()
+        raise DataError(f"the server answered {response.status_code}")
+
+
+def _cause(error: Exception, folder: Path) -> str:
+    if isinstance(error, DataError):
+        return str(error)
+    if isinstance(error, ValueError):
+        return "the answer has the wrong checksum (a proxy's or a login page, or a cut transfer)"
+    if (response := getattr(error, "response", None)) is not None:
+        return f"the server answered {response.status_code}"
+    if hasattr(error, "request"):
+        return f"no connection, or it broke ({type(error).__name__})"
+    return f"cannot write to {folder}"

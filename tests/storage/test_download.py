@@ -3,13 +3,13 @@ import hashlib
 import http.server
 import socket
 import threading
+from unittest import mock
 
 import pytest
 from helpers import write_images
 
 from jaxbil import DataError, load_dataset
 from jaxbil.classifiers.datasets.catalog import IDX_FILES, SOURCES
-from jaxbil.storage import download
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def server(tmp_path, monkeypatch):
     """Serves /good/, /html/, /cut/, /gone/ and /busy/ on loopback. `use` makes some of them MNIST's mirrors."""
     served = tmp_path / "served"
     write_images(served)
-    monkeypatch.setattr(download, "_PAUSE_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("pooch.core.time", mock.Mock())  # no pause between attempts
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -76,6 +76,12 @@ def test_a_cut_transfer_is_tried_three_times(server):
     with pytest.raises(DataError, match="broke"):
         load_dataset("mnist")
     assert len(server.requests) == 3
+
+
+def test_a_mirror_that_has_failed_is_tried_last_for_the_other_files(server):
+    server.use("cut", "good")
+    load_dataset("mnist")
+    assert [request.split("/")[1] for request in server.requests] == ["cut"] * 3 + ["good"] * 4
 
 
 def test_without_a_network_the_error_says_which_files_go_where(server):
