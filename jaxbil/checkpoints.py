@@ -1,4 +1,4 @@
-"""Models of any subject: telling which kind a path holds, saving one, and exporting it. See docs/checkpoints.md."""
+"""Models of any subject: saving one, exporting it, and telling which kind a path holds. See docs/checkpoints.md."""
 
 import dataclasses
 import os
@@ -27,6 +27,7 @@ from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
 Model = Transformer | SAE | BilinearMLP | Chain | CPModel | BooleanNet | Mapping[str, Any]
 
+# By these tensor names and config keys, `recognise` knows a file.
 _ENCODERS = {"W_enc", "w_enc.weight", "encoder.weight"}
 _EMBEDDINGS = ("embed_tokens.weight", "embed_in.weight", "wte.weight")
 _TRANSFORMER_KEYS = {"n_layer", "d_hidden"}

@@ -1,4 +1,4 @@
-"""The options of a command that several hosts can share."""
+"""The options that say where a command runs: in how much memory, and on which hosts, whose cluster it then joins."""
 
 import argparse
 import atexit
@@ -9,20 +9,30 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from jaxbil.cli import hosts
 from jaxbil.errors import ConfigError, JaxbilError
 
 _log = logging.getLogger(__name__)
 
+_ANALYSIS_BUDGET = "the most to use of each device, such as 12GB; a large model is split over the devices"
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
 _MOST_PROCESSES = 100_000
 _PATIENCE = 7 * 24 * 3600  # seconds. A host that dies is noticed by its heartbeat, long before
 
-_ALL: list[int] = []  # JAX hides no GPU if it is given an empty list
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_ALL_GPUS: list[int] = []  # JAX hides no GPU if it is given an empty list
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
-_ANALYSIS_BUDGET = "the most to use of each device, such as 12GB; a large model is split over the devices"
+def add_resource_options(parser: argparse.ArgumentParser, budget_help: str = _ANALYSIS_BUDGET) -> None:
+    parser.add_argument("--memory-budget", type=_size, metavar="SIZE", help=budget_help)
+    add_options(parser)
+
+
+def _size(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *([kmgt]i?|)b?", text.strip().lower())
+    if match is None or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write bytes, or a size such as 500MB or 2GiB.")
+    return float(match[1]) * _UNITS[match[2]]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +83,7 @@ def _join(options: argparse.Namespace) -> None:
     os.environ["XLA_FLAGS"] = f"--xla_cpu_collective_timeout_seconds={_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
     try:
         # They also wait at the exit, while the lead measures and reports.
-        jax.distributed.initialize(*given, local_device_ids=own_gpus(os.environ), shutdown_timeout_seconds=_PATIENCE)
+        jax.distributed.initialize(*given, local_device_ids=_local_gpus(os.environ), shutdown_timeout_seconds=_PATIENCE)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ConfigError(
             f"Cannot join the other hosts: {error} Check --coordinator, --processes and --process-id."
@@ -85,18 +95,18 @@ def _is_address(text: str) -> bool:
     return match is not None and 0 < int(match[1]) < 2**16
 
 
-def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
+def _local_gpus(environment: Mapping[str, str]) -> list[int] | None:
     """The `local_device_ids` for `jax.distributed.initialize`. None leaves the choice to JAX."""
     if environment.get("JAX_LOCAL_DEVICE_IDS") or (place := _place_on_host(environment)) is None:
         return None
     rank, processes = place
     if processes == 1:
-        return _ALL
+        return _ALL_GPUS
     if not (gpus := _visible_gpus(environment)):
         return None
     on_host = int(environment.get("SLURM_GPUS_ON_NODE", gpus))
     if "SLURM_GPUS_PER_TASK" in environment or gpus < max(processes, on_host):
-        return _ALL  # the launcher has shared them out already
+        return _ALL_GPUS  # the launcher has shared them out already
     share = gpus // processes
     return list(range(rank * share, (rank + 1) * share))
 
@@ -115,19 +125,7 @@ def _place_on_host(environment: Mapping[str, str]) -> tuple[int, int] | None:
 
 def _visible_gpus(environment: Mapping[str, str]) -> int:
     """JAX cannot be asked: it must join the other hosts before it looks at any device."""
-    for name in _VISIBLE:
+    for name in _VISIBLE_GPUS:
         if name in environment:
             return len([gpu for gpu in environment[name].split(",") if gpu])
     return len(list(Path("/dev").glob("nvidia[0-9]*")))
-
-
-def add_resource_options(parser: argparse.ArgumentParser, budget_help: str = _ANALYSIS_BUDGET) -> None:
-    parser.add_argument("--memory-budget", type=_size, metavar="SIZE", help=budget_help)
-    hosts.add_options(parser)
-
-
-def _size(text: str) -> float:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *([kmgt]i?|)b?", text.strip().lower())
-    if match is None or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write bytes, or a size such as 500MB or 2GiB.")
-    return float(match[1]) * _UNITS[match[2]]

@@ -1,4 +1,4 @@
-"""The matplotlib conventions that every figure shares."""
+"""What the figures share: colours and labels, curves, signed images and matrices, and the labelling of points."""
 
 import io
 from collections.abc import Collection, Sequence
@@ -21,19 +21,10 @@ COLOUR_COUNT = len(_COLOURS)
 SIGNED = mpl.colormaps["RdBu_r"]
 MISSING = "#b4b4b4"  # a cell without a value, which must not look like zero
 
-_LONGEST_LABEL = 24
+KEY_INCHES = 5.6  # the width that `signed_key` needs
+_LONGEST_LABEL = 24  # in a gallery
 _CHARACTER_INCHES = 0.08  # at 9 points
 _LINE_INCHES = 0.18
-KEY_INCHES = 5.6  # the width that `signed_key` needs
-
-_MARGIN = 1.5  # around a label, in points, as are the distances below
-_MARKER = 3.5
-_LINE = 0.3  # thin, so that a crowded label covers a line rather than a point
-_ADJACENT = 5.5  # a label this near needs no line, which would read as a minus sign
-_DISTANCES = np.arange(5, 90, 4)
-_ANGLES = np.linspace(0, 2 * np.pi, 24, endpoint=False)
-_WAYS = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
-_ALONG = np.linspace(0.2, 0.8, 6)[:, None]  # a line is known by these points on it
 
 
 class Figure(matplotlib.figure.Figure):
@@ -80,8 +71,8 @@ def short_labels(names: Collection[object], width: int) -> list[str]:
     ['1: th…es', '2: th…es']
     """
     texts = [str(name) for name in names]
-    for room in range(width, 2 * width + 1):
-        labels = [shortened(text, room) for text in texts]
+    for allowed in range(width, 2 * width + 1):
+        labels = [shortened(text, allowed) for text in texts]
         if len(set(labels)) == len(set(texts)):
             return labels
     return [f"{place + 1}: {shortened(text, width)}" for place, text in enumerate(texts)]
@@ -93,6 +84,11 @@ def tidy(axes: Axes, title: str, x: str, y: str) -> None:
     axes.grid(alpha=0.25)
 
 
+def legend(axes: Axes, title: str | None = None, **place: Any) -> None:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(title=title, frameon=False, fontsize=8, title_fontsize=8, **place)
+
+
 def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str | None = None, **style: object) -> None:
     """For each value of `by`, the mean of `y` at each `x`, in a band over the rows' range."""
     for index, (name, rows) in enumerate(table.groupby(by, sort=False) if by else [(None, table)]):
@@ -101,53 +97,6 @@ def curves(axes: Axes, table: pd.DataFrame, x: str, y: str, by: str | None = Non
         options.setdefault("label", None if name is None else verbatim(name))
         axes.fill_between(ends.index, ends["min"], ends["max"], color=options["color"], alpha=0.18, linewidth=0)
         axes.plot(ends.index, ends["mean"], **options)
-
-
-def legend(axes: Axes, title: str | None = None, **place: Any) -> None:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(title=title, frameon=False, fontsize=8, title_fontsize=8, **place)
-
-
-def gallery(images: Collection[np.ndarray], rows: Collection[object], columns: Collection[object]) -> Figure:
-    """Signed images, [rows, columns, ...], as one labelled sheet. Each has its own scale."""
-    tiles = [[np.pad(signed_pixels(i), ((1, 1), (1, 1), (0, 0)), constant_values=225) for i in row] for row in images]
-    height, width = tiles[0][0].shape[:2]
-    side = max(_LINE_INCHES, min(0.9, 9 / len(columns)))
-    names = short_labels(columns, _LONGEST_LABEL)
-    longest = max(map(len, names)) * _CHARACTER_INCHES
-    upright = longest < side
-    headroom = 0.8 if upright else 0.8 + longest
-    figure = Figure(max(side * len(columns) + 1.6, KEY_INCHES), side * len(rows) * height / width + headroom)
-    axes = figure.subplots()
-    axes.imshow(np.concatenate([np.concatenate(row, 1) for row in tiles]), interpolation="nearest")
-    places = (np.arange(len(columns)) + 0.5) * width
-    axes.set_xticks(places, map(verbatim, names), fontsize=9, rotation=0 if upright else 90)
-    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, map(verbatim, rows), fontsize=9)
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.set_frame_on(False)
-    axes.set_anchor("N")  # any slack goes below, or the layout would leave the labels above too little room
-    signed_key(figure, np.shape(next(iter(images)))[1:])
-    return figure
-
-
-def signed_key(figure: Figure, image_shape: Sequence[int]) -> None:
-    """The colour key of a figure of `signed_pixels`. It has no numbers, since the images share no scale."""
-    levels = np.array([[-1.0, 0.0, 1.0]])
-    title = "Each image has its own scale"
-    if len(image_shape) == 3:
-        levels = np.dstack([levels] * 3)
-        title = "In each channel, on each image's own scale"
-    handles = [Patch(facecolor=shade / 255, edgecolor="grey", linewidth=0.5) for shade in signed_pixels(levels)[0]]
-    figure.legend(
-        [Patch(visible=False), *handles],
-        [f"{title}:", "negative", "zero", "positive"],
-        loc="outside lower center",
-        ncols=4,
-        frameon=False,
-        fontsize=9,
-        handlelength=1,
-        columnspacing=1,
-    )
 
 
 def heatmap(
@@ -168,7 +117,61 @@ def heatmap(
     axes.figure.colorbar(image, ax=axes, shrink=0.8).ax.tick_params(labelsize=7)
 
 
-def signed_pixels(image: np.ndarray) -> np.ndarray:
+def gallery(images: Collection[np.ndarray], rows: Collection[object], columns: Collection[object]) -> Figure:
+    """Signed images, [rows, columns, ...], as one labelled sheet. Each has its own scale."""
+    tiles = [[np.pad(_signed_pixels(i), ((1, 1), (1, 1), (0, 0)), constant_values=225) for i in row] for row in images]
+    height, width = tiles[0][0].shape[:2]
+    side = max(_LINE_INCHES, min(0.9, 9 / len(columns)))
+    names = short_labels(columns, _LONGEST_LABEL)
+    longest = max(map(len, names)) * _CHARACTER_INCHES
+    upright = longest < side
+    headroom = 0.8 if upright else 0.8 + longest
+    figure = Figure(max(side * len(columns) + 1.6, KEY_INCHES), side * len(rows) * height / width + headroom)
+    axes = figure.subplots()
+    axes.imshow(np.concatenate([np.concatenate(row, 1) for row in tiles]), interpolation="nearest")
+    places = (np.arange(len(columns)) + 0.5) * width
+    axes.set_xticks(places, map(verbatim, names), fontsize=9, rotation=0 if upright else 90)
+    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, map(verbatim, rows), fontsize=9)
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.set_frame_on(False)
+    axes.set_anchor("N")  # any slack goes below, or the layout would leave the labels above too little room
+    signed_key(figure, np.shape(next(iter(images)))[1:])
+    return figure
+
+
+def show_signed(axes: Axes, image: np.ndarray, title: str = "") -> None:
+    axes.imshow(_signed_pixels(image), interpolation="nearest")
+    axes.set_title(title, fontsize=9, pad=3)
+    axes.set(xticks=[], yticks=[], frame_on=False)
+
+
+def signed_png(image: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    matplotlib.image.imsave(buffer, np.ascontiguousarray(_signed_pixels(image)))
+    return buffer.getvalue()
+
+
+def signed_key(figure: Figure, image_shape: Sequence[int]) -> None:
+    """The colour key of a figure of signed images. It has no numbers, since the images share no scale."""
+    levels = np.array([[-1.0, 0.0, 1.0]])
+    title = "Each image has its own scale"
+    if len(image_shape) == 3:
+        levels = np.dstack([levels] * 3)
+        title = "In each channel, on each image's own scale"
+    handles = [Patch(facecolor=shade / 255, edgecolor="grey", linewidth=0.5) for shade in _signed_pixels(levels)[0]]
+    figure.legend(
+        [Patch(visible=False), *handles],
+        [f"{title}:", "negative", "zero", "positive"],
+        loc="outside lower center",
+        ncols=4,
+        frameon=False,
+        fontsize=9,
+        handlelength=1,
+        columnspacing=1,
+    )
+
+
+def _signed_pixels(image: np.ndarray) -> np.ndarray:
     """RGB bytes with white at zero, red above and blue below, scaled to the largest entry.
 
     A colour image has grey at zero instead, and each channel moves its own way.
@@ -178,16 +181,15 @@ def signed_pixels(image: np.ndarray) -> np.ndarray:
     return (255 * unit).round().astype(np.uint8) if image.ndim == 3 else SIGNED(unit, bytes=True)[..., :3]
 
 
-def show_signed(axes: Axes, image: np.ndarray, title: str = "") -> None:
-    axes.imshow(signed_pixels(image), interpolation="nearest")
-    axes.set_title(title, fontsize=9, pad=3)
-    axes.set(xticks=[], yticks=[], frame_on=False)
-
-
-def signed_png(image: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    matplotlib.image.imsave(buffer, np.ascontiguousarray(signed_pixels(image)))
-    return buffer.getvalue()
+# For `label_points`, in points.
+_MARGIN = 1.5  # around a label
+_MARKER = 3.5
+_LINE = 0.3  # thin, so that a crowded label covers a line rather than a point
+_ADJACENT = 5.5  # a label this near needs no line, which would read as a minus sign
+_DISTANCES = np.arange(5, 90, 4)
+_ANGLES = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+_WAYS = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
+_ALONG = np.linspace(0.2, 0.8, 6)[:, None]  # a line is known by these points on it
 
 
 def label_points(axes: Axes, points: np.ndarray, texts: Sequence[str], avoid: np.ndarray) -> None:
@@ -244,8 +246,8 @@ def _free_offset(
     offsets = (_WAYS * (_DISTANCES[:, None, None] + half)).reshape(-1, 2)
     places = point + offsets
     covered = (half + halves - np.abs(places[:, None] - centres)).clip(0).prod(-1).sum(-1)
-    outside = (frame[0] + half - places).clip(0) + (places + half - frame[1]).clip(0)
+    overhang = (frame[0] + half - places).clip(0) + (places + half - frame[1]).clip(0)
     is_label = halves[:, 1] > _MARKER
     lines = point + _ALONG[..., None] * offsets
     crossed = (np.abs(lines[:, :, None] - centres[is_label]) < halves[is_label]).all(-1).sum((0, 2))
-    return offsets[np.argmin(covered + outside @ (2 * half[::-1]) + _LINE * crossed)]
+    return offsets[np.argmin(covered + overhang @ (2 * half[::-1]) + _LINE * crossed)]

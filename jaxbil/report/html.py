@@ -1,4 +1,7 @@
-"""A page as one HTML file, with its figures saved beside it. Only a large explorer needs further files."""
+"""A page as one HTML file, with its figures saved beside it.
+
+An explorer's arrays are compressed into *packs*: scripts that lie within the page, or beside it if they are large.
+"""
 
 import base64
 import json
@@ -13,30 +16,20 @@ import numpy as np
 
 from jaxbil.report.drawing import signed_png
 from jaxbil.report.page import Browser, Page, Picture
-from jaxbil.storage.files import write_atomically
+from jaxbil.storage.files import write_together
 
+_PACKS_FOLDER = "explorer"  # beside the page
 _MOST_INLINE_BYTES = 20_000_000  # a browser takes about a second to read that much
-
-PACKS_FOLDER = "explorer"  # beside the page
-
 _ALIGNMENT = 4  # a typed array starts at a multiple of its element's size
 _INTEGERS = (np.int8, np.int16, np.int32)
 
 
 class Rendered(NamedTuple):
-    """`figures` and `packs` are by file name. The packs belong in `PACKS_FOLDER`."""
+    """`figures` and `packs` are by file name. The packs belong in `_PACKS_FOLDER`."""
 
     html: str
     figures: dict[str, bytes]
     packs: dict[str, bytes]
-
-
-def write_report(page: Page, path: Path, figures: Path, formats: Collection[str] = ()) -> None:
-    rendered = render(page, formats)
-    for folder, files in ((figures, rendered.figures), (path.parent / PACKS_FOLDER, rendered.packs)):
-        for name, content in files.items():
-            write_atomically(folder / name, content)
-    write_atomically(path, rendered.html)
 
 
 def render(page: Page, formats: Collection[str] = ()) -> Rendered:
@@ -73,6 +66,14 @@ def render(page: Page, formats: Collection[str] = ()) -> Rendered:
         kind=lambda part: type(part).__name__,
     )
     return Rendered(environment.get_template("page.html").render(page=page), figure_files, pack_files)
+
+
+def write_report(page: Page, path: Path, figures: Path, formats: Collection[str] = ()) -> None:
+    """For a page that belongs to no run."""
+    rendered = render(page, formats)
+    files = {figures / name: content for name, content in rendered.figures.items()}
+    files.update({path.parent / _PACKS_FOLDER / name: content for name, content in rendered.packs.items()})
+    write_together({**files, path: rendered.html})
 
 
 def _pack_script(name: str, arrays: Mapping[str, np.ndarray]) -> str:

@@ -1,1 +1,1 @@
-"""The machine: its kind of device, its devices, its hosts and its memory."""
+"""The machine: its kind of device, its devices, its hosts, its memory, and Ctrl-C."""

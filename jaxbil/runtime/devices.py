@@ -1,4 +1,4 @@
-"""Arrays on this host's devices.
+"""Arrays on this host's devices: whole on each of them, or split over them.
 
 Weights that are too large for one device are split, and one scheme serves every model. Each matrix is split along one
 axis, and the rows of tokens are split too. A program gathers the weights that it reads, such as one layer's, for as
@@ -17,26 +17,35 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxbil.errors import InputError
-from jaxbil.runtime import backends, devices
+from jaxbil.runtime import backends
 from jaxbil.runtime.resources import format_bytes, resolve_budget
 
 T = TypeVar("T")
-
-SPLIT, WHOLE = PartitionSpec("devices"), PartitionSpec()
-
-AXIS = devices.SPLIT[0]
-
 Placement = Callable[[np.ndarray], Array]
+
+AXIS = "devices"
+SPLIT = PartitionSpec(AXIS)
+WHOLE = PartitionSpec()
 
 
 def local_mesh() -> Mesh:
-    return Mesh(np.array(jax.local_devices()), ("devices",))
+    return Mesh(np.array(jax.local_devices()), (AXIS,))
 
 
 def place(tree: T, spec: PartitionSpec) -> T:
     """Arrays on this host's devices: `SPLIT` along their first axis, or `WHOLE` on each."""
     mesh = local_mesh()
     return jax.device_put(tree, NamedSharding(mesh, spec) if mesh.size > 1 else None)
+
+
+def on_devices(tree: T) -> T:
+    """Arrays that are split stay so, and every device gets a copy of the others."""
+    return jax.tree.map(lambda leaf: leaf if is_split(leaf) else place(leaf, WHOLE), tree)
+
+
+def on_one_device(tree: T) -> T:
+    """Split weights as ordinary arrays. They pass through the host, so that no other device holds them whole."""
+    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), tree) if is_split(tree) else tree
 
 
 def put_whole(tree: T, where: Sharding) -> T:
@@ -57,70 +66,8 @@ def copies_on(where: Sharding, tree: T) -> T:
     return jax.tree.map(copies, tree)
 
 
-def device_memory() -> int:
-    """All of one device's. The default budget is half of it."""
-    return 2 * resolve_budget(None)
-
-
-def spec_of(shape: Sequence[int], count: int) -> PartitionSpec:
-    """Along the first axis that `count` devices divide. A vector stays whole, as does a matrix with no such axis."""
-    axes = [axis for axis, size in enumerate(shape) if size % count == 0]
-    return PartitionSpec(*[None] * axes[0], AXIS) if axes and len(shape) > 1 else devices.WHOLE
-
-
-def split(array: np.ndarray | Array) -> Array:
-    """From the host, each device is sent its own part and no more."""
-    if (count := jax.local_device_count()) == 1:
-        return jnp.asarray(array)
-    return jax.device_put(array, NamedSharding(devices.local_mesh(), spec_of(array.shape, count)))
-
-
-def split_by_row(array: np.ndarray | Array) -> Array:
-    """Along the first axis whatever its length, with zeros after the last row so that all parts are equal."""
-    count = jax.local_device_count()
-    if len(array) % count == 0:
-        return devices.place(array, devices.SPLIT)  # type: ignore[return-value]
-    rows = np.asarray(array)
-    share = math.ceil(len(rows) / count)
-
-    def part(index: Any) -> np.ndarray:
-        some = rows[index]
-        return np.pad(some, [(0, share - len(some))] + [(0, 0)] * (rows.ndim - 1)) if len(some) < share else some
-
-    by_row = NamedSharding(devices.local_mesh(), devices.SPLIT)
-    return jax.make_array_from_callback((share * count, *rows.shape[1:]), by_row, part)
-
-
-def is_split(tree: Any) -> bool:
-    """Whether any of its arrays is. A traced array does not say, and is left to the compiler."""
-    leaves = jax.tree.leaves(tree) if jax.local_device_count() > 1 else []
-    return any(_shape_on_a_device(leaf) != np.shape(leaf) for leaf in leaves)
-
-
-def on_devices(tree: T) -> T:
-    """Arrays that are split stay so, and every device gets a copy of the others."""
-    return jax.tree.map(lambda leaf: leaf if is_split(leaf) else devices.place(leaf, devices.WHOLE), tree)
-
-
-def on_one_device(tree: T) -> T:
-    """Split weights as ordinary arrays. They pass through the host, so that no other device holds them whole."""
-    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), tree) if is_split(tree) else tree
-
-
-def bytes_per_device(tree: Any) -> int:
-    return sum(math.prod(_shape_on_a_device(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def whole_bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def _shape_on_a_device(leaf: Any) -> tuple[int, ...]:
-    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    return np.shape(leaf) if sharding is None else sharding.shard_shape(leaf.shape)
-
-
 def checked_choice(shard: Any) -> bool | None:
+    """The user's `shard`, for `placement`."""
     if not isinstance(shard, bool | None):
         raise InputError(f"shard must be True, False or None; got {shard!r}.")
     return shard
@@ -132,7 +79,7 @@ def placement(tensors: Iterable[tuple[Sequence[int], int]], shard: bool | None, 
     total = sum(size for _, size in tensors)
     count = jax.local_device_count()
     is_sharded = count > 1 and (total > budget if shard is None else shard)
-    whole = sum(size for shape, size in tensors if not is_sharded or spec_of(shape, count) == devices.WHOLE)
+    whole = sum(size for shape, size in tensors if not is_sharded or spec_of(shape, count) == WHOLE)
     needed = whole + (total - whole) // count
     if not backends.current().is_host and needed > device_memory():
         remedy = "Use more devices, in a number that divides the model's width."
@@ -141,6 +88,35 @@ def placement(tensors: Iterable[tuple[Sequence[int], int]], shard: bool | None, 
             f"{'Pass shard=True.' if count > 1 and not is_sharded else remedy}"
         )
     return split if is_sharded else jnp.asarray
+
+
+def split(array: np.ndarray | Array) -> Array:
+    """From the host, each device is sent its own part and no more."""
+    if (count := jax.local_device_count()) == 1:
+        return jnp.asarray(array)
+    return jax.device_put(array, NamedSharding(local_mesh(), spec_of(array.shape, count)))
+
+
+def spec_of(shape: Sequence[int], count: int) -> PartitionSpec:
+    """Along the first axis that `count` devices divide. A vector stays whole, as does a matrix with no such axis."""
+    axes = [axis for axis, size in enumerate(shape) if size % count == 0]
+    return PartitionSpec(*[None] * axes[0], AXIS) if axes and len(shape) > 1 else WHOLE
+
+
+def split_by_row(array: np.ndarray | Array) -> Array:
+    """Along the first axis whatever its length, with zeros after the last row so that all parts are equal."""
+    count = jax.local_device_count()
+    if len(array) % count == 0:
+        return place(array, SPLIT)  # type: ignore[return-value]
+    rows = np.asarray(array)
+    share = math.ceil(len(rows) / count)
+
+    def part(index: Any) -> np.ndarray:
+        some = rows[index]
+        return np.pad(some, [(0, share - len(some))] + [(0, 0)] * (rows.ndim - 1)) if len(some) < share else some
+
+    by_row = NamedSharding(local_mesh(), SPLIT)
+    return jax.make_array_from_callback((share * count, *rows.shape[1:]), by_row, part)
 
 
 class ByRows(Generic[T]):
@@ -159,10 +135,10 @@ class ByRows(Generic[T]):
             if over is None:
                 return call(weights, x, *rest)
             if apart:
-                specs = (devices.WHOLE, devices.SPLIT)
-                return jax.shard_map(call, mesh=over, in_specs=specs, out_specs=devices.SPLIT)(weights, x)
-            weights = jax.lax.with_sharding_constraint(weights, NamedSharding(over, devices.WHOLE))
-            return jax.lax.with_sharding_constraint(call(weights, x, *rest), NamedSharding(over, devices.SPLIT))
+                specs = (WHOLE, SPLIT)
+                return jax.shard_map(call, mesh=over, in_specs=specs, out_specs=SPLIT)(weights, x)
+            weights = jax.lax.with_sharding_constraint(weights, NamedSharding(over, WHOLE))
+            return jax.lax.with_sharding_constraint(call(weights, x, *rest), NamedSharding(over, SPLIT))
 
         program.__name__ = function.__name__
         self._program = jax.jit(program, static_argnames=("over", *static_argnames))
@@ -180,3 +156,27 @@ def mesh_of_rows(x: Any) -> Mesh | None:
         return None
     over = x.sharding.mesh
     return over if isinstance(over, Mesh) and over.axis_names == (AXIS,) else None
+
+
+def is_split(tree: Any) -> bool:
+    """Whether any of its arrays is. A traced array does not say, and is left to the compiler."""
+    leaves = jax.tree.leaves(tree) if jax.local_device_count() > 1 else []
+    return any(_shape_on_a_device(leaf) != np.shape(leaf) for leaf in leaves)
+
+
+def device_memory() -> int:
+    """All of one device's. The default budget is half of it."""
+    return 2 * resolve_budget(None)
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(_shape_on_a_device(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def whole_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _shape_on_a_device(leaf: Any) -> tuple[int, ...]:
+    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    return np.shape(leaf) if sharding is None else sharding.shard_shape(leaf.shape)

@@ -1,6 +1,7 @@
-"""Several hosts in step. One of them, the *lead*, reads and writes the run folder.
+"""Several hosts in step: how they share work, and what they send each other.
 
-All hosts must make the same calls in the same order. On one host, or under `alone`, nothing is sent.
+One of them, the *lead*, reads and writes the run folder. All hosts must make the same calls in the same order. On one
+host, or under `alone`, nothing is sent.
 """
 
 import contextlib
@@ -19,11 +20,11 @@ from jaxbil.errors import InputError, JaxbilError
 
 T = TypeVar("T")
 
+_PIECE_BYTES = 2**25  # messages pass through the devices, where training may have left little memory
+_SMALLEST_PIECE_BYTES = 2**10
+
 _alone = contextvars.ContextVar("alone", default=False)
 _lead = 0  # its process index
-
-_PIECE_BYTES = 2**25  # messages pass through the devices, where training may have left little room
-_SMALLEST_PIECE_BYTES = 2**10
 
 
 def several_hosts() -> bool:
@@ -32,6 +33,21 @@ def several_hosts() -> bool:
 
 def host_count() -> int:
     return jax.process_count() if several_hosts() else 1
+
+
+def visible() -> list[Any]:
+    """The devices of all the hosts that work together."""
+    return jax.devices() if several_hosts() else jax.local_devices()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Work on this host's devices, with no regard for the others."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 def is_lead() -> bool:
@@ -47,18 +63,15 @@ def choose_lead(claim: Sequence[int]) -> None:
         _lead = claims.index(max(claims))
 
 
-@contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """Work on this host's devices, with no regard for the others."""
-    token = _alone.set(True)
-    try:
-        yield
-    finally:
-        _alone.reset(token)
+def own_place() -> int:
+    """The lead's is 0, and the others follow in the order of `to_lead`."""
+    return 0 if is_lead() else jax.process_index() + (jax.process_index() < _lead)
 
 
-def visible() -> list[Any]:
-    return jax.devices() if several_hosts() else jax.local_devices()
+def own_share(items: Sequence[T]) -> Sequence[T]:
+    """This host's run of the items. The runs follow the hosts' places, and the last ones may be empty."""
+    size = -(-len(items) // host_count())
+    return items[own_place() * size : (own_place() + 1) * size]
 
 
 def from_lead(work: Callable[[], T]) -> T:
@@ -71,17 +84,6 @@ def from_lead(work: Callable[[], T]) -> T:
     return result
 
 
-def own_place() -> int:
-    """The lead's is 0, and the others follow in the order of `to_lead`."""
-    return 0 if is_lead() else jax.process_index() + (jax.process_index() < _lead)
-
-
-def own_share(items: Sequence[T]) -> Sequence[T]:
-    """This host's run of the items. The runs follow the hosts' places, and the last ones may be empty."""
-    size = -(-len(items) // host_count())
-    return items[own_place() * size : (own_place() + 1) * size]
-
-
 def on_each(work: Callable[[], T]) -> T:
     """This host's result, once all have done their own `work`. Any host's error is raised on all."""
     if not several_hosts():
@@ -92,12 +94,12 @@ def on_each(work: Callable[[], T]) -> T:
     return result
 
 
-def _attempt(work: Callable[[], Any]) -> tuple[Any, JaxbilError | None]:
-    try:
-        with alone():
-            return work(), None
-    except JaxbilError as error:
-        return None, error
+def require_same(facts: Any, what: str) -> None:
+    """Raise on every host unless all have these same `facts`, which are JSON."""
+    if several_hosts():
+        sums = from_all(np.array([zlib.crc32(json.dumps(facts, sort_keys=True).encode())], np.uint32))
+        if (others := np.flatnonzero(sums != sums[0])).size:
+            raise InputError(f"Host {others[0]} has other {what} than host 0. Give all the same files and command.")
 
 
 def from_each(value: T) -> Iterator[T]:
@@ -118,6 +120,21 @@ def to_lead(value: T) -> Iterator[T]:
                 yield received
 
 
+def from_all(tree: T) -> T:
+    """Every host's arrays, which must agree in shape, joined along their first axis."""
+    if jax.process_count() > 1:
+        _compile_alike()
+    return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Any, JaxbilError | None]:
+    try:
+        with alone():
+            return work(), None
+    except JaxbilError as error:
+        return None, error
+
+
 def _broadcast(value: Any, source: int, wanted: bool = True) -> Any:
     """The `value` of host `source`, in pieces. A host by which it is not `wanted` takes part, but keeps none."""
     _compile_alike()
@@ -135,21 +152,6 @@ def _broadcast(value: Any, source: int, wanted: bool = True) -> Any:
         if keeps:
             received += piece.tobytes()
     return pickle.loads(received) if keeps else value  # pickle ignores the padding
-
-
-def require_same(facts: Any, what: str) -> None:
-    """Raise on every host unless all have these same `facts`, which are JSON."""
-    if several_hosts():
-        sums = from_all(np.array([zlib.crc32(json.dumps(facts, sort_keys=True).encode())], np.uint32))
-        if (others := np.flatnonzero(sums != sums[0])).size:
-            raise InputError(f"Host {others[0]} has other {what} than host 0. Give all the same files and command.")
-
-
-def from_all(tree: T) -> T:
-    """Every host's arrays, which must agree in shape, joined along their first axis."""
-    if jax.process_count() > 1:
-        _compile_alike()
-    return multihost_utils.process_allgather(tree, tiled=True)
 
 
 def _compile_alike() -> None:

@@ -1,4 +1,4 @@
-"""What the machine has: cores, and memory in bytes."""
+"""What the machine has: its memory, its cores with the threads that use them, and the record of it that a run keeps."""
 
 import contextvars
 import ctypes
@@ -20,6 +20,35 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _LIBRARIES = ("jaxbil", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def resolve_budget(budget: float | None) -> int:
+    """The caller's budget, or by default half of the device's memory."""
+    if budget is None:
+        stats = jax.local_devices()[0].memory_stats() or {}
+        return int(stats.get("bytes_limit", psutil.virtual_memory().total)) // 2
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < budget < float("inf"):
+        raise InputError(f"memory_budget must be a positive number of bytes, such as 2e9; got {budget!r}.")
+    return int(budget)
+
+
+def require_memory(needed: float, job: str, remedy: str) -> None:
+    """Refuse at once what cannot fit in the host's memory."""
+    if needed > (total := psutil.virtual_memory().total):
+        raise InputError(f"{job} takes {format_bytes(needed)}, and this machine has {format_bytes(total)}. {remedy}")
+
+
+def release_free_memory() -> None:
+    """Hand freed memory back to the system. glibc keeps each thread's, which adds up over a long run."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
 
 
 def cpu_cores() -> int:
@@ -59,35 +88,6 @@ def _as_in_this_thread(function: Callable[[T], U]) -> Callable[[T], U]:
             return context.copy().run(function, item)
 
     return call
-
-
-def release_free_memory() -> None:
-    """Hand freed memory back to the system. glibc keeps each thread's, which adds up over a long run."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def resolve_budget(budget: float | None) -> int:
-    """The caller's budget, or by default half of the device's memory."""
-    if budget is None:
-        stats = jax.local_devices()[0].memory_stats() or {}
-        return int(stats.get("bytes_limit", psutil.virtual_memory().total)) // 2
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < budget < float("inf"):
-        raise InputError(f"memory_budget must be a positive number of bytes, such as 2e9; got {budget!r}.")
-    return int(budget)
-
-
-def require_memory(needed: float, job: str, remedy: str) -> None:
-    """Refuse at once what cannot fit in the host's memory."""
-    if needed > (total := psutil.virtual_memory().total):
-        raise InputError(f"{job} takes {format_bytes(needed)}, and this machine has {format_bytes(total)}. {remedy}")
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} bytes"
 
 
 def machine_record(devices_used: int) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Which files of a folder may hold data, so that none of those is passed over without a word."""
+"""What the names in a data folder say: which files may hold data, of which split, and which names are confusable.
+
+No file that may hold data is passed over without a word.
+"""
 
 import os
 import re
@@ -10,8 +13,6 @@ from jaxbil.errors import DataError
 
 TRAINING = ("train", "training")
 HELD_OUT = ("test", "testing", "val", "valid", "validation", "eval")  # in order of preference
-_SHORTEST_ALPHABET = 10
-
 PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg")
 
 _SYSTEM_NAMES = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "icon\r")
@@ -23,61 +24,8 @@ _PAPERWORK = re.compile(
     re.IGNORECASE,
 )
 _FILLERS = {"set", "data", "dataset", "part", "shard", "of", "images", "labels", "idx", "ubyte"}
-_SHOWN = 10
-
-
-def words(name: str) -> list[str]:
-    """The words in a name, in lower case.
-
-    >>> words("PassengerId"), words("mnist_TRAIN2.csv")
-    (['passenger', 'id'], ['mnist', 'train', 'csv'])
-    """
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return re.findall(r"[^\W\d_]+", spaced.lower())
-
-
-def best_named(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
-    """The names that hold the first of the `wanted` words that any holds. "set" or "data" may follow the word.
-
-    >>> best_named(["latest.csv", "val.csv", "testset.csv"], HELD_OUT)
-    ['testset.csv']
-    """
-    for word in wanted:
-        forms = {word + ending for ending in ("", "set", "data", "dataset")}
-        if found := [name for name in names if forms.intersection(words(name))]:
-            return found
-    return []
-
-
-def check_spellings(names: Sequence[str], origin: str) -> None:
-    """Refuse names that differ only in case, in the width of their letters, or by a closing full stop.
-
-    Case does tell apart the letters of an alphabet, and genotypes such as AA and Aa.
-    """
-    seen: dict[str, str] = {}
-    is_alphabet = len(names) >= _SHORTEST_ALPHABET and all(len(name) <= 2 for name in names)
-    for name in names:
-        plain = unicodedata.normalize("NFKC", name).removesuffix(".")
-        is_genotype = len(plain) == 2 and len(set(plain.casefold())) == 1
-        other = seen.setdefault(plain if is_alphabet or is_genotype else plain.casefold(), name)
-        if other != name:
-            raise DataError(
-                f"{origin} has both {other!r} and {name!r}, which differ only in case or form. If they mean the "
-                "same, spell them alike, and otherwise name them further apart."
-            )
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _SYSTEM_NAMES or name.endswith(":Zone.Identifier")
-
-
-def is_paperwork(path: Path) -> bool:
-    """Whether the file comes with data, and is none: a README, a licence, checksums or a script.
-
-    >>> [is_paperwork(Path(name)) for name in ("SHA256SUMS.txt", "LICENSE-MIT", "readme_001.txt", "readme.jsonl")]
-    [True, True, False, False]
-    """
-    return bool(_PAPERWORK.fullmatch(path.name))
+_MOST_LISTED = 10
+_SHORTEST_ALPHABET = 10  # in names
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -98,10 +46,17 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def listed(paths: Iterable[Path], folder: Path) -> str:
-    names = [path.relative_to(folder).as_posix() for path in paths]
-    more = f" and {len(names) - _SHOWN:,} more" if names[_SHOWN:] else ""
-    return ", ".join(names[:_SHOWN]) + more
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES or name.endswith(":Zone.Identifier")
+
+
+def is_paperwork(path: Path) -> bool:
+    """Whether the file comes with data, and is none: a README, a licence, checksums or a script.
+
+    >>> [is_paperwork(Path(name)) for name in ("SHA256SUMS.txt", "LICENSE-MIT", "readme_001.txt", "readme.jsonl")]
+    [True, True, False, False]
+    """
+    return bool(_PAPERWORK.fullmatch(path.name))
 
 
 def beside(folder: Path, used: Collection[Path]) -> list[Path]:
@@ -136,3 +91,50 @@ def _stem(path: Path) -> str:
     """The name without its suffixes, as MNIST's files are variously spelt."""
     name = path.name.lower().replace(".idx", "-idx").replace("t10k", "test")
     return re.sub(r"(\.[a-z]\w*)+$", "", name)
+
+
+def listed(paths: Iterable[Path], folder: Path) -> str:
+    names = [path.relative_to(folder).as_posix() for path in paths]
+    more = f" and {len(names) - _MOST_LISTED:,} more" if names[_MOST_LISTED:] else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
+
+
+def best_named(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """The names that hold the first of the `wanted` words that any holds. "set" or "data" may follow the word.
+
+    >>> best_named(["latest.csv", "val.csv", "testset.csv"], HELD_OUT)
+    ['testset.csv']
+    """
+    for word in wanted:
+        forms = {word + ending for ending in ("", "set", "data", "dataset")}
+        if found := [name for name in names if forms.intersection(words(name))]:
+            return found
+    return []
+
+
+def words(name: str) -> list[str]:
+    """The words in a name, in lower case.
+
+    >>> words("PassengerId"), words("mnist_TRAIN2.csv")
+    (['passenger', 'id'], ['mnist', 'train', 'csv'])
+    """
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W\d_]+", spaced.lower())
+
+
+def check_spellings(names: Sequence[str], origin: str) -> None:
+    """Refuse names that differ only in case, in the width of their letters, or by a closing full stop.
+
+    Case does tell apart the letters of an alphabet, and genotypes such as AA and Aa.
+    """
+    seen: dict[str, str] = {}
+    is_alphabet = len(names) >= _SHORTEST_ALPHABET and all(len(name) <= 2 for name in names)
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).removesuffix(".")
+        is_genotype = len(plain) == 2 and len(set(plain.casefold())) == 1
+        other = seen.setdefault(plain if is_alphabet or is_genotype else plain.casefold(), name)
+        if other != name:
+            raise DataError(
+                f"{origin} has both {other!r} and {name!r}, which differ only in case or form. If they mean the "
+                "same, spell them alike, and otherwise name them further apart."
+            )

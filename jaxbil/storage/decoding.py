@@ -1,4 +1,4 @@
-"""Files that may be compressed, and the limits on what they unpack to."""
+"""A data file as text or bytes. It may be compressed, and what it unpacks to is limited."""
 
 import bz2
 import codecs
@@ -37,34 +37,53 @@ _REMEDY = (
 )
 
 
-class _Unpacker(io.RawIOBase):
-    """Stops a decompression bomb near its start."""
+def read(path: Path, characters: int = -1, encoding: str | None = None) -> str:
+    """The first `characters` of the text, or all of it, with one kind of line end."""
+    with _opened(path, encoding) as file:
+        return _checked(file.read(characters), path, 1, file.encoding)
 
-    def __init__(self, packed: io.BufferedReader, file: io.BufferedIOBase) -> None:
-        self._packed = packed
-        self._file = file
-        self._size = 0
-        # A reader may take seconds over each megabyte of a bomb, so its start is tried first. Other files cost little.
-        while packed.tell() * LARGEST_RATIO < _SAMPLE and self.read(_BLOCK):
-            pass
-        self._size = file.seek(0)
 
-    @property
-    def ratio(self) -> float:
-        return self._size / self._packed.tell()
+def numbered(path: Path, longest: int, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Each line with its number, from 1. A line of more than `longest` characters is refused, and never read whole."""
+    with _opened(path, encoding) as file:
+        read_line = functools.partial(file.readline, longest + 1)
+        for number, line in enumerate(iter(read_line, ""), 1):
+            if len(line) > longest and not line.endswith("\n"):
+                raise DataError(
+                    f"{path}, line {number}, has more than {longest:,} characters, which is the limit. "
+                    "Split it into several lines."
+                )
+            # Files that were joined end to end have a byte-order mark at each joint.
+            yield number, _checked(line, path, number, file.encoding)
 
-    def readable(self) -> bool:
-        return True
 
-    def readinto(self, buffer: Any) -> int:
-        count = self._file.readinto(memoryview(buffer)[:_BLOCK])
-        self._size += count
-        if self._size > _SAMPLE and self.ratio > LARGEST_RATIO:
-            raise DataError(
-                f"{self._packed.name} unpacks to more than {LARGEST_RATIO} times its size, which is the limit. "
-                "If it really holds your data, unpack it first."
-            )
-        return count
+@contextlib.contextmanager
+def _opened(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    """In the encoding that a byte-order mark names, or else in the one given, or else in UTF-8."""
+    with unpacked(path) as file:
+        marked = next((name for mark, name in _MARKS.items() if file.peek().startswith(mark)), None)
+        try:
+            # Bytes that do not decode are let through, so that the error can name their line.
+            text = io.TextIOWrapper(file, marked or encoding or "utf-8", errors="surrogateescape")
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"encoding must name a text encoding, such as 'cp1251'; got {encoding!r}.") from error
+        try:
+            yield text
+        except UnicodeError as error:
+            raise DataError(f"{path} is cut short, or is not {text.encoding.upper()} ({error}). {_REMEDY}") from error
+
+
+def _checked(text: str, path: Path, first_line: int, encoding: str) -> str:
+    """The text without its byte-order mark."""
+    if (place := text.find("\0")) >= 0:
+        fault = "holds a NUL character, so it is no plain text"
+    elif not text.isascii() and (escaped := _ESCAPED_BYTE.search(text)):
+        place = escaped.start()
+        fault = f"is not {encoding.upper()} text"
+    else:
+        return text.removeprefix("\ufeff")
+    number = first_line + text.count("\n", 0, place)
+    raise DataError(f"{path}, line {number}, {fault}. {_REMEDY} If only that line is damaged, remove it.")
 
 
 @contextlib.contextmanager
@@ -107,50 +126,31 @@ def unpacked_size(path: Path, check: Callable[[float], None]) -> int:
     return size
 
 
-def numbered(path: Path, longest: int, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    """Each line with its number, from 1. A line of more than `longest` characters is refused, and never read whole."""
-    with _opened(path, encoding) as file:
-        read_line = functools.partial(file.readline, longest + 1)
-        for number, line in enumerate(iter(read_line, ""), 1):
-            if len(line) > longest and not line.endswith("\n"):
-                raise DataError(
-                    f"{path}, line {number}, has more than {longest:,} characters, which is the limit. "
-                    "Split it into several lines."
-                )
-            # Files that were joined end to end have a byte-order mark at each joint.
-            yield number, _checked(line, path, number, file.encoding)
+class _Unpacker(io.RawIOBase):
+    """Stops a decompression bomb near its start."""
 
+    def __init__(self, packed: io.BufferedReader, file: io.BufferedIOBase) -> None:
+        self._packed = packed
+        self._file = file
+        self._size = 0
+        # A reader may take seconds over each megabyte of a bomb, so its start is tried first. Other files cost little.
+        while packed.tell() * LARGEST_RATIO < _SAMPLE and self.read(_BLOCK):
+            pass
+        self._size = file.seek(0)
 
-def read(path: Path, characters: int = -1, encoding: str | None = None) -> str:
-    """The first `characters` of the text, or all of it, with one kind of line end."""
-    with _opened(path, encoding) as file:
-        return _checked(file.read(characters), path, 1, file.encoding)
+    @property
+    def ratio(self) -> float:
+        return self._size / self._packed.tell()
 
+    def readable(self) -> bool:
+        return True
 
-@contextlib.contextmanager
-def _opened(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """In the encoding that a byte-order mark names, or else in the one given, or else in UTF-8."""
-    with unpacked(path) as file:
-        marked = next((name for mark, name in _MARKS.items() if file.peek().startswith(mark)), None)
-        try:
-            # Bytes that do not decode are let through, so that the error can name their line.
-            text = io.TextIOWrapper(file, marked or encoding or "utf-8", errors="surrogateescape")
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"encoding must name a text encoding, such as 'cp1251'; got {encoding!r}.") from error
-        try:
-            yield text
-        except UnicodeError as error:
-            raise DataError(f"{path} is cut short, or is not {text.encoding.upper()} ({error}). {_REMEDY}") from error
-
-
-def _checked(text: str, path: Path, first_line: int, encoding: str) -> str:
-    """The text without its byte-order mark."""
-    if (place := text.find("\0")) >= 0:
-        fault = "holds a NUL character, so it is no plain text"
-    elif not text.isascii() and (escaped := _ESCAPED_BYTE.search(text)):
-        place = escaped.start()
-        fault = f"is not {encoding.upper()} text"
-    else:
-        return text.removeprefix("\ufeff")
-    number = first_line + text.count("\n", 0, place)
-    raise DataError(f"{path}, line {number}, {fault}. {_REMEDY} If only that line is damaged, remove it.")
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(memoryview(buffer)[:_BLOCK])
+        self._size += count
+        if self._size > _SAMPLE and self.ratio > LARGEST_RATIO:
+            raise DataError(
+                f"{self._packed.name} unpacks to more than {LARGEST_RATIO} times its size, which is the limit. "
+                "If it really holds your data, unpack it first."
+            )
+        return count

@@ -1,4 +1,4 @@
-"""Tensors and a config as safetensors, under the names that another library gives them."""
+"""Exports: tensors as safetensors, with a config and a tokenizer, as another library reads them."""
 
 import dataclasses
 import json
@@ -13,6 +13,9 @@ import safetensors.numpy
 from jaxbil.errors import InputError
 from jaxbil.storage.files import destination, write_new
 
+# A folder of such a name would pass for a file of that format.
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npz", ".npy", ".json", ".safetensor")
+
 
 @dataclasses.dataclass(frozen=True)
 class Export:
@@ -25,11 +28,8 @@ class Export:
     tokenizer: Any = None
 
 
-# A folder of such a name would pass for a file of that format.
-_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npz", ".npy", ".json", ".safetensor")
-
-
 def write_export(export: Export, place: str | os.PathLike[str]) -> Path:
+    """As one file if `place` ends in .safetensors, and else as a folder. Returns the path of the tensors."""
     path = destination(place)
     suffix = Path(place).suffix.lower()
     if suffix in _OTHER_FORMATS:

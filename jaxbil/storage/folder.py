@@ -250,10 +250,10 @@ class RunFolder:
     def foreign(self, paths: Iterable[Path]) -> list[Path]:
         """Those of the `paths` that exist, and are no view that jaxbil wrote."""
         config = self.read_config()
-        own = {*self.views(), *self.written_paths(config)}
+        ours = {*self.views(), *self.written_paths(config)}
         if not (config.own_sweep or self._view_list.exists() or self.report.exists()):
-            own.update(self.figures.glob("*.png"))  # nothing else tells those of format 1
-        return [path for path in paths if path.exists() and path not in own]
+            ours.update(self.figures.glob("*.png"))  # nothing else tells those of format 1
+        return [path for path in paths if path.exists() and path not in ours]
 
     def list_views(self, paths: Iterable[Path]) -> None:
         names = sorted({path.relative_to(self.path).as_posix() for path in paths})

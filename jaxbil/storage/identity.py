@@ -1,4 +1,7 @@
-"""What makes two runs the same run, and which changes a run can take in without altering its finished numbers."""
+"""What makes two runs the same run: their settings, and fingerprints of their data and weights.
+
+An `Identity` also tells which changes a run can take in without altering its finished numbers.
+"""
 
 import dataclasses
 import hashlib
@@ -14,13 +17,6 @@ from jaxbil.errors import InputError
 # Any other key that names files has its fingerprint under "<key>_fingerprint".
 _FINGERPRINT_KEYS = {"dataset": "data_fingerprint", "model": "weights_fingerprint", "checkpoint": "weights_fingerprint"}
 _LONGEST_QUOTE = 120
-
-# The fields of each config in format 1. Any other field counts only where it departs from its default.
-_FORMAT_1_FIELDS = {
-    "SAEConfig": (
-        "activation", "k", "center", "normalize", "bilinear", "passthrough", "transcoder", "point", "layer",
-    ),
-}  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +107,14 @@ def _includes(new: Any, old: Any) -> bool:
 def _quoted(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "…"
+
+
+# The fields of each model's config in format 1. Any other enters a fingerprint only where it departs from its default.
+_FORMAT_1_FIELDS = {
+    "SAEConfig": (
+        "activation", "k", "center", "normalize", "bilinear", "passthrough", "transcoder", "point", "layer",
+    ),
+}  # fmt: skip
 
 
 def fingerprint(weights: Mapping[str, Any], settings: object = "") -> str:

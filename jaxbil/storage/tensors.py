@@ -160,8 +160,8 @@ def _check_count(path: Path, count: int) -> None:
 
 def _shards(index: Path) -> list[str]:
     shards = sorted(set(map(str, Options.load(index).get("weight_map", dict).values())))
-    if outside := [shard for shard in shards if Path(shard).name != shard]:
-        raise CheckpointError(f"{index} names the shard {outside[0]!r}, which lies outside its folder.")
+    if strays := [shard for shard in shards if Path(shard).name != shard]:
+        raise CheckpointError(f"{index} names the shard {strays[0]!r}, which lies outside its folder.")
     return shards
 
 

@@ -1,4 +1,7 @@
-"""A published claim beside our measurement and its control, and the verdict that follows from them."""
+"""A published claim beside our measurement and its control, and the verdict that follows from them.
+
+A verdict needs the paper's own settings, so a `Protocol` lists where ours differ, and makes claims that say so.
+"""
 
 import dataclasses
 import math
@@ -83,15 +86,6 @@ class Claim:
         return (self.above is None or value > self.above) and (self.below is None or value < self.below)
 
 
-def _finite(values: Iterable[float]) -> list[float]:
-    return [float(value) for value in values if math.isfinite(value)]
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    listed = list(values)
-    return float(np.mean(listed)) if listed else None
-
-
 @dataclasses.dataclass(frozen=True)
 class Protocol:
     """Our config beside the paper's.
@@ -158,3 +152,12 @@ def finished_seeds(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _covers(ours: Any, paper: Any) -> bool:
     return set(paper) <= set(ours) if isinstance(paper, tuple) else ours == paper
+
+
+def _finite(values: Iterable[float]) -> list[float]:
+    return [float(value) for value in values if math.isfinite(value)]
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return float(np.mean(listed)) if listed else None

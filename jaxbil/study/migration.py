@@ -48,11 +48,11 @@ def save_as_stages(results: dict[str, Any], arrays: Arrays, stages: Stage) -> No
 
     is_language = results["experiment"] == "language"
     for place, row in enumerate(row for row in results["runs"] if not row.get("diverged")):
-        own = stages / f"seed-{row['seed']}" if is_language else stages
-        save(own / "faithfulness", {name: math.nan if row[name] is None else row[name] for name in _CHECKS})
+        of_model = stages / f"seed-{row['seed']}" if is_language else stages
+        save(of_model / "faithfulness", {name: math.nan if row[name] is None else row[name] for name in _CHECKS})
         if is_language:
-            save(own / "loss", {"loss": row["loss"]})
+            save(of_model / "loss", {"loss": row["loss"]})
         if place == 0:  # the arrays are of this one alone
-            save(own / "features", table("features"))
+            save(of_model / "features", table("features"))
             if is_language:
-                save(own / "sae-training", table("sae_training"))
+                save(of_model / "sae-training", table("sae_training"))

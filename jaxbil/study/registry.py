@@ -1,4 +1,7 @@
-"""The studies, by the names that their runs store. Their code is imported when it is first needed."""
+"""The studies, by the names that their runs store, and the config files that choose one.
+
+A study's code is imported when it is first needed.
+"""
 
 import importlib
 import inspect
@@ -16,11 +19,11 @@ from jaxbil.study.config import Settings
 from jaxbil.study.own_sweep import OWN_SWEEP
 
 _PACKAGE = Path(__file__).parents[1]
-_LARGEST_FILE = 500_000  # bytes. Compiling takes several hundred times a file's size
+_LARGEST_FILE = 500_000  # bytes of a config. Compiling takes several hundred times a file's size
 
 
 class Study(NamedTuple):
-    """Where the three parts of a study are. A small study has them all in one module.
+    """Where the three parts of a study are. A part that is not named is in the module of its config.
 
     Attributes:
         config: its `Settings`, as "module:Class".
@@ -30,11 +33,12 @@ class Study(NamedTuple):
     """
 
     config: str
-    run: str
-    page: str
+    run: str | None = None
+    page: str | None = None
 
 
 STUDIES = {
+    # Classifiers, which `jaxbil train` trains
     "vision": Study(
         "jaxbil.classifiers.studies.vision.study_config:VisionConfig",
         "jaxbil.classifiers.studies.vision.study",
@@ -75,16 +79,19 @@ STUDIES = {
         "jaxbil.classifiers.studies.grokking_study",
         "jaxbil.classifiers.studies.grokking_page",
     ),
+    # Nets that learn Boolean formulas
     "boolean": Study(
         "jaxbil.boolean.study.config:BooleanConfig",
         "jaxbil.boolean.study.study",
         "jaxbil.boolean.study.page",
     ),
+    # A classifier that was trained elsewhere, for `jaxbil report`
     "classifier": Study(
         "jaxbil.classifiers.studies.checkpoint_config:ClassifierConfig",
         "jaxbil.classifiers.studies.checkpoint",
         "jaxbil.classifiers.studies.checkpoint_page",
     ),
+    # Language models: `jaxbil quadratic`, `jaxbil circuits`, and training one
     "quadratic": Study(
         "jaxbil.language.quadratic.study:QuadraticConfig",
         "jaxbil.language.quadratic.study",
@@ -101,7 +108,6 @@ STUDIES = {
         "jaxbil.language.training.page",
     ),
 }
-_OWN_SWEEP_PAGE = "jaxbil.study.own_sweep_page"
 
 
 def config_class(study: str) -> type[Settings]:
@@ -109,13 +115,19 @@ def config_class(study: str) -> type[Settings]:
 
 
 def run_function(study: str) -> Callable[..., Any]:
-    return importlib.import_module(STUDIES[study].run).run
+    return _module_of(study, "run").run
 
 
 def page_module(study: str) -> ModuleType:
-    if study not in (*STUDIES, OWN_SWEEP):
+    if study == OWN_SWEEP:
+        return importlib.import_module("jaxbil.study.own_sweep_page")
+    if study not in STUDIES:
         raise StorageError(f"The folder holds a {study!r} run, which needs a newer jaxbil.")
-    return importlib.import_module(_OWN_SWEEP_PAGE if study == OWN_SWEEP else STUDIES[study].page)
+    return _module_of(study, "page")
+
+
+def _module_of(study: str, part: str) -> ModuleType:
+    return importlib.import_module(getattr(STUDIES[study], part) or STUDIES[study].config.partition(":")[0])
 
 
 def study_of(config: object) -> str:
@@ -181,8 +193,8 @@ def _study_without_a_file(name: str) -> str | None:
 
 def _find(name: str) -> Path:
     shipped = {path.name: path for path in sorted(_shipped().glob("*.py"))}
-    if (own := Path(name).expanduser()).is_file():
-        return own
+    if (path := Path(name).expanduser()).is_file():
+        return path
     if found := shipped.get(name.removesuffix(".py") + ".py"):
         return found
     raise ConfigError(f"{name!r} is neither a file nor a config that ships with jaxbil. {suggest(name, shipped)}")

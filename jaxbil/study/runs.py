@@ -1,4 +1,4 @@
-"""`Runs`: the models of a run, and what was measured on them."""
+"""Opening a finished run folder as `Runs`: its models, and what was measured on them."""
 
 import functools
 import os
@@ -24,10 +24,9 @@ from jaxbil.sweep.snapshot import Snapshot, from_checkpoint, merged
 
 R = TypeVar("R")
 
+_RESULT_KEYS = {"experiment", "steps", "data", "model", "claims", "runs"}
 _MOST_INFLATION = 200_000_000  # bytes. jaxbil compresses nothing, so its archives unpack to their own size
 _REMEASURE = "To compute it again, delete results.json and repeat the command, which reuses what the run has saved."
-
-_RESULT_KEYS = {"experiment", "steps", "data", "model", "claims", "runs"}
 
 
 class Runs:
@@ -182,11 +181,6 @@ class Runs:
         return int(rows.index[0])
 
 
-def require_runs(runs: object) -> None:
-    if not isinstance(runs, Runs):
-        raise InputError(f"Expected a Runs; got {type(runs).__name__}. Pass load_runs(folder).")
-
-
 def load_runs(path: str | os.PathLike[str]) -> Runs:
     """Open a finished run folder: a study's, or that of your own sweep."""
     runs = finished_runs(path)
@@ -221,3 +215,8 @@ def finished_runs(path: str | os.PathLike[str]) -> Runs | None:
         raise StorageError(
             f"{folder.results} is damaged ({error}). Delete it and repeat the training command."
         ) from error
+
+
+def require_runs(runs: object) -> None:
+    if not isinstance(runs, Runs):
+        raise InputError(f"Expected a Runs; got {type(runs).__name__}. Pass load_runs(folder).")

@@ -82,26 +82,30 @@ class Chunking:
         `compiled_bytes` is what one running chunk takes beside the shared data, or infinite if the compiler refuses
         it. It is asked only of chunkings that fit by their shapes, and should remember its answers.
         """
-        room = budget - footprint.data
+        available = budget - footprint.data
         single = dataclasses.replace(self, rows=1, columns=1)
-        if single._held_bytes(footprint) > room:
+        if single._held_bytes(footprint) > available:
             raise _too_large(f"at least {format_bytes(single._held_bytes(footprint))}", footprint, budget)
 
         def estimated_bytes(chunking: Self) -> float:
             return chunking._held_bytes(footprint) + footprint.step * (chunking.size if chunking.vectorize else 1)
 
         # A CPU gains too little by keeping its chunks to make them smaller for it.
-        could_stay = not backends.current().is_host and estimated_bytes(single) <= room - single._idle_bytes(footprint)
+        could_stay = not backends.current().is_host and estimated_bytes(single) <= available - single._idle_bytes(
+            footprint
+        )
         for resident in (True, False) if could_stay else (False,):
             chunking = dataclasses.replace(self, resident=resident)
-            chunking = chunking._shrunk(room, footprint, estimated_bytes)._shrunk(room, footprint, compiled_bytes)
+            chunking = chunking._shrunk(available, footprint, estimated_bytes)._shrunk(
+                available, footprint, compiled_bytes
+            )
             needed = compiled_bytes(chunking)
-            if needed + resident * chunking._idle_bytes(footprint) <= room:
-                workers = min(self.workers, int(room // needed))
+            if needed + resident * chunking._idle_bytes(footprint) <= available:
+                workers = min(self.workers, int(available // needed))
                 chunking = dataclasses.replace(chunking, workers=workers)
                 # On a CPU, the copy that the host keeps for checkpoints lies in the same memory.
                 host_copy = self.members * footprint.state if backends.current().is_host else 0
-                all_fit = workers * needed + chunking._idle_bytes(footprint, workers) + host_copy <= room
+                all_fit = workers * needed + chunking._idle_bytes(footprint, workers) + host_copy <= available
                 return dataclasses.replace(chunking, resident=all_fit)
         raise _too_large(format_bytes(needed) if needed < math.inf else "more than a device has", footprint, budget)
 
@@ -123,18 +127,18 @@ class Chunking:
         chunks = math.ceil(self.members / self.size / self.devices)
         return max(0, chunks - running) * self._held_bytes(footprint)
 
-    def _shrunk(self, room: int, footprint: Footprint, chunk_bytes: Callable[[Self], float]) -> Self:
-        """Until one chunk can run in that `room`, or it has a single member."""
+    def _shrunk(self, available: int, footprint: Footprint, chunk_bytes: Callable[[Self], float]) -> Self:
+        """Until one chunk can run in the `available` bytes, or it has a single member."""
         chunking = self
         while chunking.size > 1:
             needed = chunk_bytes(chunking)
-            if needed + self.resident * chunking._idle_bytes(footprint) <= room:
+            if needed + self.resident * chunking._idle_bytes(footprint) <= available:
                 break
-            if self.resident:  # all members take their room in any case, so only the steps' part shrinks
+            if self.resident:  # all members are held in any case, so only the steps' part shrinks
                 always = math.ceil(self.members / self.devices) * chunking._held_bytes(footprint) / chunking.size
-                share = (room - always) / max(1, needed - chunking._held_bytes(footprint))
+                share = (available - always) / max(1, needed - chunking._held_bytes(footprint))
             else:
-                share = room / needed
+                share = available / needed
             size = chunking.size // 2 if needed == math.inf else int(chunking.size * share)
             chunking = chunking._cut_to(max(1, min(size, chunking.size - 1)))
         return chunking

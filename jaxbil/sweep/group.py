@@ -1,4 +1,4 @@
-"""Members of one shape, which share one compiled program."""
+"""Members of one shape, which share one compiled program, and their state from the first step to a checkpoint."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -39,7 +39,7 @@ class Group:
         data: Any,
         member_data: Sequence[Any] | None = None,
     ) -> None:
-        self.task = dataclasses.replace(task, optimizer=lambda hyper: with_raw_keys(task.optimizer(hyper)))
+        self.task = dataclasses.replace(task, optimizer=lambda hyper: _with_raw_keys(task.optimizer(hyper)))
         self._keep = [int(epoch) for epoch in task.keep]
         self._feed = Feed(data)
         self.member_data = None if member_data is None else _stacked(member_data)
@@ -157,8 +157,8 @@ class Group:
         """`send` the members that this host trains, and take in those that it yields."""
         assert self._runner is not None
         if hosts.several_hosts() and not self.plan.splits_batches:
-            own = np.flatnonzero(self._runner.own)
-            for members, state in send((own, rows_of(self.state, own))):
+            local = np.flatnonzero(self._runner.is_local)
+            for members, state in send((local, rows_of(self.state, local))):
                 set_rows(self._state, members, state)
 
     def _diverged(self) -> np.ndarray:
@@ -194,8 +194,8 @@ def _shapes(group: SavedGroup) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in group.stored().arrays.items()}
 
 
-def with_raw_keys(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """The same optimiser, with each key in its state as the key's plain integers."""
+def _with_raw_keys(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """The same optimiser, with each key in its state as the key's plain integers, which NumPy can hold."""
 
     def init(weights: Any) -> Any:
         return _unwrapped(optimizer.init(weights))

@@ -31,7 +31,7 @@ class Runner:
     """A member stays with the host that it is first dealt to, so that hosts exchange nothing while they train.
 
     Args:
-        state: all members', stacked in host memory. It is current for those that are `own` only after `fetch`.
+        state: all members', stacked in host memory. It is current for those that this host trains only after `fetch`.
         settings: gives the program's `(seeds, hyper, member_data)` for a chunk's members.
     """
 
@@ -42,9 +42,9 @@ class Runner:
         self._settings = settings
         dealt = zip(plan.chunking.chunks(streams, self._running()), itertools.cycle(plan.sites))
         self._chunks = [_Chunk(members, site) for members, site in dealt if site in plan.programs]
-        self.own = np.zeros(len(streams), bool)
+        self.is_local = np.zeros(len(streams), bool)
         for chunk in self._chunks:
-            self.own[chunk.members] = True
+            self.is_local[chunk.members] = True
 
     @property
     def at_once(self) -> int:
@@ -102,7 +102,7 @@ class Runner:
 
     def _repack(self) -> None:
         """Close the gaps that stopped members have left, if that spares a chunk."""
-        packed = self._plan.chunking.chunks(self._streams, self.own & self._running())
+        packed = self._plan.chunking.chunks(self._streams, self.is_local & self._running())
         if len(packed) < len(self._chunks):
             self.release()
             self._chunks = list(map(_Chunk, packed, itertools.cycle(self._plan.programs)))

@@ -1,4 +1,7 @@
-"""What the engine needs to know about one run, and the list of runs."""
+"""What a sweep is given: a `Task`, which is one run as pure functions, and the members that run it.
+
+`trapezoid` is a schedule of learning rates for a task's optimiser.
+"""
 
 import dataclasses
 import itertools
@@ -77,6 +80,11 @@ class Task:
         return self.examples // self.batch_size // self.parts
 
 
+def trapezoid(peak: float, steps: int) -> optax.Schedule:
+    """Up over the first twentieth of the steps, and down to zero over the last third."""
+    return lambda step: peak * jnp.minimum(1, jnp.minimum(20 * (step + 1) / steps, 3 * (1 - step / steps)))
+
+
 def grid(**axes: Iterable[Any]) -> list[Member]:
     """Every combination of the values, as members of a sweep.
 
@@ -90,11 +98,6 @@ def grid(**axes: Iterable[Any]) -> list[Member]:
     if math.prod(map(len, lists)) > _LARGEST_GRID:
         raise InputError(f"A grid has at most {_LARGEST_GRID:,} members. Give fewer values, or train several sweeps.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists)]
-
-
-def varied_settings(members: Sequence[Member]) -> list[str]:
-    """The keys beside the seed in which the members differ."""
-    return [key for key in members[0] if key != "seed" and len({member[key] for member in members}) > 1]
 
 
 def check_members(members: Sequence[Mapping[str, Any]], shapes: Sequence[str]) -> list[Member]:
@@ -116,6 +119,6 @@ def check_members(members: Sequence[Mapping[str, Any]], shapes: Sequence[str]) -
     return plain
 
 
-def trapezoid(peak: float, steps: int) -> optax.Schedule:
-    """Up over the first twentieth of the steps, and down to zero over the last third."""
-    return lambda step: peak * jnp.minimum(1, jnp.minimum(20 * (step + 1) / steps, 3 * (1 - step / steps)))
+def varied_settings(members: Sequence[Member]) -> list[str]:
+    """The keys beside the seed in which the members differ."""
+    return [key for key in members[0] if key != "seed" and len({member[key] for member in members}) > 1]
