@@ -43,16 +43,16 @@ class StoredConfig:
     """A config.json.
 
     Attributes:
-        own_sweep: whether the run is of a user's own task, whose `values` are whatever they chose.
+        custom_sweep: whether the run is of a user's own task, whose `values` are whatever they chose.
         outputs: the names of the files and folders that the run writes beyond the usual ones.
     """
 
     values: dict[str, Any]
-    own_sweep: bool
+    custom_sweep: bool
     outputs: Sequence[str] = ()
 
     def encoded(self) -> bytes:
-        mark = {"own_sweep": self.own_sweep, "outputs": self.outputs}
+        mark = {"own_sweep": self.custom_sweep, "outputs": self.outputs}
         return json_bytes({"format_version": FORMAT_VERSION, _MARK: mark, **without_header(self.values)})
 
 
@@ -131,13 +131,13 @@ class RunFolder:
         values = without_header(config)
         if isinstance(mark := config.get(_MARK), dict):
             match mark:
-                case {"own_sweep": bool(own_sweep), "outputs": list(names)} if all(type(n) is str for n in names):
+                case {"own_sweep": bool(custom_sweep), "outputs": list(names)} if all(type(n) is str for n in names):
                     inside = [name for name in names if name == Path(name).name and name.strip(".")]
-                    return StoredConfig(values, own_sweep, inside)
+                    return StoredConfig(values, custom_sweep, inside)
             raise StorageError(f"{self.config} is damaged: its {_MARK} is incomplete. Restore it from a copy.")
         if _is_format_1_study(config):
-            return StoredConfig(values, own_sweep=False, outputs=_FORMAT_1_OUTPUTS.get(config["experiment"], ()))
-        return StoredConfig(values, own_sweep=True)
+            return StoredConfig(values, custom_sweep=False, outputs=_FORMAT_1_OUTPUTS.get(config["experiment"], ()))
+        return StoredConfig(values, custom_sweep=True)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -167,7 +167,7 @@ class RunFolder:
     def written_paths(self, config: StoredConfig) -> list[Path]:
         """What the stored run wrote, in an order of removal that never leaves a part of it looking finished."""
         views = [*self.views(), self._view_list]
-        if config.own_sweep:
+        if config.custom_sweep:
             return [self.checkpoints, *views]
         extras = [self.path / name for name in config.outputs]
         if self.models in extras:  # users save models of their own there too
@@ -231,7 +231,7 @@ class RunFolder:
         """The page, tables and figures that jaxbil last wrote here. Users' own files may lie among them."""
         if (listed := self._listed_views()) is not None:
             return [path for path in listed if path.is_file()]
-        if not self.report.is_file() or self.read_config().own_sweep:
+        if not self.report.is_file() or self.read_config().custom_sweep:
             return []
         # Format 1 keeps no list, but its page holds a copy of each of its figures.
         page = self.report.read_bytes()
@@ -251,7 +251,7 @@ class RunFolder:
         """Those of the `paths` that exist, and are no view that jaxbil wrote."""
         config = self.read_config()
         ours = {*self.views(), *self.written_paths(config)}
-        if not (config.own_sweep or self._view_list.exists() or self.report.exists()):
+        if not (config.custom_sweep or self._view_list.exists() or self.report.exists()):
             ours.update(self.figures.glob("*.png"))  # nothing else tells those of format 1
         return [path for path in paths if path.exists() and path not in ours]
 

@@ -74,18 +74,18 @@ class Workspace:
         return self.folder is not self._home
 
     def claim(
-        self, identity: Identity, *, own_sweep: bool = False, outputs: Sequence[str] = (), check: Check | None = None
+        self, identity: Identity, *, custom_sweep: bool = False, outputs: Sequence[str] = (), check: Check | None = None
     ) -> None:
         """Lock the folder, which must be new, or hold this run or one that this one extends. Nothing changes yet."""
         self.identity = identity
         self._check = check
-        self._config = StoredConfig(identity.values, own_sweep, outputs)
+        self._config = StoredConfig(identity.values, custom_sweep, outputs)
         settings = {key: value for key, value in identity.values.items() if key not in identity.paths}
         hosts.require_same(settings, "settings or data")
         replaces, self.begun, self.finished = hosts.from_lead(self._lock_and_compare)
         if replaces:
             self.folder = self._home.replacement
-            if not own_sweep:  # whose caller may write files of their own under this path
+            if not custom_sweep:  # whose caller may write files of their own under this path
                 self.path = self.folder.path
         self.open_to_training = True
 
@@ -145,7 +145,7 @@ class Workspace:
         stored = self.folder.read_config()
         draft = self.folder.replacement
         resumes = not self._overwrite and draft.holds_run and self.identity.equals(draft.read_config().values)
-        if self._config.own_sweep:  # only its checkpoint tells which members and task it is of
+        if self._config.custom_sweep:  # only its checkpoint tells which members and task it is of
             resumes = resumes and bool(draft.stages.steps())
         if self._overwrite or resumes:
             self._refuse_to_delete_inputs(stored)
@@ -153,7 +153,7 @@ class Workspace:
                 _log.warning("Going on with %s. To keep the run it replaces, stop and delete that folder.", draft.path)
             return True, resumes, resumes and draft.results.exists()
         studies = [values.get("experiment") for values in (stored.values, self.identity.values)]
-        if all(studies) and studies[0] != studies[1] and not (stored.own_sweep or self._config.own_sweep):
+        if all(studies) and studies[0] != studies[1] and not (stored.custom_sweep or self._config.custom_sweep):
             raise StorageError(
                 f"{self.path} holds a run with another config: it is a {studies[0]} run, and this is a {studies[1]} "
                 "run. Choose another folder with --out, or replace that run with --overwrite."
@@ -177,7 +177,7 @@ class Workspace:
         if folder.holds_run:
             about = "holds"
             stored = folder.read_config()
-            if stored.own_sweep and not self._config.own_sweep:
+            if stored.custom_sweep and not self._config.custom_sweep:
                 its_paths = [*folder.written_paths(stored), folder.figures]
             else:
                 its_paths = folder.reserved_paths(stored)
@@ -215,5 +215,5 @@ def claim(path: str | os.PathLike[str], config: Mapping[str, Any], *, overwrite:
     """
     identity = Identity(without_header(as_json(config)))
     with Workspace(path, overwrite=overwrite) as workspace:
-        workspace.claim(identity, own_sweep=True)
+        workspace.claim(identity, custom_sweep=True)
         yield workspace

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from jaxbil.errors import ConfigError, StorageError, suggest
 from jaxbil.study.config import Settings
-from jaxbil.study.own_sweep import OWN_SWEEP
+from jaxbil.study.custom_sweep import CUSTOM_SWEEP
 
 _PACKAGE = Path(__file__).parents[1]
 _LARGEST_FILE = 500_000  # bytes of a config. Compiling takes several hundred times a file's size
@@ -119,8 +119,8 @@ def run_function(study: str) -> Callable[..., Any]:
 
 
 def page_module(study: str) -> ModuleType:
-    if study == OWN_SWEEP:
-        return importlib.import_module("jaxbil.study.own_sweep_page")
+    if study == CUSTOM_SWEEP:
+        return importlib.import_module("jaxbil.study.custom_sweep_page")
     if study not in STUDIES:
         raise StorageError(f"The folder holds a {study!r} run, which needs a newer jaxbil.")
     return _module_of(study, "page")

@@ -16,7 +16,7 @@ from jaxbil.storage import records
 from jaxbil.storage.files import read_json
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.store import Arrays, check_version
-from jaxbil.study import own_sweep
+from jaxbil.study import custom_sweep
 from jaxbil.study.migration import upgraded
 from jaxbil.study.models import EXTERNAL, StoredModel
 from jaxbil.sweep.growth import CohortRecord, cohort_stage
@@ -195,10 +195,10 @@ def finished_runs(path: str | os.PathLike[str]) -> Runs | None:
     config = folder.read_config()
     if folder.is_being_replaced:
         return None
-    if config.own_sweep:
-        if (finished := own_sweep.finished_members(folder)) is None:
+    if config.custom_sweep:
+        if (finished := custom_sweep.finished_members(folder)) is None:
             return None
-        runs = Runs(folder.path, config.values, own_sweep.results_of(*finished))
+        runs = Runs(folder.path, config.values, custom_sweep.results_of(*finished))
         runs.snapshot = finished[0]
         runs.analysis = {}
         return runs

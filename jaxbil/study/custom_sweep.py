@@ -1,4 +1,4 @@
-"""The results of a sweep of the user's own task. They all follow from its checkpoints, so no file holds them."""
+"""The results of a custom sweep: one of the user's own task. They follow from its checkpoints, so no file has them."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from jaxbil.sweep.snapshot import Snapshot, merged
 
 _log = logging.getLogger(__name__)
 
-OWN_SWEEP = "own_sweep"  # in place of a study's name
+CUSTOM_SWEEP = "own_sweep"  # what its results have in place of a study's name
 
 
 def finished_members(folder: RunFolder) -> tuple[Snapshot, list[CohortRecord]] | None:
@@ -35,7 +35,7 @@ def results_of(sweep: Snapshot, cohorts: list[CohortRecord]) -> dict[str, Any]:
     rows = [_row(sweep, index) for index in range(len(sweep.members))]
     return {
         "format_version": FORMAT_VERSION,
-        "experiment": OWN_SWEEP,
+        "experiment": CUSTOM_SWEEP,
         **sweep.machine,
         "steps": sweep.step,
         "train_seconds": round(sweep.seconds, 2),

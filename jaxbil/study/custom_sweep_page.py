@@ -6,7 +6,7 @@ import pandas as pd
 
 from jaxbil.report.page import Page, Picture, Section, Table, counted, machine_facts, number
 from jaxbil.study import curves
-from jaxbil.study.own_sweep import free_name, last_metrics
+from jaxbil.study.custom_sweep import free_name, last_metrics
 from jaxbil.study.runs import Runs
 from jaxbil.sweep.task import varied_settings
 
