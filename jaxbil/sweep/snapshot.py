@@ -78,7 +78,7 @@ class Snapshot:
     groups: list[SavedGroup] = dataclasses.field(repr=False)
     step: int
     seconds: float
-    machine: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False, kw_only=True)
+    machine: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def finished(self) -> bool:

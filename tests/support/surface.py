@@ -1,45 +1,58 @@
-"""The public surface as JSON: each name's arguments and members, and each command's flags."""
+"""The public surface as it is now: signatures, attributes and command-line flags."""
 
 import argparse
-import importlib
+import functools
 import inspect
+import re
 from unittest import mock
 
+import pydantic
+
+import jaxbil
 from jaxbil.cli import main
 
-MODULES = ("jaxbil", "jaxbil.boolean", "jaxbil.plots", "jaxbil.sweep")
+
+def resolve(path):
+    """What `path` names in jaxbil. "f()" is the class that `f` returns, and a field stands for its type."""
+
+    def step(owner, name):
+        if name.endswith("()"):
+            return inspect.signature(getattr(owner, name[:-2])).return_annotation
+        return getattr(owner, name) if hasattr(owner, name) else inspect.get_annotations(owner)[name]
+
+    return functools.reduce(step, path.split("."), jaxbil)
 
 
-def arguments(function):
-    """In order, each with how it may be passed and whether it must be."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [[p.name, p.kind.name, p.default is p.empty] for p in parameters if p.name not in ("self", "cls")]
+def parameters(function):
+    """Without `self`. Those of a class are its constructor's, which Flax and pydantic would hide."""
+    if not inspect.isclass(function):
+        return [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    if not issubclass(function, pydantic.BaseModel):
+        return parameters(function.__init__)
+    key = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    fields = function.model_fields.items()
+    return [key(name) if field.is_required() else key(name, default=...) for name, field in fields]
 
 
-def names():
-    found = {}
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            value = getattr(module, name)
-            path = f"{module.__name__}.{name}"
-            found[path] = arguments(value)
-            if inspect.isclass(value):
-                ours = [kind for kind in value.__mro__ if kind.__module__.startswith("jaxbil")]
-                members = {key for kind in ours for key in vars(kind) if not key.startswith(("_", "model_"))}
-                found.update({f"{path}.{key}": arguments(getattr(value, key, None)) for key in sorted(members)})
+def attributes(kind):
+    """Those of its instances, found without making one."""
+    found = set(dir(kind))
+    for base in kind.__mro__:
+        if base.__module__.startswith("jaxbil"):
+            found.update(inspect.get_annotations(base))
+            found.update(re.findall(r"\bself\.(\w+)(?:: [^=\n]+)? = ", inspect.getsource(base)))
     return found
 
 
 def flags():
+    """For each command, its flags and the names of its positional arguments."""
     with mock.patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=EOFError) as parse:
         try:
             main([])
         except EOFError:
-            commands = parse.call_args.args[0]._subparsers._group_actions[0].choices
+            top = parse.call_args.args[0]
+    commands = top._subparsers._group_actions[0].choices
     return {
-        command: [flag for action in parser._actions for flag in action.option_strings or [action.metavar]]
-        for command, parser in commands.items()
+        parser.prog: [flag for action in parser._actions for flag in action.option_strings or [action.metavar]]
+        for parser in (top, *commands.values())
     }
