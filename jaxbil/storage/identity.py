@@ -18,6 +18,13 @@ from jaxbil.errors import InputError
 _FINGERPRINT_KEYS = {"dataset": "data_fingerprint", "model": "weights_fingerprint", "checkpoint": "weights_fingerprint"}
 _LONGEST_QUOTE = 120
 
+# The fields of each model's config in format 1. Any other enters a fingerprint only where it departs from its default.
+_FORMAT_1_FIELDS = {
+    "SAEConfig": (
+        "activation", "k", "center", "normalize", "bilinear", "passthrough", "transcoder", "point", "layer",
+    ),
+}  # fmt: skip
+
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
@@ -107,14 +114,6 @@ def _includes(new: Any, old: Any) -> bool:
 def _quoted(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "…"
-
-
-# The fields of each model's config in format 1. Any other enters a fingerprint only where it departs from its default.
-_FORMAT_1_FIELDS = {
-    "SAEConfig": (
-        "activation", "k", "center", "normalize", "bilinear", "passthrough", "transcoder", "point", "layer",
-    ),
-}  # fmt: skip
 
 
 def fingerprint(weights: Mapping[str, Any], settings: object = "") -> str:

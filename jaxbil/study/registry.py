@@ -94,8 +94,7 @@ STUDIES = {
     # Language models: `jaxbil quadratic`, `jaxbil circuits`, and training one
     "quadratic": Study(
         "jaxbil.language.quadratic.study:QuadraticConfig",
-        "jaxbil.language.quadratic.study",
-        "jaxbil.language.quadratic.page",
+        page="jaxbil.language.quadratic.page",
     ),
     "circuits": Study(
         "jaxbil.language.circuits.config:CircuitsConfig",

@@ -23,7 +23,7 @@ ON_THREE_DEVICES = """
 import sys
 from pathlib import Path
 import jax, numpy as np
-import jaxbil, toy_task
+import jaxbil.report.drawing, toy_task
 from helpers import assert_eigenpairs, random_form
 from planted import planted, stories
 
