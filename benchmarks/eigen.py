@@ -143,8 +143,8 @@ def against_first_release(rounds: int) -> None:
                     before = float(peak_bytes(command)[1])
                 times.append([before, float(peak_bytes(command)[1])])
             before, now = np.median(times, axis=0) / OUTPUTS
-            print(f"\n{kind}: {now * 1e3:.2f} ms an output, and {before * 1e3:.2f} ms in the first release")
-            target(f"  Top 2, {kind}: against the first release", f"{before / now:.2f}x", "1x", before >= now)
+            print(f"\n{kind}: {now * 1e3:.2f} ms an output, and {before * 1e3:.2f} ms at commit c16c109")
+            target(f"  Top 2, {kind}: against commit c16c109", f"{before / now:.2f}x", "1x", before >= now)
 
 
 def scale() -> None:

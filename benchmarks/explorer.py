@@ -46,7 +46,7 @@ def whole_command(scratch: Path, rounds: int) -> None:
     before, explored, without = np.median(times[1:], 0)
     print(f"Medians after the first round: {before:.0f} s, {explored:.0f} s and {without:.0f} s")
     ratio = explored / before
-    target("Whole command, against the first release", f"{ratio:.2f}x", "1.5x or less", ratio <= 1.5)
+    target("Whole command, against commit c16c109", f"{ratio:.2f}x", "1.5x or less", ratio <= 1.5)
 
 
 def memory(scratch: Path) -> None:

@@ -24,7 +24,7 @@ from jaxbil.language.saes import task as sae_task
 from jaxbil.language.saes.activations import Shards
 from jaxbil.language.saes.config import SAESettings
 from jaxbil.language.training import task as transformer_task
-from jaxbil.runtime import devices
+from jaxbil.runtime import hosts
 from jaxbil.runtime.devices import whole_bytes
 from jaxbil.sweep import data_parallel
 from jaxbil.sweep.chunking import Chunking
@@ -77,7 +77,7 @@ def check(target, monkeypatch):
     """Checks a group's program on that many chips. For a TPU it returns the engine's plan, and for CUDA None."""
 
     def check(name, group, chips=1, *, precision="float32", budget=BUDGET):
-        monkeypatch.setattr(devices, "visible", lambda: target.devices(chips))
+        monkeypatch.setattr(hosts, "visible", lambda: target.devices(chips))
         plan = group.planner.plan(budget) if target.platform == "tpu" else None
         sites = group.planner.sites()
         chunking = plan.chunking if plan else Chunking.fastest(group.streams, None, len(sites))

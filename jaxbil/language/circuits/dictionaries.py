@@ -22,7 +22,6 @@ from jaxbil.tensor.factors import finite_matrix
 # A batch's activations by hook point, each [tokens, width].
 Reading = Mapping[str, Array]
 
-INPUT_POINTS = ("mlp-in", "mlp-normed", "resid-mid", "resid-pre")
 _AFTER_THE_NORM = ("mlp-in", "mlp-normed")
 
 

@@ -3,8 +3,10 @@
 import pandas as pd
 
 from jaxbil.language import left_out
-from jaxbil.language.circuits.pages.figures import fit_errors
+from jaxbil.language.circuits.pages.figures import _ROUNDING
+from jaxbil.language.quadratic.approximation import STAND_INS
 from jaxbil.language.quadratic.study import LAYERS_FILE, FitErrors, QuadraticAnalysis
+from jaxbil.report.drawing import Figure, colour, tidy
 from jaxbil.report.page import Page, Picture, Section, Table, number, provenance, short_name
 from jaxbil.study.runs import Runs
 
@@ -168,3 +170,19 @@ def _losses(title: str, errors: FitErrors) -> Section:
 def _shortened(layers: str) -> str:
     first, second, *_, last = layers.split()
     return f"{first} {second} … {last}"
+
+
+def fit_errors(layers: pd.DataFrame) -> Figure:
+    """By layer, the unexplained variance and the KL divergence of the quadratic fit and of its baselines."""
+    figure = Figure(10.5, 3.6)
+    variance, divergence = figure.subplots(1, 2)
+    for axes, measure in ((variance, "unexplained"), (divergence, "kl")):
+        for index, (name, ending) in enumerate(STAND_INS.items()):
+            values = layers[measure + ending].clip(lower=_ROUNDING)
+            axes.plot(layers["layer"], values, marker="o", markersize=4, color=colour(index), label=name)
+        axes.set_yscale("log")
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    tidy(variance, "The MLP's output", "Layer", "Unexplained variance")
+    tidy(divergence, "The model's predictions", "Layer", "KL divergence, nats a token")
+    figure.legend(*variance.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    return figure

@@ -10,7 +10,6 @@ from matplotlib.lines import Line2D
 from jaxbil.errors import InputError
 from jaxbil.language.circuits.circuit import Circuit
 from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, r_column, ranks_in
-from jaxbil.language.quadratic.approximation import STAND_INS
 from jaxbil.report.drawing import SIGNED, Figure, colour, label_points, tidy, verbatim
 
 _R_BINS = np.linspace(-1, 1, 41)
@@ -92,22 +91,6 @@ def _rank_axis(axes: Axes) -> None:
 def _baselines(axes: Axes, linear: float, whole: float, shade: str) -> None:
     axes.axhline(linear, linestyle="--", linewidth=1, color=shade)
     axes.axhline(whole, linestyle=":", linewidth=1.4, color=shade)
-
-
-def fit_errors(layers: pd.DataFrame) -> Figure:
-    """By layer, the unexplained variance and the KL divergence of the quadratic fit and of its baselines."""
-    figure = Figure(10.5, 3.6)
-    variance, divergence = figure.subplots(1, 2)
-    for axes, measure in ((variance, "unexplained"), (divergence, "kl")):
-        for index, (name, ending) in enumerate(STAND_INS.items()):
-            values = layers[measure + ending].clip(lower=_ROUNDING)
-            axes.plot(layers["layer"], values, marker="o", markersize=4, color=colour(index), label=name)
-        axes.set_yscale("log")
-        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    tidy(variance, "The MLP's output", "Layer", "Unexplained variance")
-    tidy(divergence, "The model's predictions", "Layer", "KL divergence, nats a token")
-    figure.legend(*variance.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    return figure
 
 
 def circuit(circuit: Circuit, *, names: Sequence[str] | Mapping[int, str] | None = None) -> Figure:
