@@ -10,7 +10,7 @@ import numpy as np
 from measure import hardware, in_turns, on_gpu, target
 
 import jaxbil
-from jaxbil.classifiers.studies.cp_task import make_task
+from jaxbil.classifiers.studies.cp import make_task
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.sweep.group import Group
 

@@ -21,8 +21,8 @@ from torch_batched import vision_sweep
 from jaxbil import sweep
 from jaxbil.classifiers.datasets.dataset import Dataset, Split
 from jaxbil.classifiers.datasets.loading import load_dataset
-from jaxbil.classifiers.studies.images_task import mlp_task
-from jaxbil.classifiers.studies.vision.study_config import Regime, VisionConfig, members
+from jaxbil.classifiers.studies.config import Regime, VisionConfig, members
+from jaxbil.classifiers.studies.images import mlp_task
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.sweep.group import Group
 

@@ -2,8 +2,7 @@
 
 from jaxbil.boolean.figures import clause_weights
 from jaxbil.classifiers.figures.images import eigenvectors, explanation
-from jaxbil.classifiers.figures.over_training import spectra_over_training
-from jaxbil.classifiers.figures.over_training_chains import bond_spectra
+from jaxbil.classifiers.figures.over_training import bond_spectra, spectra_over_training
 from jaxbil.classifiers.figures.regimes import accuracy_vs_rank, losses_and_accuracy, spectra, truncation
 from jaxbil.language.circuits.pages.figures import circuit, correlation
 from jaxbil.report.drawing import Figure

@@ -18,10 +18,10 @@ from jaxbil.classifiers.studies.challenge import ChallengeRecord
 from jaxbil.classifiers.studies.cp import CPRecord
 from jaxbil.classifiers.studies.grokking import GrokkingRecord
 from jaxbil.classifiers.studies.masks import MaskRecord
-from jaxbil.classifiers.studies.sizes_measure import SizeRecord
+from jaxbil.classifiers.studies.sizes import SizeRecord
 from jaxbil.classifiers.studies.transfer import TransferRecord
-from jaxbil.classifiers.studies.vision.deep_record import DeepRecord
-from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
+from jaxbil.classifiers.studies.vision.deep import DeepRecord
+from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
 from jaxbil.language.circuits.eigenpairs import _AffineTerms, _Block
 from jaxbil.language.circuits.faithfulness import Faithfulness, FitCheck
 from jaxbil.language.circuits.prediction import Refit

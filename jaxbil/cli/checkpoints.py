@@ -52,8 +52,7 @@ def kind_of(place: str, options: argparse.Namespace) -> str:
 
 
 def load(place: str, kind: str, options: argparse.Namespace) -> Any:
-    from jaxbil.classifiers.models.tensor_names import obstacle
-    from jaxbil.classifiers.models.tensor_names_classifier_names import parse_names
+    from jaxbil.classifiers.models.tensor_names import obstacle, parse_names
     from jaxbil.storage.source import Source, local_path
     from jaxbil.storage.tensors import Tensors
 

@@ -28,7 +28,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from jaxbil.classifiers.models.tensor_names_classifier_names import parse_names
+    from jaxbil.classifiers.models.tensor_names import parse_names
     from jaxbil.study.views import rebuild_report
 
     if options.dataset is None:

@@ -40,57 +40,27 @@ class Study(NamedTuple):
 STUDIES = {
     # Classifiers, which `jaxbil train` trains
     "vision": Study(
-        "jaxbil.classifiers.studies.vision.study_config:VisionConfig",
-        "jaxbil.classifiers.studies.vision.study",
-        "jaxbil.classifiers.studies.vision.page_page",
+        "jaxbil.classifiers.studies.config:VisionConfig",
+        run="jaxbil.classifiers.studies.vision.study",
+        page="jaxbil.classifiers.studies.vision.study",
     ),
-    "noise": Study(
-        "jaxbil.classifiers.studies.noise_config:NoiseConfig",
-        "jaxbil.classifiers.studies.noise_study",
-        "jaxbil.classifiers.studies.noise",
-    ),
-    "sizes": Study(
-        "jaxbil.classifiers.studies.sizes_config:SizeConfig",
-        "jaxbil.classifiers.studies.sizes_study",
-        "jaxbil.classifiers.studies.sizes",
-    ),
-    "challenge": Study(
-        "jaxbil.classifiers.studies.challenge_config:ChallengeConfig",
-        "jaxbil.classifiers.studies.challenge_study",
-        "jaxbil.classifiers.studies.challenge_page",
-    ),
-    "masks": Study(
-        "jaxbil.classifiers.studies.masks_config:MaskConfig",
-        "jaxbil.classifiers.studies.masks_study",
-        "jaxbil.classifiers.studies.masks_page",
-    ),
+    "noise": Study("jaxbil.classifiers.studies.noise:NoiseConfig"),
+    "sizes": Study("jaxbil.classifiers.studies.sizes:SizeConfig"),
+    "challenge": Study("jaxbil.classifiers.studies.challenge:ChallengeConfig"),
+    "masks": Study("jaxbil.classifiers.studies.masks:MaskConfig"),
     "transfer": Study(
-        "jaxbil.classifiers.studies.transfer_config:TransferConfig",
-        "jaxbil.classifiers.studies.transfer_study",
-        "jaxbil.classifiers.studies.transfer_page",
+        "jaxbil.classifiers.studies.transfer:TransferConfig", page="jaxbil.classifiers.studies.transfer_page"
     ),
-    "cp": Study(
-        "jaxbil.classifiers.studies.cp_config:CPConfig",
-        "jaxbil.classifiers.studies.cp_study",
-        "jaxbil.classifiers.studies.cp_page",
-    ),
+    "cp": Study("jaxbil.classifiers.studies.cp:CPConfig", page="jaxbil.classifiers.studies.cp_page"),
     "grokking": Study(
-        "jaxbil.classifiers.studies.grokking_config:GrokkingConfig",
-        "jaxbil.classifiers.studies.grokking_study",
-        "jaxbil.classifiers.studies.grokking_page",
+        "jaxbil.classifiers.studies.grokking:GrokkingConfig", page="jaxbil.classifiers.studies.grokking_page"
     ),
     # Nets that learn Boolean formulas
     "boolean": Study(
-        "jaxbil.boolean.study.config:BooleanConfig",
-        "jaxbil.boolean.study.study",
-        "jaxbil.boolean.study.page",
+        "jaxbil.boolean.study.config:BooleanConfig", run="jaxbil.boolean.study.study", page="jaxbil.boolean.study.page"
     ),
     # A classifier that was trained elsewhere, for `jaxbil report`
-    "classifier": Study(
-        "jaxbil.classifiers.studies.checkpoint_config:ClassifierConfig",
-        "jaxbil.classifiers.studies.checkpoint",
-        "jaxbil.classifiers.studies.checkpoint_page",
-    ),
+    "classifier": Study("jaxbil.classifiers.studies.checkpoint:ClassifierConfig"),
     # Language models: `jaxbil quadratic`, `jaxbil circuits`, and training one
     "quadratic": Study(
         "jaxbil.language.quadratic.study:QuadraticConfig",
@@ -98,13 +68,13 @@ STUDIES = {
     ),
     "circuits": Study(
         "jaxbil.language.circuits.config:CircuitsConfig",
-        "jaxbil.language.circuits.study",
-        "jaxbil.language.circuits.pages.page",
+        run="jaxbil.language.circuits.study",
+        page="jaxbil.language.circuits.pages.page",
     ),
     "language": Study(
         "jaxbil.language.training.config:LanguageConfig",
-        "jaxbil.language.training.study",
-        "jaxbil.language.training.page",
+        run="jaxbil.language.training.study",
+        page="jaxbil.language.training.page",
     ),
 }
 

@@ -19,7 +19,8 @@ from jaxbil.boolean.study import study
 from jaxbil.boolean.study import task as boolean_task
 from jaxbil.boolean.study.problems import VALID_EXAMPLES
 from jaxbil.classifiers.datasets.dataset import Split
-from jaxbil.classifiers.studies.images_task import deep_task, mlp_task
+from jaxbil.classifiers.studies.images import mlp_task
+from jaxbil.classifiers.studies.vision.deep import deep_task
 from jaxbil.language.saes import task as sae_task
 from jaxbil.language.saes.activations import Shards
 from jaxbil.language.saes.config import SAESettings

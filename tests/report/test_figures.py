@@ -12,7 +12,7 @@ from matplotlib.text import Text
 import jaxbil
 from jaxbil import plots
 from jaxbil.classifiers.studies import cp_page
-from jaxbil.classifiers.studies.vision.columns_column_sections import terms_section
+from jaxbil.classifiers.studies.vision.columns_page import terms_section
 from jaxbil.report.drawing import MISSING, gallery
 
 NAMES = [f"Specimen number {number} of the northern collection" for number in range(12)]

@@ -10,7 +10,7 @@ import jaxbil
 from jaxbil import InputError, Regime, plots
 from jaxbil.boolean.study.config import AXES
 from jaxbil.boolean.study.page import opening
-from jaxbil.classifiers.studies.vision.page import opening as vision_opening
+from jaxbil.classifiers.studies.vision.one_layer_page import opening as vision_opening
 
 HOSTILE = ["<script>window.ran = 1</script>", "=1+1", r"$\bad{$ ../NA"]
 

@@ -6,11 +6,7 @@ import pytest
 
 import jaxbil
 from jaxbil import sweep
-from jaxbil.classifiers.studies import challenge_claims as challenge
-from jaxbil.classifiers.studies import cp_claims as cp
-from jaxbil.classifiers.studies import masks_claims, sizes_claims
-from jaxbil.classifiers.studies import noise_claims as noise
-from jaxbil.classifiers.studies import transfer_claims as transfer
+from jaxbil.classifiers.studies import challenge, cp, masks, noise, sizes, transfer
 from jaxbil.classifiers.studies.transfer import DISSIMILAR, SIMILAR, rank_column
 from jaxbil.study.claims import Protocol
 
@@ -33,7 +29,7 @@ def size_claims(config, finished):
     seeds = config.seeds[:finished]
     pairs = pd.DataFrame(sweep.grid(width=config.width, first_seed=seeds, second_seed=seeds, rank=[1], cosine=[0.9]))
     pairs["cosine_control"] = 0.2
-    return sizes_claims.judge(table, pairs.query("first_seed < second_seed"), Protocol(config, jaxbil.SizeConfig()))
+    return sizes.judge(table, pairs.query("first_seed < second_seed"), Protocol(config, jaxbil.SizeConfig()))
 
 
 def challenge_claims(config, finished, accuracy=0.99):
@@ -43,10 +39,10 @@ def challenge_claims(config, finished, accuracy=0.99):
 
 
 def mask_claims(config, finished):
-    table = table_of(config.seeds, finished, [], regime=list(masks_claims.REGIMES))
+    table = table_of(config.seeds, finished, [], regime=list(masks.REGIMES))
     axes = {"mask": ["weights", "random"], "method": ["study"], "strength": config.strengths, "accuracy": [0.5]}
     effects = table[~table["diverged"]].merge(pd.DataFrame(sweep.grid(**axes)), how="cross")
-    return masks_claims.judge(table, effects, Protocol(config, jaxbil.MaskConfig()))
+    return masks.judge(table, effects, Protocol(config, jaxbil.MaskConfig()))
 
 
 def cp_table(config, finished):

@@ -69,8 +69,8 @@ def _solved(sides: Array, target: Interaction) -> tuple[Interaction, Array]:
 
         return (dot(left, other_left) * dot(right, other_right) + dot(left, other_right) * dot(right, other_left)) / 2
 
-    own, cross = kernel(left, right), einsum("rh,oh->ro", kernel(target.left, target.right), target.out)
+    gram, cross = kernel(left, right), einsum("rh,oh->ro", kernel(target.left, target.right), target.out)
     # At the optimum the error does not move with `out`, so it needs no gradient. The ridge keeps factors from
     # growing to cancel one another.
-    out = jax.lax.stop_gradient(jnp.linalg.solve(own + 1e-4 * jnp.eye(len(own)), cross))
-    return Interaction(left, right, out.T), 1 + jnp.sum(out * (einsum("rs,so->ro", own, out) - 2 * cross))
+    out = jax.lax.stop_gradient(jnp.linalg.solve(gram + 1e-4 * jnp.eye(len(gram)), cross))
+    return Interaction(left, right, out.T), 1 + jnp.sum(out * (einsum("rs,so->ro", gram, out) - 2 * cross))

@@ -50,6 +50,20 @@ def mapped_back(spectrum: Spectrum, embed: Any) -> Spectrum:
     )
 
 
+def leading(spectrum: Spectrum, sign: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Values and vectors of each output's `count` largest eigenpairs of one sign; NaN where it has fewer."""
+    signed = sign * np.asarray(spectrum.values)
+    order = np.argsort(-signed, axis=1, kind="stable")[:, :count]
+    sizes = np.take_along_axis(signed, order, 1)
+    vectors = np.take_along_axis(np.asarray(spectrum.vectors), order[..., None], 1)
+    return np.where(sizes > 0, sign * sizes, np.nan), np.where(sizes[..., None] > 0, vectors, np.nan)
+
+
+def at_most(spectrum: Spectrum, k: int) -> Spectrum:
+    """Each output's first `k` eigenpairs, or all if it has fewer."""
+    return spectrum.truncate(min(k, spectrum.k))
+
+
 def localisation(vectors: Any, image_shape: Sequence[int]) -> np.ndarray:
     """For each vector, the share of its squared weight in the fullest window a third as high and wide as the image.
 
@@ -67,15 +81,6 @@ def localisation(vectors: Any, image_shape: Sequence[int]) -> np.ndarray:
     return fullest / np.where(squares.any(-1), squares.sum(-1), np.nan)
 
 
-def leading(spectrum: Spectrum, sign: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Values and vectors of each output's `count` largest eigenpairs of one sign; NaN where it has fewer."""
-    signed = sign * np.asarray(spectrum.values)
-    order = np.argsort(-signed, axis=1, kind="stable")[:, :count]
-    sizes = np.take_along_axis(signed, order, 1)
-    vectors = np.take_along_axis(np.asarray(spectrum.vectors), order[..., None], 1)
-    return np.where(sizes > 0, sign * sizes, np.nan), np.where(sizes[..., None] > 0, vectors, np.nan)
-
-
 def class_templates(x: np.ndarray, y: np.ndarray, classes: int) -> Float[np.ndarray, "classes inputs"]:
     """What sets each class apart: its mean image minus the mean of all images."""
     overall = x.mean(0, dtype=np.float64)
@@ -87,8 +92,8 @@ def template_match(vectors: Float[np.ndarray, "classes inputs"], templates: np.n
     """The share of classes whose vector is closer, by |cos|, to its own template than to any other."""
     units = templates / np.maximum(np.linalg.norm(templates, axis=1, keepdims=True), 1e-30)
     closeness = np.abs(vectors @ units.T)
-    own = closeness.argmax(1) == np.arange(len(vectors))
-    return float(np.mean(own & np.isfinite(closeness).all(1)))
+    is_matched = closeness.argmax(1) == np.arange(len(vectors))
+    return float(np.mean(is_matched & np.isfinite(closeness).all(1)))
 
 
 def class_strokes(x: np.ndarray, y: np.ndarray, classes: int) -> list[Float[np.ndarray, "strokes inputs"]]:
@@ -110,8 +115,8 @@ def stroke_shares(vectors: Float[np.ndarray, "classes inputs"], strokes: Sequenc
     seen = [label for label, span in enumerate(strokes) if len(span)]
     known = np.nan_to_num(vectors[seen])
     shares = np.stack([np.sum((known @ strokes[label].T) ** 2, 1) for label in seen])
-    is_own = np.eye(len(seen), dtype=bool)
-    return float(shares[is_own].mean()), float(shares[~is_own].mean()) if len(seen) > 1 else np.nan
+    is_same_class = np.eye(len(seen), dtype=bool)
+    return float(shares[is_same_class].mean()), float(shares[~is_same_class].mean()) if len(seen) > 1 else np.nan
 
 
 def roughness(images: Float[np.ndarray, "count height width *channels"]) -> float:

@@ -7,13 +7,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxbil.classifiers.datasets.dataset import Split
+from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE, Split
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.chains.centred import Centred, Inputs
 from jaxbil.tensor.chains.chain import Chain, Directions, Truncator, projected
 from jaxbil.tensor.chains.passes import threads_for
-
-UNIT_VARIANCE = 1.0  # a `Dataset` holds pixels from 0 to 1 or standardised features, so its inputs' size is known
 
 
 class Narrowing(NamedTuple):
@@ -80,8 +78,8 @@ class _LayerSVD:
 def _principal_components(chain: Centred, sample: np.ndarray) -> list[Directions]:
     bonds = []
     for activations, centre in zip(chain.chain.activations(sample), chain.centres, strict=True):
-        moves = np.asarray(activations) - centre
-        components = np.linalg.eigh(moves.T @ moves).eigenvectors[:, ::-1]
+        deviations = np.asarray(activations) - centre
+        components = np.linalg.eigh(deviations.T @ deviations).eigenvectors[:, ::-1]
         bonds.append(Directions(components.T, components))
     return bonds
 

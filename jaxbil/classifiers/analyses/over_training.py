@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,13 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from jaxbil.errors import InputError
+from jaxbil.classifiers.analyses.similarity import less_mean_logit
+from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE
+from jaxbil.errors import InputError, suggest
 from jaxbil.storage.store import Arrays
+from jaxbil.study.models import PLAIN_WEIGHTS, StoredModel
+from jaxbil.study.runs import Runs
+from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.snapshot import Snapshot
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.chains.centred import at_unit_size
@@ -22,8 +27,6 @@ from jaxbil.tensor.factors import unit_factors
 from jaxbil.tensor.interaction import Interaction
 
 _log = logging.getLogger(__name__)
-
-ModelOf = Callable[[int, Arrays], Any]  # from a member's place in the sweep, and one set of its weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -51,40 +54,50 @@ class TrainingSpectra:
         return f"TrainingSpectra(members={self.models['member'].nunique()}, epochs={self.models['epoch'].nunique()})"
 
 
-def weights_by_epoch(sweep: Snapshot, index: int) -> dict[int, Arrays]:
-    """That member's kept weights in the order of training, and last its final weights."""
-    last = sweep.epochs(index)
-    kept = sweep.kept(index)
-    places = {epoch: place for place, epoch in enumerate(sweep.kept_epochs(index)) if epoch < last}
-    earlier = {epoch: {name: copies[places[epoch]] for name, copies in kept.items()} for epoch in sorted(places)}
-    return {**earlier, last: sweep.weights(index)}
-
-
-def measure_spectra(
-    sweep: Snapshot,
-    model_of: ModelOf,
-    chosen: Sequence[int],
+def spectra_over_training(
+    runs: Runs | Trained,
+    to_model: Callable[[Arrays], Any] | None = None,
     *,
-    k: int,
+    k: int = 8,
+    where: Mapping[str, Any] | None = None,
     mean: Any = None,
     covariance: Any = None,
-    progress: bool,
+    progress: bool = True,
 ) -> TrainingSpectra:
-    """Of the `chosen` members that did not diverge. A control may come from any member."""
+    """Effective rank, leading eigenvalues and similarity to the final model, at each epoch in `Task.keep` and the last.
+
+    Members that diverged are left out, and one that stopped early ends there.
+
+    Args:
+        runs: from `load_runs` or `sweep.train`.
+        to_model: from one set of weights to an `Interaction`, a `Chain` or a bilinear model. A study's run needs none,
+            and its classifiers are taken less their mean logit.
+        k: how many eigenvalues to list. The rank counts all of them.
+        where: measure only the members with these settings, as in `{"width": 64}`.
+        mean, covariance: of the inputs, for the similarity of whole models and for bonds, as in `bond_spectra`.
+            The default variance is 1. With `to_model`, that is refused if a member's final model seems to read far
+            larger numbers.
+        progress: show a bar if the call takes more than two seconds.
+    """
+    if not isinstance(runs, Runs | Trained):
+        raise InputError(f"Expected the result of load_runs(path) or of sweep.train; got {type(runs).__name__}.")
+    sweep = runs.snapshot if isinstance(runs, Runs) else runs
+    chosen = _members_with(sweep, {} if where is None else where)
+    model_of = _model_of(runs, to_model)
     k = as_count("k", k)
     finished = _finished(sweep, chosen)
     controls = _controls(sweep)
-    inputs = {"mean": mean, "covariance": 1 if covariance is None else covariance}
+    inputs = {"mean": mean, "covariance": UNIT_VARIANCE if covariance is None else covariance}
 
     def chain_of(index: int, weights: Arrays) -> Chain:
         return as_chain(model_of(index, weights), "What to_model returns")
 
     models, outputs, bonds = [], [], []
     for index in tqdm(finished, "Spectra", unit="model", delay=2, disable=not progress):
-        ends = {"similarity": index, **({"control": controls[index]} if index in controls else {})}
-        finals = {column: chain_of(member, sweep.weights(member)) for column, member in ends.items()}
-        if covariance is None:  # judged by the final model, since an early one may have learnt no products yet
-            at_unit_size(finals["similarity"], mean, None, "to_model(weights)", constant=True)
+        compared = {"similarity": index, **({"control": controls[index]} if index in controls else {})}
+        finals = {column: chain_of(member, sweep.weights(member)) for column, member in compared.items()}
+        if to_model is not None and covariance is None:
+            _refuse_large_inputs(finals["similarity"], mean)
         one_layer = len(finals["similarity"].layers) == 1
         final_forms = {column: _as_form(final) for column, final in finals.items() if one_layer}
         compare = function_similarity if one_layer else tree_similarity
@@ -108,6 +121,45 @@ def measure_spectra(
     )
 
 
+def weights_by_epoch(sweep: Snapshot, index: int) -> dict[int, Arrays]:
+    """That member's kept weights in the order of training, and last its final weights."""
+    last = sweep.epochs(index)
+    kept = sweep.kept(index)
+    places = {epoch: place for place, epoch in enumerate(sweep.kept_epochs(index)) if epoch < last}
+    earlier = {epoch: {name: copies[places[epoch]] for name, copies in kept.items()} for epoch in sorted(places)}
+    return {**earlier, last: sweep.weights(index)}
+
+
+def _model_of(runs: Runs | Trained, to_model: Callable[[Arrays], Any] | None) -> Callable[[int, Arrays], Any]:
+    """A function from a member's place in the sweep, and one set of its weights, to the model."""
+    example = 'lambda weights: Interaction(weights["left"], weights["right"], weights["out"])'
+    if callable(to_model):
+        return lambda index, weights: to_model(weights)
+    if to_model is not None:
+        raise InputError(f"to_model must be a function, such as {example}; got {type(to_model).__name__}.")
+    if not isinstance(runs, Runs) or runs.results["model"]["kind"] == PLAIN_WEIGHTS:
+        raise InputError(f"jaxbil does not know what these weights compute. Pass to_model, such as {example}.")
+
+    def classifier(index: int, weights: Arrays) -> Chain:
+        return less_mean_logit(as_chain(StoredModel(**runs.results["models"][index]).from_weights(weights)))
+
+    return classifier
+
+
+def _members_with(sweep: Snapshot, where: Mapping[str, Any]) -> list[int]:
+    if not isinstance(where, Mapping):
+        raise InputError(f"where must be a dict of settings, such as {{'seed': 0}}; got {where!r}.")
+    chosen = list(range(len(sweep.members)))
+    for key, value in where.items():
+        if key not in sweep.members[0]:
+            raise InputError(f"The members have no setting {key!r}. {suggest(key, sweep.members[0])}")
+        options = list(dict.fromkeys(sweep.members[index][key] for index in chosen))
+        if not np.isscalar(value) or value not in options:
+            raise InputError(f"No member has {key}={value!r}. Choose from: {options}.")
+        chosen = [index for index in chosen if sweep.members[index][key] == value]
+    return chosen
+
+
 def _finished(sweep: Snapshot, chosen: Sequence[int]) -> list[int]:
     if not any(sweep.kept_epochs(index) for index in chosen):
         raise InputError(
@@ -122,8 +174,13 @@ def _finished(sweep: Snapshot, chosen: Sequence[int]) -> list[int]:
     return finished
 
 
+def _refuse_large_inputs(final: Chain, mean: Any) -> None:
+    """Raise if the model seems to read far larger numbers than 1. An early one may have learnt no products yet."""
+    at_unit_size(final, mean, None, "to_model(weights)", constant=True)
+
+
 def _controls(sweep: Snapshot) -> dict[int, int]:
-    """For each member, that of the next seed with its settings. The highest seed gets the lowest."""
+    """For each member, chosen or not, that of the next seed with its settings. The highest seed gets the lowest."""
     by_setting: dict[frozenset, list[int]] = {}
     for index, member in enumerate(sweep.members):
         if not sweep.diverged(index):

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.classifiers.datasets import columns
-from jaxbil.classifiers.datasets.assemble import Examples, Part
-from jaxbil.classifiers.datasets.sheet_cells import Table
+from jaxbil.classifiers.datasets.assemble import Examples, RawSplit
+from jaxbil.classifiers.datasets.cells import RawTable
 from jaxbil.errors import DataError, InputError
 from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.data_files import HELD_OUT, TRAINING
@@ -29,26 +29,26 @@ _ROLES = {
 def read(arrays: Mapping[str, Any], origin: str, drop_columns: Sequence[str] = ()) -> Examples:
     keys = _keys(arrays, origin)
     held_out = [split for split in HELD_OUT if ("x", split) in keys or ("y", split) in keys]
-    splits = ["train", *held_out[:1]]
-    if any((role, split) not in keys for role in "xy" for split in splits):
+    used = ["train", *held_out[:1]]
+    if any((role, split) not in keys for role in "xy" for split in used):
         raise DataError(
             f"{origin} holds {', '.join(map(str, arrays)) or 'nothing'}. Name the arrays x and y, or x_train, "
             "y_train, x_test and y_test."
         )
-    parts = [Part(arrays[keys["x", s]], arrays[keys["y", s]], f"{keys['x', s]} in {origin}") for s in splits]
+    splits = [RawSplit(arrays[keys["x", s]], arrays[keys["y", s]], f"{keys['x', s]} in {origin}") for s in used]
     notes = [f"Its {split} split was left out, since it has a {held_out[0]} split." for split in held_out[1:]]
     if unused := [str(key) for key in arrays if key not in keys.values()]:
         notes.append(f"Its arrays {', '.join(unused[:10])} were left out.")
     names = None
-    if isinstance(parts[0].x, pd.DataFrame) and not parts[0].x.empty:
-        found = _features(parts, drop_columns)
-        parts = [part._replace(x=x) for part, x in zip(parts, found.values, strict=True)]
+    if isinstance(splits[0].x, pd.DataFrame) and not splits[0].x.empty:
+        found = _features(splits, drop_columns)
+        splits = [split._replace(x=x) for split, x in zip(splits, found.values, strict=True)]
         names = found.names
         notes += found.notes
-        columns.check_identifiers(names, parts[0].x, parts[0].origin)
+        columns.check_identifiers(names, splits[0].x, splits[0].origin)
     elif drop_columns:
-        raise InputError(f"drop_columns needs named columns, and {parts[0].origin} has none. Give a DataFrame.")
-    return Examples(parts[0], parts[1] if len(parts) > 1 else None, names, notes=notes)
+        raise InputError(f"drop_columns needs named columns, and {splits[0].origin} has none. Give a DataFrame.")
+    return Examples(splits, names, notes=notes)
 
 
 def has_labels(names: list[str]) -> bool:
@@ -109,9 +109,9 @@ def _keys(arrays: Mapping[str, Any], origin: str) -> dict[tuple[str, str], str]:
     return found
 
 
-def _features(parts: Sequence[Part], drop_columns: Sequence[str]) -> columns.Features:
-    names = list(map(str, parts[0].x.columns))
-    tables = columns.aligned(columns.dropped([_table(part, names) for part in parts], drop_columns))
+def _features(splits: Sequence[RawSplit], drop_columns: Sequence[str]) -> columns.Features:
+    names = list(map(str, splits[0].x.columns))
+    tables = columns.aligned(columns.dropped([_table(split, names) for split in splits], drop_columns))
     frames = [table.frame for table in tables]
     values = [np.asarray(frame) for frame in frames]
     is_plain = all(x.size and x.dtype.kind in "biuf" and np.isfinite(x).all() for x in values)
@@ -120,15 +120,15 @@ def _features(parts: Sequence[Part], drop_columns: Sequence[str]) -> columns.Fea
     return columns.features(tables)
 
 
-def _table(part: Part, names: list[str]) -> Table:
+def _table(split: RawSplit, names: list[str]) -> RawTable:
     """Test inputs that are no DataFrame take the `names` of the training columns."""
     try:
-        frame = part.x if isinstance(part.x, pd.DataFrame) else pd.DataFrame(np.asarray(part.x), columns=names)
+        frame = split.x if isinstance(split.x, pd.DataFrame) else pd.DataFrame(np.asarray(split.x), columns=names)
     except (TypeError, ValueError) as error:
-        raise DataError(f"{part.origin} does not fit the training columns ({error}). Give both the same.") from error
+        raise DataError(f"{split.origin} does not fit the training columns ({error}). Give both the same.") from error
     if frame.empty:
-        raise DataError(f"{part.origin} holds no examples. Fill it, or leave it out.")
+        raise DataError(f"{split.origin} holds no examples. Fill it, or leave it out.")
     frame = frame.copy(deep=False)
     frame.index = pd.RangeIndex(len(frame))
     frame.columns = list(map(str, frame.columns))
-    return Table(frame, part.origin)
+    return RawTable(frame, split.origin)

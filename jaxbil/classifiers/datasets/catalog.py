@@ -1,25 +1,28 @@
-"""The named data sets."""
+"""The data sets that have names: where each comes from, and how its files are read."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxbil.classifiers.datasets import arrays, idx_idx_folder
-from jaxbil.classifiers.datasets.assemble import Examples, Part, assemble
-from jaxbil.classifiers.datasets.catalog_libsvm import read_libsvm
+import numpy as np
+
+from jaxbil.classifiers.datasets import arrays, idx
+from jaxbil.classifiers.datasets.assemble import Examples, RawSplit, assemble
 from jaxbil.classifiers.datasets.dataset import Dataset
-from jaxbil.classifiers.datasets.idx_idx_folder import IDX_FILES
+from jaxbil.classifiers.datasets.idx import IDX_FILES
 from jaxbil.classifiers.datasets.official import OFFICIAL, why_not_official
 from jaxbil.errors import DataError
+from jaxbil.storage import decoding
 from jaxbil.storage.download import data_folder, download
 
 _DIGITS = tuple("0123456789")
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """Where a data set comes from. `installed` is a folder that may hold it without a download."""
+class IdxSource:
+    """Where a data set of four IDX files comes from. `installed` is a folder that may hold it without a download."""
 
     classes: tuple[str, ...]
     fingerprint: str
@@ -28,8 +31,8 @@ class Source:
     installed: Path | None = None
 
 
-SOURCES: Mapping[str, Source] = {
-    "mnist": Source(
+SOURCES: Mapping[str, IdxSource] = {
+    "mnist": IdxSource(
         classes=_DIGITS,
         fingerprint="8e26895e4a845174f42ffa7d378bad590adc41b6b4a51c4f8513ffcb25e0ace5",
         mirrors=(
@@ -43,19 +46,8 @@ SOURCES: Mapping[str, Source] = {
             "ec29112dd5afa0611ce80d1b7f02629c",
         ),
     ),
-    "fashion_mnist": Source(
-        classes=(
-            "T-shirt",
-            "Trouser",
-            "Pullover",
-            "Dress",
-            "Coat",
-            "Sandal",
-            "Shirt",
-            "Sneaker",
-            "Bag",
-            "Boot",
-        ),
+    "fashion_mnist": IdxSource(
+        classes=("T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Boot"),
         fingerprint="4b01d8a395976c8b95731d0d6b84d9a8b57a60962b24093204b0b58277c54454",
         mirrors=(
             "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
@@ -69,7 +61,7 @@ SOURCES: Mapping[str, Source] = {
         ),
         installed=Path("/usr/share/datasets/fashion-mnist"),  # Debian's dataset-fashion-mnist
     ),
-    "mnist_sample": Source(
+    "mnist_sample": IdxSource(
         classes=_DIGITS,
         fingerprint="8cb292b81fcec724bfd0346530134d4cc3bd0c548d6a480b555a856f0019a505",
         installed=Path(__file__).parent / "mnist_sample",
@@ -80,6 +72,7 @@ _EMNIST_FIRST_LABELS = {"emnist_digits": 0, "emnist_letters": 1}
 _EMNIST_URL = "https://biometrics.nist.gov/cs_links/EMNIST/gzip.zip"
 _USPS_MIRRORS = ("https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/",)
 _USPS_MD5S = {"usps.bz2": "ec16c51db3855ca6c91edd34d0e9b197", "usps.t.bz2": "8ea070ee2aca1ac39742fdd1ef5ed118"}
+_MOST_LINES = 100_000  # of a LIBSVM file: ten times USPS
 NAMES = (*SOURCES, *_EMNIST_FIRST_LABELS, "usps")
 
 
@@ -87,7 +80,7 @@ def load(name: str) -> Dataset:
     if name not in SOURCES:
         return _noted_if_unofficial(assemble(name, _usps() if name == "usps" else _emnist(name)))
     folder = _locate(name, SOURCES[name])
-    data = assemble(name, dataclasses.replace(idx_idx_folder.read(folder), classes=SOURCES[name].classes))
+    data = assemble(name, dataclasses.replace(idx.read(folder), classes=SOURCES[name].classes))
     if data.fingerprint == SOURCES[name].fingerprint:
         return data
     return dataclasses.replace(
@@ -120,10 +113,10 @@ def _noted_if_unofficial(data: Dataset) -> Dataset:
     return dataclasses.replace(data, notes=(note, *data.notes))
 
 
-def _locate(name: str, source: Source) -> Path:
+def _locate(name: str, source: IdxSource) -> Path:
     folder = data_folder(name)
-    found = idx_idx_folder.find(folder)
-    if source.installed and (not source.mirrors or (not any(found) and all(idx_idx_folder.find(source.installed)))):
+    found = idx.find(folder)
+    if source.installed and (not source.mirrors or (not any(found) and all(idx.find(source.installed)))):
         return source.installed
     missing = {file: md5 for file, md5, path in zip(IDX_FILES, source.md5s, found, strict=True) if path is None}
     download(missing, source.mirrors, folder)
@@ -134,13 +127,12 @@ def _emnist(name: str) -> Examples:
     first = _EMNIST_FIRST_LABELS[name]
     prefix = name.replace("_", "-") + "-"
     folders = [data_folder(folder) for folder in ("emnist", name, "emnist/gzip", "emnist-subset")]
-    folder = next((folder for folder in folders if all(idx_idx_folder.find(folder, prefix))), None)
+    folder = next((folder for folder in folders if all(idx.find(folder, prefix))), None)
     if folder is None:
         files = "".join(f"\n  {prefix}{file.replace('t10k', 'test')}" for file in IDX_FILES)
         raise DataError(f"Download {_EMNIST_URL} (562 MB), and put these of its files in {folders[0]}:{files}")
-    examples = idx_idx_folder.read(folder, prefix)
-    train, test = (part._replace(y=part.y.astype(int) - first) for part in (examples.train, examples.test) if part)
-    return Examples(train, test, classes=OFFICIAL[name].classes)
+    splits = [split._replace(y=split.y.astype(int) - first) for split in idx.read(folder, prefix).splits]
+    return Examples(splits, classes=OFFICIAL[name].classes)
 
 
 def _usps() -> Examples:
@@ -150,8 +142,38 @@ def _usps() -> Examples:
     unpacked = {file: folder / file.removesuffix(".bz2") for file in _USPS_MD5S}
     paths = [path if path.is_file() else folder / file for file, path in unpacked.items()]
     download({path.name: _USPS_MD5S[path.name] for path in paths if not path.is_file()}, _USPS_MIRRORS, folder)
-    parts = []
+    splits = []
     for path in paths:
         x, y = read_libsvm(path, 16 * 16)  # pixels from -1 to 1, and labels from 1
-        parts.append(Part(((x + 1) / 2).clip(0, 1).reshape(-1, 16, 16), y - 1, str(path)))
-    return Examples(parts[0], parts[1], classes=_DIGITS)
+        splits.append(RawSplit(((x + 1) / 2).clip(0, 1).reshape(-1, 16, 16), y - 1, str(path)))
+    return Examples(splits, classes=_DIGITS)
+
+
+def read_libsvm(path: Path, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of `width` values, zero where absent, and their labels."""
+    rows, labels = [], []
+    for number, line in decoding.numbered(path, 100 * width):
+        if number > _MOST_LINES:
+            raise DataError(f"{path} has more than {_MOST_LINES:,} lines, which is the limit. Replace the file.")
+        if not (words := line.partition("#")[0].split()):
+            continue
+        try:
+            labels.append(_finite(words[0]))
+            rows.append(np.zeros(width))
+            for index, _, value in (word.partition(":") for word in words[1:]):
+                if not 1 <= int(index) <= width:
+                    raise ValueError(f"index {index} is outside 1 to {width}")
+                rows[-1][int(index) - 1] = _finite(value)
+        except ValueError as error:
+            raise DataError(
+                f"{path}, line {number}, is not `label index:value ...` ({error}). Replace the file."
+            ) from error
+    if not rows:
+        raise DataError(f"{path} holds no examples. Replace it with a good copy.")
+    return np.stack(rows), np.array(labels)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text} is not finite")
+    return value

@@ -1,22 +1,30 @@
 """From the columns of a training table and its test table to features, which are numbers."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxbil.classifiers.datasets import columns_categories, numerals
-from jaxbil.classifiers.datasets.sheet_cells import MOST_FEATURES, Column, Table, check_filled, text_column
+from jaxbil.classifiers.datasets import cells
+from jaxbil.classifiers.datasets.cells import MOST_FEATURES, Column, RawTable, check_filled, text_column
 from jaxbil.errors import DataError, suggest
 from jaxbil.runtime.resources import require_memory
-from jaxbil.storage.data_files import words
+from jaxbil.storage.data_files import check_spellings, words
 
 _IDENTIFIER_WORDS = {"id", "uid", "uuid", "guid"}
 _SHORTEST_COUNT = 30  # fewer rows may count up by chance, or by design
-_FAULTS_SHOWN = 8
+_FAULTS_LISTED = 8
 _DROP = "set drop_columns, as in --config.drop_columns=A,B (for `jaxbil info`, --drop-columns A B)"
+
+_MOST_CATEGORIES = 250
+_ALWAYS_ALLOWED = 10  # however few the rows
+_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}\b.*|\d{1,2}:\d\d\b.*")
+_AMOUNT = re.compile(
+    r"[-+\N{MINUS SIGN}(]?([$€£¥]\s?-?[\d.,]+|[\d.,]+\s?[$€£¥%]|[\d.,]+\s[^\d\s]+|\d+[.,]\d+[^\d\s.,]+)\)?"
+)
 
 
 class Features(NamedTuple):
@@ -28,7 +36,7 @@ class Features(NamedTuple):
     written: Sequence[Column] = ()
 
 
-def dropped(tables: Sequence[Table], names: Sequence[str]) -> list[Table]:
+def dropped(tables: Sequence[RawTable], names: Sequence[str]) -> list[RawTable]:
     """The tables without those columns, whatever their case."""
     known = [name for table in tables for name in table.frame.columns]
     unwanted = set()
@@ -43,7 +51,7 @@ def dropped(tables: Sequence[Table], names: Sequence[str]) -> list[Table]:
     return [table._replace(frame=table.frame.drop(columns=list(unwanted), errors="ignore")) for table in tables]
 
 
-def aligned(tables: Sequence[Table]) -> list[Table]:
+def aligned(tables: Sequence[RawTable]) -> list[RawTable]:
     """The tables with their columns in the order of the first."""
     train = tables[0]
     test = tables[-1]
@@ -59,7 +67,7 @@ def aligned(tables: Sequence[Table]) -> list[Table]:
     return [train, test._replace(frame=test.frame[names])]
 
 
-def features(tables: Sequence[Table]) -> Features:
+def features(tables: Sequence[RawTable]) -> Features:
     """The features in `aligned` tables. One error lists every column that cannot be read."""
     names = tables[0].frame.columns
     if not names.is_unique:
@@ -87,9 +95,9 @@ def features(tables: Sequence[Table]) -> Features:
     if not any(block.names for block in blocks):
         raise DataError(f"{tables[0].origin} has no columns to learn from. Add the inputs.")
 
-    if mark := numerals.thousands_mark(_written(blocks)):
+    if mark := cells.thousands_mark(_written(blocks)):
         blocks = [_without_thousands(block, mark) for block in blocks]
-    notes = numerals.check_marks(_written(blocks))
+    notes = cells.check_marks(_written(blocks))
     return Features(
         [name for block in blocks for name in block.names],
         [np.ascontiguousarray(np.hstack([block.values[place] for block in blocks])) for place in range(len(tables))],
@@ -121,7 +129,7 @@ def named_as_identifier(name: str) -> bool:
     return not _IDENTIFIER_WORDS.isdisjoint(words(name))
 
 
-def _column_features(tables: Sequence[Table], name: str) -> Features:
+def _column_features(tables: Sequence[RawTable], name: str) -> Features:
     if named_as_identifier(name) and (found := _identifiers(tables, name)):
         return found
     dtypes = [table.frame[name].dtype for table in tables]
@@ -131,12 +139,12 @@ def _column_features(tables: Sequence[Table], name: str) -> Features:
     for column in columns:
         check_filled(column)
     if isinstance(dtypes[0], pd.CategoricalDtype):
-        return Features(*columns_categories.one_hot(columns))
+        return _one_hot(columns)
 
-    values = [numerals.numbers(column) for column in columns]
+    values = [cells.numbers(column) for column in columns]
     if np.isnan(np.concatenate(values)).any():
-        columns = numerals.ungrouped(columns)
-        values = [numerals.numbers(column) for column in columns]
+        columns = cells.ungrouped(columns)
+        values = [cells.numbers(column) for column in columns]
     is_number = ~np.isnan(np.concatenate(values))
     if is_number.all():
         return _read_numbers(columns, values)
@@ -144,18 +152,18 @@ def _column_features(tables: Sequence[Table], name: str) -> Features:
     # Beside other words, true and false are categories too.
     if any(not text.isalpha() for text in itertools.compress(texts, is_number)):
         raise _text_among_numbers(columns, values)
-    columns_categories.check_categories(columns[0])
-    return Features(*columns_categories.one_hot(columns))
+    _check_categories(columns[0])
+    return _one_hot(columns)
 
 
-def _identifiers(tables: Sequence[Table], name: str) -> Features | None:
+def _identifiers(tables: Sequence[RawTable], name: str) -> Features | None:
     """Identifiers are no quantities, even as numbers: a few are categories, and many are left out."""
     columns = [text_column(table, name) for table in tables]
-    values = numerals.numbers(columns[0])
+    values = cells.numbers(columns[0])
     is_numeric = not np.isnan(values).any()
     if is_numeric and (len(set(values)) <= 2 or (values % 1).any()):
         return None  # a flag such as has_id, or a measurement
-    if columns_categories.too_many(columns[0]) or len(columns[0].texts) == len(columns[0].codes):
+    if _too_many(columns[0]) or len(columns[0].texts) == len(columns[0].codes):
         nothing = [np.empty((len(table.frame), 0), np.float32) for table in tables]
         note = f"Its column {name!r} holds identifiers, and was left out. If it is a measurement, rename it."
         return Features([], nothing, [note])
@@ -164,7 +172,7 @@ def _identifiers(tables: Sequence[Table], name: str) -> Features | None:
     for column in columns:
         check_filled(column)
     whole = [column._replace(texts=[text.removesuffix(".0") for text in column.texts]) for column in columns]
-    return Features(*columns_categories.one_hot(whole))
+    return _one_hot(whole)
 
 
 def _holds_numbers(dtype: object) -> bool:
@@ -173,7 +181,7 @@ def _holds_numbers(dtype: object) -> bool:
     return pd.api.types.is_numeric_dtype(dtype) and not pd.api.types.is_complex_dtype(dtype)
 
 
-def _stored_numbers(table: Table, name: str) -> np.ndarray:
+def _stored_numbers(table: RawTable, name: str) -> np.ndarray:
     values = table.frame[name].astype(np.float64).to_numpy()
     if (rows := np.flatnonzero(~np.isfinite(values))).size:
         raise DataError(
@@ -184,7 +192,7 @@ def _stored_numbers(table: Table, name: str) -> np.ndarray:
 
 def _read_numbers(columns: Sequence[Column], values: Sequence[np.ndarray]) -> Features:
     """`values` are the numbers in the columns' distinct texts."""
-    by_row = [_compact(own)[column.codes, None] for own, column in zip(values, columns, strict=True)]
+    by_row = [_compact(numbers)[column.codes, None] for numbers, column in zip(values, columns, strict=True)]
     return Features([columns[0].name], by_row, [], columns)
 
 
@@ -193,11 +201,11 @@ def _written(blocks: Sequence[Features]) -> list[Column]:
 
 
 def _without_thousands(block: Features, mark: str) -> Features:
-    if not any(numerals.has(mark, column) for column in block.written):
+    if not any(cells.has_mark(mark, column) for column in block.written):
         return block
-    columns = numerals.without(mark, block.written)
+    columns = cells.without_mark(mark, block.written)
     note = f"The {mark!r} in its column {block.names[0]!r} was taken to mark thousands, since decimals have another."
-    return _read_numbers(columns, [numerals.numbers(column) for column in columns])._replace(notes=[note])
+    return _read_numbers(columns, [cells.numbers(column) for column in columns])._replace(notes=[note])
 
 
 def _compact(values: np.ndarray) -> np.ndarray:
@@ -207,7 +215,7 @@ def _compact(values: np.ndarray) -> np.ndarray:
 
 
 def _text_among_numbers(columns: Sequence[Column], values: Sequence[np.ndarray]) -> DataError:
-    place = next(place for place, own in enumerate(values) if np.isnan(own).any())
+    place = next(place for place, numbers in enumerate(values) if np.isnan(numbers).any())
     column = columns[place]
     text = column.texts[np.isnan(values[place]).argmax()]
     return DataError(
@@ -217,7 +225,47 @@ def _text_among_numbers(columns: Sequence[Column], values: Sequence[np.ndarray])
 
 
 def _listed(faults: dict[str, str]) -> str:
-    lines = list(faults.values())[:_FAULTS_SHOWN]
-    if len(faults) > _FAULTS_SHOWN:
-        lines.append(f"{len(faults) - _FAULTS_SHOWN:,} more columns cannot be read.")
-    return "\n".join([*lines, f"To leave out {list(faults)[:_FAULTS_SHOWN]} instead, {_DROP}."])
+    lines = list(faults.values())[:_FAULTS_LISTED]
+    if len(faults) > _FAULTS_LISTED:
+        lines.append(f"{len(faults) - _FAULTS_LISTED:,} more columns cannot be read.")
+    return "\n".join([*lines, f"To leave out {list(faults)[:_FAULTS_LISTED]} instead, {_DROP}."])
+
+
+def _too_many(column: Column) -> bool:
+    """Whether the values repeat too little for categories, as names and free text do."""
+    limit = min(_MOST_CATEGORIES, max(_ALWAYS_ALLOWED, len(column.codes) // 2))
+    return len(set(column.texts)) > limit
+
+
+def _check_categories(column: Column) -> None:
+    """Refuse text that stands for something else than categories."""
+    example = column.texts[0]
+    found = f"{column.place_of(example)} has {example!r} in column {column.name!r}"
+    if all(map(_AMOUNT.fullmatch, column.texts)):
+        raise DataError(f"{found}, which is no plain number. Remove the units.")
+    if all(map(_DATE.fullmatch, column.texts)):
+        raise DataError(f"{found}, which is a date or a time. Turn it into numbers, such as a year and a month.")
+    if _too_many(column):
+        raise DataError(
+            f"{found}, one of {len(set(column.texts)):,} different texts in {len(column.codes):,} rows. That is too "
+            f"many for categories, which must repeat and number at most {_MOST_CATEGORIES}. Group them."
+        )
+
+
+def _one_hot(columns: Sequence[Column]) -> Features:
+    """A feature for each category. The first table decides the categories."""
+    name = columns[0].name
+    categories = sorted(set(columns[0].texts))
+    unseen = sorted(set(columns[-1].texts) - set(categories))
+    check_spellings([*categories, *unseen], f"The column {name!r} in {columns[-1].table.origin}")
+    places = [pd.Index(categories).get_indexer(column.texts)[column.codes] for column in columns]
+    values = [np.equal.outer(place, np.arange(len(categories))) for place in places]
+    notes = [f"Its column {name!r} holds categories, and became a feature of 0 and 1 for each: {_some(categories)}."]
+    if unseen:
+        notes.append(f"Only the test rows have {_some(unseen)} in column {name!r}. There all its features are 0.")
+    return Features([f"{name}={category}" for category in categories], values, notes)
+
+
+def _some(texts: Sequence[str]) -> str:
+    first = ", ".join(map(repr, texts[:10]))
+    return first if len(texts) <= 10 else f"{first} and {len(texts) - 10} more"

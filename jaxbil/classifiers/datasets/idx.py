@@ -1,10 +1,12 @@
-"""IDX, the file format of MNIST and its relatives."""
+"""IDX, the file format of MNIST and its relatives, and a folder of such files."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 
+from jaxbil.classifiers.datasets.assemble import Examples, RawSplit
 from jaxbil.errors import DataError
 from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.decoding import unpacked, unpacked_size
@@ -12,6 +14,45 @@ from jaxbil.storage.decoding import unpacked, unpacked_size
 _UNSIGNED_BYTE = 0x08
 _BLOCK = 1 << 24
 _ALWAYS_FITS = 1 << 28
+
+IDX_FILES = (
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+)
+
+
+def read(folder: Path, prefix: str = r"[^.]*") -> Examples:
+    paths = find(folder, prefix)
+    paths = paths if any(paths[2:]) else paths[:2]
+    if missing := [file for file, path in zip(IDX_FILES, paths, strict=False) if path is None]:
+        raise DataError(f"{folder} lacks {', '.join(missing)}. Put them there, gzipped or unpacked.")
+    files = [path for path in paths if path]
+    if len({re.sub(r"(train|t10k|test)-(images|labels)[-.]idx.*", "", path.name) for path in files}) > 1:
+        raise DataError(f"{folder} mixes data sets: {', '.join(path.name for path in files)}. Give all one prefix.")
+    return Examples([_split(images, labels) for images, labels in zip(files[::2], files[1::2], strict=True)])
+
+
+def find(folder: Path, prefix: str = r"[^.]*") -> list[Path | None]:
+    """The files that stand for `IDX_FILES`, also with a prefix and as archive tools rename them."""
+    names = sorted(path.name for path in folder.glob("*") if path.is_file())
+    found = []
+    for file in IDX_FILES:
+        pattern = file.removesuffix(".gz").replace("t10k", "(?:t10k|test)").replace("-idx", "[-.]idx")
+        matches = [m for name in names if (m := re.fullmatch(rf"({prefix}){pattern}(\.gz)?", name))]
+        if len({match[1] for match in matches}) > 1:
+            raise DataError(
+                f"{folder} holds several data sets: {', '.join(m[0] for m in matches)}. Give each a folder."
+            )
+        found.append(folder / matches[-1][0] if matches else None)
+    return found
+
+
+def _split(images: Path, labels: Path) -> RawSplit:
+    x = read_idx(images, axes=3)
+    x = x.swapaxes(1, 2) if images.name.startswith("emnist") else x  # EMNIST stores columns first
+    return RawSplit(x, read_idx(labels, axes=1), f"{images}, with {labels.name},")
 
 
 def read_idx(path: Path, axes: int) -> np.ndarray:

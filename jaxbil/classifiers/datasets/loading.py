@@ -6,9 +6,9 @@ import os
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxbil.classifiers.datasets import arrays, catalog, idx_idx_folder, pictures, pictures_tfds, table
+from jaxbil.classifiers.datasets import arrays, catalog, csv_files, idx, pictures, tfds
 from jaxbil.classifiers.datasets.assemble import Examples, assemble
 from jaxbil.classifiers.datasets.dataset import Dataset
 from jaxbil.errors import DataError, InputError, suggest
@@ -17,9 +17,24 @@ from jaxbil.tensor.arrays import as_count
 
 _log = logging.getLogger(__name__)
 
-_OF_TABLES = ("label", "drop_columns", "encoding")
-
 Data = str | os.PathLike[str] | tuple[Any, Any] | Mapping[str, Any] | Dataset
+
+
+class _ReadOptions(NamedTuple):
+    label: str
+    drop_columns: tuple[str, ...]
+    encoding: str | None
+    image_size: int | None
+
+    def refuse_unused(self, name: str, *usable: str) -> None:
+        for key, given, applies_to in (
+            ("drop_columns", self.drop_columns, "a CSV file or a DataFrame"),
+            ("label", self.label != "label", "a CSV file or a TFDS set"),
+            ("encoding", self.encoding, "a CSV file"),
+            ("image_size", self.image_size, "a folder of image files or a TFDS set"),
+        ):
+            if given and key not in usable:
+                raise InputError(f"{key} applies to {applies_to}, and has no effect on {name}. Leave it out.")
 
 
 def load_dataset(
@@ -41,23 +56,23 @@ def load_dataset(
     >>> load_dataset("mnist_sample").train.x.shape
     (10000, 784)
     """
-    options = table.Options(label or "label", _column_names(drop_columns), encoding)
     size = None if image_size is None else as_count("image_size", image_size)
+    options = _ReadOptions(label or "label", _column_names(drop_columns), encoding, size)
     if isinstance(name, Dataset):
-        _refuse_unused(name.name, options, size)
+        options.refuse_unused(name.name)
         return name
     if isinstance(name, tuple | list) and len(name) == 2:
         name = {"x": name[0], "y": name[1]}
     if isinstance(name, Mapping):
-        _refuse_unused("the arrays", options, size, "drop_columns")
+        options.refuse_unused("the arrays", "drop_columns")
         data = assemble("arrays", arrays.read(name, "the arrays", options.drop_columns))
     elif not isinstance(name, str | os.PathLike):
         raise DataError(f"Expected a name, a path, (x, y) or a dict of arrays; got {type(name).__name__}.")
     elif isinstance(name, str) and name in catalog.NAMES:
-        _refuse_unused(name, options, size)
+        options.refuse_unused(name)
         data = catalog.load(name)
     else:
-        data = assemble(os.fspath(name), _read(os.fspath(name), options, size))
+        data = assemble(os.fspath(name), _read(os.fspath(name), options))
     for note in data.notes:
         _log.warning("%s: %s", data.name, note)
     return data
@@ -68,11 +83,11 @@ def is_dataset(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
         has_model = any((path / file).exists() for file in ("config.json", "cfg.json", "model.json"))
-        return not has_model and bool(any(idx_idx_folder.find(path)) or table.files(path) or pictures.image_files(path))
+        return not has_model and bool(any(idx.find(path)) or csv_files.files(path) or pictures.image_files(path))
     if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             return "W_enc.npy" not in archive.namelist() and arrays.has_labels(archive.namelist())
-    return name in catalog.NAMES or name.startswith("tfds:") or name.lower().endswith(table.SUFFIXES)
+    return name in catalog.NAMES or name.startswith("tfds:") or name.lower().endswith(csv_files.SUFFIXES)
 
 
 def _column_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -85,52 +100,44 @@ def _column_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _refuse_unused(name: str, options: table.Options, size: int | None, *usable: str) -> None:
-    for key, given, applies_to in (
-        ("drop_columns", options.drop_columns, "a CSV file or a DataFrame"),
-        ("label", options.label != "label", "a CSV file or a TFDS set"),
-        ("encoding", options.encoding, "a CSV file"),
-        ("image_size", size, "a folder of image files or a TFDS set"),
-    ):
-        if given and key not in usable:
-            raise InputError(f"{key} applies to {applies_to}, and has no effect on {name}. Leave it out.")
-
-
-def _read(name: str, options: table.Options, size: int | None) -> Examples:
+def _read(name: str, options: _ReadOptions) -> Examples:
     if name.startswith("tfds:"):
-        _refuse_unused(name, options, size, "label", "image_size")
-        return pictures_tfds.read(name.removeprefix("tfds:"), options.label, size)
+        options.refuse_unused(name, "label", "image_size")
+        return tfds.read(name.removeprefix("tfds:"), options.label, options.image_size)
     path = Path(name).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists fails on a name that is too long)
         raise DataError(f"{name!r} is neither a named data set nor a file or folder. {suggest(name, catalog.NAMES)}")
     if path.is_dir():
-        return _read_folder(path, options, size)
-    if path.name.lower().endswith((*table.SUFFIXES, ".txt")):
-        _refuse_unused(name, options, size, *_OF_TABLES)
-        return table.read([path], options)
+        return _read_folder(path, options)
+    if path.name.lower().endswith((*csv_files.SUFFIXES, ".txt")):
+        return _read_csv(path, name, options)
     if path.suffix.lower() == ".npz":
-        _refuse_unused(name, options, size)
+        options.refuse_unused(name)
         return arrays.read_npz(path)
     raise DataError(f"{path} is no .csv or .npz file. Save a sheet as CSV; for images or IDX files, give their folder.")
 
 
-def _read_folder(folder: Path, options: table.Options, size: int | None) -> Examples:
-    if any(idx_idx_folder.find(folder)):
-        _refuse_unused(str(folder), options, size)
-        examples = idx_idx_folder.read(folder)
-        used = [path for path in idx_idx_folder.find(folder) if path]
-        return dataclasses.replace(examples, notes=left_out(folder, used, has_test=examples.test is not None))
+def _read_folder(folder: Path, options: _ReadOptions) -> Examples:
+    if any(idx.find(folder)):
+        options.refuse_unused(str(folder))
+        examples = idx.read(folder)
+        used = [path for path in idx.find(folder) if path]
+        return dataclasses.replace(examples, notes=left_out(folder, used, has_test=len(examples.splits) > 1))
     images = pictures.image_files(folder)
-    tables = table.training_names(folder)
+    tables = csv_files.training_names(folder)
     # Images that cannot be two classes, such as plot.png or figures/plot.png, only lie beside a table.
     class_folders = {path.parent for path in images} - {folder}
     if tables and len(class_folders) < 2:
-        _refuse_unused(str(folder), options, size, *_OF_TABLES)
-        return table.read_folder(folder, options)
+        return _read_csv(folder, str(folder), options)
     if not images:
         raise DataError(
-            f"{folder} has no images in class folders and no train.csv, and lacks {idx_idx_folder.IDX_FILES[0]} and its "
+            f"{folder} has no images in class folders and no train.csv, and lacks {idx.IDX_FILES[0]} and its "
             "labels. Give a folder with one of those, or a .csv or .npz file itself."
         )
-    _refuse_unused(f"the folder of images {folder}", options, size, "image_size")
-    return pictures.read(folder, size)
+    options.refuse_unused(f"the folder of images {folder}", "image_size")
+    return pictures.read(folder, options.image_size)
+
+
+def _read_csv(path: Path, name: str, options: _ReadOptions) -> Examples:
+    options.refuse_unused(name, "label", "drop_columns", "encoding")
+    return csv_files.read(path, options.label, options.drop_columns, options.encoding)

@@ -1,6 +1,7 @@
 """Image files in a folder per class."""
 
 import contextlib
+import re
 import struct
 import warnings
 from collections import Counter
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from jaxbil.classifiers.datasets.assemble import Examples, Part
+from jaxbil.classifiers.datasets.assemble import Examples, RawSplit, split_paths
 from jaxbil.errors import DataError
 from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.data_files import (
@@ -25,21 +26,7 @@ from jaxbil.storage.data_files import (
     visible_files,
 )
 
-_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".pgm",
-    ".ppm",
-    ".avif",
-    ".heic",
-)
+_SUFFIXES = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[gp]m|avif|heic)")
 _ANNOTATIONS = (".txt", ".json", ".jsonl", ".xml", ".xmp", ".csv", ".tsv", ".md")  # which hold no image
 _LONGEST_SIDE = 64
 _DEEP_MODES = {"I;16": "16-bit", "I": "32-bit", "F": "floating-point"}  # by how Pillow's name starts
@@ -53,14 +40,6 @@ class _Header(NamedTuple):
     depth: str
 
 
-def subfolders(folder: Path) -> dict[str, Path]:
-    return {path.name: path for path in sorted(folder.iterdir()) if path.is_dir() and not is_hidden(path.name)}
-
-
-def image_files(folder: Path) -> list[Path]:
-    return list(filter(_is_image, visible_files(folder)))
-
-
 def read(folder: Path, size: int | None) -> Examples:
     """`folder/class/image`, or that under `train` and `test`."""
     roots = _split_folders(folder)
@@ -68,22 +47,26 @@ def read(folder: Path, size: int | None) -> Examples:
     by_split = [_labelled_files(root) for root in roots]
     headers = {path: _header(path) for files in by_split for path, _ in files}
     shapes = Counter(headers[path].size for path, _ in by_split[0])
-    shape, notes = fitted(shapes, size, len(headers))
+    shape, notes = common_shape(shapes, size, len(headers))
     stacks = [np.stack([resized(_upright(path), shape) for path, _ in files]) for files in by_split]
     _check_depths(headers, stacks)
     if all((stack == stack[..., :1]).all() for stack in stacks):
         stacks = [stack[..., 0] for stack in stacks]
-    used = {*roots, *(path for root in roots for path in subfolders(root).values())}
+    used = {*roots, *(path for root in roots for path in _subfolders(root).values())}
     if unused := sorted(path for place in {folder, *roots} for path in beside(place, used)):
         notes.append(f"Outside its class folders, {listed(unused, folder)} were left out.")
-    parts = [
-        Part(stack, [name for _, name in files], str(root))
+    splits = [
+        RawSplit(stack, [name for _, name in files], str(root))
         for stack, files, root in zip(stacks, by_split, roots, strict=True)
     ]
-    return Examples(parts[0], parts[1] if len(parts) > 1 else None, notes=notes)
+    return Examples(splits, notes=notes)
 
 
-def fitted(shapes: Counter[tuple[int, int]], size: int | None, count: int) -> tuple[tuple[int, int], list[str]]:
+def image_files(folder: Path) -> list[Path]:
+    return list(filter(_is_image, visible_files(folder)))
+
+
+def common_shape(shapes: Counter[tuple[int, int]], size: int | None, count: int) -> tuple[tuple[int, int], list[str]]:
     """The commonest (width, height), scaled to a longest side of `size` or at most 64, and a note if any changes."""
     width, height = shapes.most_common(1)[0][0]
     factor = (size or min(_LONGEST_SIDE, max(width, height))) / max(width, height)
@@ -103,24 +86,24 @@ def resized(image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
     return np.asarray(image.convert("RGB").resize(shape, Image.Resampling.BILINEAR))
 
 
+def _subfolders(folder: Path) -> dict[str, Path]:
+    return {path.name: path for path in sorted(folder.iterdir()) if path.is_dir() and not is_hidden(path.name)}
+
+
 def _split_folders(folder: Path) -> list[Path]:
     """The training folder, and the test folder if there is one."""
     # A split has folders inside it; a class that happens to be called "train" has images.
-    names = [name for name, path in subfolders(folder).items() if subfolders(path)]
+    names = [name for name, path in _subfolders(folder).items() if _subfolders(path)]
     train = best_named(names, TRAINING)
     if not train:
         return [folder]
-    test = best_named([name for name in names if name != train[0]], HELD_OUT)
-    for split in (train, test):
-        if len(split) > 1:
-            raise DataError(f"{folder} has {' and '.join(split[:5])} for one split. Keep one of them there.")
-    return [folder / name for name in train + test]
+    return split_paths(folder, train, best_named([name for name in names if name != train[0]], HELD_OUT))
 
 
 def _check_classes(root: Path) -> None:
     """Refuse folders that are one level above the classes, or are splits without classes."""
-    classes = subfolders(root)
-    inner = [set(subfolders(path)) for path in classes.values()]
+    classes = _subfolders(root)
+    inner = [set(_subfolders(path)) for path in classes.values()]
     if inner and inner[0] and inner.count(inner[0]) == len(inner):
         raise DataError(
             f"Every folder in {root} holds the folders {', '.join(sorted(inner[0])[:5])}. "
@@ -135,7 +118,7 @@ def _check_classes(root: Path) -> None:
 
 
 def _labelled_files(root: Path) -> list[tuple[Path, str]]:
-    found = [(path, name) for name, folder in subfolders(root).items() for path in visible_files(folder)]
+    found = [(path, name) for name, folder in _subfolders(root).items() for path in visible_files(folder)]
     others = [path for path, _ in found if not _is_image(path) and not is_paperwork(path)]
     if unread := [path for path in others if path.suffix.lower() not in _ANNOTATIONS]:
         raise DataError(
@@ -202,4 +185,4 @@ def _header(path: Path) -> _Header:
 
 
 def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    return bool(_SUFFIXES.fullmatch(path.suffix.lower()))

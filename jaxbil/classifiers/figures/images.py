@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxbil.classifiers.analyses.eigenvectors import leading
-from jaxbil.classifiers.analyses.eigenvectors_explanation import Explanation
+from jaxbil.classifiers.analyses.predictions import Explanation
 from jaxbil.errors import InputError
 from jaxbil.report.drawing import KEY_INCHES, SIGNED, Figure, short_labels, show_signed, signed_key, verbatim
 from jaxbil.tensor.arrays import as_count
@@ -82,13 +82,13 @@ def explanation(
     if label is not None and label not in range(outputs):
         raise InputError(f"label must be from 0 to {outputs - 1}; got {label!r}.")
     names = [verbatim(name) for name in short_labels(names, 14)]
-    shown = np.argsort(-explained.logits, kind="stable")[:2].tolist()
+    rivals = np.argsort(-explained.logits, kind="stable")[:2].tolist()
     roles = ["Predicted", "Runner-up"]
-    if label is not None and label != shown[0]:
-        shown[1], roles[1] = int(label), "True class"
+    if label is not None and label != rivals[0]:
+        rivals[1], roles[1] = int(label), "True class"
 
     figure = Figure(4.8 + 1.3 * k, 3.7)
-    grid = figure.add_gridspec(len(shown), k + 2, width_ratios=[1.4, 2.2, *[1] * k])
+    grid = figure.add_gridspec(len(rivals), k + 2, width_ratios=[1.4, 2.2, *[1] * k])
     source = figure.add_subplot(grid[:, 0])
     source.imshow(
         explained.x.reshape(shape).clip(*((0, 1) if shape[2:] else (-np.inf, np.inf))),
@@ -97,7 +97,7 @@ def explanation(
     )
     source.set(title="Input" if label is None else f"Input: {names[int(label)]}", xticks=[], yticks=[])
     bars = None
-    for row, (output, role) in enumerate(zip(shown, roles, strict=False)):
+    for row, (output, role) in enumerate(zip(rivals, roles, strict=False)):
         terms = [*explained.terms[output], explained.rest[output]]
         bars = figure.add_subplot(grid[row, 1], sharey=bars)
         shades = [SIGNED(0.85 if term > 0 else 0.15) for term in terms]

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
+from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
 from jaxbil.errors import InputError
 from jaxbil.report.drawing import Figure, colour, tidy, verbatim
 from jaxbil.study.runs import Runs, require_runs

@@ -1,1 +1,1 @@
-"""The studies of classifiers. A small one is one file, and `images` has what they share."""
+"""The studies of classifiers. A small one is one file. `config`, `images` and `images_page` have what they share."""

@@ -7,8 +7,7 @@ import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from jaxbil.classifiers.studies.cp import SHOWN, CPRecord
-from jaxbil.classifiers.studies.cp_claims import PUBLISHED
+from jaxbil.classifiers.studies.cp import PICTURED, PUBLISHED, CPRecord
 from jaxbil.classifiers.studies.images_page import baseline, by_group, image_page, means_by
 from jaxbil.report.drawing import Figure, colour, gallery, tidy
 from jaxbil.report.page import Chooser, Element, Page, Picture, Section, Table
@@ -42,7 +41,7 @@ def make_page(runs: Runs) -> Page:
         Section(
             "Factors and eigenvectors",
             f"Localisation is the share of a picture's squared weight in its fullest window a third as wide as the "
-            f"image, averaged over each class's top {SHOWN}. A pattern spread evenly scores about 0.1.",
+            f"image, averaged over each class's top {PICTURED}. A pattern spread evenly scores about 0.1.",
             [_galleries(runs, record), Table(by_group(table, _varied(table), local))],
         ),
     ]
@@ -64,9 +63,7 @@ def summary(runs: Runs) -> pd.DataFrame:
         "effective_rank_input": "Rank (input)",
         "active_factors": "Active factors",
     }
-    table = by_group(
-        runs.table, _varied(runs.table), {key: name for key, name in measures.items() if key in runs.table}
-    )
+    table = by_group(runs.table, _varied(runs.table), measures)
     if runs.results["data"]["recognised_as"] != "mnist":
         return table
     published = (
@@ -139,9 +136,9 @@ def _pareto(table: pd.DataFrame) -> Figure:
 
 def _galleries(runs: Runs, record: CPRecord) -> Chooser:
     data = runs.results["data"]
-    names = [f"{row.variant}, rank {row.rank}" for row in runs.table.loc[record.shown].itertuples()]
+    names = [f"{row.variant}, rank {row.rank}" for row in runs.table.loc[record.pictured].itertuples()]
     rows = [
-        *(f"eigenvector {n + 1}" for n in range(SHOWN)),
+        *(f"eigenvector {n + 1}" for n in range(PICTURED)),
         *(f"factor {n // 2 + 1}, {('left', 'right')[n % 2]}" for n in range(4)),
     ]
     panels: dict[tuple[int, ...], list[Element]] = {}

@@ -1,21 +1,145 @@
-"""What the grokking study measures on each net, at each kept epoch."""
+"""The grokking study: train nets to add modulo a number, and measure their waves at each kept epoch."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
-from tqdm import tqdm
+from jax import Array
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from threadpoolctl import threadpool_limits
 
-from jaxbil.classifiers.analyses.over_training import TrainingSpectra, weights_by_epoch
-from jaxbil.classifiers.analyses.over_training_over_training import spectra_over_training
-from jaxbil.classifiers.studies import grokking_fourier
-from jaxbil.classifiers.studies.grokking_task import Examples, to_interaction
-from jaxbil.errors import InputError
+from jaxbil import sweep
+from jaxbil.classifiers.analyses.fourier import (
+    fourier_shares,
+    leading_vectors,
+    lookup_matrices,
+    structure,
+    wave_matrices,
+)
+from jaxbil.classifiers.analyses.over_training import TrainingSpectra, spectra_over_training, weights_by_epoch
+from jaxbil.classifiers.studies.images import finished_members, stacked_history
+from jaxbil.errors import ConfigError
+from jaxbil.runtime.resources import require_memory
+from jaxbil.storage.identity import fingerprint
+from jaxbil.storage.workspace import Workspace
+from jaxbil.study import steps
+from jaxbil.study.config import Axis, Seeds, Settings
+from jaxbil.study.models import CENTRED_LAYER, StoredModel
+from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.engine import Trained
+from jaxbil.sweep.task import Hyper, Task, Weights
 from jaxbil.tensor.interaction import Interaction
 
+Pairs = tuple[np.ndarray, np.ndarray]  # two one-hot numbers side by side, and their sum
+
 LEARNED = 0.99  # the accuracy from which a net counts as knowing a set of pairs
+
+
+class GrokkingConfig(Settings):
+    """A bilinear net learns `(a + b) % modulus`, for each `weight_decay` and seed."""
+
+    GROWING = ("seeds", "weight_decay")
+
+    modulus: Annotated[int, Field(ge=3)] = 31
+    train_share: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    split_seed: NonNegativeInt = 0
+    seeds: Seeds = (0, 1, 2, 3, 4)
+    weight_decay: Axis[NonNegativeFloat] = (0.0, 0.1, 0.3, 1.0)
+    epochs: PositiveInt = 2000
+    learning_rate: PositiveFloat = 0.01
+    width: PositiveInt = 64
+    snapshots: Annotated[int, Field(ge=2, le=1000)] = 20
+
+    @field_validator("weight_decay")
+    @classmethod
+    def _with_control(cls, values: tuple[float, ...]) -> tuple[float, ...]:
+        if 0 not in values:
+            raise ValueError(f"the nets without decay are the control. Add 0, as in {(0, *values)}.")
+        return values
+
+
+def run(config: GrokkingConfig, workspace: Workspace) -> Findings:
+    p = config.modulus
+    # The Fourier measures hold several sets of p matrices, each 2p by 2p, in float64.
+    needed = 256 * p**3 + 32 * p**2 * config.width
+    require_memory(needed, f"Measuring modulus {p} at width {config.width}", "Lower modulus or width.")
+    data = split_pairs(config)
+    sizes = {f"{name}_examples": len(y) for name, (_, y) in data.items()}
+    task = _addition_task(config, sizes["train_examples"])
+    members = sweep.grid(weight_decay=sorted(config.weight_decay), seed=config.seeds)
+    data_fingerprint = fingerprint({name: x for name, (x, _) in data.items()})
+
+    steps.claim(workspace, config, {"data_fingerprint": data_fingerprint})
+    trained = steps.train(workspace, task, members, data)
+
+    with threadpool_limits(1, "blas"):  # on small matrices, threads mostly wait for one another
+        table, record = _measure(trained, data["train"], workspace.progress)
+    return Findings(
+        table=table,
+        models=[StoredModel(CENTRED_LAYER)] * len(table),
+        record=record,
+        data_facts={"name": f"addition modulo {p}", **sizes, "fingerprint": data_fingerprint},
+        model_facts={"kind": CENTRED_LAYER},
+        work=Work.of(trained),
+    )
+
+
+def split_pairs(config: GrokkingConfig) -> dict[str, Pairs]:
+    """All pairs of numbers, dealt at random into "train" and "test"."""
+    p = config.modulus
+    count = round(config.train_share * p**2)
+    if not 0 < count < p**2:
+        raise ConfigError(f"train_share {config.train_share} takes {count} of the {p**2} pairs. Bring it nearer 0.5.")
+    a, b = np.divmod(np.random.default_rng(config.split_seed).permutation(p**2), p)
+    one_hot = np.eye(p, dtype=np.float32)
+    x = np.hstack([one_hot[a], one_hot[b]])
+    y = (a + b) % p
+    return {"train": (x[:count], y[:count]), "test": (x[count:], y[count:])}
+
+
+def logits(weights: Weights, x: np.ndarray) -> Array:
+    return ((x @ weights["left"].T) * (x @ weights["right"].T)) @ weights["out"].T
+
+
+def to_interaction(weights: Mapping[str, Any]) -> Interaction:
+    """The logits less their mean. The softmax ignores that mean, so it is free to grow until it hides the rest."""
+    return Interaction(weights["left"], weights["right"], weights["out"] - weights["out"].mean(0))
+
+
+def _addition_task(config: GrokkingConfig, examples: int) -> Task:
+    """An epoch is one step on all the training pairs. A member has a `weight_decay`."""
+    p = config.modulus
+    shapes = {"left": (config.width, 2 * p), "right": (config.width, 2 * p), "out": (p, config.width)}
+
+    def init(key: Array, hyper: Hyper) -> Weights:
+        keys = dict(zip(shapes, jax.random.split(key, 3), strict=True))
+        return {name: jax.random.normal(keys[name], shape) / shape[1] ** 0.5 for name, shape in shapes.items()}
+
+    def loss(weights: Weights, batch: Pairs, hyper: Hyper) -> Array:
+        x, y = batch
+        return optax.softmax_cross_entropy(logits(weights, x), jax.nn.one_hot(y, p)).mean()
+
+    def evaluate(weights: Weights, data: dict[str, Pairs], hyper: Hyper) -> dict[str, Array]:
+        return {f"{name}_accuracy": jnp.mean(logits(weights, x).argmax(-1) == y) for name, (x, y) in data.items()}
+
+    # Evenly spaced in the logarithm, since memorising takes far fewer epochs than generalising.
+    later = np.geomspace(config.epochs, config.epochs / 200, config.snapshots - 1)
+    return Task(
+        init=init,
+        draw=lambda key, data, rows: data["train"],
+        loss=loss,
+        optimizer=lambda hyper: optax.adamw(config.learning_rate, b2=0.98, weight_decay=hyper["weight_decay"]),
+        evaluate=evaluate,
+        examples=examples,
+        batch_size=examples,
+        epochs=config.epochs,
+        keep=sorted({0, *map(round, later)}),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,42 +163,30 @@ class GrokkingRecord:
     vectors: np.ndarray
 
 
-def measure(trained: Trained, train: Examples, progress: bool) -> tuple[pd.DataFrame, GrokkingRecord]:
-    finished = [index for index in range(len(trained.members)) if not trained.diverged(index)]
-    if not finished:
-        raise InputError("Every model diverged. Lower learning_rate, and pass --overwrite.")
-    rows, shares, vectors = [], [], []
-    for index in tqdm(finished, "Measuring", unit="model", disable=not progress):
+def _measure(trained: Trained, train: Pairs, progress: bool) -> tuple[pd.DataFrame, GrokkingRecord]:
+    finished, rows, shares, vectors = [], [], [], []
+    for index, _, _ in finished_members(trained, progress):
+        finished.append(index)
         forms = {epoch: to_interaction(weights) for epoch, weights in weights_by_epoch(trained, index).items()}
         by_frequency = []
         for epoch, form in forms.items():
             matrices = _matrices(form)
             rows.append({"member": index, "epoch": epoch, **structure(matrices)})
-            by_frequency.append(grokking_fourier.fourier_shares(matrices))
+            by_frequency.append(fourier_shares(matrices))
         shares.append(by_frequency)
-        ends = (_matrices(forms[epoch]) for epoch in (min(forms), max(forms)))
-        vectors.append(
-            [grokking_fourier.leading_vectors(grokking_fourier.wave_matrices(matrices)) for matrices in ends]
-        )
+        first_and_last = (_matrices(forms[epoch]) for epoch in (min(forms), max(forms)))
+        vectors.append([leading_vectors(wave_matrices(matrices)) for matrices in first_and_last])
 
     record = GrokkingRecord(
         finished=np.array(finished),
-        history={name: np.stack([trained.history(index)[name] for index in finished]) for name in trained.history(0)},
+        history=stacked_history(trained, finished),
         spectra=spectra_over_training(trained, to_interaction, progress=progress),
         fourier=pd.DataFrame(rows),
-        lookup=pd.DataFrame([structure(grokking_fourier.lookup_matrices(*train))]),
+        lookup=pd.DataFrame([structure(lookup_matrices(*train))]),
         shares=np.array(shares, np.float32),
         vectors=np.array(vectors, np.float32),
     )
     return pd.DataFrame(_row(trained, record, index) for index in range(len(trained.members))), record
-
-
-def structure(matrices: np.ndarray) -> dict[str, float]:
-    return {
-        "fourier_share": grokking_fourier.fourier_shares(matrices).sum(),
-        "wave_purity": grokking_fourier.purity(grokking_fourier.wave_matrices(matrices)),
-        "answer_purity": grokking_fourier.purity(matrices),
-    }
 
 
 def _matrices(form: Interaction) -> np.ndarray:

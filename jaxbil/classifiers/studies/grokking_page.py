@@ -1,10 +1,23 @@
 """The grokking study's report."""
 
-import pandas as pd
+import dataclasses
 
-from jaxbil.classifiers.studies import grokking_page_figures
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from jaxbil.classifiers.figures.over_training import (
+    SeedGroup,
+    by_epoch,
+    epoch_axis,
+    groups_legend,
+    seed_groups,
+    spectra_over_training,
+)
 from jaxbil.classifiers.studies.grokking import LEARNED, GrokkingRecord
-from jaxbil.classifiers.studies.images_page import BAND, by_group, means_by
+from jaxbil.classifiers.studies.images_page import BAND, by_group, divergence_warnings, means_by
+from jaxbil.report.drawing import Figure, legend, tidy
 from jaxbil.report.page import Page, Picture, Section, Table, Text, counted, number, provenance
 from jaxbil.study.runs import Runs
 
@@ -36,12 +49,19 @@ _SPECTRA = (
     "ends at 1 with itself, so the dashed lines are the test: they rise as far as different seeds find one function."
 )
 
+_STRUCTURE = {"fourier_share": "Fourier share", "wave_purity": "Purity by wave", "answer_purity": "Purity by answer"}
+
+_BASELINE = {"color": "grey", "linestyle": ":"}
+_PANELS_A_ROW = 4
+_WAVES_DRAWN = 3
+_EPOCH_TICKS = 5
+
 
 def make_page(runs: Runs) -> Page:
     record = runs.record(GrokkingRecord)
     config = runs.config
     data = runs.results["data"]
-    accuracy = Picture("accuracy", grokking_page_figures.accuracy(record, config["modulus"]), "A line for each net.")
+    accuracy = Picture("accuracy", _accuracy_figure(record, config["modulus"]), "A line for each net.")
     by_frequency = "The Fourier share by frequency, for the first seed of each weight decay."
     waves = "For the first seed, at the lowest frequencies. A net need not use every frequency."
     return Page(
@@ -59,15 +79,13 @@ def make_page(runs: Runs) -> Page:
                 _SHARE,
                 [
                     Text(_PURITY),
-                    Picture("fourier", grokking_page_figures.structure(record), BAND),
+                    Picture("fourier", _structure_figure(record), BAND),
                     Table(_structure_table(runs.table, record)),
-                    Picture("frequencies", grokking_page_figures.frequencies(record), by_frequency),
+                    Picture("frequencies", _frequencies_figure(record), by_frequency),
                 ],
             ),
-            Section("Eigenvectors as waves", _WAVES, [Picture("waves", grokking_page_figures.waves(record), waves)]),
-            Section(
-                "Spectra over training", _SPECTRA, [Picture("spectra", grokking_page_figures.spectra(record), BAND)]
-            ),
+            Section("Eigenvectors as waves", _WAVES, [Picture("waves", _waves_figure(record), waves)]),
+            Section("Spectra over training", _SPECTRA, [Picture("spectra", _spectra_figure(record), BAND)]),
         ],
         facts={
             "Model": f"One bilinear layer of width {config['width']}, with no embedding and no biases",
@@ -93,25 +111,25 @@ def findings(runs: Runs) -> list[str]:
     """The strongest decay against none. Choosing the best one would be choosing on the held-out pairs."""
     record = runs.record(GrokkingRecord)
     means = means_by(runs.table, "weight_decay").sort_index()
-    ends = means.loc[means.index[[-1, 0]].unique()]
+    compared = means.loc[means.index[[-1, 0]].unique()]
     start = record.fourier.query("epoch == 0").mean()
 
-    def at_ends(column: str, spec: str) -> str:
-        return " and ".join(f"{number(value, spec)} {_with(decay)}" for decay, value in ends[column].items())
+    def in_both(column: str, spec: str) -> str:
+        return " and ".join(f"{number(value, spec)} {_with(decay)}" for decay, value in compared[column].items())
 
     def baselines(column: str) -> str:
         return f"{start[column]:.2f} at the start and {record.lookup[column].item():.2f} for a table"
 
-    strongest = runs.table[(runs.table["weight_decay"] == ends.index[0]) & ~runs.table["diverged"]]
+    strongest = runs.table[(runs.table["weight_decay"] == compared.index[0]) & ~runs.table["diverged"]]
     return [
-        f"On the held-out pairs, the accuracy ends at {at_ends('test_accuracy', '.1%')}; a random guess gets "
-        f"{1 / runs.config['modulus']:.1%}. {_with(ends.index[0]).capitalize()}, "
+        f"On the held-out pairs, the accuracy ends at {in_both('test_accuracy', '.1%')}; a random guess gets "
+        f"{1 / runs.config['modulus']:.1%}. {_with(compared.index[0]).capitalize()}, "
         f"{_learned(strongest['memorised_at'], 'training')}, and {_learned(strongest['generalised_at'], 'held-out')}.",
         "The exact rule is a sum of waves. The purity by wave, which is 1 if each eigenvector has a single frequency, "
-        f"ends at {at_ends('wave_purity', '.2f')}, against {baselines('wave_purity')} that only stores the training "
+        f"ends at {in_both('wave_purity', '.2f')}, against {baselines('wave_purity')} that only stores the training "
         "pairs.",
         f"The waves' share of the logits is a weaker test, since that table already scores "
-        f"{record.lookup['fourier_share'].item():.2f}. It ends at {at_ends('fourier_share', '.2f')}.",
+        f"{record.lookup['fourier_share'].item():.2f}. It ends at {in_both('fourier_share', '.2f')}.",
     ]
 
 
@@ -148,9 +166,108 @@ def _structure_table(table: pd.DataFrame, record: GrokkingRecord) -> pd.DataFram
         record.lookup.assign(weights="A table of the training pairs"),
         table.assign(weights=[f"Trained, decay {decay:g}" for decay in table["weight_decay"]]),
     ]
-    return by_group(pd.concat(stages), {"weights": "Weights"}, grokking_page_figures.STRUCTURE)
+    return by_group(pd.concat(stages), {"weights": "Weights"}, _STRUCTURE)
 
 
 def _warnings(table: pd.DataFrame) -> list[str]:
-    nets = [f"seed {row.seed} {_with(row.weight_decay)}" for row in table[table["diverged"]].itertuples()]
-    return [f"Diverged, and left out of every figure: {'; '.join(nets)}. Try a lower learning rate."] if nets else []
+    return divergence_warnings(
+        [f"seed {row.seed} {_with(row.weight_decay)}" for row in table[table["diverged"]].itertuples()]
+    )
+
+
+def _accuracy_figure(record: GrokkingRecord, modulus: int) -> Figure:
+    """A line for each net: a mean over seeds would blur a sudden rise."""
+    figure = Figure(10, 3.5)
+    groups = _seed_groups(record)
+    panels = {"train_accuracy": "Accuracy on the training pairs", "test_accuracy": "Accuracy on the held-out pairs"}
+    for axes, (metric, title) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+        curves = 100 * record.history[metric]
+        epochs = 1 + np.arange(curves.shape[1])
+        for group in groups:
+            axes.plot(epochs, curves[np.isin(record.finished, group.members)].T, color=group.colour, linewidth=0.9)
+        axes.axhline(100 / modulus, label="a random guess", **_BASELINE)
+        epoch_axis(axes, record.fourier["epoch"].unique())
+        tidy(axes, title, "Epoch", "%")
+    legend(figure.axes[1], loc="upper left")
+    groups_legend(figure, groups)
+    return figure
+
+
+def _structure_figure(record: GrokkingRecord) -> Figure:
+    figure = Figure(10, 3.5)
+    groups = _seed_groups(record)
+    for axes, (column, title) in zip(figure.subplots(1, 3, sharey=True), _STRUCTURE.items(), strict=True):
+        by_epoch(axes, record.fourier, column, groups)
+        axes.axhline(record.lookup[column].item(), label="a table of the training pairs", **_BASELINE)
+        axes.set_ylim(0, 1)
+        tidy(axes, title, "Epoch", "")
+    legend(figure.axes[-1], loc="upper left")
+    groups_legend(figure, groups)
+    return figure
+
+
+def _frequencies_figure(record: GrokkingRecord) -> Figure:
+    """For each setting's first seed."""
+    groups = _seed_groups(record)
+    shares = 100 * record.shares[[_first_row(record, group) for group in groups]]
+    epochs = pd.unique(record.fourier["epoch"])
+    ticks = np.unique(np.linspace(0, len(epochs) - 1, _EPOCH_TICKS).round().astype(int))
+    extent = (-0.5, len(epochs) - 0.5, 0.5, shares.shape[-1] + 0.5)
+    most = np.nan_to_num(shares).max()
+
+    rows = -(-len(groups) // _PANELS_A_ROW)
+    figure = Figure(10, 3 * rows)
+    for place, (group, by_frequency) in enumerate(zip(groups, shares, strict=True)):
+        axes = figure.add_subplot(rows, min(len(groups), _PANELS_A_ROW), place + 1)
+        image = axes.imshow(by_frequency.T, "Blues", vmin=0, vmax=most, origin="lower", aspect="auto", extent=extent)
+        axes.set_xticks(ticks, [f"{epoch:,}" for epoch in epochs[ticks]])
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set(title=group.label, xlabel="Epoch", ylabel="" if place % _PANELS_A_ROW else "Frequency")
+    figure.colorbar(image, ax=figure.axes, label="% of the logits' power")
+    return figure
+
+
+def _waves_figure(record: GrokkingRecord) -> Figure:
+    """For the first seed: its start, and its end at each setting."""
+    groups = _seed_groups(record)
+    rows = {"At the start": (record.vectors[0, 0], "grey")}
+    for group in groups:
+        rows[group.label or "At the end"] = (record.vectors[_first_row(record, group), 1], group.colour)
+    drawn = min(_WAVES_DRAWN, record.vectors.shape[2])
+
+    figure = Figure(10, 1.25 * len(rows) + 0.7)
+    grid = figure.subplots(len(rows), drawn, sharex=True, sharey=True, squeeze=False)
+    for panels, (label, (vectors, shade)) in zip(grid, rows.items(), strict=True):
+        for axes, vector in zip(panels, vectors, strict=False):
+            _both_halves(axes, vector, shade)
+        panels[0].set_ylabel(label)
+    for frequency, (top, bottom) in enumerate(zip(grid[0], grid[-1], strict=True), 1):
+        top.set_title(f"Frequency {frequency}")
+        bottom.set_xlabel("The value of a, then that of b")
+    return figure
+
+
+def _spectra_figure(record: GrokkingRecord) -> Figure:
+    return spectra_over_training(dataclasses.replace(record.spectra, members=_named_members(record)))
+
+
+def _both_halves(axes: Axes, vector: np.ndarray, shade: str) -> None:
+    p = len(vector) // 2
+    gap = max(2, p // 6)
+    for start, half in ((0, vector[:p]), (p + gap, vector[p:])):
+        axes.plot(start + np.arange(p), half, color=shade, marker=".", markersize=3, linewidth=1)
+    axes.set_xticks([0, p // 2, p + gap, p + gap + p // 2], ["a = 0", f"{p // 2}", "b = 0", f"{p // 2}"])
+    tidy(axes, "", "", "")
+
+
+def _seed_groups(record: GrokkingRecord) -> list[SeedGroup]:
+    return seed_groups(_named_members(record), record.finished.tolist())
+
+
+def _named_members(record: GrokkingRecord) -> pd.DataFrame:
+    members = record.spectra.members
+    return pd.DataFrame({"seed": members["seed"], "Decay": members["weight_decay"].map("{:g}".format)})
+
+
+def _first_row(record: GrokkingRecord, group: SeedGroup) -> int:
+    return record.finished.tolist().index(group.members[0])

@@ -1,21 +1,26 @@
-"""The steps that the image studies share, before and after training."""
+"""The steps that the image studies share: loading the data, the task to train, and the table and findings."""
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
+from flax import nnx
+from jax import Array
 from tqdm import tqdm
 
 from jaxbil.classifiers.datasets.catalog import describe
-from jaxbil.classifiers.datasets.dataset import Dataset
+from jaxbil.classifiers.datasets.dataset import Dataset, Split
 from jaxbil.classifiers.datasets.loading import Data, load_dataset
-from jaxbil.classifiers.studies.images_config import DATA_KEYS, ImageSettings
+from jaxbil.classifiers.studies.config import DATA_KEYS, NOT_MNIST, ImageSettings
 from jaxbil.errors import ConfigError, DataError, InputError, StorageError, suggest
 from jaxbil.runtime import hosts
-from jaxbil.runtime.resources import release_free_memory
+from jaxbil.runtime.resources import release_free_memory, require_memory
 from jaxbil.storage.files import read_json
 from jaxbil.storage.store import Arrays
 from jaxbil.storage.workspace import Workspace
@@ -25,11 +30,13 @@ from jaxbil.study.config import Settings
 from jaxbil.study.models import StoredModel
 from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.engine import Trained
-from jaxbil.sweep.task import Member
+from jaxbil.sweep.task import Hyper, Member, Task, Weights
+from jaxbil.tensor.bilinear_mlp import BilinearMLP
+
+Splits = tuple[Split, Split]
+Batch = tuple[Array, Array, Array | None]
 
 C = TypeVar("C", bound=ImageSettings)
-
-NOT_MNIST = "the data is not the full MNIST"
 
 
 def load_examples(config: C, given: Data | None, *, allow_table: bool = False) -> tuple[C, Dataset]:
@@ -57,8 +64,8 @@ def claim_for_data(
 ) -> None:
     """`steps.claim` by the examples, names and units of the data, and of the `others` under their config keys."""
     sets = {"data": data, **(others or {})}
-    meaning = {name: value for key, own in sets.items() for name, value in _meaning(key, describe(own)).items()}
-    examples = {f"{key}_fingerprint": own.fingerprint for key, own in sets.items()}
+    meaning = {name: value for key, dataset in sets.items() for name, value in _meaning(key, describe(dataset)).items()}
+    examples = {f"{key}_fingerprint": dataset.fingerprint for key, dataset in sets.items()}
     recorded = hosts.from_lead(lambda: _recorded_meaning(workspace))
     steps.claim(workspace, config, {**examples, **meaning, **fingerprints}, if_absent={**meaning, **recorded})
 
@@ -87,9 +94,68 @@ def class_number(data: Dataset, key: str, name: str | int) -> int:
     return data.classes.index(str(name))
 
 
-def mnist_protocol(config: ImageSettings, paper: ImageSettings, data: Dataset, *ignored: str) -> Protocol:
-    is_mnist = describe(data)["recognised_as"] == "mnist"
-    return Protocol(config, paper, (*DATA_KEYS, *ignored), () if is_mnist else (NOT_MNIST,))
+def training_sample(data: Dataset, count: int) -> np.ndarray:
+    """At most that many training inputs, evenly spaced, since a file may be sorted by class."""
+    return data.train.x[:: -(-len(data.train.x) // count)]
+
+
+def mlp_task(config: ImageSettings, data: Dataset, *, noisy: bool, bias: bool = False) -> Task:
+    def create(rngs: nnx.Rngs) -> BilinearMLP:
+        return BilinearMLP(data.train.x.shape[1], len(data.classes), width=config.width, bias=bias, rngs=rngs)
+
+    return classifier_task(config, len(data.train.y), create, BilinearMLP.from_weights, noisy)
+
+
+def classifier_task(
+    config: ImageSettings,
+    examples: int,
+    create: Callable[[nnx.Rngs], Any],
+    rebuild: Callable[[Weights], Any],
+    noisy: bool,
+) -> Task:
+    """The engine's data is `(train, test)`. A member has `noise`, `weight_decay` and `learning_rate`."""
+    require_memory(8 * config.width**2, f"One layer of width {config.width}", "Lower width.")
+
+    def draw(key: Array, splits: Splits, rows: Array) -> Batch:
+        chosen = rows if len(rows) < examples else ...  # a full batch needs no shuffling
+        x, y = (jnp.asarray(array)[chosen] for array in splits[0])
+        noise = jax.random.normal(key, x.shape, x.dtype) if noisy else None
+        return x, y, noise
+
+    def loss(weights: Weights, batch: Batch, hyper: Hyper) -> Array:
+        x, y, noise = batch
+        return _cross_entropy(rebuild(weights)(x if noise is None else x + hyper["noise"] * noise), y)
+
+    def optimizer(hyper: Hyper) -> optax.GradientTransformation:
+        def rate(step: Array) -> Array:
+            epoch = step // (examples // config.batch_size)  # the cosine steps once an epoch
+            return hyper["learning_rate"] * (1 + jnp.cos(jnp.pi * epoch / config.epochs)) / 2
+
+        return optax.adamw(rate, weight_decay=hyper["weight_decay"])
+
+    def evaluate(weights: Weights, splits: Splits, hyper: Hyper) -> dict[str, Array]:
+        x, y = splits[1]
+        logits = rebuild(weights)(x)
+        return {"test_loss": _cross_entropy(logits, y), "accuracy": jnp.mean(logits.argmax(-1) == y)}
+
+    return Task(
+        init=lambda key, hyper: create(nnx.Rngs(key)).weights(),
+        draw=draw,
+        loss=loss,
+        optimizer=optimizer,
+        evaluate=evaluate,
+        examples=examples,
+        batch_size=config.batch_size,
+        epochs=config.epochs,
+        mixed_precision=config.mixed_precision,
+    )
+
+
+def _cross_entropy(logits: Array, labels: jax.typing.ArrayLike) -> Array:
+    # Classes first, as the model computes them; a mask, since a gather's gradient is a slow scatter.
+    logits = logits.T
+    chosen = jnp.where(jnp.arange(len(logits))[:, None] == labels, logits, 0).sum(0)
+    return jnp.mean(jax.nn.logsumexp(logits, axis=0) - chosen)
 
 
 def finished_members(trained: Trained, progress: bool) -> Iterator[tuple[int, Member, Arrays]]:
@@ -102,6 +168,15 @@ def finished_members(trained: Trained, progress: bool) -> Iterator[tuple[int, Me
         release_free_memory()
 
 
+def stacked_history(trained: Trained, indices: Sequence[int]) -> dict[str, np.ndarray]:
+    """Each metric of those members, as [members, epochs]."""
+    return {name: np.stack([trained.history(index)[name] for index in indices]) for name in trained.history(0)}
+
+
+def accuracy_on(model: Callable[[np.ndarray], Any], split: Split) -> float:
+    return float(np.mean(np.asarray(model(split.x)).argmax(-1) == split.y))
+
+
 def member_table(trained: Trained, measures: Mapping[int, Mapping[str, Any]]) -> pd.DataFrame:
     """A row per member, with its last test accuracy and its `measures`, if it has any."""
     rows = []
@@ -112,6 +187,11 @@ def member_table(trained: Trained, measures: Mapping[int, Mapping[str, Any]]) ->
             row.update({name: float(value) for name, value in measures.get(index, {}).items()})
         rows.append({**row, "diverged": trained.diverged(index)})
     return pd.DataFrame(rows)
+
+
+def mnist_protocol(config: ImageSettings, paper: ImageSettings, data: Dataset, *ignored: str) -> Protocol:
+    is_mnist = describe(data)["recognised_as"] == "mnist"
+    return Protocol(config, paper, (*DATA_KEYS, *ignored), () if is_mnist else (NOT_MNIST,))
 
 
 def data_facts(data: Dataset) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The frame of an image study's page."""
+"""The frame of an image study's page, and the sentences, tables and curves that several of those pages have."""
 
 import itertools
 import math
@@ -10,13 +10,12 @@ from matplotlib.axes import Axes
 from pandas.api.typing import SeriesGroupBy
 from scipy.special import stdtrit
 
-from jaxbil.classifiers.studies.images import NOT_MNIST
+from jaxbil.classifiers.studies.config import NOT_MNIST
 from jaxbil.report.page import STUDY, Page, Section, Text, counted, provenance, short_name, spread
 from jaxbil.study.runs import Runs
 
 BAND = "Lines are means over seeds, and bands their range."
 ALL_DIVERGED = "Every model diverged, so there is nothing to read from the weights."
-
 _NOTES = "How the data was read"
 
 
@@ -49,7 +48,7 @@ def image_page(
             f"{notes_pointer(data)}"
         ),
         opening=opening,
-        warnings=_divergence_warnings(runs.table),
+        warnings=divergence_warnings(_diverged_models(runs.table)),
         source=STUDY,
         claims=claims,
         sections=[*sections, *notes_sections(data)],
@@ -57,14 +56,16 @@ def image_page(
     )
 
 
-def _divergence_warnings(table: pd.DataFrame) -> list[str]:
+def divergence_warnings(models: Sequence[str]) -> list[str]:
+    warning = f"Diverged, and left out of every figure: {'; '.join(models)}. Try a lower learning rate."
+    return [warning] if models else []
+
+
+def _diverged_models(table: pd.DataFrame) -> list[str]:
     # A row's settings come before its first measure.
     settings = itertools.takewhile(lambda column: column not in ("accuracy", "diverged"), table.columns)
     varied = [key for key in settings if table[key].nunique() > 1] or ["seed"]
-    diverged = [", ".join(f"{key} {row[key]}" for key in varied) for _, row in table[table["diverged"]].iterrows()]
-    if not diverged:
-        return []
-    return [f"Diverged, and left out of every figure: {'; '.join(diverged)}. Try a lower learning rate."]
+    return [", ".join(f"{key} {row[key]}" for key in varied) for _, row in table[table["diverged"]].iterrows()]
 
 
 def notes_sections(data: Mapping[str, Any]) -> list[Section]:
@@ -101,7 +102,11 @@ def means_by(table: pd.DataFrame, keys: str | list[str]) -> pd.DataFrame:
 
 
 def by_group(table: pd.DataFrame, keys: Mapping[str, str], measures: Mapping[str, str]) -> pd.DataFrame:
-    """A row of text per group, with each measure's mean and deviation. A heading that ends in % scales by 100."""
+    """A row of text per group, with each measure's mean and deviation. A heading that ends in % scales by 100.
+
+    A measure that the table lacks is left out.
+    """
+    measures = {key: name for key, name in measures.items() if key in table}
     return pd.DataFrame(
         {
             **dict(zip(keys.values(), group, strict=True)),

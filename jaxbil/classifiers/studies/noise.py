@@ -1,19 +1,93 @@
-"""The noise sweep's report."""
+"""The noise study: what input noise in training does to accuracy, rank and the eigenvectors."""
 
 import pandas as pd
+from pydantic import NonNegativeFloat
 
 from jaxbil.classifiers.analyses.eigenvectors import leading
+from jaxbil.classifiers.datasets.loading import Data
+from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
+from jaxbil.classifiers.studies.images import claim_for_data, load_examples, mlp_findings, mlp_task, mnist_protocol
 from jaxbil.classifiers.studies.images_page import ALL_DIVERGED, BAND, baseline, by_group, image_page, means_by
-from jaxbil.classifiers.studies.vision.measure_classifier_record import ClassifierRecord
+from jaxbil.classifiers.studies.vision.claims import ACCURACY, RANK
+from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
+from jaxbil.classifiers.studies.vision.study import measure_sweep
 from jaxbil.report.drawing import Figure, curves, gallery, tidy
 from jaxbil.report.page import Page, Picture, Section, Table
+from jaxbil.storage.workspace import Workspace
+from jaxbil.study import steps
+from jaxbil.study.claims import Claim, Protocol, finished_seeds
+from jaxbil.study.config import Axis
 from jaxbil.study.runs import Runs
+from jaxbil.study.steps import Findings
 
 _MEASURES = {
     "accuracy": "Accuracy, %",
     "effective_rank_embed": "Rank (embedding)",
     "effective_rank_input": "Rank (input)",
 }
+
+
+class NoiseConfig(ImageSettings):
+    """A model is trained for each `noise` and seed."""
+
+    GROWING = ("seeds", "noise")
+
+    noise: Axis[NonNegativeFloat] = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)
+    weight_decay: NonNegativeFloat = 0.0
+
+
+def run(config: NoiseConfig, workspace: Workspace, data: Data | None = None) -> Findings:
+    config, examples = load_examples(config, data)
+    regimes = {
+        f"noise {level}": Regime(noise=level, weight_decay=config.weight_decay) for level in sorted(config.noise)
+    }
+    task = mlp_task(config, examples, noisy=any(config.noise))
+
+    claim_for_data(workspace, config, examples)
+    trained = steps.train(workspace, task, members(config, regimes), (examples.train, examples.test))
+
+    table, record = measure_sweep(trained, examples, workspace.progress)
+    claims = judge(table, mnist_protocol(config, NoiseConfig(), examples))
+    return mlp_findings(trained, examples, table, record, claims)
+
+
+def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:
+    table = protocol.select(table)
+    extremes = (table["noise"].min(), table["noise"].max())
+    rows = finished_seeds(table[table["noise"].isin(extremes)])
+    least, most = (rows[rows["noise"] == level].set_index("seed") for level in extremes)
+    return [
+        protocol.claim(
+            rows,
+            label="Fig. 3",
+            statement="Noise spreads the weight over more eigenvectors",
+            measure="effective rank, most noise ÷ least, embedding basis",
+            control="the least noise",
+            published=RANK["noise"] / RANK["none"],
+            values=most["effective_rank_embed"] / least["effective_rank_embed"],
+            above=1,
+        ),
+        protocol.claim(
+            rows,
+            label="Fig. 3",
+            statement="Noise improves accuracy",
+            measure="accuracy, most noise minus least, in points",
+            control="the least noise",
+            published=ACCURACY["noise"] - ACCURACY["none"],
+            values=100 * (most["accuracy"] - least["accuracy"]),
+            above=0,
+        ),
+        protocol.claim(
+            rows,
+            label="Fig. 7",
+            statement="Noise makes the top eigenvectors smoother",
+            measure="roughness, most noise ÷ least",
+            control="the least noise",
+            values=most["roughness"] / least["roughness"],
+            below=1,
+            note="The reproduction study judges by eye; this measure is jaxbil's.",
+        ),
+    ]
 
 
 def make_page(runs: Runs) -> Page:
@@ -25,8 +99,8 @@ def make_page(runs: Runs) -> Page:
     for axes, (key, name) in zip(figure.subplots(1, 3), _MEASURES.items(), strict=True):
         curves(axes, runs.table.assign(accuracy=100 * runs.table["accuracy"]), "noise", key)
         tidy(axes, name, "Noise", "")
-    tops = [leading(spectrum, +1, 1)[1].reshape(-1, *data["image_shape"]) for spectrum in record.shown_spectra()]
-    sheet = gallery(tops, runs.table["regime"][record.shown], data["classes"])
+    tops = [leading(spectrum, +1, 1)[1].reshape(-1, *data["image_shape"]) for spectrum in record.pictured_spectra()]
+    sheet = gallery(tops, runs.table["regime"][record.pictured], data["classes"])
     sections = [
         Section(
             "Eigenvectors",
@@ -51,13 +125,13 @@ def _opening(runs: Runs) -> list[str]:
     least = means.iloc[0]
     most = means.iloc[-1]
 
-    def at_both_ends(column: str, spec: str) -> str:
+    def at_least_and_most(column: str, spec: str) -> str:
         first = f"{least[column]:{spec}} at noise {least.name:g}"
         return first if len(means) == 1 else f"{first} and {most[column]:{spec}} at noise {most.name:g}"
 
     return [
-        f"The test accuracy is {at_both_ends('accuracy', '.1%')}; {baseline(runs.results['data'])}.",
+        f"The test accuracy is {at_least_and_most('accuracy', '.1%')}; {baseline(runs.results['data'])}.",
         f"The roughness of the top eigenvectors, which is 1 for white noise and 0 for a flat image, is "
-        f"{at_both_ends('roughness', '.2f')}. The effective rank over the pixels is "
-        f"{at_both_ends('effective_rank_input', '.1f')}.",
+        f"{at_least_and_most('roughness', '.2f')}. The effective rank over the pixels is "
+        f"{at_least_and_most('effective_rank_input', '.1f')}.",
     ]

@@ -1,20 +1,48 @@
-"""The digits' interaction matrices against those of other writers' digits, and of letters."""
+"""The transfer study: digit models on other writers' digits, and their interactions against those of letters."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydantic import NonNegativeFloat
 from scipy import stats
 
-from jaxbil.classifiers.analyses.eigenvectors import decompose_through, leading, mapped_back
+from jaxbil import sweep
+from jaxbil.classifiers.analyses.eigenvectors import at_most, decompose_through, leading, mapped_back
 from jaxbil.classifiers.analyses.similarity import permutation_test, spectrum_similarity
-from jaxbil.errors import InputError
+from jaxbil.classifiers.datasets.dataset import Dataset, centred
+from jaxbil.classifiers.datasets.loading import Data, load_dataset
+from jaxbil.classifiers.datasets.official import OFFICIAL, why_not_official
+from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
+from jaxbil.classifiers.studies.images import (
+    claim_for_data,
+    finished_members,
+    load_examples,
+    majority_share,
+    member_table,
+    mlp_findings,
+    mlp_task,
+    mnist_protocol,
+)
+from jaxbil.errors import DataError, InputError
+from jaxbil.storage.workspace import Workspace
+from jaxbil.study import steps
+from jaxbil.study.claims import Claim, Protocol, finished_seeds
+from jaxbil.study.config import PathText
+from jaxbil.study.steps import Findings
+from jaxbil.sweep.engine import Trained
+from jaxbil.sweep.task import Member
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.closed_form import similarity
 from jaxbil.tensor.decomposition import decompose
+
+_TRAINED_ON = ("main", "digits", "letters")  # the values of a member's `source`
+_BOX = 20 / 28  # MNIST's digits fill a 20-pixel box in a 28-pixel frame
+_PUBLISHED_ON = {"digits": "emnist_digits", "letters": "emnist_letters", "usps": "usps"}  # by config key
 
 SIMILAR: Sequence[Any] = ("0O", "1I", "2Z", "5S")  # a digit, then a letter
 DISSIMILAR = ("0X", "1W", "3H", "7O", "4A", "6F", "8L", "9R")
@@ -22,9 +50,88 @@ _RANKS = (1, 2, 5, 10, 20, 30, 50)
 _PUBLISHED_RANK = 20
 _PICTURES_A_SIGN = 5
 
+_PUBLISHED_SHARES = {"O": 99.60, "I": 87.08, "Z": 88.75, "S": 87.38}  # per cent classed as the like digit
+_CLEAR_GAP = 0.2
+
+
+class TransferConfig(ImageSettings):
+    """Models train on `dataset`, `digits` and `letters` with this regularisation, and on `dataset` without."""
+
+    digits: PathText = "emnist_digits"
+    letters: PathText = "emnist_letters"
+    usps: PathText = "usps"
+    noise: NonNegativeFloat = 0.5
+    weight_decay: NonNegativeFloat = 1.0
+
+
+def run(config: TransferConfig, workspace: Workspace, data: Data | None = None) -> Findings:
+    config, main = load_examples(config, data)
+    others = _load_others(config, main)
+    sets = _centred_sets(main, others)
+    splits = {source: (sets[source].train, sets[source].test) for source in _TRAINED_ON}
+
+    claim_for_data(workspace, config, main, others)
+    task = functools.partial(_make_task, config, sets)
+    trained = steps.train(workspace, task, _members(config), splits, shapes=["source"])
+
+    table, record = _measure(trained, sets, workspace.progress)
+    protocol = mnist_protocol(config, TransferConfig(), main, *others)
+    majorities = {key: majority_share(data) for key, data in sets.items()}
+    claims = judge(table, record.tests, protocol, unofficial_sets(others), majorities)
+    findings = mlp_findings(trained, main, table, record, claims)
+    notes = [f"{dataset.name}: {note}" for dataset in (main, *others.values()) for note in dataset.notes]
+    return dataclasses.replace(findings, data_facts={**findings.data_facts, "notes": notes})
+
+
+def _load_others(config: TransferConfig, main: Dataset) -> dict[str, Dataset]:
+    """The data sets beside the main one, by config key. All must have the classes that the claims name."""
+    others = {key: load_dataset(getattr(config, key)) for key in _PUBLISHED_ON}
+    digits = {pair[0] for pair in (*SIMILAR, *DISSIMILAR)}
+    letters = {pair[1] for pair in (*SIMILAR, *DISSIMILAR)}
+    for key, data in {"main": main, **others}.items():
+        needed = letters if key == "letters" else digits
+        is_grey = len(data.image_shape) == 2
+        labels_agree = key == "letters" or data.classes == main.classes
+        if not (is_grey and labels_agree and needed <= set(data.classes)):
+            raise DataError(f"{data.name} must hold grey images of the classes {', '.join(sorted(needed))}.")
+    return others
+
+
+def unofficial_sets(others: Mapping[str, Dataset]) -> dict[str, str]:
+    """By config key: how each set differs from the one that the reproduction study used, if it does."""
+    differences = {}
+    for key, name in _PUBLISHED_ON.items():
+        if (reason := why_not_official(name, others[key])) is not None:
+            differences[key] = f"the data under {key} is not the official {OFFICIAL[name].title} ({reason})"
+    return differences
+
+
+def _centred_sets(main: Dataset, others: Mapping[str, Dataset]) -> dict[str, Dataset]:
+    """Each set centred by its mass in the main set's frame. `usps_box` is USPS again, at the size of MNIST's digits."""
+    frame = main.image_shape
+    sets = {key: centred(data, frame) for key, data in {"main": main, **others}.items()}
+    sets["usps_box"] = centred(others["usps"], frame, tuple(round(_BOX * side) for side in frame))
+    return sets
+
+
+def _members(config: TransferConfig) -> list[Member]:
+    full = {"full": Regime(noise=config.noise, weight_decay=config.weight_decay)}
+    regimes = {"main": {"none": Regime(), **full}, "digits": full, "letters": full}
+    return [{"source": source, **member} for source in _TRAINED_ON for member in members(config, regimes[source])]
+
+
+def _make_task(config: TransferConfig, sets: Mapping[str, Dataset], source: str) -> sweep.Task:
+    """The engine's data has `(train, test)` for each source."""
+    task = mlp_task(config, sets[source], noisy=config.noise > 0)
+    return dataclasses.replace(
+        task,
+        draw=lambda key, splits, rows: task.draw(key, splits[source], rows),
+        evaluate=lambda weights, splits, hyper: task.evaluate(weights, splits[source], hyper),
+    )
+
 
 @dataclasses.dataclass(frozen=True)
-class Against:
+class Similarities:
     """[seeds, main digits, classes]: one measure's similarities with the other digits' model, and the letters'."""
 
     digits: np.ndarray
@@ -35,9 +142,9 @@ class Against:
 class TransferRecord:
     """`pictures` are those of the digit 0 and the letters O and X, for the last seed. `letters` names the classes."""
 
-    exact: Against
-    published: Against
-    cosine: Against
+    exact: Similarities
+    published: Similarities
+    cosine: Similarities
     letters: np.ndarray
     pictures: np.ndarray
     tests: pd.DataFrame
@@ -45,7 +152,37 @@ class TransferRecord:
     cosines: pd.DataFrame
 
 
-class _Views:
+def _measure(trained: Trained, sets: Mapping[str, Dataset], progress: bool) -> tuple[pd.DataFrame, TransferRecord]:
+    measures = {}
+    regularised = {}
+    for index, member, weights in finished_members(trained, progress):
+        model = BilinearMLP.from_weights(weights)
+        if member["source"] != "letters":
+            measures[index] = _accuracies(model, sets)
+        if member["regime"] == "full":
+            regularised[member["source"], member["seed"]] = model
+    record = _compare_models(regularised, sets["main"].classes, sets["letters"].classes)
+    return member_table(trained, measures), record
+
+
+def _accuracies(model: BilinearMLP, sets: Mapping[str, Dataset]) -> dict[str, float]:
+    """A digit model's accuracy on each set of digits, and how often it takes letters for the digits like them."""
+    answers = {key: np.asarray(model(data.test.x)).argmax(-1) for key, data in sets.items()}
+    row = {f"on_{key}": np.mean(answers[key] == data.test.y) for key, data in sets.items() if key != "letters"}
+    letters = sets["letters"]
+    digits = sets["main"].classes
+    for digit, letter in SIMILAR:
+        is_letter = letters.test.y == letters.classes.index(letter)
+        on_letter = answers["letters"][is_letter]
+        shares = np.bincount(on_letter, minlength=len(digits)) / max(1, len(on_letter))
+        expected = digits.index(digit)
+        row[f"{letter}_as_{digit}"] = shares[expected]
+        row[f"{letter}_lead"] = shares[expected] - np.delete(shares, expected).max()
+        row[f"others_as_{digit}"] = np.mean(answers["letters"][~is_letter] == expected)
+    return row
+
+
+class _Decomposed:
     """One model's form, its `exact` input-basis spectrum, and the `published` one, which holds pixel pictures."""
 
     def __init__(self, model: BilinearMLP) -> None:
@@ -59,7 +196,7 @@ class _Views:
         by_sign = [leading(self.spectra["published"], sign, _PICTURES_A_SIGN)[1] for sign in (+1, -1)]
         self.pictures = np.concatenate(by_sign, axis=1)
 
-    def similarities(self, other: "_Views") -> dict[str, np.ndarray]:
+    def similarities(self, other: "_Decomposed") -> dict[str, np.ndarray]:
         """By measure, [our classes, theirs]."""
         return {
             "exact": np.asarray(similarity(self.form, other.form)),
@@ -67,16 +204,16 @@ class _Views:
             "cosine": self.cosines(other).mean(-1),
         }
 
-    def truncated_similarity(self, other: "_Views", measure: str, k: int) -> np.ndarray:
-        ours, theirs = (views.spectra[measure] for views in (self, other))
-        return spectrum_similarity(ours.truncate(min(k, ours.k)), theirs.truncate(min(k, theirs.k)))
+    def truncated_similarity(self, other: "_Decomposed", measure: str, k: int) -> np.ndarray:
+        ours, theirs = (model.spectra[measure] for model in (self, other))
+        return spectrum_similarity(at_most(ours, k), at_most(theirs, k))
 
-    def cosines(self, other: "_Views") -> np.ndarray:
+    def cosines(self, other: "_Decomposed") -> np.ndarray:
         """[our classes, theirs, pictures]: each of our pictures' best |cos| among theirs."""
         return np.abs(np.nan_to_num(np.einsum("aiw,bjw->abij", self.pictures, other.pictures))).max(-1)
 
 
-def compare_models(
+def _compare_models(
     models: Mapping[tuple[str, int], BilinearMLP], digits: Sequence[str], letters: Sequence[str]
 ) -> TransferRecord:
     """`models` are by source and seed. Models of one seed are compared."""
@@ -87,9 +224,9 @@ def compare_models(
     by_rank = []
     cosines: list[tuple[int, float, float]] = []
     for seed in _complete_seeds(models):
-        main = _Views(models["main", seed])
-        of_letters = _Views(models["letters", seed])
-        with_digits.append(main.similarities(_Views(models["digits", seed])))
+        main = _Decomposed(models["main", seed])
+        of_letters = _Decomposed(models["letters", seed])
+        with_digits.append(main.similarities(_Decomposed(models["digits", seed])))
         with_letters.append(main.similarities(of_letters))
         for measure, matrix in with_letters[-1].items():
             tests.append({"seed": seed, "measure": measure, **_tested(matrix, places)})
@@ -100,14 +237,14 @@ def compare_models(
         best = main.cosines(of_letters)
         cosines += zip(itertools.count(1), best[places["0O"]], best[places["0X"]])
 
-    def against(measure: str) -> Against:
-        return Against(*(np.stack([seed[measure] for seed in side]) for side in (with_digits, with_letters)))
+    def over_seeds(measure: str) -> Similarities:
+        return Similarities(*(np.stack([seed[measure] for seed in side]) for side in (with_digits, with_letters)))
 
     zero = main.pictures[digits.index("0")]
     return TransferRecord(
-        exact=against("exact"),
-        published=against("published"),
-        cosine=against("cosine"),
+        exact=over_seeds("exact"),
+        published=over_seeds("published"),
+        cosine=over_seeds("cosine"),
         letters=np.array(letters),
         pictures=np.stack([zero, *(of_letters.pictures[letters.index(letter)] for letter in "OX")]),
         tests=pd.DataFrame(tests),
@@ -143,3 +280,124 @@ def _tested(matrix: np.ndarray, places: Mapping[str, tuple[int, int]]) -> dict[s
     for pair, (digit, letter) in places.items():
         row[rank_column(pair)] = 1 + np.sum(matrix[digit] > matrix[digit, letter])
     return row
+
+
+def judge(
+    table: pd.DataFrame,
+    tests: pd.DataFrame,
+    protocol: Protocol,
+    unofficial: Mapping[str, str],
+    majorities: Mapping[str, float],
+) -> list[Claim]:
+    """The last two are by data set: how it differs from the official one, and its commonest class's share."""
+    rows = finished_seeds(table)
+
+    def claim(about: str, **fields: Any) -> Claim:
+        """Beside the main data set, a claim depends only on the one that it is `about`."""
+        differences = list(protocol.other_differences)
+        if about in unofficial:
+            differences.append(unofficial[about])
+        return dataclasses.replace(protocol, other_differences=differences).claim(rows, **fields)
+
+    def models(source: str, regime: str) -> pd.DataFrame:
+        return rows[(rows["source"] == source) & (rows["regime"] == regime)].set_index("seed")
+
+    def tests_of(measure: str) -> pd.DataFrame:
+        return tests[(tests["measure"] == measure) & tests["seed"].isin(rows["seed"])]
+
+    main = models("main", "full")
+    plain = models("main", "none")
+    digits = models("digits", "full")
+    exact = tests_of("exact")
+    published = tests_of("published")
+    cosine = tests_of("cosine")
+    return [
+        *(
+            claim(
+                "digits",
+                label="Table 7",
+                statement=f"{way} transfers",
+                measure="accuracy, %",
+                published=value,
+                values=100 * trained[f"on_{tested}"],
+                control="always answering the commonest class",
+                control_values=[100 * majorities[tested]],
+                above=round(value - 2, 2),
+            )
+            for way, value, trained, tested in (
+                ("MNIST to EMNIST", 97.53, main, "digits"),
+                ("EMNIST to MNIST", 97.91, digits, "main"),
+            )
+        ),
+        claim(
+            "usps",
+            label="Table 8",
+            statement="Regularisation improves transfer to USPS",
+            measure="accuracy, regularised minus not, in points",
+            published=72.33 - 53.42,
+            values=100 * (main["on_usps"] - plain["on_usps"]),
+            control="the same seed without regularisation, which is subtracted",
+            above=0,
+        ),
+        *(
+            claim(
+                "letters",
+                label="Table 9",
+                statement=f"{letter} is most often classed as {digit}",
+                measure="% of its images",
+                published=_PUBLISHED_SHARES[letter],
+                values=100 * main[f"{letter}_as_{digit}"],
+                control=f"the images of all other letters, classed as {digit}",
+                control_values=100 * main[f"others_as_{digit}"],
+                above=50,
+                note="A majority is enough to be the commonest answer.",
+            )
+            for digit, letter in SIMILAR
+        ),
+        claim(
+            "letters",
+            label="§5.2",
+            statement="QFS separates similar from dissimilar pairs",
+            measure="similar minus dissimilar, computed as published",
+            published=0.40 + 0.06,
+            values=published["similar"] - published["dissimilar"],
+            control="the same gap in the cosine baseline",
+            control_values=cosine["similar"] - cosine["dissimilar"],
+            above=_CLEAR_GAP,
+            note="The threshold is jaxbil's: about half of the published gap.",
+        ),
+        claim(
+            "letters",
+            label="§5.2",
+            statement="The same holds for Eq. 6 itself",
+            measure="similar minus dissimilar, exact QFS",
+            values=exact["similar"] - exact["dissimilar"],
+            control="the same gap in the cosine baseline",
+            control_values=cosine["similar"] - cosine["dissimilar"],
+            above=_CLEAR_GAP,
+            note="The threshold is jaxbil's: about half of the published gap.",
+        ),
+        claim(
+            "letters",
+            label="Table 10",
+            statement="The expected letter ranks near the top of 26",
+            measure="mean rank, computed as published",
+            published=1.25,
+            values=published[list(map(rank_column, SIMILAR))].mean(axis=1),
+            control="the letters of the eight dissimilar pairs",
+            control_values=published[list(map(rank_column, DISSIMILAR))].mean(axis=1),
+            below=3,
+            note="Chance is 13.5; the threshold is jaxbil's.",
+        ),
+        claim(
+            "letters",
+            label="Fig. 20",
+            statement="Cosine similarity fails to separate them",
+            measure="permutation p-value of the cosine baseline",
+            values=cosine["p_permutation"],
+            control="the same test of QFS as published, which should separate them",
+            control_values=published["p_permutation"],
+            above=0.05,
+            note="The reproduction study compares only 0-O with 0-X.",
+        ),
+    ]

@@ -122,9 +122,9 @@ def _matrices(record: TransferRecord, digits: list[str]) -> Figure:
     figure = Figure(10, 8.6)
     panels = figure.subplots(3, 2, width_ratios=[1, 2.4])
     for (left, right), (measure, title) in zip(panels, _MEASURES.items(), strict=True):
-        against = getattr(record, measure)
-        heatmap(left, against.digits.mean(0), f"{title}: digits", digits, digits)
-        heatmap(right, against.letters.mean(0), f"{title}: letters", digits, record.letters)
+        similarities = getattr(record, measure)
+        heatmap(left, similarities.digits.mean(0), f"{title}: digits", digits, digits)
+        heatmap(right, similarities.letters.mean(0), f"{title}: letters", digits, record.letters)
         left.set(xlabel="Other writers' digit", ylabel="Digit")
         right.set(xlabel="Letter")
     return figure

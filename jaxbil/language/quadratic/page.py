@@ -3,13 +3,13 @@
 import pandas as pd
 
 from jaxbil.language import left_out
-from jaxbil.language.circuits.pages.figures import _ROUNDING
 from jaxbil.language.quadratic.approximation import STAND_INS
 from jaxbil.language.quadratic.study import LAYERS_FILE, FitErrors, QuadraticAnalysis
 from jaxbil.report.drawing import Figure, colour, tidy
 from jaxbil.report.page import Page, Picture, Section, Table, number, provenance, short_name
 from jaxbil.study.runs import Runs
 
+_ROUNDING = 1e-7  # an exact fit is drawn here, since a logarithmic axis has no zero
 POOR_FIT = 0.25  # of the variance, unexplained
 
 _HEADINGS = {

@@ -1,21 +1,19 @@
+import bz2
 import dataclasses
-import gzip
 
 import numpy as np
 import pytest
-from helpers import idx_bytes, shared_data, unavailable, write_images
+from helpers import shared_data, unavailable, write_images
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 from scipy import ndimage
 
 from jaxbil import DataError, load_dataset
 from jaxbil.classifiers.datasets import catalog
-from jaxbil.classifiers.datasets.catalog import IDX_FILES, SOURCES
+from jaxbil.classifiers.datasets.catalog import SOURCES, read_libsvm
 from jaxbil.classifiers.datasets.dataset import Dataset, Split
-from jaxbil.classifiers.datasets.idx import read_idx
 from jaxbil.classifiers.datasets.official import OFFICIAL, why_not_official
-
-IMAGES = idx_bytes(np.zeros((96, 4, 5)))
 
 
 def test_the_sample_is_its_own_balanced_data_set():
@@ -104,75 +102,40 @@ def test_other_files_in_the_place_of_usps_are_not_passed_off(tmp_path):
     assert "not the official USPS: it has 20 training" in load_dataset("usps").notes[0]
 
 
-def test_a_folder_with_its_own_labels(tmp_path):
-    images, *_ = write_images(tmp_path, labels=(3, 7, 9))
-    data = load_dataset(tmp_path)
-    assert (data.classes, data.image_shape, data.train.y[:4].tolist()) == (
-        ("3", "7", "9"),
-        (4, 5),
-        [0, 1, 2, 0],
-    )
-    np.testing.assert_allclose(data.train.x * 255, images.reshape(96, 20), rtol=1e-6)
-
-
-@pytest.mark.parametrize("rename", [str, lambda name: name[:-3], lambda name: name[:-3].replace("-idx", ".idx")])
-def test_unpacked_files_are_the_same_data(tmp_path, rename):
-    write_images(tmp_path)
-    packed = load_dataset(tmp_path).fingerprint
-    for name in IDX_FILES:
-        content = gzip.decompress((tmp_path / name).read_bytes())
-        (tmp_path / name).unlink()
-        (tmp_path / rename(name)).write_bytes(content)
-    assert load_dataset(tmp_path).fingerprint == packed
-
-
 def test_other_files_in_mnists_place_are_not_passed_off(tmp_path, caplog):
     write_images(tmp_path / "data-dir" / "mnist")
     assert len(load_dataset("mnist").train.y) == 96
     assert "differ from the official mnist" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("file", "content", "cause"),
-    [
-        (0, gzip.compress(IMAGES)[:-12], "truncated"),
-        (0, IMAGES[:-1], "truncated"),
-        (0, b"", "truncated"),
-        (0, IMAGES + b"x", "holds more"),
-        (0, bytes([0, 0, 8, 3]) + b"\xff" * 12, "truncated"),
-        (0, b"<!DOCTYPE html><html></html>", "web page"),
-        (0, b"version https://git-lfs.github.com/spec/v1", "not an IDX file"),
-        (0, idx_bytes(np.zeros(96)), "swapped"),
-        (0, idx_bytes(np.zeros((0, 4, 5))), "no examples"),
-        (1, idx_bytes(np.arange(95) % 3), "95 labels"),
-        (2, idx_bytes(np.zeros((30, 5, 4))), "pixels"),
-        (3, idx_bytes(np.full(30, 11)), "label 11"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_file_is_named_with_its_cause(tmp_path, file, content, cause):
-    write_images(tmp_path)
-    (tmp_path / IDX_FILES[file]).write_bytes(content)
-    with pytest.raises(DataError, match=cause) as caught:
-        load_dataset(tmp_path)
-    assert IDX_FILES[file] in str(caught.value)
+def test_emnist_is_turned_upright_and_a_subset_says_so(tmp_path):
+    folder = tmp_path / "data-dir" / "emnist"
+    with pytest.raises(
+        DataError, match="(?s)https://biometrics.nist.gov/cs_links/EMNIST/gzip.zip.*emnist-letters-test-labels"
+    ):
+        load_dataset("emnist_letters")
+    images, *_ = write_images(folder, labels=(1, 2, 26))
+    for path in list(folder.iterdir()):
+        path.rename(folder / f"emnist-letters-{path.name.replace('t10k', 'test')}")
+    data = load_dataset("emnist_letters")
+    assert [data.classes[label] for label in data.train.y[:3]] == ["A", "B", "Z"]
+    assert_allclose(data.train.x[0] * 255, images[0].T.ravel(), rtol=1e-6)
+    assert "subset" in data.notes[0]
 
 
-@given(place=st.integers(0, 10**6), byte=st.integers(1, 255))
-def test_a_flipped_byte_never_changes_the_data_silently(tmp_path_factory, place, byte):
-    array = np.arange(60).reshape(3, 4, 5)
-    content = bytearray(gzip.compress(idx_bytes(array), mtime=0))
-    content[place % len(content)] ^= byte
-    path = tmp_path_factory.mktemp("idx") / "images.gz"
-    path.write_bytes(content)
+def test_usps_from_libsvm_files(tmp_path):
+    (folder := tmp_path / "data-dir" / "usps").mkdir(parents=True)
+    for name in ("usps.bz2", "usps.t.bz2"):
+        (folder / name).write_bytes(bz2.compress(b"10 1:-1 256:1.0\n1 2:0.5\n"))
+    data = load_dataset("usps")
+    assert (data.train.y.tolist(), data.train.x[0, [0, 1, 255]].tolist()) == ([9, 0], [0, 0.5, 1])
+
+
+@given(content=st.text("0123456789:.-e \n#naif", max_size=30), cut=st.integers(0, 60))
+def test_libsvm_gives_finite_rows_or_a_clear_error(tmp_path_factory, content, cut):
+    path = tmp_path_factory.mktemp("libsvm") / "file"
+    path.write_bytes(content.encode() if cut % 2 else bz2.compress(content.encode())[: cut + 20])
     try:
-        assert read_idx(path, 3).tolist() == array.tolist()
+        assert all(np.isfinite(array).all() for array in read_libsvm(path, 4))
     except DataError as error:
         assert str(path) in str(error)
-
-
-def test_unknown_names_and_incomplete_folders(tmp_path):
-    with pytest.raises(DataError, match="Did you mean 'fashion_mnist'"):
-        load_dataset("fashion-mnist")
-    with pytest.raises(DataError, match="lacks train-images"):
-        load_dataset(tmp_path)

@@ -14,7 +14,7 @@ from PIL import Image
 
 import jaxbil
 from jaxbil import DataError, InputError, load_dataset
-from jaxbil.classifiers.datasets import arrays, catalog_libsvm
+from jaxbil.classifiers.datasets import arrays, catalog
 from jaxbil.classifiers.datasets.idx import read_idx
 from jaxbil.language.text.files import documents
 from jaxbil.storage import decoding
@@ -71,7 +71,7 @@ def test_a_line_of_millions_of_json_values_is_refused(tmp_path):
         ("a.txt.gz", b"story\n" * 20_000, lambda path: list(documents(path))),
         ("a.csv.gz", b"a,label\n" + b"1,x\n" * 30_000, load_dataset),
         ("idx", idx_bytes(np.zeros((100, 30, 30))), lambda path: read_idx(path, 3)),
-        ("usps", b"1 1:1\n" * 20_000, lambda path: catalog_libsvm.read_libsvm(path, 4)),
+        ("usps", b"1 1:1\n" * 20_000, lambda path: catalog.read_libsvm(path, 4)),
     ],
     ids=["text", "table", "idx", "libsvm"],
 )
@@ -105,7 +105,7 @@ def test_an_image_of_too_many_pixels_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_libsvm_file_of_too_many_lines_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalog_libsvm, "_MOST_LINES", 10)
+    monkeypatch.setattr(catalog, "_MOST_LINES", 10)
     (tmp_path / "usps").write_text("1\n" * 11)
     with pytest.raises(DataError, match="more than 10 lines"):
-        catalog_libsvm.read_libsvm(tmp_path / "usps", 4)
+        catalog.read_libsvm(tmp_path / "usps", 4)

@@ -89,3 +89,29 @@ def test_no_image_is_passed_over(tmp_path):
     save(tmp_path / "data" / "train2" / "a", PIXELS)
     with pytest.raises(DataError, match="train and train2 for one split"):
         load_dataset(tmp_path / "data")
+
+
+def test_colour_images_of_any_size_with_their_own_split(tmp_path):
+    for split, name, size in [("train", "red", (200, 100)), ("train", "blue", (200, 100)), ("test", "red", (9, 30))]:
+        (tmp_path / split / name).mkdir(parents=True)
+        Image.new("RGBA", size, name).save(tmp_path / split / name / "1.png")
+    data = load_dataset(tmp_path)
+    assert (data.image_shape, data.classes, data.test.y.tolist()) == ((32, 64, 3), ("blue", "red"), [1])
+    assert (data.test.x.reshape(-1, 3) == [1, 0, 0]).all()
+    assert load_dataset(tmp_path, image_size=8).image_shape == (4, 8, 3)
+    (tmp_path / "train" / "red" / "2.jpg").write_text("no image")
+    with pytest.raises(DataError, match="2.jpg"):
+        load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.int32, 100), (np.float32, 255), (np.float32, 1), (np.uint16, 4095)])
+def test_deep_images_keep_their_levels_and_splits_are_found_by_word(tmp_path, dtype, white):
+    image = np.linspace(0, white, 64).reshape(8, 8).astype(dtype)
+    for place in ("seg_train/train", "seg_train/bus", "seg_test/bus"):
+        (tmp_path / "all" / place).mkdir(parents=True)
+        Image.fromarray(image).save(tmp_path / "all" / place / "1.tif")
+    data = load_dataset(tmp_path / "all")
+    assert (data.classes, len(data.test.y)) == (("bus", "train"), 1)
+    assert_allclose(data.train.x[0], image.ravel() / white, atol=1e-6)
+    with pytest.raises(DataError, match="the folder just above them"):
+        load_dataset(tmp_path)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from jaxbil import InputError, load_dataset
-from jaxbil.classifiers.datasets import pictures_tfds
+from jaxbil.classifiers.datasets import tfds as tfds_reader
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (30, 8, 8), np.uint8)
 
@@ -77,7 +77,7 @@ def test_a_set_too_large_is_refused_before_it_is_decoded(prepare, monkeypatch):
     prepare("many_pets", IMAGES, [0, 1] * 15, ["cat", "dog"])
     decoded = []
     fromarray = Image.fromarray
-    monkeypatch.setattr(pictures_tfds.Image, "fromarray", lambda pixels: decoded.append(pixels) or fromarray(pixels))
+    monkeypatch.setattr(tfds_reader.Image, "fromarray", lambda pixels: decoded.append(pixels) or fromarray(pixels))
     monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=1000))
     with pytest.raises(InputError, match="Holding 60 images"):
         load_dataset("tfds:many_pets")

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from jaxbil import CheckpointError, InputError, load_classifier
 from jaxbil.checkpoints import recognise
-from jaxbil.classifiers.models.tensor_names_classifier_names import parse_names
+from jaxbil.classifiers.models.tensor_names import parse_names
 
 BLOCKS = {**BODY, "left": "blocks.{}.mlp.L", "right": "blocks.{}.mlp.R", "down": "blocks.{}.mlp.D"}
 UNCOMMON = {"embed": "fc1", "left": "layers.{}.w1", "right": "layers.{}.w2", "down": "layers.{}.w3", "head": "fc2"}

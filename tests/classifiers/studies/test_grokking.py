@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxbil
-from jaxbil.classifiers.studies import grokking_fourier
-from jaxbil.classifiers.studies.grokking import structure
-from jaxbil.classifiers.studies.grokking_task import logits, split_pairs, to_interaction
+from jaxbil.classifiers.analyses import fourier
+from jaxbil.classifiers.analyses.fourier import structure
+from jaxbil.classifiers.studies.grokking import logits, split_pairs, to_interaction
 from jaxbil.cli import main
 
 TINY = jaxbil.GrokkingConfig(modulus=5, seeds=(0, 1), weight_decay=(0.0,), epochs=40, width=8, snapshots=3)
@@ -47,9 +47,9 @@ def test_the_exact_rule_scores_one_and_shows_its_frequencies():
     weights = wave_weights(11, {1: 1, 2: 2, 5: 3})
     x, y = split_pairs(TINY.replace(modulus=11))["test"]
     assert_array_equal(logits(weights, x).argmax(-1), y)
-    assert_allclose(grokking_fourier.fourier_shares(matrices(weights)), np.array([1, 4, 0, 0, 9]) / 14, atol=1e-6)
+    assert_allclose(fourier.fourier_shares(matrices(weights)), np.array([1, 4, 0, 0, 9]) / 14, atol=1e-6)
     assert_allclose(list(structure(matrices(weights)).values()), 1, atol=1e-6)
-    halves = grokking_fourier.leading_vectors(grokking_fourier.wave_matrices(matrices(weights)))[1].reshape(2, 11)
+    halves = fourier.leading_vectors(fourier.wave_matrices(matrices(weights)))[1].reshape(2, 11)
     assert np.abs(np.fft.rfft(halves)).argmax(1).tolist() == [2, 2]
 
 
@@ -74,14 +74,12 @@ def test_the_fourier_share_is_what_the_sum_explains_of_the_logits(p):
     table -= table.mean(1, keepdims=True)
     misses = ((a + b)[:, None] - np.arange(p)) % p
     explained = sum(p * p * table[misses == miss].mean() ** 2 for miss in range(p))
-    assert grokking_fourier.fourier_shares(matrices(weights)).sum() == pytest.approx(
-        explained / np.sum(table**2), rel=1e-4
-    )
+    assert fourier.fourier_shares(matrices(weights)).sum() == pytest.approx(explained / np.sum(table**2), rel=1e-4)
 
 
 def test_controls_score_low():
     x, y = split_pairs(TINY.replace(modulus=11))["train"]
-    assert structure(grokking_fourier.lookup_matrices(x, y))["fourier_share"] == pytest.approx(len(y) / 121)
+    assert structure(fourier.lookup_matrices(x, y))["fourier_share"] == pytest.approx(len(y) / 121)
     assert max(structure(matrices(random_weights(11))).values()) < 0.45
     assert np.isnan(list(structure(np.zeros((11, 22, 22))).values())).all()
 

@@ -1,4 +1,4 @@
-"""The transfer claims: which data each depends on, and its control."""
+"""The transfer study: which data each claim depends on, its control, and small runs."""
 
 import string
 
@@ -8,9 +8,7 @@ import pytest
 
 import jaxbil
 from jaxbil import sweep
-from jaxbil.classifiers.studies.transfer import DISSIMILAR, SIMILAR, rank_column
-from jaxbil.classifiers.studies.transfer_claims import judge
-from jaxbil.classifiers.studies.transfer_data import unofficial_sets
+from jaxbil.classifiers.studies.transfer import DISSIMILAR, SIMILAR, judge, rank_column, unofficial_sets
 from jaxbil.study.claims import Protocol
 
 PAPER = jaxbil.TransferConfig()
@@ -107,3 +105,32 @@ def test_a_run_measures_its_controls_and_takes_no_other_files_for_the_official_d
     ranks = 1 + np.argsort(np.argsort(-run.analysis["published_letters"][0]))
     expected = np.mean([ranks[int(digit), letters.classes.index(letter)] for digit, letter in DISSIMILAR])
     assert claims["The expected letter ranks near the top of 26"]["control_mean"] == expected
+
+
+@pytest.mark.slow
+def test_transfer_to_letters_that_are_the_digits_own_shapes(short_training, tmp_path):
+    rng = np.random.default_rng(0)
+    shapes = dict(
+        zip(
+            string.digits + string.ascii_uppercase,
+            np.pad(rng.random((36, 6, 6)) < 0.4, ((0, 0), (1, 1), (1, 1))),
+            strict=True,
+        )
+    )
+    shapes.update({letter: shapes[digit] for digit, letter in ("0O", "1I", "2Z", "5S")})
+    for name, classes in (("digits", string.digits), ("letters", string.ascii_uppercase)):
+        y = np.array(list(classes) * 10)
+        np.savez(tmp_path / name, x=np.stack([shapes[label] for label in y]) * rng.uniform(0.8, 1, (len(y), 8, 8)), y=y)
+    paths = dict.fromkeys(("dataset", "digits", "usps"), tmp_path / "digits.npz")
+    config = jaxbil.TransferConfig(
+        **{**short_training, "seeds": 1, "width": 24, "epochs": 60},
+        **paths,
+        letters=tmp_path / "letters.npz",
+        noise=0.1,
+    )
+    run = jaxbil.run_experiment(config, tmp_path / "run")
+    assert run.table.query("source == 'main'")[["on_usps", "O_as_0", "S_as_5"]].min().tolist() == [1, 1, 1]
+    exact = run.tables["tests"].set_index("measure").loc["exact"]
+    assert (exact["similar"] > exact["dissimilar"] + 0.3, exact["p_permutation"] < 0.01) == (True, True)
+    forms = [run.model(source=source, regime="full").interaction() for source in ("main", "letters")]
+    np.testing.assert_allclose(run.analysis["exact_letters"][0], jaxbil.similarity(*forms), atol=1e-5)

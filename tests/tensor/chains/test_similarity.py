@@ -7,7 +7,7 @@ import tree_reference as reference
 from tree_reference import TERMS, random_chain, regauged
 
 from jaxbil import Chain, InputError, Interaction, NotQuadraticError, function_similarity, tree_similarity
-from jaxbil.classifiers.analyses.similarity_seed_similarity import seed_similarity
+from jaxbil.classifiers.analyses.similarity import seed_similarity
 
 MEAN = np.array([0.5, -1.0, 2.0])
 ROOT = np.array([[1.0, 0.0, 0.0], [0.5, 2.0, 0.0], [0.3, 0.0, 0.0]])

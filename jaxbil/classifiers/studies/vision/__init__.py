@@ -1,1 +1,1 @@
-"""The vision study: classifiers of one layer or of several, under noise and weight decay."""
+"""The vision study: classifiers of one layer or of several, under noise and weight decay. Start at `study`."""

@@ -10,10 +10,8 @@ from typing import Any
 import pandas as pd
 
 from jaxbil.classifiers.analyses.eigenvectors import STROKES
-from jaxbil.classifiers.studies.images import NOT_MNIST
-from jaxbil.classifiers.studies.images_config import DATA_KEYS
-from jaxbil.classifiers.studies.vision.measure import ACCURACY_WHEN_TRUNCATED, ACCURACY_WITH_TOO_FEW, KEPT, TOO_FEW
-from jaxbil.classifiers.studies.vision.study_config import VisionConfig
+from jaxbil.classifiers.studies.config import DATA_KEYS, NOT_MNIST, VisionConfig
+from jaxbil.classifiers.studies.vision.one_layer import ACCURACY_WHEN_TRUNCATED, ACCURACY_WITH_TOO_FEW, KEPT, TOO_FEW
 from jaxbil.study.claims import Claim, Protocol, finished_seeds
 
 # On MNIST: test accuracy in per cent, and effective rank in the embedding basis.
@@ -52,7 +50,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majori
         ),
         claim(
             ("full", "none"),
-            lambda full, none: _own_strokes(full),
+            lambda full, none: _stroke_margin(full),
             label="V2",
             statement="Regularised eigenvectors are made of their class's strokes",
             measure=(
@@ -60,7 +58,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majori
                 "minus the % in another class's, full"
             ),
             control=_UNREGULARISED,
-            of_control=lambda full, none: _own_strokes(none),
+            of_control=lambda full, none: _stroke_margin(none),
             above=25,
             note=_OUR_TEST,
         ),
@@ -151,7 +149,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majori
     ]
 
 
-def _own_strokes(models: pd.DataFrame) -> pd.Series:
+def _stroke_margin(models: pd.DataFrame) -> pd.Series:
     return 100 * (models.stroke_share - models.stroke_share_control)
 
 

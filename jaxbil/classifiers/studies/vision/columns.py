@@ -14,7 +14,7 @@ TERMS = 200  # kept for each regime and class
 LINEAR_ACCURACY = "accuracy_linear"
 
 
-def require_room(data: Dataset, seeds: int) -> None:
+def require_memory_for_terms(data: Dataset, seeds: int) -> None:
     """Refuse a table so wide that `interaction_table` cannot hold one class's matrices."""
     count = len(data.features or ())
     require_memory(

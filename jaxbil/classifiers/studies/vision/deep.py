@@ -1,35 +1,188 @@
-"""How large a class tree to measure and to show, and a tree as the arrays of the page."""
+"""Classifiers of several layers: their training task, their narrowing and class trees, and the trees as arrays."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
+import optax
+import pandas as pd
+from flax import nnx
+from tqdm import tqdm
 
-from jaxbil.classifiers.datasets.dataset import Dataset
-from jaxbil.classifiers.studies.vision.deep_record import ShownTrees
-from jaxbil.tensor.chains.class_tree import ClassTree
+from jaxbil.classifiers.analyses.narrowing import Narrowing, narrowing
+from jaxbil.classifiers.analyses.over_training import TrainingSpectra
+from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE, Dataset
+from jaxbil.classifiers.studies.config import ImageSettings
+from jaxbil.classifiers.studies.images import classifier_task, training_sample
+from jaxbil.runtime.resources import release_free_memory
+from jaxbil.sweep.task import Hyper, Task
+from jaxbil.tensor.bilinear_mlp import BilinearMLP
+from jaxbil.tensor.chains.chain import bond_spectra
+from jaxbil.tensor.chains.class_tree import ClassTree, class_tree
+
+HEADLINE_SHARE = 0.3  # of each bond's dimensions, at which the run's table gives the accuracy
+
+_SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, HEADLINE_SHARE, 0.5, 0.7, 1.0)
+_PCA_SAMPLE = 10_000
 
 _MOST_BRANCHES_MEASURED = 12
-_MOST_BRANCHES_SHOWN = 5
+_MOST_BRANCHES_PICTURED = 5
 _MOST_LEAVES = 1024  # of a class
 # In all the pictures of one model.
 _NUMBERS_MEASURED = 8_000_000
-_NUMBERS_SHOWN = 2_100_000
-_END_SHARE = 0.02  # of the test images, at either end of a node
-_END_SAMPLE = 2500
+_NUMBERS_PICTURED = 2_100_000
+_EXTREME_SHARE = 0.02  # of the test images, at a node's lowest values, and at its highest
+_EXTREME_SAMPLE = 2500
 _MOST_CLASSES_EXPLAINED = 10
 _MISTAKES_EXPLAINED = 3
-_FULL = 127
+_BRIGHTEST = 127
 
 
-def branches_to_measure(layers: int, data: Dataset) -> int:
+@dataclasses.dataclass(frozen=True)
+class PicturedTrees:
+    """Class trees with their nodes in one row: the class is node 0, and the children of n start at `n * children + 1`.
+
+    Each array starts with an axis for the pictured models. Images are whole numbers up to 127, each on its own scale.
+
+    Attributes:
+        children: how many each node has, of which the first is its linear part if `has_linear`.
+        weights: [classes, nodes]. A node that the tree lacks has zero.
+        pictures: [classes, leaves, inputs].
+        extremes: [classes, inner nodes, 2, inputs], the mean test images at a node's lowest and highest values.
+        index, label, predicted, examples: of the test examples that are explained. A table's rows stay floats.
+        offsets, activations, terms, rests: as in `TreeExplanation`. The last three are [examples, classes, nodes].
+    """
+
+    children: np.ndarray
+    has_linear: np.ndarray
+    weights: np.ndarray
+    pictures: np.ndarray
+    extremes: np.ndarray
+    index: np.ndarray
+    label: np.ndarray
+    predicted: np.ndarray
+    examples: np.ndarray
+    offsets: np.ndarray
+    activations: np.ndarray
+    terms: np.ndarray
+    rests: np.ndarray
+
+    STORED_AS: ClassVar = {"extremes": "ends"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeepRecord:
+    """`history`, `spectra`, `narrowing`, `tree_sizes` and `tree_accuracy` have a row per model, NaN if it diverged.
+
+    Attributes:
+        spectra: [models, bonds, widest], without the constant coordinate.
+        shares: of each bond's dimensions, for the columns of `narrowing`.
+        tree_sizes, tree_accuracy: with 0, 1, 2, ... eigenvectors under each node. With 0, only a linear part is left.
+        pictured: the models that `trees` holds.
+        over_training: for a run that kept weights.
+    """
+
+    history: dict[str, np.ndarray]
+    spectra: np.ndarray
+    shares: np.ndarray
+    narrowing: Narrowing
+    tree_sizes: np.ndarray
+    tree_accuracy: np.ndarray
+    pictured: np.ndarray
+    trees: PicturedTrees | None = None
+    over_training: TrainingSpectra | None = None
+
+    STORED_AS: ClassVar = {"pictured": "shown"}
+
+
+def deep_task(config: ImageSettings, data: Dataset, layers: int, *, noisy: bool, bias: bool = False) -> Task:
+    """Each layer squares the scale of its input, so a plain stack starts at zero or overflows.
+
+    A norm would mend that, but is no polynomial. Here each layer adds to its input, and starts by adding nothing.
+    """
+
+    def create(rngs: nnx.Rngs) -> BilinearMLP:
+        model = BilinearMLP(
+            data.train.x.shape[1], len(data.classes), width=config.width, layers=layers, bias=bias, rngs=rngs
+        )
+        weights = model.weights()
+        for name in weights:
+            if name.startswith("blocks."):
+                weights[name] = weights[name].at[config.width :].set(0)  # the right half
+        return rebuild(weights)
+
+    def optimizer(hyper: Hyper) -> optax.GradientTransformation:
+        # At this degree one outlying example can give a gradient that Adam would remember for the rest of the run.
+        return optax.chain(optax.clip_by_global_norm(1), task.optimizer(hyper))
+
+    rebuild = functools.partial(BilinearMLP.from_weights, residual=True)
+    task = classifier_task(config, len(data.train.y), create, rebuild, noisy)
+    return dataclasses.replace(task, optimizer=optimizer)
+
+
+def measure(
+    settings: pd.DataFrame, models: Mapping[int, BilinearMLP], widths: Sequence[int], data: Dataset, progress: bool
+) -> tuple[pd.DataFrame, DeepRecord]:
+    """`settings` has a row with a `regime` for each model. The rows that `models` lacks diverged, and get NaN.
+
+    `widths` are those of a model's chain.
+    """
+    layers = len(widths) - 1
+    table = settings.assign(accuracy=np.nan, diverged=~settings.index.isin(list(models)))
+    pictured = table[~table["diverged"]].drop_duplicates("regime").index
+    widest = max(widths) if models else 0
+    branches = _branches_to_measure(layers, data)
+    spectra = np.full((len(table), layers + 1, widest), np.nan)
+    narrowed = np.full((len(Narrowing._fields), len(table), len(_SHARES)), np.nan)
+    tree_sizes, tree_accuracy = np.full((2, len(table), 1 + branches), np.nan)
+
+    x, y = data.test
+    trees = []
+    for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
+        chain = model.chain()
+        predictions = np.asarray(model(x)).argmax(-1)
+        table.loc[index, "accuracy"] = np.mean(predictions == y)
+        for bond, values in enumerate(bond_spectra(chain, constant=False, covariance=UNIT_VARIANCE)):
+            spectra[index, bond, : len(values)] = values
+        narrowed[:, index] = narrowing(model, _SHARES, training_sample(data, _PCA_SAMPLE), data.test)
+        if branches:
+            tree = class_tree(chain, branches, covariance=UNIT_VARIANCE)
+            curve = tree.accuracies(x, y)
+            # A narrow bond ends the curve early, and a larger tree would then be the same tree.
+            curve = curve.set_index("branches").reindex(range(1 + branches)).ffill()
+            tree_sizes[index] = curve["size"]
+            tree_accuracy[index] = curve["accuracy"]
+            if index in pictured:
+                trees.append(_pictured_tree(tree, predictions, data))
+        release_free_memory()
+
+    curves = Narrowing(*narrowed)
+    for name, curve in curves._asdict().items():
+        table[f"narrowed_{name}"] = curve[:, _SHARES.index(HEADLINE_SHARE)]
+    record = DeepRecord(
+        history={},
+        spectra=spectra,
+        shares=np.array(_SHARES),
+        narrowing=curves,
+        tree_sizes=tree_sizes,
+        tree_accuracy=tree_accuracy,
+        pictured=pictured.to_numpy(),
+        trees=PicturedTrees(*map(np.stack, zip(*map(dataclasses.astuple, trees), strict=True))) if trees else None,
+    )
+    return table, record
+
+
+def _branches_to_measure(layers: int, data: Dataset) -> int:
     """The eigenvectors under each node, or 0 if even one would make too large a tree."""
-    return _fitting(layers, data, _MOST_BRANCHES_MEASURED, _NUMBERS_MEASURED) if 2**layers <= _MOST_LEAVES else 0
+    return _most_branches(layers, data, _MOST_BRANCHES_MEASURED, _NUMBERS_MEASURED) if 2**layers <= _MOST_LEAVES else 0
 
 
-def shown_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> ShownTrees:
+def _pictured_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> PicturedTrees:
     """Of one model, so without the first axis."""
     layers = len(tree.weights)
-    branches = _fitting(layers, data, _MOST_BRANCHES_SHOWN, _NUMBERS_SHOWN)
+    branches = _most_branches(layers, data, _MOST_BRANCHES_PICTURED, _NUMBERS_PICTURED)
     children = tree.has_linear + branches
     tree = tree.prune(branches)
     root = np.zeros(tree.chain.n_outputs)
@@ -39,12 +192,12 @@ def shown_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> Shown
 
     index = _examples(predictions, data.test.y)
     explained = [tree.explain(data.test.x[example]) for example in index]
-    return ShownTrees(
+    return PicturedTrees(
         children=np.array(children),
         has_linear=np.array(tree.has_linear),
         weights=in_a_row([root, *tree.weights]),
         pictures=_quantised(_flat(tree.pictures, layers, children)),
-        ends=_ends(tree, children, data),
+        extremes=_extremes(tree, children, data),
         index=index,
         label=data.test.y[index],
         predicted=predictions[index],
@@ -64,10 +217,10 @@ def _examples(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.concatenate([firsts, mistakes_first[:_MISTAKES_EXPLAINED]])
 
 
-def _fitting(layers: int, data: Dataset, most_branches: int, most_numbers: int) -> int:
+def _most_branches(layers: int, data: Dataset, limit: int, most_numbers: int) -> int:
     """As many branches as fit, and at least one."""
     leaves = min(_MOST_LEAVES, most_numbers // (len(data.classes) * data.test.x.shape[1]))
-    return max((count for count in range(1, most_branches + 1) if (1 + count) ** layers <= leaves), default=1)
+    return max((count for count in range(1, limit + 1) if (1 + count) ** layers <= leaves), default=1)
 
 
 def _flat(level: np.ndarray, depth: int, children: int) -> np.ndarray:
@@ -76,11 +229,11 @@ def _flat(level: np.ndarray, depth: int, children: int) -> np.ndarray:
     return np.pad(level, padding).reshape(len(level), children**depth, *level.shape[1 + depth :])
 
 
-def _ends(tree: ClassTree, children: int, data: Dataset) -> np.ndarray:
+def _extremes(tree: ClassTree, children: int, data: Dataset) -> np.ndarray:
     if data.features:
         return np.zeros(0, np.int8)
-    x = data.test.x[:: 1 + len(data.test.x) // _END_SAMPLE]
-    count = max(1, round(_END_SHARE * len(x)))
+    x = data.test.x[:: 1 + len(data.test.x) // _EXTREME_SAMPLE]
+    count = max(1, round(_EXTREME_SHARE * len(x)))
     levels = []
     for depth, activations in enumerate(tree.activations(x)[:-1], 1):
         places = activations.argsort(0).argsort(0)
@@ -91,4 +244,4 @@ def _ends(tree: ClassTree, children: int, data: Dataset) -> np.ndarray:
 
 def _quantised(images: np.ndarray) -> np.ndarray:
     largest = np.abs(images).max(-1, keepdims=True)
-    return np.round(_FULL * images / np.where(largest > 0, largest, 1)).astype(np.int8)
+    return np.round(_BRIGHTEST * images / np.where(largest > 0, largest, 1)).astype(np.int8)

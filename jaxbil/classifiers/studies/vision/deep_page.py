@@ -1,30 +1,41 @@
-"""What a page says about deep classifiers, wherever they were trained."""
+"""What a page says about classifiers of several layers, wherever they were trained."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from jaxbil.classifiers.analyses.narrowing import ranks_at
-from jaxbil.classifiers.studies.images_page import BAND, baseline, example_noun
-from jaxbil.classifiers.studies.vision import deep_page_figures
-from jaxbil.classifiers.studies.vision.deep_record import HEADLINE_SHARE, DeepRecord, ShownTrees
-from jaxbil.classifiers.studies.vision.page import accuracy_clause, finished_models
+from jaxbil.classifiers.figures.over_training import draw_bonds
+from jaxbil.classifiers.figures.regimes import error_axis
+from jaxbil.classifiers.studies.images_page import baseline, example_noun
+from jaxbil.classifiers.studies.vision.deep import HEADLINE_SHARE, DeepRecord, PicturedTrees
+from jaxbil.classifiers.studies.vision.page_parts import (
+    accuracy_clause,
+    band_caption,
+    finished_models,
+    training_sections,
+)
+from jaxbil.report.drawing import Figure, colour, curves, gallery, legend, tidy
 from jaxbil.report.page import Chooser, Element, Picture, Section, Table, TreeWalker, spread
+from jaxbil.storage import records
 from jaxbil.study.runs import Runs
 
-_PACKED = ("weights", "pictures", "ends", "examples", "offsets", "activations", "terms", "rests")
-
-
-def is_deep(runs: Runs) -> bool:
-    return runs.results["model"].get("layers", 1) > 1
+_PACKED = ("weights", "pictures", "ends", "examples", "offsets", "activations", "terms", "rests")  # as stored
+_METHODS = {"bond_spectra": "Bond spectra", "layer_svd": "Per-layer SVD", "activation_pca": "PCA of activations"}
+_SEED_COSINE = (
+    "The cosine of two seeds' coefficients, written out over inputs with the mean and covariance of the "
+    "training data. At 1 the nets compute the same up to a factor, but nets that agree may still score low."
+)
 
 
 def opening(runs: Runs) -> list[str]:
     """About the regime at which the page's menus start. At least one model must have finished."""
     record = runs.record(DeepRecord)
-    _, models = _regimes(runs, record)[0]
+    _, models = _menu(runs, record)[0]
     means = models.mean(numeric_only=True)
     widths = np.isfinite(record.spectra[models.index[0]]).sum(1)
     sentences = [
@@ -48,7 +59,7 @@ def opening(runs: Runs) -> list[str]:
 
 def scores(rows: pd.DataFrame) -> dict[str, str]:
     """The cells of a summary's row."""
-    narrowed = {name: rows[f"narrowed_{method}"] for method, name in deep_page_figures.METHODS.items()}
+    narrowed = {name: rows[f"narrowed_{method}"] for method, name in _METHODS.items()}
     return {
         "Accuracy, %": spread(100 * rows["accuracy"]),
         **{f"At {HEADLINE_SHARE:.0%}: {name}": spread(100 * accuracies) for name, accuracies in narrowed.items()},
@@ -57,7 +68,6 @@ def scores(rows: pd.DataFrame) -> dict[str, str]:
 
 def sections(runs: Runs, summary: pd.DataFrame) -> list[Section]:
     record = runs.record(DeepRecord)
-    band = BAND if "seed" in runs.table else ""
     about = (
         "A bond is the vector after the embedding, or after a layer. Its spectrum tells how much each of its "
         "directions adds to the net's coefficients, given all the layers below and above. Here every bond keeps the "
@@ -67,16 +77,17 @@ def sections(runs: Runs, summary: pd.DataFrame) -> list[Section]:
     )
 
     def narrowing(name: str, place: int, rows: pd.DataFrame) -> Picture:
-        caption = f"The eigenvalues leave out the constant coordinate, and start at 1. {band}"
-        return Picture(f"narrowing_{name}", deep_page_figures.narrowing(record, rows), caption)
+        caption = f"The eigenvalues leave out the constant coordinate, and start at 1. {band_caption(runs)}"
+        return Picture(f"narrowing_{name}", _narrowing_figure(record, rows), caption)
 
     return [
-        *_tree_sections(runs, record, band),
+        *_tree_sections(runs, record),
         Section("Narrowing the net", about, [Table(summary), _by_regime(runs, record, narrowing)]),
+        *training_sections(runs, record.over_training, _SEED_COSINE, "coefficients"),
     ]
 
 
-def _tree_sections(runs: Runs, record: DeepRecord, band: str) -> list[Section]:
+def _tree_sections(runs: Runs, record: DeepRecord) -> list[Section]:
     trees = record.trees
     data = runs.results["data"]
     layers = runs.results["model"]["layers"]
@@ -86,13 +97,13 @@ def _tree_sections(runs: Runs, record: DeepRecord, band: str) -> list[Section]:
 
     def size(name: str, place: int, rows: pd.DataFrame) -> Picture:
         counts = f"{int(not trees.has_linear[place])} to {record.tree_sizes.shape[1] - 1}"
-        caption = f"The points have from {counts} eigenvectors under each node. {band}"
-        return Picture(f"tree_size_{name}", deep_page_figures.tree_size(record, rows), caption)
+        caption = f"The points have from {counts} eigenvectors under each node. {band_caption(runs)}"
+        return Picture(f"tree_size_{name}", _tree_size_figure(record, rows), caption)
 
     def pictures(name: str, place: int, rows: pd.DataFrame) -> Picture:
         first = "linear part" if trees.has_linear[place] else "first eigenvector"
         caption = f"For {_name(rows)}. In the layers that a row does not name, it follows the {first}."
-        figure = deep_page_figures.first_pictures(trees, place, layers, data["image_shape"], data["classes"])
+        figure = _leaves_figure(trees, place, layers, data["image_shape"], data["classes"])
         return Picture(f"pictures_{name}", figure, caption)
 
     about_size = "The classifier when each class is computed from its tree alone, from the leaves up."
@@ -123,14 +134,15 @@ def _about_trees(data: dict[str, Any], has_linear: bool) -> str:
     )
 
 
-def _walker(runs: Runs, record: DeepRecord, trees: ShownTrees) -> TreeWalker:
+def _walker(runs: Runs, record: DeepRecord, trees: PicturedTrees) -> TreeWalker:
     data = runs.results["data"]
     models = []
+    arrays = records.to_arrays(trees)
     packs = {}
-    for option, (place, rows) in enumerate(_regimes(runs, record)):
-        examples = pd.DataFrame({name: getattr(trees, name)[place] for name in ("index", "label", "predicted")})
+    for option, (place, rows) in enumerate(_menu(runs, record)):
+        examples = pd.DataFrame({name: arrays[name][place] for name in ("index", "label", "predicted")})
         models.append({"name": _name(rows), "examples": examples.to_dict("records")})
-        packs[f"tree-{option}"] = {name: getattr(trees, name)[place] for name in _PACKED}
+        packs[f"tree-{option}"] = {name: arrays[name][place] for name in _PACKED}
     facts = {
         "models": models,
         "layers": runs.results["model"]["layers"],
@@ -153,17 +165,63 @@ def _name(rows: pd.DataFrame) -> str:
     return f"{first['regime']}, seed {first['seed']}" if "seed" in rows else first["regime"]
 
 
-def _regimes(runs: Runs, record: DeepRecord) -> list[tuple[int, pd.DataFrame]]:
-    """Each shown model's place, and the models of its regime. The last regime comes first, as for one layer."""
-    regimes = runs.table.loc[record.shown, "regime"]
+def _menu(runs: Runs, record: DeepRecord) -> list[tuple[int, pd.DataFrame]]:
+    """Each pictured model's place, and the models of its regime. The last regime comes first, as for one layer."""
+    regimes = runs.table.loc[record.pictured, "regime"]
     return [(place, finished_models(runs, regime)) for place, regime in enumerate(regimes)][::-1]
 
 
 def _by_regime(runs: Runs, record: DeepRecord, picture: Callable[[str, int, pd.DataFrame], Picture]) -> Element:
     pictures = {}
-    for place, rows in _regimes(runs, record):
+    for place, rows in _menu(runs, record):
         regime = rows["regime"].iloc[0]
         pictures[regime] = picture(f"{place}_{regime}", place, rows)
     if len(pictures) == 1:
         return pictures.popitem()[1]
     return Chooser({"Regime": list(pictures)}, {(option,): [each] for option, each in enumerate(pictures.values())})
+
+
+def _narrowing_figure(record: DeepRecord, rows: pd.DataFrame) -> Figure:
+    """The test error against the dimensions kept, beside the spectra that choose them."""
+    figure = Figure(10, 3.9)
+    errors, spectra = figure.subplots(1, 2)
+    for place, (method, name) in enumerate(_METHODS.items()):
+        _draw_errors(errors, 100 * record.shares, getattr(record.narrowing, method)[rows.index], name, place)
+    errors.axvline(100 * HEADLINE_SHARE, color="grey", linewidth=0.6)
+    _label_errors(errors, rows, "Narrowing every bond", "Dimensions kept, %")
+    draw_bonds(spectra, record.spectra[rows.index].swapaxes(0, 1))
+    return figure
+
+
+def _tree_size_figure(record: DeepRecord, rows: pd.DataFrame) -> Figure:
+    figure = Figure(6.5, 3.7)
+    axes = figure.subplots()
+    _draw_errors(axes, record.tree_sizes[rows.index], record.tree_accuracy[rows.index], "The tree alone", 0)
+    _label_errors(axes, rows, "Test error against the size of the class trees", "Leaves for each class")
+    return figure
+
+
+def _leaves_figure(trees: PicturedTrees, place: int, layers: int, image_shape: list[int], classes: list[str]) -> Figure:
+    """The leaf under every first child, and those whose paths take the second child in one layer."""
+    children = int(trees.children[place])
+    first, second = ("linear", "eigenvector 1") if trees.has_linear[place] else ("eigenvector 1", "eigenvector 2")
+    leaves = {f"{first}\nthroughout": 0}
+    if children > 1:
+        leaves.update({f"{second}\nin layer {layer + 1}": children**layer for layer in range(layers)})
+    pictures = trees.pictures[place][:, list(leaves.values())].swapaxes(0, 1).astype(float)
+    return gallery(pictures.reshape(len(leaves), len(classes), *image_shape), leaves, classes)
+
+
+def _draw_errors(axes: Axes, x: np.ndarray, accuracies: np.ndarray, label: str, place: int) -> None:
+    points = pd.DataFrame({"x": np.broadcast_to(x, accuracies.shape).ravel(), "error": 100 - 100 * accuracies.ravel()})
+    curves(axes, points.dropna(), "x", "error", label=label, color=colour(place))
+
+
+def _label_errors(axes: Axes, rows: pd.DataFrame, title: str, x: str) -> None:
+    axes.axhline(100 - 100 * rows["accuracy"].mean(), color="black", linestyle=":", label="The whole net")
+    axes.set_xscale("log")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
+    axes.xaxis.set_major_formatter("{x:g}")
+    error_axis(axes)
+    tidy(axes, title, x, "Test error, %")
+    legend(axes)

@@ -18,7 +18,6 @@ _BASELINES = {
     "best linear map": Line2D([], [], color="black", linestyle="--", linewidth=1),
 }
 _GRID_POINTS = 160  # the height that the labels of the interactions' rows may fill
-_ROUNDING = 1e-7  # an exact fit is drawn here, since a logarithmic axis has no zero
 
 
 def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:

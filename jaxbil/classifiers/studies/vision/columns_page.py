@@ -1,0 +1,157 @@
+"""What the page on classifiers of one layer says about a table: which columns interact, and the linear part alone."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.patches import Patch
+
+from jaxbil.classifiers.studies.images_page import baseline, by_group, means_by
+from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY, TERMS
+from jaxbil.classifiers.studies.vision.page_parts import accuracy_clause, finished_models
+from jaxbil.report.drawing import MISSING, Figure, heatmap, short_labels, shortened, verbatim
+from jaxbil.report.page import Chooser, Element, Picture, Section, Table, number
+from jaxbil.study.runs import Runs
+
+_LISTED = 12
+_DRAWN = 20
+_PICTURED_CLASSES = 10
+_LABEL_WIDTH = 28
+
+
+def table_opening(runs: Runs, terms: pd.DataFrame) -> list[str]:
+    accuracies = _by_accuracy(runs)["accuracy"]
+    regime = accuracies.index[0]
+    models = finished_models(runs, regime)
+    accuracy = accuracy_clause(runs, models, _standing(accuracies))
+    guessing = baseline(runs.results["data"])
+    if LINEAR_ACCURACY in models:
+        scores = f"{accuracy}. The linear part alone gets {models[LINEAR_ACCURACY].mean():.1%}, and {guessing}."
+    else:
+        scores = (
+            f"{accuracy}; {guessing}. This run has not measured the linear part alone. To add that, delete "
+            "results.json and repeat the training command, which reuses the trained weights."
+        )
+    if len(accuracies) > 1:
+        scores += f" Picking the regime by this score flatters it: the regimes' mean is {accuracies.mean():.1%}."
+    return [scores, _largest_terms(terms[terms["regime"] == regime])]
+
+
+def terms_section(runs: Runs, terms: pd.DataFrame) -> Section:
+    """`terms` are those of each regime and class, the largest first."""
+    data = runs.results["data"]
+    regimes = _by_accuracy(runs).index.tolist()
+    # The figures are numbered from the last regime, so that their names do not depend on the accuracies.
+    numbers = {regime: place for place, regime in enumerate(terms["regime"].unique()[::-1])}
+    panels: dict[tuple[int, ...], list[Element]] = {}
+    for option, regime in enumerate(regimes):
+        for output, label in enumerate(data["classes"]):
+            rows = terms[(terms["regime"] == regime) & (terms["class"] == label)]
+            panels[option, output] = [Table(_listed(rows.head(_LISTED)))]
+            matrix = _product_matrix(rows, data["features"])
+            if output < _PICTURED_CLASSES and not matrix.empty:
+                figure = _product_figure(matrix, f"Class {shortened(label, 20)}, regime {shortened(regime, 20)}")
+                picture = Picture(f"interactions_{numbers[regime]}_{output}", figure, _caption(matrix, len(rows)))
+                panels[option, output].append(picture)
+    about = (
+        "Each class's logit, less the mean logit, is exactly a constant plus terms in single columns and in products "
+        "of two. Columns are standardised, so the coefficients compare. An interaction means that one column's effect "
+        "depends on the other. Columns that are correlated in the data can stand in for one another."
+    )
+    if any("=" in name for name in data["features"]):
+        about += " A column of categories appears once for each, as column=category. Their differences are its effect."
+    return Section("Which columns interact", about, [Chooser({"Regime": regimes, "Class": data["classes"]}, panels)])
+
+
+def linear_part_sections(runs: Runs) -> list[Section]:
+    """There is none for a stored run that lacks the measure."""
+    if LINEAR_ACCURACY not in runs.table:
+        return []
+    table = runs.table.assign(gain=100 * (runs.table["accuracy"] - runs.table[LINEAR_ACCURACY]))
+    measures = {"accuracy": "Whole model, %", LINEAR_ACCURACY: "Linear part alone, %", "gain": "Difference, points"}
+    about = (
+        "The linear part is the same model with only its constants and its terms in single columns. The difference in "
+        "test accuracy shows how far this model relies on its products. The linear part is not trained again, so a "
+        f"linear model of its own may do better. For comparison, {baseline(runs.results['data'])}."
+    )
+    return [
+        Section("The model against its linear part", about, [Table(by_group(table, {"regime": "Regime"}, measures))])
+    ]
+
+
+def _by_accuracy(runs: Runs) -> pd.DataFrame:
+    """Each regime's mean measures, the most accurate first."""
+    return means_by(runs.table, "regime").sort_values("accuracy", ascending=False, kind="stable")
+
+
+def _term_name(first: str, second: str) -> str:
+    return f"{first} \N{MULTIPLICATION SIGN} {second}" if second else first
+
+
+def _standing(accuracies: pd.Series) -> str:
+    """How the first regime, which none beats, compares with the others."""
+    if len(accuracies) == 1:
+        return ""
+    is_tied = np.isclose(accuracies.iloc[0], accuracies.iloc[1])
+    return f", {'tied for ' if is_tied else ''}the most accurate of {len(accuracies)}"
+
+
+def _largest_terms(terms: pd.DataFrame) -> str:
+    """The largest term of each kind. Two classes have opposite terms, so the sizes are rounded to let the first win."""
+    sizes = terms["value"].abs()
+    sizes = (sizes / sizes.max()).round(4).fillna(0)
+    kinds = {
+        "interaction": (terms["second"] != "") & (terms["second"] != terms["first"]),
+        "square": terms["second"] == terms["first"],
+        "linear term": terms["second"] == "",
+    }
+    largest = {kind: sizes[rows].idxmax() for kind, rows in kinds.items() if rows.any()}
+    sentences = []
+    for kind in sorted(largest, key=lambda kind: -sizes[largest[kind]]):
+        term = terms.loc[largest[kind]]
+        name = _term_name(term["first"], term["second"])
+        sentences.append(f"The largest {kind} is {name}, at {term['value']:+.3g} for class “{term['class']}”.")
+    return " ".join(sentences)
+
+
+def _listed(rows: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "Term": _term_name(row.first, row.second),
+            "Kind": "linear" if not row.second else "square" if row.first == row.second else "interaction",
+            "Coefficient": f"{row.value:+.3g}",
+            "Deviation over seeds": number(row.deviation, ".2g"),
+        }
+        for row in rows.itertuples()
+    )
+
+
+def _product_matrix(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    """The symmetric coefficients among the columns of the largest products. A term that `rows` omit is NaN."""
+    products = rows[rows["second"] != ""]
+    leaders = set(pd.unique(products[["first", "second"]].to_numpy().ravel())[:_DRAWN])
+    names = [name for name in columns if name in leaders]
+    upper = products.pivot(index="first", columns="second", values="value").reindex(index=names, columns=names)
+    return upper.fillna(upper.T)
+
+
+def _product_figure(matrix: pd.DataFrame, title: str) -> Figure:
+    names = short_labels(matrix.index, _LABEL_WIDTH)
+    side = 2.6 + 0.1 * len(names) + 0.06 * max(map(len, names))  # the grid and its labels
+    figure = Figure(side + 1.2, side + 0.4)
+    axes = figure.subplots()
+    heatmap(axes, matrix.to_numpy(), verbatim(title), names, names)
+    axes.tick_params(labelsize=8)
+    figure.axes[-1].set_ylabel("Coefficient of the product", fontsize=8)
+    if np.isnan(matrix.to_numpy()).any():
+        figure.legend([Patch(color=MISSING)], ["omitted"], loc="outside lower right", frameon=False, fontsize=8)
+    return figure
+
+
+def _caption(matrix: pd.DataFrame, kept: int) -> str:
+    caption = f"The products among up to {_DRAWN} columns. Red raises the class, and blue lowers it."
+    if not np.isnan(matrix.to_numpy()).any():
+        return caption
+    too_small = f"is not among the {TERMS} largest terms, or it " if kept == TERMS else ""
+    return (
+        f"{caption} Grey is not zero, but omitted: that product {too_small}counts as linear, as do the square of a "
+        "column of 0 and 1 and the product of two categories of one column."
+    )
