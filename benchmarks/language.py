@@ -30,7 +30,7 @@ def fill(site: Site, tally: Tally) -> None:
 
 def overhead(site: Site, rounds: int) -> None:
     rows = [batch.tokens for batch in site.batches(texts(TOKENS))]
-    plain, full = rank_2_tally(site), rank_2_tally(site, contexts=True)
+    plain, full = rank_2_tally(site), rank_2_tally(site, examples=True)
     sae_out = site.dictionaries[0].sae
     contenders = {
         "forward": lambda: [sparse_codes(sae_out, site.lm.activations(tokens, "mlp-out", 0)) for tokens in rows],
@@ -78,8 +78,8 @@ def whole(site: Site, features: int) -> None:
     decompose(form, 2, progress=False)  # compiles
     ours = [seconds(lambda: found.setdefault("spectrum", decompose(form, 2, progress=False)))]
     eigenpairs = Eigenpairs(found["spectrum"], (1, 2), np.arange(features))
-    tally = Tally(site, eigenpairs, contexts=False)
-    fill(site, Tally(site, eigenpairs, contexts=False))  # compiles
+    tally = Tally(site, eigenpairs, examples=False)
+    fill(site, Tally(site, eigenpairs, examples=False))  # compiles
     ours.append(seconds(lambda: fill(site, tally)))
     if on_gpu():
         torch_pass(site, *torch_eigenpairs(form.select(slice(2)), 2))  # loads its kernels

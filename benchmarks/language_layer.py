@@ -46,11 +46,11 @@ def random_site(features: int) -> Site:
     return Site(build(shape, weights, train_tokenizer(texts(CONTEXT), 258)), 0, sae("mlp-out"), sae("mlp-in"), None)
 
 
-def rank_2_tally(site: Site, contexts: bool = False) -> Tally:
+def rank_2_tally(site: Site, examples: bool = False) -> Tally:
     """With random eigenpairs, on which the cost of a pass does not depend."""
     count, rng = site.form.n_outputs, np.random.default_rng(1)
     spectrum = Spectrum(rng.standard_normal((count, 2)), rng.standard_normal((count, 2, WIDTH), np.float32))
-    return Tally(site, Eigenpairs(spectrum, (1, 2), np.arange(count)), contexts)
+    return Tally(site, Eigenpairs(spectrum, (1, 2), np.arange(count)), examples)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from jaxbil.cli.output import add_figures_option
+from jaxbil.cli.running import add_figures_option
 from jaxbil.errors import InputError
 
 

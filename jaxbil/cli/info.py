@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxbil.cli import checkpoints
-from jaxbil.cli.output import print_summary
+from jaxbil.cli.running import print_summary
 from jaxbil.errors import InputError
 
 Facts = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jaxbil
 from jaxbil.cli import hosts
-from jaxbil.cli.output import run_and_summarise
+from jaxbil.cli.running import run_and_summarise
 
 
 def add_to(commands: Any) -> None:

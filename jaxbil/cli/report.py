@@ -6,7 +6,7 @@ from typing import Any
 
 import jaxbil
 from jaxbil.cli.checkpoints import add_names_option
-from jaxbil.cli.output import add_figures_option, print_summary
+from jaxbil.cli.running import add_figures_option, print_summary
 from jaxbil.errors import InputError
 
 

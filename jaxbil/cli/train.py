@@ -7,7 +7,7 @@ from typing import Any
 
 import jaxbil
 from jaxbil.cli import hosts
-from jaxbil.cli.output import print_summary
+from jaxbil.cli.running import print_summary
 from jaxbil.errors import ConfigError
 
 _PREFIX = "--config."

@@ -15,7 +15,7 @@ import jinja2
 import numpy as np
 
 from jaxbil.report.drawing import signed_png
-from jaxbil.report.page import Browser, Page, Picture
+from jaxbil.report.page import Explorer, Page, Picture
 from jaxbil.storage.files import write_together
 
 _PACKS_FOLDER = "explorer"  # beside the page
@@ -37,8 +37,8 @@ def render(page: Page, formats: Collection[str] = ()) -> Rendered:
     figure_files = {}
     pack_files: dict[str, bytes] = {}
 
-    def inline_packs(browser: Browser) -> list[str]:
-        scripts = {name: _pack_script(name, arrays) for name, arrays in browser.packs.items()}
+    def inline_packs(explorer: Explorer) -> list[str]:
+        scripts = {name: _pack_script(name, arrays) for name, arrays in explorer.packs.items()}
         if sum(map(len, scripts.values())) <= _MOST_INLINE_BYTES:
             return list(scripts.values())
         pack_files.update({f"{name}.js": script.encode() for name, script in scripts.items()})

@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxbil.report.drawing import Figure
 
-STUDY = (
+PAPER_CREDIT = (
     "The claims are those of “A Reproduction Study of Weight-Based Mechanistic Interpretability in Bilinear "
     "MLPs”, which reproduces Pearce et al. (2025)."
 )
@@ -83,7 +83,7 @@ class Chooser:
 
 
 @dataclasses.dataclass(frozen=True)
-class Browser:
+class Explorer:
     """The feature explorer. `data` is JSON, and `packs` are named groups of arrays that it loads on demand."""
 
     data: Mapping[str, Any]
@@ -91,11 +91,11 @@ class Browser:
 
 
 @dataclasses.dataclass(frozen=True)
-class TreeWalker(Browser):
+class TreeWalker(Explorer):
     """The class trees of deep nets, to be walked from a class down to pictures. A page has at most one."""
 
 
-Element = Picture | Tiles | Text | Table | BothEnds | Chooser | Browser
+Element = Picture | Tiles | Text | Table | BothEnds | Chooser | Explorer
 
 
 @dataclasses.dataclass(frozen=True)

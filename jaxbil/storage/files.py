@@ -51,6 +51,8 @@ def write_drafts(drafts: Sequence[Draft], make_way: Callable[[], None]) -> None:
                 draft.scratch.replace(draft.path)
     except StorageError as error:
         raise StorageError(str(error).replace(str(draft.scratch), str(draft.path))) from error
+    except MemoryError:
+        raise
     except Exception as error:  # for a full disk, safetensors has an error of its own and tokenizers a bare Exception
         raise cannot_write(draft.path, error) from error
     finally:

@@ -29,7 +29,7 @@ class Study(NamedTuple):
         config: its `Settings`, as "module:Class".
         run: the module of `run(config, workspace) -> Findings`, which takes `data` too if callers may pass their own.
         page: the module of `make_page(runs) -> Page` and `summary(runs) -> DataFrame`. It may add
-            `findings(runs) -> list[str]`, which the command prints.
+            `paragraphs(runs) -> list[str]`, which the command prints.
     """
 
     config: str

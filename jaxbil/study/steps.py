@@ -1,4 +1,4 @@
-"""The steps that a study's `run` is made of: `claim` the workspace, `train` a sweep in it, and return `Findings`."""
+"""The steps that a study's `run` is made of: `lock_folder`, `train` a sweep in it, and return `Findings`."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ class NothingToDo(Exception):
     """Ends a study early, as no failure: its results are stored already, or they are another host's to compute."""
 
 
-def claim(
+def lock_folder(
     workspace: Workspace,
     config: Settings,
     fingerprints: Mapping[str, Any],

@@ -20,10 +20,10 @@ def summary(runs: Runs) -> pd.DataFrame:
     return _page_module(runs).summary(runs)
 
 
-def findings(runs: Runs) -> list[str]:
-    """Paragraphs that follow the summary, from the studies that have any."""
+def paragraphs(runs: Runs) -> list[str]:
+    """Those that follow the summary, from the studies that have any."""
     module = _page_module(runs)
-    return module.findings(runs) if hasattr(module, "findings") else []
+    return module.paragraphs(runs) if hasattr(module, "paragraphs") else []
 
 
 def rebuild_report(path: str | os.PathLike[str], figure_formats: Collection[str] = ()) -> Runs:

@@ -136,7 +136,7 @@ class Decomposer:
 
     def __call__(
         self, outputs: slice | np.ndarray, on_done: Callable[[int], object] = lambda count: None
-    ) -> "Eigenpairs":
+    ) -> "SolvedPairs":
         """`on_done` hears how many more of those outputs are solved."""
         outputs = np.arange(self._form.n_outputs)[outputs]
         dtype = self.problem.dtype
@@ -150,7 +150,7 @@ class Decomposer:
                         on_done(result.add(solved._replace(outputs=some.start + solved.outputs)))
         _warn_of_unsolved(result.converged, self.problem.tolerance)
         values = narrowed_to(dtype, result.values * scale)
-        return Eigenpairs(values, result.vectors, (result.residuals * scale).astype(dtype), result.converged)
+        return SolvedPairs(values, result.vectors, (result.residuals * scale).astype(dtype), result.converged)
 
     def _solvers_for(self, method: str) -> list[Solver]:
         """Each gets the outputs that those before it left unsolved."""
@@ -208,7 +208,7 @@ def _within_span(left: np.ndarray, right: np.ndarray, k: int) -> tuple[np.ndarra
     return narrow_left, narrow_right, basis.T.astype(left.dtype)
 
 
-class Eigenpairs(NamedTuple):
+class SolvedPairs(NamedTuple):
     """Those fields of a `Spectrum`, in host memory."""
 
     values: np.ndarray

@@ -67,9 +67,9 @@ def train_all(disk):
     settings = SAESettings(sae_expansion=2, sae_k=4, sae_epochs=1, sae_batch_size=128, sae_learning_rate=0.01)
     # With so little patience some latents are dead at every step, by counts over the whole batch.
     with mock.patch("jaxbil.language.saes.task._PATIENCE", 1), sweep.claim(disk / "saes", {}) as folder:
-        saes = SAETrainer(settings, lm.config.d_model, sample.tokens).run(
-            lm, 1, sample, folder.stages, folder.path, memory_budget=None, progress=False
-        )
+        trainer = SAETrainer(settings, lm.config.d_model, sample.tokens)
+        trainer.run(lm, 1, sample, folder.stages, folder.path, memory_budget=None, progress=False)
+        saes = trainer.saved(folder.path)
     return {**found, "SAE decoders": np.stack([sae.weights()["decoder"] for sae in (saes.sae_in, saes.sae_out)])}
 
 

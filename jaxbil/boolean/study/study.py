@@ -36,7 +36,7 @@ def run(config: BooleanConfig, workspace: Workspace) -> Findings:
     _check_limits(config, members)
     data = sample_data(config, members, workspace.progress)
 
-    steps.claim(workspace, config, {"data_fingerprint": data.fingerprint})
+    steps.lock_folder(workspace, config, {"data_fingerprint": data.fingerprint})
     _log.info("%d nets", len(members))
     make_task = functools.partial(task.make_task, config)
     trained = steps.train(

@@ -20,11 +20,11 @@ from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import VisionConfig, members
 from jaxbil.classifiers.studies.images import (
     accuracy_on,
-    claim_for_data,
     class_number,
     classifier_task,
     finished_members,
     load_examples,
+    lock_for_data,
     member_table,
     mlp_findings,
     mnist_protocol,
@@ -84,7 +84,7 @@ def run(config: ChallengeConfig, workspace: Workspace, data: Data | None = None)
         raise ConfigError(f"With a threshold of {config.threshold}, every image counts as similar. Raise it.")
     task = make_task(config, train)
 
-    claim_for_data(workspace, config, examples)
+    lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, config.regimes), (train, test))
 
     table, record = _measure(trained, target, test, config.clamp, workspace.progress)

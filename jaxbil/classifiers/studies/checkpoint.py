@@ -11,7 +11,7 @@ from jaxbil.classifiers.datasets.dataset import Dataset, Split
 from jaxbil.classifiers.datasets.loading import load_dataset
 from jaxbil.classifiers.models.loading import load_classifier, save_classifier
 from jaxbil.classifiers.models.tensor_names import parse_names
-from jaxbil.classifiers.studies.images import claim_for_data, data_facts
+from jaxbil.classifiers.studies.images import data_facts, lock_for_data
 from jaxbil.classifiers.studies.images_page import example_noun, notes_pointer, notes_sections
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY
 from jaxbil.classifiers.studies.vision.study import kind_of, kind_of_run
@@ -66,7 +66,7 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
     _require_settled_reading(config, model.residual, other)
 
     settled = config.replace(residual=model.residual)
-    claim_for_data(workspace, settled, data, weights_fingerprint=fingerprint(model.weights()))
+    lock_for_data(workspace, settled, data, weights_fingerprint=fingerprint(model.weights()))
     steps.go_on_alone(workspace)
     workspace.begin()
     copy = (workspace.stages / "model").path
@@ -135,7 +135,7 @@ def make_page(runs: Runs) -> Page:
         title=", ".join(filter(None, [f"The bilinear classifier {runs.table['regime'][0]}", kind.depth])),
         subtitle=f"{tested} {reading}{notes_pointer(data)}",
         opening=kind.opening(runs),
-        warnings=findings(runs),
+        warnings=paragraphs(runs),
         sections=[*kind.sections(runs, summary(runs)), *notes_sections(data)],
         facts={
             "Checkpoint": runs.config["checkpoint"],
@@ -151,7 +151,7 @@ def summary(runs: Runs) -> pd.DataFrame:
     return pd.DataFrame([{"Model": table["regime"][0], **kind_of_run(runs).scores(table)}])
 
 
-def findings(runs: Runs) -> list[str]:
+def paragraphs(runs: Runs) -> list[str]:
     """A warning if the model is clearly more accurate with `residual` the other way."""
     model = runs.results["model"]
     other = model.get("other_reading")  # which earlier runs lack

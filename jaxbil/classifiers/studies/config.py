@@ -42,7 +42,7 @@ class Regime(Settings):
     learning_rate: PositiveFloat | None = None
 
 
-def _study_regimes() -> dict[str, Regime]:
+def _paper_regimes() -> dict[str, Regime]:
     return {
         "none": Regime(),
         "noise": Regime(noise=0.5),
@@ -62,7 +62,7 @@ class VisionConfig(ImageSettings):
 
     GROWING = ("seeds", "regimes")
 
-    regimes: dict[str, Regime] = pydantic.Field(default_factory=_study_regimes)
+    regimes: dict[str, Regime] = pydantic.Field(default_factory=_paper_regimes)
     layers: int = pydantic.Field(default=1, ge=1, le=8)
     keep: Several[NonNegativeInt] = ()
 
@@ -84,7 +84,7 @@ class VisionConfig(ImageSettings):
     def _regimes_by_name(cls, value: Any) -> Any:
         value = comma_separated(value)
         if isinstance(value, list | tuple):
-            known = _study_regimes()
+            known = _paper_regimes()
             if unknown := [name for name in value if not isinstance(name, str) or name not in known]:
                 raise ValueError(f"the reproduction study has no regime {unknown[0]!r}. {suggest(unknown[0], known)}")
             value = {name: known[name] for name in value}

@@ -26,11 +26,11 @@ from jaxbil.classifiers.studies.config import ImageSettings
 from jaxbil.classifiers.studies.images import (
     Batch,
     accuracy_on,
-    claim_for_data,
     classifier_task,
     data_facts,
     finished_members,
     load_examples,
+    lock_for_data,
     member_table,
     mlp_task,
     mnist_protocol,
@@ -98,7 +98,7 @@ def run(config: CPConfig, workspace: Workspace, data: Data | None = None) -> Fin
     members = _members(config)
     task = functools.partial(make_task, config, training)
 
-    claim_for_data(workspace, config, examples)
+    lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members, (training.train, training.test), shapes=["variant", "rank"])
 
     table, record = _measure(trained, examples, validation, workspace.progress)

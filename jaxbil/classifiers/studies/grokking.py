@@ -74,7 +74,7 @@ def run(config: GrokkingConfig, workspace: Workspace) -> Findings:
     members = sweep.grid(weight_decay=sorted(config.weight_decay), seed=config.seeds)
     data_fingerprint = fingerprint({name: x for name, (x, _) in data.items()})
 
-    steps.claim(workspace, config, {"data_fingerprint": data_fingerprint})
+    steps.lock_folder(workspace, config, {"data_fingerprint": data_fingerprint})
     trained = steps.train(workspace, task, members, data)
 
     with threadpool_limits(1, "blas"):  # on small matrices, threads mostly wait for one another

@@ -70,7 +70,7 @@ def make_page(runs: Runs) -> Page:
             f"{counted(len(runs), 'bilinear net')}, trained for {counted(config['epochs'], 'epoch')} on "
             f"{counted(data['train_examples'], 'pair')} and tested on the other {data['test_examples']:,}."
         ),
-        opening=findings(runs),
+        opening=paragraphs(runs),
         warnings=_warnings(runs.table),
         sections=[
             Section("Accuracy", _ACCURACY, [accuracy, Table(_accuracy_table(runs.table))]),
@@ -107,7 +107,7 @@ def summary(runs: Runs) -> pd.DataFrame:
     return by_group(runs.table, {"weight_decay": "Decay"}, measures)
 
 
-def findings(runs: Runs) -> list[str]:
+def paragraphs(runs: Runs) -> list[str]:
     """The strongest decay against none. Choosing the best one would be choosing on the held-out pairs."""
     record = runs.record(GrokkingRecord)
     means = means_by(runs.table, "weight_decay").sort_index()

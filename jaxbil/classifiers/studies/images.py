@@ -55,19 +55,19 @@ def load_examples(config: C, given: Data | None, *, allow_table: bool = False) -
     return config.replace(dataset=data.name), data
 
 
-def claim_for_data(
+def lock_for_data(
     workspace: Workspace,
     config: Settings,
     data: Dataset,
     others: Mapping[str, Dataset] | None = None,
     **fingerprints: str,
 ) -> None:
-    """`steps.claim` by the examples, names and units of the data, and of the `others` under their config keys."""
+    """`steps.lock_folder` by the examples, names and units of the data, and of the `others` under their config keys."""
     sets = {"data": data, **(others or {})}
     meaning = {name: value for key, dataset in sets.items() for name, value in _meaning(key, describe(dataset)).items()}
     examples = {f"{key}_fingerprint": dataset.fingerprint for key, dataset in sets.items()}
     recorded = hosts.from_lead(lambda: _recorded_meaning(workspace))
-    steps.claim(workspace, config, {**examples, **meaning, **fingerprints}, if_absent={**meaning, **recorded})
+    steps.lock_folder(workspace, config, {**examples, **meaning, **fingerprints}, if_absent={**meaning, **recorded})
 
 
 def _meaning(key: str, facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pandas.api.typing import SeriesGroupBy
 from scipy.special import stdtrit
 
 from jaxbil.classifiers.studies.config import NOT_MNIST
-from jaxbil.report.page import STUDY, Page, Section, Text, counted, provenance, short_name, spread
+from jaxbil.report.page import PAPER_CREDIT, Page, Section, Text, counted, provenance, short_name, spread
 from jaxbil.study.runs import Runs
 
 BAND = "Lines are means over seeds, and bands their range."
@@ -49,7 +49,7 @@ def image_page(
         ),
         opening=opening,
         warnings=divergence_warnings(_diverged_models(runs.table)),
-        source=STUDY,
+        source=PAPER_CREDIT,
         claims=claims,
         sections=[*sections, *notes_sections(data)],
         facts={**facts, **provenance(runs.results)},

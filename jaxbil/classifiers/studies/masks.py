@@ -14,10 +14,10 @@ from jaxbil.classifiers.datasets.dataset import Dataset
 from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
 from jaxbil.classifiers.studies.images import (
-    claim_for_data,
     class_number,
     finished_members,
     load_examples,
+    lock_for_data,
     member_table,
     mlp_findings,
     mlp_task,
@@ -63,7 +63,7 @@ def run(config: MaskConfig, workspace: Workspace, data: Data | None = None) -> F
     regimes = {"noise": Regime(noise=config.noise), "none": Regime()}
     task = mlp_task(config, examples, noisy=config.noise > 0)
 
-    claim_for_data(workspace, config, examples)
+    lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, regimes), (examples.train, examples.test))
 
     record = _attack(trained, examples, target, config, workspace.progress)

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat
 from jaxbil.classifiers.analyses.eigenvectors import leading
 from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
-from jaxbil.classifiers.studies.images import claim_for_data, load_examples, mlp_findings, mlp_task, mnist_protocol
+from jaxbil.classifiers.studies.images import load_examples, lock_for_data, mlp_findings, mlp_task, mnist_protocol
 from jaxbil.classifiers.studies.images_page import ALL_DIVERGED, BAND, baseline, by_group, image_page, means_by
 from jaxbil.classifiers.studies.vision.claims import ACCURACY, RANK
 from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
@@ -43,7 +43,7 @@ def run(config: NoiseConfig, workspace: Workspace, data: Data | None = None) -> 
     }
     task = mlp_task(config, examples, noisy=any(config.noise))
 
-    claim_for_data(workspace, config, examples)
+    lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, regimes), (examples.train, examples.test))
 
     table, record = measure_sweep(trained, examples, workspace.progress)

@@ -17,9 +17,9 @@ from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import ImageSettings
 from jaxbil.classifiers.studies.images import (
-    claim_for_data,
     finished_members,
     load_examples,
+    lock_for_data,
     member_table,
     mlp_findings,
     mlp_task,
@@ -83,7 +83,7 @@ def run(config: SizeConfig, workspace: Workspace, data: Data | None = None) -> F
         for width in config.width
     }
 
-    claim_for_data(workspace, config, examples)
+    lock_for_data(workspace, config, examples)
     splits = (examples.train, examples.test)
     trained = steps.train(workspace, lambda width: tasks[width], members, splits, shapes=["width"])
 

@@ -19,9 +19,9 @@ from jaxbil.classifiers.datasets.loading import Data, load_dataset
 from jaxbil.classifiers.datasets.official import OFFICIAL, why_not_official
 from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
 from jaxbil.classifiers.studies.images import (
-    claim_for_data,
     finished_members,
     load_examples,
+    lock_for_data,
     majority_share,
     member_table,
     mlp_findings,
@@ -70,7 +70,7 @@ def run(config: TransferConfig, workspace: Workspace, data: Data | None = None) 
     sets = _centred_sets(main, others)
     splits = {source: (sets[source].train, sets[source].test) for source in _TRAINED_ON}
 
-    claim_for_data(workspace, config, main, others)
+    lock_for_data(workspace, config, main, others)
     task = functools.partial(_make_task, config, sets)
     trained = steps.train(workspace, task, _members(config), splits, shapes=["source"])
 

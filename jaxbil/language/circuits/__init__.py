@@ -1,7 +1,11 @@
 """Circuits in one MLP: found from its quadratic form, and checked on text.
 
-Start at `study.py`, which is `jaxbil circuits`, or at `interface.py`, which is `Circuits`. Both build a `Site`, with
-one of the kinds of form in `forms.py` and one of the kinds of outputs in `outputs.py`. They give it to `pipeline.py`,
-which lists the stages. `statistics.py` makes features.csv of those, `describe.py` adds what the user asked for, and
-`pages/` draws the stored `record.py`. Each other file holds one computation.
+The ways in       study (`jaxbil circuits`), with config, preparation, request and memory; interface (`Circuits`)
+What is analysed  site, which joins one of the forms, one kind of outputs, dictionaries and words; and text
+The stages        pipeline lists them, and stages keeps them and shares them between hosts
+  eigenpairs      eigenpairs, then prediction
+  one pass        tally (with moments) and sample; faithfulness checks the whole
+  the explorer    profiles, from held_out, own_metric, extremes and input_terms
+  the table       statistics, from those and from search; its columns
+Afterwards        describe builds the record, with circuit, edits, ablation and prompts; pages/ draws it
 """

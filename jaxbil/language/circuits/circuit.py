@@ -9,7 +9,6 @@ import pandas as pd
 from scipy.cluster import hierarchy
 
 from jaxbil.language.circuits.prediction import Eigenpairs
-from jaxbil.language.circuits.sample import TokenSample
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.tally import TallyState
 from jaxbil.tensor.arrays import as_floats
@@ -18,9 +17,9 @@ from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.pairs import Pairs, strongest_interactions
 from jaxbil.tensor.spectrum import Spectrum
 
+USUAL_INPUTS = 15
 STRONG_PAIRS = 100
 _RELATED = 3
-_SAMPLES = 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,25 +61,15 @@ def circuit_on_text(
     feature: int,
     eigenpairs: Eigenpairs,
     tally: TallyState,
-    sample: TokenSample | None,
     count: int,
     directions: Mapping[str, np.ndarray],
 ) -> Circuit:
-    """Among the input features that fired, and with the feature's first sampled tokens."""
+    """Among the input features that fired, and with some of the feature's active tokens."""
+    assert tally.points is not None
     index = int(np.searchsorted(eigenpairs.features, feature))
     spectrum = Spectrum(eigenpairs.spectrum.values[index][None], eigenpairs.spectrum.vectors[index][None])
     circuit = circuit_of(site, feature, spectrum, count, directions, tally.alive_inputs)
-    if sample is None:
-        return circuit
-    firings = sample.of_output(feature)[:_SAMPLES]
-    tokens = sample.tokens.outputs.token[firings]
-    predicted = eigenpairs.at_rank_2(site, feature, sample.tokens.x[tokens].astype(np.float64))
-    if site.is_scaled:
-        predicted = sample.tokens.scale[tokens] * predicted + float(site.outputs.offset[feature])
-    elif eigenpairs.refit is not None:  # or else the spectrum's constant holds it
-        predicted += float(site.outputs.offset[feature])
-    columns = {"true": sample.tokens.true[firings], "predicted": predicted.astype(np.float32)}
-    return dataclasses.replace(circuit, samples=pd.DataFrame({**columns, "document": sample.tokens.document[tokens]}))
+    return dataclasses.replace(circuit, samples=tally.points.table(index))
 
 
 def circuit_of(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import pandas as pd
 
-from jaxbil.language.circuits.held_out import R_LINEAR_MAP
+from jaxbil.language.circuits.columns import HELD_OUT_R_LINEAR
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.circuits.search import RANDOM_DECOMPOSED
 from jaxbil.language.circuits.statistics import share_well_predicted
@@ -21,7 +21,7 @@ _NEGATION = "tdooms/fw-medium-scope/7-mlp-out-x8-k30"
 _PUBLISHED_TOKENS = 1_572_864  # section 3.4
 
 
-def is_of_the_study(sae_out: str | None) -> bool:
+def is_published_sae(sae_out: str | None) -> bool:
     return sae_out in (*_PUBLISHED, _NEGATION)
 
 
@@ -78,7 +78,7 @@ def _and_gates(analyses: Sequence[CircuitAnalysis], sae_out: str) -> Claim:
 
 
 def _low_rank(analyses: Sequence[CircuitAnalysis], sae_out: str) -> Claim:
-    explored = [analysis.features for analysis in analyses if R_LINEAR_MAP in analysis.features]
+    explored = [analysis.features for analysis in analyses if HELD_OUT_R_LINEAR in analysis.features]
     differences = _other_saes(sae_out, _PUBLISHED) + _short_text(analyses)
     if not explored:
         differences += ("explore is off, so no linear map was measured as a control",)
@@ -89,7 +89,7 @@ def _low_rank(analyses: Sequence[CircuitAnalysis], sae_out: str) -> Claim:
         published=_PUBLISHED.get(sae_out),
         values=[100 * share_well_predicted(analysis.features) for analysis in analyses],
         control="the MLP's best linear map in place of the two eigenpairs, on held-out documents",
-        control_values=[100 * share_well_predicted(features, R_LINEAR_MAP) for features in explored],
+        control_values=[100 * share_well_predicted(features, HELD_OUT_R_LINEAR) for features in explored],
         above=50,
         differences=differences,
         note="The reproduction study has 32, 65 and 45 for its three models, counting padding, which is left out here.",

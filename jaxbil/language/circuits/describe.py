@@ -1,9 +1,8 @@
-"""What the config's FREE keys ask for: the circuits of some features, and their ablations.
+"""The record that a run stores: the pipeline's results, and the circuits and ablations of the leading features.
 
 This follows the pipeline's stages, on the lead host alone. It is quick, so nothing of it is kept as a stage.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Callable
 
@@ -11,31 +10,28 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from jaxbil.errors import ConfigError
 from jaxbil.language.circuits import ablation, edits, prompts
-from jaxbil.language.circuits.circuit import Circuit, circuit_on_text
+from jaxbil.language.circuits.circuit import USUAL_INPUTS, Circuit, circuit_on_text
 from jaxbil.language.circuits.config import CircuitSettings
+from jaxbil.language.circuits.extremes import EIGENVECTORS, Most, WordMeans, extremes
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.outputs import Directions
 from jaxbil.language.circuits.pipeline import Measurements
 from jaxbil.language.circuits.profiles import DriverFinder
 from jaxbil.language.circuits.record import ENDS, MOST_OUTPUTS, CircuitAnalysis, SpeltExtremes, TopContexts
+from jaxbil.language.circuits.request import Request
 from jaxbil.language.circuits.sample import NOTHING
 from jaxbil.language.circuits.search import SCORES
-from jaxbil.language.circuits.site import Site, checked_feature
+from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.statistics import Evidence, threshold_table
 from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN, Contexts, TallyState
 from jaxbil.language.circuits.text import AnalysedText
-from jaxbil.language.circuits.views import EIGENVECTORS, Most, WordMeans, extremes
-from jaxbil.language.circuits.words import Logit
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
-from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.text.tokens import spellings
 
 _CONTRAST_ROWS = 10
 _CONTRASTS_DESCRIBED = 3
-_INPUTS = 15
 _STRONGEST = 8
 
 _MOST_TOKENS = 8192  # under each edit of one feature
@@ -43,35 +39,6 @@ _SEARCHED = 4  # times as many tokens may be searched for more active ones, whic
 _CONTROLS = 5
 
 _AT_EACH_END = Most(words=10, passages=4, candidates=64)
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """`features` are described first, each with the reason for it. `directions` are drawn, by label."""
-
-    settings: CircuitSettings
-    features: list[tuple[int, str]]
-    directions: dict[str, np.ndarray]
-
-
-def checked_request(lm: Transformer, layer: int, outputs: int, settings: CircuitSettings) -> Request:
-    features = [(checked_feature(feature, outputs), "asked for") for feature in settings.features]
-    return Request(settings, features, check_words(lm, layer, settings))
-
-
-def check_words(lm: Transformer, layer: int, settings: CircuitSettings) -> dict[str, np.ndarray]:
-    """Refuse bad words and prompts, and return the directions that the settings name, by label."""
-    if bool(settings.prompts) != bool(settings.against):
-        raise ConfigError('A contrast needs both prompts and against, such as "it was not good" and "it was good".')
-    if settings.prompts:
-        prompts.at_last_word(lm, [*settings.prompts, *settings.against], "mlp-in", layer)
-    directions = {}
-    for words in settings.unembed:
-        logit = Logit.of(lm, words)
-        directions[f"unembed {logit.label(lm)}"] = logit.direction(lm)
-    for prompt in settings.inputs_at:
-        directions[f"input at “{prompt}”"] = prompts.at_last_word(lm, prompt, "mlp-in", layer)[0]
-    return directions
 
 
 def describe_layer(
@@ -173,9 +140,7 @@ def _strongest(measured: Measurements, request: Request, described: list[Circuit
 
 
 def _circuit(found: Evidence, feature: int, request: Request) -> Circuit:
-    return circuit_on_text(
-        found.site, feature, found.eigenpairs, found.tally, found.sample, _INPUTS, request.directions
-    )
+    return circuit_on_text(found.site, feature, found.eigenpairs, found.tally, USUAL_INPUTS, request.directions)
 
 
 def _used_tokens(tally: TallyState) -> np.ndarray:
@@ -197,9 +162,8 @@ def _ablations(
     spare = _spread(text.documents, _SEARCHED * most_tokens / max(1, measured.row["tokens"]))
     numbers_by_feature: dict[int, list[int]] = {}
     for circuit in circuits:
-        if len(numbers_by_feature) == count or circuit.samples is None:
-            break
-        if len(circuit.samples) and edits.can_edit(site, circuit.feature):
+        assert circuit.samples is not None
+        if len(numbers_by_feature) < count and len(circuit.samples) and edits.can_edit(site, circuit.feature):
             # The sampled active tokens are in random order, so stopping early favours no part of the text.
             sampled = circuit.samples["document"].tolist()
             has_more = measured.features["count"][circuit.feature] > len(sampled)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxbil.errors import InputError, StorageError
-from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.stage import Stage
@@ -54,15 +54,19 @@ def output_stages(stages: Stage, config: Mapping[str, Any]) -> Stage:
     return stages if directions is None else stages / f"outputs-{directions[:16]}"
 
 
-def decompose_in_stages(form: Interaction, rank: int, stages: Stages, memory_budget: float | None = None) -> Spectrum:
+def decompose_in_stages(
+    form: Interaction, rank: int, stages: SharedStages, memory_budget: float | None = None
+) -> Spectrum:
     """The eigenpairs stay on the host, since they may not fit on a device."""
     features = form.n_outputs
     needed = features * rank * form.n_inputs * form.left.dtype.itemsize
     require_memory(needed, f"Holding {rank:,} eigenvectors for each of {features:,} features", "Lower the ranks.")
 
+    own_share = math.ceil(features / stages.host_count)  # asked here, since a host that computes a block is alone
+
     @functools.cache
     def decomposer() -> Decomposer:
-        return Decomposer(form, rank, outputs=math.ceil(features / stages.host_count), memory_budget=memory_budget)
+        return Decomposer(form, rank, outputs=own_share, memory_budget=memory_budget)
 
     affine = _AffineTerms(form.linear, form.constant)
     stages.once(_AFFINE, _AffineTerms, lambda: affine)  # so that `stored_spectrum` needs no model

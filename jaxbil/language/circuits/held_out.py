@@ -2,32 +2,20 @@
 
 import numpy as np
 
+from jaxbil.language.circuits.columns import HELD_OUT_COLUMNS, OWN_RANKS
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import pearson
 from jaxbil.language.circuits.own_metric import InputMoments
 from jaxbil.language.circuits.prediction import Eigenpairs
-from jaxbil.language.circuits.sample import Split, Tokens
+from jaxbil.language.circuits.sample import Halves, Tokens
 from jaxbil.language.circuits.site import Quadratic, Site
 from jaxbil.tensor.metric import MetricPairs
-
-OWN_RANKS = (1, 2, 4, 8)
-R_WEIGHTS = "held_out_r_weights_2"
-R_TANGENT = "held_out_r_tangent"
-R_LINEAR_MAP = "held_out_r_linear"
-R_REGRESSION = "held_out_r_regression"
 
 RIDGES = np.logspace(-4, 2, 13)  # as multiples of the inputs' mean sum of squares
 
 _TOKENS_FOR_EACH_UNKNOWN = 32  # the map's error is then about 3% above the least possible
 _BATCH = 4096
 _ROUNDING = 1e-4  # of a token's input, between two places in a batch
-
-
-def r_own(rank: int) -> str:
-    return f"held_out_r_own_{rank}"
-
-
-HELD_OUT_COLUMNS = (*map(r_own, OWN_RANKS), R_WEIGHTS, R_TANGENT, R_LINEAR_MAP, R_REGRESSION)
 
 
 class Scorer:
@@ -42,31 +30,36 @@ class Scorer:
         self,
         feature: int,
         quadratic: Quadratic,
-        split: Split,
+        halves: Halves,
         own: MetricPairs,
         centre: np.ndarray,
         moments: InputMoments,
     ) -> np.ndarray:
         """Pearson's r for each of the `HELD_OUT_COLUMNS`. `own` are the pairs about `centre`, from these `moments`."""
-        if not split.is_held_out:
+        if not halves.is_held_out:
             return np.full(len(HELD_OUT_COLUMNS), np.nan)
-        x = self._tokens.x.take(split.scoring, 0).astype(np.float64)
+        x = self._tokens.x.take(halves.scoring, 0).astype(np.float64)
         by_rank = np.cumsum(_terms(own, x - centre, OWN_RANKS[-1]), 1) + quadratic.tangent(centre, x)[:, None]
-        linear = x @ (self._readout[feature] @ self._weight) + self._readout[feature] @ self._constant
+        rank_2, linear = self.from_weights(feature, x)
         unscaled = np.column_stack(
             [
                 by_rank[:, np.minimum(OWN_RANKS, len(own.values)) - 1],
-                self._eigenpairs.at_rank_2(self._site, feature, x),
+                rank_2,
                 quadratic.tangent(moments.mean, x),
                 linear,
-                self._regression(quadratic, split, x),
+                self._regression(quadratic, halves, x),
             ]
         )
-        return pearson(split.true_scoring, quadratic.output(unscaled, self._tokens.scale[split.scoring, None]))
+        return pearson(halves.true_scoring, quadratic.output(unscaled, self._tokens.scale[halves.scoring, None]))
 
-    def _regression(self, quadratic: Quadratic, split: Split, x: np.ndarray) -> np.ndarray:
-        unscaled = (split.true_choosing - quadratic.offset) / self._tokens.scale[split.choosing]
-        slope, constant = ridge_regression(self._tokens.x.take(split.choosing, 0), unscaled)
+    def from_weights(self, feature: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What two eigenpairs and the best linear map predict, before any norm's scale and up to a constant."""
+        linear = x @ (self._readout[feature] @ self._weight) + self._readout[feature] @ self._constant
+        return self._eigenpairs.at_rank_2(self._site, feature, x), linear
+
+    def _regression(self, quadratic: Quadratic, halves: Halves, x: np.ndarray) -> np.ndarray:
+        unscaled = (halves.true_choosing - quadratic.offset) / self._tokens.scale[halves.choosing]
+        slope, constant = ridge_regression(self._tokens.x.take(halves.choosing, 0), unscaled)
         return x @ slope + constant
 
 

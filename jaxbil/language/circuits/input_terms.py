@@ -68,7 +68,7 @@ def one_a_row(values: np.ndarray, columns: np.ndarray, width: int) -> sparse.csr
     return sparse.csr_array((values.ravel(), columns.ravel(), starts), shape=(values.size, width))
 
 
-class Pairs(NamedTuple):
+class InputPairs(NamedTuple):
     """Of input features, with `first <= second` unless the second is `ALONE`."""
 
     first: np.ndarray
@@ -97,7 +97,7 @@ class InputTerms:
         moved = codes.matrix(len(self._decoder)) @ self._decoder
         return codes.scale * np.vecdot(moved @ quadratic.matrix + self._slope_at_rest(quadratic, codes), moved)
 
-    def all_pairs(self, quadratic: Quadratic, codes: Codes) -> tuple[Pairs, np.ndarray]:
+    def all_pairs(self, quadratic: Quadratic, codes: Codes) -> tuple[InputPairs, np.ndarray]:
         """Each token's pairs and their terms, as [tokens, pairs]. A pair with an empty slot has a term of zero."""
         decoder, _, codes_of_used = self._among_used(codes)
         mapped = (decoder @ quadratic.matrix).take(codes_of_used.features, 0)
@@ -110,18 +110,18 @@ class InputTerms:
 
         first = np.hstack([codes.features[:, one], codes.features])
         second = np.hstack([codes.features[:, other], np.full_like(codes.features, ALONE)])
-        return Pairs(first, second), terms
+        return InputPairs(first, second), terms
 
-    def by_pair(self, quadratic: Quadratic, codes: Codes) -> tuple[Pairs, np.ndarray]:
+    def by_pair(self, quadratic: Quadratic, codes: Codes) -> tuple[InputPairs, np.ndarray]:
         """The pairs that occur, each with its terms summed over the tokens."""
         pairs, terms = self.all_pairs(quadratic, codes)
         kinds = len(self._decoder) - ALONE
         # A product adds up the repeats of a pair without sorting them.
         firsts = one_a_row(np.ones_like(terms), pairs.first, kinds)
         sums = (firsts.T @ one_a_row(terms, pairs.second - ALONE, kinds)).tocoo()
-        return Pairs(sums.row, sums.col + ALONE), sums.data
+        return InputPairs(sums.row, sums.col + ALONE), sums.data
 
-    def of_pairs(self, quadratic: Quadratic, codes: Codes, pairs: Pairs) -> np.ndarray:
+    def of_pairs(self, quadratic: Quadratic, codes: Codes, pairs: InputPairs) -> np.ndarray:
         """[tokens, pairs]: the terms of these pairs."""
         sizes = codes.matrix(len(self._decoder))[:, np.concatenate([pairs.first, pairs.second.clip(0)])].toarray()
         first_sizes, second_sizes = np.hsplit(sizes, 2)

@@ -12,11 +12,11 @@ import pandas as pd
 
 from jaxbil.errors import InputError
 from jaxbil.language.circuits import ablation, edits, words
-from jaxbil.language.circuits.circuit import Circuit, circuit_of, circuit_on_text
+from jaxbil.language.circuits.circuit import USUAL_INPUTS, Circuit, circuit_of, circuit_on_text
+from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, checked_ranks
 from jaxbil.language.circuits.outputs import directions_of
 from jaxbil.language.circuits.own_metric import own_spectrum
 from jaxbil.language.circuits.pipeline import Pipeline
-from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, checked_ranks
 from jaxbil.language.circuits.prompts import (
     PromptExplanation,
     Prompts,
@@ -28,7 +28,7 @@ from jaxbil.language.circuits.prompts import (
 )
 from jaxbil.language.circuits.search import products, scores
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.text import AnalysedText
 from jaxbil.language.model.transformer import Transformer, require_transformer
 from jaxbil.language.quadratic.fit import QuadraticFit
@@ -117,7 +117,12 @@ class Circuits:
             return {**pipeline.check_faithfulness(), **pipeline.check_fit()}
 
     def circuit(
-        self, feature: int, *, inputs: int = 15, directions: Mapping[str, Any] | None = None, text: Text | None = None
+        self,
+        feature: int,
+        *,
+        inputs: int = USUAL_INPUTS,
+        directions: Mapping[str, Any] | None = None,
+        text: Text | None = None,
     ) -> Circuit:
         """One output feature's circuit over that many input features. `directions` are labelled vectors."""
         feature = self._site.feature(feature)
@@ -128,8 +133,8 @@ class Circuits:
             return circuit_of(self._site, feature, spectrum, inputs, directions or {})
         with self._pipeline(text) as pipeline:
             eigenpairs = pipeline.decompose(checked_ranks([rank], rank), np.array([feature]))
-            tally, sample, _ = pipeline.read_text(eigenpairs, contexts=True, sample=True)
-        circuit = circuit_on_text(self._site, feature, eigenpairs, tally, sample, inputs, directions or {})
+            tally = pipeline.read_text(eigenpairs, examples=True).tally
+        circuit = circuit_on_text(self._site, feature, eigenpairs, tally, inputs, directions or {})
         r = tally.correlations(eigenpairs).iloc[0]
         return dataclasses.replace(circuit, r_fit=r.get(R_FIT), r_linear=r.get(R_LINEAR))
 
@@ -207,7 +212,7 @@ class Circuits:
     def _pipeline(self, text: Text, held_out: bool = True) -> Iterator[Pipeline]:
         site = self._site
         distinct = Distinct(site.lm.tokenizer, site.mlp.context, site.mlp.seen if held_out else NO_HASHES)
-        with Stages.in_memory() as stages:
+        with SharedStages.in_memory() as stages:
             yield Pipeline(site, AnalysedText.given(text, distinct), stages)
 
 

@@ -1,7 +1,7 @@
 """The stages of a circuit analysis, in order. `jaxbil circuits`, language.py and `Circuits` all go through them.
 
-No stage depends on a key that a finished run may change, so each is computed once. Stored runs know them by the names
-that are spelt out here.
+Each is computed once, and stored runs know it by the name that is spelt out here. Of the keys that a finished run may
+change, only the tokens and directions bear on them, and each choice of those has a folder of stages to itself.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jaxbil.language.circuits.record import RandomDirections
 from jaxbil.language.circuits.sample import Sampler, TokenSample
 from jaxbil.language.circuits.search import random_direction_scores
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.stages import Collector, Stages
+from jaxbil.language.circuits.stages import Collector, SharedStages
 from jaxbil.language.circuits.statistics import Evidence, feature_table, summary_row
 from jaxbil.language.circuits.tally import Tally, TallyState
 from jaxbil.language.circuits.text import AnalysedText
@@ -44,7 +44,7 @@ class Collected(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Measurements:
-    """All that `Pipeline.run` finds. `features` is features.csv, and `row` the layer's columns of runs.csv."""
+    """All that `Pipeline.run` finds. `features` has a row for each, and `row` has the layer's columns of runs.csv."""
 
     evidence: Evidence
     features: pd.DataFrame
@@ -61,7 +61,9 @@ class _SizeLimits:
 class Pipeline:
     """One site on one text. `memory_budget` is the eigensolvers'."""
 
-    def __init__(self, site: Site, text: AnalysedText, stages: Stages, memory_budget: float | None = None) -> None:
+    def __init__(
+        self, site: Site, text: AnalysedText, stages: SharedStages, memory_budget: float | None = None
+    ) -> None:
         self.text = text
         self._memory_budget = memory_budget
         self._any_outputs = stages
@@ -70,13 +72,13 @@ class Pipeline:
             self._stages = dataclasses.replace(stages, folder=output_stages(stages.folder, site.outputs.fingerprints()))
         self.site = site.with_limits(self._size_limits(site))
 
-    def run(self, ranks: tuple[int, ...], *, sample: bool = True, explore: bool = True) -> Measurements:
-        """Every stage, for every feature. To `explore` takes the `sample`."""
+    def run(self, ranks: tuple[int, ...], *, explore: bool = True) -> Measurements:
+        """Every stage, for every feature."""
         fit_errors = self.check_fit()
         faithfulness = self.check_faithfulness()
         eigenpairs = self.decompose(ranks)
-        collected = self.read_text(eigenpairs, contexts=True, sample=sample)
-        profiles = self.explain(eigenpairs, collected.sample) if explore and collected.sample else None
+        collected = self.read_text(eigenpairs, examples=True, sample=explore or self.site.outputs.is_dense)
+        profiles = self.profile(eigenpairs, collected.sample) if explore and collected.sample else None
         evidence = Evidence(self.site, eigenpairs, collected.tally, collected.sample, profiles)
         features = feature_table(evidence, self._stages)
         control = self.score_random_directions()
@@ -141,16 +143,16 @@ class Pipeline:
         linear_terms = self._stages.in_shares("refit", Refit, len(features), of_some, Refit.joined)
         return Eigenpairs(spectrum, ranks, features, linear_terms)
 
-    def read_text(self, eigenpairs: Eigenpairs, *, contexts: bool = False, sample: bool = False) -> Collected:
+    def read_text(self, eigenpairs: Eigenpairs, *, examples: bool = False, sample: bool = False) -> Collected:
         """The one pass of the model over the whole text."""
-        collectors: dict[str, Collector] = {"tally": Tally(self.site, eigenpairs, contexts)}
+        collectors: dict[str, Collector] = {"tally": Tally(self.site, eigenpairs, examples)}
         if sample:
-            collectors["sample"] = Sampler(self.site, eigenpairs.features)
+            collectors["sample"] = Sampler(self.site)
         resumed_from = self._stages.over_text(self.site, self.text, collectors)
         results = {name: self._stages.result(collector) for name, collector in collectors.items()}
         return Collected(results["tally"], results.get("sample"), resumed_from["tally"])
 
-    def explain(self, eigenpairs: Eigenpairs, sample: TokenSample) -> Profiles:
+    def profile(self, eigenpairs: Eigenpairs, sample: TokenSample) -> Profiles:
         """The explorer's account of every feature, from the sample."""
         site, stages = self.site, self._stages
         profiler = Profiler(site, sample, eigenpairs)

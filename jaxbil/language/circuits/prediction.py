@@ -3,24 +3,22 @@
 import dataclasses
 import functools
 import math
-import re
-from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, r_column
 from jaxbil.language.circuits.dictionaries import Active, Reading, along, numbers_a_call
 from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.quadratic.approximation import Affine
 from jaxbil.language.quadratic.regression import LEAST_RIDGE, ridge
 from jaxbil.runtime import devices
-from jaxbil.tensor.arrays import as_count, einsum
+from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum
 
@@ -30,31 +28,7 @@ _TILE = 16
 # Per feature: eigenvalues, eigenvectors, and the linear and constant terms for each rank or for all ranks.
 _Terms = tuple[Array, Array, Array | None, Array | None]
 
-
-_PREFIX = "r_rank_"
-# With a fit: the columns of r for the best linear map, and for the whole fit.
-R_LINEAR = "r_linear"
-R_FIT = "r_fit"
-
-_NUMBERS = 2**24  # of terms, held at once
-
-
-def checked_ranks(ranks: Iterable[int], width: int) -> tuple[int, ...]:
-    """Ascending, with 1 and 2 always among them, and none above the width."""
-    ranks = ranks if isinstance(ranks, Iterable) else [ranks]
-    possible = {min(as_count("A rank", rank), width) for rank in ranks}
-    return tuple(sorted({1, 2, *possible}))
-
-
-def r_column(rank: int) -> str:
-    """The column of Pearson's r between each feature and its prediction at that rank."""
-    return f"{_PREFIX}{rank}"
-
-
-def ranks_in(features: pd.DataFrame) -> list[int]:
-    """The ranks for which that table has an `r_column`."""
-    matches = [re.fullmatch(rf"{_PREFIX}(\d+)", str(column)) for column in features]
-    return [int(match[1]) for match in matches if match]
+_TERMS_AT_ONCE = 2**24  # of terms, held at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +61,7 @@ def refit(spectrum: Spectrum, ranks: tuple[int, ...], x: np.ndarray, progress: b
     z = x - centre
     solver = devices.split(ridge(z.T @ z, z.T, LEAST_RIDGE).astype(x.dtype))
     centred = devices.split(z.astype(x.dtype))
-    size = max(1, _NUMBERS // (len(x) * spectrum.k))
+    size = max(1, _TERMS_AT_ONCE // (len(x) * spectrum.k))
     blocks = []
     starts = range(0, len(spectrum.values), size)
     for start in tqdm(starts, "Linear terms", unit="block", delay=2, disable=not progress):
@@ -124,7 +98,10 @@ class Eigenpairs:
         return [*map(r_column, self.ranks), *(() if self.refit is None else (R_LINEAR, R_FIT))]
 
     def at_rank_2(self, site: Site, feature: int, x: np.ndarray) -> np.ndarray:
-        """One feature's prediction on the host, before any norm's scale and the offset behind it."""
+        """One feature's prediction on the host, before any norm's scale and the offset behind it.
+
+        With a fit it includes the best linear map, and for an exact form the form's own linear term.
+        """
         index = int(np.searchsorted(self.features, feature))
         spectrum = self._on_the_host
         z = x if self.refit is None else x - self.refit.centre

@@ -8,18 +8,19 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxbil.errors import ConfigError
+from jaxbil.language.circuits.columns import checked_ranks
 from jaxbil.language.circuits.config import CircuitsConfig
-from jaxbil.language.circuits.describe import Request, checked_request
 from jaxbil.language.circuits.memory import Sizes, checked_budget
 from jaxbil.language.circuits.outputs import Directions, directions_of, load_directions
-from jaxbil.language.circuits.prediction import checked_ranks
+from jaxbil.language.circuits.request import Request, checked_request
 from jaxbil.language.circuits.site import Site, checked_sides
 from jaxbil.language.circuits.text import AnalysedText, analysed_text
+from jaxbil.language.model.loading import load_for_a_run
 from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of, why_not_quadratic
 from jaxbil.language.passes import checked_context
 from jaxbil.language.quadratic import fitting
 from jaxbil.language.quadratic.fit import QuadraticFit, model_fingerprints, text_of
-from jaxbil.language.quadratic.stored import fit_in_stages, load_for_a_run, load_on_the_lead
+from jaxbil.language.quadratic.stored import fit_in_stages, load_on_the_lead
 from jaxbil.language.saes.loading import load_sae_for
 from jaxbil.language.saes.sae import SAE, is_large, within_budget
 from jaxbil.language.saes.training import SAETrainer
@@ -134,7 +135,8 @@ def trained_site(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -
     outputs = sides.outputs
     sae_in = sides.sae_in
     if plan.for_saes is not None:
-        saes = SAETrainer(config, lm.config.d_model, plan.for_saes.tokens).run(
+        trainer = SAETrainer(config, lm.config.d_model, plan.for_saes.tokens)
+        trainer.run(
             lm,
             config.layer,
             plan.for_saes,
@@ -143,6 +145,7 @@ def trained_site(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -
             memory_budget=workspace.memory_budget,
             progress=workspace.progress,
         )
+        saes = trainer.saved(workspace.folder.models)
         outputs = within_budget(saes.sae_out, workspace.memory_budget)
         sae_in = within_budget(saes.sae_in, workspace.memory_budget)
     assert outputs is not None
@@ -155,7 +158,7 @@ def trained_site(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -
 def _check_without_model(config: CircuitsConfig) -> None:
     """These come before a long download."""
     if not config.dataset:
-        raise ConfigError("Give the text to analyse, as in --config.dataset=stories.jsonl.")
+        raise ConfigError("Give the text to analyse, as in --text stories.jsonl, or --config.dataset=stories.jsonl.")
     kinds = {
         "--sae-out": config.sae_out is not None,
         "--train-saes": config.train_saes,

@@ -11,17 +11,18 @@ import numpy as np
 from jax import Array
 from threadpoolctl import threadpool_limits
 
+from jaxbil.language.circuits.circuit import USUAL_INPUTS
 from jaxbil.language.circuits.dictionaries import Active
+from jaxbil.language.circuits.extremes import EIGENVALUES, View, Viewer, padded
 from jaxbil.language.circuits.held_out import Scorer
-from jaxbil.language.circuits.input_terms import Codes, InputTerms, Pairs
+from jaxbil.language.circuits.input_terms import Codes, InputPairs, InputTerms
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
 from jaxbil.language.circuits.own_metric import InputMoments, is_centred, own_centre
 from jaxbil.language.circuits.prediction import Eigenpairs
-from jaxbil.language.circuits.sample import NOTHING, Firings, Split, TokenSample, padded
+from jaxbil.language.circuits.sample import MOST_FIRINGS, NOTHING, Firings, Halves, TokenSample
 from jaxbil.language.circuits.site import Quadratic, Site, quadratics
-from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN
-from jaxbil.language.circuits.views import EIGENVALUES, View, Viewer
 from jaxbil.language.model.parts import Head
 from jaxbil.language.model.transformer import parts_of
 from jaxbil.language.text.tokens import spellings
@@ -30,15 +31,14 @@ from jaxbil.tensor.metric import MetricPairs, eigenpairs_in
 
 T = TypeVar("T")
 
-_MOST_FIRINGS = 8192  # of a dense output, on which its scores rest
 _ACTIVE_AT_ENDS = 512
 QUANTILES = (0.9, 0.75, 0.5, 0.25, 0.1)
 BINS = 24
 _PER_QUANTILE = 2
 _COMMONEST = 8
 
-INPUTS = 15
-PAIRS = 30
+LISTED_INPUTS = USUAL_INPUTS  # as many as a circuit has, so that their shares compare
+LISTED_PAIRS = 30
 _TOKENS_FOR_PAIRS = 256
 
 _LISTED_LOGITS = 10
@@ -183,7 +183,7 @@ class Profiler:
         self._viewer = Viewer(tokens, background, site.input_decoder, sample.input_counts > 0)
         self._drivers = None if site.inputs is None else DriverFinder(site, sample)
 
-    def all_outputs(self, stages: Stages) -> Profile:
+    def all_outputs(self, stages: SharedStages) -> Profile:
         features = range(self._site.form.n_outputs)
         blocks = {}
         with stages.bar("Explaining", len(features), "feature") as bar:
@@ -212,12 +212,12 @@ class Profiler:
     def _output(self, feature: int) -> Profile:
         tokens = self._tokens
         firings, strong = _firings(self._site, self._sample, feature)
-        split = self._sample.split(firings)
+        halves = self._sample.halves(firings)
         quadratic = self._quadratic(feature)
 
         vectors = self._vectors[feature, :EIGENVALUES]
         weights = MetricPairs(self._values[feature, :EIGENVALUES], vectors, vectors)
-        moments = InputMoments.of(tokens.x.take(split.choosing, 0)).shrunk_towards(self._everywhere)
+        moments = InputMoments.of(tokens.x.take(halves.choosing, 0)).shrunk_towards(self._everywhere)
         centre = own_centre(self._site, moments)
         own = eigenpairs_in(quadratic.matrix, np.linalg.cholesky(moments.about(centre)), EIGENVALUES)
 
@@ -226,17 +226,18 @@ class Profiler:
             activity=activity(tokens.outputs.only(firings), tokens.outputs.token[strong], tokens.window),
             weights=self._viewer.everywhere(weights, self._weights_centre, active[:_ACTIVE_AT_ENDS]),
             own=self._viewer.where_active(own, centre, active),
-            r=self._score(feature, quadratic, split, own, centre, moments),
-            halves=np.array([len(split.choosing), len(split.scoring) * split.is_held_out], np.int32),
-            drivers=None if self._drivers is None else self._drivers(quadratic, self._sample.split(strong)),
+            r=self._score(feature, quadratic, halves, own, centre, moments),
+            halves=np.array([len(halves.choosing), len(halves.scoring) * halves.is_held_out], np.int32),
+            drivers=None if self._drivers is None else self._drivers(quadratic, self._sample.halves(strong)),
         )
 
 
 def _firings(site: Site, sample: TokenSample, feature: int) -> tuple[np.ndarray, np.ndarray]:
     """Those that describe an output, and the strong ones: a dense output counts as active where it is highest."""
-    firings = sample.of_output(feature)[:_MOST_FIRINGS]
+    firings = sample.of_output(feature)
     if not site.outputs.is_dense or not len(firings):
         return firings, firings
+    firings = firings[: max(MOST_FIRINGS, len(sample.background))]  # the rest serve only to find its extremes
     values = sample.tokens.outputs.value[firings]
     return firings, firings[values >= np.quantile(values, 1 - STRONGEST_SHARE)]
 
@@ -288,42 +289,42 @@ class DriverFinder:
         self._terms = InputTerms(site)
         self._codes = Codes.of(tokens.inputs, tokens.input_scale, tokens.input_shift, tokens.scale)
 
-    def __call__(self, quadratic: Quadratic, split: Split) -> Drivers:
-        scoring = self._codes.only(split.scoring)
-        count = max(1, len(split.scoring))
+    def __call__(self, quadratic: Quadratic, halves: Halves) -> Drivers:
+        scoring = self._codes.only(halves.scoring)
+        count = max(1, len(halves.scoring))
 
-        inputs = _largest(self._terms.by_input(quadratic, self._codes.only(split.choosing)), INPUTS)
+        inputs = _largest(self._terms.by_input(quadratic, self._codes.only(halves.choosing)), LISTED_INPUTS)
         input_terms = self._terms.of_inputs(quadratic, scoring, inputs) / count
         input_order = np.argsort(-np.abs(input_terms), kind="stable")
 
-        pairs, sums = self._terms.by_pair(quadratic, self._codes.only(split.choosing[:_TOKENS_FOR_PAIRS]))
-        best = _largest(sums, PAIRS)
-        pairs = Pairs(pairs.first[best], pairs.second[best])
+        pairs, sums = self._terms.by_pair(quadratic, self._codes.only(halves.choosing[:_TOKENS_FOR_PAIRS]))
+        best = _largest(sums, LISTED_PAIRS)
+        pairs = InputPairs(pairs.first[best], pairs.second[best])
         terms = self._terms.of_pairs(quadratic, scoring, pairs)
         pair_order = np.argsort(-np.abs(terms.sum(0)), kind="stable")
         terms = terms[:, pair_order]
 
         return Drivers(
-            inputs=padded(inputs[input_order], INPUTS, NOTHING, np.int32),
-            input_terms=padded(input_terms[input_order], INPUTS, 0, np.float32),
-            first=padded(pairs.first[pair_order], PAIRS, NOTHING, np.int32),
-            second=padded(pairs.second[pair_order], PAIRS, NOTHING, np.int32),
-            pair_terms=padded(terms.sum(0) / count, PAIRS, 0, np.float32),
-            presence=padded(np.count_nonzero(terms, 0) / count, PAIRS, 0, np.float32),
-            rise=np.asarray(self._total_rise(quadratic, scoring, split) / count, np.float32),
-            is_held_out=np.asarray(split.is_held_out),
+            inputs=padded(inputs[input_order], LISTED_INPUTS, NOTHING, np.int32),
+            input_terms=padded(input_terms[input_order], LISTED_INPUTS, 0, np.float32),
+            first=padded(pairs.first[pair_order], LISTED_PAIRS, NOTHING, np.int32),
+            second=padded(pairs.second[pair_order], LISTED_PAIRS, NOTHING, np.int32),
+            pair_terms=padded(terms.sum(0) / count, LISTED_PAIRS, 0, np.float32),
+            presence=padded(np.count_nonzero(terms, 0) / count, LISTED_PAIRS, 0, np.float32),
+            rise=np.asarray(self._total_rise(quadratic, scoring, halves) / count, np.float32),
+            is_held_out=np.asarray(halves.is_held_out),
         )
 
     def covered_by(self, feature: int, inputs: np.ndarray) -> float:
         """The share that these input features cover, measured as for the listed ones."""
         quadratic = quadratics(self._site)(feature)
-        split = self._sample.split(_firings(self._site, self._sample, feature)[1])
-        scoring = self._codes.only(split.scoring)
+        halves = self._sample.halves(_firings(self._site, self._sample, feature)[1])
+        scoring = self._codes.only(halves.scoring)
         terms = self._terms.of_inputs(quadratic, scoring, inputs)
-        return float(share(terms.sum(), self._total_rise(quadratic, scoring, split)))
+        return float(share(terms.sum(), self._total_rise(quadratic, scoring, halves)))
 
-    def _total_rise(self, quadratic: Quadratic, scoring: Codes, split: Split) -> np.ndarray:
-        return np.sum(split.true_scoring - self._terms.resting(quadratic, scoring))
+    def _total_rise(self, quadratic: Quadratic, scoring: Codes, halves: Halves) -> np.ndarray:
+        return np.sum(halves.true_scoring - self._terms.resting(quadratic, scoring))
 
 
 def share(contribution: np.ndarray, rise: np.ndarray) -> np.ndarray:

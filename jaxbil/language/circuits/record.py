@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.language.circuits.circuit import Circuit
-from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR
+from jaxbil.language.circuits.columns import R_FIT, R_LINEAR
 from jaxbil.language.circuits.profiles import Profiles
 
 MOST_OUTPUTS = 16  # tokens or directions that a page describes

@@ -14,7 +14,7 @@ import numpy as np
 from jaxbil.language.circuits.dictionaries import Active
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.site import Observation, Site
-from jaxbil.language.circuits.tally import windows
+from jaxbil.language.circuits.tally import random_keys, windows
 from jaxbil.runtime.resources import release_free_memory
 
 MOST_FIRINGS = 2048  # of one feature
@@ -22,7 +22,7 @@ _FEWEST_FIRINGS = 16  # a feature may keep this many, however large that makes t
 _BACKGROUND = 8192
 _MOST_TOKENS = 2**17
 _MOST_BYTES = 2**29
-_DENSE_TIMES = 64  # as many firings for an output that has a value on every token, which then fills the sample
+_DENSE_TIMES = 32  # as many firings for outputs that have a value on every token, since they all share them
 
 _SLACK = 1.25  # how far the sample outgrows its capacity before it is thinned
 
@@ -111,6 +111,33 @@ class Limits:
         return wanted
 
 
+class Firings:
+    """For each feature of one side, a uniform sample of its active tokens, in random order."""
+
+    def __init__(self, sample: "TokenSample", pairs: Active, limits: np.ndarray) -> None:
+        keys = sample.tokens.key
+        uniform = np.flatnonzero(keys[pairs.token] <= np.maximum(limits, sample.limits.background)[pairs.feature])
+        self._order = uniform[_by_feature_and_key(pairs.only(uniform), np.argsort(keys))]
+        self._starts = np.searchsorted(pairs.feature[self._order], np.arange(len(limits) + 1))
+
+    def __getitem__(self, feature: int) -> np.ndarray:
+        """Its places among the pairs."""
+        return self._order[self._starts[feature] : self._starts[feature + 1]]
+
+
+class Halves(NamedTuple):
+    """A feature's sampled tokens in two halves from different documents: their numbers, and the real output on them.
+
+    A feature with too few tokens in a half has all of them in both. It is described, but gets no score.
+    """
+
+    choosing: np.ndarray
+    scoring: np.ndarray
+    true_choosing: np.ndarray
+    true_scoring: np.ndarray
+    is_held_out: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class TokenSample:
     """Tokens, and the limits within which they are complete.
@@ -125,7 +152,7 @@ class TokenSample:
     input_counts: np.ndarray
     thinned_to: np.ndarray
 
-    @property
+    @functools.cached_property
     def background(self) -> np.ndarray:
         """The numbers of a uniform sample of all tokens."""
         return np.flatnonzero(self.tokens.key <= self.limits.background)
@@ -134,15 +161,15 @@ class TokenSample:
         """The places among `tokens.outputs` of a uniform sample of its active tokens, in random order."""
         return self._output_firings[feature]
 
-    def split(self, firings: np.ndarray) -> "Split":
+    def halves(self, firings: np.ndarray) -> Halves:
         tokens, true = self.tokens.outputs.token[firings], self.tokens.true[firings]
         held_out = self.tokens.held_out[tokens]
         if min(held_out.sum(), (~held_out).sum()) < FEWEST_TOKENS:
-            return Split(tokens, tokens, true, true, False)
-        return Split(tokens[~held_out], tokens[held_out], true[~held_out], true[held_out], True)
+            return Halves(tokens, tokens, true, true, False)
+        return Halves(tokens[~held_out], tokens[held_out], true[~held_out], true[held_out], True)
 
     @functools.cached_property
-    def _output_firings(self) -> "Firings":
+    def _output_firings(self) -> Firings:
         return Firings(self, self.tokens.outputs, self.limits.outputs)
 
     def thinned(self, dense: bool = False) -> "TokenSample":
@@ -195,16 +222,14 @@ def _places_by_key(pairs: Active, by_key: np.ndarray) -> np.ndarray:
 
 
 class Sampler:
-    """A `Collector` of a sample for these output `features`, and with all of them for the input features too."""
+    """The `Collector` of a sample."""
 
     kind = TokenSample
 
-    def __init__(self, site: Site, features: np.ndarray) -> None:
+    def __init__(self, site: Site) -> None:
         self._site = site
         self._parts: list[Tokens] = []
-        outputs = np.zeros(site.form.n_outputs)
-        outputs[features] = 1
-        self._limits = Limits(outputs, np.full(site.input_features, float(outputs.all())), np.ones(1))
+        self._limits = Limits(np.ones(site.form.n_outputs), np.ones(site.input_features), np.ones(1))
         self._input_counts = np.zeros(site.input_features, np.int64)
         self._thinned_to = 0
         self._is_part = False
@@ -265,8 +290,6 @@ class Sampler:
 def _tokens_of(site: Site, seen: Observation) -> Tokens:
     """The counted tokens of a batch."""
     batch = seen.batch
-    # A document seeds its own keys, so that they do not depend on the batches.
-    keys = np.stack([np.random.default_rng(number).random(batch.tokens.shape[1]) for number in batch.span])
     return Tokens(
         x=np.asarray(seen.reading["mlp-in"]),
         scale=site.scale(seen.reading)[:, 0],
@@ -274,42 +297,8 @@ def _tokens_of(site: Site, seen: Observation) -> Tokens:
         input_shift=seen.input_shift,
         window=windows(batch, np.arange(batch.tokens.size)),
         document=batch.documents.ravel(),
-        key=keys[(batch.documents - batch.span.start).clip(0), batch.positions].ravel(),
+        key=random_keys(batch),
         outputs=seen.outputs._replace(feature=seen.outputs.feature.astype(np.int32)),
         true=site.outputs.true_values(seen.reading, seen.outputs),
         inputs=seen.inputs,
     ).only(seen.counted.ravel())
-
-
-class Firings:
-    """For each feature of one side, a uniform sample of its active tokens, in random order."""
-
-    def __init__(self, sample: TokenSample, pairs: Active, limits: np.ndarray) -> None:
-        keys = sample.tokens.key
-        uniform = np.flatnonzero(keys[pairs.token] <= np.maximum(limits, sample.limits.background)[pairs.feature])
-        self._order = uniform[_by_feature_and_key(pairs.only(uniform), np.argsort(keys))]
-        self._starts = np.searchsorted(pairs.feature[self._order], np.arange(len(limits) + 1))
-
-    def __getitem__(self, feature: int) -> np.ndarray:
-        """Its places among the pairs."""
-        return self._order[self._starts[feature] : self._starts[feature + 1]]
-
-
-class Split(NamedTuple):
-    """A feature's sampled tokens in two halves from different documents: their numbers, and the real output on them.
-
-    A feature with too few tokens in a half has all of them in both. It is described, but gets no score.
-    """
-
-    choosing: np.ndarray
-    scoring: np.ndarray
-    true_choosing: np.ndarray
-    true_scoring: np.ndarray
-    is_held_out: bool
-
-
-def padded(values: np.ndarray, length: int, fill: float, dtype: type) -> np.ndarray:
-    """The first values, and `fill` where they run out."""
-    result: np.ndarray = np.full((length, *values.shape[1:]), fill, dtype)
-    result[: len(values)] = values[:length]
-    return result

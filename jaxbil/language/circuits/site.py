@@ -1,4 +1,7 @@
-"""The site of an analysis: one MLP with its form, its outputs and its input SAE, and what a batch shows of them."""
+"""The site of an analysis: one MLP with its form, its outputs and its input SAE, and what a batch shows of them.
+
+It also gives any one output as an explicit `Quadratic`, for the work that is done feature by feature on the host.
+"""
 
 import copy
 import functools

@@ -71,7 +71,7 @@ class _Unsaved(Stage):
 
 
 @dataclasses.dataclass(frozen=True)
-class Stages:
+class SharedStages:
     """Named results in a `folder`, each computed only if it is not there yet.
 
     All hosts call each method together, and all get its result. Only the lead reads and writes the folder.
@@ -82,7 +82,7 @@ class Stages:
 
     @classmethod
     @contextlib.contextmanager
-    def in_memory(cls, progress: bool = True) -> Iterator["Stages"]:
+    def in_memory(cls, progress: bool = True) -> Iterator["SharedStages"]:
         """For a call from Python, which may come from one host of several."""
         with hosts.alone():
             yield cls(_Unsaved(Path()), progress)

@@ -1,4 +1,4 @@
-"""The columns of features.csv, and their summaries in runs.csv.
+"""The table of features, which becomes features.csv, and its summaries in runs.csv.
 
 To add a statistic of each feature, write a function of the `Evidence` and list it in `STATISTICS`. It is then stored,
 and is a column of features.csv. Only the page that is to show it needs a change too.
@@ -11,22 +11,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxbil.language.circuits.held_out import HELD_OUT_COLUMNS
+from jaxbil.language.circuits.columns import (
+    COVERED_BY_INPUTS,
+    COVERED_BY_PAIRS,
+    HELD_OUT_COLUMNS,
+    R_FIT,
+    R_LINEAR,
+    r_column,
+    ranks_in,
+)
 from jaxbil.language.circuits.outputs import Directions
-from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, Eigenpairs, r_column, ranks_in
+from jaxbil.language.circuits.prediction import Eigenpairs
 from jaxbil.language.circuits.profiles import Profiles, share
 from jaxbil.language.circuits.sample import TokenSample
 from jaxbil.language.circuits.search import SCORES, scores
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.tally import TallyState
 
 THRESHOLDS = (0.4, 0.5, 0.6, 0.75)
 _SUMMARIES = ("mean", "median", *(f"above {threshold}" for threshold in THRESHOLDS))
 _RESAMPLES = 1000
-
-COVERED_BY_INPUTS = "held_out_covered_inputs"
-COVERED_BY_PAIRS = "held_out_covered_pairs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +40,9 @@ class Evidence:
 
     Attributes:
         tally: sums over the whole text.
-        sample: some of its tokens with the MLP's input, each feature's active ones, and a held-out half.
+        sample: some of its tokens with the MLP's input. `sample.halves(sample.of_output(feature))` gives a feature's
+            held-out tokens and true values, and a `held_out.Scorer` the predictions there. SAE features have none
+            unless the run is to explore them.
         profiles: the explorer's account of each feature, if the run asks for it.
     """
 
@@ -91,7 +98,7 @@ class FeatureTable:
     features: pd.DataFrame
 
 
-def feature_table(found: Evidence, stages: Stages) -> pd.DataFrame:
+def feature_table(found: Evidence, stages: SharedStages) -> pd.DataFrame:
     def columns(statistic: Statistic) -> pd.DataFrame | None:
         if statistic.stage is None:
             return statistic.compute(found)

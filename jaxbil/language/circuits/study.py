@@ -9,7 +9,7 @@ from jaxbil.language.circuits.describe import describe_layer
 from jaxbil.language.circuits.outputs import TranscoderFeatures
 from jaxbil.language.circuits.pipeline import Pipeline
 from jaxbil.language.circuits.preparation import Inputs, prepare, trained_site
-from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -19,9 +19,9 @@ from jaxbil.study.steps import Findings, Work
 
 def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     inputs = prepare(config, workspace)
-    _claim(config, inputs, workspace)
+    _lock_folder(config, inputs, workspace)
     site = trained_site(config, inputs, workspace)
-    pipeline = Pipeline(site, inputs.text, Stages(workspace.stages, workspace.progress), inputs.memory_budget)
+    pipeline = Pipeline(site, inputs.text, SharedStages(workspace.stages, workspace.progress), inputs.memory_budget)
     measured = pipeline.run(inputs.ranks, explore=config.explore)
 
     device_count = steps.go_on_alone(workspace)
@@ -40,7 +40,7 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
     )
 
 
-def _claim(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -> None:
+def _lock_folder(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -> None:
     def check_earlier_run(folder: RunFolder, is_this_run: bool) -> None:
         if inputs.training.has_fit:
             earlier_rules.check_fit(folder, is_this_run)
@@ -51,4 +51,4 @@ def _claim(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -> None
     outputs = [FEATURES_FILE, workspace.folder.models.name] if config.train_saes else [FEATURES_FILE]
     # An earlier run that passes that check was tokenized alike, as far as anything that it stored can tell.
     unrecorded = {earlier_rules.TOKENIZING: inputs.fingerprints[earlier_rules.TOKENIZING]}
-    steps.claim(workspace, config, inputs.fingerprints, outputs, if_absent=unrecorded, check=check_earlier_run)
+    steps.lock_folder(workspace, config, inputs.fingerprints, outputs, if_absent=unrecorded, check=check_earlier_run)

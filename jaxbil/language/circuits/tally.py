@@ -1,8 +1,9 @@
-"""What the pass over the text counts for every feature: its correlations, and where it is most active."""
+"""What the pass over the text counts for every feature: its correlations, and a few examples."""
 
 import dataclasses
 import functools
-from typing import Self
+from collections.abc import Callable
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ BEFORE = 15  # tokens before a context's peak
 AFTER = 4
 NO_TOKEN = -1
 _CONTEXTS = 6
+_POINTS = 100
 _OFFSETS = np.arange(-BEFORE, AFTER + 1)
 
 
@@ -30,16 +32,58 @@ def windows(batch: Rows, places: np.ndarray) -> np.ndarray:
     return np.where(inside, batch.tokens.ravel()[clipped], NO_TOKEN)
 
 
-@dataclasses.dataclass(frozen=True)
-class Contexts:
-    """Where each feature is most active, once for a document, and best first. Fields are [features, contexts, ...].
+def random_keys(batch: Rows) -> np.ndarray:
+    """A number in [0, 1) for each place of the flattened batch. Its document seeds it, and not its batch."""
+    span = batch.span
+    keys = np.stack([np.random.default_rng(number).random(batch.tokens.shape[1]) for number in span])
+    return keys[(batch.documents - span.start).clip(0), batch.positions].ravel()
 
-    Attributes:
-        score: the activation at the peak, which is zero in an empty place.
-        tokens, values: the window around the peak, and the feature's activations there.
+
+_Fields = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Best:
+    """For each feature, the entries of highest `score`, best first. An empty place has a score of zero.
+
+    Every field is [features, places, ...].
     """
 
     score: np.ndarray
+
+    def merge(self, later: Self) -> None:
+        seen = np.flatnonzero(later.score[:, 0] > self.score[:, -1])
+        both = {name: np.concatenate([old[seen], getattr(later, name)[seen]], 1) for name, old in vars(self).items()}
+        self._keep_best(seen, both)
+
+    def _offer(self, feature: np.ndarray, score: np.ndarray, entries_at: Callable[[np.ndarray], _Fields]) -> None:
+        """`entries_at` builds the other fields at some positions, and is asked only for those that may stay."""
+        places = self.score.shape[1]
+        chosen = np.flatnonzero(score > self.score[feature, -1])
+        chosen = chosen[np.lexsort((-score[chosen], feature[chosen]))]
+        seen, starts, row = np.unique(feature[chosen], return_index=True, return_inverse=True)
+        place = np.arange(len(chosen)) - starts[row]
+        fits = place < places
+        chosen = chosen[fits]
+
+        old_and_new = {}
+        for name, new in {"score": score[chosen], **entries_at(chosen)}.items():
+            old = getattr(self, name)[seen]
+            old_and_new[name] = np.concatenate([old, np.zeros_like(old)], 1)
+            old_and_new[name][row[fits], places + place[fits]] = new
+        self._keep_best(seen, old_and_new)
+
+    def _keep_best(self, seen: np.ndarray, old_and_new: _Fields) -> None:
+        """Of equal scores, the earlier stays."""
+        best = np.argsort(-old_and_new["score"], axis=1, kind="stable")[:, : self.score.shape[1]]
+        for name, entries in old_and_new.items():
+            getattr(self, name)[seen] = entries[np.arange(len(seen))[:, None], best]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contexts(_Best):
+    """Where each feature is most active, once for a document: the window's `tokens`, and its `values` on them."""
+
     tokens: np.ndarray
     values: np.ndarray
 
@@ -59,31 +103,43 @@ class Contexts:
         order = np.lexsort((-pairs.value, feature_and_document))
         peaks = order[np.unique(feature_and_document[order], return_index=True)[1]]
 
-        # Windows are built only for the peaks that may stay.
-        peaks = peaks[pairs.value[peaks] > self.score[feature[peaks], -1]]
-        peaks = peaks[np.lexsort((-pairs.value[peaks], feature[peaks]))]
-        seen, starts, row = np.unique(feature[peaks], return_index=True, return_inverse=True)
-        place = np.arange(len(peaks)) - starts[row]
-        peaks, row, place = (array[place < _CONTEXTS] for array in (peaks, row, place))
+        def contexts(chosen: np.ndarray) -> _Fields:
+            tokens = windows(batch, pairs.token[peaks[chosen]])
+            wanted = keys[peaks[chosen], None] + _OFFSETS
+            found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+            is_active = (tokens != NO_TOKEN) & (keys[found] == wanted)
+            return {"tokens": tokens, "values": np.where(is_active, pairs.value[found], 0)}
 
-        tokens = windows(batch, pairs.token[peaks])
-        wanted = keys[peaks, None] + _OFFSETS
-        found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-        new = Contexts.empty(len(seen))
-        new.score[row, place] = pairs.value[peaks]
-        new.tokens[row, place] = tokens
-        new.values[row, place] = np.where((tokens != NO_TOKEN) & (keys[found] == wanted), pairs.value[found], 0)
-        self._keep_best(seen, new)
+        self._offer(pairs.feature[peaks], pairs.value[peaks], contexts)
 
-    def merge(self, later: "Contexts") -> None:
-        seen = np.flatnonzero(later.score[:, 0] > self.score[:, -1])
-        self._keep_best(seen, Contexts(*(array[seen] for array in vars(later).values())))
 
-    def _keep_best(self, seen: np.ndarray, new: "Contexts") -> None:
-        """`new` has a row for each feature in `seen`. Of equal scores, the earlier stays."""
-        best = np.argsort(-np.hstack([self.score[seen], new.score]), axis=1, kind="stable")[:, :_CONTEXTS]
-        for own, added in zip(vars(self).values(), vars(new).values(), strict=True):
-            own[seen] = np.concatenate([own[seen], added], 1)[np.arange(len(seen))[:, None], best]
+@dataclasses.dataclass(frozen=True)
+class Points(_Best):
+    """Each feature's active tokens of lowest random key: their `true` value, `predicted` at rank 2, and `document`.
+
+    The explorer's sample draws by the same keys, but holds the MLP's input too. With a large SAE it must then thin a
+    rare feature to fewer documents than an ablation needs.
+    """
+
+    true: np.ndarray
+    predicted: np.ndarray
+    document: np.ndarray
+
+    @classmethod
+    def empty(cls, features: int) -> Self:
+        score, true, predicted = (np.zeros((features, _POINTS), np.float32) for _ in range(3))
+        return cls(score, true, predicted, np.zeros((features, _POINTS), np.int64))
+
+    def add(self, batch: Rows, pairs: Active, predicted: np.ndarray) -> None:
+        def entries_at(chosen: np.ndarray) -> _Fields:
+            documents = batch.documents.ravel()[pairs.token[chosen]]
+            return {"true": pairs.value[chosen], "predicted": predicted[chosen], "document": documents}
+
+        self._offer(pairs.feature, (1 - random_keys(batch)[pairs.token]).astype(np.float32), entries_at)
+
+    def table(self, index: int) -> pd.DataFrame:
+        filled = self.score[index] > 0
+        return pd.DataFrame({name: getattr(self, name)[index, filled] for name in ("true", "predicted", "document")})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +153,10 @@ class TallyState:
     moments: Moments
     contexts_out: Contexts | None
     contexts_in: Contexts | None
+    points: Points | None
     outliers: Outliers | None = None
+
+    STORED_AS: ClassVar = {"points": "samples"}
 
     @property
     def alive_inputs(self) -> np.ndarray | None:
@@ -110,14 +169,14 @@ class TallyState:
 
 
 class Tally:
-    """A `Collector` for the features that have these `eigenpairs`, with their `contexts` if those are wanted."""
+    """A `Collector` for the features that have these `eigenpairs`, with contexts and points if `examples` is set."""
 
     kind = TallyState
 
-    def __init__(self, site: Site, eigenpairs: Eigenpairs, contexts: bool) -> None:
+    def __init__(self, site: Site, eigenpairs: Eigenpairs, examples: bool) -> None:
         self._site = site
         self._eigenpairs = eigenpairs
-        self._has_contexts = contexts
+        self._has_examples = examples
         self._places = np.full(site.form.n_outputs, -1)
         self._places[eigenpairs.features] = np.arange(len(eigenpairs.features))
         self.state = self._empty()
@@ -134,7 +193,10 @@ class Tally:
         pairs = seen.outputs.only(self._places[seen.outputs.feature] >= 0)
         true = self._site.outputs.true_values(seen.reading, pairs)
         pairs = pairs._replace(feature=self._places[pairs.feature])
-        state.moments.add(pairs.feature, true, self._predict(seen.reading, pairs))
+        predicted = self._predict(seen.reading, pairs)
+        state.moments.add(pairs.feature, true, predicted)
+        if state.points is not None:
+            state.points.add(batch, pairs._replace(value=true), predicted[:, self._eigenpairs.ranks.index(2)])
         if state.contexts_out is not None:
             state.contexts_out.add(batch, pairs)
         if state.contexts_in is not None:
@@ -154,7 +216,7 @@ class Tally:
 
     def merge(self, part: TallyState) -> None:
         self.state.tokens[:] += part.tokens
-        for name in ("moments", "contexts_out", "contexts_in", "outliers"):
+        for name in ("moments", "contexts_out", "contexts_in", "points", "outliers"):
             if (own := getattr(self.state, name)) is not None:
                 own.merge(getattr(part, name))
 
@@ -165,11 +227,12 @@ class Tally:
 
     def _empty(self) -> TallyState:
         site, count = self._site, len(self._eigenpairs.features)
-        with_inputs = self._has_contexts and site.inputs is not None
+        with_inputs = self._has_examples and site.inputs is not None
         return TallyState(
             tokens=np.zeros(1, np.int64),
             moments=Moments.empty(count, len(self._eigenpairs.columns)),
-            contexts_out=Contexts.empty(count) if self._has_contexts else None,
+            contexts_out=Contexts.empty(count) if self._has_examples else None,
             contexts_in=Contexts.empty(site.input_features) if with_inputs else None,
+            points=Points.empty(count) if self._has_examples else None,
             outliers=Outliers.none_yet(site.limits, site.lm.config.n_vocab),
         )

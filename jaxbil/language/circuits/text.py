@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -33,7 +34,8 @@ class AnalysedText:
     @classmethod
     def given(cls, text: Text, distinct: Distinct) -> Self:
         """The distinct documents of a text that comes from Python."""
-        text = list(text) if isinstance(text, Iterator) else text  # it is read more than once
+        if not isinstance(text, str | os.PathLike | Sequence):
+            text = list(documents(text))  # it is read more than once, and must be the same each time
         if not (count := sum(1 for _ in distinct(documents(text)))):
             if distinct.census.seen:
                 distinct.census.require(1, "The text", "Give other text than the fit's own.")

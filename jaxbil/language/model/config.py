@@ -1,4 +1,4 @@
-"""`lm.config`, for a model of any family, and the `Settings` by which a family says what its models are."""
+"""`lm.config`, for a model of any family, and the `ModelSettings` by which a family says what its models are."""
 
 import abc
 import dataclasses
@@ -13,7 +13,7 @@ from jaxbil.storage.export import Export
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(abc.ABC):
+class ModelSettings(abc.ABC):
     """All that decides a model's function beside its weights, however its config.json spells it.
 
     Stored results are matched to their model by these fields, so renaming or adding one makes them stale. The class
@@ -74,7 +74,7 @@ class ModelConfig:
     """
 
     family: str
-    settings: Settings
+    settings: ModelSettings
     original: str = dataclasses.field(default="{}", repr=False, compare=False)
 
     @property

@@ -58,7 +58,7 @@ def make_page(runs: Runs) -> Page:
     return Page(
         title=f"The MLPs of {short_name(config['model'])} as quadratic forms",
         subtitle=f"Fitted on {tokens['fit']:,} tokens of {short_name(text)}, and tested on {tokens['held_out']:,}.",
-        opening=[_finding(layers), _effect_on_predictions(layers), *findings(runs)],
+        opening=[_finding(layers), _effect_on_predictions(layers), *paragraphs(runs)],
         warnings=[*warnings, *([left_out.EARLIER_RULES] if analysis.held_out.outliers is None else [])],
         sections=sections,
         facts={"Model": config["model"], "Text": text, **provenance(runs.results)},
@@ -70,7 +70,7 @@ def summary(runs: Runs) -> pd.DataFrame:
     return _by_layer(runs.record(QuadraticAnalysis).held_out.layers).drop(columns="Unexplained: mean")
 
 
-def findings(runs: Runs) -> list[str]:
+def paragraphs(runs: Runs) -> list[str]:
     analysis = runs.record(QuadraticAnalysis)
     data = runs.results["data"]
     found = [*_outlier_notes(analysis.held_out, data["tokens"]), *left_out.repeat_notes(data.get("census"))]

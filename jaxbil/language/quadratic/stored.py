@@ -6,14 +6,12 @@ from collections.abc import Sequence
 import jax
 
 from jaxbil.errors import InputError, StorageError
-from jaxbil.language.model.loading import load_transformer
 from jaxbil.language.model.transformer import Transformer, require_transformer
 from jaxbil.language.quadratic.approximation import Approximation
 from jaxbil.language.quadratic.fit import FitText, QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.language.quadratic.fitting import fit_layers, layer_stage
 from jaxbil.language.text.documents import TextSample
 from jaxbil.runtime import hosts
-from jaxbil.runtime.resources import resolve_budget
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study.runs import Runs
@@ -76,8 +74,3 @@ def load_on_the_lead(path: str | os.PathLike[str], layer: int, lm: Transformer) 
         return fit._approximation, text_of(fit)
 
     return QuadraticFit(lm, layer, *hosts.from_lead(load))
-
-
-def load_for_a_run(model: str, memory_budget: float | None, scale_attn: bool | None = None) -> Transformer:
-    """A run keeps much else on the devices, so its model is split once it takes half of the budget."""
-    return load_transformer(model, scale_attn=scale_attn, memory_budget=max(1, resolve_budget(memory_budget) // 2))

@@ -14,12 +14,13 @@ from tqdm import tqdm
 from jaxbil.errors import ConfigError
 from jaxbil.language import earlier_rules
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
+from jaxbil.language.model.loading import load_for_a_run
 from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of
 from jaxbil.language.outliers import Outliers
 from jaxbil.language.passes import ForwardPass, checked_context
 from jaxbil.language.quadratic import errors, fitting
 from jaxbil.language.quadratic.fit import model_fingerprints
-from jaxbil.language.quadratic.stored import fit_in_stages, load_for_a_run
+from jaxbil.language.quadratic.stored import fit_in_stages
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, TextSample, draw
 from jaxbil.language.text.files import documents, survey, text_files
 from jaxbil.storage.stage import Stage
@@ -98,7 +99,7 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
     fingerprints = {"data_fingerprint": data_facts["fingerprint"], "other_text_fingerprint": other_fingerprint}
     # With the layers spelt out, a run of some layers can grow into one of all.
     explicit = config.replace(layers=layers, context=training.context)
-    steps.claim(
+    steps.lock_folder(
         workspace, explicit, fingerprints | model_fingerprints(lm), [LAYERS_FILE], check=earlier_rules.check_fit
     )
     fits = {layer: fit._approximation for layer, fit in fit_in_stages(workspace, lm, layers, training).items()}

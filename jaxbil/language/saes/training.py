@@ -87,15 +87,14 @@ class SAETrainer:
         seed: int = 0,
         memory_budget: float | None,
         progress: bool,
-    ) -> TrainedSAEs:
-        """They are always read from `folder`, so that those that are analysed are those that are saved."""
-        versions = range(len(VERSION_SIXTEENTHS) if self.keeps_versions else 0)
-        paths = [folder / name for name in ("sae-in", "sae-out", *(f"sae-out-v{version}" for version in versions))]
+    ) -> None:
+        """Train them into `folder`, unless they are there."""
         spool = self._spool(stage)
+        _require_budget(self.settings, self.width, spool.shards, memory_budget)
+        stage.begin()  # first, since it clears the folder of an attempt that this run gives up
+        paths = self._paths(folder)
         if not hosts.from_lead(lambda: all(path.exists() for path in paths)):
             self.check(stage)
-            _require_budget(self.settings, self.width, spool.shards, memory_budget)
-            stage.begin()
             _log.info("Training SAEs around layer %d on %s tokens.", layer, f"{spool.tokens:,}")
             fill(spool, lm, layer, text.rows(), progress)
             saes = self.train_on(
@@ -103,7 +102,10 @@ class SAETrainer:
             )
             hosts.from_lead(lambda: _save(saes, paths))
         hosts.from_lead(spool.remove)
-        sae_in, sae_out, *earlier = hosts.from_lead(lambda: list(map(load_sae, paths)))
+
+    def saved(self, folder: Path) -> TrainedSAEs:
+        """They are always read from `folder`, so that those that are analysed are those that are saved."""
+        sae_in, sae_out, *earlier = hosts.from_lead(lambda: list(map(load_sae, self._paths(folder))))
         return TrainedSAEs(sae_in, sae_out, earlier)
 
     def train_on(
@@ -142,6 +144,10 @@ class SAETrainer:
         kept = trained.kept(output)
         earlier = [built(output, {name: kept[name][version] for name in kept}) for version in range(len(keep))]
         return [*(built(point, trained.weights(point)) for point in points), *earlier]
+
+    def _paths(self, folder: Path) -> list[Path]:
+        versions = range(len(VERSION_SIXTEENTHS) if self.keeps_versions else 0)
+        return [folder / name for name in ("sae-in", "sae-out", *(f"sae-out-v{version}" for version in versions))]
 
     def _spool(self, stage: Stage) -> Spool:
         return Spool(stage.path / _SPOOL, self.shards, self.width)

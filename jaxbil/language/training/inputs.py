@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxbil.errors import ConfigError, DataError
-from jaxbil.language.circuits.describe import check_words
 from jaxbil.language.circuits.memory import check_size
+from jaxbil.language.circuits.request import check_words
 from jaxbil.language.circuits.text import AnalysedText, analysed_text
 from jaxbil.language.model.families.bilinear import Bilinear
 from jaxbil.language.saes.training import SAETrainer

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from jaxbil.language.circuits.columns import r_column
 from jaxbil.language.circuits.config import FEATURES_FILE
 from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.checks import left_out_sections, warnings
 from jaxbil.language.circuits.pages.explorer import labelled_features
 from jaxbil.language.circuits.pages.features import circuit_sections, opening
-from jaxbil.language.circuits.prediction import r_column
 from jaxbil.language.circuits.statistics import share_well_predicted
 from jaxbil.language.saes.training import VERSION_SIXTEENTHS
 from jaxbil.language.training.negation import NO_EDIT, PRODUCT, RANDOM_PRODUCT

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -14,27 +14,26 @@ from jaxbil import sweep
 from jaxbil.errors import InputError
 from jaxbil.language import earlier_rules
 from jaxbil.language.circuits.claims import judge
+from jaxbil.language.circuits.columns import checked_ranks, r_column
 from jaxbil.language.circuits.config import FEATURES_FILE
-from jaxbil.language.circuits.describe import checked_request, describe_layer
+from jaxbil.language.circuits.describe import describe_layer
 from jaxbil.language.circuits.eigenpairs import seed_stages
 from jaxbil.language.circuits.pipeline import Measurements, Pipeline
-from jaxbil.language.circuits.prediction import checked_ranks, r_column
 from jaxbil.language.circuits.record import CircuitAnalysis
+from jaxbil.language.circuits.request import checked_request
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.text import AnalysedText
 from jaxbil.language.model.loading import load_transformer, save_transformer
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.quadratic.fit import weights_fingerprint
 from jaxbil.language.saes.sae import SAE
-from jaxbil.language.saes.training import TrainedSAEs
 from jaxbil.language.training import negation, task
 from jaxbil.language.training.config import LanguageConfig
 from jaxbil.language.training.inputs import Inputs, prepare
 from jaxbil.language.training.negation import NegationCheck, check_negation
 from jaxbil.runtime import hosts
 from jaxbil.storage.folder import RunFolder
-from jaxbil.storage.store import Arrays
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.models import StoredModel
@@ -57,12 +56,6 @@ class LanguageAnalysis:
     STORED_AS: ClassVar = {"circuits": ""}
 
 
-class _SeedModels(NamedTuple):
-    seed: int
-    lm: Transformer
-    saes: TrainedSAEs
-
-
 @dataclasses.dataclass(frozen=True)
 class _SeedFindings:
     """`record` is None for every seed but the one that the page shows."""
@@ -76,7 +69,7 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     inputs = prepare(config)
     outputs = [FEATURES_FILE, workspace.folder.models.name]
     check = functools.partial(_check_earlier_run, config, inputs, workspace)
-    steps.claim(workspace, config, {"data_fingerprint": inputs.data_facts["fingerprint"]}, outputs, check=check)
+    steps.lock_folder(workspace, config, {"data_fingerprint": inputs.data_facts["fingerprint"]}, outputs, check=check)
 
     _log.info("A transformer on %s tokens of %s", f"{inputs.train_rows.size:,}", config.dataset)
     rows_of_tokens = (inputs.train_rows, inputs.valid_rows)
@@ -87,14 +80,12 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     if not finished:
         raise InputError("Every transformer diverged. Lower learning_rate, and pass --overwrite.")
 
-    models = {index: _make_models(config, inputs, trained, index, workspace) for index in finished}
+    for index in finished:
+        _make_models(config, inputs, trained, index, workspace)
     steps.go_on_alone(workspace)
 
     on_page = finished[0]
-    seeds = {
-        index: _analyse(config, inputs, models[index], workspace, trained.history(index) if index == on_page else None)
-        for index in finished
-    }
+    seeds = {index: _analyse(config, inputs, trained, index, workspace, on_page=index == on_page) for index in finished}
 
     rows = []
     for index, seed in enumerate(config.seeds):
@@ -128,7 +119,7 @@ def _check_earlier_run(
 
 def _make_models(
     config: LanguageConfig, inputs: Inputs, trained: sweep.Trained, index: int, workspace: Workspace
-) -> _SeedModels:
+) -> None:
     """Save one seed's transformer, and train its SAEs."""
     seed = config.seeds[index]
     lm = task.build(inputs.shape, trained.weights(index), inputs.tokenizer)
@@ -139,7 +130,7 @@ def _make_models(
             save_transformer(lm, folder / _TRANSFORMER)
 
     hosts.from_lead(save)
-    saes = inputs.sae_trainer.run(
+    inputs.sae_trainer.run(
         lm,
         config.sae_layer,
         inputs.sae_text,
@@ -149,7 +140,6 @@ def _make_models(
         memory_budget=workspace.memory_budget,
         progress=workspace.progress,
     )
-    return _SeedModels(seed, lm, saes)
 
 
 def _models_folder(workspace: Workspace, seed: int) -> Path:
@@ -157,17 +147,18 @@ def _models_folder(workspace: Workspace, seed: int) -> Path:
 
 
 def _analyse(
-    config: LanguageConfig, inputs: Inputs, models: _SeedModels, workspace: Workspace, history: Arrays | None
+    config: LanguageConfig, inputs: Inputs, trained: sweep.Trained, index: int, workspace: Workspace, *, on_page: bool
 ) -> _SeedFindings:
-    """Only the seed that the page shows comes with its training's `history`, and gets what the page alone needs."""
-    seed, lm, saes = models
-    on_page = history is not None
+    """What only the page needs is left out unless the seed is the one `on_page`."""
+    seed = config.seeds[index]
+    lm = task.build(inputs.shape, trained.weights(index), inputs.tokenizer)
+    saes = inputs.sae_trainer.saved(_models_folder(workspace, seed))
     stages = seed_stages(workspace.stages, seed)
     text = inputs.analysed
     site = Site(lm, config.sae_layer, saes.sae_out, saes.sae_in)
     ranks = checked_ranks(config.ranks, config.width)
-    pipeline = Pipeline(site, text, Stages(stages, workspace.progress), workspace.memory_budget)
-    measured = pipeline.run(ranks, sample=on_page, explore=config.explore)
+    pipeline = Pipeline(site, text, SharedStages(stages, workspace.progress), workspace.memory_budget)
+    measured = pipeline.run(ranks, explore=config.explore and on_page)
     validation = (stages / "loss").once(
         ValidationLoss, lambda: validation_loss(lm, inputs.valid_rows, config.batch_size)
     )
@@ -181,14 +172,14 @@ def _analyse(
         row.update(check.row())
         negation_table = check.table()
     circuits = describe_layer(measured, request, text, weights_fingerprint(lm), workspace.progress)
-    if history is None:
+    if not on_page:
         return _SeedFindings(row, circuits, None)
 
     training = (stages / "sae-training").once(
         SAETraining, lambda: sae_training(measured, saes.earlier, text, workspace.progress)
     )
     record = LanguageAnalysis(
-        circuits=circuits, history=history, sae_training=training.sae_training, negation=negation_table
+        circuits=circuits, history=trained.history(index), sae_training=training.sae_training, negation=negation_table
     )
     return _SeedFindings(row, circuits, record)
 
@@ -222,7 +213,7 @@ def sae_training(measured: Measurements, earlier: Sequence[SAE], text: AnalysedT
     site = measured.evidence.site
     results = []
     for sae in earlier:
-        with Stages.in_memory(progress) as stages:
+        with SharedStages.in_memory(progress) as stages:
             pipeline = Pipeline(Site(site.lm, site.layer, sae), text, stages)
             eigenpairs = pipeline.decompose((1, 2))
             results.append(

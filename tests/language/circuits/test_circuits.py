@@ -207,3 +207,14 @@ def test_an_sae_with_the_centring_folded_in_is_refused_behind_an_rms_norm(parts)
 def test_a_feature_that_is_no_whole_number_is_refused_as_such(circuits, feature):
     with pytest.raises(InputError, match="A feature is a whole number"):
         circuits.circuit(feature)
+
+
+def test_text_that_can_be_read_only_once_counts_whole(circuits):
+    class Once:
+        def __init__(self):
+            self.texts = iter(stories())
+
+        def __iter__(self):
+            return self.texts
+
+    assert circuits.correlation(Once()).equals(circuits.correlation(stories()))

@@ -14,7 +14,7 @@ import jaxbil
 from jaxbil.cli import main
 from jaxbil.language.circuits import eigenpairs, memory
 from jaxbil.language.circuits.site import batch_tokens
-from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.runtime import backends, devices
 from jaxbil.storage.stage import Stage
 from jaxbil.tensor.interaction import Interaction
@@ -69,7 +69,7 @@ def test_a_budget_that_is_too_small_is_refused_before_any_work(command, config, 
     assert not (tmp_path / "run").exists()
     # Its remedy is enough: the next thing to stop the run is no lack of memory.
     [enough] = re.findall(r"working memory, with .*\. Raise --memory-budget to (\d+MB)\.", message)
-    monkeypatch.setattr("jaxbil.study.steps.claim", lambda *_, **__: sys.exit("claimed"))
+    monkeypatch.setattr("jaxbil.study.steps.lock_folder", lambda *_, **__: sys.exit("claimed"))
     with pytest.raises(SystemExit, match="claimed"):
         main([command, config.model, *flags[:-1], enough])
 
@@ -99,7 +99,7 @@ def test_eigenvectors_are_checked_against_each_memory_that_holds_them(backend, c
 def test_a_cpu_reads_the_eigenvectors_where_they_lie(tmp_path):
     if not backends.current().is_host or jax.local_device_count() > 1:
         pytest.skip("needs one CPU device")
-    vectors = eigenpairs.decompose_in_stages(random_form(), 2, Stages(Stage(tmp_path))).vectors
+    vectors = eigenpairs.decompose_in_stages(random_form(), 2, SharedStages(Stage(tmp_path))).vectors
     assert devices.split_by_row(vectors).unsafe_buffer_pointer() == vectors.ctypes.data
 
 

@@ -247,3 +247,19 @@ def test_directions_load_from_the_usual_files(tmp_path):
     for name, message in refusals.items():
         with pytest.raises(jaxbil.CheckpointError, match=message):
             load_directions(tmp_path / name, 12)
+
+
+def test_the_saes_of_an_attempt_that_was_given_up_are_not_analysed(config, run, tmp_path, monkeypatch):
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    config = config.replace(train_saes=True, sae_expansion=2, sae_k=4, sae_batch_size=32, leading=1, explore=False)
+    found = []
+
+    def stop(site, *_):
+        found.append(site.outputs.dictionary.config.k)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("jaxbil.language.circuits.study.Pipeline", stop)
+    for k in (4, 3):
+        with pytest.raises(KeyboardInterrupt):
+            jaxbil.run_experiment(config.replace(sae_k=k), folder, overwrite=True)
+    assert found == [4, 3]

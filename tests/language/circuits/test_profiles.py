@@ -12,8 +12,8 @@ from planted import FEATURE, GROUPS, WIDTH, make_sae, planted, stories
 from toy_transformer import write_tokenizer
 
 import jaxbil
+from jaxbil.language.circuits import extremes, sample
 from jaxbil.language.circuits import held_out as scores
-from jaxbil.language.circuits import sample, views
 from jaxbil.language.circuits.dictionaries import Active
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.pages.explorer import labels
@@ -29,7 +29,7 @@ TEXTS = [" ".join(letters) for letters in np.random.default_rng(0).choice(list("
 
 
 def sampled(site, texts=TEXTS, size=400):
-    sampler = Sampler(site, np.arange(site.form.n_outputs))
+    sampler = Sampler(site)
     for batch in site.batches(texts, size=size):
         sampler.add(Observation(site, batch))
     return sampler.result()
@@ -142,11 +142,11 @@ def test_moments_come_from_some_documents_and_r_from_the_others(circuits, parts,
     with_one = np.c_[x, np.ones(len(x))]
     linear = np.linalg.lstsq(with_one[~text.held_out], np.sum(x @ matrix * x, 1)[~text.held_out])[0]
     predictions = {
-        **{scores.r_own(rank): at_rank(pairs_in(matrix, second), rank) for rank in scores.OWN_RANKS},
-        scores.R_WEIGHTS: at_rank(pairs_in(matrix, np.eye(WIDTH)), 2),
-        scores.R_TANGENT: x @ matrix @ mean,
-        scores.R_LINEAR_MAP: with_one @ linear,
-        scores.R_REGRESSION: x @ reference_ridge(x[choosing], true[choosing]),
+        **{scores.own_metric_column(rank): at_rank(pairs_in(matrix, second), rank) for rank in scores.OWN_RANKS},
+        scores.HELD_OUT_R_WEIGHTS: at_rank(pairs_in(matrix, np.eye(WIDTH)), 2),
+        scores.HELD_OUT_R_TANGENT: x @ matrix @ mean,
+        scores.HELD_OUT_R_LINEAR: with_one @ linear,
+        scores.HELD_OUT_R_REGRESSION: x @ reference_ridge(x[choosing], true[choosing]),
     }
     expected = {name: r(true[scoring], predicted[scoring]) for name, predicted in predictions.items()}
     assert dict(zip(scores.HELD_OUT_COLUMNS, profile.r[feature], strict=True)) == pytest.approx(expected, abs=2e-3)
@@ -166,11 +166,11 @@ def test_with_a_fit_the_own_pairs_add_to_the_tangent(ordinary):
     rank_2 = tangent + ((x - mean) @ vectors[:2].T) ** 2 @ values[:2]
 
     found = dict(zip(scores.HELD_OUT_COLUMNS, profile.r[0], strict=True))
-    assert found[scores.r_own(2)] == pytest.approx(r(true[scoring], rank_2[scoring]), abs=2e-3)
-    assert found[scores.R_TANGENT] == pytest.approx(r(true[scoring], tangent[scoring]), abs=2e-3)
+    assert found[scores.own_metric_column(2)] == pytest.approx(r(true[scoring], rank_2[scoring]), abs=2e-3)
+    assert found[scores.HELD_OUT_R_TANGENT] == pytest.approx(r(true[scoring], tangent[scoring]), abs=2e-3)
     on_the_same_documents = circuits.correlation(TEXTS[1::2], features=3).iloc[0]
-    assert found[scores.R_WEIGHTS] == pytest.approx(on_the_same_documents["r_rank_2"], abs=2e-3)
-    assert found[scores.R_LINEAR_MAP] == pytest.approx(on_the_same_documents["r_linear"], abs=2e-3)
+    assert found[scores.HELD_OUT_R_WEIGHTS] == pytest.approx(on_the_same_documents["r_rank_2"], abs=2e-3)
+    assert found[scores.HELD_OUT_R_LINEAR] == pytest.approx(on_the_same_documents["r_linear"], abs=2e-3)
 
 
 def test_inputs_are_ranked_by_activation_times_activation_times_interaction(ordinary):
@@ -291,7 +291,7 @@ def test_a_sample_that_is_saved_and_continued_after_every_batch_is_as_small(circ
     monkeypatch.setattr(sample, "_MOST_TOKENS", 600)
     saved = None
     for batch in site.batches(stories(400), size=100):
-        sampler = Sampler(site, np.arange(site.form.n_outputs))
+        sampler = Sampler(site)
         if saved is not None:
             sampler.resume(saved)
         sampler.add(Observation(site, batch))
@@ -388,4 +388,4 @@ def test_the_highest_scores_are_those_of_a_full_sort_also_among_ties(columns, co
     tied = np.random.default_rng(columns).integers(-9, 9, (20, columns)).astype(float)
     rising = np.arange(columns, dtype=float)
     rows = np.vstack([tied, rising, -rising, 0 * rising])
-    assert_array_equal(views._highest(rows, count), np.argsort(-rows, axis=1, kind="stable")[:, :count])
+    assert_array_equal(extremes._highest(rows, count), np.argsort(-rows, axis=1, kind="stable")[:, :count])

@@ -12,14 +12,15 @@ from safetensors.numpy import load_file
 
 import jaxbil
 from jaxbil.cli import main
-from jaxbil.language.circuits import eigenpairs, preparation
+from jaxbil.language.circuits import eigenpairs, preparation, statistics
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
+from jaxbil.language.circuits.held_out import Scorer
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.stages import Stages
+from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.tally import BEFORE
 from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.stage import Stage
-from jaxbil.study.views import findings
+from jaxbil.study.views import paragraphs
 from jaxbil.tensor.decomposition import Decomposer
 
 pytestmark = pytest.mark.slow
@@ -92,7 +93,7 @@ def test_other_questions_reuse_every_stage(fresh, readings, tmp_path):
     assert contents(folder / "checkpoint") == stages
 
 
-def test_a_finished_run_of_format_1_takes_other_features(fresh, no_decomposing, tmp_path):
+def test_a_finished_run_of_format_1_takes_other_features(fresh, readings, tmp_path):
     folder = shutil.copytree(STORED / "finished", tmp_path / "run")
     (folder / "figures").mkdir()
     (folder / "figures" / "circuit_99.png").write_bytes(b"PNG")  # of other features, and copied into their page
@@ -199,11 +200,11 @@ def test_one_decomposer_fills_the_missing_blocks_several_at_a_time(tmp_path, mon
     monkeypatch.setattr(eigenpairs, "_BLOCK", 4)
     monkeypatch.setattr(eigenpairs, "Decomposer", Watched)
     form = random_form(outputs=14, affine=True)
-    eigenpairs.decompose_in_stages(form, 2, Stages(Stage(tmp_path)), 10**8)
+    eigenpairs.decompose_in_stages(form, 2, SharedStages(Stage(tmp_path)), 10**8)
     for start in (4, 12):
         shutil.rmtree(tmp_path / f"spectrum-{start}")
     for _ in range(2):
-        spectrum = eigenpairs.decompose_in_stages(form, 2, Stages(Stage(tmp_path)), 10**9)
+        spectrum = eigenpairs.decompose_in_stages(form, 2, SharedStages(Stage(tmp_path)), 10**9)
     assert made == [10**8, 10**9]
     assert calls == [[*range(8)], [*range(8, 14)], [4, 5, 6, 7, 12, 13]]
     x = np.random.default_rng(0).standard_normal((3, 7))
@@ -269,8 +270,8 @@ def test_a_text_that_holds_its_documents_twice_gives_the_same_numbers(fresh, tmp
     twice = jaxbil.run_experiment(OTHER_QUESTIONS.replace(dataset=tmp_path), tmp_path / ".run")
     for name in ("features", "ablations"):
         pd.testing.assert_frame_equal(twice.tables[name], fresh.tables[name])
-    assert any("Repeated documents" in finding for finding in findings(twice))
-    assert not any("Repeated documents" in finding for finding in findings(fresh))
+    assert any("Repeated documents" in finding for finding in paragraphs(twice))
+    assert not any("Repeated documents" in finding for finding in paragraphs(fresh))
     with pytest.raises(jaxbil.ConfigError, match="documents is 3"):
         jaxbil.run_experiment(CONFIG.replace(documents=3), tmp_path / "three")
     (tmp_path / "few.txt").write_text("a b c\nd e f\n" * 50)
@@ -283,3 +284,19 @@ def test_damaged_linear_terms_are_not_exported_as_absent(fresh, tmp_path):
     (folder / "checkpoint" / "affine" / "0" / "checkpoint.json").write_text("{")
     with pytest.raises(jaxbil.StorageError, match="affine are damaged"):
         stored_spectrum(jaxbil.load_runs(folder))
+
+
+def test_a_new_statistic_is_one_function_and_a_stored_run_computes_only_that(fresh, readings, tmp_path, monkeypatch):
+    def r_of_the_linear_map(found):
+        scorer = Scorer(found.site, found.sample.tokens, found.eigenpairs)
+        halves = found.sample.halves(found.sample.of_output(9))
+        _, linear = scorer.from_weights(9, found.sample.tokens.x[halves.scoring])
+        r = np.corrcoef(halves.true_scoring, linear)[0, 1]
+        return pd.DataFrame({"added": np.where(found.eigenpairs.features == 9, r, np.nan)})
+
+    added = statistics.Statistic(r_of_the_linear_map, stage="added")
+    monkeypatch.setattr(statistics, "STATISTICS", (*statistics.STATISTICS, added))
+    run = jaxbil.run_experiment(CONFIG, shutil.copytree(fresh.path, tmp_path / "run"))
+    row = pd.read_csv(run.path / "features.csv").iloc[9]
+    assert row["added"] == pytest.approx(row["held_out_r_linear"], abs=1e-4)
+    assert (run.path / "checkpoint" / "added").is_dir()

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from jaxbil import InputError, load_transformer
 from jaxbil.language.circuits.config import CircuitSettings
-from jaxbil.language.circuits.describe import check_words
 from jaxbil.language.circuits.outputs import directions_of
+from jaxbil.language.circuits.request import check_words
 from jaxbil.language.circuits.words import Logit, unembedding
 
 

@@ -55,7 +55,7 @@ def on_four_devices():
     features = np.arange(3, 13)  # which four devices do not divide
     circuits = jaxbil.Circuits(lm, 0, sae)
     eigenpairs = Eigenpairs(jaxbil.decompose(circuits.form.select(features), 2), (1, 2), features)
-    tally = Tally(circuits._site, eigenpairs, contexts=False)
+    tally = Tally(circuits._site, eigenpairs, examples=False)
     assert bytes_by_device([tally._predict._terms[1]]) == 4 * [3 * 2 * 24 * 4]
     for batch in circuits._site.batches(stories(), size=64):
         tally.add(Observation(circuits._site, batch))

@@ -44,9 +44,9 @@ def sample(lm):
 
 
 def train(lm, sample, folder, settings=SETTINGS, memory_budget=None):
-    return SAETrainer(settings, lm.config.d_model, sample.tokens).run(
-        lm, 1, sample, Stage(folder / "stage"), folder, memory_budget=memory_budget, progress=False
-    )
+    trainer = SAETrainer(settings, lm.config.d_model, sample.tokens)
+    trainer.run(lm, 1, sample, Stage(folder / "stage"), folder, memory_budget=memory_budget, progress=False)
+    return trainer.saved(folder)
 
 
 def numbered_spool(folder, shards, width=1):

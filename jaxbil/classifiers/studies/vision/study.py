@@ -18,9 +18,9 @@ from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE, Dataset
 from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import VisionConfig, members
 from jaxbil.classifiers.studies.images import (
-    claim_for_data,
     data_facts,
     load_examples,
+    lock_for_data,
     mlp_task,
     stacked_history,
     training_sample,
@@ -101,7 +101,7 @@ def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) ->
     kind = kind_of(config.layers)
     task = _task(config, examples, kind)
 
-    claim_for_data(workspace, config, examples)
+    lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, config.regimes), (examples.train, examples.test))
 
     table, record = measure_sweep(trained, examples, workspace.progress, config.layers)
@@ -132,7 +132,7 @@ def _task(config: VisionConfig, examples: Dataset, kind: Kind) -> Task:
 
 
 def measure_sweep(trained: Trained, data: Dataset, progress: bool, layers: int = 1) -> Measured:
-    """The kind's measures, with the members' training curves and last losses."""
+    """The kind's measures, with the members' training curves and last losses. Each member has a `regime`."""
     kind = kind_of(layers)
     indices = range(len(trained.members))
     models = {i: kind.stored.from_weights(trained.weights(i)) for i in indices if not trained.diverged(i)}

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import pandas as pd
 
 from jaxbil.errors import InputError
+from jaxbil.language.circuits.columns import R_LINEAR, r_column
 from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.checks import fit_note, has_fit
 from jaxbil.language.circuits.pages.features import interval_table
-from jaxbil.language.circuits.prediction import R_LINEAR, r_column
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.report.page import Element, Page, Picture, Section, Table, Text, number
 from jaxbil.study.runs import Runs, load_runs

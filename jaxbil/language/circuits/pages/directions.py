@@ -2,12 +2,12 @@
 
 import pandas as pd
 
+from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.pages.ablations import ablation_section, effect_sentence
 from jaxbil.language.circuits.pages.checks import faithfulness_section, fit_note, noted_picture
-from jaxbil.language.circuits.pages.features import browser_section, circuit_pictures
+from jaxbil.language.circuits.pages.features import circuit_pictures, explorer_section
 from jaxbil.language.circuits.pages.figures import r_by_rank
-from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.language.circuits.record import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS, CircuitAnalysis
 from jaxbil.report.page import BothEnds, Chooser, Element, End, Passage, Section, Table, Text, number
 
@@ -23,7 +23,7 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
     described = analysis.features.head(MOST_OUTPUTS)
     rest = f" features.csv has the outputs after these {MOST_OUTPUTS}." if len(analysis.features) > MOST_OUTPUTS else ""
     sections = [
-        browser_section(analysis, row),
+        explorer_section(analysis, row),
         Section(
             "What an output is" if len(described) <= _IN_THE_OPENING else "Further outputs",
             "An output is the dot product of the MLP's output with one direction, so it grows with that direction's "

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxbil.language.circuits import held_out
+from jaxbil.language.circuits import columns
+from jaxbil.language.circuits.columns import COVERED_BY_INPUTS, R_FIT, R_LINEAR, r_column
+from jaxbil.language.circuits.extremes import EIGENVALUES, EIGENVECTORS
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
-from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, r_column
 from jaxbil.language.circuits.profiles import QUANTILES, Activity, Commonest, Drivers, share
 from jaxbil.language.circuits.record import CircuitAnalysis, TopContexts
 from jaxbil.language.circuits.sample import NOTHING
-from jaxbil.language.circuits.statistics import COVERED_BY_INPUTS
 from jaxbil.language.circuits.tally import BEFORE
-from jaxbil.language.circuits.views import EIGENVALUES, EIGENVECTORS
-from jaxbil.report.page import Browser
+from jaxbil.report.page import Explorer
 from jaxbil.storage import records
 
 _CHUNK = 256  # features in a pack
@@ -26,11 +25,11 @@ _SEARCHED_LOGITS = 3
 
 
 PREDICTIONS = {
-    held_out.R_WEIGHTS: "Rank 2, from the weights alone",
-    **{held_out.r_own(rank): f"Rank {rank}, in its own metric" for rank in held_out.OWN_RANKS},
-    held_out.R_TANGENT: "Baseline: the tangent at its mean input",
-    held_out.R_LINEAR_MAP: "Baseline: the MLP's best linear map",
-    held_out.R_REGRESSION: "Baseline: a linear regression on its own tokens",
+    columns.HELD_OUT_R_WEIGHTS: "Rank 2, from the weights alone",
+    **{columns.own_metric_column(rank): f"Rank {rank}, in its own metric" for rank in columns.OWN_RANKS},
+    columns.HELD_OUT_R_TANGENT: "Baseline: the tangent at its mean input",
+    columns.HELD_OUT_R_LINEAR: "Baseline: the MLP's best linear map",
+    columns.HELD_OUT_R_REGRESSION: "Baseline: a linear regression on its own tokens",
 }
 _COLUMNS = {
     "feature": "number",
@@ -43,7 +42,7 @@ _COLUMNS = {
     "product_score": "product score",
     r_column(1): "r at rank 1, weights",
     r_column(2): "r at rank 2, weights",
-    held_out.r_own(2): "r at rank 2, own metric",
+    columns.own_metric_column(2): "r at rank 2, own metric",
     R_LINEAR: "r of the linear map",
     R_FIT: "r of the whole fit",
     COVERED_BY_INPUTS: "inputs' share, nearest 100%",
@@ -56,7 +55,7 @@ _FEW = 0.25  # a word with less than this share of the first one's firings is le
 _CLEARLY_MORE = 2  # times the firings must be explained by the token before, for the label to name that one
 
 
-def browser(analysis: CircuitAnalysis, tokens: int) -> Browser:
+def explorer(analysis: CircuitAnalysis, tokens: int) -> Explorer:
     """`tokens` is the number that the run read."""
     profiles = analysis.profiles
     words = _Words(analysis)
@@ -68,13 +67,13 @@ def browser(analysis: CircuitAnalysis, tokens: int) -> Browser:
         packs[f"list-{side}"] = {"columns": table.to_numpy(np.float32), **_searched(arrays)}
         packs.update(_chunks(analysis, side, arrays))
         sides[side] = _about_side(analysis, side, table)
-    return Browser(
+    return Explorer(
         {
             "sides": sides,
             "words": words.all.tolist(),
             "circuits": {row.feature: _circuit(analysis, row) for row in analysis.leading.itertuples()},
             "scores": [
-                (title, held_out.HELD_OUT_COLUMNS.index(column)) for column, title in predictions(analysis).items()
+                (title, columns.HELD_OUT_COLUMNS.index(column)) for column, title in predictions(analysis).items()
             ],
             "tokens": tokens,
             "hasProfiles": profiles is not None,
@@ -280,8 +279,8 @@ def predictions(analysis: CircuitAnalysis) -> dict[str, str]:
     """The title of each score. It names any linear term, which may explain more than the eigenpairs do."""
     titles = dict(PREDICTIONS)
     if analysis.is_fitted:
-        titles[held_out.R_WEIGHTS] = "Rank 2, from the weights, plus a linear term fitted on text"
+        titles[columns.HELD_OUT_R_WEIGHTS] = "Rank 2, from the weights, plus a linear term fitted on text"
     if analysis.profiles is not None and analysis.profiles.own_is_centred:
-        for rank in held_out.OWN_RANKS:
-            titles[held_out.r_own(rank)] += ", plus the tangent"
+        for rank in columns.OWN_RANKS:
+            titles[columns.own_metric_column(rank)] += ", plus the tangent"
     return titles

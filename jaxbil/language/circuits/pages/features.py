@@ -5,14 +5,13 @@ from typing import Any
 
 import pandas as pd
 
-from jaxbil.language.circuits import held_out
+from jaxbil.language.circuits import columns
+from jaxbil.language.circuits.columns import COVERED_BY_INPUTS, COVERED_BY_PAIRS, R_FIT, R_LINEAR, r_column
 from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.ablations import ablation_section
 from jaxbil.language.circuits.pages.checks import faithfulness_section, has_fit, noted_picture
-from jaxbil.language.circuits.pages.explorer import PREDICTIONS, browser, predictions, side_labels, words_of
-from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, r_column
+from jaxbil.language.circuits.pages.explorer import PREDICTIONS, explorer, predictions, side_labels, words_of
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.statistics import COVERED_BY_INPUTS, COVERED_BY_PAIRS
 from jaxbil.report.page import Chooser, Element, Section, Table, counted, number
 
 _PICTURED = 6
@@ -24,7 +23,7 @@ def circuit_sections(
 ) -> list[Section]:
     """`row` is the analysed model's, in the run's table."""
     sections = [
-        browser_section(analysis, row),
+        explorer_section(analysis, row),
         Section(
             "Low-rank correlation",
             _about_r(row, transcoder),
@@ -47,7 +46,7 @@ def circuit_sections(
     return [*sections, faithfulness_section(row, transcoder)]
 
 
-def browser_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
+def explorer_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
     about = "Choose a row to open it. Each feature has an address that you can keep or send."
     if analysis.profiles is None:
         about += (
@@ -55,7 +54,7 @@ def browser_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
             "the command that made the run, with explore set to true. If that finds the run already finished, delete "
             "results.json first."
         )
-    return Section("Feature explorer", about, [browser(analysis, int(row.tokens))])
+    return Section("Feature explorer", about, [explorer(analysis, int(row.tokens))])
 
 
 def _about_r(row: pd.Series, transcoder: bool) -> str:
@@ -115,11 +114,11 @@ def _leading(analysis: CircuitAnalysis) -> pd.DataFrame:
 def _contrast(contrast: pd.DataFrame | None, config: Mapping[str, Any]) -> list[Element]:
     if contrast is None:
         return []
-    columns = {"Contrast: feature": contrast["feature"]}
+    cells = {"Contrast: feature": contrast["feature"]}
     for key in ("prompts", "against"):
         first_prompt = config[key][0]
-        columns[f"Mean at “{first_prompt[:40]}”…"] = contrast[key].map("{:.3g}".format)
-    return [Table(pd.DataFrame(columns))]
+        cells[f"Mean at “{first_prompt[:40]}”…"] = contrast[key].map("{:.3g}".format)
+    return [Table(pd.DataFrame(cells))]
 
 
 def circuit_pictures(analysis: CircuitAnalysis, row: pd.Series) -> Chooser:
@@ -136,7 +135,11 @@ def circuit_pictures(analysis: CircuitAnalysis, row: pd.Series) -> Chooser:
 
 def scored(features: pd.DataFrame) -> pd.DataFrame:
     """The features that have an r in their own metric."""
-    return features.dropna(subset=held_out.r_own(2)) if held_out.r_own(2) in features else features.iloc[:0]
+    return (
+        features.dropna(subset=columns.own_metric_column(2))
+        if columns.own_metric_column(2) in features
+        else features.iloc[:0]
+    )
 
 
 def opening(analysis: CircuitAnalysis) -> list[str]:
@@ -149,12 +152,13 @@ def opening(analysis: CircuitAnalysis) -> list[str]:
     assert analysis.profiles is not None
     tangent = " with its tangent" if analysis.profiles.own_is_centred else ""
     sentences = [
-        f"Two eigenpairs from {source} predict a feature with a mean r of {mean[held_out.R_WEIGHTS]}, over "
+        f"Two eigenpairs from {source} predict a feature with a mean r of {mean[columns.HELD_OUT_R_WEIGHTS]}, over "
         f"{counted(len(features), 'feature')} on held-out documents. "
         "Two that are chosen on the feature's own tokens, in its own metric, reach "
-        f"{mean[held_out.r_own(2)]}{tangent}. "
-        f"Of the linear baselines, the MLP's best linear map reaches {mean[held_out.R_LINEAR_MAP]}, the feature's "
-        f"tangent {mean[held_out.R_TANGENT]}, and a regression on its own tokens {mean[held_out.R_REGRESSION]}."
+        f"{mean[columns.own_metric_column(2)]}{tangent}. "
+        f"Of the linear baselines, the MLP's best linear map reaches {mean[columns.HELD_OUT_R_LINEAR]}, the feature's "
+        f"tangent {mean[columns.HELD_OUT_R_TANGENT]}, and a regression on its own tokens "
+        f"{mean[columns.HELD_OUT_R_REGRESSION]}."
     ]
     if COVERED_BY_INPUTS in features and features[COVERED_BY_INPUTS].count():
         sentences.append(

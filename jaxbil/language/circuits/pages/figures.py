@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 
 from jaxbil.errors import InputError
 from jaxbil.language.circuits.circuit import Circuit
-from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, r_column, ranks_in
 from jaxbil.report.drawing import SIGNED, Figure, colour, label_points, tidy, verbatim
 
 _R_BINS = np.linspace(-1, 1, 41)

@@ -2,16 +2,16 @@
 
 import pandas as pd
 
-from jaxbil.language.circuits.claims import is_of_the_study
+from jaxbil.language.circuits.claims import is_published_sae
+from jaxbil.language.circuits.columns import R_FIT, R_LINEAR
 from jaxbil.language.circuits.config import FEATURES_FILE
 from jaxbil.language.circuits.pages.checks import fit_note, left_out_sections, outlier_notes, warnings
 from jaxbil.language.circuits.pages.directions import direction_opening, direction_sections, finding, r_table
 from jaxbil.language.circuits.pages.explorer import labelled_features
 from jaxbil.language.circuits.pages.features import circuit_sections, opening, scored
-from jaxbil.language.circuits.prediction import R_FIT, R_LINEAR
 from jaxbil.language.circuits.record import MOST_OUTPUTS, CircuitAnalysis
 from jaxbil.language.left_out import repeat_notes
-from jaxbil.report.page import STUDY, Page, provenance, short_name
+from jaxbil.report.page import PAPER_CREDIT, Page, provenance, short_name
 from jaxbil.study.runs import Runs
 
 _FILES = {
@@ -44,8 +44,8 @@ def make_page(runs: Runs) -> Page:
         subtitle=subtitle,
         opening=[*found, *outlier_notes(analysis, row)],
         warnings=[*model["warnings"], *warnings(analysis, row)],
-        source=STUDY,
-        claims=runs.results["claims"] if is_of_the_study(config["sae_out"]) else [],
+        source=PAPER_CREDIT,
+        claims=runs.results["claims"] if is_published_sae(config["sae_out"]) else [],
         sections=[*sections, *left_out_sections(analysis, row, runs.results["data"].get("census"))],
         facts={**_files(runs), **provenance(runs.results)},
         csv_files={FEATURES_FILE: labelled_features(analysis)},
@@ -65,7 +65,7 @@ def summary(runs: Runs) -> pd.DataFrame:
     return cells.map("{:.3f}".format).reset_index()
 
 
-def findings(runs: Runs) -> list[str]:
+def paragraphs(runs: Runs) -> list[str]:
     analysis = runs.record(CircuitAnalysis)
     row = runs.table.iloc[0]
     if analysis.has_directions:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxbil.errors import CheckpointError
 from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
-from jaxbil.language.model.config import ModelConfig, Settings
+from jaxbil.language.model.config import ModelConfig, ModelSettings
 from jaxbil.language.model.families.family import Family
 from jaxbil.language.model.layout import Layout, Stored
 from jaxbil.language.model.parts import NO_NORM, Embedding, Feedforward, Head, Linear, Norm
@@ -24,7 +24,7 @@ _SWITCHES = ("bilinear", "bias", "normalization", "scale_attn")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Bilinear(Settings):
+class Bilinear(ModelSettings):
     """The sizes alone give the paper's model, and `config()` gives what a `Transformer` takes.
 
     Attributes:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
-from jaxbil.language.model.config import Settings
+from jaxbil.language.model.config import ModelSettings
 from jaxbil.language.model.families.family import (
     Rope,
     read_activation,
@@ -23,8 +23,8 @@ _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Decoder(Settings):
-    """The defaults are Llama's.
+class Decoder(ModelSettings):
+    """The defaults are Llama's. Never add a field, which would change these families' fingerprints: subclass it.
 
     Attributes:
         local_rope: that of the sliding layers, if it is not `rope`.
@@ -132,7 +132,7 @@ def read_decoder(options: Options, defaults: Mapping[str, Any], section: dict[st
         hidden=count("intermediate_size"),
         vocabulary=count("vocab_size"),
         activation=read_activation(options, activation_key, defaults[activation_key]),
-        epsilon=options.positive("rms_norm_eps", 1e-6),
+        epsilon=options.positive("rms_norm_eps", defaults.get("rms_norm_eps", 1e-6)),
         tied=options.get("tie_word_embeddings", bool, defaults.get("tie_word_embeddings", False)),
         key_heads=key_heads,
         head_width=head_width,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxbil.errors import CheckpointError
-from jaxbil.language.model.config import Settings
+from jaxbil.language.model.config import ModelSettings
 from jaxbil.language.model.layout import Fixed, Stored
 from jaxbil.language.model.parts import Linear, Norm
 from jaxbil.storage.options import Options
@@ -72,7 +72,7 @@ class Family:
         weight_name: of a tensor in a file, or None if it is no weight of the language model.
     """
 
-    read: Callable[[Options], Settings]
+    read: Callable[[Options], ModelSettings]
     architecture: str
     body: str = "model."
     unembedding: str = "lm_head.weight"

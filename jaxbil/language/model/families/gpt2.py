@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
-from jaxbil.language.model.config import Settings
+from jaxbil.language.model.config import ModelSettings
 from jaxbil.language.model.families.family import Family, read_activation, require_multiple, stored_layer_norm
 from jaxbil.language.model.layout import Layout, Stored
 from jaxbil.language.model.parts import Embedding, Feedforward, Head, Linear
@@ -18,7 +18,7 @@ _UNUSED = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _GPT2(Settings):
+class _GPT2(ModelSettings):
     """Attention scores may be divided by the root of the head's width, and by the layer's number counted from 1."""
 
     scale_by_width: bool

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxbil.language.model.attention import Attention
 from jaxbil.language.model.block import Block
-from jaxbil.language.model.config import Settings
+from jaxbil.language.model.config import ModelSettings
 from jaxbil.language.model.families.family import (
     Family,
     Rope,
@@ -21,7 +21,7 @@ from jaxbil.storage.options import MOST_LAYERS, Options
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _NeoX(Settings):
+class _NeoX(ModelSettings):
     rope: Rope
     attention_bias: bool
     parallel: bool

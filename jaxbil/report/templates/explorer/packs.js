@@ -1,4 +1,4 @@
-// The arrays that report/packs.py writes. Those that the page does not hold are loaded when first needed.
+// The arrays that report/html.py writes. Those that the page does not hold are loaded when first needed.
 const data = JSON.parse(document.getElementById("explorer-data").textContent);
 const NOTHING = -1;
 const TYPES = { int8: Int8Array, int16: Int16Array, int32: Int32Array, float32: Float32Array };

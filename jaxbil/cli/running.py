@@ -1,4 +1,4 @@
-"""What several commands print, and the option that chooses their figures' formats."""
+"""Running a study from a command's options, and printing what it found."""
 
 import argparse
 import textwrap
@@ -40,10 +40,10 @@ def run_and_summarise(config_class: Any, options: argparse.Namespace) -> None:
 
 def print_summary(runs: "Runs", out: Path | None = None) -> None:
     """The run's main figures, and with `out` where its page is."""
-    from jaxbil.study.views import findings, summary
+    from jaxbil.study.views import paragraphs, summary
 
     print(f"\n{summary(runs).to_string(index=False)}")
-    for paragraph in findings(runs):
+    for paragraph in paragraphs(runs):
         print(f"\n{textwrap.fill(paragraph, _LINE_WIDTH)}")
     if out is not None:
         print(f"\nReport: {out / 'report.html'}")

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbil.language.circuits.input_terms import one_a_row
-from jaxbil.language.circuits.sample import NOTHING, Tokens, padded
+from jaxbil.language.circuits.sample import NOTHING, Tokens
 from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN
 from jaxbil.tensor.metric import MetricPairs
 
 EIGENVALUES = 16
 EIGENVECTORS = 4
 DIRECTIONS = EIGENVECTORS + 2  # the two factors of the product follow the eigenvectors
-_INPUTS = 3
+_NEAREST_INPUTS = 3
 _PRIOR_TOKENS = 2  # of average input, added to each word so that one odd occurrence does not lead
 
 
@@ -130,7 +130,7 @@ class Viewer:
         positions -= (readers @ centre)[:, None].astype(positions.dtype)
         found = extremes(positions, among, means.along(readers), self._tokens.window)
         exists = np.any(readers[:, None, None], axis=-1)
-        nearest, cosines = _farthest(_unit(_with_factors(pairs.values, pairs.duals)) @ self._units.T, _INPUTS)
+        nearest, cosines = _farthest(_unit(_with_factors(pairs.values, pairs.duals)) @ self._units.T, _NEAREST_INPUTS)
         inputs = np.where(_is_outward(cosines), np.append(self._alive, NOTHING)[nearest], NOTHING)
         return View(
             values=padded(pairs.values, EIGENVALUES, np.nan, np.float32),
@@ -192,3 +192,10 @@ def _is_outward(scores: np.ndarray) -> np.ndarray:
 def _unit(rows: np.ndarray) -> np.ndarray:
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     return rows / np.where(lengths > 0, lengths, 1)
+
+
+def padded(values: np.ndarray, length: int, fill: float, dtype: type) -> np.ndarray:
+    """The first values, and `fill` where they run out."""
+    result: np.ndarray = np.full((length, *values.shape[1:]), fill, dtype)
+    result[: len(values)] = values[:length]
+    return result

@@ -1,0 +1,57 @@
+"""The names of the columns of features.csv that several modules use, and the ranks that they are for."""
+
+import re
+from collections.abc import Iterable
+
+import pandas as pd
+
+from jaxbil.tensor.arrays import as_count
+
+_R_AT_RANK = "r_rank_"
+# With a fit: r over the whole text for the best linear map, and for the whole fit.
+R_LINEAR = "r_linear"
+R_FIT = "r_fit"
+
+
+# The explorer's, on the held-out half of the sample.
+OWN_RANKS = (1, 2, 4, 8)
+HELD_OUT_R_WEIGHTS = "held_out_r_weights_2"
+HELD_OUT_R_TANGENT = "held_out_r_tangent"
+HELD_OUT_R_LINEAR = "held_out_r_linear"
+HELD_OUT_R_REGRESSION = "held_out_r_regression"
+
+
+COVERED_BY_INPUTS = "held_out_covered_inputs"
+COVERED_BY_PAIRS = "held_out_covered_pairs"
+
+
+def checked_ranks(ranks: Iterable[int], width: int) -> tuple[int, ...]:
+    """Ascending, with 1 and 2 always among them, and none above the width."""
+    ranks = ranks if isinstance(ranks, Iterable) else [ranks]
+    possible = {min(as_count("A rank", rank), width) for rank in ranks}
+    return tuple(sorted({1, 2, *possible}))
+
+
+def r_column(rank: int) -> str:
+    """The column of Pearson's r between each feature and its prediction at that rank."""
+    return f"{_R_AT_RANK}{rank}"
+
+
+def ranks_in(features: pd.DataFrame) -> list[int]:
+    """The ranks for which that table has an `r_column`."""
+    matches = [re.fullmatch(rf"{_R_AT_RANK}(\d+)", str(column)) for column in features]
+    return [int(match[1]) for match in matches if match]
+
+
+def own_metric_column(rank: int) -> str:
+    return f"held_out_r_own_{rank}"
+
+
+# In the order in which a stored `Profile` has them.
+HELD_OUT_COLUMNS = (
+    *map(own_metric_column, OWN_RANKS),
+    HELD_OUT_R_WEIGHTS,
+    HELD_OUT_R_TANGENT,
+    HELD_OUT_R_LINEAR,
+    HELD_OUT_R_REGRESSION,
+)
