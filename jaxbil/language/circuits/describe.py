@@ -38,7 +38,7 @@ _MOST_TOKENS = 8192  # under each edit of one feature
 _SEARCHED = 4  # times as many tokens may be searched for more active ones, which is much cheaper
 _CONTROLS = 5
 
-_AT_EACH_END = Most(words=10, passages=4, candidates=64)
+_AT_EACH_END = Most(words=10, passages=4, candidates=64, occurrences=FEWEST_TOKENS)
 
 
 def describe_layer(

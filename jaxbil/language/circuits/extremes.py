@@ -17,11 +17,15 @@ _PRIOR_TOKENS = 2  # of average input, added to each word so that one odd occurr
 
 
 class Most(NamedTuple):
-    """At each end. Many `candidates` are needed for a few passages, since documents that begin alike repeat them."""
+    """At each end. Many `candidates` are needed for a few passages, since documents that begin alike repeat them.
+
+    A word is listed only if it has as many `occurrences`.
+    """
 
     words: int
     passages: int
     candidates: int
+    occurrences: int = 1
 
 
 _IN_THE_EXPLORER = Most(words=6, passages=3, candidates=12)
@@ -88,7 +92,7 @@ def extremes(
     positions: np.ndarray, among: np.ndarray, means: WordMeans, windows: np.ndarray, most: Most = _IN_THE_EXPLORER
 ) -> Extremes:
     """`positions` is [signals, tokens], for the sample's tokens `among`. `means` has a column for each signal."""
-    word, offsets = _farthest(means.offsets.T, most.words)
+    word, offsets = _farthest(means.offsets.T * (means.counts >= most.occurrences), most.words)
     tokens = np.where(_is_outward(offsets), np.append(means.tokens, NO_TOKEN)[word], NO_TOKEN)
     offsets *= 1 + _PRIOR_TOKENS / np.append(means.counts, 1)[word]  # as they were measured
     place, found = _farthest(positions, most.candidates)

@@ -21,7 +21,7 @@ from jaxbil.language.circuits.prediction import Eigenpairs, refit
 from jaxbil.language.circuits.profiles import QUANTILES, Profiler, activity, input_logits, output_logits
 from jaxbil.language.circuits.sample import Firings, Sampler
 from jaxbil.language.circuits.site import Observation
-from jaxbil.language.circuits.tally import BEFORE
+from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN
 
 pytestmark = pytest.mark.slow
 
@@ -389,3 +389,13 @@ def test_the_highest_scores_are_those_of_a_full_sort_also_among_ties(columns, co
     rising = np.arange(columns, dtype=float)
     rows = np.vstack([tied, rising, -rising, 0 * rising])
     assert_array_equal(extremes._highest(rows, count), np.argsort(-rows, axis=1, kind="stable")[:, :count])
+
+
+@pytest.mark.parametrize("occurrences, high", [(1, [7, 8]), (5, [8, NO_TOKEN])])
+def test_a_word_that_is_too_rare_is_not_listed(occurrences, high):
+    tokens = np.repeat([7, 8, 9], [4, 5, 11])
+    values = np.repeat([9.0, 3.0, -5.0], [4, 5, 11])[:, None]
+    most = extremes.Most(words=2, passages=1, candidates=1, occurrences=occurrences)
+    windows = np.tile(tokens[:, None], BEFORE + 1)
+    ends = extremes.extremes(values.T, np.arange(20), extremes.WordMeans.of(tokens, values), windows, most)
+    assert ends.tokens[0].tolist() == [high, [9, NO_TOKEN]]

@@ -34,7 +34,8 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
         Section(
             "Which inputs drive it",
             "Each panel shows both ends of one quantity. First come the tokens on which it is farthest from its mean "
-            "on average. Then come the passages where it is farthest, each with that distance. "
+            f"on average, among those seen {FEWEST_TOKENS} times or more. Then come the passages where it is farthest, "
+            "each with that distance. "
             "The MLP reads the marked token, and writes towards the one that follows it. "
             "The eigenvectors are those of the largest |λ|. The next section shows how much they explain.",
             [_drivers(analysis, described["feature"].tolist())],
