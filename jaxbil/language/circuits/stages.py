@@ -104,8 +104,8 @@ class SharedStages:
         """Each host computes one run of `count` items, and the runs are joined."""
         if (saved := self._latest(name, kind)) is not None:
             return saved[1]
-        own = hosts.own_share(range(count))
-        part = hosts.on_each(lambda: compute(slice(own[0], own[-1] + 1)) if own else None)
+        share = hosts.own_share(range(count))
+        part = hosts.on_each(lambda: compute(slice(share[0], share[-1] + 1)) if share else None)
         by_place = dict(hosts.from_each((hosts.own_place(), part)))
         whole = join([one for place in sorted(by_place) if (one := by_place[place]) is not None])
         hosts.from_lead(lambda: (self.folder / name).save_record(whole))
@@ -141,8 +141,8 @@ class SharedStages:
 
         size = hosts.host_count() * min(hosts.from_each(hosts.on_each(at_once)))
         for first in range(0, len(missing), size):
-            own = hosts.on_each(functools.partial(computed, hosts.own_share(missing[first : first + size])))
-            for blocks in hosts.from_each(own):
+            share = hosts.on_each(functools.partial(computed, hosts.own_share(missing[first : first + size])))
+            for blocks in hosts.from_each(share):
                 hosts.from_lead(functools.partial(save, blocks))
                 yield from blocks
 
@@ -208,13 +208,13 @@ def _read_together(site: Site, batches: Iterator[Rows], due: _Due, bar: tqdm) ->
     """
     collectors = [collector for _, collector in due]
 
-    def read(own: Sequence[Rows], briefs: list[Any], is_lead: bool) -> list[Any] | None:
+    def read(share: Sequence[Rows], briefs: list[Any], is_lead: bool) -> list[Any] | None:
         """The lead has no parts, since it collects into the state itself."""
-        is_part = bool(own) and not is_lead
+        is_part = bool(share) and not is_lead
         if is_part:
             for collector, brief in zip(collectors, briefs, strict=True):
                 collector.begin_part(brief)
-        for _ in _collected(site, own, due):
+        for _ in _collected(site, share, due):
             pass
         return [collector.part() for collector in collectors] if is_part else None
 

@@ -217,8 +217,8 @@ class Tally:
     def merge(self, part: TallyState) -> None:
         self.state.tokens[:] += part.tokens
         for name in ("moments", "contexts_out", "contexts_in", "points", "outliers"):
-            if (own := getattr(self.state, name)) is not None:
-                own.merge(getattr(part, name))
+            if (whole := getattr(self.state, name)) is not None:
+                whole.merge(getattr(part, name))
 
     @functools.cached_property
     def _predict(self) -> Predictor:

@@ -139,8 +139,8 @@ def _pieces(
     host = jax.process_index() if hosts.several_hosts() else 0
     batches = _batches(forward, rows, wanted)
     while turn := list(itertools.islice(batches, hosts.host_count())):
-        own = _read(forward, layer, limits, *turn[host]) if host < len(turn) else None
-        for piece in hosts.from_each(own):  # to every host, so that all stop at the same error
+        share = _read(forward, layer, limits, *turn[host]) if host < len(turn) else None
+        for piece in hosts.from_each(share):  # to every host, so that all stop at the same error
             if piece is None:
                 continue
             if not np.isfinite(piece).all():

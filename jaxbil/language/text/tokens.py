@@ -184,7 +184,7 @@ def _padded(documents: Sequence[list[int]], shape: tuple[int, int], first: int) 
 
 def end_to_end(texts: Iterable[str], tokenizer: Any, context: int) -> np.ndarray:
     """All tokens in one line, cut into full rows, for training."""
-    tokens = np.fromiter(itertools.chain.from_iterable(own for own, _ in encoded(texts, tokenizer)), np.int32)
+    tokens = np.fromiter(itertools.chain.from_iterable(ids for ids, _ in encoded(texts, tokenizer)), np.int32)
     return tokens[: len(tokens) // context * context].reshape(-1, context)
 
 

@@ -30,17 +30,17 @@ def make_page(runs: Runs) -> Page:
     data = runs.results["data"]
     analysis = runs.record(LanguageAnalysis)
     table = runs.stored_table()
-    shown = table[~table["diverged"]].iloc[0]
+    row = table[~table["diverged"]].iloc[0]
     diverged = table.loc[table["diverged"], "seed"]
     training: list[Element] = [
         Table(summary(runs)),
-        Picture("training", _curves(analysis.history, config["epochs"]), f"Seed {shown.seed}."),
+        Picture("training", _curves(analysis.history, config["epochs"]), f"Seed {row.seed}."),
     ]
     sections = [
-        *circuit_sections(analysis.circuits, shown, config),
+        *circuit_sections(analysis.circuits, row, config),
         Section("Training", "The loss is in nats a token, on packed rows.", training),
         _sae_training(analysis.sae_training),
-        *left_out_sections(analysis.circuits, shown, data.get("census")),
+        *left_out_sections(analysis.circuits, row, data.get("census")),
     ]
     found = opening(analysis.circuits)
     if analysis.negation is not None:
@@ -51,13 +51,13 @@ def make_page(runs: Runs) -> Page:
         title=f"A bilinear transformer on {short_name(data['name'])}",
         subtitle=(
             f"{counted(config['layers'], 'layer')} of width {config['width']}, trained on {config['epochs']} x "
-            f"{data['train_tokens']:,} tokens. Layer {shown.layer:.0f} of seed "
-            f"{shown.seed} is analysed on {shown.tokens:,.0f} tokens."
+            f"{data['train_tokens']:,} tokens. Layer {row.layer:.0f} of seed "
+            f"{row.seed} is analysed on {row.tokens:,.0f} tokens."
         ),
         opening=found,
         warnings=[
             *(f"Seed {seed} diverged. Try a lower learning rate." for seed in diverged),
-            *warnings(analysis.circuits, shown),
+            *warnings(analysis.circuits, row),
         ],
         sections=sections,
         facts={"Validation text": data["validation"], **provenance(runs.results)},

@@ -152,14 +152,14 @@ def _shortened(text: str, most: int) -> str:
 
 def _plane(axes: Axes, circuit: Circuit) -> None:
     points = circuit.inputs[["v1", "v2"]].to_numpy(float)
-    reach = np.abs(points).max(initial=0) or 1
+    extent = np.abs(points).max(initial=0) or 1
     axes.scatter(
         points[:, 0], points[:, 1], s=24, c=[colour(cluster) for cluster in circuit.inputs["cluster"]], zorder=4
     )
 
     directions = circuit.directions[["v1", "v2"]].to_numpy(float)
     shares = np.linalg.norm(directions, axis=1)
-    tips = 0.8 * reach * directions / np.where(shares > 0, shares, 1)[:, None]
+    tips = 0.8 * extent * directions / np.where(shares > 0, shares, 1)[:, None]
     for tip in tips:
         axes.annotate("", tip, (0, 0), arrowprops={"arrowstyle": "->", "color": "dimgrey"})
     shafts = (np.linspace(0, 1, 12)[:, None, None] * tips).reshape(-1, 2)
@@ -173,6 +173,6 @@ def _plane(axes: Axes, circuit: Circuit) -> None:
             f"{letter}: {_shortened(label, 32)}, {share:.2f} in this plane" for letter, label, share in rows
         )
         axes.annotate(key, (0, 0), (0, -38), "axes fraction", "offset points", va="top", fontsize=9, color="dimgrey")
-    axes.set(xlim=(-1.3 * reach, 1.3 * reach), ylim=(-1.3 * reach, 1.3 * reach))
+    axes.set(xlim=(-1.3 * extent, 1.3 * extent), ylim=(-1.3 * extent, 1.3 * extent))
     first, second = circuit.values[:2]
     tidy(axes, "On the top two eigenvectors", f"v1, λ = {first:+.3g}", f"v2, λ = {second:+.3g}")

@@ -44,5 +44,5 @@ def origin(library: str, config: Config, tensors: Tensors, unused: Weights | Non
     unused = unused or {}
     dtypes = {**tensors.dtypes, **{name: array.dtype.name for name, array in unused.items()}}
     values = {name: array.tolist() for name, array in unused.items()}
-    own = {key: value for key, value in config.items() if key != REMARKS}
-    return Origin(library, json.dumps(own), json.dumps(dtypes), json.dumps(values))
+    original = {key: value for key, value in config.items() if key != REMARKS}
+    return Origin(library, json.dumps(original), json.dumps(dtypes), json.dumps(values))
