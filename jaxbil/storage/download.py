@@ -12,7 +12,7 @@ from jaxbil.errors import DataError
 
 _log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 15
-_RETRIES = 2  # of the last mirror. Before that, the next one is the better hope
+_RETRIES = 2
 _BUSY = (408, 429, 500, 502, 503, 504)  # the answers of a server that may do better soon
 
 
@@ -27,11 +27,9 @@ def download(md5s: Mapping[str, str], mirrors: Sequence[str], folder: Path) -> N
     registry = {name: f"md5:{md5}" for name, md5 in md5s.items()}
     failures: dict[str, str] = {}
     for name in md5s:
-        in_order = sorted(mirrors, key=failures.__contains__)  # one that is down is slow to fail again
-        for mirror in in_order:
-            retries = _RETRIES if mirror == in_order[-1] else 0
+        for mirror in sorted(mirrors, key=failures.__contains__):  # one that is down is slow to fail again
             try:
-                pooch.Pooch(folder, mirror, registry, retry_if_failed=retries).fetch(name, downloader=_get)
+                pooch.Pooch(folder, mirror, registry, retry_if_failed=_RETRIES).fetch(name, downloader=_get)
                 break
             except (DataError, ValueError, OSError) as error:  # the last includes every error of requests
                 failures[mirror] = _cause(error, folder)

@@ -93,10 +93,10 @@ def extremes(
 ) -> Extremes:
     """`positions` is [signals, tokens], for the sample's tokens `among`. `means` has a column for each signal."""
     word, offsets = _farthest(means.offsets.T * (means.counts >= most.occurrences), most.words)
-    tokens = np.where(_is_outward(offsets), np.append(means.tokens, NO_TOKEN)[word], NO_TOKEN)
+    tokens = np.where(_is_outward(offsets), np.append(means.tokens, np.int32(NO_TOKEN))[word], NO_TOKEN)
     offsets *= 1 + _PRIOR_TOKENS / np.append(means.counts, 1)[word]  # as they were measured
     place, found = _farthest(positions, most.candidates)
-    passages = np.append(among, NOTHING)[place]
+    passages = np.append(among, np.int32(NOTHING))[place]
     # The first few that do not repeat the last words of an earlier one.
     words = windows[passages, BEFORE - 3 : BEFORE + 1]
     repeats = np.tril((words[..., None, :] == words[..., None, :, :]).all(-1), -1).any(-1)
