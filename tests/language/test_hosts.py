@@ -218,11 +218,11 @@ def test_every_family_and_method_works_on_split_weights(tmp_path):
 def split_run():
     """With devices so small that the model and both SAEs are split without being asked."""
     from jaxbil.language.circuits import study
-    from jaxbil.language.quadratic import stored
+    from jaxbil.language.model import loading
     from jaxbil.language.saes import sae
 
     exec(BLANK_FIGURES)
-    stored.resolve_budget = sae.resolve_budget = lambda budget: 2000
+    loading.resolve_budget = sae.resolve_budget = lambda budget: 2000
     describe_layer = study.describe_layer
 
     def checked(measured, *rest):

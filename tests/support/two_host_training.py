@@ -1,4 +1,4 @@
-"""Training that tests/hosts/test_sweeps.py runs on two hosts, as `python THIS FOLDER HOST_OPTIONS`, and by itself."""
+"""Training that tests/sweep/test_hosts.py runs on two hosts, as `python THIS FOLDER HOST_OPTIONS`, and by itself."""
 
 import argparse
 import dataclasses

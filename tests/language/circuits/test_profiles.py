@@ -12,7 +12,7 @@ from planted import FEATURE, GROUPS, WIDTH, make_sae, planted, stories
 from toy_transformer import write_tokenizer
 
 import jaxbil
-from jaxbil.language.circuits import extremes, sample
+from jaxbil.language.circuits import columns, extremes, sample
 from jaxbil.language.circuits import held_out as scores
 from jaxbil.language.circuits.dictionaries import Active
 from jaxbil.language.circuits.forms import FittedForm
@@ -142,14 +142,14 @@ def test_moments_come_from_some_documents_and_r_from_the_others(circuits, parts,
     with_one = np.c_[x, np.ones(len(x))]
     linear = np.linalg.lstsq(with_one[~text.held_out], np.sum(x @ matrix * x, 1)[~text.held_out])[0]
     predictions = {
-        **{scores.own_metric_column(rank): at_rank(pairs_in(matrix, second), rank) for rank in scores.OWN_RANKS},
-        scores.HELD_OUT_R_WEIGHTS: at_rank(pairs_in(matrix, np.eye(WIDTH)), 2),
-        scores.HELD_OUT_R_TANGENT: x @ matrix @ mean,
-        scores.HELD_OUT_R_LINEAR: with_one @ linear,
-        scores.HELD_OUT_R_REGRESSION: x @ reference_ridge(x[choosing], true[choosing]),
+        **{columns.own_metric_column(rank): at_rank(pairs_in(matrix, second), rank) for rank in columns.OWN_RANKS},
+        columns.HELD_OUT_R_WEIGHTS: at_rank(pairs_in(matrix, np.eye(WIDTH)), 2),
+        columns.HELD_OUT_R_TANGENT: x @ matrix @ mean,
+        columns.HELD_OUT_R_LINEAR: with_one @ linear,
+        columns.HELD_OUT_R_REGRESSION: x @ reference_ridge(x[choosing], true[choosing]),
     }
     expected = {name: r(true[scoring], predicted[scoring]) for name, predicted in predictions.items()}
-    assert dict(zip(scores.HELD_OUT_COLUMNS, profile.r[feature], strict=True)) == pytest.approx(expected, abs=2e-3)
+    assert dict(zip(columns.HELD_OUT_COLUMNS, profile.r[feature], strict=True)) == pytest.approx(expected, abs=2e-3)
     assert profile.halves[feature].tolist() == [choosing.sum(), scoring.sum()]
     assert_allclose(profile.own.values[feature], pairs_in(matrix, second)[0][:16], rtol=1e-3, atol=1e-5)
 
@@ -165,12 +165,12 @@ def test_with_a_fit_the_own_pairs_add_to_the_tangent(ordinary):
     tangent = x @ (2 * matrix @ mean + np.asarray(circuits.form.linear[3]))
     rank_2 = tangent + ((x - mean) @ vectors[:2].T) ** 2 @ values[:2]
 
-    found = dict(zip(scores.HELD_OUT_COLUMNS, profile.r[0], strict=True))
-    assert found[scores.own_metric_column(2)] == pytest.approx(r(true[scoring], rank_2[scoring]), abs=2e-3)
-    assert found[scores.HELD_OUT_R_TANGENT] == pytest.approx(r(true[scoring], tangent[scoring]), abs=2e-3)
+    found = dict(zip(columns.HELD_OUT_COLUMNS, profile.r[0], strict=True))
+    assert found[columns.own_metric_column(2)] == pytest.approx(r(true[scoring], rank_2[scoring]), abs=2e-3)
+    assert found[columns.HELD_OUT_R_TANGENT] == pytest.approx(r(true[scoring], tangent[scoring]), abs=2e-3)
     on_the_same_documents = circuits.correlation(TEXTS[1::2], features=3).iloc[0]
-    assert found[scores.HELD_OUT_R_WEIGHTS] == pytest.approx(on_the_same_documents["r_rank_2"], abs=2e-3)
-    assert found[scores.HELD_OUT_R_LINEAR] == pytest.approx(on_the_same_documents["r_linear"], abs=2e-3)
+    assert found[columns.HELD_OUT_R_WEIGHTS] == pytest.approx(on_the_same_documents["r_rank_2"], abs=2e-3)
+    assert found[columns.HELD_OUT_R_LINEAR] == pytest.approx(on_the_same_documents["r_linear"], abs=2e-3)
 
 
 def test_inputs_are_ranked_by_activation_times_activation_times_interaction(ordinary):

@@ -1,5 +1,6 @@
 """Top-k SAEs around a language model's MLP. Most tests train in the same shapes, which then compile once."""
 
+import dataclasses
 import shutil
 import tracemalloc
 import types
@@ -163,7 +164,8 @@ def test_interrupted_training_resumes_bit_for_bit_and_is_then_reused(
     shutil.rmtree(tmp_path / "resumed" / "stage")
     reused = train(lm, sample, tmp_path / "resumed")
     for saes in (resumed, reused):
-        assert [(sae.config.point, sae.config.layer) for sae in vars(saes).values()] == [("mlp-in", 1), ("mlp-out", 1)]
+        places = [(sae.config.point, sae.config.layer) for sae in (saes.sae_in, saes.sae_out)]
+        assert places == [("mlp-in", 1), ("mlp-out", 1)]
         jax.tree.map(assert_array_equal, saes.sae_in.weights(), straight.sae_in.weights())
         jax.tree.map(assert_array_equal, saes.sae_out.weights(), straight.sae_out.weights())
     for point, sae in enumerate([reused.sae_in, reused.sae_out]):
@@ -180,17 +182,21 @@ def test_a_known_dictionary_is_recovered(tmp_path):
 
 def test_dead_latents_are_revived(tmp_path, monkeypatch):
     x = planted()[1]
-    initial_weights = task.initial_weights
 
     def mostly_dead(*arguments):
-        weights = initial_weights(*arguments)
-        return {**weights, "encoder": weights["encoder"].at[8:].multiply(1e-3)}
+        usual = task.make_task(*arguments)
+
+        def init(key, hyper):
+            weights = usual.init(key, hyper)
+            return {**weights, "encoder": weights["encoder"].at[8:].multiply(1e-3)}
+
+        return dataclasses.replace(usual, init=init)
 
     def outcome(folder):
         sae = train_on_array(x, folder)[0]
         return np.sum(np.asarray(sae.encode(x[:, 0])).any(0)), unexplained(sae, x[:, 0])
 
-    monkeypatch.setattr(task, "initial_weights", mostly_dead)
+    monkeypatch.setattr("jaxbil.language.saes.training.make_task", mostly_dead)
     live, error = outcome(tmp_path / "with")
     monkeypatch.setattr(task, "_REVIVAL_WEIGHT", 0)
     live_without, error_without = outcome(tmp_path / "without")
