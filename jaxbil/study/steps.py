@@ -22,7 +22,7 @@ from jaxbil.sweep.engine import Trained, refuse_diverged_replacement, train_stag
 from jaxbil.sweep.growth import CohortRecord
 from jaxbil.sweep.task import Member
 
-MOST_SHAPES = 1000  # each takes seconds to compile
+_MOST_SHAPES = 1000  # each takes seconds to compile
 
 
 class NothingToDo(Exception):
@@ -62,6 +62,17 @@ def _migrate(workspace: Workspace) -> None:
             migration.save_as_stages(runs.results, runs.analysis, workspace.stages)
 
 
+def checked_shapes(members: Sequence[Member], keys: Sequence[str], noun: str = "models") -> set[tuple[Any, ...]]:
+    """The members' distinct values of the `keys` that change shapes. Refuses more than a run can compile."""
+    shapes = {tuple(member[key] for key in keys) for member in members}
+    if len(shapes) > _MOST_SHAPES:
+        raise ConfigError(
+            f"These {noun} have {len(shapes):,} combinations of {', '.join(keys)}, and a run has at most "
+            f"{_MOST_SHAPES:,}, since each is compiled on its own. Give fewer values, or split them over several runs."
+        )
+    return shapes
+
+
 def train(
     workspace: Workspace,
     task: sweep.Task | Callable[..., sweep.Task],
@@ -78,11 +89,7 @@ def train(
     With `stay_together`, all hosts go on until the study calls `go_on_alone`.
     Set `check_data` if the run's fingerprints do not settle the data. It must then be the same on any hardware.
     """
-    if (programs := len({tuple(member[key] for key in shapes) for member in members})) > MOST_SHAPES:
-        raise ConfigError(
-            f"These models have {programs:,} combinations of {', '.join(shapes)}, and a run has at most "
-            f"{MOST_SHAPES:,}, since each is compiled on its own. Give fewer values, or split them over several runs."
-        )
+    checked_shapes(members, shapes)
     trained = train_stage(
         workspace.stages,
         task,

@@ -18,7 +18,7 @@ from jaxbil.errors import ConfigError
 from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
-from jaxbil.study.steps import MOST_SHAPES, Findings, Work
+from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.task import Member
 
 _log = logging.getLogger(__name__)
@@ -99,13 +99,7 @@ def _check_limits(config: BooleanConfig, members: Sequence[Member]) -> None:
         _check_formula_size(member)
     _check_memory(config, members)
 
-    shapes = {tuple(member[key] for key in task.SHAPES) for member in members}
-    if len(shapes) > MOST_SHAPES:
-        raise ConfigError(
-            f"These nets have {len(shapes):,} combinations of {', '.join(task.SHAPES)}, and a run has at most "
-            f"{MOST_SHAPES:,}, since each is compiled on its own. Give fewer values, or split them over several runs."
-        )
-    for shape in shapes:
+    for shape in steps.checked_shapes(members, task.SHAPES, "nets"):
         task.make_task(config, *shape)  # refuses a bad batch size or embedding
 
 
