@@ -187,11 +187,16 @@ def _require_text(settings: SAESettings, width: int, tokens: int) -> None:
         raise ConfigError(f"sae_epochs makes {steps:,} optimiser steps, which is more than can be counted. Lower it.")
 
 
+def require_memory_for_saes(settings: SAESettings, width: int, remedy: str, working_bytes: int = 0) -> None:
+    """Without `working_bytes` this counts their state alone, which is known before any text is read."""
+    needed = len(TRAINED_POINTS) * _state_bytes(settings, width) + working_bytes
+    require_memory(needed, f"Training two SAEs of {settings.sae_expansion * width:,} latents", remedy)
+
+
 def _require_host_memory(settings: SAESettings, width: int, shards: Shards) -> None:
-    latents = settings.sae_expansion * width
-    each = 2 * _state_bytes(settings, width) + _step_bytes(settings, width)
-    needed = len(TRAINED_POINTS) * each + _SHARDS_HELD * shards.tokens * token_bytes(width)
-    require_memory(needed, f"Training two SAEs of {latents:,} latents", _SHRINK)
+    each = _state_bytes(settings, width) + _step_bytes(settings, width)
+    working_bytes = len(TRAINED_POINTS) * each + _SHARDS_HELD * shards.tokens * token_bytes(width)
+    require_memory_for_saes(settings, width, _SHRINK, working_bytes)
 
 
 def _require_budget(settings: SAESettings, width: int, shards: Shards, memory_budget: float | None) -> None:

@@ -12,7 +12,7 @@ from jaxbil.language.circuits.memory import check_size
 from jaxbil.language.circuits.request import check_words
 from jaxbil.language.circuits.text import AnalysedText, analysed_text
 from jaxbil.language.model.families.bilinear import Bilinear
-from jaxbil.language.saes.training import SAETrainer
+from jaxbil.language.saes.training import SAETrainer, require_memory_for_saes
 from jaxbil.language.text.documents import Distinct, TextSample, as_documents, draw
 from jaxbil.language.text.files import survey
 from jaxbil.language.text.tokens import end_to_end
@@ -91,12 +91,8 @@ def _require_memory(config: LanguageConfig) -> None:
     require_memory(
         4 * config.heads * config.context**2, f"Attention over a row of {config.context:,} tokens", "Lower context."
     )
+    require_memory_for_saes(config, config.width, "Lower sae_expansion or width.")
     rank = min(config.width, max(config.ranks, default=2))
-    require_memory(
-        _BYTES_A_WEIGHT * 4 * config.sae_latents * config.width,
-        f"Training two SAEs of {config.sae_latents:,} latents",
-        "Lower sae_expansion or width.",
-    )
     check_size(config.sae_latents, rank, config.width)
 
 
