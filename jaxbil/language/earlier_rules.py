@@ -9,13 +9,12 @@ import jax
 
 from jaxbil.errors import StorageError
 from jaxbil.language import outliers
+from jaxbil.language.model.fingerprints import TOKENIZING
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.passes import ForwardPass, first_rows
 from jaxbil.language.text.tokens import batches
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.stage import Stage
-
-TOKENIZING = "tokenizing_fingerprint"  # a key that the config of such a run lacks
 
 
 def refusal(folder: RunFolder) -> StorageError:
@@ -27,7 +26,7 @@ def refusal(folder: RunFolder) -> StorageError:
 
 def check_fit(folder: RunFolder, is_this_run: bool) -> None:
     """An earlier fit knows its documents only by their text, so it is refused whatever it met."""
-    if TOKENIZING not in folder.read_config().values:
+    if TOKENIZING not in folder.read_config().values:  # such a run lacks that key
         raise refusal(folder)
 
 

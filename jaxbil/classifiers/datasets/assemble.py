@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxbil.classifiers.datasets.cells import LONGEST_CELL
 from jaxbil.classifiers.datasets.dataset import Dataset, Split
 from jaxbil.errors import DataError
+from jaxbil.storage.csv_tables import LONGEST_CELL
 from jaxbil.storage.data_files import check_spellings
 
 _TEST_SHARE = 0.2

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.errors import DataError
+from jaxbil.storage.csv_tables import LONGEST_CELL
 
 MOST_FEATURES = 10_000  # a model has a term for each pair
-LONGEST_CELL = 1000  # characters
 
 # Case matters, since Na and Nan are names.
 _MISSING = {"", "?", "NA", "na", "<NA>", "N/A", "n/a", "N/a", "#N/A", "#n/a", "NaN", "nan", "NAN", "NULL", "null"}

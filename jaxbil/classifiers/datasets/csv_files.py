@@ -1,46 +1,23 @@
-"""CSV files as people and spreadsheets save them: one with a label column, or a training and a test file."""
+"""A data set in CSV files: one with a label column, or a training and a test file."""
 
-import contextlib
-import csv
-import io
-import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from jaxbil.classifiers.datasets import columns
 from jaxbil.classifiers.datasets.assemble import Examples, RawSplit, flat_images, split_paths
-from jaxbil.classifiers.datasets.cells import LONGEST_CELL, MOST_FEATURES, RawTable, check_filled, numbers, text_column
-from jaxbil.errors import DataError, suggest
-from jaxbil.runtime.resources import require_memory
-from jaxbil.storage import decoding
+from jaxbil.classifiers.datasets.cells import MOST_FEATURES, RawTable, check_filled, numbers, text_column
+from jaxbil.errors import DataError
+from jaxbil.storage import csv_tables
 from jaxbil.storage.data_files import HELD_OUT, TRAINING, best_named, left_out
-from jaxbil.storage.decoding import unpacked, unpacked_size
-
-SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
 _PIXEL = re.compile(r"(pixels?|pix|px)[ _.-]?\d+([x_]\d+)?|\d+x\d+", re.IGNORECASE)
 _NUMBERED = re.compile(r"p?_?\d+", re.IGNORECASE)
 _ROW_NUMBERS = re.compile(r"id|index|unnamed: \d+", re.IGNORECASE)
-
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50  # rows
-_START = 4_000_000  # the characters in which the header must end
-_MOST_COLUMNS = 20_000
-_MOST_PADDING = 10_000_000  # cells that short rows lack
-_ARCHIVE_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .xls
-
-
-class _Header(NamedTuple):
-    delimiter: str
-    line: int
-    names: list[str]
 
 
 def read(path: Path, label: str, drop_columns: Sequence[str], encoding: str | None) -> Examples:
@@ -75,7 +52,7 @@ def read(path: Path, label: str, drop_columns: Sequence[str], encoding: str | No
 
 
 def files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(SUFFIXES))
+    return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(csv_tables.SUFFIXES))
 
 
 def training_names(folder: Path) -> list[str]:
@@ -128,26 +105,9 @@ def _labels(table: RawTable, label: str) -> np.ndarray:
 
 
 def _read_table(path: Path, label: str, encoding: str | None) -> RawTable:
-    """The rows below the header that names `label`, as text and without the empty ones."""
-    header = _find_header(_start(path, encoding), path, label)
+    header = csv_tables.find_header(path, [label], encoding, "Set `label` to the column of classes.")
     _check_feature_count(path, header.names)
-    unpacked_size(
-        path, lambda size: require_memory(8 * size, f"Reading {path}", "Use fewer rows, or save the arrays as .npz.")
-    )
-    rows = _parse(decoding.read(path, encoding=encoding).encode(), header, path)
-    rows = _without_blanks(rows.loc[header.line + 1 :])
-    if rows.empty:
-        raise DataError(f"{path} has a header but no examples.")
-    names = [*header.names, *[""] * rows.shape[1]][: rows.shape[1]]
-    # The first column needs no name, since it may number the rows.
-    unnamed = [place for place, name in enumerate(names[1:], 1) if not name]
-    if unnamed and (filled := _filled(rows.loc[:, unnamed].to_numpy())).any():
-        raise DataError(
-            f"{path}, line {rows.index[filled.argmax()]}, has more values than the header has names. Name every "
-            "column, and with decimal commas separate the columns by semicolons."
-        )
-    rows.columns = names
-    return RawTable(rows.loc[:, rows.columns != ""], str(path), "line", header.delimiter)
+    return RawTable(csv_tables.rows_below(header, path, encoding), str(path), "line", header.delimiter)
 
 
 def _check_feature_count(path: Path, names: Sequence[str]) -> None:
@@ -157,111 +117,3 @@ def _check_feature_count(path: Path, names: Sequence[str]) -> None:
             f"{path} has more than {MOST_FEATURES:,} features, which is the limit. Keep fewer columns, or if they "
             "are pixels, name them pixel0, pixel1 and so on."
         )
-
-
-def _start(path: Path, encoding: str | None) -> str:
-    with unpacked(path) as file:
-        if file.peek().startswith(_ARCHIVE_STARTS):
-            raise DataError(f"{path} is a workbook or an archive, whatever its name. Save the sheet as CSV.")
-    start = decoding.read(path, _START, encoding)
-    if not start.strip():
-        raise DataError(f"{path} is empty, or starts with millions of empty lines. Save the table again.")
-    return start
-
-
-def _find_header(start: str, path: Path, label: str) -> _Header:
-    """Of the early rows that name the label, the one with the most names: titles may come before it."""
-    candidates = []
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
-        line = 1
-        with contextlib.suppress(csv.Error):  # with a wrong delimiter, a cell may never end
-            for cells in itertools.islice(reader, _HEADER_WITHIN):
-                _check_width(len(cells), path, line)
-                candidates.append(_Header(delimiter, line, [cell.strip() for cell in cells]))
-                line = reader.line_num + 1
-    candidates.sort(key=lambda row: (-sum(map(bool, row.names)), row.line))
-    candidates = [row for row in candidates if max(map(len, row.names), default=0) <= LONGEST_CELL]
-    for row in candidates:
-        if label.casefold() in map(str.casefold, row.names):
-            return row
-    if start.partition("\n")[0].count('"') % 2:
-        raise DataError(f"{path}, line 1, is not CSV. Is a quote left open?")
-    raise DataError(
-        f"{path} has no column named {label!r}. Set `label` to the column of classes. {_advice(label, candidates)}"
-    )
-
-
-def _advice(label: str, candidates: list[_Header]) -> str:
-    for row in candidates:
-        names = [name for name in row.names if name]
-        has_letters = all(re.search(r"[^\W\d]", name) for name in names)
-        if len(names) > 1 and has_letters:
-            return suggest(label, names[:30])
-    return f"Its first row must name the columns, each in at most {LONGEST_CELL:,} characters."
-
-
-def _parse(content: bytes, header: _Header, path: Path) -> pd.DataFrame:
-    """All rows as text, by the line on which each starts. Short rows are filled with ""."""
-    line_count = content.count(b"\n") + (not content.endswith(b"\n"))
-    width = _width(content, header, path, line_count)
-    require_memory(16 * width * line_count, f"Reading {path}", "Use fewer rows or columns.")
-    try:
-        rows = pd.read_csv(
-            io.BytesIO(content),
-            sep=header.delimiter,
-            header=None,
-            names=range(width),
-            index_col=False,
-            dtype=object,  # pandas would turn the label 01 into 1, and 1,011 into whatever it was told
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except pd.errors.ParserError as error:
-        cause = str(error).rpartition("error: ")[2].strip()
-        raise DataError(f"{path} is not CSV ({cause}). Is a quote left open?") from error
-    heights = np.ones(len(rows), int)
-    if 0 < len(rows) < line_count:  # a quoted cell may hold line breaks
-        heights += ["".join(row).count("\n") for row in rows.to_numpy()]
-    rows.index = heights.cumsum() - heights + 1
-    return rows
-
-
-def _width(content: bytes, header: _Header, path: Path, line_count: int) -> int:
-    """The cells in the longest row. pandas must be told, or it takes the first row, which may be a title."""
-    delimiter = header.delimiter.encode()
-    most_cells = _MOST_PADDING + 2 * content.count(delimiter)
-    width = len(header.names)
-    if width * line_count > most_cells:
-        raise DataError(
-            f"{path} has {line_count:,} lines, most of them empty or far shorter than its header. Remove those."
-        )
-    quoted = re.compile(rb'(?<![^%b ])"[^"]*"' % re.escape(delimiter))
-    for number, line in enumerate(io.BytesIO(content), 1):
-        if (count := line.count(delimiter)) < width:
-            continue
-        width = max(width, 1 + (quoted.sub(b"", line).count(delimiter) if count < _START else count))
-        _check_width(width, path, number)
-        if width * line_count > most_cells:
-            raise DataError(f"{path}, line {number}, has {width:,} cells, far more than the other rows. Correct it.")
-    return width
-
-
-def _check_width(width: int, path: Path, line: int) -> None:
-    if width > _MOST_COLUMNS:
-        raise DataError(
-            f"{path}, line {line}, has more than {_MOST_COLUMNS:,} cells, which is the limit. Give one example on "
-            "each line, and fewer columns; save large images as .npz."
-        )
-
-
-def _without_blanks(rows: pd.DataFrame) -> pd.DataFrame:
-    doubtful = rows[rows[0].str.strip() == ""]
-    blank = doubtful.index[~_filled(doubtful.to_numpy())]
-    return rows.drop(index=blank) if len(blank) else rows
-
-
-def _filled(cells: np.ndarray) -> np.ndarray:
-    """For each row, whether it has more than white space."""
-    return np.array([bool("".join(row).strip()) for row in cells], bool)

@@ -12,6 +12,7 @@ from jaxbil.classifiers.datasets import arrays, catalog, csv_files, idx, picture
 from jaxbil.classifiers.datasets.assemble import Examples, assemble
 from jaxbil.classifiers.datasets.dataset import Dataset
 from jaxbil.errors import DataError, InputError, suggest
+from jaxbil.storage import csv_tables
 from jaxbil.storage.data_files import left_out
 from jaxbil.tensor.arrays import as_count
 
@@ -87,7 +88,7 @@ def is_dataset(name: str) -> bool:
     if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             return "W_enc.npy" not in archive.namelist() and arrays.has_labels(archive.namelist())
-    return name in catalog.NAMES or name.startswith("tfds:") or name.lower().endswith(csv_files.SUFFIXES)
+    return name in catalog.NAMES or name.startswith("tfds:") or name.lower().endswith(csv_tables.SUFFIXES)
 
 
 def _column_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -109,7 +110,7 @@ def _read(name: str, options: _ReadOptions) -> Examples:
         raise DataError(f"{name!r} is neither a named data set nor a file or folder. {suggest(name, catalog.NAMES)}")
     if path.is_dir():
         return _read_folder(path, options)
-    if path.name.lower().endswith((*csv_files.SUFFIXES, ".txt")):
+    if path.name.lower().endswith((*csv_tables.SUFFIXES, ".txt")):
         return _read_csv(path, name, options)
     if path.suffix.lower() == ".npz":
         options.refuse_unused(name)

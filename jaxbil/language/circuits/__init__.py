@@ -1,7 +1,7 @@
 """Circuits in one MLP: found from its quadratic form, and checked on text.
 
 The ways in       study (`jaxbil circuits`), with config, preparation, request and memory; interface (`Circuits`)
-What is analysed  site, which joins one of the forms, one kind of outputs, dictionaries and words; and text
+What is analysed  site, which joins one of the forms, one kind of outputs, and dictionaries; and text
 The stages        pipeline lists them, and stages keeps them and shares them between hosts
   eigenpairs      eigenpairs, then prediction
   one pass        tally (with moments) and sample; faithfulness checks the whole

@@ -17,15 +17,15 @@ from tqdm import tqdm
 from jaxbil.language.circuits import edits
 from jaxbil.language.circuits.dictionaries import Reading
 from jaxbil.language.circuits.forms import FittedForm
-from jaxbil.language.circuits.moments import mean_by_document
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.circuits.words import Logit
+from jaxbil.language.intervals import mean_by_document
 from jaxbil.language.model.block import Edit
 from jaxbil.language.model.parts import Head
 from jaxbil.language.model.stream import Stream
 from jaxbil.language.passes import LOGIT_BATCH_TOKENS
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS
 from jaxbil.language.text.tokens import Rows, pack, spellings
+from jaxbil.language.words import Logit
 from jaxbil.tensor.arrays import einsum
 
 _log = logging.getLogger(__name__)

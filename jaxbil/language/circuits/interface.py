@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.errors import InputError
-from jaxbil.language.circuits import ablation, edits, words
+from jaxbil.language import words
+from jaxbil.language.circuits import ablation, edits
 from jaxbil.language.circuits.circuit import USUAL_INPUTS, Circuit, circuit_of, circuit_on_text
 from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, checked_ranks
 from jaxbil.language.circuits.outputs import directions_of

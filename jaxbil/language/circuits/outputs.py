@@ -12,9 +12,9 @@ from jax import Array
 
 from jaxbil.errors import CheckpointError, InputError, NotQuadraticError
 from jaxbil.language.circuits.dictionaries import Active, Dictionary, Reading, along, everywhere
-from jaxbil.language.circuits.words import Logit
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.saes.sae import SAE, input_scale
+from jaxbil.language.words import Logit
 from jaxbil.runtime.devices import ByRows
 from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.source import check_contents

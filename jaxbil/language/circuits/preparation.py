@@ -15,11 +15,12 @@ from jaxbil.language.circuits.outputs import Directions, directions_of, load_dir
 from jaxbil.language.circuits.request import Request, checked_request
 from jaxbil.language.circuits.site import Site, checked_sides
 from jaxbil.language.circuits.text import AnalysedText, analysed_text
+from jaxbil.language.model.fingerprints import model_fingerprints
 from jaxbil.language.model.loading import load_for_a_run
 from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of, why_not_quadratic
 from jaxbil.language.passes import checked_context
 from jaxbil.language.quadratic import fitting
-from jaxbil.language.quadratic.fit import QuadraticFit, model_fingerprints, text_of
+from jaxbil.language.quadratic.fit import QuadraticFit, text_of
 from jaxbil.language.quadratic.stored import fit_in_stages, load_on_the_lead
 from jaxbil.language.saes.loading import load_sae_for
 from jaxbil.language.saes.sae import SAE, is_large, within_budget

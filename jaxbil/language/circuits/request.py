@@ -8,8 +8,8 @@ from jaxbil.errors import ConfigError
 from jaxbil.language.circuits import prompts
 from jaxbil.language.circuits.config import CircuitSettings
 from jaxbil.language.circuits.site import checked_feature
-from jaxbil.language.circuits.words import Logit
 from jaxbil.language.model.transformer import Transformer
+from jaxbil.language.words import Logit
 
 
 @dataclasses.dataclass(frozen=True)

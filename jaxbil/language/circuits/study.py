@@ -10,6 +10,7 @@ from jaxbil.language.circuits.outputs import TranscoderFeatures
 from jaxbil.language.circuits.pipeline import Pipeline
 from jaxbil.language.circuits.preparation import Inputs, prepare, trained_site
 from jaxbil.language.circuits.stages import SharedStages
+from jaxbil.language.model.fingerprints import TOKENIZING
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -50,5 +51,5 @@ def _lock_folder(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -
 
     outputs = [FEATURES_FILE, workspace.folder.models.name] if config.train_saes else [FEATURES_FILE]
     # An earlier run that passes that check was tokenized alike, as far as anything that it stored can tell.
-    unrecorded = {earlier_rules.TOKENIZING: inputs.fingerprints[earlier_rules.TOKENIZING]}
+    unrecorded = {TOKENIZING: inputs.fingerprints[TOKENIZING]}
     steps.lock_folder(workspace, config, inputs.fingerprints, outputs, if_absent=unrecorded, check=check_earlier_run)

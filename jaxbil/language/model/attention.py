@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ from jaxbil.language.model.parts import NO_NORM, STATIC, Linear, Norm, Weight, p
 from jaxbil.tensor.arrays import einsum
 
 Cache = tuple[Array, Array]  # keys and values, each [rows, key heads, length, head width]
+Rotation = tuple[Array, Array]  # the cosines and sines of the rotary angles, each [..., 1, tokens, pairs]
+Hook = Callable[[str, Array], Array]  # is shown the value at a hook point, and returns the one to go on with
 
 _SHORTEST_SPAN = 128
 _MOST_SPANS = 8
@@ -23,12 +26,12 @@ class Positions(NamedTuple):
     Attributes:
         in_text: [rows or 1, tokens], each token's index in its own text. A token attends to its own text only,
             so a row may hold several texts, or padding on the left.
-        rotation: the cosines and sines of the rotary angles, or None.
+        rotation: None if the positions are not rotary.
         start: the first token's index in the cache.
     """
 
     in_text: Array
-    rotation: tuple[Array, Array] | None
+    rotation: Rotation | None
     start: Array | int = 0
 
 
@@ -56,66 +59,89 @@ class Attention:
     window: int | None = dataclasses.field(default=None, metadata=STATIC)
     soft_cap: float | None = dataclasses.field(default=None, metadata=STATIC)
 
-    def __call__(self, x: Array, positions: Positions, cache: Cache | None = None) -> tuple[Array, Cache | None]:
-        rows, length, _ = x.shape
-        query, key, value = (vectors.swapaxes(1, 2) for vectors in self._projected(x))
-        query = _rotated(self.query_norm(query), positions.rotation) * self.score_scale
-        key = _rotated(self.key_norm(key), positions.rotation)
-        query = query.reshape(rows, self.key_heads, -1, length, self.head_width)
-        if cache is None:
-            mixed = self._mix_in_spans(query, key, value, positions.in_text)
+    def __call__(
+        self, x: Array, positions: Positions, cache: Cache | None, hook: Hook, *, may_use_spans: bool
+    ) -> tuple[Array, Cache | None]:
+        """Spans compute the pattern piece by piece, so they are for passes whose `hook` leaves it as it is."""
+
+        def by_token(point: str, vectors: Array) -> Array:
+            return hook(point, vectors.swapaxes(1, 2)).swapaxes(1, 2)
+
+        query, key, value = self.vectors([linear(x) for linear in self.inputs], positions.rotation)
+        query, key, value = by_token("attn-query", query), by_token("attn-key", key), by_token("attn-value", value)
+        if cache is not None:
+            key = jax.lax.dynamic_update_slice_in_dim(cache[0], key, positions.start, 2)
+            value = jax.lax.dynamic_update_slice_in_dim(cache[1], value, positions.start, 2)
+            cache = (key, value)
+        scores = hook("attn-scores", self.scores(query, key))
+        visible = self._visible(positions.in_text, positions.start, key.shape[2])
+        pattern = hook("attn-pattern", self.pattern(scores, visible))
+        if may_use_spans and cache is None and x.shape[1] > _SHORTEST_SPAN:
+            mixed = self._mixed_in_spans(query, key, value, positions.in_text)  # the compiler drops an unread pattern
         else:
-            keys = jax.lax.dynamic_update_slice_in_dim(cache[0], key, positions.start, 2)
-            values = jax.lax.dynamic_update_slice_in_dim(cache[1], value, positions.start, 2)
-            cache = (keys, values)
-            mixed = self._mix(query, keys, values, positions.in_text, positions.start)
-        mixed = mixed.reshape(rows, self.heads, length, self.head_width).swapaxes(1, 2)
-        return self.output(mixed.reshape(rows, length, -1)), cache
+            mixed = self.mixed(pattern, value)
+        heads = hook("attn-heads", mixed.swapaxes(1, 2))
+        return self.output(heads.reshape(*x.shape[:2], -1)), cache
 
     def empty_cache(self, length: int, dtype: jnp.dtype) -> Cache:
         zeros = jnp.zeros((1, self.key_heads, length, self.head_width), dtype)
         return zeros, zeros
 
-    def _projected(self, x: Array) -> list[Array]:
-        """Queries, keys and values, each [rows, tokens, heads, head width]."""
-        by_head = [linear(x).reshape(*x.shape[:2], -1, self.head_width) for linear in self.inputs]
-        if len(by_head) == 3:
-            return by_head
-        if self.interleaved:
-            return [by_head[0][:, :, offset::3] for offset in range(3)]
-        return jnp.split(by_head[0], [self.heads, self.heads + self.key_heads], axis=2)
+    def vectors(self, projected: Sequence[Array], rotation: Rotation | None) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, each [..., heads, tokens, head width], from what the `inputs` give."""
+        by_head = [array.reshape(*array.shape[:-1], -1, self.head_width) for array in projected]
+        if len(by_head) == 1 and self.interleaved:
+            by_head = [by_head[0][..., offset::3, :] for offset in range(3)]
+        elif len(by_head) == 1:
+            by_head = jnp.split(by_head[0], [self.heads, self.heads + self.key_heads], axis=-2)
+        query, key, value = (vectors.swapaxes(-3, -2) for vectors in by_head)
+        return _rotated(self.query_norm(query), rotation), _rotated(self.key_norm(key), rotation), value
 
-    def _mix_in_spans(self, query: Array, key: Array, value: Array, positions: Array) -> Array:
+    def scores(self, query: Array, key: Array) -> Array:
+        """[..., heads, query, key], also of the keys that a query cannot see."""
+        products = einsum("...hqd,...hkd->...hqk", self._by_key_head(query * self.score_scale), key)
+        return soft_capped(products, self.soft_cap).reshape(*query.shape[:-1], -1)
+
+    def pattern(self, scores: Array, visible: Array) -> Array:
+        """`visible` is [..., query, key]."""
+        mask = jnp.tile(jnp.where(visible, 0, -jnp.inf), (self.heads // self.key_heads, 1))[..., None, :, :]
+        return jax.nn.softmax(self._by_key_head(scores) + mask).reshape(scores.shape)
+
+    def mixed(self, pattern: Array, value: Array) -> Array:
+        """Each head's output, [..., heads, query, head width]."""
+        return einsum("...hqk,...hkd->...hqd", self._by_key_head(pattern), value).reshape(*pattern.shape[:-1], -1)
+
+    def _by_key_head(self, array: Array) -> Array:
+        """[..., heads, query, n] with the queries of the heads that share their keys in one axis."""
+        return array.reshape(*array.shape[:-3], self.key_heads, -1, array.shape[-1])
+
+    def _visible(self, positions: Array, start: Array | int, keys: int) -> Array:
+        """[rows, query, key], for queries that begin at the key numbered `start`."""
+        distance = start + jnp.arange(positions.shape[1])[:, None] - jnp.arange(keys)
+        lookback = positions if self.window is None else jnp.minimum(positions, self.window - 1)
+        return (distance >= 0) & (distance <= lookback[..., None])
+
+    def _mixed_in_spans(self, query: Array, key: Array, value: Array, positions: Array) -> Array:
         """Each span of queries meets only the keys up to its end, which skips much of the masked half."""
         length = key.shape[2]
         span = max(_SHORTEST_SPAN, math.ceil(length / _MOST_SPANS))
         mixed = []
         for first in range(0, length, span):
-            end = first + span
-            keys_and_values = (key[:, :, :end], value[:, :, :end])
-            mixed.append(self._mix(query[:, :, :, first:end], *keys_and_values, positions[:, first:end], first))
-        return jnp.concatenate(mixed, axis=3)
-
-    def _mix(self, query: Array, key: Array, value: Array, positions: Array, start: Array | int) -> Array:
-        """`query` is [rows, key heads, group, tokens, head width], and begins at the key numbered `start`."""
-        rows, key_heads, group, length, width = query.shape
-        distance = start + jnp.arange(length)[:, None] - jnp.arange(key.shape[2])
-        lookback = positions if self.window is None else jnp.minimum(positions, self.window - 1)
-        visible = (distance >= 0) & (distance <= lookback[..., None])
-        mask = jnp.tile(jnp.where(visible, 0, -jnp.inf), (1, group, 1))[:, None]
-        scores = einsum("rhqd,rhkd->rhqk", query.reshape(rows, key_heads, -1, width), key)
-        weights = jax.nn.softmax(soft_capped(scores, self.soft_cap) + mask)
-        return einsum("rhqk,rhkd->rhqd", weights, value).reshape(query.shape)
+            end = min(first + span, length)
+            scores = self.scores(query[:, :, first:end], key[:, :, :end])
+            pattern = self.pattern(scores, self._visible(positions[:, first:end], first, end))
+            mixed.append(self.mixed(pattern, value[:, :, :end]))
+        return jnp.concatenate(mixed, axis=2)
 
 
 @jax.jit
-def rotation(frequencies: Array, positions: Array) -> tuple[Array, Array]:
+def rotation(frequencies: Array, positions: Array) -> Rotation:
     """Compiled apart from the block, or XLA would compute the same sines again for every head."""
-    angles = positions[:, None, :, None] * frequencies.astype(jnp.promote_types(frequencies.dtype, jnp.float32))
+    angles = positions[..., None, :, None] * frequencies.astype(jnp.promote_types(frequencies.dtype, jnp.float32))
     return jnp.cos(angles), jnp.sin(angles)
 
 
-def _rotated(vectors: Array, rotation: tuple[Array, Array] | None) -> Array:
+def _rotated(vectors: Array, rotation: Rotation | None) -> Array:
     if rotation is None:
         return vectors
     cos, sin = rotation

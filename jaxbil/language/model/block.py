@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,12 +13,43 @@ from jaxbil.language.model.attention import Attention, Cache, Positions
 from jaxbil.language.model.parts import NO_NORM, STATIC, Feedforward, Norm, part
 from jaxbil.runtime.devices import ByRows
 
-# In the order of computing. docs/checkpoints.md says what each one is.
-HOOK_POINTS = (
-    *("resid-pre", "attn-out", "resid-mid"),
-    *("mlp-normed", "mlp-in", "mlp-gate", "mlp-up", "mlp-hidden", "mlp-raw", "mlp-out"),
-    "resid-post",
-)
+_STREAM = ("positions", "width")
+_NEURONS = ("positions", "neurons")
+_HEADS = ("positions", "heads", "head_width")
+_KEY_HEADS = ("positions", "key_heads", "head_width")
+_PAIRS = ("heads", "query", "key")
+
+# In the order of computing, each with its axes after the rows. docs/checkpoints.md says what each one is.
+HOOK_POINTS: dict[str, tuple[str, ...]] = {
+    "resid-pre": _STREAM,
+    "attn-in": _STREAM,
+    "attn-query": _HEADS,
+    "attn-key": _KEY_HEADS,
+    "attn-value": _KEY_HEADS,
+    "attn-scores": _PAIRS,
+    "attn-pattern": _PAIRS,
+    "attn-heads": _HEADS,
+    "attn-out": _STREAM,
+    "resid-mid": _STREAM,
+    "mlp-normed": _STREAM,
+    "mlp-in": _STREAM,
+    "mlp-gate": _NEURONS,
+    "mlp-up": _NEURONS,
+    "mlp-hidden": _NEURONS,
+    "mlp-raw": _STREAM,
+    "mlp-out": _STREAM,
+    "resid-post": _STREAM,
+}
+
+
+def token_axis(point: str) -> str:
+    """The axis along which that point has a value for each token."""
+    return "query" if HOOK_POINTS[point] == _PAIRS else "positions"
+
+
+def along(point: str, axis: str, values: Any) -> Any:
+    """`values` [..., n], shaped to broadcast along that axis of the point."""
+    return values.reshape(*values.shape[:-1], *(-1 if name == axis else 1 for name in HOOK_POINTS[point]))
 
 
 @part
@@ -43,7 +75,9 @@ class Edit:
                 f"The edit of {self.point} returned the shape {list(changed.shape)}. "
                 f"It must keep the shape that it is given, {list(value.shape)}."
             )
-        return changed if self.first_token else jnp.where(positions[..., None] > 0, changed, value)
+        if self.first_token:
+            return changed
+        return jnp.where(along(self.point, token_axis(self.point), positions > 0), changed, value)
 
 
 @part
@@ -64,10 +98,10 @@ class Block:
         """The point that the MLP's norm reads."""
         return "resid-pre" if self.parallel else "resid-mid"
 
-    def point(self, name: str) -> str:
+    def point(self, name: object) -> str:
         """The usual spelling of a hook point that this block has."""
         point = name.replace("_", "-") if isinstance(name, str) else name
-        if point not in HOOK_POINTS:
+        if not isinstance(point, str) or point not in HOOK_POINTS:
             raise InputError(f"Unknown hook point {point!r}. {suggest(point, HOOK_POINTS)}")
         if point == "resid-mid" and self.parallel:
             raise InputError("This model's attention and MLP run in parallel, so it has no resid-mid. Use resid-pre.")
@@ -91,7 +125,9 @@ def run_block(
         return value
 
     x = hook("resid-pre", x)
-    attended, cache = block.attention(block.attention_norm(x), positions, cache)
+    attention_in = hook("attn-in", block.attention_norm(x))
+    may_use_spans = not any(HOOK_POINTS[edit.point] == _PAIRS for edit in edits)
+    attended, cache = block.attention(attention_in, positions, cache, hook, may_use_spans=may_use_spans)
     middle = x + hook("attn-out", block.after_attention(attended)) * block.attention_scale
     if not block.parallel:
         middle = hook("resid-mid", middle)

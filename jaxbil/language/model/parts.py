@@ -1,6 +1,7 @@
 """The small parts of a transformer. Each is a pytree that computes in its input's precision, whatever it stores."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
@@ -43,9 +44,15 @@ class Linear:
         return weight.T if self.transposed else weight
 
     def __call__(self, x: Array) -> Array:
+        return self.biased(self.product(x))
+
+    def product(self, x: Array) -> Array:
+        """Without the bias."""
         subscripts = "ti,io->to" if self.transposed else "ti,oi->to"
         y = einsum(subscripts, x.reshape(-1, x.shape[-1]), self.weight.astype(x.dtype))
-        y = y.reshape(*x.shape[:-1], -1)
+        return y.reshape(*x.shape[:-1], -1)
+
+    def biased(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias
 
 
@@ -106,17 +113,17 @@ class Feedforward:
 
     def preactivations(self, x: Array) -> tuple[Array, Array | None]:
         """The gate, and the up projection if there is one."""
-        return self._gate_and_up([linear(x) for linear in self.inputs], axis=-1)
+        return self.gate_and_up([linear(x) for linear in self.inputs], axis=-1)
 
     def matrices(self) -> tuple[Array, Array | None]:
         """Those of the `preactivations`, each [hidden, inputs]."""
-        return self._gate_and_up([linear.matrix for linear in self.inputs], axis=0)
+        return self.gate_and_up([linear.matrix for linear in self.inputs], axis=0)
 
     def hidden(self, gate: Array, up: Array | None) -> Array:
         activated = ACTIVATIONS[self.activation](gate)
         return activated if up is None else activated * up
 
-    def _gate_and_up(self, sides: list[Array], axis: int) -> tuple[Array, Array | None]:
+    def gate_and_up(self, sides: Sequence[Array], axis: int) -> tuple[Array, Array | None]:
         if not self.gated:
             return sides[0], None
         gate, up = sides if len(sides) == 2 else jnp.split(sides[0], 2, axis)

@@ -60,6 +60,7 @@ def _load(source: Source, eos: str | None, rows: int | None) -> Any:
     check_contents(path, _LARGEST_FILE)
     config = _optional_config(source, "tokenizer_config.json")
     _optional_config(source, "special_tokens_map.json")
+    source.has("chat_template.jinja")  # fetches it to where transformers will look
     if (added := path.with_name("added_tokens.json")).is_file():
         check_contents(added, _LARGEST_CONFIG)
 

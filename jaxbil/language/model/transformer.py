@@ -8,7 +8,7 @@ import dataclasses
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from flax import nnx
 from jax import Array
 
 from jaxbil.errors import CheckpointError, InputError, NotQuadraticError
+from jaxbil.language.model.activations import Activations, chosen_places, patching
 from jaxbil.language.model.block import Edit
 from jaxbil.language.model.config import ModelConfig
 from jaxbil.language.model.parts import Feedforward
@@ -62,12 +63,57 @@ class Transformer(nnx.Module):
         return logits if len(shape) == 2 else logits.reshape(*shape, -1)
 
     def activations(self, tokens: Any, point: str, layer: int, mask: Any = None) -> Array:
-        """[..., positions, width] at a hook point of a layer. Nothing past that point is computed."""
+        """The value at a hook point of a layer, such as [..., positions, width]. Nothing past it is computed."""
         layer = checked_layer(self, layer)
         point = self.config.layout.blocks[layer].point(point)
         stream, shape = self._checked_stream(tokens, mask)
         [value] = stream.up_to(layer).read([point])
-        return value.reshape(*shape, -1)
+        return value.reshape(*shape[:-1], *value.shape[1:])
+
+    def run(self, tokens: Any, read: Any = (), mask: Any = None) -> tuple[Array, Activations]:
+        """The logits, and the values at the hook points in `read`, from one pass.
+
+        A point's name reads it in every layer, and `(point, layer)` in one. Under `jax.grad` both are differentiable.
+        """
+        wanted = _points_by_layer(self, read)
+        stream, shape = self._checked_stream(tokens, mask)
+        values = {}
+        for layer, points in enumerate(wanted):
+            stream, found = stream.advance(points)
+            for point, value in zip(points, found, strict=True):
+                values[point, layer] = value.reshape(*shape[:-1], *value.shape[1:])
+        return stream.logits().reshape(*shape, -1), Activations(values)
+
+    def patch(
+        self,
+        tokens: Any,
+        source: Any,
+        point: str,
+        layer: Any = None,
+        *,
+        head: Any = None,
+        neuron: Any = None,
+        position: Any = None,
+        mask: Any = None,
+    ) -> Array:
+        """The logits of `tokens`, when the values at a hook point are those of the prompt `source`.
+
+        Both are text or tokens, of one length. `layer`, `head`, `neuron` and `position` choose what is patched: each is
+        a number or several, and by default all. At the scores and the pattern, the position is the query's.
+        """
+        layers = chosen_places("layer", layer, self.config.n_layer)
+        point = self.config.layout.blocks[0].point(point)
+        stream, shape = self._checked_stream(self._as_tokens(tokens), mask)
+        other, other_shape = self._checked_stream(self._as_tokens(source), mask)
+        if shape != other_shape:
+            raise InputError(
+                f"The prompt has tokens of shape {list(shape)}, and its source {list(other_shape)}. Patching needs one "
+                "shape: choose words of equal length, or use jaxbil.attribute, which aligns them."
+            )
+        for index in sorted(set(layers)):
+            other, [value] = other.up_to(index).advance([point])
+            stream, _ = stream.up_to(index).advance(edits=[patching(point, value, head, neuron, position)])
+        return stream.logits().reshape(*shape, -1)
 
     def with_edit(
         self,
@@ -79,8 +125,8 @@ class Transformer(nnx.Module):
     ) -> "Transformer":
         """A copy of the model in which the value at that hook point becomes `change(value, earlier)`.
 
-        `value` is [rows, positions, width], and `earlier` has the layer's earlier hook points, by name. JAX compiles
-        `change`. It applies to every token, or with `first_token=False` to all but each text's first.
+        `value` has the rows and then the point's axes, and `earlier` has the layer's earlier hook points, by name. JAX
+        compiles `change`. It applies to every token, or with `first_token=False` to all but each text's first.
         """
         layer = checked_layer(self, layer)
         edit = Edit(self.config.layout.blocks[layer].point(point), _checked_change(change), bool(first_token))
@@ -128,9 +174,7 @@ class Transformer(nnx.Module):
         if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
             raise InputError(f"temperature must be 0 or more; got {temperature!r}.")
         tokenizer = self.tokenizer
-        tokens = token_ids(prompt, tokenizer) or [tokenizer.eos_token_id]
-        if len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id:
-            tokens.pop()  # some tokenizers close every text
+        tokens = self._as_tokens(prompt)
         uncached = _checked_tokens([tokens], self.config)
         length = min(self.config.n_ctx, len(tokens) + as_count("max_new_tokens", max_new_tokens))
         parts = parts_of(self)
@@ -149,6 +193,14 @@ class Transformer(nnx.Module):
             tokens.append(token)
             uncached = jnp.array([[token]])
         return tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def _as_tokens(self, prompt: Any) -> Any:
+        """Text as the tokens of a prompt to be continued. Tokens stay as they are."""
+        if not isinstance(prompt, str):
+            return prompt
+        tokens = token_ids(prompt, self.tokenizer) or [self.tokenizer.eos_token_id]
+        is_closed = len(tokens) > 1 and tokens[-1] == self.tokenizer.eos_token_id  # some tokenizers close every text
+        return tokens[:-1] if is_closed else tokens
 
     def _checked_stream(self, tokens: Any, mask: Any) -> tuple[Stream, tuple[int, ...]]:
         """The embedded tokens as rows, and the shape in which they came."""
@@ -178,6 +230,18 @@ def checked_layer(lm: Transformer, layer: Any) -> int:
     if not isinstance(layer, numbers.Integral) or not 0 <= int(layer) < lm.config.n_layer:
         raise InputError(f"layer must be from 0 to {lm.config.n_layer - 1}; got {layer!r}.")
     return int(layer)
+
+
+def _points_by_layer(lm: Transformer, read: Any) -> list[list[str]]:
+    is_one = isinstance(read, str) or (isinstance(read, tuple) and any(isinstance(x, numbers.Integral) for x in read))
+    if not isinstance(read, Iterable):
+        raise InputError(f'read must list hook points, as in ["attn-pattern", ("mlp-hidden", 3)]; got {read!r}.')
+    wanted: list[dict[str, None]] = [{} for _ in range(lm.config.n_layer)]
+    for entry in [read] if is_one else read:
+        name, layer = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, None)
+        for index in chosen_places("layer", layer, lm.config.n_layer):
+            wanted[index][lm.config.layout.blocks[index].point(name)] = None
+    return [list(points) for points in wanted]
 
 
 def has_edits(lm: Transformer) -> bool:

@@ -1,7 +1,6 @@
 """`fit_quadratic`, the way in from Python, and the fit that it returns."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxbil.errors import InputError, suggest
-from jaxbil.language.earlier_rules import TOKENIZING
+from jaxbil.language.model.fingerprints import model_fingerprints, tokenizer_fingerprints, weights_fingerprint
 from jaxbil.language.model.transformer import Transformer, checked_layer, edits_inside_mlp, parts_of
 from jaxbil.language.outliers import log_left_out, sparing_outliers
 from jaxbil.language.passes import ForwardPass, checked_context
@@ -20,7 +19,6 @@ from jaxbil.language.text.documents import TextSample, draw
 from jaxbil.language.text.files import Text, documents
 from jaxbil.language.text.tokens import Rows
 from jaxbil.runtime import hosts
-from jaxbil.storage.identity import fingerprint
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.interaction import Interaction
 
@@ -156,7 +154,7 @@ def require_fit_of(lm: Transformer, fit: QuadraticFit) -> None:
         assert expected is not None
         if weights_fingerprint(lm) != expected["weights_fingerprint"]:
             raise InputError("That fit is of another model, or of other weights. Fit this one anew.")
-        if any(expected.get(key, value) != value for key, value in _tokenizer_fingerprints(lm.tokenizer).items()):
+        if any(expected.get(key, value) != value for key, value in tokenizer_fingerprints(lm.tokenizer).items()):
             raise InputError("That fit was made with another tokenizer. Fit this model anew.")
     its_edits = [] if fitted is None else edits_inside_mlp(fitted, fit.layer)
     if list(map(id, edits_inside_mlp(lm, fit.layer))) != list(map(id, its_edits)):
@@ -169,31 +167,6 @@ def _shares_weights(lm: Transformer, other: Transformer) -> bool:
     """As an edited copy does, which then need not be hashed."""
     ids = [{name: id(array) for name, array in one.weights().items()} for one in (lm, other)]
     return lm.config == other.config and lm._tokenizer is other._tokenizer and ids[0] == ids[1]
-
-
-def weights_fingerprint(lm: Transformer) -> str:
-    return fingerprint(lm.weights(), lm.config)
-
-
-def model_fingerprints(lm: Transformer) -> dict[str, str]:
-    return {"weights_fingerprint": weights_fingerprint(lm), **_tokenizer_fingerprints(lm.tokenizer)}
-
-
-def _tokenizer_fingerprints(tokenizer: Any) -> dict[str, str]:
-    """Of the vocabulary, and of all the rules by which text becomes tokens and tokens text."""
-
-    def without_unset(settings: dict[str, Any]) -> dict[str, Any]:
-        """Or a library that gains an option would change the fingerprint."""
-        return {key: value for key, value in settings.items() if value is not None and value is not False}
-
-    rules = json.loads(tokenizer.backend_tokenizer.to_str(), object_hook=without_unset)
-    for of_the_last_call in ("truncation", "padding"):
-        rules.pop(of_the_last_call, None)
-    rules["framing"] = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.split_special_tokens]
-    return {
-        "tokenizer_fingerprint": fingerprint({}, sorted(tokenizer.get_vocab().items())),
-        TOKENIZING: fingerprint({}, json.dumps(rules, sort_keys=True)),
-    }
 
 
 def fit_quadratic(

@@ -14,12 +14,12 @@ from tqdm import tqdm
 from jaxbil.errors import ConfigError
 from jaxbil.language import earlier_rules
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
+from jaxbil.language.model.fingerprints import model_fingerprints
 from jaxbil.language.model.loading import load_for_a_run
 from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of
 from jaxbil.language.outliers import Outliers
 from jaxbil.language.passes import ForwardPass, checked_context
 from jaxbil.language.quadratic import errors, fitting
-from jaxbil.language.quadratic.fit import model_fingerprints
 from jaxbil.language.quadratic.stored import fit_in_stages
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, TextSample, draw
 from jaxbil.language.text.files import documents, survey, text_files

@@ -198,21 +198,29 @@ def _separated_documents(path: Path, longest: int, encoding: str | None) -> Iter
 
 
 def _json_documents(path: Path, longest: int, encoding: str | None) -> Iterator[str]:
+    return (_text_field(path, number, record) for number, record in json_lines(path, longest, encoding))
+
+
+def json_lines(path: Path, longest: int, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """The value on each line that is not blank, with the line's number."""
     for number, line in decoding.numbered(path, longest, encoding):
         if line.strip():
-            yield _text_field(path, number, line)
+            yield number, _parsed(path, number, line)
 
 
-def _text_field(path: Path, number: int, line: str) -> str:
+def _parsed(path: Path, number: int, line: str) -> Any:
     if len(line) > _MOST_JSON_VALUES and sum(map(line.count, ",[{")) > _MOST_JSON_VALUES:
         raise DataError(
             f"{path}, line {number}, has more than {_MOST_JSON_VALUES:,} commas and brackets, which is the limit. "
             'Write one document on each line, as {"text": "..."}.'
         )
     try:
-        record = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path}, line {number}, is not JSON ({error}). Put one whole object on each line.") from error
+
+
+def _text_field(path: Path, number: int, record: Any) -> str:
     text = record.get("text") if isinstance(record, dict) else record
     if not isinstance(text, str):
         keys = f" Its keys are: {', '.join(record)[:500]}." if isinstance(record, dict) else ""

@@ -6,7 +6,8 @@ import itertools
 import numpy as np
 import pandas as pd
 
-from jaxbil.language.circuits import edits, words
+from jaxbil.language import words
+from jaxbil.language.circuits import edits
 from jaxbil.language.circuits.prompts import at_last_word
 from jaxbil.language.circuits.search import products
 from jaxbil.language.circuits.site import Site

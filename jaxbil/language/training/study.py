@@ -24,9 +24,9 @@ from jaxbil.language.circuits.request import checked_request
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.text import AnalysedText
+from jaxbil.language.model.fingerprints import weights_fingerprint
 from jaxbil.language.model.loading import load_transformer, save_transformer
 from jaxbil.language.model.transformer import Transformer
-from jaxbil.language.quadratic.fit import weights_fingerprint
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.training import negation, task
 from jaxbil.language.training.config import LanguageConfig

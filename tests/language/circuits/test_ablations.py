@@ -10,8 +10,8 @@ from scipy import special, stats
 
 from jaxbil import Circuits
 from jaxbil.language.circuits import ablation
-from jaxbil.language.circuits.moments import mean_by_document
 from jaxbil.language.circuits.pages.ablations import ablation_section, effect_sentence
+from jaxbil.language.intervals import mean_by_document
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.storage import records
 

@@ -8,7 +8,7 @@ from families import FAMILIES, values_of
 from helpers import REAL_MODELS
 
 from jaxbil import InputError, load_transformer
-from jaxbil.language.circuits.words import Logit
+from jaxbil.language.words import Logit
 
 pytestmark = [pytest.mark.real_models, pytest.mark.both_stacks]
 

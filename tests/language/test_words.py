@@ -10,7 +10,7 @@ from jaxbil import InputError, load_transformer
 from jaxbil.language.circuits.config import CircuitSettings
 from jaxbil.language.circuits.outputs import directions_of
 from jaxbil.language.circuits.request import check_words
-from jaxbil.language.circuits.words import Logit, unembedding
+from jaxbil.language.words import Logit, unembedding
 
 
 def bpe(space, newline, **options):

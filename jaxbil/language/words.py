@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxbil.errors import InputError
 from jaxbil.language.model.transformer import Transformer, parts_of
@@ -44,9 +45,15 @@ class Logit(NamedTuple):
         words = spellings(lm.tokenizer, [token for token in self if token is not None])
         return _MINUS.join(f"“{word}”".replace("\n", "↵") for word in words)
 
+    def __call__(self, logits: Array) -> Array:
+        return logits[self.token] - (logits.mean() if self.minus is None else logits[self.minus])
+
+    def row(self, lm: Transformer) -> np.ndarray:
+        """Of the unembedding. What all logits share changes no probability, so it is taken out."""
+        return _row(lm, self.token) - _row(lm, self.minus)
+
     def direction(self, lm: Transformer) -> np.ndarray:
-        """What all logits share changes no probability, so it is taken out."""
-        return _through_final_norm(lm, _row(lm, self.token) - _row(lm, self.minus))
+        return _through_final_norm(lm, self.row(lm))
 
 
 def unembedding(lm: Transformer, word: str, minus: str | None) -> np.ndarray:
