@@ -45,6 +45,9 @@ from .errors import InputError as InputError
 from .errors import JaxbilError as JaxbilError
 from .errors import NotQuadraticError as NotQuadraticError
 from .errors import StorageError as StorageError
+from .language.attribution.interface import Attribution as Attribution
+from .language.attribution.interface import attribute as attribute
+from .language.attribution.study import AttributionConfig as AttributionConfig
 from .language.circuits.circuit import Circuit as Circuit
 from .language.circuits.config import CircuitsConfig as CircuitsConfig
 from .language.circuits.interface import Circuits as Circuits

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import jaxbil
-from jaxbil.cli import circuits, compare, convert, export, info, quadratic, report, train
+from jaxbil.cli import attribute, circuits, compare, convert, export, info, quadratic, report, train
 from jaxbil.errors import JaxbilError
 from jaxbil.runtime.interrupts import interruptible
 
@@ -21,10 +21,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxbil", description="Read what a network computes from its weights.")
     parser.add_argument("--version", action="version", version=f"jaxbil {jaxbil.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (train, quadratic, circuits, compare, report, convert, export, info):
+    for command in (attribute, train, quadratic, circuits, compare, report, convert, export, info):
         command.add_to(commands)
     options, rest = parser.parse_known_args(arguments)
-    if rest and options.command != "train":
+    are_templates = options.command == "attribute" and all("|" in word for word in rest)
+    if rest and options.command != "train" and not are_templates:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.rest = rest
 

@@ -7,15 +7,15 @@ import base64
 import json
 import re
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
 from jaxbil.report.drawing import signed_png
-from jaxbil.report.page import Explorer, Page, Picture
+from jaxbil.report.page import Element, Explorer, Page, Picture
 from jaxbil.storage.files import write_together
 
 _PACKS_FOLDER = "explorer"  # beside the page
@@ -50,6 +50,16 @@ def render(page: Page, formats: Collection[str] = ()) -> Rendered:
             figure_files[f"{stem}.{suffix}"] = picture.figure.encoded(suffix)
         return figure_files[f"{stem}.png"]
 
+    html = _template("page.html", save=save, inline_packs=inline_packs).render(page=page)
+    return Rendered(html, figure_files, pack_files)
+
+
+def fragment(parts: Sequence[Element]) -> str:
+    """Text, tables and pictures for a notebook, which styles them itself."""
+    return _template("fragment.html", save=lambda picture: picture.figure.png()).render(parts=parts)
+
+
+def _template(name: str, **filters: Callable[..., Any]) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxbil.report"),
         autoescape=True,
@@ -59,13 +69,12 @@ def render(page: Page, formats: Collection[str] = ()) -> Rendered:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
     environment.filters.update(
-        save=save,
-        inline_packs=inline_packs,
         signed_png=signed_png,
         data_url=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
         kind=lambda part: type(part).__name__,
+        **filters,
     )
-    return Rendered(environment.get_template("page.html").render(page=page), figure_files, pack_files)
+    return environment.get_template(name)
 
 
 def write_report(page: Page, path: Path, figures: Path, formats: Collection[str] = ()) -> None:

@@ -20,6 +20,24 @@ _VERDICTS = ("reproduced", "mixed", "inconclusive", "not reproduced", "not compa
 _COMMON_NAMES = ("model", "transformer", "checkpoint", "data", "train", "valid", "test")
 
 
+class Link(NamedTuple):
+    """A table's cell that leads to a `Card`."""
+
+    text: str
+    anchor: str
+
+
+class Area(NamedTuple):
+    """A rectangle of a picture that leads to a `Card`, in parts of the picture's size from its top left corner."""
+
+    anchor: str
+    title: str
+    left: float
+    top: float
+    width: float
+    height: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Picture:
     """A figure, which is also saved as figures/<name>.png, and on request as PDF or SVG."""
@@ -27,6 +45,7 @@ class Picture:
     name: str
     figure: Figure
     caption: str
+    areas: Sequence[Area] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +102,15 @@ class Chooser:
 
 
 @dataclasses.dataclass(frozen=True)
+class Card:
+    """Parts under a title, with their own address: the page's, then # and the `anchor`."""
+
+    anchor: str
+    title: str
+    parts: Sequence["Element"]
+
+
+@dataclasses.dataclass(frozen=True)
 class Explorer:
     """The feature explorer. `data` is JSON, and `packs` are named groups of arrays that it loads on demand."""
 
@@ -95,7 +123,7 @@ class TreeWalker(Explorer):
     """The class trees of deep nets, to be walked from a class down to pictures. A page has at most one."""
 
 
-Element = Picture | Tiles | Text | Table | BothEnds | Chooser | Explorer
+Element = Picture | Tiles | Text | Table | BothEnds | Chooser | Card | Explorer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +135,7 @@ class Section:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Page:
-    """`opening` says what was found, in a few sentences under the title, and the `sections` show it.
+    """`opening` says what was found, in a few sentences under the title and any `exhibit`. The `sections` show it.
 
     Then come the `claims`, which are `Claim.record()`s, and `source` names whose they are. `facts` close the page.
     `csv_files` are tables to write beside it, by file name.
@@ -115,6 +143,7 @@ class Page:
 
     title: str
     subtitle: str
+    exhibit: Sequence[Element] = ()
     opening: Sequence[str] = ()
     warnings: Sequence[str] = ()
     source: str = ""

@@ -61,7 +61,10 @@ STUDIES = {
     ),
     # A classifier that was trained elsewhere, for `jaxbil report`
     "classifier": Study("jaxbil.classifiers.studies.checkpoint:ClassifierConfig"),
-    # Language models: `jaxbil quadratic`, `jaxbil circuits`, and training one
+    # Language models: `jaxbil attribute`, `quadratic` and `circuits`, and training one
+    "attribution": Study(
+        "jaxbil.language.attribution.study:AttributionConfig", page="jaxbil.language.attribution.page"
+    ),
     "quadratic": Study(
         "jaxbil.language.quadratic.study:QuadraticConfig",
         page="jaxbil.language.quadratic.page",

@@ -1,0 +1,129 @@
+"""The effect that the real model keeps without some units, with nothing held fixed.
+
+With two slots, each of those units loses the joint part of its output. With one, the first prompt takes their outputs
+from the second.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from jaxbil.language.attribution import one_slot
+from jaxbil.language.attribution.prompt_sets import Question
+from jaxbil.language.attribution.record import divisor
+from jaxbil.language.attribution.recording import Passes, Recording, at_the_end
+from jaxbil.language.attribution.units import KINDS, Layer, Site, Sublayer, Units, effect_of, last, without_joint
+from jaxbil.language.intervals import ratio_of_sums
+from jaxbil.runtime import backends
+
+COUNTS = (1, 3, 10, 30, 100, 300)
+RANKINGS = ("share", "random", "first slot", "second slot")
+RANDOM_DRAWS = 3
+
+
+def effects_left(
+    passes: Passes, units: Units, questions: Sequence[Question], removals: Sequence[np.ndarray], doing: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """The answers [prompts, questions], and the effects left [removals, questions]. A removal lists units' numbers."""
+    masks = np.zeros((len(removals), len(units)), bool)
+    for mask, removed in zip(masks, removals, strict=True):
+        mask[removed] = True
+    found = passes.by_question(questions, lambda one: np.vstack([one.answers, _left(one, units, masks)]), doing)
+    return found[: -len(removals)], found[-len(removals) :]
+
+
+def remaining(passes: Passes, units: Units, questions: Sequence[Question], removed: np.ndarray) -> float:
+    """NaN if these questions have no effect."""
+    answers, left = effects_left(passes, units, questions, [removed], "Checking")
+    return float(left.sum() / divisor(effect_of(answers), answers))
+
+
+def _left(recording: Recording, units: Units, masks: np.ndarray) -> np.ndarray:
+    """Several removals run side by side, from the lowest layer that any of them touches."""
+    columns = recording.batch.after_all
+    prompts = 4 if recording.slots == 2 else 1
+    at_once = math.ceil(backends.current().matmul_columns / (prompts * len(recording.batch.questions) * columns))
+    at_once = min(at_once, len(COUNTS) * 2)
+    lowest = np.maximum(units.table["layer"].to_numpy()[masks.argmax(1)], 0)
+    order = np.argsort(lowest, kind="stable")
+    left = np.empty((len(masks), len(recording.batch.questions)))
+    for start in range(0, len(order), at_once):
+        some = np.resize(order[start : start + at_once], at_once)
+        x = jnp.asarray(last(recording.entering(lowest[some[0]]), columns)[:prompts].repeat(at_once, 1))
+        for number in range(lowest[some[0]], len(recording.layers)):
+            x = edited_layer(
+                recording.layers[number], x, [masks[some, units.sites[Site(kind, number)]] for kind in KINDS]
+            )
+        answers = recording.readout.values(at_the_end(recording.final_norm, x)[1])
+        left[some] = effect_of(answers) if recording.slots == 2 else recording.answers[1] - answers[0]
+    return left
+
+
+@jax.jit
+def edited_layer(layer: Layer, x: Array, masks: list[Array]) -> Array:
+    """Each mask is [copies, units]. `x` has all four prompts, or the first of two."""
+
+    def write(index: int, sublayer: Sublayer, x: Array) -> Array:
+        outputs = sublayer.of_prompts(slice(len(x))).units(sublayer.read(x))
+        if len(x) == 4:
+            edited = without_joint(outputs)
+        else:
+            second = sublayer.of_prompts(slice(1, 2))
+            edited = second.units(last(second.trace.input, x.shape[-2]))
+        chosen = masks[index].repeat(outputs.shape[-1] // sublayer.count, -1)[:, None, None]
+        return sublayer.after(sublayer.output(jnp.where(chosen, edited, outputs)))
+
+    return layer.advance(x, write)
+
+
+def curves(
+    passes: Passes, units: Units, chosen: Sequence[Question], checked_on: Sequence[Question], amounts: np.ndarray
+) -> pd.DataFrame:
+    """The part of the effect that is `left`, from `low` to `high`, by `ranking` and by the number of `units` removed.
+
+    A ranking is its place in `RANKINGS`. `amount` is the sum of the removed units' `amounts` on the `chosen` questions.
+    """
+    rankings = {"share": units.ranked(amounts)}
+    if len(chosen[0].template.words) == 2:
+        rankings |= dict(zip(RANKINGS[2:], map(units.ranked, _by_one_slot(passes, units, chosen)), strict=True))
+    rng = np.random.default_rng(0)
+    removals: dict[tuple[str, int], list[np.ndarray]] = {}
+    for count in (count for count in COUNTS if 2 * count <= len(rankings["share"])):
+        removals |= {(name, count): [ranked[:count]] for name, ranked in rankings.items()}
+        removals["random", count] = [_like(rankings["share"][:count], units, rng) for _ in range(RANDOM_DRAWS)]
+    answers, left = effects_left(passes, units, checked_on, [*itertools.chain(*removals.values())], "Checking")
+    effects = effect_of(answers)
+    if np.isnan(divisor(effects, answers)):
+        effects = np.full_like(effects, np.nan)
+    rows = []
+    for (name, count), draws in removals.items():
+        its_own, left = left[: len(draws)], left[len(draws) :]
+        rows.append(
+            (RANKINGS.index(name), count, *ratio_of_sums(its_own.mean(0), effects), amounts[draws].sum(1).mean())
+        )
+    return pd.DataFrame(sorted(rows), columns=["ranking", "units", "left", "low", "high", "amount"])
+
+
+def _by_one_slot(passes: Passes, units: Units, questions: Sequence[Question]) -> np.ndarray:
+    """[slots, units]: how much each unit carries of one slot alone.
+
+    It is a mean of sizes over the four prompts, since an interaction gives a slot opposite effects that would cancel.
+    """
+    found = passes.over(questions, lambda one: units.joined(one_slot.of_each_slot(one)), "Each slot alone")
+    return np.abs(sum(amounts for _, amounts in found)).mean(1)
+
+
+def _like(leaders: np.ndarray, units: Units, rng: np.random.Generator) -> np.ndarray:
+    """As many units of each kind and layer. They are other ones, as far as the layer has any."""
+    drawn = []
+    for numbers in units.sites.values():
+        shuffled = rng.permutation(np.arange(numbers.start, numbers.stop))
+        is_leader = np.isin(shuffled, leaders)
+        drawn.append(shuffled[np.argsort(is_leader, kind="stable")][: is_leader.sum()])
+    return np.concatenate(drawn)

@@ -1,0 +1,228 @@
+"""How each leading unit makes its share, what it does on the first template, and which earlier units it reads.
+
+A unit's output is a product of weights P and a value V. With m, a, b and j for the mean, the slots' parts and the joint
+part, its joint part is exactly `P_a V_b + P_b V_a + P_j V_m + P_m V_j`. Its part for one slot alone is
+`P_a V_m + P_m V_a`.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from jaxbil.language.attribution import shares
+from jaxbil.language.attribution.record import Leaders, name_of
+from jaxbil.language.attribution.recording import Contribution, Recording
+from jaxbil.language.attribution.units import (
+    EMBEDDING,
+    FIRST,
+    HEAD,
+    JOINT,
+    KINDS,
+    MEAN,
+    NEURON,
+    SECOND,
+    Site,
+    Sublayer,
+    Units,
+    known,
+    last,
+    part_of,
+    with_part,
+    without_joint,
+)
+from jaxbil.tensor.arrays import einsum
+
+# By the number of slots and the kind: the name of each of the `_terms`. These names are stored.
+MECHANISMS = {
+    (1, HEAD): ("attention", "value"),
+    (1, NEURON): ("gate", "up"),
+    (2, HEAD): ("attends by first", "attends by second", "softmax", "match", "norm"),
+    (2, NEURON): ("product", "product", "threshold", "norm", "norm"),
+}
+SOURCES = 3  # listed for each unit and slot
+_POINTS = 4
+
+
+class Probe(NamedTuple):
+    """Reads a unit on any text: its output along the `direction` in which it stands out on the first template."""
+
+    site: Site
+    number: int
+    direction: np.ndarray
+
+
+def describe(recording: Recording, units: Units, leaders: Sequence[int], tokenizer: Any) -> tuple[Leaders, list[Probe]]:
+    found = shares.contributions(recording)
+    labels = recording.batch.questions[0].template.labels(tokenizer)
+    labels = [""] * (recording.batch.length - len(labels)) + labels
+    places = [units.site_and_index(unit) for unit in leaders]
+    names = [name_of(*site, index) for site, index in places]
+    gradients = [_gradient(recording, found[site], site, index) for site, index in places]
+
+    rows, mechanisms, values, probes = [], [], [], []
+    for name, (site, index), gradient in zip(names, places, gradients, strict=True):
+        terms, factors = jax.device_get(unit_terms(recording.sublayer(site), gradient))
+        parts = pd.Series(terms).groupby(list(MECHANISMS[recording.slots, site.kind]), sort=False).sum()
+        parts /= parts.sum() or np.nan
+        mechanisms += [(name, *entry) for entry in parts.items()]
+        amounts = found[site].amounts[0, :, index]
+        column = int(np.abs(amounts).argmax()) - len(amounts)
+        quantities, direction, key = _on_the_prompts(site, index, column, factors, gradient[0, 0, column])
+        values += [(name, quantity, *entry) for quantity, row in quantities.items() for entry in enumerate(row)]
+        rows.append((name, parts.fillna(0).idxmax(), labels[column], "" if key is None else labels[key]))
+        probes.append(Probe(site, index, direction))
+
+    sources = _sources(recording, units, [site for site, _ in places], gradients)
+    return Leaders(
+        np.array(len(recording.batch.members)),
+        pd.DataFrame(rows, columns=["unit", "how", "token", "attends_to"]),
+        pd.DataFrame(mechanisms, columns=["unit", "mechanism", "part"]),
+        pd.DataFrame(values, columns=["unit", "quantity", "prompt", "value"]),
+        pd.DataFrame(
+            [(names[leader], slot, source, labels[column], part) for leader, slot, source, column, part in sources],
+            columns=["unit", "slot", "source", "token", "part"],
+        ),
+    ), probes
+
+
+def _gradient(recording: Recording, found: Contribution, site: Site, index: int) -> np.ndarray:
+    """By that unit's output alone, and zero on the templates that only fill the batch."""
+    assert found.gradient is not None
+    whole = found.gradient.reshape(*found.gradient.shape[:-1], recording.sublayer(site).count, -1)
+    alone = np.zeros_like(whole)
+    real = len(recording.batch.members)
+    alone[:, :real, :, index] = whole[:, :real, :, index]
+    return alone.reshape(found.gradient.shape)
+
+
+@jax.jit
+def unit_terms(sublayer: Sublayer, gradient: Array) -> tuple[Array, tuple[Array, ...]]:
+    """The terms times the `gradient`. Then the first template's real argument, weights and value."""
+    real = last(sublayer.trace.input, gradient.shape[-2])
+    argument, value = sublayer.factors(real)
+    factors = tuple(array[:, 0, 0] for array in (argument, sublayer.weights(argument), value))
+    if len(real.x) == 2:
+        weights = sublayer.weights(argument)
+        pairs = [(part_of(weights, which), part_of(value, which ^ FIRST)) for which in (FIRST, MEAN)]
+    else:
+        argument, value = sublayer.factors(without_joint(real))
+        weights = sublayer.weights(argument)
+        pairs = [(part_of(weights, which), part_of(value, which ^ JOINT)) for which in (FIRST, SECOND, JOINT, MEAN)]
+        # P_j is split: what the nonlinearity makes of an additive argument, and what the argument's joint part adds.
+        of_a_sum = part_of(sublayer.weights(without_joint(argument)), JOINT)
+        pairs[2:3] = [(of_a_sum, pairs[2][1]), (pairs[2][0] - of_a_sum, pairs[2][1])]
+    return (sublayer.product(*map(jnp.stack, zip(*pairs, strict=True))) * gradient).sum((1, 2, 3, 4)), factors
+
+
+def _on_the_prompts(
+    site: Site, index: int, column: int, factors: Sequence[np.ndarray], gradient: np.ndarray
+) -> tuple[dict[str, np.ndarray], np.ndarray, int | None]:
+    """The unit's values in that column, its `Probe`'s direction, and for a head the key that matters most."""
+    argument, weights, value = factors
+    if site.kind == NEURON:
+        gate, activated, up = (array[:, column, index] for array in factors)
+        output = activated * up
+        quantities = {"gate": gate, **({} if (up == 1).all() else {"up": up}), "output": output}
+        return quantities, np.copysign([1.0], output[np.abs(output).argmax()]), None
+    heads = argument.shape[1]
+    direction = gradient.reshape(heads, -1)[index]
+    direction = direction / (np.linalg.norm(direction) or 1)
+    pattern = weights[:, index, column]
+    by_key = pattern * (value[:, index // (heads // value.shape[1])] @ direction)
+    key = int(np.abs(part_of(by_key, len(pattern) - 1)).argmax())
+    output = by_key.sum(-1)
+    deviations = output - output.mean() if len(output) == 4 else np.diff(output)
+    sign = np.copysign(1, deviations[np.abs(deviations).argmax()])
+    return {"attention": pattern[:, key], "output": sign * output}, sign * direction, key
+
+
+def _sources(
+    recording: Recording, units: Units, sites: Sequence[Site], gradients: Sequence[np.ndarray]
+) -> Iterator[tuple[int, int, str, int, float]]:
+    """For each leader and slot, its largest sources: their names, their columns in the first template, and their parts.
+
+    A slot's part of a unit's input is a sum over the embedding and the earlier units. Without it the unit gives
+    nothing, so the gradient, averaged while that part grows from zero, divides what it gives among them.
+    """
+    columns = recording.batch.after_any
+    directions = np.array(
+        [
+            _directions(recording.sublayer(site), gradient, columns)
+            for site, gradient in zip(sites, gradients, strict=True)
+        ]
+    )
+
+    def along_the_directions(x: Any, leaders: Any) -> np.ndarray:
+        parts = np.array([part_of(last(np.asarray(x), columns), 1 << slot)[0] for slot in range(recording.slots)])
+        return (directions[leaders] * parts).sum(-1)
+
+    totals = [
+        along_the_directions(recording.sublayer(site).trace.input.x, at).sum((1, 2)) for at, site in enumerate(sites)
+    ]
+    embedded = along_the_directions(recording.entering(0), slice(None))
+    amounts = {Site(EMBEDDING, -1): embedded.sum((2, 3))[..., None]}
+    strongest = {Site(EMBEDDING, -1): np.abs(embedded[:, :, 0]).argmax(-1)[..., None]}
+    for earlier in (site for site in units.sites if site.kind in KINDS):
+        is_read = np.array([_reads(site, earlier, recording.layers[site.layer].parallel) for site in sites])
+        if is_read.any():
+            brought, strongest[earlier] = jax.device_get(brought_by(recording.sublayer(earlier), directions))
+            amounts[earlier] = brought * is_read[:, None, None]
+
+    names = [(site, index) for site, array in amounts.items() for index in range(array.shape[-1])]
+    joined, joined_columns = (np.concatenate(list(by_site.values()), -1) for by_site in (amounts, strongest))
+    for leader, slot in np.ndindex(joined.shape[:2]):
+        for source in np.argsort(-np.abs(joined[leader, slot]), kind="stable")[:SOURCES]:
+            if joined[leader, slot, source] and totals[leader][slot]:
+                site, index = names[source]
+                part = float(joined[leader, slot, source] / totals[leader][slot])
+                yield (
+                    leader,
+                    slot,
+                    name_of(site.kind, site.layer, index),
+                    int(joined_columns[leader, slot, source]) - columns,
+                    part,
+                )
+
+
+def _reads(site: Site, earlier: Site, parallel: bool) -> bool:
+    return earlier.layer < site.layer or (earlier == Site(HEAD, site.layer) and site.kind == NEURON and not parallel)
+
+
+def _directions(sublayer: Sublayer, gradient: np.ndarray, columns: int) -> np.ndarray:
+    """[slots, templates, columns, width]: the averaged gradient by each slot's part of the stream."""
+    nodes, weights = np.polynomial.legendre.leggauss(_POINTS)
+    padded = np.pad(gradient, ((0, 0), (0, 0), (columns - gradient.shape[-2], 0), (0, 0)))
+    orders = [[0, 1]] if len(sublayer.trace.input.x) == 2 else [[0, 1, 2, 3], [0, 2, 1, 3]]
+    found = [[by_first_slot(sublayer, np.array(order), padded, (node + 1) / 2) for node in nodes] for order in orders]
+    return np.tensordot(weights / 2, np.array(found), (0, 1))[:, 0].astype(gradient.dtype)
+
+
+@jax.jit
+def by_first_slot(sublayer: Sublayer, order: Array, gradient: Array, size: Array) -> Array:
+    """With the first slot's part at that `size`. The `order` of the prompts may swap the slots."""
+    sublayer = sublayer.of_prompts(order)
+    real = last(sublayer.trace.input, gradient.shape[-2])
+    real = without_joint(real) if len(order) == 4 else real
+    missing = jax.tree.map(lambda array: (size - 1).astype(array.dtype) * array, part_of(real, FIRST))
+
+    def given(x: Array) -> Array:
+        outputs = sublayer.units(with_part(real, FIRST, known(sublayer.read(x), missing)))
+        return (gradient * part_of(outputs, len(order) - 1)).sum()
+
+    return jax.grad(given)(missing.x)
+
+
+@jax.jit
+def brought_by(sublayer: Sublayer, directions: Array) -> tuple[Array, Array]:
+    """[leaders, slots, units]: what each writes along the `directions`, and where most in the first template."""
+    live, raw = last((sublayer.trace.input, sublayer.trace.raw), directions.shape[-2])
+    outputs = sublayer.units(live) * sublayer.scale * (1 if raw is None else sublayer.after.scale(raw))
+    parts = jnp.stack([part_of(outputs, 1 << slot)[0] for slot in range(directions.shape[1])])
+    read = einsum("...o,oi->...i", sublayer.after.centred(sublayer.after.gained(directions)), sublayer.output.matrix)
+    amounts = sublayer.by_unit(read * parts)
+    return amounts.sum((2, 3)), jnp.abs(amounts[:, :, 0]).argmax(2)

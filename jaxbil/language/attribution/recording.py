@@ -1,0 +1,146 @@
+"""The real pass over a batch of templates, with all that later passes need to start from it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from tqdm import tqdm
+
+from jaxbil.language.attribution.answers import Readout
+from jaxbil.language.attribution.prompt_sets import Batch, Question, batches_of
+from jaxbil.language.attribution.units import KINDS, Columns, Layer, Site, Sublayer, Trace, effect_of
+from jaxbil.language.memory import FLOAT_BYTES, Need, of_weights, require_fit_in_memory
+from jaxbil.language.model.attention import rotation
+from jaxbil.language.model.layout import filled
+from jaxbil.language.model.parts import Embedding, Norm
+from jaxbil.language.model.transformer import Transformer, parts_of
+
+T = TypeVar("T")
+
+_embedded = jax.jit(Embedding.__call__)
+
+
+class Contribution(NamedTuple):
+    """Of a site's units to the effect, by template and by column from the later slot on.
+
+    Attributes:
+        amounts: [templates, columns, units].
+        gradient: of the effect by the units' outputs, [1, templates, columns, their width]. For two slots it is by the
+            joint part of those outputs, and averaged along the integral.
+    """
+
+    amounts: np.ndarray
+    gradient: np.ndarray | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """`final` is the last column's stream after the layers, and `normed` what the unembedding reads."""
+
+    batch: Batch
+    layers: list[Layer]
+    final_norm: Norm
+    final: Array
+    normed: Array
+    readout: Readout
+
+    @property
+    def answers(self) -> np.ndarray:
+        """[prompts, templates]."""
+        return self.readout.values(self.normed)[:, 0]
+
+    @property
+    def effects(self) -> np.ndarray:
+        return effect_of(self.answers)
+
+    @property
+    def slots(self) -> int:
+        return len(self.batch.questions[0].template.words)
+
+    def sublayer(self, site: Site) -> Sublayer:
+        return self.layers[site.layer].sublayers[KINDS.index(site.kind)]
+
+    def entering(self, layer: int) -> np.ndarray:
+        return np.asarray(self.layers[layer].sublayers[0].trace.input.x)
+
+
+def record(lm: Transformer, batch: Batch) -> Recording:
+    parts = parts_of(lm)
+    tokens, positions, is_real = jax.device_put([batch.array(field) for field in ("tokens", "positions", "is_real")])
+    x = _embedded(filled(parts.layout.embedding, parts.weights), tokens, positions)
+    layers = []
+    for number in range(lm.config.n_layer):
+        block = parts.block(number)
+        frequencies = block.attention.frequencies
+        layer = Layer.of(
+            block, Columns(positions, is_real, None if frequencies is None else rotation(frequencies, positions))
+        )
+        x, traces = traced_layer(layer, x)
+        sublayers = (dataclasses.replace(one, trace=trace) for one, trace in zip(layer.sublayers, traces, strict=True))
+        layers.append(Layer(tuple(sublayers), layer.parallel))
+    readout = Readout(lm, [question.answer for question in batch.questions])
+    final, normed = at_the_end(parts.head.norm, x)
+    return Recording(batch, layers, parts.head.norm, final, normed, readout)
+
+
+@jax.jit
+def traced_layer(layer: Layer, x: Array) -> tuple[Array, list[Trace]]:
+    traces = []
+
+    def write(_: int, sublayer: Sublayer, x: Array) -> Array:
+        sublayer = sublayer.traced(x)
+        raw = sublayer.output(sublayer.units(sublayer.trace.input))
+        traces.append(sublayer.trace._replace(raw=raw if sublayer.has_norm_after else None))
+        return sublayer.after(raw)
+
+    return layer.advance(x, write), traces
+
+
+@jax.jit
+def at_the_end(norm: Norm, x: Array) -> tuple[Array, Array]:
+    return x[..., -1, :], norm(x[..., -1, :])
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    """Records one batch at a time, so that memory does not grow with the number of prompts."""
+
+    lm: Transformer
+    progress: bool
+
+    def over(
+        self, questions: Sequence[Question], work: Callable[[Recording], T], doing: str
+    ) -> Iterator[tuple[Batch, T]]:
+        with tqdm(desc=doing, total=len(questions), unit="template", delay=10, disable=not self.progress) as bar:
+            for batch in batches_of(questions):
+                yield batch, work(record(self.lm, batch))
+                bar.update(len(batch.members))
+
+    def by_question(
+        self, questions: Sequence[Question], work: Callable[[Recording], np.ndarray], doing: str
+    ) -> np.ndarray:
+        """[..., questions], for `work` that gives [..., templates]."""
+        found = [
+            (batch.members, values[..., : len(batch.members)]) for batch, values in self.over(questions, work, doing)
+        ]
+        members, values = zip(*found, strict=True)
+        return np.concatenate(values, -1)[..., np.argsort(np.concatenate(members))]
+
+
+def require_room(lm: Transformer, questions: Sequence[Question], memory_budget: float | None) -> None:
+    """Each layer's input and projections are kept for every token, and about as much again for the integral."""
+    block = parts_of(lm).block(0)
+    kept = sum(
+        max(linear.weight.size // lm.config.d_model, 1) for linear in (*block.attention.inputs, *block.mlp.inputs)
+    )
+    per_token = 2 * lm.config.n_layer * (kept + 2 * lm.config.d_model)
+    prompts = len(questions[0].template.prompts)
+    largest = max(
+        prompts * len(batch.questions) * batch.length * (per_token + 6 * lm.config.n_head * batch.length)
+        for batch in batches_of(questions)
+    )
+    needs = [of_weights("the model's weights", lm.weights()), Need("one batch's activations", FLOAT_BYTES * largest)]
+    require_fit_in_memory("This attribution", needs, memory_budget, "Shorten the longest prompt")

@@ -1,0 +1,223 @@
+"""What an attribution found, in sentences that a person would say, and what should make them doubt it."""
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.language.attribution.record import AttributionRecord, names_of
+from jaxbil.language.attribution.units import ANSWER, EMBEDDING, HEAD, KINDS, NEURON
+from jaxbil.language.intervals import ratio_of_sums
+
+HEADLINE_UNITS = 30
+
+_TINY_IN_LOGITS = 0.2
+_TINY_BESIDE_THE_SLOTS = 0.1
+_MOST_OF_IT = 2 / 3
+_WORTH_NAMING = 0.1
+_UNLIKELY = 1e-3  # for the answer's tokens together, on their best prompt
+_LONGEST_WORD = 40
+
+# Each completes "It ...". {0} and {1} are the slots.
+HOW = {
+    "product": "multiplies the two slots, with one in its gate and the other in its up projection",
+    "threshold": "is a threshold on a sum of the two slots",
+    "norm": "gets the interaction from its norm, which rescales the prompts unequally",
+    "attends by first": "attends by {0} and reads {1}",
+    "attends by second": "attends by {1} and reads {0}",
+    "match": "attends where a query from one slot matches a key from the other",
+    "softmax": "adds the two slots in its scores, where the softmax makes them compete",
+    "attention": "moves its attention with the slot",
+    "value": "reads the slot from where it attends",
+    "gate": "takes the slot in through its gate",
+    "up": "takes the slot in through its up projection",
+}
+
+
+def quoted(text: str) -> str:
+    """A word or a column's tokens, for a sentence."""
+    text = "|".join(word.strip(" ") or word for word in text.replace("\n", "↵").split("|"))
+    return f"“{text if len(text) <= _LONGEST_WORD else text[: _LONGEST_WORD - 1] + '…'}”"
+
+
+def slot_name(record: AttributionRecord, slot: int) -> str:
+    """By its words, unless those would not tell the slots apart."""
+    words = record.words(slot)
+    if record.slots == 2 and set(words) == set(record.words(1 - slot)):
+        return ("the first slot", "the second slot")[slot]
+    return quoted("|".join(words))
+
+
+def how_it_works(record: AttributionRecord, mechanism: str) -> str:
+    return HOW[mechanism].format(*(slot_name(record, slot) for slot in range(record.slots)))
+
+
+def percent(part: float) -> str:
+    return (
+        "n/a"
+        if np.isnan(part)
+        else f"{round(100 * part):d}%"
+        if abs(part) >= 0.0095
+        else f"{100 * round(part, 3) + 0:.1f}%"
+    )
+
+
+def opening(record: AttributionRecord) -> list[str]:
+    if not record.has_effect:
+        return [_effect(record)]
+    where = _creators(record) if record.slots == 2 else _carriers(record)
+    return [_effect(record), where, *([] if record.check is None else [_checked(record, record.check)])]
+
+
+def _effect(record: AttributionRecord) -> str:
+    answers = [f"{answer:+.3g}" for answer in record.answers[:, 0]]
+    effects = record.prompts["effect"].to_numpy()
+    change = "changing {} to {} takes the answer from {} to {}".format(*map(quoted, record.words(0)), *answers[:2])
+    if record.slots == 1:
+        first = f"{change}. That difference, {effects[0]:+.3g}, is the effect."
+    else:
+        one, other = map(quoted, record.words(1))
+        first = (
+            f"with {one}, {change}. With {other}, it takes it from {answers[2]} to {answers[3]}. The difference of "
+            f"those two changes, {effects[0]:+.3g}, is the effect: what the model makes of the slots together."
+        )
+    if len(effects) == 1:
+        return first[0].upper() + first[1:]
+    mean, low, high = ratio_of_sums(effects, np.ones(len(effects)))
+    interval = "" if np.isnan(low) else f" ({low:+.3g} to {high:+.3g})"
+    return f"In the first template, {first} Its mean over {len(effects):,} templates is {mean:+.3g}{interval}."
+
+
+def _creators(record: AttributionRecord) -> str:
+    by_kind = record.units.groupby("kind")["share"].sum()
+    sentences = [f"Neurons create {percent(by_kind[NEURON])} of it, and heads {percent(by_kind[HEAD])}."]
+    others = {
+        "Norms outside those create {}.": by_kind.drop([*KINDS, EMBEDDING, ANSWER], errors="ignore").sum(),
+        "The embedding has {} already, since both slots bear on one token or position.": by_kind.get(EMBEDDING, 0),
+        "Turning the logits into the answer creates {}, which is no work of the layers.": by_kind.get(ANSWER, 0),
+    }
+    sentences += [text.format(percent(share)) for text, share in others.items() if abs(share) >= _WORTH_NAMING]
+    leader = record.heads_and_neurons.iloc[:1]
+    [name], [share] = names_of(leader), leader["share"]
+    how = "" if record.leaders is None else f" It {how_it_works(record, record.leaders.units['how'][0])}."
+    return " ".join([*sentences, *_place(record), f"The leading unit is {name}, with {percent(share)}.{how}"])
+
+
+def _place(record: AttributionRecord) -> list[str]:
+    """The fewest layers in a row that create most of the effect, and the token on which they create most."""
+    cells = record.positions[record.positions["kind"].isin(KINDS)]
+    sums = np.r_[0, cells.groupby("layer")["share"].sum().cumsum()]
+    spans = [(end - start, sums[start] - sums[end], start, end) for end in range(len(sums)) for start in range(end)]
+    if not (enough := [span for span in spans if -span[1] >= _MOST_OF_IT]):
+        return []
+    count, _, start, end = min(enough)
+    layers = f"Layer {start} creates" if count == 1 else f"Layers {start} to {end - 1} create"
+    by_token = cells[cells["layer"].between(start, end - 1)].groupby(["position", "token"])["share"].sum()
+    token = by_token.idxmax()[1]
+    token = token if record.has_roles else quoted(token)
+    return [f"{layers} {percent(sums[end] - sums[start])}, and most of all at {token}."]
+
+
+def _carriers(record: AttributionRecord) -> str:
+    top = record.units.head(3)
+    listed = [f"{name} moves {percent(share)}" for name, share in zip(names_of(top), top["share"], strict=True)]
+    way = "Patched alone" if top["patched"].notna().all() else "By the gradient's estimate"
+    against = " A negative share works against the effect." if (top["share"] < 0).any() else ""
+    return f"{way}, {listed[0]} of it, {', and '.join(listed[1:])}.{against}"
+
+
+def headline(check: pd.DataFrame) -> pd.DataFrame:
+    """The check's rows for one number of units, by their ranking."""
+    count = check["units"][check["units"] <= HEADLINE_UNITS].max()
+    return check[check["units"] == count].set_index("ranking")
+
+
+def _checked(record: AttributionRecord, check: pd.DataFrame) -> str:
+    rows = headline(check)
+    ours = rows.loc["share"]
+    interval = "" if np.isnan(ours["low"]) else f" ({percent(ours['low'])} to {percent(ours['high'])})"
+    verb = "Without" if record.slots == 2 else "After patching"
+    units = "the leading unit" if ours["units"] == 1 else f"the {ours['units']:.0f} leading units"
+    overshoot = " Less than nothing means that they overshoot." if ours["left"] < -_WORTH_NAMING else ""
+    where = (
+        f"That is on {record.held_out:,} held-out template{'s' * (record.held_out > 1)}."
+        if record.held_out
+        else "That is checked on its own prompts, since none are held out."
+    )
+    return (
+        f"{verb} {units}, of {len(record.heads_and_neurons):,}, the real model keeps {percent(ours['left'])}{interval} "
+        f"of the effect, against {percent(rows.loc['random', 'left'])} for as many random ones.{overshoot} {where}"
+    )
+
+
+def warnings(record: AttributionRecord) -> list[str]:
+    found = [_unlikely_answer(record), _small_effect(record), _opposite_effects(record)]
+    if record.has_effect:
+        found += [_cancelling(record), _inexact(record)]
+    return [warning for warning in found if warning]
+
+
+def _unlikely_answer(record: AttributionRecord) -> str | None:
+    if not (best := record.example["answer_probability"].max()) < _UNLIKELY:
+        return None
+    chat = " The prompts are in the chat template: --no-chat leaves it out." if record.example["is_chat"][0] else ""
+    return (
+        f"The model hardly ever says the answer's tokens here: their probability is at most {best:.1g}, and it would "
+        f"rather say {record.example['next_token'][0]!r}. Check their spelling, with any leading space.{chat}"
+    )
+
+
+def _small_effect(record: AttributionRecord) -> str | None:
+    cause = "The slots do not interact here" if record.slots == 2 else "The slot does not move the answer"
+    if not record.has_effect:
+        return (
+            f"{cause}: the effect cannot be told from rounding. It is too small to divide by, so there are no shares."
+        )
+    is_chosen = ~record.prompts["held_out"].to_numpy()
+    effect = abs(record.prompts["effect"][is_chosen].mean())
+    spread = np.ptp(record.answers[:, is_chosen], axis=0).mean()
+    is_in_logits = record.example["answer_probability"].notna().all()
+    if effect >= _TINY_BESIDE_THE_SLOTS * spread and (effect >= _TINY_IN_LOGITS or not is_in_logits):
+        return None
+    return (
+        f"The effect is tiny: {effect:.2g}, where the answers span {spread:.2g}. Shares of so little say little about "
+        "the model, however large they look."
+    )
+
+
+def _opposite_effects(record: AttributionRecord) -> str | None:
+    effects = record.prompts["effect"]
+    if effects.abs().sum() <= 2 * abs(effects.sum()) or not effects.abs().max() > 1e-3 * np.abs(record.answers).max():
+        return None
+    return (
+        f"The templates disagree: {(effects > 0).sum():,} have a positive effect and {(effects < 0).sum():,} a "
+        "negative one, and those largely cancel. Write each slot's words, and each answer's, in one order throughout."
+    )
+
+
+def _cancelling(record: AttributionRecord) -> str | None:
+    top = record.units.head(HEADLINE_UNITS)
+    rise, fall = top["share"].clip(lower=0).sum(), top["share"].clip(upper=0).sum()
+    if min(rise, -fall) < (0.5 if record.slots == 2 else 1):
+        return None
+    names, shares = names_of(top), top["share"].to_numpy()
+    extremes = " and ".join(f"{names[at]} has {percent(shares[at])}" for at in (shares.argmax(), shares.argmin()))
+    return (
+        f"Large shares cancel. Of the {len(top)} leading units, some add up to {percent(rise)} of the effect and the "
+        f"others to {percent(fall)}: {extremes}. No small set of them accounts for it alone."
+    )
+
+
+def _inexact(record: AttributionRecord) -> str | None:
+    if record.slots == 2:
+        total = record.units["share"].sum()
+        if abs(total - 1) < 0.01:
+            return None
+        return f"The shares sum to {total:.3f} and not to 1, since the integral did not settle. They are that rough."
+    errors = (record.units["estimate"] - record.units["patched"]).abs()
+    if not errors.max() > _WORTH_NAMING:
+        return None
+    worst = record.units.loc[[errors.idxmax()]]
+    return (
+        f"The gradient is a rough guide here: it gives {names_of(worst)[0]} {percent(worst['estimate'].item())}, and "
+        f"patching gives it {percent(worst['patched'].item())}. Units that were not patched may be misplaced, and "
+        "--leading patches more."
+    )
