@@ -20,6 +20,7 @@ NAMES = (
     "chains",
     "transformer",
     "ordinary_models",
+    "attribution",
     "language",
     "dense_vs_cp",
     "boolean",

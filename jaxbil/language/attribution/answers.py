@@ -59,7 +59,7 @@ class Readout:
         by_logit = _finite(self._of_each(normed, lambda answer: jax.grad(_checked(answer))))
         return np.asarray(_through_logits(self._head, normed, by_logit))
 
-    def _of_each(self, normed: Array, transformed: Callable[[Answer], Answer]) -> np.ndarray:
+    def _of_each(self, normed: Array, transformed: Callable[[Answer], Any]) -> np.ndarray:
         """Users' functions are not compiled, since each template may have its own."""
         logits = np.asarray(logits_of(self._head, normed))
         rows = logits.reshape(-1, *logits.shape[-2:])
@@ -77,7 +77,7 @@ def _through_logits(head: Head, normed: Array, by_logit: Array) -> Array:
     return jax.vjp(functools.partial(logits_of, head), normed)[1](by_logit)[0]
 
 
-def _checked(answer: Answer) -> Answer:
+def _checked(answer: Answer) -> Callable[[Array], Array]:
     def call(logits: Array) -> Array:
         try:
             value = jnp.asarray(answer(logits))

@@ -26,6 +26,8 @@ COUNTS = (1, 3, 10, 30, 100, 300)
 RANKINGS = ("share", "random", "first slot", "second slot")
 RANDOM_DRAWS = 3
 
+_MOST_AT_ONCE = 12  # removals
+
 
 def effects_left(
     passes: Passes, units: Units, questions: Sequence[Question], removals: Sequence[np.ndarray], doing: str
@@ -48,21 +50,21 @@ def _left(recording: Recording, units: Units, masks: np.ndarray) -> np.ndarray:
     """Several removals run side by side, from the lowest layer that any of them touches."""
     columns = recording.batch.after_all
     prompts = 4 if recording.slots == 2 else 1
-    at_once = math.ceil(backends.current().matmul_columns / (prompts * len(recording.batch.questions) * columns))
-    at_once = min(at_once, len(COUNTS) * 2)
-    lowest = np.maximum(units.table["layer"].to_numpy()[masks.argmax(1)], 0)
+    rows = prompts * len(recording.batch.questions) * columns
+    at_once = min(math.ceil(backends.current().matmul_columns / rows), _MOST_AT_ONCE)
+    lowest = units.table["layer"].to_numpy()[masks.argmax(1)]
     order = np.argsort(lowest, kind="stable")
-    left = np.empty((len(masks), len(recording.batch.questions)))
+    normed = np.empty((prompts, len(masks), *recording.normed.shape[2:]), recording.normed.dtype)
     for start in range(0, len(order), at_once):
         some = np.resize(order[start : start + at_once], at_once)
         x = jnp.asarray(last(recording.entering(lowest[some[0]]), columns)[:prompts].repeat(at_once, 1))
         for number in range(lowest[some[0]], len(recording.layers)):
-            x = edited_layer(
-                recording.layers[number], x, [masks[some, units.sites[Site(kind, number)]] for kind in KINDS]
-            )
-        answers = recording.readout.values(at_the_end(recording.final_norm, x)[1])
-        left[some] = effect_of(answers) if recording.slots == 2 else recording.answers[1] - answers[0]
-    return left
+            chosen = [masks[some, units.sites[Site(kind, number)]] for kind in KINDS]
+            x = edited_layer(recording.layers[number], x, chosen)
+        normed[:, some] = at_the_end(recording.final_norm, x)[1]
+    groups = np.split(normed, range(_MOST_AT_ONCE, len(masks), _MOST_AT_ONCE), 1)
+    answers = np.hstack([recording.readout.values(group) for group in groups])
+    return effect_of(answers) if recording.slots == 2 else recording.answers[1] - answers[0]
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """The real pass over a batch of templates, with all that later passes need to start from it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -47,7 +48,7 @@ class Recording:
     normed: Array
     readout: Readout
 
-    @property
+    @functools.cached_property
     def answers(self) -> np.ndarray:
         """[prompts, templates]."""
         return self.readout.values(self.normed)[:, 0]

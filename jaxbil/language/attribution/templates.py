@@ -110,14 +110,15 @@ def from_slots(template: str | Messages, tokenizer: Any, *, chat: bool) -> Templ
         filled = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
         return _as_chat(filled, tokenizer) if chat else contents[0]
 
-    prompts, tokens = [], []
+    prompts, by_segment = [], []
     for number in range(2 ** len(words)):
         chosen = [place.words[number >> place.slot & 1] for place in places]
         segments = _segments(written(marked), chosen)
         prompts.append(written(["".join(_segments(content, chosen)) for content in marked]))
         if prompts[-1] != "".join(segments):
             raise InputError("The chat template trims or changes a slot's words. Move their spaces out of the braces.")
-        tokens.append(_tokenized(segments, tokenizer, chat))
+        by_segment.append(segments)
+    tokens = _by_segment(by_segment, tokenizer, chat)
     slots = [-1, *(slot for mark in _MARK.findall(written(marked)) for slot in (places[int(mark)].slot, -1))]
     aligned = _aligned(text, prompts, [words[slot] for slot in sorted(words)], tokens, slots, tokenizer)
     return dataclasses.replace(aligned, is_chat=chat)
@@ -127,7 +128,7 @@ def from_pair(first: str | Messages, second: str | Messages, tokenizer: Any, *, 
     """Two prompts as a template of one slot, which stands wherever their tokens differ."""
     chat = chat or not (isinstance(first, str) and isinstance(second, str))
     prompts = [_as_chat(prompt, tokenizer) if chat else str(prompt) for prompt in (first, second)]
-    one, other = (_tokenized([prompt], tokenizer, chat).ids for prompt in prompts)
+    one, other = (_tokenized(prompt, tokenizer, chat)[0] for prompt in prompts)
     same, ones, others = zip(*_runs(one, other), strict=True)
     pieces = list(zip(map(tokenizer.decode, ones), map(tokenizer.decode, others), strict=True))
     if all(same):
@@ -204,22 +205,49 @@ def _as_chat(messages: str | Messages, tokenizer: Any) -> str:
         raise InputError(f"The model's chat template refuses these messages: {error}") from error
 
 
-def _tokenized(segments: Sequence[str], tokenizer: Any, chat: bool) -> _Tokens:
-    """The text is tokenized whole. A token that lies across segments belongs to the first slot among them."""
-    text = "".join(segments).encode(errors="replace").decode()
+def _tokenized(text: str, tokenizer: Any, chat: bool) -> tuple[list[int], list[tuple[int, int]]]:
+    """The tokens, and the characters of each. Those that the tokenizer adds lie before the first character."""
     options = {"return_offsets_mapping": True, "return_special_tokens_mask": True, "verbose": False}
-    found = tokenizer(text, add_special_tokens=not chat, **options)
+    found = tokenizer(text.encode(errors="replace").decode(), add_special_tokens=not chat, **options)
     ids, added = found["input_ids"], found["special_tokens_mask"]
     if all(added):
         raise InputError("One of its prompts is empty. Give each at least one token.")
     first = int(bool(added[0]) and ids[0] == ids[1])  # the text spells out the token that the tokenizer adds
     last = len(added) - added[::-1].index(0)  # some tokenizers close every text
-    ends = np.cumsum([len(segment) for segment in segments])
-    homes = []
-    for start, end in found["offset_mapping"][first:last]:
-        low, high = np.searchsorted(ends, [start, max(start, end - 1)], "right").clip(max=len(ends) - 1)
-        homes.append(next((index for index in range(low, high + 1) if index % 2 and segments[index]), high))
-    return _Tokens(ids[first:last], np.bincount(np.maximum.accumulate(homes), minlength=len(segments)).tolist())
+    spans = [(-1, -1) if is_added else span for span, is_added in zip(found["offset_mapping"], added, strict=True)]
+    return ids[first:last], spans[first:last]
+
+
+def _by_segment(prompts: Sequence[Sequence[str]], tokenizer: Any, chat: bool) -> list[_Tokens]:
+    """Each prompt is tokenized whole, from segments that are text and slots in turn.
+
+    A segment of text keeps the tokens that it has in all prompts. Any other joins the slot that it owes its form to.
+    """
+    located = []
+    for segments in prompts:
+        ids, spans = _tokenized("".join(segments), tokenizer, chat)
+        starts = np.cumsum([0, *map(len, segments[:-1])])
+        homes = (np.searchsorted(starts, [start for start, _ in spans], "right") - 1).clip(0)
+        located.append(
+            [(token, home, start - starts[home]) for token, home, (start, _) in zip(ids, homes, spans, strict=True)]
+        )
+    shared = {token for token in set.intersection(*map(set, located)) if token[1] % 2 == 0}
+    count = len(prompts[0])
+
+    def home_of(token: tuple[int, int, int]) -> int:
+        _, home, offset = token
+        if home % 2 or token in shared:
+            return home
+        is_ending = home > 0 and not any(other[1] == home and other[2] < offset for other in shared)
+        return (
+            home - 1 if is_ending and not prompts[0][home][offset : offset + 1].isspace() else min(home + 1, count - 2)
+        )
+
+    found = []
+    for tokens in located:
+        lengths = np.bincount(np.maximum.accumulate(list(map(home_of, tokens))), minlength=count)
+        found.append(_Tokens([token for token, *_ in tokens], lengths.tolist()))
+    return found
 
 
 def _aligned(
@@ -244,10 +272,10 @@ def _aligned(
     template = Template(
         text, tuple(prompts), tuple(words), ids, np.array(positions, np.int32), np.array(is_real), columns
     )
+    unknown = getattr(tokenizer.backend_tokenizer.model, "unk_token", tokenizer.unk_token)
     for slot, pair in enumerate(words):
         if all(prompt.ids == tokens[number ^ (1 << slot)].ids for number, prompt in enumerate(tokens)):
             raise InputError(f"{pair[0]!r} and {pair[1]!r} are the same tokens. Give a slot two different words.")
-        unknown = tokenizer.unk_token_id
-        if unknown not in (None, tokenizer.eos_token_id) and (ids[:, columns == slot] == unknown).any():
+        if unknown in tokenizer.convert_ids_to_tokens(ids[:, columns == slot].ravel().tolist()):
             raise InputError(f"The tokenizer does not know {pair[0]!r} or {pair[1]!r}. Choose other words.")
     return template

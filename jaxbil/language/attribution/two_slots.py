@@ -5,7 +5,8 @@ layers, and take `alpha` times what each unit creates from what it writes. At 0 
 joint part arises. The effect is therefore the integral over `alpha` of what each unit creates, times the gradient.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,9 +35,15 @@ from jaxbil.language.attribution.units import (
 from jaxbil.language.model.parts import Norm
 from jaxbil.runtime import backends
 
-POINTS = (4, 8, 16, 32, 64, 128)  # of Gauss-Legendre quadrature, tried in turn until the shares sum to 1
 _TOLERANCE = 2e-4  # of the effect
 _ROUNDING = 2e-5  # of the answers
+_MOST_HALVINGS = 10
+
+# Four points on [0, 1], and their weights. Lobatto's include the ends, so that no jump in the gradient can hide.
+_GAUSS = (np.array(np.polynomial.legendre.leggauss(4)) + np.array([[1], [0]])) / 2
+_LOBATTO = np.array([[0, (1 - 5**-0.5) / 2, (1 + 5**-0.5) / 2, 1], np.array([1, 5, 5, 1]) / 12])
+
+Found = dict[Site, Contribution]
 
 
 class Outputs(NamedTuple):
@@ -53,30 +60,49 @@ class _Carried(NamedTuple):
     raw: Array | None
 
 
-def contributions(recording: Recording) -> dict[Site, Contribution]:
+def contributions(recording: Recording) -> Found:
+    """Four points nearly always make the shares sum to 1. Otherwise the range is halved until they settle."""
     created = [created_by(layer, columns=recording.batch.after_all) for layer in recording.layers]
     effects = recording.effects
     allowed = _TOLERANCE * np.abs(effects).sum() + _ROUNDING * np.abs(recording.answers).max(0).sum()
-    for points in POINTS:
-        found = _integrated(recording, created, points)
-        totals = sum(amounts.sum((1, 2), np.float64) for amounts, _ in found.values())
-        if np.abs(totals - effects).sum() <= allowed:
-            break
+
+    def refined(start: float, halvings: int, rough: np.ndarray) -> Iterator[Found]:
+        width = 0.5**halvings
+        rules = (_LOBATTO * width + [[low], [0]] for low in (start, start + width))
+        halves = [_integrated(recording, created, rule) for rule in rules]
+        first, second = map(_by_unit, halves)
+        change = first + second - rough
+        if halvings == _MOST_HALVINGS or np.maximum(np.abs(change).max(1), np.abs(change.sum(1))).sum() <= allowed:
+            yield from halves
+        else:
+            halves.clear()  # they are large
+            yield from refined(start, halvings + 1, first)
+            yield from refined(start + width, halvings + 1, second)
+
+    found = _integrated(recording, created, _GAUSS)
+    rough = _by_unit(found)
+    has_jumps = recording.layers[0].sublayers[1].body.activation == "relu"  # whose errors may cancel in the sum
+    if np.abs(rough.sum(1) - effects).sum() > allowed or has_jumps:
+        found.clear()
+        found = functools.reduce(functools.partial(jax.tree.map, np.add), refined(0, 1, rough))
     return found
 
 
-def _integrated(recording: Recording, created: Sequence[list[Outputs]], points: int) -> dict[Site, Contribution]:
+def _by_unit(found: Found) -> np.ndarray:
+    """[templates, units]."""
+    return np.concatenate([amounts.sum(1, np.float64) for amounts, _ in found.values()], 1)
+
+
+def _integrated(recording: Recording, created: Sequence[list[Outputs]], rule: np.ndarray) -> Found:
+    """`rule` has the points and their weights."""
     templates, columns = len(recording.batch.questions), recording.batch.after_all
-    at_once = POINTS[0] if 4 * templates * columns <= backends.current().batch_tokens else 1
-    nodes, weights = (array.reshape(-1, at_once, 1, 1) for array in np.polynomial.legendre.leggauss(points))
+    at_once = rule.shape[1] if 4 * templates * columns <= backends.current().batch_tokens else 1
     embedded = part_of(
         last(recording.entering(0), columns), JOINT
     )  # zero, unless the slots share a token or a position
     gradients: Any = None
-    for node, weight in zip(nodes, weights, strict=True):
-        found = _gradients(
-            recording, created, embedded, *(x.astype(embedded.dtype) for x in ((node + 1) / 2, weight / 2))
-        )
+    for alphas, weights in zip(*rule.astype(embedded.dtype).reshape(2, -1, at_once, 1, 1), strict=True):
+        found = _gradients(recording, created, embedded, alphas, weights)
         gradients = found if gradients is None else jax.tree.map(np.add, gradients, found)
     by_embedding, by_layer, by_final_norm = gradients
 
@@ -98,7 +124,9 @@ def _integrated(recording: Recording, created: Sequence[list[Outputs]], points: 
     layers = len(recording.layers)
     by_site[Site(FINAL_NORM, layers)] = in_the_last_column(by_final_norm)
     by_answer = 4 * part_of(recording.readout.values(without_joint(np.asarray(recording.normed))), JOINT)
-    by_site[Site(ANSWER, layers)] = in_the_last_column(by_answer * (not recording.readout.is_linear))
+    by_site[Site(ANSWER, layers)] = in_the_last_column(
+        by_answer * (0 if recording.readout.is_linear else rule[1].sum())
+    )
     return by_site
 
 

@@ -13,6 +13,7 @@ _TINY_IN_LOGITS = 0.2
 _TINY_BESIDE_THE_SLOTS = 0.1
 _MOST_OF_IT = 2 / 3
 _WORTH_NAMING = 0.1
+_MUCH_OF_A_SLOT = 0.4
 _UNLIKELY = 1e-3  # for the answer's tokens together, on their best prompt
 _LONGEST_WORD = 40
 
@@ -98,7 +99,27 @@ def _creators(record: AttributionRecord) -> str:
     leader = record.heads_and_neurons.iloc[:1]
     [name], [share] = names_of(leader), leader["share"]
     how = "" if record.leaders is None else f" It {how_it_works(record, record.leaders.units['how'][0])}."
-    return " ".join([*sentences, *_place(record), f"The leading unit is {name}, with {percent(share)}.{how}"])
+    return " ".join(
+        [*sentences, *_place(record), f"The leading unit is {name}, with {percent(share)}.{how}", *_bringers(record)]
+    )
+
+
+def _bringers(record: AttributionRecord) -> list[str]:
+    """For each slot, a unit that brings the leading ones much of it. Each of them counts by its share."""
+    if record.leaders is None:
+        return []
+    units = record.heads_and_neurons.head(len(record.leaders.units))
+    weights = pd.Series(np.abs(units["share"].to_numpy()) / units["share"].abs().sum(), names_of(units))
+    sources = record.leaders.sources
+    parts = (
+        (sources["part"].clip(-1, 1) * sources["unit"].map(weights)).groupby([sources["slot"], sources["source"]]).sum()
+    )
+    found = []
+    for slot, its_own in parts.groupby("slot"):
+        if its_own.max() >= _MUCH_OF_A_SLOT:
+            source = its_own.idxmax()[1].replace(EMBEDDING, "the embedding").capitalize()
+            found.append(f"{source} brings the leading units {percent(its_own.max())} of {slot_name(record, slot)}.")
+    return found
 
 
 def _place(record: AttributionRecord) -> list[str]:
