@@ -97,9 +97,7 @@ def race(
     if (difference := np.abs(ours() - theirs()).max()) > 1e-3:
         sys.exit(f"{label}: the two sides' shares differ by {difference:.1e}.")
     mine, other = map(statistics.median, in_turns({"jaxbil": ours, "baseline": theirs}, rounds).values())
-    print(
-        f"The baseline {other:.2f} s, jaxbil {mine:.2f} s, its first call {first_call:.1f} s; they differ by {difference:.0e}"
-    )
+    print(f"Baseline {other:.2f} s, jaxbil {mine:.2f} s, its first call {first_call:.1f} s; {difference:.0e} apart")
     target(label, f"{other / mine:.2f}x", goal and f"{goal:g}x", other / mine >= (goal or 0))
 
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import shared_data
+from helpers import REAL_MODELS, shared_data
 
 import jaxbil
 from jaxbil import boolean, plots, sweep
@@ -31,7 +31,7 @@ def anchors(page):
 
 
 def marks(page, code):
-    needs = REAL if "stories.jsonl" in code else []
+    needs = REAL if "stories.jsonl" in code else [pytest.mark.real_models] * any(name in code for name in REAL_MODELS)
     return [*needs, pytest.mark.both_stacks if page.name == "README.md" else pytest.mark.slow]
 
 

@@ -122,6 +122,10 @@ def test_a_run_of_each_kind_opens_and_reports(path, tmp_path):
     if path.name == "quadratic":
         assert pd.read_csv(run / "layers.csv")["unexplained"].item() == pytest.approx(0.0733, abs=1e-4)
         return
+    if path.name == "attribution":
+        assert pd.read_csv(run / "units.csv")["share"][:2].tolist() == pytest.approx([0.75, 0.25])
+        assert 'id="neuron-1-4"' in (run / "report.html").read_text()
+        return
     if path.name == "grokking":
         spectra = jaxbil.spectra_over_training(runs)
         assert_allclose(spectra.outputs, runs.tables["spectra_outputs"], atol=1e-3)

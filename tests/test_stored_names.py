@@ -22,6 +22,8 @@ from jaxbil.classifiers.studies.sizes import SizeRecord
 from jaxbil.classifiers.studies.transfer import TransferRecord
 from jaxbil.classifiers.studies.vision.deep import DeepRecord
 from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
+from jaxbil.language.attribution.record import AttributionRecord
+from jaxbil.language.attribution.shares import Patched, Totals
 from jaxbil.language.circuits.eigenpairs import _AffineTerms, _Block
 from jaxbil.language.circuits.faithfulness import Faithfulness, FitCheck
 from jaxbil.language.circuits.prediction import Refit
@@ -53,6 +55,9 @@ RECORDS = {
     "quadratic: analysis.npz": QuadraticAnalysis,
     "circuits: analysis.npz": CircuitAnalysis,
     "language: analysis.npz": LanguageAnalysis,
+    "attribution: analysis.npz": AttributionRecord,
+    "checkpoint/prompts-N/shares": Totals,
+    "checkpoint/prompts-N/patched-N": Patched,
     "checkpoint/fit/text": FitText,
     "checkpoint/fit/layer-N": Approximation,
     "checkpoint/fit-check": FitCheck,

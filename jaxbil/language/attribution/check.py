@@ -24,19 +24,25 @@ from jaxbil.runtime import backends
 
 COUNTS = (1, 3, 10, 30, 100, 300)
 RANKINGS = ("share", "random", "first slot", "second slot")
-RANDOM_DRAWS = 3
 
+_FEWEST_DRAWS = 6  # of random units, over all the templates
 _MOST_AT_ONCE = 12  # removals
 
 
 def effects_left(
     passes: Passes, units: Units, questions: Sequence[Question], removals: Sequence[np.ndarray], doing: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The answers [prompts, questions], and the effects left [removals, questions]. A removal lists units' numbers."""
-    masks = np.zeros((len(removals), len(units)), bool)
-    for mask, removed in zip(masks, removals, strict=True):
-        mask[removed] = True
-    found = passes.by_question(questions, lambda one: np.vstack([one.answers, _left(one, units, masks)]), doing)
+    """The answers [prompts, questions], and the effects left [removals, questions].
+
+    A removal has the numbers of its units, as [units], or as [questions, units] of the same layers.
+    """
+    by_question = [np.broadcast_to(removed, (len(questions), removed.shape[-1])) for removed in removals]
+
+    def measured(recording: Recording) -> np.ndarray:
+        members = np.resize(recording.batch.members, len(recording.batch.questions))
+        return np.vstack([recording.answers, _left(recording, units, [removed[members] for removed in by_question])])
+
+    found = passes.by_question(questions, measured, doing)
     return found[: -len(removals)], found[-len(removals) :]
 
 
@@ -46,30 +52,33 @@ def remaining(passes: Passes, units: Units, questions: Sequence[Question], remov
     return float(left.sum() / divisor(effect_of(answers), answers))
 
 
-def _left(recording: Recording, units: Units, masks: np.ndarray) -> np.ndarray:
+def _left(recording: Recording, units: Units, removals: Sequence[np.ndarray]) -> np.ndarray:
     """Several removals run side by side, from the lowest layer that any of them touches."""
     columns = recording.batch.after_all
     prompts = 4 if recording.slots == 2 else 1
     rows = prompts * len(recording.batch.questions) * columns
     at_once = min(math.ceil(backends.current().matmul_columns / rows), _MOST_AT_ONCE)
-    lowest = units.table["layer"].to_numpy()[masks.argmax(1)]
+    lowest = units.table["layer"].to_numpy()[[removed.min() for removed in removals]]
     order = np.argsort(lowest, kind="stable")
-    normed = np.empty((prompts, len(masks), *recording.normed.shape[2:]), recording.normed.dtype)
+    normed = np.empty((prompts, len(removals), *recording.normed.shape[2:]), recording.normed.dtype)
     for start in range(0, len(order), at_once):
         some = np.resize(order[start : start + at_once], at_once)
+        masks = np.zeros((at_once, len(recording.batch.questions), len(units)), bool)
+        for mask, removal in zip(masks, some.tolist(), strict=True):
+            np.put_along_axis(mask, removals[removal], True, 1)
         x = jnp.asarray(last(recording.entering(lowest[some[0]]), columns)[:prompts].repeat(at_once, 1))
         for number in range(lowest[some[0]], len(recording.layers)):
-            chosen = [masks[some, units.sites[Site(kind, number)]] for kind in KINDS]
+            chosen = [masks[..., units.sites[Site(kind, number)]] for kind in KINDS]
             x = edited_layer(recording.layers[number], x, chosen)
         normed[:, some] = at_the_end(recording.final_norm, x)[1]
-    groups = np.split(normed, range(_MOST_AT_ONCE, len(masks), _MOST_AT_ONCE), 1)
+    groups = np.split(normed, range(_MOST_AT_ONCE, len(removals), _MOST_AT_ONCE), 1)
     answers = np.hstack([recording.readout.values(group) for group in groups])
     return effect_of(answers) if recording.slots == 2 else recording.answers[1] - answers[0]
 
 
 @jax.jit
 def edited_layer(layer: Layer, x: Array, masks: list[Array]) -> Array:
-    """Each mask is [copies, units]. `x` has all four prompts, or the first of two."""
+    """Each mask is [copies, templates, units]. `x` has all four prompts, or the first of two."""
 
     def write(index: int, sublayer: Sublayer, x: Array) -> Array:
         outputs = sublayer.of_prompts(slice(len(x))).units(sublayer.read(x))
@@ -78,7 +87,7 @@ def edited_layer(layer: Layer, x: Array, masks: list[Array]) -> Array:
         else:
             second = sublayer.of_prompts(slice(1, 2))
             edited = second.units(last(second.trace.input, x.shape[-2]))
-        chosen = masks[index].repeat(outputs.shape[-1] // sublayer.count, -1)[:, None, None]
+        chosen = masks[index].repeat(outputs.shape[-1] // sublayer.count, -1)[:, :, None]
         return sublayer.after(sublayer.output(jnp.where(chosen, edited, outputs)))
 
     return layer.advance(x, write)
@@ -90,25 +99,26 @@ def curves(
     """The part of the effect that is `left`, from `low` to `high`, by `ranking` and by the number of `units` removed.
 
     A ranking is its place in `RANKINGS`. `amount` is the sum of the removed units' `amounts` on the `chosen` questions.
+    Random units are drawn anew for each template, so that their interval also covers the luck of the draw.
     """
     rankings = {"share": units.ranked(amounts)}
     if len(chosen[0].template.words) == 2:
         rankings |= dict(zip(RANKINGS[2:], map(units.ranked, _by_one_slot(passes, units, chosen)), strict=True))
     rng = np.random.default_rng(0)
+    draws = math.ceil(_FEWEST_DRAWS / len(checked_on))
     removals: dict[tuple[str, int], list[np.ndarray]] = {}
     for count in (count for count in COUNTS if 2 * count <= len(rankings["share"])):
         removals |= {(name, count): [ranked[:count]] for name, ranked in rankings.items()}
-        removals["random", count] = [_like(rankings["share"][:count], units, rng) for _ in range(RANDOM_DRAWS)]
+        removals["random", count] = list(_like(rankings["share"][:count], units, rng, (draws, len(checked_on))))
     answers, left = effects_left(passes, units, checked_on, [*itertools.chain(*removals.values())], "Checking")
     effects = effect_of(answers)
     if np.isnan(divisor(effects, answers)):
         effects = np.full_like(effects, np.nan)
     rows = []
-    for (name, count), draws in removals.items():
-        its_own, left = left[: len(draws)], left[len(draws) :]
-        rows.append(
-            (RANKINGS.index(name), count, *ratio_of_sums(its_own.mean(0), effects), amounts[draws].sum(1).mean())
-        )
+    for (name, count), removed in removals.items():
+        its_own, left = left[: len(removed)], left[len(removed) :]
+        interval = ratio_of_sums(its_own.mean(0), effects)
+        rows.append((RANKINGS.index(name), count, *interval, amounts[np.array(removed)].sum(-1).mean()))
     return pd.DataFrame(sorted(rows), columns=["ranking", "units", "left", "low", "high", "amount"])
 
 
@@ -121,11 +131,12 @@ def _by_one_slot(passes: Passes, units: Units, questions: Sequence[Question]) ->
     return np.abs(sum(amounts for _, amounts in found)).mean(1)
 
 
-def _like(leaders: np.ndarray, units: Units, rng: np.random.Generator) -> np.ndarray:
-    """As many units of each kind and layer. They are other ones, as far as the layer has any."""
+def _like(leaders: np.ndarray, units: Units, rng: np.random.Generator, draws: tuple[int, ...]) -> np.ndarray:
+    """[*draws, leaders]: as many units of each kind and layer. They are other ones, as far as the layer has any."""
     drawn = []
     for numbers in units.sites.values():
-        shuffled = rng.permutation(np.arange(numbers.start, numbers.stop))
-        is_leader = np.isin(shuffled, leaders)
-        drawn.append(shuffled[np.argsort(is_leader, kind="stable")][: is_leader.sum()])
-    return np.concatenate(drawn)
+        is_leader = np.isin(np.arange(numbers.start, numbers.stop), leaders)
+        if is_leader.any():
+            order = np.argsort(is_leader + rng.random((*draws, len(is_leader))))
+            drawn.append(numbers.start + order[..., : is_leader.sum()])
+    return np.concatenate(drawn, -1)

@@ -22,9 +22,9 @@ _BOX = (0.2, 0.8)  # in parts of the figure's width, and in rows
 
 RANKING_LABELS = {
     "share": "Leading units",
-    "random": "Random units of the same layers",
-    "first slot": "Ranked by the first slot alone",
-    "second slot": "Ranked by the second slot alone",
+    "random": "Random units",
+    "first slot": "By the first slot alone",
+    "second slot": "By the second slot alone",
 }
 
 
@@ -107,7 +107,8 @@ def circuit(record: AttributionRecord, leaders: Leaders) -> tuple[Figure, list[A
         order = its_edges["unit"].map(heights).groupby(its_edges["source"]).mean().sort_values(kind="stable").index
         for source, y in zip(order, _spread(len(order), rows), strict=True):
             leaving = its_edges[its_edges["source"] == source]
-            box(x, y, source, source, f"at {quoted(leaving['token'].iloc[0])}", colour(slot))
+            token = max(leaving["token"])
+            box(x, y, source, source, token and f"at {quoted(token)}", colour(slot))
             for edge in leaving.itertuples():
                 ends = [x - side * _BOX[0] / 2, middle + side * _BOX[0] / 2], [y, heights[edge.unit]]
                 width = 0.5 + 6 * min(abs(edge.part), 1)
@@ -124,7 +125,7 @@ def _spread(count: int, rows: int) -> np.ndarray:
 def _box(axes: Axes, x: float, y: float, title: str, note: str, edge: str, fill: str) -> None:
     corner = (x - _BOX[0] / 2, y - _BOX[1] / 2)
     axes.add_patch(FancyBboxPatch(corner, *_BOX, boxstyle="square,pad=0", edgecolor=edge, facecolor=fill))
-    axes.text(x, y - 0.16, title, ha="center", va="center", size=9.5)
+    axes.text(x, y - 0.16 * bool(note), title, ha="center", va="center", size=9.5)
     axes.text(x, y + 0.18, verbatim(shortened(note, 36)), ha="center", va="center", size=8, color="#586174")
 
 

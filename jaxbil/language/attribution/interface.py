@@ -270,9 +270,9 @@ class Attribution:
     def _described(self) -> tuple[Leaders, list[mechanisms.Probe]]:
         if not self._leading:
             raise InputError("No unit is described, since `leading` is 0. Raise it.")
-        recording = record(self._lm, next(prompt_sets.batches_of(self._inquiry.chosen)))
         leaders = self._units.ranked(self._amounts)[: self._leading]
-        return mechanisms.describe(recording, self._units, leaders.tolist(), self._lm.tokenizer)
+        describe = functools.partial(mechanisms.describe, self._units, leaders.tolist(), self._lm.tokenizer)
+        return self._passes.of_a_sample(self._inquiry.chosen, describe)
 
     def _passages_of(self, sample: TextSample) -> pd.DataFrame:
         return passages.top_passages(self._lm, self._described[1], sample, self._passes.progress)

@@ -56,7 +56,7 @@ class Probe(NamedTuple):
     direction: np.ndarray
 
 
-def describe(recording: Recording, units: Units, leaders: Sequence[int], tokenizer: Any) -> tuple[Leaders, list[Probe]]:
+def describe(units: Units, leaders: Sequence[int], tokenizer: Any, recording: Recording) -> tuple[Leaders, list[Probe]]:
     found = shares.contributions(recording)
     labels = recording.batch.questions[0].template.labels(tokenizer)
     labels = [""] * (recording.batch.length - len(labels)) + labels
@@ -84,7 +84,10 @@ def describe(recording: Recording, units: Units, leaders: Sequence[int], tokeniz
         pd.DataFrame(mechanisms, columns=["unit", "mechanism", "part"]),
         pd.DataFrame(values, columns=["unit", "quantity", "prompt", "value"]),
         pd.DataFrame(
-            [(names[leader], slot, source, labels[column], part) for leader, slot, source, column, part in sources],
+            [
+                (names[leader], slot, source, labels[column] if places[leader][0].kind == HEAD else "", part)
+                for leader, slot, source, column, part in sources
+            ],
             columns=["unit", "slot", "source", "token", "part"],
         ),
     ), probes

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.language.attribution import figures, verdict
-from jaxbil.language.attribution.check import RANDOM_DRAWS
 from jaxbil.language.attribution.prompt_sets import FEWEST_TO_SPLIT
 from jaxbil.language.attribution.record import PROMPTS_FILE, UNITS_FILE, AttributionRecord, Leaders, names_of
 from jaxbil.language.attribution.verdict import percent, quoted
@@ -182,7 +181,7 @@ def _check(record: AttributionRecord, check: pd.DataFrame) -> Section:
             "held out."
         )
     has_interval = check["low"].notna().any()
-    caption = f"The random units are a mean of {RANDOM_DRAWS} draws. " + (
+    caption = "The random units are of the same kinds and layers as the leading ones, and a mean of several draws. " + (
         "The bands are 95% intervals over the templates." if has_interval else "An interval needs five templates."
     )
 
@@ -245,13 +244,15 @@ def _card(record: AttributionRecord, leaders: Leaders, name: str, share: str) ->
     columns = [f"At {quoted(unit['token'])}", *np.take(names, _in_order(record))]
     elements: list[Element] = [Text(account), Table(pd.DataFrame(rows, columns=columns))]
     for slot, sources in of_it(leaders.sources).groupby("slot"):
-        listed = "; ".join(f"{row.source} at {quoted(row.token)}, {percent(row.part)}" for row in sources.itertuples())
+        places = [f" at {quoted(token)}" if token else "" for token in sources["token"]]
+        listed = "; ".join(map("{}{}, {}".format, sources["source"], places, sources["part"].map(percent)))
         elements.append(Text(f"It gets {verdict.slot_name(record, slot)} from: {listed}."))
     if record.passages is not None and len(found := of_it(record.passages)):
+        found = found.replace("\n", "↵", regex=True)
         passages = [Passage(f"{row.value:.2f}", row.before, row.token, row.after) for row in found.itertuples()]
         about = (
-            "Its output is measured in the direction in which it stands out above. Its median on the text is "
-            f"{found['typical'].iloc[0]:.2f}."
+            "Each number is its output, counted as positive the way that it stands out on the prompts. Its median on "
+            f"the text is {found['typical'].iloc[0]:.2f}."
         )
         elements.append(BothEnds("Its top passages", about, [End("", [], passages)]))
     return Card(figures.anchor_of(name), f"{name.capitalize()}: {share}", elements)

@@ -214,7 +214,7 @@ class Batch:
 
 
 def batches_of(questions: Sequence[Question]) -> Iterator[Batch]:
-    """Templates of similar length share one shape. The first batch begins with the first question."""
+    """Templates of similar length share one shape. Each batch is an even sample, and the first has question 0."""
     groups: dict[int, list[int]] = {}
     shortest = min(question.template.length for question in questions)
     for number, question in enumerate(questions):
@@ -228,8 +228,8 @@ def batches_of(questions: Sequence[Question]) -> Iterator[Batch]:
         passes = 2 if len(alike[0].words) == 1 else 12  # four prompts, at several points of the integral
         most = max(1, backends.current().batch_tokens // (passes * length))
         size = math.ceil(len(members) / math.ceil(len(members) / most))
-        for start in range(0, len(members), size):
-            some = members[start : start + size]
+        count = math.ceil(len(members) / size)
+        for some in (members[start::count] for start in range(count)):
             filled = [questions[number] for number in [*some, *[some[-1]] * (size - len(some))]]
             yield Batch(some, filled, length, after_any, after_all)
 

@@ -20,13 +20,14 @@ _ROUNDING = 1e-4  # of the answers. A smaller effect is not divided by
 
 @dataclasses.dataclass(frozen=True)
 class Leaders:
-    """What is known of the leading heads and neurons, from the first few `templates`. Each table names its `unit`.
+    """The leading heads and neurons, on a sample of that many `templates`. Each table names its `unit`.
 
     Attributes:
         units: `how` each works. In the first template it acts most at `token`, where a head `attends_to` another.
         mechanisms: the `part` of its share that each `mechanism` gives.
         values: each `quantity` of it on the first template's prompts, by their numbers.
-        sources: by `slot`, the earlier units that bring it the largest `part` of that slot.
+        sources: by `slot`, the earlier units that bring it the largest `part` of that slot. A head, which reads
+            other tokens than its own, has the `token` of each.
     """
 
     templates: np.ndarray

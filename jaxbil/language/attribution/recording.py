@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from jaxbil.language.model.attention import rotation
 from jaxbil.language.model.layout import filled
 from jaxbil.language.model.parts import Embedding, Norm
 from jaxbil.language.model.transformer import Transformer, parts_of
+from jaxbil.runtime.resources import release_free_memory
 
 T = TypeVar("T")
 
@@ -79,7 +81,7 @@ def record(lm: Transformer, batch: Batch) -> Recording:
         layer = Layer.of(
             block, Columns(positions, is_real, None if frequencies is None else rotation(frequencies, positions))
         )
-        x, traces = traced_layer(layer, x)
+        x, traces = traced_layer(layer, x, opening=batch.length - batch.after_any)
         sublayers = (dataclasses.replace(one, trace=trace) for one, trace in zip(layer.sublayers, traces, strict=True))
         layers.append(Layer(tuple(sublayers), layer.parallel))
     readout = Readout(lm, [question.answer for question in batch.questions])
@@ -87,14 +89,22 @@ def record(lm: Transformer, batch: Batch) -> Recording:
     return Recording(batch, layers, parts.head.norm, final, normed, readout)
 
 
-@jax.jit
-def traced_layer(layer: Layer, x: Array) -> tuple[Array, list[Trace]]:
+@jax.jit(static_argnames="opening")
+def traced_layer(layer: Layer, x: Array, *, opening: int) -> tuple[Array, list[Trace]]:
+    """The first `opening` columns are the same in all prompts, so they pass each matrix once."""
     traces = []
 
+    def by_token(function: Callable[[Array], T], x: Array) -> T:
+        places = np.arange(math.prod(x.shape[:-1])).reshape(x.shape[:-1])
+        places[..., :opening] = places[0, ..., :opening]
+        distinct, back = np.unique(places, return_inverse=True)
+        found = function(x.reshape(-1, x.shape[-1])[distinct])
+        return jax.tree.map(lambda array: array[back.reshape(places.shape)], found)
+
     def write(_: int, sublayer: Sublayer, x: Array) -> Array:
-        sublayer = sublayer.traced(x)
-        raw = sublayer.output(sublayer.units(sublayer.trace.input))
-        traces.append(sublayer.trace._replace(raw=raw if sublayer.has_norm_after else None))
+        trace = Trace(by_token(sublayer.read, x), sublayer.offsets(x.dtype), None)
+        raw = by_token(sublayer.output, dataclasses.replace(sublayer, trace=trace).units(trace.input))
+        traces.append(trace._replace(raw=raw if sublayer.has_norm_after else None))
         return sublayer.after(raw)
 
     return layer.advance(x, write), traces
@@ -115,10 +125,16 @@ class Passes:
     def over(
         self, questions: Sequence[Question], work: Callable[[Recording], T], doing: str
     ) -> Iterator[tuple[Batch, T]]:
+        release_free_memory()  # of an earlier pass, whose arrays had other sizes
         with tqdm(desc=doing, total=len(questions), unit="template", delay=10, disable=not self.progress) as bar:
             for batch in batches_of(questions):
                 yield batch, work(record(self.lm, batch))
                 bar.update(len(batch.members))
+
+    def of_a_sample(self, questions: Sequence[Question], work: Callable[[Recording], T]) -> T:
+        """On one batch, which begins with the first question."""
+        release_free_memory()
+        return work(record(self.lm, next(batches_of(questions))))
 
     def by_question(
         self, questions: Sequence[Question], work: Callable[[Recording], np.ndarray], doing: str

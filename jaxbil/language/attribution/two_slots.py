@@ -6,7 +6,7 @@ joint part arises. The effect is therefore the integral over `alpha` of what eac
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +37,7 @@ from jaxbil.runtime import backends
 
 _TOLERANCE = 2e-4  # of the effect
 _ROUNDING = 2e-5  # of the answers
-_MOST_HALVINGS = 10
+_NARROWEST = 2**-9  # of the ranges that are halved
 
 # Four points on [0, 1], and their weights. Lobatto's include the ends, so that no jump in the gradient can hide.
 _GAUSS = (np.array(np.polynomial.legendre.leggauss(4)) + np.array([[1], [0]])) / 2
@@ -65,27 +65,30 @@ def contributions(recording: Recording) -> Found:
     created = [created_by(layer, columns=recording.batch.after_all) for layer in recording.layers]
     effects = recording.effects
     allowed = _TOLERANCE * np.abs(effects).sum() + _ROUNDING * np.abs(recording.answers).max(0).sum()
-
-    def refined(start: float, halvings: int, rough: np.ndarray) -> Iterator[Found]:
-        width = 0.5**halvings
-        rules = (_LOBATTO * width + [[low], [0]] for low in (start, start + width))
-        halves = [_integrated(recording, created, rule) for rule in rules]
-        first, second = map(_by_unit, halves)
-        change = first + second - rough
-        if halvings == _MOST_HALVINGS or np.maximum(np.abs(change).max(1), np.abs(change.sum(1))).sum() <= allowed:
-            yield from halves
-        else:
-            halves.clear()  # they are large
-            yield from refined(start, halvings + 1, first)
-            yield from refined(start + width, halvings + 1, second)
-
-    found = _integrated(recording, created, _GAUSS)
+    integrated = functools.partial(_integrated, recording, created)
+    found = integrated(_GAUSS)
     rough = _by_unit(found)
     has_jumps = recording.layers[0].sublayers[1].body.activation == "relu"  # whose errors may cancel in the sum
-    if np.abs(rough.sum(1) - effects).sum() > allowed or has_jumps:
-        found.clear()
-        found = functools.reduce(functools.partial(jax.tree.map, np.add), refined(0, 1, rough))
-    return found
+    if np.abs(rough.sum(1) - effects).sum() <= allowed and not has_jumps:
+        return found
+    del found
+    return functools.reduce(functools.partial(jax.tree.map, np.add), _halved(integrated, 0, 1, rough, allowed))
+
+
+def _halved(
+    integrated: Callable[[np.ndarray], Found], start: float, width: float, rough: np.ndarray, allowed: float
+) -> Iterator[Found]:
+    """Pieces of the integral over a range, which is halved again if its halves do not give the `rough` amounts."""
+    starts = (start, start + width / 2)
+    halves = [integrated(_LOBATTO * width / 2 + [[low], [0]]) for low in starts]
+    finer = list(map(_by_unit, halves))
+    change = np.sum(finer, 0) - rough
+    if width <= _NARROWEST or np.maximum(np.abs(change).max(1), np.abs(change.sum(1))).sum() <= allowed:
+        yield from halves
+        return
+    del halves  # they are large
+    for low, amounts in zip(starts, finer, strict=True):
+        yield from _halved(integrated, low, width / 2, amounts, allowed)
 
 
 def _by_unit(found: Found) -> np.ndarray:

@@ -106,10 +106,10 @@ class Columns(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """A sublayer in the real pass. `offsets` are what the biases add to the products. `raw` enters a norm after it."""
+    """A sublayer in the real pass. `raw` is what enters the norm after it, if it has one."""
 
     input: Input
-    offsets: tuple[Array | float, ...]
+    offsets: tuple[Array, ...]
     raw: Array | None
 
 
@@ -159,13 +159,13 @@ class Sublayer:
         gained = self.norm.gained(self.norm.centred(x))
         return Input(x, tuple(linear.product(gained) for linear in self.body.inputs))
 
-    def traced(self, x: Array) -> Self:
-        """As it reads all columns of the real pass."""
+    def offsets(self, dtype: jnp.dtype) -> tuple[Array, ...]:
+        """What the norm's bias and the matrices' own add to the products."""
         bias = self.norm.bias
-        offsets = (
-            linear.biased(0.0 if bias is None else linear.product(bias.astype(x.dtype))) for linear in self.body.inputs
+        return tuple(
+            linear.biased(jnp.zeros((), dtype)) if bias is None else linear(bias.astype(dtype))
+            for linear in self.body.inputs
         )
-        return dataclasses.replace(self, trace=Trace(self.read(x), tuple(offsets), None))
 
     def units(self, live: Input) -> Array:
         """Their outputs side by side, as the output matrix reads them."""

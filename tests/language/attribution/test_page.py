@@ -117,7 +117,7 @@ def test_the_page_leads_from_the_answers_to_each_unit(command, templates, browse
     check = page.inner_text("#section-the-check")
     assert ("checked on its own prompts" in check) == (templates != MANY)
     assert ("5 held-out templates" in check and "25% (25% to 25%)" in check) == (templates == MANY)
-    assert ("Ranked by the second slot alone" in check) == is_two
+    assert ("By the second slot alone" in check) == is_two
 
     page.locator(".picture a[title='neuron 0.2']").first.click()
     assert page.url.endswith("#neuron-0-2")

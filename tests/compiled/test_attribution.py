@@ -1,0 +1,51 @@
+"""The programs of attribution, for one of SmolLM2's layers on a template of 512 tokens."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from compiled import harness
+from compiled.test_language import SMOLLM2, floats, integers
+
+from jaxbil.language.attribution import check, mechanisms, one_slot, recording, two_slots
+from jaxbil.language.attribution.units import Columns, Layer
+from jaxbil.language.model.attention import rotation
+from jaxbil.language.model.layout import filled
+
+COLUMNS = 512
+
+
+@pytest.fixture(scope="module")
+def programs():
+    weights = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in SMOLLM2.layout.shapes().items()}
+    block = filled(SMOLLM2.layout.blocks[0], weights)
+    positions, x = integers(4, 1, 1, COLUMNS), floats(4, 1, 1, COLUMNS, SMOLLM2.d_model)
+    turns = jax.eval_shape(rotation, block.attention.frequencies, positions)
+    bare = Layer.of(block, Columns(positions, jax.ShapeDtypeStruct(positions.shape, bool), turns))
+    traced = functools.partial(recording.traced_layer, opening=3)
+    traces = iter(jax.eval_shape(traced, bare, x)[1])
+    layer = bare.mapped(lambda sublayer: dataclasses.replace(sublayer, trace=next(traces)))
+    creating = functools.partial(two_slots.created_by, columns=COLUMNS)
+    created, alphas, joint = jax.eval_shape(creating, layer), floats(4, 1, 1, 1), floats(4, 1, COLUMNS, SMOLLM2.d_model)
+    carried = jax.eval_shape(two_slots.carried_through, layer, created, alphas, joint)[1]
+    masks = [jax.ShapeDtypeStruct((1, 1, sublayer.count), bool) for sublayer in layer.sublayers]
+    heads, gradient = layer.sublayers[0], created[0].units
+    return {
+        "the real pass": (traced, bare, x),
+        "what units create": (creating, layer),
+        "carrying the joint part": (two_slots.carried_through, layer, created, alphas, joint),
+        "its gradient": (two_slots.carried_back, layer, created, carried, joint),
+        "one slot's gradient": (one_slot.estimated_back, layer, x),
+        "the check": (check.edited_layer, layer, x, masks),
+        "the mechanisms": (mechanisms.unit_terms, heads, gradient),
+        "the sources' directions": (mechanisms.by_first_slot, heads, integers(4), gradient, floats()),
+        "the sources": (mechanisms.brought_by, heads, floats(12, 2, 1, COLUMNS, SMOLLM2.d_model)),
+    }
+
+
+def test_attribution_multiplies_in_float32_and_stays_on_the_device(target, programs):
+    for name, (program, *arguments) in programs.items():
+        placed = harness.shapes(arguments, jax.sharding.make_single_device_sharding(target.devices(1)[0]))
+        target.check(f"Attribution: {name}", jax.jit(program), *placed, budget=10**9, precision="float32")
