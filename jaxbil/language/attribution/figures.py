@@ -52,7 +52,14 @@ def layers_by_tokens(record: AttributionRecord) -> Figure:
     panels[1].set_xticks(range(0, shares.shape[1], 1 + shares.shape[1] // 40))
     panels[1].set_xlabel("Layer")
     panels[1].tick_params("x", labelsize=8)
-    figure.colorbar(image, ax=panels, format=PercentFormatter(1), label="Share of the effect", pad=0.015, aspect=25)
+    figure.colorbar(
+        image,
+        ax=panels,
+        format=PercentFormatter(1, 0 if limit > 0.05 else 1),
+        label="Share of the effect",
+        pad=0.015,
+        aspect=25,
+    )
     return figure
 
 
@@ -107,8 +114,7 @@ def circuit(record: AttributionRecord, leaders: Leaders) -> tuple[Figure, list[A
         order = its_edges["unit"].map(heights).groupby(its_edges["source"]).mean().sort_values(kind="stable").index
         for source, y in zip(order, _spread(len(order), rows), strict=True):
             leaving = its_edges[its_edges["source"] == source]
-            token = max(leaving["token"])
-            box(x, y, source, source, token and f"at {quoted(token)}", colour(slot))
+            box(x, y, source, source, f"at {', '.join(map(quoted, leaving['token'].unique()))}", colour(slot))
             for edge in leaving.itertuples():
                 ends = [x - side * _BOX[0] / 2, middle + side * _BOX[0] / 2], [y, heights[edge.unit]]
                 width = 0.5 + 6 * min(abs(edge.part), 1)
@@ -125,7 +131,7 @@ def _spread(count: int, rows: int) -> np.ndarray:
 def _box(axes: Axes, x: float, y: float, title: str, note: str, edge: str, fill: str) -> None:
     corner = (x - _BOX[0] / 2, y - _BOX[1] / 2)
     axes.add_patch(FancyBboxPatch(corner, *_BOX, boxstyle="square,pad=0", edgecolor=edge, facecolor=fill))
-    axes.text(x, y - 0.16 * bool(note), title, ha="center", va="center", size=9.5)
+    axes.text(x, y - 0.16, title, ha="center", va="center", size=9.5)
     axes.text(x, y + 0.18, verbatim(shortened(note, 36)), ha="center", va="center", size=8, color="#586174")
 
 

@@ -85,7 +85,13 @@ def describe(units: Units, leaders: Sequence[int], tokenizer: Any, recording: Re
         pd.DataFrame(values, columns=["unit", "quantity", "prompt", "value"]),
         pd.DataFrame(
             [
-                (names[leader], slot, source, labels[column] if places[leader][0].kind == HEAD else "", part)
+                (
+                    names[leader],
+                    slot,
+                    source,
+                    labels[column] if places[leader][0].kind == HEAD else rows[leader][2],
+                    part,
+                )
                 for leader, slot, source, column, part in sources
             ],
             columns=["unit", "slot", "source", "token", "part"],

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxbil.language.attribution import figures, verdict
 from jaxbil.language.attribution.prompt_sets import FEWEST_TO_SPLIT
 from jaxbil.language.attribution.record import PROMPTS_FILE, UNITS_FILE, AttributionRecord, Leaders, names_of
-from jaxbil.language.attribution.verdict import percent, quoted
+from jaxbil.language.attribution.verdict import percent, quoted, signed
 from jaxbil.report.drawing import shortened
 from jaxbil.report.html import fragment
 from jaxbil.report.page import (
@@ -108,10 +108,12 @@ def _answers(record: AttributionRecord) -> pd.DataFrame:
     is_short = example["prompt"].str.len().max() <= 90
     columns = {
         "Prompt": example["prompt"].str.replace("\n", "↵") if is_short else _prompt_names(record),
-        f"Answer: {record.prompts['answer'][0]}": [f"{answer:+.3g}" for answer in record.answers[:, 0]],
+        f"Answer: {record.prompts['answer'][0]}": [signed(record, answer) for answer in record.answers[:, 0]],
     }
     if len(record.prompts) > 1:
-        columns[f"Mean of {len(record.prompts):,} templates"] = [f"{answer:+.3g}" for answer in record.answers.mean(1)]
+        columns[f"Mean of {len(record.prompts):,} templates"] = [
+            signed(record, answer) for answer in record.answers.mean(1)
+        ]
     likeliest = zip(example["next_token"], example["next_probability"], strict=True)
     columns["Likeliest next token"] = [f"{quoted(token)}, {percent(probability)}" for token, probability in likeliest]
     return pd.DataFrame(columns).iloc[_in_order(record)]
@@ -244,7 +246,7 @@ def _card(record: AttributionRecord, leaders: Leaders, name: str, share: str) ->
     columns = [f"At {quoted(unit['token'])}", *np.take(names, _in_order(record))]
     elements: list[Element] = [Text(account), Table(pd.DataFrame(rows, columns=columns))]
     for slot, sources in of_it(leaders.sources).groupby("slot"):
-        places = [f" at {quoted(token)}" if token else "" for token in sources["token"]]
+        places = [f" at {quoted(token)}" if unit["attends_to"] else "" for token in sources["token"]]
         listed = "; ".join(map("{}{}, {}".format, sources["source"], places, sources["part"].map(percent)))
         elements.append(Text(f"It gets {verdict.slot_name(record, slot)} from: {listed}."))
     if record.passages is not None and len(found := of_it(record.passages)):
@@ -264,7 +266,7 @@ def _templates(record: AttributionRecord) -> Section:
         {
             "Template": [shortened(text, _LONGEST_TEMPLATE) for text in rows["template"]],
             "Answer": rows["answer"],
-            "Effect": [f"{effect:+.3g}" for effect in rows["effect"]],
+            "Effect": [signed(record, effect) for effect in rows["effect"]],
             "Held out": np.where(rows["held_out"], "yes", ""),
         }
     )

@@ -26,8 +26,7 @@ class Leaders:
         units: `how` each works. In the first template it acts most at `token`, where a head `attends_to` another.
         mechanisms: the `part` of its share that each `mechanism` gives.
         values: each `quantity` of it on the first template's prompts, by their numbers.
-        sources: by `slot`, the earlier units that bring it the largest `part` of that slot. A head, which reads
-            other tokens than its own, has the `token` of each.
+        sources: by `slot`, the earlier units that bring it the largest `part` of that slot, and at which `token`.
     """
 
     templates: np.ndarray

@@ -85,9 +85,13 @@ class Template:
         return repr(sorted(rows)).encode()
 
     def labels(self, tokenizer: Any) -> list[str]:
-        """Each column's tokens, as in " good| bad"."""
+        """Each column's tokens, as in " good| bad". Those of a slot are numbered if they recur."""
         columns = zip(self.tokens.T, self.is_real.T, strict=True)
-        return ["|".join(spellings(tokenizer, dict.fromkeys(tokens[is_real]))) for tokens, is_real in columns]
+        labels = ["|".join(spellings(tokenizer, dict.fromkeys(tokens[is_real]))) for tokens, is_real in columns]
+        return [
+            f"{label} #{labels[: column + 1].count(label)}" if slot >= 0 and labels.count(label) > 1 else label
+            for column, (label, slot) in enumerate(zip(labels, self.slots, strict=True))
+        ]
 
 
 def is_chat_model(tokenizer: Any) -> bool:

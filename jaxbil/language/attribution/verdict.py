@@ -1,5 +1,7 @@
 """What an attribution found, in sentences that a person would say, and what should make them doubt it."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
@@ -40,11 +42,20 @@ def quoted(text: str) -> str:
 
 
 def slot_name(record: AttributionRecord, slot: int) -> str:
-    """By its words, unless those would not tell the slots apart."""
-    words = record.words(slot)
-    if record.slots == 2 and set(words) == set(record.words(1 - slot)):
-        return ("the first slot", "the second slot")[slot]
-    return quoted("|".join(words))
+    return (
+        ("the first slot", "the second slot")[slot] if _has_like_slots(record) else quoted("|".join(record.words(slot)))
+    )
+
+
+def _has_like_slots(record: AttributionRecord) -> bool:
+    """Whether their words would not tell them apart."""
+    return record.slots == 2 and not set(record.words(0)).isdisjoint(record.words(1))
+
+
+def signed(record: AttributionRecord, value: float) -> str:
+    """An answer or an effect, to two decimals, or more if all the answers are small."""
+    largest = np.abs(record.answers).max() or 1
+    return f"{value:+.{np.clip(2 - math.floor(math.log10(largest)), 2, 12)}f}"
 
 
 def how_it_works(record: AttributionRecord, mechanism: str) -> str:
@@ -69,22 +80,26 @@ def opening(record: AttributionRecord) -> list[str]:
 
 
 def _effect(record: AttributionRecord) -> str:
-    answers = [f"{answer:+.3g}" for answer in record.answers[:, 0]]
     effects = record.prompts["effect"].to_numpy()
-    change = "changing {} to {} takes the answer from {} to {}".format(*map(quoted, record.words(0)), *answers[:2])
+    answers = [signed(record, answer) for answer in record.answers[:, 0]]
+    effect = signed(record, effects[0])
+    slot, place = ("the first from ", " in the second slot") if _has_like_slots(record) else ("", "")
+    change = "changing {}{} to {} takes the answer from {} to {}".format(slot, *map(quoted, record.words(0)), *answers)
     if record.slots == 1:
-        first = f"{change}. That difference, {effects[0]:+.3g}, is the effect."
+        first = f"{change}. That difference, {effect}, is the effect."
     else:
         one, other = map(quoted, record.words(1))
         first = (
-            f"with {one}, {change}. With {other}, it takes it from {answers[2]} to {answers[3]}. The difference of "
-            f"those two changes, {effects[0]:+.3g}, is the effect: what the model makes of the slots together."
+            f"with {one}{place}, {change}. With {other}, it takes it from {answers[2]} to {answers[3]}. The difference "
+            f"of those two changes, {effect}, is the effect: what the model makes of the slots together."
         )
     if len(effects) == 1:
         return first[0].upper() + first[1:]
     mean, low, high = ratio_of_sums(effects, np.ones(len(effects)))
-    interval = "" if np.isnan(low) else f" ({low:+.3g} to {high:+.3g})"
-    return f"In the first template, {first} Its mean over {len(effects):,} templates is {mean:+.3g}{interval}."
+    interval = "" if np.isnan(low) else f" ({signed(record, low)} to {signed(record, high)})"
+    return (
+        f"In the first template, {first} Its mean over {len(effects):,} templates is {signed(record, mean)}{interval}."
+    )
 
 
 def _creators(record: AttributionRecord) -> str:
@@ -234,11 +249,12 @@ def _inexact(record: AttributionRecord) -> str | None:
             return None
         return f"The shares sum to {total:.3f} and not to 1, since the integral did not settle. They are that rough."
     errors = (record.units["estimate"] - record.units["patched"]).abs()
+    errors = errors.where(errors > record.units["patched"].abs() / 2)
     if not errors.max() > _WORTH_NAMING:
         return None
     worst = record.units.loc[[errors.idxmax()]]
     return (
-        f"The gradient is a rough guide here: it gives {names_of(worst)[0]} {percent(worst['estimate'].item())}, and "
-        f"patching gives it {percent(worst['patched'].item())}. Units that were not patched may be misplaced, and "
+        f"The gradient is a rough guide here: for {names_of(worst)[0]} it gives {percent(worst['estimate'].item())}, "
+        f"and patching {percent(worst['patched'].item())}. Units that were not patched may be misplaced, and "
         "--leading patches more."
     )

@@ -28,9 +28,8 @@ def command(planted, planted_folder, tmp_path):
 def test_the_command_says_what_it_found_and_stores_every_unit(command, capsys):
     runs = command("--answer", ANSWER, TEMPLATE)
     said = " ".join(capsys.readouterr().out.split())
-    assert (
-        "With “c”, changing “a” to “b” takes the answer from +14 to -14. With “d”, it takes it from +6 to -6." in said
-    )
+    assert "With “c”, changing “a” to “b” takes the answer from +14.00 to -14.00." in said
+    assert "With “d”, it takes it from +6.00 to -6.00. The difference of those two changes, +16.00," in said
     assert "Layer 0 creates 75%" in said
     assert "The leading unit is neuron 0.2, with 75%. It multiplies the two slots" in said
     assert "Head 0.1 brings the leading units 100% of “a|b”." in said
@@ -109,7 +108,7 @@ def test_the_page_leads_from_the_answers_to_each_unit(command, templates, browse
     page, trouble = open_alone(browser, runs, tmp_path)
     is_two = "c|d" in templates[0]
     answers = page.locator("header tbody tr td:nth-child(2)").all_inner_texts()
-    assert answers == (["+14", "+6", "-14", "-6"] if is_two else ["+14", "-14"])
+    assert answers == (["+14.00", "+6.00", "-14.00", "-6.00"] if is_two else ["+14.00", "-14.00"])
     assert page.locator("h2").all_inner_texts()[:4] == [
         f"Where it is {'created' if is_two else 'carried'}",
         *("The circuit", "The check", "The leading units"),

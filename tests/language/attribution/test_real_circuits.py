@@ -49,6 +49,10 @@ def test_the_readmes_first_command(tmp_path, monkeypatch, capsys):
     units = pd.read_csv("runs/attribute/units.csv")
     assert_leaders(units, {"neuron 13.658": 0.235, "neuron 10.1173": 0.125, "neuron 11.371": 0.111})
     assert units["share"].sum() == pytest.approx(1, abs=1e-4)
+    values = jaxbil.load_runs("runs/attribute").tables["leaders_values"]
+    assert_allclose(
+        values.query("unit == 'neuron 13.658' and quantity == 'gate'")["value"], [-3.3, -0.2, 0.6, 1.6], atol=0.05
+    )
     said = " ".join(capsys.readouterr().out.split())
     assert all(words in said for words in ("It is a threshold", "Head 9.5 brings", "of 46,350"))
 
@@ -90,7 +94,7 @@ def test_gpt2s_duplicate_token_heads_match_the_two_names(gpt2):
     heads = {"head 5.5": 0.185, "head 11.10": 0.105, "head 0.1": 0.104, "head 0.10": 0.095, "head 3.0": 0.089}
     assert_leaders(found.units, heads)
     duplicates = found.leaders.units.set_index("unit").loc[["head 0.1", "head 0.10", "head 3.0"]]
-    assert duplicates[["how", "attends_to"]].to_numpy().tolist() == [["match", " John| Tom"]] * 3
+    assert duplicates[["how", "attends_to"]].to_numpy().tolist() == [["match", " John| Tom #1"]] * 3
 
 
 def test_one_gradient_agrees_with_patching_all_of_gpt2s_heads(gpt2):
