@@ -5,6 +5,7 @@ A command imports the library only when it runs, so that `--help` and a mistyped
 
 import argparse
 import contextlib
+import io
 import logging
 import os
 import sys
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.rest = rest
 
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would miss PyTorch aloud
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack a prompt's letters
     try:
         with interruptible(), _logging_to_stderr():
             _keep_compilations()

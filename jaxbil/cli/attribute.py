@@ -27,7 +27,10 @@ def add_to(commands: Any) -> None:
     )
     add("--answer", metavar="TOKENS", help='a next token with its leading space, or a difference: " happy - sad"')
     add(
-        "--prompts", metavar="FILE", help=".csv or .jsonl, with `template` or `clean` and `corrupted`, and any `answer`"
+        "--prompts",
+        metavar="FILE",
+        help=".txt with a template a line; or .csv, .tsv or .jsonl with `template`, `messages`, or `clean` and "
+        "`corrupted`, and any `answer`",
     )
     add(
         "--held-out",
@@ -36,6 +39,7 @@ def add_to(commands: Any) -> None:
         help="how many templates to keep for the check, or a file of others (default: a quarter of 10 or more)",
     )
     add("--chat", action=argparse.BooleanOptionalAction, help="use the chat template (default: for a chat model)")
+    add("--reply", metavar="TEXT", help="how a chat model's reply begins, before the answer; it may have slots too")
     add("--leading", type=int, metavar="N", help="units to describe, and with one slot to patch (default: 12)")
     add("--text", metavar="FILE", help="also show the leading units' top passages in this text")
     add("--text-tokens", type=int, metavar="N", help="tokens to read of it (default: 32768)")

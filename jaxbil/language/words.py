@@ -75,7 +75,7 @@ def _tokens(tokenizer: Any, *words: str) -> list[int]:
                 _log.warning("%r is read with no space before it. The word in a sentence is %r.", words[0], spaced[0])
             return found
     word = words[exact.index(None)]
-    remedy = f"For a difference, put spaces around the minus: {_MINUS!r}." if "-" in word else "Choose a commoner word."
+    remedy = f"For a difference, put spaces around the minus: {_MINUS!r}." if "-" in word else "Give its first token."
     if with_space[exact.index(None)] is not None:
         remedy = "It is one with a space before it, which the other word is not. Choose two that begin alike."
     raise InputError(f"{word!r} is not one token, but {spellings(tokenizer, _ids(tokenizer, word))}. {remedy}")

@@ -81,7 +81,7 @@ def _checked(answer: Answer) -> Callable[[Array], Array]:
     def call(logits: Array) -> Array:
         try:
             value = jnp.asarray(answer(logits))
-        except (TypeError, IndexError) as error:  # JAX's errors of tracing are among them
+        except (TypeError, IndexError, AttributeError) as error:  # JAX's errors of tracing are among them
             raise InputError(
                 f"The answer's function failed on the next token's logits, of shape {list(logits.shape)}. It must take "
                 f"only those, and compute with jax.numpy, since it is differentiated. {error}"

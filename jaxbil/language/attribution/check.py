@@ -25,7 +25,7 @@ from jaxbil.runtime import backends
 COUNTS = (1, 3, 10, 30, 100, 300)
 RANKINGS = ("share", "random", "first slot", "second slot")
 
-_FEWEST_DRAWS = 6  # of random units, over all the templates
+FEWEST_DRAWS = 6  # of random units, over all the templates
 _MOST_AT_ONCE = 12  # removals
 
 
@@ -34,7 +34,7 @@ def effects_left(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The answers [prompts, questions], and the effects left [removals, questions].
 
-    A removal has the numbers of its units, as [units], or as [questions, units] of the same layers.
+    A removal has the numbers of its units, as [units] or as [questions, units].
     """
     by_question = [np.broadcast_to(removed, (len(questions), removed.shape[-1])) for removed in removals]
 
@@ -105,7 +105,7 @@ def curves(
     if len(chosen[0].template.words) == 2:
         rankings |= dict(zip(RANKINGS[2:], map(units.ranked, _by_one_slot(passes, units, chosen)), strict=True))
     rng = np.random.default_rng(0)
-    draws = math.ceil(_FEWEST_DRAWS / len(checked_on))
+    draws = math.ceil(FEWEST_DRAWS / len(checked_on))
     removals: dict[tuple[str, int], list[np.ndarray]] = {}
     for count in (count for count in COUNTS if 2 * count <= len(rankings["share"])):
         removals |= {(name, count): [ranked[:count]] for name, ranked in rankings.items()}
@@ -132,11 +132,18 @@ def _by_one_slot(passes: Passes, units: Units, questions: Sequence[Question]) ->
 
 
 def _like(leaders: np.ndarray, units: Units, rng: np.random.Generator, draws: tuple[int, ...]) -> np.ndarray:
-    """[*draws, leaders]: as many units of each kind and layer. They are other ones, as far as the layer has any."""
-    drawn = []
-    for numbers in units.sites.values():
-        is_leader = np.isin(np.arange(numbers.start, numbers.stop), leaders)
-        if is_leader.any():
-            order = np.argsort(is_leader + rng.random((*draws, len(is_leader))))
-            drawn.append(numbers.start + order[..., : is_leader.sum()])
-    return np.concatenate(drawn, -1)
+    """[*draws, leaders]: as many other units of each kind and layer. What a layer lacks comes from the nearest ones."""
+    others = units.table[units.table["kind"].isin(KINDS)].drop(index=leaders)
+    drawn = np.empty((math.prod(draws), 0), int)
+    lacking = []
+    for site, count in units.table.loc[leaders, ["kind", "layer"]].value_counts(sort=False).items():
+        pool = others.index.intersection(range(len(units))[units.sites[site]]).to_numpy()
+        drawn = np.hstack([drawn, pool[np.argsort(rng.random((len(drawn), len(pool))))[:, :count]]])
+        lacking += [site] * (count - len(pool))
+    for kind, layer in lacking:
+        distance = (others["layer"] - layer).abs() + len(units) * (others["kind"] != kind)
+        pool = distance.nsmallest(len(leaders), keep="all")
+        is_taken = (pool.index.to_numpy()[:, None] == drawn[:, None]).any(-1)
+        costs = np.where(is_taken, np.inf, pool.to_numpy() + rng.random(is_taken.shape))
+        drawn = np.column_stack([drawn, pool.index[costs.argmin(1)]])
+    return drawn.reshape(*draws, -1)

@@ -8,12 +8,13 @@ from matplotlib.ticker import PercentFormatter
 
 from jaxbil.language.attribution.record import AttributionRecord, Leaders
 from jaxbil.language.attribution.units import HEAD, NEURON
-from jaxbil.language.attribution.verdict import percent, quoted, slot_name
+from jaxbil.language.attribution.verdict import percent, quoted, slot_name, tidied
 from jaxbil.report.drawing import SIGNED, Figure, colour, shortened, tidy, verbatim
 from jaxbil.report.page import Area
 
 MOST_TOKENS = 16  # on the map
 MOST_DRAWN = 8  # of the leading units
+WEAKEST_SOURCE = 0.05
 _SOURCES_DRAWN = 2
 _SMALLEST_WRITTEN = 0.025
 
@@ -37,7 +38,7 @@ def layers_by_tokens(record: AttributionRecord) -> Figure:
     cells = record.positions[record.positions["kind"].isin([HEAD, NEURON])]
     shown = cells["share"].abs().groupby(cells["position"]).sum().nlargest(MOST_TOKENS).index
     cells = cells[cells["position"].isin(shown)]
-    tokens = [shortened(token.replace("\n", "↵"), 24) for token in cells.groupby("position")["token"].first()]
+    tokens = [shortened(tidied(token), 24) for token in cells.groupby("position")["token"].first()]
     limit = cells["share"].abs().max() or 1
     figure = Figure(10.5, 1.5 + 0.48 * len(tokens))
     panels = figure.subplots(2, sharex=True)
@@ -70,6 +71,7 @@ def circuit(record: AttributionRecord, leaders: Leaders) -> tuple[Figure, list[A
     )
     units = units.sort_values(["layer", "kind"], ascending=False, kind="stable")
     edges = leaders.sources[leaders.sources["unit"].isin(units["unit"])].groupby(["unit", "slot"]).head(_SOURCES_DRAWN)
+    edges = edges[edges["part"].abs() >= WEAKEST_SOURCE]
     rows = max(len(units), *edges.groupby("slot")["source"].nunique(), 1)
     figure = Figure(10.5, _ROW_INCHES * (rows + 1))
     figure.set_layout_engine("none")
@@ -109,8 +111,16 @@ def circuit(record: AttributionRecord, leaders: Leaders) -> tuple[Figure, list[A
     for slot, its_edges in edges.groupby("slot"):
         side = 1 if slot else -1
         x = middle + side * 0.39
-        title = verbatim(shortened(f"Sources of {slot_name(record, slot)}", 30))
-        axes.text(x, -0.5, title, ha="center", va="center", weight="bold", color=colour(slot))
+        title = verbatim(shortened(f"Sources of {slot_name(record, slot)}", 42))
+        axes.text(
+            x + side * _BOX[0] / 2,
+            -0.5,
+            title,
+            ha=("left", "right")[slot],
+            va="center",
+            weight="bold",
+            color=colour(slot),
+        )
         order = its_edges["unit"].map(heights).groupby(its_edges["source"]).mean().sort_values(kind="stable").index
         for source, y in zip(order, _spread(len(order), rows), strict=True):
             leaving = its_edges[its_edges["source"] == source]

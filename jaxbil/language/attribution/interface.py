@@ -32,6 +32,7 @@ R = TypeVar("R")
 
 USUAL_LEADING = 12
 MOST_LEADING = 200
+_NO_SHARE = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,7 @@ def attribute(
     Args:
         prompts: a template such as "The movie was {very|not} {good|bad}, so I felt", or a list of them. It may also be
             a .csv, .jsonl or .txt file, a DataFrame or a list of dicts, whose rows have a `template`, `messages`, or
-            `clean` and `corrupted`, and perhaps an `answer`.
+            `clean` and `corrupted`, and perhaps an `answer`, and for a chat model the start of its `reply`.
         answer: a token, a difference such as " happy - sad", or a function in `jax.numpy` from the next token's logits
             [vocabulary] to a number. A list has one for each prompt.
         held_out: how many of the prompts are kept for the check, or other prompts for it. By default a quarter are
@@ -91,28 +92,25 @@ def inquiry_of(
         raise InputError(
             "This model has an edit at a hook point, whose share cannot be told. Use the model without it."
         )
-    questions = prompt_sets.questions_of(lm, rows, answer, chat)
     if isinstance(held_out, list):
-        inquiry = Inquiry(
-            questions, prompt_sets.unseen(_others(lm, questions, held_out, answer, chat), questions), chat
-        )
+        is_for_the_others = prompt_sets.all_have_answers(rows) and not prompt_sets.all_have_answers(held_out)
+        chosen = prompt_sets.questions_of(lm, rows, None if is_for_the_others else answer, chat)
+        inquiry = Inquiry(chosen, prompt_sets.unseen(_others(lm, held_out, answer, chat, chosen), chosen), chat)
     else:
-        inquiry = Inquiry(*prompt_sets.held_out_of(questions, held_out), chat)
+        inquiry = Inquiry(*prompt_sets.held_out_of(prompt_sets.questions_of(lm, rows, answer, chat), held_out), chat)
     require_room(lm, [*inquiry.chosen, *inquiry.held_out], memory_budget)
     return inquiry
 
 
 def _others(
-    lm: Transformer, chosen: Sequence[Question], rows: Sequence[Row], answer: Any, chat: bool | None
+    lm: Transformer, rows: Sequence[Row], answer: Any, chat: bool | None, like: Sequence[Question]
 ) -> list[Question]:
-    """Rows without an answer take the one given, or else the one that all the `chosen` have."""
-    if all("answer" in row.cells for row in rows) or isinstance(answer, list | np.ndarray | pd.Series):
+    """Rows without an answer take the one given, or else the one that all the questions `like` have."""
+    if prompt_sets.all_have_answers(rows) or isinstance(answer, list | np.ndarray | pd.Series):
         answer = None
-    elif answer is None and all(question.answer == chosen[0].answer for question in chosen):
-        answer = chosen[0].answer
-    others = prompt_sets.questions_of(lm, rows, answer, chat)
-    prompt_sets.require_alike(chosen[0], others[0], rows[0].origin)
-    return others
+    elif answer is None and all(question.answer == like[0].answer for question in like):
+        answer = like[0].answer
+    return prompt_sets.questions_of(lm, rows, answer, chat, like)
 
 
 class Attribution:
@@ -169,11 +167,13 @@ class Attribution:
     def by_position(self, template: int = 0) -> pd.DataFrame:
         """One template's shares of its own effect, by unit and by column. With one slot they are the estimates.
 
-        `template` is its row of `prompts`. With two slots, `created` is the joint part that a neuron creates.
+        `template` is its index in `prompts`. With two slots, `created` is the joint part that a neuron creates.
         """
         questions = [*self._inquiry.chosen, *self._inquiry.held_out]
         if not isinstance(template, numbers.Integral) or not 0 <= int(template) < len(questions):
-            raise InputError(f"template must be a row of `prompts`, from 0 to {len(questions) - 1}; got {template!r}.")
+            raise InputError(
+                f"template must be an index of `prompts`, from 0 to {len(questions) - 1}; got {template!r}."
+            )
         question = questions[template]
         recording = record(self._lm, next(prompt_sets.batches_of([question])))
         columns = min(question.template.lengths_from)
@@ -198,10 +198,9 @@ class Attribution:
         removed = ranked[: as_count("count", count, len(ranked))]
         questions = self._checked_on
         if prompts is not None:
-            rows, chat = prompt_sets.rows_of(prompts), self._inquiry.chat
-            given = prompt_sets.questions_of(self._lm, rows, answer, chat) if answer is not None else None
-            questions = given or _others(self._lm, self._inquiry.chosen, rows, None, chat)
-            prompt_sets.require_alike(self._inquiry.chosen[0], questions[0], rows[0].origin)
+            read = _others if answer is None else prompt_sets.questions_of
+            rows = prompt_sets.rows_of(prompts)
+            questions = read(self._lm, rows=rows, answer=answer, chat=self._inquiry.chat, like=self._inquiry.chosen)
         elif answer is not None:
             raise InputError("An answer belongs to other prompts. Give those too.")
         return check.remaining(self._passes, self._units, questions, removed)
@@ -248,7 +247,7 @@ class Attribution:
         if not found.has_effect:
             return found
         found = dataclasses.replace(found, check=self.check)
-        if not self._leading:
+        if not self._leaders:
             return found
         return dataclasses.replace(found, leaders=self.leaders, passages=sample and self._passages_of(sample))
 
@@ -266,12 +265,16 @@ class Attribution:
     def _checked_on(self) -> Sequence[Question]:
         return self._inquiry.held_out or self._inquiry.chosen
 
+    @property
+    def _leaders(self) -> list[int]:
+        ranked = self._units.ranked(self._amounts)[: self._leading]
+        return ranked[np.abs(self._amounts[ranked]) > _NO_SHARE * abs(self._whole)].tolist()
+
     @functools.cached_property
     def _described(self) -> tuple[Leaders, list[mechanisms.Probe]]:
-        if not self._leading:
-            raise InputError("No unit is described, since `leading` is 0. Raise it.")
-        leaders = self._units.ranked(self._amounts)[: self._leading]
-        describe = functools.partial(mechanisms.describe, self._units, leaders.tolist(), self._lm.tokenizer)
+        if not self._leaders:
+            raise InputError("There is no unit to describe: `leading` is 0, or no head or neuron has a share.")
+        describe = functools.partial(mechanisms.describe, self._units, self._leaders, self._lm.tokenizer)
         return self._passes.of_a_sample(self._inquiry.chosen, describe)
 
     def _passages_of(self, sample: TextSample) -> pd.DataFrame:
@@ -294,6 +297,7 @@ class Attribution:
         questions = [*chosen, *held_out]
         return pd.DataFrame(
             {
+                "row": [question.row for question in questions],
                 "template": [question.template.text for question in questions],
                 "answer": [label_of(self._lm, question.answer) for question in questions],
                 "held_out": np.arange(len(questions)) >= len(chosen),

@@ -49,7 +49,7 @@ _POINTS = 4
 
 
 class Probe(NamedTuple):
-    """Reads a unit on any text: its output along the `direction` in which it stands out on the first template."""
+    """Reads a unit on any text: a neuron by the sign of its largest output, and a head by what raises the answer."""
 
     site: Site
     number: int
@@ -72,9 +72,18 @@ def describe(units: Units, leaders: Sequence[int], tokenizer: Any, recording: Re
         mechanisms += [(name, *entry) for entry in parts.items()]
         amounts = found[site].amounts[0, :, index]
         column = int(np.abs(amounts).argmax()) - len(amounts)
-        quantities, direction, key = _on_the_prompts(site, index, column, factors, gradient[0, 0, column])
+        quantities, direction, key = _on_the_prompts(
+            site, index, column, factors, gradient[0, 0, column] / recording.slots**2
+        )
         values += [(name, quantity, *entry) for quantity, row in quantities.items() for entry in enumerate(row)]
-        rows.append((name, parts.fillna(0).idxmax(), labels[column], "" if key is None else labels[key]))
+        rows.append(
+            (
+                name,
+                parts.idxmax() if parts.notna().all() else "unclear",
+                labels[column],
+                "" if key is None else labels[key],
+            )
+        )
         probes.append(Probe(site, index, direction))
 
     sources = _sources(recording, units, [site for site, _ in places], gradients)
@@ -131,7 +140,10 @@ def unit_terms(sublayer: Sublayer, gradient: Array) -> tuple[Array, tuple[Array,
 def _on_the_prompts(
     site: Site, index: int, column: int, factors: Sequence[np.ndarray], gradient: np.ndarray
 ) -> tuple[dict[str, np.ndarray], np.ndarray, int | None]:
-    """The unit's values in that column, its `Probe`'s direction, and for a head the key that matters most."""
+    """The unit's values in that column, its `Probe`'s direction, and for a head the key that matters most.
+
+    `gradient` is that of the answer there.
+    """
     argument, weights, value = factors
     if site.kind == NEURON:
         gate, activated, up = (array[:, column, index] for array in factors)
@@ -140,14 +152,10 @@ def _on_the_prompts(
         return quantities, np.copysign([1.0], output[np.abs(output).argmax()]), None
     heads = argument.shape[1]
     direction = gradient.reshape(heads, -1)[index]
-    direction = direction / (np.linalg.norm(direction) or 1)
     pattern = weights[:, index, column]
     by_key = pattern * (value[:, index // (heads // value.shape[1])] @ direction)
     key = int(np.abs(part_of(by_key, len(pattern) - 1)).argmax())
-    output = by_key.sum(-1)
-    deviations = output - output.mean() if len(output) == 4 else np.diff(output)
-    sign = np.copysign(1, deviations[np.abs(deviations).argmax()])
-    return {"attention": pattern[:, key], "output": sign * output}, sign * direction, key
+    return {"attention": pattern[:, key], "push": by_key.sum(-1)}, direction, key
 
 
 def _sources(

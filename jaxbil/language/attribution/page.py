@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.language.attribution import figures, verdict
+from jaxbil.language.attribution.check import FEWEST_DRAWS
 from jaxbil.language.attribution.prompt_sets import FEWEST_TO_SPLIT
 from jaxbil.language.attribution.record import PROMPTS_FILE, UNITS_FILE, AttributionRecord, Leaders, names_of
+from jaxbil.language.attribution.units import HEAD
 from jaxbil.language.attribution.verdict import percent, quoted, signed
 from jaxbil.report.drawing import shortened
 from jaxbil.report.html import fragment
@@ -30,7 +32,7 @@ from jaxbil.report.page import (
 from jaxbil.study.runs import Runs
 
 _MOST_TEMPLATES = 40  # on the page
-_IN_A_SUMMARY = 10
+_IN_A_SUMMARY = 12
 _LONGEST_TEMPLATE = 400
 
 
@@ -115,7 +117,9 @@ def _answers(record: AttributionRecord) -> pd.DataFrame:
             signed(record, answer) for answer in record.answers.mean(1)
         ]
     likeliest = zip(example["next_token"], example["next_probability"], strict=True)
-    columns["Likeliest next token"] = [f"{quoted(token)}, {percent(probability)}" for token, probability in likeliest]
+    columns["Likeliest next token"] = [
+        f"“{token}”, {percent(chance)}".replace("\n", "↵") for token, chance in likeliest
+    ]
     return pd.DataFrame(columns).iloc[_in_order(record)]
 
 
@@ -148,6 +152,8 @@ def _map(record: AttributionRecord) -> Section:
     caption = "The shares of each layer's units at each token, in percent. Blue works against the effect."
     if record.positions["position"].nunique() > figures.MOST_TOKENS:
         caption += f" Only the {figures.MOST_TOKENS} tokens with the largest shares are shown."
+    if abs(others := record.units["share"].sum() - record.heads_and_neurons["share"].sum()) >= 0.05:
+        caption += f" Other units than heads and neurons have {percent(others)}, and are in {UNITS_FILE}."
     if record.has_roles:
         caption += " The templates differ in form, so tokens are grouped by where they stand."
     return Section(title, text, [Picture("map", figures.layers_by_tokens(record), caption)])
@@ -160,7 +166,10 @@ def _circuit(record: AttributionRecord, leaders: Leaders) -> Section:
         f"{'each' if record.slots == 2 else 'the'} slot. The embedding is the token itself. Click a leading unit "
         "for its account."
     )
-    caption = "A line's width is the part of the slot that its source brings. A dotted line works against it."
+    caption = (
+        f"At most {figures.MOST_DRAWN} units are drawn. A line's width is the part of the slot that its source brings, "
+        f"from {percent(figures.WEAKEST_SOURCE)} up. A dotted line works against it."
+    )
     return Section("The circuit", text, [Picture("circuit", figure, caption, areas)])
 
 
@@ -183,9 +192,10 @@ def _check(record: AttributionRecord, check: pd.DataFrame) -> Section:
             "held out."
         )
     has_interval = check["low"].notna().any()
-    caption = "The random units are of the same kinds and layers as the leading ones, and a mean of several draws. " + (
-        "The bands are 95% intervals over the templates." if has_interval else "An interval needs five templates."
-    )
+    caption = (
+        "Random units are other ones of the same kinds and layers, or of the nearest layer where one has too few. They "
+        f"are drawn anew for each template, and at least {FEWEST_DRAWS} times. "
+    ) + ("The bands are 95% intervals over the templates." if has_interval else "An interval needs five templates.")
 
     def cell(row: pd.Series) -> str:
         return percent(row["left"]) + (f" ({percent(row['low'])} to {percent(row['high'])})" if has_interval else "")
@@ -217,6 +227,11 @@ def _leaders(record: AttributionRecord, leaders: Leaders) -> Section:
     cards = [_card(record, leaders, name, share) for name, share in zip(table["Unit"], table["Share"], strict=True)]
     table["Unit"] = [Link(name, figures.anchor_of(name)) for name in table["Unit"]]
     text = f"Each has its own address on this page, and {UNITS_FILE} lists all units."
+    if table["Unit"].map(lambda link: link.text.startswith(HEAD)).any():
+        text += (
+            " A head's push is its output times the answer's gradient, so its differences between the prompts are "
+            "about what the head does to the answer."
+        )
     if record.slots == 1:
         text = f"These shares come from really patching each unit. {text}"
     if len(record.prompts) > 1:
@@ -232,32 +247,42 @@ def _card(record: AttributionRecord, leaders: Leaders, name: str, share: str) ->
         return table[table["unit"] == name]
 
     unit = of_it(leaders.units).iloc[0]
+    is_head = name.startswith(HEAD)
     parts = of_it(leaders.mechanisms).sort_values("part", ascending=False)
     split = ", ".join(f"{row.mechanism} {percent(row.part)}" for row in parts.itertuples() if abs(row.part) >= 0.005)
-    account = f"It {verdict.how_it_works(record, unit['how'])}. By mechanism, its share is: {split or 'nothing'}."
+    account = f"It {verdict.how_it_works(record, unit['how'])}."
+    if split:
+        account += f" By mechanism, {'its share' if record.slots == 2 else 'the estimate of its share'} is: {split}."
+    if record.slots == 1 and verdict.gradients_errors(record.units).notna()[unit.name]:
+        account += " Patching does not bear that estimate out, so treat this account and the sources as a guess."
 
-    labels = {"attention": f"attention to {quoted(unit['attends_to'])}"}
-    values = of_it(leaders.values)
-    names = _prompt_names(record)
+    labels = {"attention": f"attention to {quoted(unit['attends_to'])}", "push": "push on the answer"}
+    order = _in_order(record)
     rows = [
-        [labels.get(quantity, quantity), *(f"{value:+.2f}" for value in its_own["value"].to_numpy()[_in_order(record)])]
-        for quantity, its_own in values.groupby("quantity", sort=False)
+        [labels.get(quantity, quantity), *(f"{value:+.3g}" for value in its_own["value"].to_numpy()[order])]
+        for quantity, its_own in of_it(leaders.values).groupby("quantity", sort=False)
     ]
-    columns = [f"At {quoted(unit['token'])}", *np.take(names, _in_order(record))]
+    columns = [f"At {quoted(unit['token'])}", *np.take(_prompt_names(record), order)]
     elements: list[Element] = [Text(account), Table(pd.DataFrame(rows, columns=columns))]
     for slot, sources in of_it(leaders.sources).groupby("slot"):
-        places = [f" at {quoted(token)}" if unit["attends_to"] else "" for token in sources["token"]]
-        listed = "; ".join(map("{}{}, {}".format, sources["source"], places, sources["part"].map(percent)))
-        elements.append(Text(f"It gets {verdict.slot_name(record, slot)} from: {listed}."))
+        elements.append(Text(f"It gets {verdict.slot_name(record, slot)} from{_sources(sources, is_head)}"))
     if record.passages is not None and len(found := of_it(record.passages)):
         found = found.replace("\n", "↵", regex=True)
-        passages = [Passage(f"{row.value:.2f}", row.before, row.token, row.after) for row in found.itertuples()]
-        about = (
-            "Each number is its output, counted as positive the way that it stands out on the prompts. Its median on "
-            f"the text is {found['typical'].iloc[0]:.2f}."
-        )
+        passages = [Passage(f"{row.value:.3g}", row.before, row.token, row.after) for row in found.itertuples()]
+        measure = "push" if is_head else "output, with the sign of its largest one above counted as positive"
+        about = f"Each number is its {measure}. Its median on the text is {found['typical'].iloc[0]:.3g}."
         elements.append(BothEnds("Its top passages", about, [End("", [], passages)]))
     return Card(figures.anchor_of(name), f"{name.capitalize()}: {share}", elements)
+
+
+def _sources(sources: pd.DataFrame, with_tokens: bool) -> str:
+    strong = sources[sources["part"].abs() >= figures.WEAKEST_SOURCE]
+    if strong.empty:
+        return f" many units, of which none brings {percent(figures.WEAKEST_SOURCE)}."
+    listed = [
+        f"{row.source}{f' at {quoted(row.token)}' * with_tokens}, {percent(row.part)}" for row in strong.itertuples()
+    ]
+    return f": {'; '.join(listed)}; all others, {percent(1 - strong['part'].sum())}."
 
 
 def _templates(record: AttributionRecord) -> Section:

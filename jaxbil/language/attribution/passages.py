@@ -34,9 +34,10 @@ def top_passages(lm: Transformer, probes: Sequence[Probe], sample: TextSample, p
     found = []
     for probe, its_own in zip(probes, values, strict=True):
         order = np.argsort(-its_own, kind="stable")[: np.isfinite(its_own).sum()]
-        endings: dict[bytes, int] = {}  # a phrase that recurs is shown once
+        endings: dict[bytes, int] = {}  # a phrase that recurs is shown once, and so is a stretch of text
         for place in order:
-            endings.setdefault(rows.tokens.flat[max(place - 2, 0) : place + 1].tobytes(), place)
+            if all(abs(place - other) > _AFTER for other in endings.values()):
+                endings.setdefault(rows.tokens.flat[max(place - 2, 0) : place + 1].tobytes(), place)
             if len(endings) == _PASSAGES:
                 break
         typical = np.median(its_own[order])

@@ -14,12 +14,14 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.errors import DataError, InputError
-from jaxbil.language.attribution import templates
+from jaxbil.language.attribution import slots, templates
 from jaxbil.language.attribution.answers import Answer, as_answer
+from jaxbil.language.attribution.slots import Clue
 from jaxbil.language.attribution.templates import Template
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, hashed
 from jaxbil.language.text.files import json_lines
+from jaxbil.language.text.tokens import token_ids
 from jaxbil.runtime import backends
 from jaxbil.storage import csv_tables, decoding
 
@@ -27,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 FEWEST_TO_SPLIT = 2 * FEWEST_DOCUMENTS
 _MOST_HELD_OUT = 32  # the check runs each of them dozens of times
+_MOST_PROBLEMS = 3  # in one message
 _LONGEST_LINE = 1_000_000
 _JSON_LINES = (".jsonl", ".ndjson")
 _COLUMNS = "Name a column `template`, or two `clean` and `corrupted`."
@@ -40,8 +43,11 @@ class Row(NamedTuple):
 
 
 class Question(NamedTuple):
+    """`row` is its place among those given, from 0."""
+
     template: Template
     answer: Answer
+    row: int
 
 
 def rows_of(prompts: Any, encoding: str | None = None) -> list[Row]:
@@ -98,44 +104,72 @@ def _row(origin: str, record: Any) -> Row:
     return Row(origin, {str(name).strip().casefold(): cell for name, cell in filled.items()})
 
 
-def questions_of(lm: Transformer, rows: Sequence[Row], answer: Any, chat: bool | None) -> list[Question]:
-    """The distinct ones. `answer` is one for the rows that have none, or a list with one for each row."""
+def with_reply(rows: Sequence[Row], reply: str | None) -> list[Row]:
+    """`reply` for those that have none."""
+    return [row._replace(cells={"reply": reply, **row.cells}) if reply else row for row in rows]
+
+
+def all_have_answers(rows: Sequence[Row]) -> bool:
+    return all("answer" in row.cells for row in rows)
+
+
+def questions_of(
+    lm: Transformer, rows: Sequence[Row], answer: Any, chat: bool | None, like: Sequence[Question] = ()
+) -> list[Question]:
+    """The distinct ones, whose slots are those of the questions `like`, or else of the first.
+
+    `answer` is one for the rows that have none, or a list with one for each row.
+    """
     answers = list(answer) if isinstance(answer, list | np.ndarray | pd.Series) else [answer] * len(rows)
     if len(answers) != len(rows):
         raise InputError(f"There are {len(rows):,} prompts and {len(answers):,} answers. Give one, or one for each.")
-    if answer is not None and all("answer" in row.cells for row in rows):
+    if answer is not None and all_have_answers(rows):
         raise InputError("Every prompt has an answer of its own, so the one given would be ignored. Leave it out.")
     chat = templates.is_chat_model(lm.tokenizer) if chat is None else chat
     parsed = functools.cache(functools.partial(as_answer, lm))
+    clues: list[set[Clue]] = [set(), set()]
+
+    def remember(template: Template) -> None:
+        for known, its_own in zip(clues, template.clues, strict=False):
+            known.update(its_own)
+
+    for question in like:
+        remember(question.template)
     distinct: dict[Any, Question] = {}
-    for row, default in zip(rows, answers, strict=True):
+    problems = []
+    for number, (row, default) in enumerate(zip(rows, answers, strict=True)):
         given = row.cells.get("answer", default)
         try:
-            template = _template(lm, row.cells, chat)
-            if given is None:
-                raise InputError('It has no answer. Give one, as in --answer " happy - sad", or a column `answer`.')
-            question = Question(template, parsed(given) if isinstance(given, str) else as_answer(lm, given))
-            if isinstance(given, str) and given.startswith(" ") and template.prompts[0].endswith(" "):
-                raise InputError("It ends in a space, and its answer begins with one. Remove the prompt's.")
+            template = _template(lm, row.cells, chat, clues)
+            _check_beside(template, given, next(iter(like or distinct.values()), None))
+            question = Question(template, parsed(given) if isinstance(given, str) else as_answer(lm, given), number)
         except InputError as error:
-            raise InputError(f"{row.origin}: {error}") from error
-        require_alike(next(iter(distinct.values()), question), question, row.origin)
-        key = template.content, question.answer if isinstance(given, str) else id(given)
-        distinct.setdefault(key, question)
+            problems.append(f"{row.origin}: {error}")
+            if len(problems) == _MOST_PROBLEMS:
+                break
+        else:
+            remember(template)
+            distinct.setdefault((template.content, question.answer if isinstance(given, str) else id(given)), question)
+    if problems:
+        raise InputError("\n".join(problems))
     if repeats := len(rows) - len(distinct):
         _log.warning("Left out %s of %s prompts, which repeat earlier ones.", f"{repeats:,}", f"{len(rows):,}")
     return list(distinct.values())
 
 
-def require_alike(first: Question, question: Question, origin: str) -> None:
-    if len(first.template.words) != len(question.template.words):
+def _check_beside(template: Template, answer: Any, first: Question | None) -> None:
+    if answer is None:
+        raise InputError('It has no answer. Give one, as in --answer " happy - sad", or a column `answer`.')
+    if isinstance(answer, str) and answer.startswith(" ") and any(text.endswith(" ") for text in template.prompts):
+        raise InputError("It ends in a space, and its answer begins with one. Remove the prompt's.")
+    if first is not None and len(first.template.words) != len(template.words):
         raise InputError(
-            f"{origin} has {('one slot', 'two slots')[len(question.template.words) - 1]}, unlike "
-            f"{first.template.text[:200]!r}. Give all one slot, or all two."
+            f"It has {('one slot', 'two slots')[len(template.words) - 1]}, unlike {first.template.text[:200]!r}. Give "
+            "all one slot, or all two."
         )
 
 
-def _template(lm: Transformer, cells: Mapping[str, Any], chat: bool) -> Template:
+def _template(lm: Transformer, cells: Mapping[str, Any], chat: bool, clues: Sequence[set[Clue]]) -> Template:
     given = [name for name in ("template", "messages", "corrupted", "clean") if name in cells]
     if given not in (["template"], ["messages"], ["corrupted", "clean"]):
         raise InputError(
@@ -143,8 +177,13 @@ def _template(lm: Transformer, cells: Mapping[str, Any], chat: bool) -> Template
             "`corrupted`."
         )
     texts = [_checked_text(name, cells[name]) for name in given]
-    read: Any = templates.from_slots if len(texts) == 1 else templates.from_pair
-    template = read(*texts, lm.tokenizer, chat=chat)
+    if "reply" in cells:
+        texts = [[*slots.as_messages(text), {"role": "assistant", "content": str(cells["reply"])}] for text in texts]
+    if len(texts) == 1:
+        marked = slots.of_template(texts[0]).ordered_like(clues)
+    else:
+        marked = slots.of_pair(texts[0], texts[1], lambda text: len(token_ids(text, lm.tokenizer)))
+    template = templates.aligned(marked, lm.tokenizer, chat=chat)
     if (length := template.positions.max() + 1) > lm.config.n_ctx:
         raise InputError(f"It has {length:,} tokens, and the model's context is {lm.config.n_ctx:,}. Shorten it.")
     if (highest := template.tokens.max()) >= lm.config.n_vocab:

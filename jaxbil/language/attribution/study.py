@@ -25,7 +25,7 @@ class AttributionConfig(Settings):
     """`model` is a folder or a Hub name. docs/attribution.md describes the keys."""
 
     FREE = (
-        *("templates", "prompts", "answer", "held_out", "chat", "encoding", "prompts_fingerprint"),
+        *("templates", "prompts", "answer", "reply", "held_out", "chat", "encoding", "prompts_fingerprint"),
         *("leading", "text", "text_tokens", "text_fingerprint"),
     )
 
@@ -33,6 +33,7 @@ class AttributionConfig(Settings):
     templates: Several[str] = ()
     prompts: PathText | None = None
     answer: str | None = None
+    reply: str | None = None
     held_out: NonNegativeInt | PathText | None = None
     chat: bool | None = None
     encoding: str | None = None
@@ -49,9 +50,10 @@ def run(config: AttributionConfig, workspace: Workspace) -> Findings:
     rows += prompt_sets.read_rows(config.prompts, config.encoding) if config.prompts else []
     if not rows:
         raise ConfigError('Give a template, such as "It was {very|not} {good|bad}, so I felt", or --prompts FILE.')
+    rows = prompt_sets.with_reply(rows, config.reply)
     held_out: Any = config.held_out
     if isinstance(held_out, str):
-        held_out = prompt_sets.read_rows(held_out, config.encoding)
+        held_out = prompt_sets.with_reply(prompt_sets.read_rows(held_out, config.encoding), config.reply)
     if config.text:
         text_files(config.text)  # refuses a missing text before a long download
 
@@ -83,7 +85,7 @@ def _fingerprint(inquiry: Inquiry) -> str:
     described = [
         [
             (template.tokens.tolist(), template.positions.tolist(), template.slots.tolist(), answer)
-            for template, answer in some
+            for template, answer, _ in some
         ]
         for some in (inquiry.chosen, inquiry.held_out)
     ]

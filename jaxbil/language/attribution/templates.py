@@ -1,4 +1,4 @@
-"""A template such as "It was {very|not} {good|bad}", and its two or four prompts as tokens that line up.
+"""A template's two or four prompts, as tokens that line up.
 
 The prompts are numbered so that bit 0 says which word the first slot has, and bit 1 which the second has.
 
@@ -8,32 +8,17 @@ activations, but no other token attends to it. Every prompt therefore gives exac
 """
 
 import dataclasses
-import difflib
 import functools
-import itertools
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbil.errors import InputError
+from jaxbil.language.attribution.slots import Clue, Marked, Messages
 from jaxbil.language.text.tokens import spellings
 
-Messages = Sequence[Mapping[str, str]]
-
-_EXAMPLE = '"The movie was {very|not} {good|bad}, so I felt"'
-_BRACES = re.compile(r"\\[{}|:]|\{((?:\\[{}]|[^{}])*)\}|[{}]")
-_BAR = re.compile(r"(?<!\\)\|")
-_ESCAPE = re.compile(r"\\([{}|:])")
-_NAME = re.compile(r"([A-Za-z_]\w*):(?! )")
-_MARK = re.compile("\ue000(\\d+)\ue001")  # stands for a place of a slot, in characters that are for private use
 _END_OF_TEXT = "<|endoftext|>"
-
-
-class _Place(NamedTuple):
-    slot: int
-    words: tuple[str, str]
 
 
 class _Tokens(NamedTuple):
@@ -50,7 +35,7 @@ class Template:
     Attributes:
         text: as the user wrote it.
         prompts: as the model reads them.
-        words: each slot's two, in its first place.
+        words, clues: of each slot.
         is_real: false on the copies.
         slots: for each column, the slot that stands there, or -1.
     """
@@ -58,11 +43,12 @@ class Template:
     text: str
     prompts: tuple[str, ...]
     words: tuple[tuple[str, str], ...]
+    clues: tuple[set[Clue], ...]
     tokens: np.ndarray
     positions: np.ndarray
     is_real: np.ndarray
     slots: np.ndarray
-    is_chat: bool = False
+    is_chat: bool
 
     @property
     def length(self) -> int:
@@ -102,104 +88,40 @@ def is_chat_model(tokenizer: Any) -> bool:
     return tokenizer.eos_token != _END_OF_TEXT or _END_OF_TEXT in tokenizer.apply_chat_template(talk, tokenize=False)
 
 
-def from_slots(template: str | Messages, tokenizer: Any, *, chat: bool) -> Template:
-    """With `chat`, text is the user's message. `Messages` always go through the chat template."""
-    chat = chat or not isinstance(template, str)
-    messages = [{"role": "user", "content": template}] if isinstance(template, str) else template
-    text = template if isinstance(template, str) else "\n".join(f"{m['role']}: {m['content']}" for m in messages)
-    marked, places = _marked([message["content"] for message in messages])
-    words = {place.slot: place.words for place in reversed(places)}
+def aligned(marked: Marked, tokenizer: Any, *, chat: bool) -> Template:
+    """With `chat`, plain text is the user's message."""
+    chat = chat or marked.is_chat
 
-    def written(contents: Sequence[str]) -> str:
-        filled = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
-        return _as_chat(filled, tokenizer) if chat else contents[0]
+    def written(change: Callable[[str], str]) -> str:
+        messages = [{**message, "content": change(message["content"])} for message in marked.messages]
+        return _as_chat(messages, tokenizer) if chat else messages[0]["content"]
 
-    prompts, by_segment = [], []
-    for number in range(2 ** len(words)):
-        chosen = [place.words[number >> place.slot & 1] for place in places]
-        segments = _segments(written(marked), chosen)
-        prompts.append(written(["".join(_segments(content, chosen)) for content in marked]))
-        if prompts[-1] != "".join(segments):
-            raise InputError("The chat template trims or changes a slot's words. Move their spaces out of the braces.")
-        by_segment.append(segments)
-    tokens = _by_segment(by_segment, tokenizer, chat)
-    slots = [-1, *(slot for mark in _MARK.findall(written(marked)) for slot in (places[int(mark)].slot, -1))]
-    aligned = _aligned(text, prompts, [words[slot] for slot in sorted(words)], tokens, slots, tokenizer)
-    return dataclasses.replace(aligned, is_chat=chat)
+    def prompt(number: int) -> str:
+        return written(lambda content: "".join(marked.segments(content, number)))
 
+    whole, numbers = written(str), range(2**marked.slots)
+    prompts, segments = tuple(map(prompt, numbers)), [marked.segments(whole, number) for number in numbers]
+    if prompts != tuple(map("".join, segments)):
+        raise InputError("The chat template trims or changes a slot's words. Move their spaces out of the braces.")
+    tokens = _by_segment(segments, tokenizer, chat)
+    widths = np.max([one.lengths for one in tokens], axis=0)
+    slots = np.repeat([-1, *(slot for place in marked.places_in(whole) for slot in (place.slot, -1))], widths)
+    ids, positions, is_real = map(np.array, zip(*(_in_columns(one, widths) for one in tokens), strict=True))
 
-def from_pair(first: str | Messages, second: str | Messages, tokenizer: Any, *, chat: bool) -> Template:
-    """Two prompts as a template of one slot, which stands wherever their tokens differ."""
-    chat = chat or not (isinstance(first, str) and isinstance(second, str))
-    prompts = [_as_chat(prompt, tokenizer) if chat else str(prompt) for prompt in (first, second)]
-    one, other = (_tokenized(prompt, tokenizer, chat)[0] for prompt in prompts)
-    same, ones, others = zip(*_runs(one, other), strict=True)
-    pieces = list(zip(map(tokenizer.decode, ones), map(tokenizer.decode, others), strict=True))
-    if all(same):
-        raise InputError("The clean and the corrupted prompt have the same tokens. Make them differ.")
-    text = "".join(a if is_same else f"{{{a}|{b}}}" for is_same, (a, b) in zip(same, pieces, strict=True))
-    tokens = [_Tokens(one, list(map(len, ones))), _Tokens(other, list(map(len, others)))]
-    aligned = _aligned(text, prompts, [pieces[same.index(False)]], tokens, [-int(flag) for flag in same], tokenizer)
-    return dataclasses.replace(aligned, is_chat=chat)
+    unknown = getattr(tokenizer.backend_tokenizer.model, "unk_token", tokenizer.unk_token)
+    words, clues = tuple(map(marked.words, range(marked.slots))), tuple(map(marked.clues, range(marked.slots)))
+    for slot, (first, second) in enumerate(words):
+        if all(one.ids == tokens[number ^ (1 << slot)].ids for number, one in enumerate(tokens)):
+            raise InputError(f"{first!r} and {second!r} are the same tokens. Give a slot two different words.")
+        if unknown in tokenizer.convert_ids_to_tokens(ids[:, slots == slot].ravel().tolist()):
+            raise InputError(f"The tokenizer does not know {first!r} or {second!r}. Choose other words.")
+    return Template(marked.text, prompts, words, clues, ids, positions, is_real, slots, chat)
 
 
-def _runs(one: list[int], other: list[int]) -> Iterator[tuple[bool, list[int], list[int]]]:
-    """Stretches of two prompts, each with whether they are the same. Prompts of one length stay token by token."""
-    if len(one) == len(other):
-        for same, pairs in itertools.groupby(zip(one, other, strict=True), lambda pair: pair[0] == pair[1]):
-            left, right = zip(*pairs, strict=True)
-            yield same, list(left), list(right)
-        return
-    for tag, start, end, other_start, other_end in difflib.SequenceMatcher(None, one, other, False).get_opcodes():
-        yield tag == "equal", one[start:end], other[other_start:other_end]
-
-
-def _marked(contents: Sequence[str]) -> tuple[list[str], list[_Place]]:
-    """The texts with a numbered mark in each place of a slot, and those places."""
-    places: list[_Place] = []
-    named: dict[str, _Place] = {}
-
-    def mark(match: re.Match[str]) -> str:
-        if match[0].startswith("\\"):
-            return match[0][1]
-        words = _BAR.split(match[1] or "")
-        if len(words) == 1 and words[0] in named:
-            places.append(named[words[0]])
-        elif len(words) == 2:
-            name = None if _NAME.match(words[1]) else _NAME.match(words[0])
-            first, second = (_ESCAPE.sub(r"\1", word) for word in (words[0][name.end() if name else 0 :], words[1]))
-            slot = named[name[1]].slot if name and name[1] in named else len({place.slot for place in places})
-            places.append(_Place(slot, (first, second)))
-            if name:
-                named.setdefault(name[1], places[-1])
-        else:
-            raise InputError(
-                f"{match[0]} is no slot. A slot has two words, as in {{very|not}}. To repeat one, name it first, as in "
-                "{who:Tom|John} and then {who}. For a plain brace or bar, put a backslash before it."
-            )
-        return f"\ue000{len(places) - 1}\ue001"
-
-    marked = [_BRACES.sub(mark, content) for content in contents]
-    if not places:
-        raise InputError(f"It has no slot. Put two words in braces, as in {_EXAMPLE}.")
-    if (count := len({place.slot for place in places})) > 2:
-        raise InputError(
-            f"It has {count} slots, and may have one or two. Places that change together are one slot: give them one "
-            "name, as in {who:Tom|Mary} and {who:he|she}."
-        )
-    return marked, places
-
-
-def _segments(marked: str, chosen: Sequence[str]) -> list[str]:
-    """Text and the `chosen` words in turn."""
-    return [chosen[int(piece)] if index % 2 else piece for index, piece in enumerate(_MARK.split(marked))]
-
-
-def _as_chat(messages: str | Messages, tokenizer: Any) -> str:
+def _as_chat(messages: Messages, tokenizer: Any) -> str:
     """Up to where the assistant speaks next. A last message of the assistant's is continued."""
     if not tokenizer.chat_template:
-        raise InputError("The model's tokenizer has no chat template. Give plain text, and leave out --chat.")
-    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        raise InputError("The model's tokenizer has no chat template. Give plain text, without --chat or --reply.")
     goes_on = messages[-1]["role"] == "assistant"
     try:
         return tokenizer.apply_chat_template(
@@ -209,8 +131,8 @@ def _as_chat(messages: str | Messages, tokenizer: Any) -> str:
         raise InputError(f"The model's chat template refuses these messages: {error}") from error
 
 
-def _tokenized(text: str, tokenizer: Any, chat: bool) -> tuple[list[int], list[tuple[int, int]]]:
-    """The tokens, and the characters of each. Those that the tokenizer adds lie before the first character."""
+def _tokenized(text: str, tokenizer: Any, chat: bool) -> tuple[list[int], list[int]]:
+    """The tokens, and where each begins, after its leading space. Those that the tokenizer adds begin at -1."""
     options = {"return_offsets_mapping": True, "return_special_tokens_mask": True, "verbose": False}
     found = tokenizer(text.encode(errors="replace").decode(), add_special_tokens=not chat, **options)
     ids, added = found["input_ids"], found["special_tokens_mask"]
@@ -218,8 +140,11 @@ def _tokenized(text: str, tokenizer: Any, chat: bool) -> tuple[list[int], list[t
         raise InputError("One of its prompts is empty. Give each at least one token.")
     first = int(bool(added[0]) and ids[0] == ids[1])  # the text spells out the token that the tokenizer adds
     last = len(added) - added[::-1].index(0)  # some tokenizers close every text
-    spans = [(-1, -1) if is_added else span for span, is_added in zip(found["offset_mapping"], added, strict=True)]
-    return ids[first:last], spans[first:last]
+    starts = [
+        -1 if is_added else end - len(text[start:end].lstrip(" ") or text[start:end])
+        for (start, end), is_added in zip(found["offset_mapping"], added, strict=True)
+    ]
+    return ids[first:last], starts[first:last]
 
 
 def _by_segment(prompts: Sequence[Sequence[str]], tokenizer: Any, chat: bool) -> list[_Tokens]:
@@ -229,12 +154,10 @@ def _by_segment(prompts: Sequence[Sequence[str]], tokenizer: Any, chat: bool) ->
     """
     located = []
     for segments in prompts:
-        ids, spans = _tokenized("".join(segments), tokenizer, chat)
-        starts = np.cumsum([0, *map(len, segments[:-1])])
-        homes = (np.searchsorted(starts, [start for start, _ in spans], "right") - 1).clip(0)
-        located.append(
-            [(token, home, start - starts[home]) for token, home, (start, _) in zip(ids, homes, spans, strict=True)]
-        )
+        ids, starts = _tokenized("".join(segments), tokenizer, chat)
+        bounds = np.cumsum([0, *map(len, segments[:-1])])
+        homes = (np.searchsorted(bounds, starts, "right") - 1).clip(0)
+        located.append(list(zip(ids, homes, starts - bounds[homes], strict=True)))
     shared = {token for token in set.intersection(*map(set, located)) if token[1] % 2 == 0}
     count = len(prompts[0])
 
@@ -242,10 +165,9 @@ def _by_segment(prompts: Sequence[Sequence[str]], tokenizer: Any, chat: bool) ->
         _, home, offset = token
         if home % 2 or token in shared:
             return home
-        is_ending = home > 0 and not any(other[1] == home and other[2] < offset for other in shared)
-        return (
-            home - 1 if is_ending and not prompts[0][home][offset : offset + 1].isspace() else min(home + 1, count - 2)
-        )
+        has_shared_before = any(other[1] == home and other[2] < offset for other in shared)
+        is_ending = home > 0 and not has_shared_before and " " not in prompts[0][home][: offset + 1]
+        return home - 1 if is_ending else min(home + 1, count - 2)
 
     found = []
     for tokens in located:
@@ -254,32 +176,11 @@ def _by_segment(prompts: Sequence[Sequence[str]], tokenizer: Any, chat: bool) ->
     return found
 
 
-def _aligned(
-    text: str,
-    prompts: Sequence[str],
-    words: Sequence[tuple[str, str]],
-    tokens: Sequence[_Tokens],
-    slots: Sequence[int],
-    tokenizer: Any,
-) -> Template:
-    widths = np.max([prompt.lengths for prompt in tokens], axis=0)
-    positions, is_real = [], []
-    for prompt in tokens:
-        ends = np.cumsum(prompt.lengths)
-        starts = np.repeat(ends - prompt.lengths, widths)
-        at_the_end = np.concatenate([np.arange(end - width, end) for end, width in zip(ends, widths, strict=True)])
-        is_empty = np.repeat(np.equal(prompt.lengths, 0), widths)  # an empty word copies the token before it
-        positions.append(np.where(is_empty, starts - 1, np.maximum(at_the_end, starts)).clip(0))
-        is_real.append(at_the_end >= starts)
-    ids = np.array([np.take(prompt.ids, at) for prompt, at in zip(tokens, positions, strict=True)], np.int32)
-    columns = np.repeat(slots, widths)
-    template = Template(
-        text, tuple(prompts), tuple(words), ids, np.array(positions, np.int32), np.array(is_real), columns
-    )
-    unknown = getattr(tokenizer.backend_tokenizer.model, "unk_token", tokenizer.unk_token)
-    for slot, pair in enumerate(words):
-        if all(prompt.ids == tokens[number ^ (1 << slot)].ids for number, prompt in enumerate(tokens)):
-            raise InputError(f"{pair[0]!r} and {pair[1]!r} are the same tokens. Give a slot two different words.")
-        if unknown in tokenizer.convert_ids_to_tokens(ids[:, columns == slot].ravel().tolist()):
-            raise InputError(f"The tokenizer does not know {pair[0]!r} or {pair[1]!r}. Choose other words.")
-    return template
+def _in_columns(prompt: _Tokens, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Its tokens, their positions and which are real, when each segment has that many columns."""
+    ends = np.cumsum(prompt.lengths)
+    starts = np.repeat(ends - prompt.lengths, widths)
+    at_the_end = np.concatenate([np.arange(end - width, end) for end, width in zip(ends, widths, strict=True)])
+    is_empty = np.repeat(np.equal(prompt.lengths, 0), widths)  # an empty word copies the token before it
+    positions = np.where(is_empty, starts - 1, np.maximum(at_the_end, starts)).clip(0).astype(np.int32)
+    return np.array(prompt.ids, np.int32)[positions], positions, at_the_end >= starts

@@ -9,10 +9,11 @@ from jaxbil.language.attribution.record import AttributionRecord, names_of
 from jaxbil.language.attribution.units import ANSWER, EMBEDDING, HEAD, KINDS, NEURON
 from jaxbil.language.intervals import ratio_of_sums
 
-HEADLINE_UNITS = 30
+HEADLINE_UNITS = 30  # at most
 
 _TINY_IN_LOGITS = 0.2
 _TINY_BESIDE_THE_SLOTS = 0.1
+_LITTLE_LEFT = 0.2
 _MOST_OF_IT = 2 / 3
 _WORTH_NAMING = 0.1
 _MUCH_OF_A_SLOT = 0.4
@@ -32,12 +33,17 @@ HOW = {
     "value": "reads the slot from where it attends",
     "gate": "takes the slot in through its gate",
     "up": "takes the slot in through its up projection",
+    "unclear": "has no gradient on the templates that were sampled",
 }
 
 
+def tidied(text: str) -> str:
+    """A word or a column's tokens, without their spaces."""
+    return "|".join(" ".join(word.split()) or word for word in text.replace("\n", "↵").split("|"))
+
+
 def quoted(text: str) -> str:
-    """A word or a column's tokens, for a sentence."""
-    text = "|".join(word.strip(" ") or word for word in text.replace("\n", "↵").split("|"))
+    text = tidied(text)
     return f"“{text if len(text) <= _LONGEST_WORD else text[: _LONGEST_WORD - 1] + '…'}”"
 
 
@@ -63,13 +69,9 @@ def how_it_works(record: AttributionRecord, mechanism: str) -> str:
 
 
 def percent(part: float) -> str:
-    return (
-        "n/a"
-        if np.isnan(part)
-        else f"{round(100 * part):d}%"
-        if abs(part) >= 0.0095
-        else f"{100 * round(part, 3) + 0:.1f}%"
-    )
+    if np.isnan(part):
+        return "n/a"
+    return f"{part:.0%}" if abs(part) >= 0.0095 else f"{part:z.1%}"
 
 
 def opening(record: AttributionRecord) -> list[str]:
@@ -106,7 +108,9 @@ def _creators(record: AttributionRecord) -> str:
     by_kind = record.units.groupby("kind")["share"].sum()
     sentences = [f"Neurons create {percent(by_kind[NEURON])} of it, and heads {percent(by_kind[HEAD])}."]
     others = {
-        "Norms outside those create {}.": by_kind.drop([*KINDS, EMBEDDING, ANSWER], errors="ignore").sum(),
+        "The norms that stand on their own create {}, by rescaling the prompts unequally.": by_kind.drop(
+            [*KINDS, EMBEDDING, ANSWER], errors="ignore"
+        ).sum(),
         "The embedding has {} already, since both slots bear on one token or position.": by_kind.get(EMBEDDING, 0),
         "Turning the logits into the answer creates {}, which is no work of the layers.": by_kind.get(ANSWER, 0),
     }
@@ -114,9 +118,10 @@ def _creators(record: AttributionRecord) -> str:
     leader = record.heads_and_neurons.iloc[:1]
     [name], [share] = names_of(leader), leader["share"]
     how = "" if record.leaders is None else f" It {how_it_works(record, record.leaders.units['how'][0])}."
-    return " ".join(
-        [*sentences, *_place(record), f"The leading unit is {name}, with {percent(share)}.{how}", *_bringers(record)]
-    )
+    [largest] = names_of(record.units.head(1))
+    title = "The leading unit" if largest == name else f"After the {largest}, the leading head or neuron"
+    leading = f"{title} is {name}, with {percent(share)}.{how}"
+    return " ".join([*sentences, *_place(record), leading, *_bringers(record)])
 
 
 def _bringers(record: AttributionRecord) -> list[str]:
@@ -145,11 +150,11 @@ def _place(record: AttributionRecord) -> list[str]:
     if not (enough := [span for span in spans if -span[1] >= _MOST_OF_IT]):
         return []
     count, _, start, end = min(enough)
-    layers = f"Layer {start} creates" if count == 1 else f"Layers {start} to {end - 1} create"
+    layers = f"layer {start}" if count == 1 else f"layers {start} to {end - 1}"
     by_token = cells[cells["layer"].between(start, end - 1)].groupby(["position", "token"])["share"].sum()
     token = by_token.idxmax()[1]
     token = token if record.has_roles else quoted(token)
-    return [f"{layers} {percent(sums[end] - sums[start])}, and most of all at {token}."]
+    return [f"The heads and neurons of {layers} create {percent(sums[end] - sums[start])}, most of all at {token}."]
 
 
 def _carriers(record: AttributionRecord) -> str:
@@ -161,14 +166,17 @@ def _carriers(record: AttributionRecord) -> str:
 
 
 def headline(check: pd.DataFrame) -> pd.DataFrame:
-    """The check's rows for one number of units, by their ranking."""
-    count = check["units"][check["units"] <= HEADLINE_UNITS].max()
+    """The check's rows for one number of units, by their ranking: the fewest that remove most of the effect."""
+    few = check[(check["ranking"] == "share") & (check["units"] <= HEADLINE_UNITS)]
+    count = min(few["units"][few["left"] <= _LITTLE_LEFT], default=few["units"].max())
     return check[check["units"] == count].set_index("ranking")
 
 
 def _checked(record: AttributionRecord, check: pd.DataFrame) -> str:
     rows = headline(check)
     ours = rows.loc["share"]
+    if np.isnan(ours["left"]):
+        return "The held-out templates have no effect, so nothing can be checked on them."
     interval = "" if np.isnan(ours["low"]) else f" ({percent(ours['low'])} to {percent(ours['high'])})"
     verb = "Without" if record.slots == 2 else "After patching"
     units = "the leading unit" if ours["units"] == 1 else f"the {ours['units']:.0f} leading units"
@@ -187,14 +195,14 @@ def _checked(record: AttributionRecord, check: pd.DataFrame) -> str:
 def warnings(record: AttributionRecord) -> list[str]:
     found = [_unlikely_answer(record), _small_effect(record), _opposite_effects(record)]
     if record.has_effect:
-        found += [_cancelling(record), _inexact(record)]
+        found += [_weak_held_out(record), _cancelling(record), _inexact(record)]
     return [warning for warning in found if warning]
 
 
 def _unlikely_answer(record: AttributionRecord) -> str | None:
     if not (best := record.example["answer_probability"].max()) < _UNLIKELY:
         return None
-    chat = " The prompts are in the chat template: --no-chat leaves it out." if record.example["is_chat"][0] else ""
+    chat = " In a chat, begin the model's reply with --reply, or pass --no-chat." * bool(record.example["is_chat"][0])
     return (
         f"The model hardly ever says the answer's tokens here: their probability is at most {best:.1g}, and it would "
         f"rather say {record.example['next_token'][0]!r}. Check their spelling, with any leading space.{chat}"
@@ -216,6 +224,18 @@ def _small_effect(record: AttributionRecord) -> str | None:
     return (
         f"The effect is tiny: {effect:.2g}, where the answers span {spread:.2g}. Shares of so little say little about "
         "the model, however large they look."
+        + " To see what carries one slot, write the other as a plain word."
+        * (record.slots == 2)
+    )
+
+
+def _weak_held_out(record: AttributionRecord) -> str | None:
+    means = record.prompts.groupby("held_out")["effect"].mean()
+    if not record.held_out or means[True] / means[False] >= _TINY_BESIDE_THE_SLOTS:
+        return None
+    return (
+        f"The held-out templates' effect is {signed(record, means[True])}, against {signed(record, means[False])} for "
+        "the others, so the check says little."
     )
 
 
@@ -224,22 +244,28 @@ def _opposite_effects(record: AttributionRecord) -> str | None:
     if effects.abs().sum() <= 2 * abs(effects.sum()) or not effects.abs().max() > 1e-3 * np.abs(record.answers).max():
         return None
     return (
-        f"The templates disagree: {(effects > 0).sum():,} have a positive effect and {(effects < 0).sum():,} a "
-        "negative one, and those largely cancel. Write each slot's words, and each answer's, in one order throughout."
+        f"The templates disagree: the effect is positive in {(effects > 0).sum():,} and negative in "
+        f"{(effects < 0).sum():,}, and it largely cancels. Write each slot's words, and each answer's, in one order."
     )
 
 
 def _cancelling(record: AttributionRecord) -> str | None:
     top = record.units.head(HEADLINE_UNITS)
     rise, fall = top["share"].clip(lower=0).sum(), top["share"].clip(upper=0).sum()
-    if min(rise, -fall) < (0.5 if record.slots == 2 else 1):
+    if min(rise, -fall) < 1:
         return None
     names, shares = names_of(top), top["share"].to_numpy()
     extremes = " and ".join(f"{names[at]} has {percent(shares[at])}" for at in (shares.argmax(), shares.argmin()))
     return (
-        f"Large shares cancel. Of the {len(top)} leading units, some add up to {percent(rise)} of the effect and the "
-        f"others to {percent(fall)}: {extremes}. No small set of them accounts for it alone."
+        f"Large shares cancel. Of the {len(top)} largest, some add up to {percent(rise)} of the effect and the "
+        f"others to {percent(fall)}: {extremes}. So each says less than its size suggests."
     )
+
+
+def gradients_errors(units: pd.DataFrame) -> pd.Series:
+    """With one slot, by how much the estimate misses the patched share. NaN where it is near."""
+    errors = (units["estimate"] - units["patched"]).abs()
+    return errors.where(errors > units["patched"].abs() / 3)
 
 
 def _inexact(record: AttributionRecord) -> str | None:
@@ -248,8 +274,7 @@ def _inexact(record: AttributionRecord) -> str | None:
         if abs(total - 1) < 0.01:
             return None
         return f"The shares sum to {total:.3f} and not to 1, since the integral did not settle. They are that rough."
-    errors = (record.units["estimate"] - record.units["patched"]).abs()
-    errors = errors.where(errors > record.units["patched"].abs() / 2)
+    errors = gradients_errors(record.units)
     if not errors.max() > _WORTH_NAMING:
         return None
     worst = record.units.loc[[errors.idxmax()]]

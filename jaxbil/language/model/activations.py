@@ -84,7 +84,9 @@ def patching(point: str, source: Array, head: Any, neuron: Any, position: Any) -
     where = np.ones((1,) * len(sizes), bool)
     for name, chosen, axis in choices:
         if axis in sizes:
-            is_chosen = np.isin(range(sizes[axis]), chosen_places(name, chosen, sizes[axis]))
+            title = "head, which here counts the key heads that several heads share," if axis == "key_heads" else name
+            places = chosen_places(title, chosen, sizes[axis], from_the_end=name == "position")
+            is_chosen = np.isin(range(sizes[axis]), places)
             where = where & along(point, axis, is_chosen)
         elif chosen is not None:
             points = [other for other, axes in HOOK_POINTS.items() if axis in axes]
@@ -92,12 +94,13 @@ def patching(point: str, source: Array, head: Any, neuron: Any, position: Any) -
     return Edit(point, _Take(source, jnp.asarray(where)))
 
 
-def chosen_places(name: str, chosen: Any, size: int) -> list[int]:
-    """A number, several, or None for all. A negative one counts from the end."""
+def chosen_places(name: str, chosen: Any, size: int, *, from_the_end: bool = False) -> list[int]:
+    """A number, several, or None for all. With `from_the_end`, a negative one counts backwards."""
     if chosen is None:
         return list(range(size))
     places = np.ravel(list(chosen) if isinstance(chosen, Iterable) and not hasattr(chosen, "ndim") else chosen).tolist()
+    allowed = range(-size if from_the_end else 0, size)
     for place in places:
-        if isinstance(place, bool) or not isinstance(place, numbers.Integral) or not -size <= int(place) < size:
+        if isinstance(place, bool) or not isinstance(place, numbers.Integral) or int(place) not in allowed:
             raise InputError(f"{name} must be a whole number from 0 to {size - 1}, or a list of such; got {place!r}.")
     return [place % size for place in places]

@@ -71,12 +71,12 @@ class Transformer(nnx.Module):
         return value.reshape(*shape[:-1], *value.shape[1:])
 
     def run(self, tokens: Any, read: Any = (), mask: Any = None) -> tuple[Array, Activations]:
-        """The logits, and the values at the hook points in `read`, from one pass.
+        """The logits, and the values at the hook points in `read`, from one pass over tokens or a text.
 
         A point's name reads it in every layer, and `(point, layer)` in one. Under `jax.grad` both are differentiable.
         """
         wanted = _points_by_layer(self, read)
-        stream, shape = self._checked_stream(tokens, mask)
+        stream, shape = self._checked_stream(self._as_tokens(tokens), mask)
         values = {}
         for layer, points in enumerate(wanted):
             stream, found = stream.advance(points)
@@ -233,7 +233,7 @@ def checked_layer(lm: Transformer, layer: Any) -> int:
 
 
 def _points_by_layer(lm: Transformer, read: Any) -> list[list[str]]:
-    is_one = isinstance(read, str) or (isinstance(read, tuple) and any(isinstance(x, numbers.Integral) for x in read))
+    is_one = isinstance(read, str) or (isinstance(read, tuple) and not all(isinstance(x, str | tuple) for x in read))
     if not isinstance(read, Iterable):
         raise InputError(f'read must list hook points, as in ["attn-pattern", ("mlp-hidden", 3)]; got {read!r}.')
     wanted: list[dict[str, None]] = [{} for _ in range(lm.config.n_layer)]

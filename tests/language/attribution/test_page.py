@@ -30,7 +30,7 @@ def test_the_command_says_what_it_found_and_stores_every_unit(command, capsys):
     said = " ".join(capsys.readouterr().out.split())
     assert "With “c”, changing “a” to “b” takes the answer from +14.00 to -14.00." in said
     assert "With “d”, it takes it from +6.00 to -6.00. The difference of those two changes, +16.00," in said
-    assert "Layer 0 creates 75%" in said
+    assert "of layer 0 create 75%" in said
     assert "The leading unit is neuron 0.2, with 75%. It multiplies the two slots" in said
     assert "Head 0.1 brings the leading units 100% of “a|b”." in said
     assert "checked on its own prompts" in said
@@ -84,9 +84,9 @@ def test_no_effect_is_said_plainly_and_not_divided_by(command, planted, caplog):
 @pytest.mark.parametrize(
     ("weights", "templates", "warning"),
     [
-        ((3, -2), [TEMPLATE], "Large shares cancel. Of the 16 leading units, some add up to 300%"),
+        ((3, -2), [TEMPLATE], "Large shares cancel. Of the 16 largest, some add up to 300%"),
         ((0.01, 0.01), [TEMPLATE], "The effect is tiny: 0.08"),
-        ((1, 1), [TEMPLATE, "f {b|a} {c|d}", "i {a|b} {c|d}"], "2 have a positive effect and 1 a negative"),
+        ((1, 1), [TEMPLATE, "f {b|a} {c|d}", "i {a|b} {c|d}"], "positive in 2 and negative in 1"),
         ((1, 1), [TEMPLATE], None),
     ],
 )

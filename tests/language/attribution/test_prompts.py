@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 import jaxbil
 from jaxbil import DataError, InputError
-from jaxbil.language.attribution import prompt_sets, templates
+from jaxbil.language.attribution import prompt_sets, slots, templates, verdict
 
 CHAT = (
     "{% for message in messages %}<s>{{ message.role }}:{{ message.content|trim }}</s>{% endfor %}"
@@ -42,13 +42,14 @@ def tokenizer():
         ("The {cat|dog}s and", ["The cats and", "The dogs and"]),
         ("The {c|d}{at|og}s", ["The cats", "The dats", "The cogs", "The dogs"]),
         (r"\{ {a\|b|\}} \n", [r"{ a|b \n", r"{ } \n"]),
-        ("{10:30|11:00} {Q: a|b}", ["10:30 Q: a", "11:00 Q: a", "10:30 b", "11:00 b"]),
+        ("{x: a| b}{x: c|}", [" a c", " b"]),
+        (r"{10:30|11:00} {Q\: a|b}", ["10:30 Q: a", "11:00 Q: a", "10:30 b", "11:00 b"]),
         ("{x:1|x:2}", ["x:1", "x:2"]),
         ("<s>The {猫|dog} was", ["<s>The 猫 was", "<s>The dog was"]),
     ],
 )
 def test_a_template_stands_for_its_prompts_as_the_tokenizer_reads_them(tokenizer, template, prompts):
-    aligned = templates.from_slots(template, tokenizer, chat=False)
+    aligned = templates.aligned(slots.of_template(template), tokenizer, chat=False)
     assert list(aligned.prompts) == prompts
     for prompt, tokens, positions, is_real in zip(
         prompts, aligned.tokens, aligned.positions, aligned.is_real, strict=True
@@ -60,19 +61,19 @@ def test_a_template_stands_for_its_prompts_as_the_tokenizer_reads_them(tokenizer
 
 
 def test_unequal_words_end_in_one_column(tokenizer):
-    aligned = templates.from_slots("The dog was {good|gxx} and", tokenizer, chat=False)
+    aligned = templates.aligned(slots.of_template("The dog was {good|gxx} and"), tokenizer, chat=False)
     assert aligned.labels(tokenizer)[-5:] == [" ", "g", "x", " good|x", " and"]
     assert aligned.lengths_from == [5]
-    pair = templates.from_pair("The dog was good and", "The dog was gxx and", tokenizer, chat=False)
+    pair = templates.aligned(slots.of_pair("The dog was good and", "The dog was gxx and", len), tokenizer, chat=False)
     assert (pair.tokens == aligned.tokens).all()
-    assert pair.text == "<s>The dog was{ good| gxx} and"
+    assert pair.text == "The dog was {good|gxx} and"
 
 
 @pytest.mark.parametrize(
     "template", ["{a|The dog} was", "The dog{|s} and", "The dog ca{ts|x} and", "a {cat|x}s {a|7} a"]
 )
 def test_tokens_that_merge_with_a_slot_do_not_shift_the_text_around_it(tokenizer, template):
-    aligned = templates.from_slots(template, tokenizer, chat=False)
+    aligned = templates.aligned(slots.of_template(template), tokenizer, chat=False)
     text = aligned.tokens[:, aligned.slots < 0]
     assert aligned.slots[0] == aligned.slots[-1] == -1
     assert (text == text[0]).all()
@@ -95,7 +96,12 @@ def test_tokens_that_merge_with_a_slot_do_not_shift_the_text_around_it(tokenizer
         ([], "is empty"),
         (3, "must be a template"),
         ({"clean": "a"}, "both `clean` and `corrupted`"),
-        ({"clean": "a", "corrupted": "a"}, "the same tokens"),
+        ({"clean": "a", "corrupted": "a"}, "are the same"),
+        ({"clean": "a b e c", "corrupted": "d e f"}, "differ in several places and in length"),
+        ("e {who: a|b}", "may be the slot's name"),
+        ("e {|a} f", "two spaces in a row, in 'e  f'"),
+        ("e {a | b}", "two spaces in a row"),
+        (["e a", "e {a|b}", "e b"], "'e a': It has no slot.*\n.*'e b': It has no slot"),
         ({"template": 3}, "must be text"),
         ({"messages": [{"role": "user", "content": TEMPLATE}]}, "no chat template"),
     ],
@@ -115,6 +121,7 @@ def test_a_bad_template_is_refused_by_name(planted, template, message):
         ({"answer": lambda logits: logits}, "must return one float"),
         ({"answer": lambda logits: np.exp(logits)[0]}, "compute with jax.numpy"),
         ({"answer": lambda logits: logits[0, -1, 3]}, r"of shape \[20\]"),
+        ({"answer": lambda logits: logits.softmax(-1)[0]}, "compute with jax.numpy"),
         ({"answer": lambda logits: logits[0] / 0}, "NaN or infinite"),
         ({"held_out": 1}, "held_out must be from 0 to 0"),
         ({"held_out": ["e {b|a} {c|d}"]}, "all among those that rank"),
@@ -133,22 +140,27 @@ def test_what_would_silently_mislead_is_refused(planted):
     with pytest.raises(InputError, match="would be ignored"):
         jaxbil.attribute(planted, {"template": TEMPLATE, "answer": "g"}, ANSWER)
     with pytest.raises(InputError, match="ends in a space"):
-        jaxbil.attribute(planted, TEMPLATE + " ", " g")
+        jaxbil.attribute(planted, "e {a|}", " g")
 
 
 def test_a_chat_model_takes_its_template(tokenizer):
     assert not templates.is_chat_model(tokenizer)
     tokenizer.chat_template = CHAT
     assert templates.is_chat_model(tokenizer)
-    aligned = templates.from_slots("The {cats|dog}", tokenizer, chat=True)
+    aligned = templates.aligned(slots.of_template("The {cats|dog}"), tokenizer, chat=True)
     assert aligned.prompts[1] == "<s>user:The dog</s><s>assistant:"
     assert tokenizer.decode(aligned.tokens[1]) == aligned.prompts[1]
 
     talk = [{"role": "user", "content": "{w:cats|dog}?"}, {"role": "assistant", "content": "The {w} was"}]
-    assert templates.from_slots(talk, tokenizer, chat=False).prompts[1] == "<s>user:dog?</s><s>assistant:The dog was"
-    assert templates.from_pair("a", "b", tokenizer, chat=True).prompts[0] == "<s>user:a</s><s>assistant:"
+    assert (
+        templates.aligned(slots.of_template(talk), tokenizer, chat=False).prompts[1]
+        == "<s>user:dog?</s><s>assistant:The dog was"
+    )
+    assert (
+        templates.aligned(slots.of_pair("a", "b", len), tokenizer, chat=True).prompts[0] == "<s>user:a</s><s>assistant:"
+    )
     with pytest.raises(InputError, match="trims or changes"):
-        templates.from_slots("{ a|b} dog", tokenizer, chat=True)
+        templates.aligned(slots.of_template("{ a|b} dog"), tokenizer, chat=True)
 
     tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})  # as in a base model that ships its sibling's template
     assert not templates.is_chat_model(tokenizer)
@@ -195,6 +207,42 @@ def test_a_bad_file_is_refused_with_its_line(planted, name, content, message, tm
         jaxbil.attribute(planted, tmp_path / name)
 
 
+def test_pairs_are_aligned_word_by_word(tokenizer):
+    pair = slots.of_pair("The dog and xyz was good", "The xyz and dog was good", len)
+    assert (pair.text, pair.words(0)) == ("The {dog|xyz} and {xyz|dog} was good", ("dog … xyz", "xyz … dog"))
+    aligned = templates.aligned(pair, tokenizer, chat=False)
+    assert [tokenizer.decode(row) for row in aligned.tokens[:, aligned.slots < 0]] == ["<s>The and was good"] * 2
+    assert slots.of_pair("It was good.", "It was not at all good.", len).text == "It was{| not at all} good."
+    assert slots.of_pair("我的猫很好", "我的小狗很好", len).text == "我的{猫|小狗}很好"
+
+
+@pytest.mark.parametrize("template", ["{a|The} cat{|s}", "was {|not }{good|bad}"])
+def test_a_token_belongs_to_the_slot_that_changes_it(tokenizer, template):
+    assert templates.aligned(slots.of_template(template), tokenizer, chat=False).slots[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("others", "words"),
+    [
+        (["{y:k|l} {x:i|j}", "{x:m|n} {y:o|p}"], ["i", "m"]),
+        (["{c|d} {i|j}", "{k|l} {b|a}", "{m|n} {o|p}"], ["i", "b", "m"]),
+        (["{x:c|d} {y:a|b}"], ["c"]),
+    ],
+)
+def test_slots_are_matched_by_name_then_by_words_and_then_by_order(planted, others, words):
+    first = "{x:a|b} {y:c|d}"
+    together = prompt_sets.questions_of(planted, prompt_sets.rows_of([first, *others]), ANSWER, False)
+    apart = prompt_sets.questions_of(planted, prompt_sets.rows_of(others), ANSWER, False, together[:1])
+    assert [[one.template.words[0][0] for one in some] for some in (together[1:], apart)] == [words] * 2
+
+
+def test_a_reply_begins_the_assistants_turn(planted, monkeypatch):
+    monkeypatch.setattr(planted.tokenizer, "chat_template", "{% for m in messages %}e {{ m.content }} {% endfor %}")
+    found = jaxbil.attribute(planted, {"template": "{a|b}", "reply": "f {c|d}"}, ANSWER)
+    assert found.effect == pytest.approx(16)
+    assert found._first_results.example["prompt"][3].split() == ["e", "b", "e", "f", "d"]
+
+
 def test_pairs_go_from_the_corrupted_prompt_to_the_clean_one(planted):
     table = pd.DataFrame({"clean": ["e a c", "f f a c"], "corrupted": ["e b c", "f b c"], "answer": [None, "h - g"]})
     assert jaxbil.attribute(planted, table, ANSWER).prompts["effect"].tolist() == pytest.approx([28, -28])
@@ -220,3 +268,10 @@ def test_held_out_templates_have_no_part_in_the_shares_and_are_what_the_check_re
     assert found.units["share"][0] == pytest.approx(0.75)
     assert found.check["left"].isna().all()
     assert np.isnan(found.remaining(1))
+    assert "so the check says little" in repr(found)
+    assert "nothing can be checked" in verdict.opening(found.record())[-1]
+
+
+def test_an_answer_may_be_for_the_held_out_rows_alone(planted):
+    found = jaxbil.attribute(planted, {"template": MANY[0], "answer": "h - g"}, ANSWER, held_out=MANY[1:2])
+    assert found.prompts["effect"].tolist() == pytest.approx([-16, 16])

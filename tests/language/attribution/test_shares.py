@@ -15,7 +15,9 @@ from scipy import special
 from toy_transformer import WORDS, write_tokenizer, write_transformer
 
 import jaxbil
-from jaxbil.language.attribution import templates, verdict
+from jaxbil.language.attribution import check, slots, templates, verdict
+from jaxbil.language.attribution.units import Units
+from jaxbil.language.model.transformer import parts_of
 
 LONGER = "{a|b} e {c|d} f"
 G, H = WORDS.index("g"), WORDS.index("h")
@@ -34,7 +36,7 @@ def difference(logits):
 
 
 def reference_of(lm, template):
-    aligned = templates.from_slots(template, lm.tokenizer, chat=False)
+    aligned = templates.aligned(slots.of_template(template), lm.tokenizer, chat=False)
     return Reference(lm, aligned.tokens, aligned.positions, aligned.is_real)
 
 
@@ -100,11 +102,13 @@ def test_one_slot_gives_the_references_estimates_and_patches(case, tmp_path):
     assert found.remaining(3) == pytest.approx(1 - moved(by_unit(found.units.head(3)).index), abs=1e-3)
 
 
-@pytest.mark.parametrize(("case", "template"), [("gpt2", "{a|b i} e {c j k|d} f"), ("gemma2", "{x:|a} {c|d j} {x:|e}")])
+@pytest.mark.parametrize(
+    ("case", "template"), [("gpt2", "{a|b i} e {c j k|d} f"), ("gemma2", "{x:|a} {c|d j} f {x:|e}")]
+)
 def test_words_of_unequal_length_leave_the_answers_exact(case, template, tmp_path):
     lm = model_of(case, tmp_path)
     found = jaxbil.attribute(lm, template, ANSWER)
-    prompts = templates.from_slots(template, lm.tokenizer, chat=False).prompts
+    prompts = templates.aligned(slots.of_template(template), lm.tokenizer, chat=False).prompts
     alone = [difference(lm(lm.tokenizer(prompt)["input_ids"][:-1])[-1]) for prompt in prompts]
     assert_allclose(found.prompts.filter(like="answer_").iloc[0], alone, atol=1e-4)
     assert_shares(found, reference_of(lm, template).shares(difference))
@@ -159,7 +163,7 @@ def test_the_order_of_slots_and_of_words_changes_no_share(tmp_path):
 def test_a_bilinear_neuron_creates_its_form_on_the_slots_parts(tmp_path):
     lm = model_of("bilinear", tmp_path, normalization=False)
     cells = jaxbil.attribute(lm, LONGER, ANSWER).by_position()
-    tokens = templates.from_slots(LONGER, lm.tokenizer, chat=False).tokens
+    tokens = templates.aligned(slots.of_template(LONGER), lm.tokenizer, chat=False).tokens
     for layer in range(2):
         x = np.asarray(lm.activations(tokens, "mlp-in", layer), np.float64)[:, -2:]
         a, b = (np.tensordot(signs, x, 1) / 4 for signs in ([1, -1, 1, -1], [1, 1, -1, -1]))
@@ -171,7 +175,7 @@ def test_a_bilinear_neuron_creates_its_form_on_the_slots_parts(tmp_path):
 
 
 def test_a_planted_and_gives_exactly_its_units(planted):
-    found = jaxbil.attribute(planted, TEMPLATE, ANSWER, leading=2)
+    found = jaxbil.attribute(planted, TEMPLATE, ANSWER)
     assert found.effect == pytest.approx(16)
     assert found.units.iloc[:2, :3].to_numpy().tolist() == [["neuron", 0, 2], ["neuron", 1, 4]]
     assert_allclose(found.units["share"], [0.75, 0.25, *[0] * 14], atol=1e-6)
@@ -188,9 +192,20 @@ def test_a_planted_and_gives_exactly_its_units(planted):
     assert leaders.sources["source"].tolist() == ["head 0.1", "embedding"] * 2
     assert_allclose(leaders.sources["part"], 1, atol=1e-6)
 
-    check = found.check.pivot(index="units", columns="ranking", values="left")
-    assert_allclose(check["share"], [0.25, 0], atol=1e-6)
-    assert check["first slot"][1] == pytest.approx(1)  # it picks the head that copies that slot
+    left = found.check.pivot(index="units", columns="ranking", values="left")
+    assert_allclose(left["share"], [0.25, 0], atol=1e-6)
+    assert left["first slot"][1] == pytest.approx(1)  # it picks the head that copies that slot
+
+
+@pytest.mark.parametrize("leaders", [[1, 3], [1, 2, 3], [1, 2, 9, 10, 11]])
+def test_random_units_are_never_the_leaders(planted, leaders):
+    """Units 1, 2, 9 and 10 are all the heads."""
+    units = Units(parts_of(planted), 2)
+    drawn = check._like(np.array(leaders), units, np.random.default_rng(0), (3, 20)).reshape(60, -1)
+    assert all(len({*row, *leaders}) == 2 * len(leaders) for row in drawn)
+    heads = {(1, 3): {2}, (1, 2, 3): {9, 10}}.get(tuple(leaders), set())
+    assert all({*row} & {1, 2, 9, 10} == heads for row in drawn)
+    assert len(np.unique(drawn)) > len(leaders)
 
 
 def threshold(layers):
