@@ -94,7 +94,9 @@ def test_gpt2s_duplicate_token_heads_match_the_two_names(gpt2):
     heads = {"head 5.5": 0.185, "head 11.10": 0.105, "head 0.1": 0.104, "head 0.10": 0.095, "head 3.0": 0.089}
     assert_leaders(found.units, heads)
     duplicates = found.leaders.units.set_index("unit").loc[["head 0.1", "head 0.10", "head 3.0"]]
-    assert duplicates[["how", "attends_to"]].to_numpy().tolist() == [["match", " John| Tom #1"]] * 3
+    assert duplicates["how"].tolist() == ["match"] * 3
+    # What counts in head 0.1 is the attention that a duplicate draws away from its own token.
+    assert duplicates["attends_to"].tolist() == [" John| Tom #2", " John| Tom #1", " John| Tom #1"]
 
 
 def test_one_gradient_agrees_with_patching_all_of_gpt2s_heads(gpt2):
