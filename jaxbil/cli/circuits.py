@@ -21,7 +21,7 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("circuits", help=about, description=description, allow_abbrev=False)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a Hub repo as owner/name or owner/name@revision")
-    add("--layer", type=int, required=True, metavar="N", help="counted from 0")
+    add("--layer", type=int, metavar="N", help="counted from 0 (default: that of the attribution's leading neuron)")
     add("--scale-attn", action=argparse.BooleanOptionalAction, help="override a bilinear model's attention scale")
     add("--text", dest="dataset", required=True, metavar="TEXT", help="the text to analyse, such as tinystories:1000")
     add("--documents", type=int, metavar="N", help="analyse only the first N distinct ones")
@@ -30,7 +30,7 @@ def add_to(commands: Any) -> None:
     )
     add("--out", type=Path, metavar="DIR", default=Path("runs/circuits"), help="the run folder (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace the folder's run, once the new one has finished")
-    _add_outputs(parser.add_argument_group("what to explain", "Give tokens and directions, or one of the others."))
+    _add_outputs(parser.add_argument_group("what to explain", "Give any of the first four, or one of the others."))
     _add_inputs(parser.add_argument_group("input features"))
     _add_training(parser.add_argument_group("the quadratic fit, and trained SAEs"))
     _add_description(parser.add_argument_group("what to measure and describe"))
@@ -42,6 +42,8 @@ def add_to(commands: Any) -> None:
 def _add_outputs(group: Any) -> None:
     add = group.add_argument
     add("--tokens", metavar="WORD", help='logits, each with its space: " not", or a difference " bad - good"', **_MANY)
+    add("--neurons", type=int, metavar="N", help="the MLP's whole output along what each of these writes", **_MANY)
+    add("--attribution", metavar="DIR", help="the leading neurons of this run of `jaxbil attribute`")
     add("--directions", metavar="FILE", help="vectors of mlp-out, in a .npy, .npz, .safetensors or .pt file")
     add("--sae-out", metavar="SAE", help="an SAE of that layer's mlp-out, a transcoder, or a collection of either")
     add("--train-saes", action="store_true", help="train top-k SAEs of the MLP's input and output")
@@ -57,7 +59,12 @@ def _add_training(group: Any) -> None:
     add = group.add_argument
     add("--fit", metavar="DIR", help="reuse the fit in this run of `jaxbil quadratic` or `jaxbil circuits`")
     add("--train-text", metavar="TEXT", help="fit and train on this (default: on at most half of --text)")
-    add("--fit-tokens", type=int, metavar="N", help="tokens to fit on (default: 32 for each input and hidden unit)")
+    add(
+        "--fit-tokens",
+        type=int,
+        metavar="N",
+        help="tokens to fit on (default: 64 an input, or for SAEs 32 a unit and input)",
+    )
     add("--sae-tokens", type=int, metavar="N", help="tokens to train the SAEs on (default: 250000)")
     add("--sae-expansion", type=int, metavar="N", help="latents for each dimension of the model (default: 4)")
     add("--sae-k", type=int, metavar="N", help="latents that are active on a token (default: 32)")
@@ -68,6 +75,17 @@ def _add_training(group: Any) -> None:
 
 def _add_description(group: Any) -> None:
     add = group.add_argument
+    add(
+        "--positions",
+        choices=("all", "last", "likely"),
+        help="those that count: each document's last, or where a token is likely (default: that for tokens, else all)",
+    )
+    add(
+        "--precision",
+        type=float,
+        metavar="X",
+        help="stop reading once each nonlinear share is known to ± this; 0 reads the whole text (default: 0.05)",
+    )
     add("--ranks", type=int, nargs="+", metavar="K", help="default: 1 2 4 8 16 32 60; `--ranks 2` is far quicker")
     add(
         "--explore",

@@ -56,10 +56,12 @@ def run_and_summarise(config_class: Any, options: argparse.Namespace) -> None:
 
 def print_summary(runs: "Runs", out: Path | None = None) -> None:
     """The run's main figures, and with `out` where its page is."""
-    from jaxbil.study.views import paragraphs, summary
+    from jaxbil.study.views import next_command, paragraphs, summary
 
     print(f"\n{summary(runs).to_string(index=False)}")
     for paragraph in paragraphs(runs):
         print(f"\n{textwrap.fill(paragraph, _LINE_WIDTH)}")
     if out is not None:
+        if command := next_command(runs):
+            print(f"\nNext: {command}")
         print(f"\nReport: {out / 'report.html'}")

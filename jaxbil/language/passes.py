@@ -1,7 +1,8 @@
 """Passes of a language model over rows of packed documents, on all the devices of this host."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,12 +15,15 @@ from jaxbil.language.model.stream import Stream
 from jaxbil.language.model.transformer import Transformer, parts_of
 from jaxbil.language.text.documents import as_documents
 from jaxbil.language.text.entries import Entry
-from jaxbil.language.text.tokens import Rows, pack
+from jaxbil.language.text.tokens import PADDING, Rows, pack
 from jaxbil.runtime import backends, devices
 from jaxbil.tensor.arrays import as_count
 
+T = TypeVar("T")
+
 USUAL_CONTEXT = 512
 LOGIT_BATCH_TOKENS = 512  # the logits are [tokens, vocabulary]
+REMEMBERED_BYTES = 2**28
 
 _SHORTEST_PACKED_ROW = 256  # shorter rows have too little padding to pay for packing
 
@@ -35,11 +39,18 @@ def checked_context(lm: Transformer, context: int | None) -> int:
 
 
 class ForwardPass:
-    """Runs `lm` on rows of tokens."""
+    """Runs `lm` on rows of tokens.
 
-    def __init__(self, lm: Transformer) -> None:
+    It remembers the stream that enters the layer to `keep`, for the latest documents. A later pass over those, or an
+    edit, then skips the layers below.
+    """
+
+    def __init__(self, lm: Transformer, keep: int | None = None) -> None:
         self.parts = parts_of(devices.on_devices(lm))
         self.vocabulary = lm.config.n_vocab
+        self._keep = keep
+        self._memory: dict[tuple[Hashable, bytes], Any] = {}
+        self._bytes = 0
 
     def batches(self, rows: Rows, tokens: int | None = None) -> Iterator[Rows]:
         """Of about that many `tokens` for each device."""
@@ -55,11 +66,43 @@ class ForwardPass:
         placed: Any = devices.place((batch.tokens, batch.positions), devices.SPLIT)
         return Stream.embed(self.parts, *placed)
 
+    def entering(self, batch: Rows, layer: int) -> Stream:
+        if not layer or layer != self._keep:
+            return self.embed(batch).up_to(layer)
+
+        def compute() -> tuple[Array, Mapping[str, Array] | None]:
+            stream = self.embed(batch).up_to(layer)
+            return stream.x, stream.first
+
+        x, first = self.remembered("stream", batch, compute)
+        positions: Any = devices.place(batch.positions, devices.SPLIT)
+        return Stream(self.parts, layer, x, positions, first)
+
+    def remembered(self, name: Hashable, batch: Rows, compute: Callable[[], T]) -> T:
+        """`compute` gives arrays of [rows, length, ...], unless all these documents have been here under that name."""
+        keys = [(name, tokens.tobytes()) for tokens in batch.by_document(batch.tokens)]
+        places = batch.by_document(np.arange(batch.tokens.size))
+        if keys and all(key in self._memory for key in keys):
+            order = np.zeros(batch.tokens.shape, int)  # padding repeats some token, and is never counted
+            order.flat[np.concatenate(places)] = np.arange(sum(map(len, places)))
+            joined = jax.tree.map(lambda *parts: np.concatenate(parts)[order], *(self._memory[key] for key in keys))
+            return devices.place(joined, devices.SPLIT)
+
+        found = compute()
+        flat = jax.tree.map(lambda array: np.asarray(array).reshape(-1, *array.shape[2:]), found)
+        for key, its_places in zip(keys, places, strict=True):
+            if key not in self._memory:
+                self._memory[key] = jax.tree.map(operator.itemgetter(its_places), flat)
+                self._bytes += devices.whole_bytes(self._memory[key])
+        while self._bytes > REMEMBERED_BYTES:
+            self._bytes -= devices.whole_bytes(self._memory.pop(next(iter(self._memory))))
+        return found
+
     def at_layers(
         self, batch: Rows, layers: Sequence[int], points: Sequence[str]
     ) -> Iterator[tuple[int, Array, list[Array]]]:
         """One pass up to the last of `layers`, which ascend: each one's sizes of the tokens, and values at `points`."""
-        stream = self.embed(batch)
+        stream = self.entering(batch, layers[0])
         for layer in layers:
             stream, sizes, values = sized(stream.up_to(layer), points)
             yield layer, sizes, values
@@ -97,16 +140,21 @@ class ForwardPass:
         return limits
 
     def values(self, batch: Rows, layer: int, points: Sequence[str]) -> list[Array]:
-        """The values at that layer's `points`, each [rows * length, width]. Long rows are packed for the pass."""
+        """The values at that layer's `points`, each [rows * length, width]."""
+        return self.by_token(batch, lambda rows: self.entering(rows, layer).read(points))
+
+    def by_token(self, batch: Rows, compute: Callable[[Rows], list[Array]]) -> list[Array]:
+        """Each array that `compute` gives for some rows, as [rows * length, n]. Long rows are packed for it."""
         rows, length = batch.tokens.shape
         if length < _SHORTEST_PACKED_ROW:
-            return [value.reshape(rows * length, -1) for value in self.embed(batch).up_to(layer).read(points)]
+            return [value.reshape(rows * length, -1) for value in compute(batch)]
 
         packed = pack(batch.by_document(batch.tokens), length)
-        pieces = [self.embed(some).up_to(layer).read(points) for some in self.batches(packed, length)]
+        pieces = [compute(some) for some in self.batches(packed, length)]
         starts = np.array([places[0] for places in packed.by_document(np.arange(packed.tokens.size))])
         # Padding repeats some token, and is never counted.
-        places = starts[(batch.documents - batch.span.start).clip(0)] + batch.positions
+        numbers = np.unique(batch.documents[batch.documents != PADDING])
+        places = starts[np.searchsorted(numbers, batch.documents)] + batch.positions
         joined = (np.concatenate(by_batch) for by_batch in zip(*pieces, strict=True))
         unpacked: list[Any] = [value.reshape(-1, value.shape[-1])[places.ravel()] for value in joined]
         return devices.place(unpacked, devices.SPLIT)

@@ -1,22 +1,28 @@
 """Tokens that the user names, and the directions of the residual stream that raise their logits."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxbil.errors import InputError
+from jaxbil.language.model.parts import Head
 from jaxbil.language.model.transformer import Transformer, parts_of
+from jaxbil.language.passes import LOGIT_BATCH_TOKENS, ForwardPass, checked_context
 from jaxbil.language.text.characters import is_partial, partial_token
-from jaxbil.language.text.tokens import spellings
+from jaxbil.language.text.tokens import pack, spellings
+from jaxbil.tensor.arrays import einsum
 
 _log = logging.getLogger(__name__)
 
 _MINUS = " - "
 # Some tokenizers put a space before a text, so a word is read after one of these, whichever it does not merge with.
 _BEFORE = ("\n", "a", "0", "")
+_RANDOM_LENGTH = 16
 
 
 class Logit(NamedTuple):
@@ -42,6 +48,10 @@ class Logit(NamedTuple):
             raise InputError(f"{words + _MINUS + minus!r} subtracts a token from itself. Give two different tokens.")
         return logit
 
+    def as_pair(self) -> tuple[int, int]:
+        """For an array, with -1 in place of None."""
+        return self.token, -1 if self.minus is None else self.minus
+
     def label(self, lm: Transformer) -> str:
         words = spellings(lm.tokenizer, [token for token in self if token is not None])
         return _MINUS.join(f"“{word}”".replace("\n", "↵") for word in words)
@@ -53,12 +63,46 @@ class Logit(NamedTuple):
         """Of the unembedding. What all logits share changes no probability, so it is taken out."""
         return _row(lm, self.token) - _row(lm, self.minus)
 
-    def direction(self, lm: Transformer) -> np.ndarray:
-        return _through_final_norm(lm, self.row(lm))
+
+def directions(lm: Transformer, logits: Sequence[Logit]) -> list[np.ndarray]:
+    """Of the residual stream, before the final norm. A lone token's lacks the part that all common words have.
+
+    Without that, the direction of " not" would mostly be that of " the".
+    """
+    rows = [logit.row(lm) for logit in logits]
+    if any(logit.minus is None for logit in logits):
+        common = common_words(lm)
+        rows = [row - (logit.minus is None) * (row @ common) * common for logit, row in zip(logits, rows, strict=True)]
+    return [_through_final_norm(lm, row) for row in rows]
+
+
+def common_words(lm: Transformer) -> np.ndarray:
+    """The unit vector from the unembedding's mean row to its mean under the model's own probabilities.
+
+    Those are taken after random tokens, where the model knows only which words are common. So no text is needed.
+    """
+    context = checked_context(lm, None)
+    length = min(context, _RANDOM_LENGTH)
+    vocabulary = min(lm.config.n_vocab, len(lm.tokenizer))  # further rows are padding
+    documents = np.random.default_rng(0).integers(vocabulary, size=(LOGIT_BATCH_TOKENS // length, length))
+    forward = ForwardPass(lm)
+    rows = pack(list(documents), context)
+    total = sum(
+        _expected_rows(forward.parts.head, forward.embed(batch).final(), batch.counted)
+        for batch in forward.batches(rows, LOGIT_BATCH_TOKENS)
+    )
+    common = np.asarray(total) / int(rows.counted.sum()) - _row(lm, None)
+    return common / (np.linalg.norm(common) or 1)
+
+
+@jax.jit
+def _expected_rows(head: Head, x: Array, counted: Array) -> Array:
+    probabilities = jax.nn.softmax(head(x)).sum((0, 1), where=counted[..., None])
+    return einsum("v,vi->i", probabilities, head.unembedding.matrix)
 
 
 def unembedding(lm: Transformer, word: str, minus: str | None) -> np.ndarray:
-    return Logit.of(lm, word, minus).direction(lm)
+    return directions(lm, [Logit.of(lm, word, minus)])[0]
 
 
 def _are_alike(first: str, second: str) -> bool:

@@ -62,6 +62,13 @@ class Text:
 
 
 @dataclasses.dataclass(frozen=True)
+class Command:
+    """A line for the reader's shell."""
+
+    line: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Table:
     rows: pd.DataFrame
 
@@ -123,7 +130,7 @@ class TreeWalker(Explorer):
     """The class trees of deep nets, to be walked from a class down to pictures. A page has at most one."""
 
 
-Element = Picture | Tiles | Text | Table | BothEnds | Chooser | Card | Explorer
+Element = Picture | Tiles | Text | Command | Table | BothEnds | Chooser | Card | Explorer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -88,6 +88,11 @@ class RunFolder:
         return RunFolder(self.path / (_REPLACEMENT + PARTIAL_SUFFIX))
 
     @property
+    def final_path(self) -> Path:
+        """Where the run will be found, which for a replacement is the folder of the run that it replaces."""
+        return self.path.parent if self.path.name == self.replacement.path.name else self.path
+
+    @property
     def is_being_replaced(self) -> bool:
         return self._approved.exists()
 

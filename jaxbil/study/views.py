@@ -26,6 +26,12 @@ def paragraphs(runs: Runs) -> list[str]:
     return module.paragraphs(runs) if hasattr(module, "paragraphs") else []
 
 
+def next_command(runs: Runs) -> str | None:
+    """The command that goes on from this run, if its study has one."""
+    module = _page_module(runs)
+    return module.next_command(runs) if hasattr(module, "next_command") else None
+
+
 def rebuild_report(path: str | os.PathLike[str], figure_formats: Collection[str] = ()) -> Runs:
     """Write the views again."""
     folder = RunFolder(path)

@@ -146,7 +146,7 @@ def test_scores_and_ablations_are_those_on_the_assistants_tokens(lm, fit):
     _, counted, followed = padded(NEW)
     active = np.zeros_like(counted)
     active[counted] = true > np.quantile(true, 0.9)
-    [edit] = edits.scaling_eigenpairs(circuits._site, 0, 2, 0.0)
+    [edit] = edits.scaling_pairs(circuits._site, 0, 2, 0.0)
     table = circuits.ablate(0, NEW, controls=0)
     for row, model in enumerate([lm, on_replies(lm, NEW, edit.point, edit.change)]):
         loss = predictions(model, NEW)[1]

@@ -16,13 +16,14 @@ from jaxbil.errors import InputError
 from jaxbil.language.attribution import check, mechanisms, passages, prompt_sets, shares, two_slots, verdict
 from jaxbil.language.attribution.answers import label_of
 from jaxbil.language.attribution.prompt_sets import Question, Row
-from jaxbil.language.attribution.record import AttributionRecord, Leaders, divisor
+from jaxbil.language.attribution.record import AttributionRecord, CheckedPrompts, Leaders, divisor
 from jaxbil.language.attribution.recording import Passes, record, require_room
 from jaxbil.language.attribution.units import ANSWER, EMBEDDING, FINAL_NORM, NEURON, Site, Units, effect_of
 from jaxbil.language.model.transformer import Transformer, has_edits, parts_of, require_transformer
 from jaxbil.language.text.documents import TextSample
 from jaxbil.language.text.files import Text, documents
 from jaxbil.language.text.tokens import spellings
+from jaxbil.language.words import Logit
 from jaxbil.storage.stage import Stage
 from jaxbil.tensor.arrays import as_count
 
@@ -32,6 +33,7 @@ R = TypeVar("R")
 
 USUAL_LEADING = 12
 MOST_LEADING = 200
+_MOST_STORED = 32  # templates of the check
 _NO_SHARE = 1e-5
 
 
@@ -246,7 +248,7 @@ class Attribution:
         found = self._first_results
         if not found.has_effect:
             return found
-        found = dataclasses.replace(found, check=self.check)
+        found = dataclasses.replace(found, check=self.check, checked=_as_stored(self._checked_on[:_MOST_STORED]))
         if not self._leaders:
             return found
         return dataclasses.replace(found, leaders=self.leaders, passages=sample and self._passages_of(sample))
@@ -320,6 +322,19 @@ class Attribution:
                 "answer_probability": totals.answer_probabilities,
             }
         )
+
+
+def _as_stored(questions: Sequence[Question]) -> CheckedPrompts | None:
+    """None if an answer is a function, which no file can hold."""
+    answers = [question.answer for question in questions if isinstance(question.answer, Logit)]
+    if len(answers) < len(questions):
+        return None
+    templates = [question.template for question in questions]
+    tokens = np.full((len(templates), len(templates[0].tokens), max(one.length for one in templates)), -1, np.int32)
+    for rows, template in zip(tokens, templates, strict=True):
+        for row, its_own, is_real in zip(rows, template.tokens, template.is_real, strict=True):
+            row[: is_real.sum()] = its_own[is_real]
+    return CheckedPrompts(tokens, np.array([answer.as_pair() for answer in answers], np.int32))
 
 
 def _without_idle(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,9 @@
 """The page of an attribution, and its shorter view in a notebook."""
 
+import dataclasses
+import shlex
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +12,7 @@ from jaxbil.language.attribution import figures, verdict
 from jaxbil.language.attribution.check import FEWEST_DRAWS
 from jaxbil.language.attribution.prompt_sets import FEWEST_TO_SPLIT
 from jaxbil.language.attribution.record import PROMPTS_FILE, UNITS_FILE, AttributionRecord, Leaders, names_of
+from jaxbil.language.attribution.study import AttributionConfig
 from jaxbil.language.attribution.units import HEAD
 from jaxbil.language.attribution.verdict import percent, quoted, signed
 from jaxbil.language.left_out import ASSISTANT_ONLY
@@ -17,6 +21,7 @@ from jaxbil.report.html import fragment
 from jaxbil.report.page import (
     BothEnds,
     Card,
+    Command,
     Element,
     End,
     Link,
@@ -30,11 +35,13 @@ from jaxbil.report.page import (
     provenance,
     short_name,
 )
+from jaxbil.storage.folder import RunFolder
 from jaxbil.study.runs import Runs
 
 _MOST_TEMPLATES = 40  # on the page
 _IN_A_SUMMARY = 12
 _LONGEST_TEMPLATE = 400
+_USUAL_TEXT = "tinystories:validation:1000"
 
 
 def make_page(runs: Runs) -> Page:
@@ -45,7 +52,34 @@ def make_page(runs: Runs) -> Page:
         **{name: file for name, file in files.items() if file},
         **provenance(runs.results),
     }
-    return page_of(runs.record(AttributionRecord), short_name(config["model"]), facts)
+    page = page_of(runs.record(AttributionRecord), short_name(config["model"]), facts)
+    if (step := _next_step(runs)) is None:
+        return page
+    return dataclasses.replace(page, sections=[*page.sections, Section("The next step", step[0], [Command(step[1])])])
+
+
+def next_command(runs: Runs) -> str | None:
+    return None if (step := _next_step(runs)) is None else step[1]
+
+
+def _next_step(runs: Runs) -> tuple[str, str] | None:
+    """What to ask next, and the command that asks it."""
+    if (neurons := runs.record(AttributionRecord).neurons_to_explain()).empty:
+        return None
+    config = runs.config
+    folder = RunFolder(runs.path).final_path
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) and folder != Path.cwd() else folder
+    command = ["jaxbil", "circuits", config["model"], "--attribution", str(folder)]
+    for key in ("tokenizer", *(("text_field", "turns", "encoding") if config["text"] else ())):
+        if config.get(key) not in (None, AttributionConfig.model_fields[key].default):
+            command += [f"--{key.replace('_', '-')}", config[key]]
+    command += ["--text", config["text"] or _USUAL_TEXT, "--out", f"{folder}-circuits"]
+    text = (
+        f"This command takes what {' and '.join(names_of(neurons))} write{'s' * (len(neurons) == 1)}, and finds the "
+        "directions of the MLP's input that it multiplies on ordinary text. It then removes those from the model, and "
+        "measures the effect that is left. Give it text of the kind that you care about."
+    )
+    return text, shlex.join(command)
 
 
 def summary(runs: Runs) -> pd.DataFrame:

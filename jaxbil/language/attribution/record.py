@@ -15,6 +15,8 @@ ROLES = {
     2: ("the text before", "the first slot", "the text between", "the second slot", "the text after", "the last token"),
 }
 
+_NEAR_THE_LEADER = 0.5  # of its share
+_MOST_EXPLAINED = 3
 _ROUNDING = 1e-4  # of the answers. A smaller effect is not divided by
 
 
@@ -37,8 +39,19 @@ class Leaders:
 
 
 @dataclasses.dataclass(frozen=True)
+class CheckedPrompts:
+    """The templates of the check, so that another run can repeat it with an edit of its own.
+
+    `tokens` is [templates, prompts, length], and `answers` [templates, 2] has each `Logit`. Both are padded with -1.
+    """
+
+    tokens: np.ndarray
+    answers: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
 class AttributionRecord:
-    """`example` has a row for each prompt of the first template. A notebook's view lacks the last three fields."""
+    """`example` has a row for each prompt of the first template. A notebook's view lacks the optional fields."""
 
     prompts: pd.DataFrame
     example: pd.DataFrame
@@ -47,6 +60,7 @@ class AttributionRecord:
     check: pd.DataFrame | None = None
     leaders: Leaders | None = None
     passages: pd.DataFrame | None = None
+    checked: CheckedPrompts | None = None
 
     @property
     def slots(self) -> int:
@@ -73,6 +87,14 @@ class AttributionRecord:
     @property
     def heads_and_neurons(self) -> pd.DataFrame:
         return self.units[self.units["kind"].isin(KINDS)]
+
+    def neurons_to_explain(self, layer: int | None = None) -> pd.DataFrame:
+        """The neuron with the highest share, of all or of that `layer`, and any in its layer that come near it."""
+        neurons = self.units[(self.units["kind"] == NEURON) & (self.units["share"] > 0)]
+        if len(neurons) and layer is None:
+            layer = neurons["layer"].iloc[0]
+        neurons = neurons[neurons["layer"] == layer]
+        return neurons[neurons["share"] >= _NEAR_THE_LEADER * neurons["share"].max()].head(_MOST_EXPLAINED)
 
     def words(self, slot: int) -> tuple[str, str]:
         """Of the first template."""

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from jaxbil.language.circuits import edits
 from jaxbil.language.circuits.dictionaries import Reading
 from jaxbil.language.circuits.forms import FittedForm
+from jaxbil.language.circuits.positions import ALL
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.intervals import mean_by_document
 from jaxbil.language.model.block import Edit
@@ -40,6 +41,9 @@ CONTROL_OF = {EIGENPAIRS: "random", WHOLE_FIT: "whole fit, random"}
 ENOUGH_TOKENS = 200  # active ones
 ENOUGH_DOCUMENTS = 30  # an interval rests on documents, however many tokens each one has
 
+CONTROLS = 5  # of each edit in a run
+
+_MOST_TOKENS = 8192
 _TILE = 128  # tokens at a time through an SAE, so that one small shape compiles
 
 WAYS = {"rose": +1, "fell": -1}
@@ -66,21 +70,27 @@ class _Outcome(NamedTuple):
     probabilities: np.ndarray  # [vocabulary], the mean over the active tokens
 
 
+def most_tokens(*, is_dense: bool, has_fit: bool) -> int:
+    """Under each edit in a run. A fit has twice the edits, and a direction is active on many tokens of any document."""
+    return _MOST_TOKENS >> (has_fit + is_dense)
+
+
 def effects(
     site: Site,
     feature: int,
     texts: Iterable[Entry],
-    pairs: int,
+    of_pairs: Sequence[Edit],
     scale: float,
-    controls: int,
     progress: bool = True,
     most_tokens: int | None = None,
 ) -> pd.DataFrame:
     """A row for the unedited model, each edit and each control. "Active" is where the feature is before any edit.
 
+    `of_pairs` are the edit that multiplies its pairs by `scale`, and then its controls.
     All the texts are used or, with `most_tokens`, only enough of them. docs/language.md lists the columns.
     """
-    edits_by_name = {EIGENPAIRS: edits.scaling_eigenpairs(site, feature, pairs, scale, controls)}
+    controls = len(of_pairs) - 1
+    edits_by_name = {EIGENPAIRS: of_pairs}
     if isinstance(site.mlp, FittedForm):
         edits_by_name[WHOLE_FIT] = edits.scaling_whole_fit(site, site.mlp, feature, scale, controls)
     names = [NO_EDIT]
@@ -90,7 +100,7 @@ def effects(
         variants += [[edit] for edit in its_edits]
 
     documents = _documents(site, feature, texts)
-    text = _packed(site, list(documents) if most_tokens is None else _enough(site, documents, most_tokens))
+    text = _packed(site, feature, _enough(site, feature, documents, most_tokens) if most_tokens else list(documents))
     outcomes = _outcomes(site, feature, variants, text, progress)
     table = _table(site, feature, names, outcomes, text)
     if (count := table["active_documents"][0]) < FEWEST_DOCUMENTS:
@@ -156,7 +166,7 @@ def _outcomes(
     sums = np.zeros((len(variants), site.lm.config.n_vocab))
     bar = tqdm(batches, f"Ablating feature {feature}", unit="batch", delay=2, disable=not progress)
     for number, batch in enumerate(bar):
-        stream = site.forward.embed(batch).up_to(site.layer)
+        stream = site.forward.entering(batch, site.layer)
         for place, variant in enumerate(variants):
             *columns, probabilities = _measure(site, feature, stream, variant, batch, active[number])
             by_token[place, :, number] = columns
@@ -204,7 +214,7 @@ class _Document(NamedTuple):
     gates: np.ndarray
 
 
-def _enough(site: Site, documents: Iterable[_Document], most_tokens: int) -> list[_Document]:
+def _enough(site: Site, feature: int, documents: Iterable[_Document], most_tokens: int) -> list[_Document]:
     """The first documents in which the feature is active, until they are enough or reach `most_tokens`.
 
     However long they are, there are as many as an interval needs.
@@ -214,10 +224,10 @@ def _enough(site: Site, documents: Iterable[_Document], most_tokens: int) -> lis
     for document in documents:
         last_read = [document]
         # A direction's threshold is a quantile, so that any one document has some active tokens.
-        if not _active(site, [document])[0].any():
+        if not _active(site, feature, [document])[0].any():
             continue
         chosen.append(document)
-        counts = [active.sum() for active in _active(site, chosen)]
+        counts = [active.sum() for active in _active(site, feature, chosen)]
         is_enough = sum(counts) >= ENOUGH_TOKENS and np.count_nonzero(counts) >= ENOUGH_DOCUMENTS
         tokens = sum(1 + one.candidates.sum() for one in chosen)
         is_full = tokens >= most_tokens and np.count_nonzero(counts) >= FEWEST_DOCUMENTS
@@ -249,25 +259,33 @@ def _documents(site: Site, feature: int, texts: Iterable[Entry]) -> Iterator[_Do
 
 
 def _read(site: Site, feature: int, batch: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """For each place of the flattened batch, whether it counts, and the feature's gate."""
+    """For each place of the flattened batch, whether it counts, and the feature's gate if it is chosen."""
     # The shapes and the call are those of the unedited pass that follows, so the two compile once and round alike.
-    _, values = site.forward.embed(batch).up_to(site.layer).advance(site.points)
+    _, values = site.forward.entering(batch, site.layer).advance(site.points)
     counted = site.counted(dict(zip(site.points, values, strict=True)), batch.counted).ravel()
-    return counted, _at_tokens(site.outputs.gate, site, feature, values, np.ones(batch.tokens.size, bool))
+    chosen = site.chosen(batch)[:, site.positions.column(feature)]
+    if _is_active_throughout(site, feature):
+        return counted, chosen.astype(float)
+    return counted, _at_tokens(site.outputs.gate, site, feature, values, chosen)
 
 
-def _active(site: Site, documents: Sequence[_Document]) -> list[np.ndarray]:
+def _is_active_throughout(site: Site, feature: int) -> bool:
+    """A direction is active on all the positions that were chosen for it. If none were, it is where it is highest."""
+    return site.outputs.is_dense and site.positions.kind_of(feature) != ALL
+
+
+def _active(site: Site, feature: int, documents: Sequence[_Document]) -> list[np.ndarray]:
     gates = np.concatenate([document.gates[document.counted] for document in documents])
-    threshold = site.outputs.threshold(gates) if len(gates) else 0
+    threshold = site.outputs.threshold(gates) if len(gates) and not _is_active_throughout(site, feature) else 0
     return [document.counted & (document.gates > threshold) for document in documents]
 
 
-def _packed(site: Site, documents: Sequence[_Document]) -> _ActiveText:
+def _packed(site: Site, feature: int, documents: Sequence[_Document]) -> _ActiveText:
     rows = pack([one.tokens for one in documents], site.mlp.context, [one.candidates for one in documents])
     counted, active = np.zeros((2, *rows.tokens.shape), bool)
     places = np.concatenate(rows.by_document(np.arange(rows.tokens.size)))
     counted.flat[places] = np.concatenate([document.counted for document in documents])
-    active.flat[places] = np.concatenate(_active(site, documents))
+    active.flat[places] = np.concatenate(_active(site, feature, documents))
     return _ActiveText(rows, counted, active)
 
 

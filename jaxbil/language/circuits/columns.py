@@ -12,6 +12,17 @@ _R_AT_RANK = "r_rank_"
 R_LINEAR = "r_linear"
 R_FIT = "r_fit"
 
+R_BEST = "r_best_2"  # of the view with the highest nonlinear share at rank 2
+
+# The ways to choose an output's pairs. A direction's are chosen on the fit's text, and a feature's on its own tokens.
+WEIGHTS, WHITENED, REFINED, OWN = "weights", "whitened", "refined", "own"
+RANDOM = "random"  # the control
+DIRECTION_VIEWS = (WEIGHTS, WHITENED, REFINED)
+FEATURE_VIEWS = (WEIGHTS, OWN)
+
+SHARE_LOW, SHARE_HIGH = "nonlinear_share_2_low", "nonlinear_share_2_high"
+SHARE_FIT = "nonlinear_share_fit"
+
 
 # The explorer's, on the held-out half of the sample.
 OWN_RANKS = (1, 2, 4, 8)
@@ -41,6 +52,11 @@ def ranks_in(features: pd.DataFrame) -> list[int]:
     """The ranks for which that table has an `r_column`."""
     matches = [re.fullmatch(rf"{_R_AT_RANK}(\d+)", str(column)) for column in features]
     return [int(match[1]) for match in matches if match]
+
+
+def share_column(rank: int, view: str | None = None) -> str:
+    """The column of the nonlinear share at that rank, in that view or else in the best."""
+    return f"nonlinear_share_{rank}" if view is None else f"nonlinear_share_{view}_{rank}"
 
 
 def own_metric_column(rank: int) -> str:

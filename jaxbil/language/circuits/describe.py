@@ -10,40 +10,43 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from jaxbil.language.attribution.record import AttributionRecord
 from jaxbil.language.circuits import ablation, edits, prompts
+from jaxbil.language.circuits.attributed import effect_left
 from jaxbil.language.circuits.circuit import USUAL_INPUTS, Circuit, circuit_on_text
+from jaxbil.language.circuits.columns import WEIGHTS
 from jaxbil.language.circuits.config import CircuitSettings
-from jaxbil.language.circuits.extremes import EIGENVECTORS, Most, WordMeans, extremes
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.outputs import Directions
 from jaxbil.language.circuits.pipeline import Measurements
+from jaxbil.language.circuits.positions import ALL
 from jaxbil.language.circuits.profiles import DriverFinder
-from jaxbil.language.circuits.record import ENDS, MOST_OUTPUTS, CircuitAnalysis, SpeltExtremes, TopContexts
+from jaxbil.language.circuits.readings import readings
+from jaxbil.language.circuits.record import MOST_OUTPUTS, CircuitAnalysis, TopContexts
 from jaxbil.language.circuits.request import Request
-from jaxbil.language.circuits.sample import NOTHING
 from jaxbil.language.circuits.search import SCORES
+from jaxbil.language.circuits.shares import views_in_order
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.statistics import Evidence, threshold_table
-from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN, Contexts, TallyState
-from jaxbil.language.circuits.text import AnalysedText
+from jaxbil.language.circuits.tally import NO_TOKEN, Contexts, TallyState
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
-from jaxbil.language.text.characters import around
+from jaxbil.language.model.block import Edit
 from jaxbil.language.text.tokens import spellings
 
 _CONTRAST_ROWS = 10
 _CONTRASTS_DESCRIBED = 3
 _STRONGEST = 8
 
-_MOST_TOKENS = 8192  # under each edit of one feature
-_SEARCHED = 4  # times as many tokens may be searched for more active ones, which is much cheaper
-_CONTROLS = 5
-
-_AT_EACH_END = Most(words=10, passages=4, candidates=64, occurrences=FEWEST_TOKENS)
+_SEARCHED = 4  # times as many tokens as an edit reads may be searched for more active ones, which is much cheaper
 
 
 def describe_layer(
-    measured: Measurements, request: Request, text: AnalysedText, weights_fingerprint: str, progress: bool
+    measured: Measurements,
+    request: Request,
+    weights_fingerprint: str,
+    progress: bool,
+    attribution: AttributionRecord | None = None,
 ) -> CircuitAnalysis:
     found = measured.evidence
     site, tally = found.site, found.tally
@@ -60,7 +63,9 @@ def describe_layer(
     if found.profiles is not None and found.sample is not None and site.inputs is not None:
         covered_by = DriverFinder(site, found.sample).covered_by
         leading["covered"] = [covered_by(one.feature, one.inputs["input"].to_numpy()) for one in circuits]
-    ablations, next_tokens = _ablations(measured, circuits, request.settings.ablations, text, progress)
+    of_pairs = _edits(measured, circuits, request.settings.ablations)
+    ablations, next_tokens = _ablations(measured, circuits, of_pairs, progress)
+    extremes, carriers = (None, None) if found.views is None else readings(found)
     used_tokens = _used_tokens(tally)
 
     def stacked(part: Callable[[Circuit], pd.DataFrame | None]) -> pd.DataFrame:
@@ -85,12 +90,23 @@ def describe_layer(
         samples=stacked(lambda circuit: circuit.samples),
         ablations=ablations,
         next_tokens=next_tokens,
-        extremes=_spelt_extremes(found) if isinstance(site.outputs, Directions) else None,
+        extremes=extremes,
         profiles=found.profiles,
         token_count=np.array(tally.tokens[0]),
         random_directions=measured.random_directions,
         outliers=_outliers(site, tally),
+        positions=_positions(site),
+        carriers=carriers,
+        templates=None if attribution is None else _templates(site, attribution, of_pairs),
     )
+
+
+def _positions(site: Site) -> pd.DataFrame | None:
+    if (positions := site.positions).kind == ALL:
+        return None
+    features = range(site.form.n_outputs)
+    table = pd.DataFrame({"feature": features, "kind": map(positions.kind_of, features)})
+    return table.assign(least_log_p=pd.Series(positions.floors, dtype=float))
 
 
 def _outliers(site: Site, tally: TallyState) -> pd.DataFrame:
@@ -154,31 +170,52 @@ def _renumbered(contexts: Contexts, used_tokens: np.ndarray) -> TopContexts:
     return TopContexts(np.searchsorted(used_tokens, contexts.tokens).astype(np.int32), contexts.values)
 
 
+def _edits(measured: Measurements, circuits: list[Circuit], count: int) -> dict[int, list[Edit]]:
+    """For the first `count` features that can be edited: the removal of two pairs, and then its controls.
+
+    A direction's pairs are those of its best view.
+    """
+    found = measured.evidence
+    site = found.site
+    is_active = measured.features["count"] > 0
+    editable = (one.feature for one in circuits if is_active[one.feature] and edits.can_edit(site, one.feature))
+    by_feature = {}
+    for feature in itertools.islice(editable, count):
+        view = WEIGHTS if found.views is None else views_in_order(measured.features.iloc[feature])[0]
+        pairs = 2 if found.views is None or view == WEIGHTS else found.views.pairs(feature, view, 2)
+        by_feature[feature] = edits.scaling_pairs(site, feature, pairs, 0.0, ablation.CONTROLS)
+    return by_feature
+
+
+def _templates(site: Site, attribution: AttributionRecord, of_pairs: dict[int, list[Edit]]) -> pd.DataFrame | None:
+    if (prompts := attribution.checked) is None or not of_pairs:
+        return None
+    tables = [effect_left(site, prompts, its_own).assign(feature=feature) for feature, its_own in of_pairs.items()]
+    return pd.concat(tables, ignore_index=True).assign(held_out=bool(attribution.held_out))
+
+
 def _ablations(
-    measured: Measurements, circuits: list[Circuit], count: int, text: AnalysedText, progress: bool
+    measured: Measurements, circuits: list[Circuit], of_pairs: dict[int, list[Edit]], progress: bool
 ) -> tuple[pd.DataFrame | None, pd.DataFrame | None]:
-    """The effects and the moved tokens of the first `count` features that can be edited, in matching rows."""
-    site = measured.evidence.site
-    most_tokens = _MOST_TOKENS // 2 if isinstance(site.mlp, FittedForm) else _MOST_TOKENS  # a fit has twice the edits
+    """The effects and the moved tokens of the features that have edits, in matching rows."""
+    if not of_pairs:
+        return None, None
+    site, text = measured.evidence.site, measured.text
+    most_tokens = ablation.most_tokens(is_dense=site.outputs.is_dense, has_fit=isinstance(site.mlp, FittedForm))
     spare = _spread(text.documents, _SEARCHED * most_tokens / max(1, measured.row["tokens"]))
     numbers_by_feature: dict[int, list[int]] = {}
     for circuit in circuits:
-        assert circuit.samples is not None
-        if len(numbers_by_feature) < count and len(circuit.samples) and edits.can_edit(site, circuit.feature):
+        if circuit.feature in of_pairs and circuit.samples is not None:
             # The sampled active tokens are in random order, so stopping early favours no part of the text.
             sampled = circuit.samples["document"].tolist()
             has_more = measured.features["count"][circuit.feature] > len(sampled)
             numbers_by_feature[circuit.feature] = list(dict.fromkeys(sampled + spare if has_more else sampled))
-    if not numbers_by_feature:
-        return None, None
 
     documents = text.pick(set().union(*numbers_by_feature.values()))
     tables = []
     for feature, numbers in numbers_by_feature.items():
         texts = [documents[number] for number in numbers]
-        effects = ablation.effects(
-            site, feature, texts, pairs=2, scale=0.0, controls=_CONTROLS, progress=progress, most_tokens=most_tokens
-        )
+        effects = ablation.effects(site, feature, texts, of_pairs[feature], 0.0, progress, most_tokens)
         tables.append(effects.assign(feature=feature))
     ablations, next_tokens = ablation.without_next_tokens(pd.concat(tables, ignore_index=True))
     return ablations, ablations[["feature", "edit"]].join(next_tokens)
@@ -187,35 +224,3 @@ def _ablations(
 def _spread(documents: int, share: float) -> list[int]:
     """The numbers of that share of the documents, in a fixed random order."""
     return np.random.default_rng(0).choice(documents, int(min(share, 1) * documents), replace=False).tolist()
-
-
-def _spelt_extremes(found: Evidence) -> SpeltExtremes:
-    site, sample = found.site, found.sample
-    assert sample is not None and isinstance(site.mlp, FittedForm)
-    tokens = sample.tokens
-
-    def passage(window: np.ndarray) -> tuple[str, str, str]:
-        inside = window != NO_TOKEN
-        return around(spellings(site.lm.tokenizer, window[inside]), int(inside[:BEFORE].sum()))
-
-    words, passages = [], []
-    for feature in range(min(MOST_OUTPUTS, site.form.n_outputs)):
-        firings = sample.of_output(feature)
-        among = tokens.outputs.token[firings]
-        along = (tokens.x @ np.asarray(found.eigenpairs.spectrum.vectors[feature, :EIGENVECTORS]).T)[among]
-        linear = tokens.scale * site.mlp.linear_output(np.asarray(site.raw_readout[feature]), tokens.x)
-        signals = np.column_stack([tokens.true[firings], linear[among], along]).astype(np.float64)
-        means = WordMeans.of(tokens.window[among, BEFORE], signals)
-        ends = extremes((signals - signals.mean(0)).T, among, means, tokens.window, _AT_EACH_END)
-        for place in map(tuple, np.argwhere(ends.tokens != NO_TOKEN)):
-            token = ends.tokens[place]
-            [word] = spellings(site.lm.tokenizer, [token])
-            words.append((feature, place[0], ENDS[place[1]], token, ends.means[place], word))
-        for place in map(tuple, np.argwhere(ends.passages != NOTHING)):
-            parts = passage(tokens.window[ends.passages[place]])
-            passages.append((feature, place[0], ENDS[place[1]], ends.positions[place], *parts))
-    keys = ["feature", "signal", "end"]
-    return SpeltExtremes(
-        pd.DataFrame(words, columns=[*keys, "token", "mean", "word"]),
-        pd.DataFrame(passages, columns=[*keys, "value", "before", "word", "after"]),
-    )

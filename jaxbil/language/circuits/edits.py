@@ -11,6 +11,7 @@ from jax import Array
 from jaxbil.errors import InputError
 from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.search import product_terms
+from jaxbil.language.circuits.shares import random_vectors
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.model.block import Edit
 from jaxbil.language.model.parts import NO_NORM, Norm, part
@@ -19,6 +20,7 @@ from jaxbil.language.outliers import sparing_outliers
 from jaxbil.tensor.arrays import as_floats
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.metric import MetricPairs
 
 
 @part
@@ -53,17 +55,26 @@ def applied(site: Site, edit: Edit) -> Transformer:
     )
 
 
-def scaling_eigenpairs(site: Site, feature: int, pairs: int, scale: float, controls: int = 0) -> list[Edit]:
-    """The edit that multiplies the terms of the feature's leading eigenpairs by `scale`, and then its controls.
+def scaling_pairs(site: Site, feature: int, pairs: int | MetricPairs, scale: float, controls: int = 0) -> list[Edit]:
+    """The edit that multiplies the terms of some pairs by `scale`, and then its controls, which have random vectors.
 
-    A control has random vectors. With a fit, the terms are about the mean input and keep their mean, and a control's
-    terms vary as much as the true ones. Without one, a control has the same eigenvalues.
+    `pairs` is a number of leading eigenpairs of the weights, or those of a view that was chosen with text.
     """
     direction = (scale - 1) * _writer(site, feature)
+    if isinstance(pairs, MetricPairs):
+        return _of_a_view(site, pairs, direction, controls)
+    return _of_the_weights(site, feature, pairs, direction, controls)
+
+
+def _of_the_weights(site: Site, feature: int, pairs: int, direction: np.ndarray, controls: int) -> list[Edit]:
+    """With a fit, the terms are about the mean input and keep their mean, and a control's vary as much.
+
+    Without one, a control has the same eigenvalues.
+    """
     spectrum = decompose(site.form.select(feature), pairs, tolerance=1e-4, progress=False)
     values = np.asarray(spectrum.values[0])
     true_vectors = np.asarray(spectrum.vectors[0])
-    choices = [true_vectors, *(_random_vectors(true_vectors.shape, seed) for seed in range(controls))]
+    choices = [true_vectors, *(random_vectors(true_vectors.shape, seed) for seed in range(controls))]
     if isinstance(site.mlp, ExactForm):
         return [_adding(site, Interaction(vectors, vectors, values[None]), direction) for vectors in choices]
 
@@ -79,6 +90,20 @@ def scaling_eigenpairs(site: Site, feature: int, pairs: int, scale: float, contr
     return edits
 
 
+def _of_a_view(site: Site, pairs: MetricPairs, direction: np.ndarray, controls: int) -> list[Edit]:
+    """The terms lack their linear part, as when they were scored. A control's vary as much."""
+    assert isinstance(site.mlp, FittedForm)
+    whitening = site.mlp.whitening
+    edits, spreads = [], []
+    for vectors in [pairs.vectors, *(random_vectors(pairs.vectors.shape, seed) for seed in range(controls))]:
+        terms, slopes, means = whitening.terms(vectors)
+        spreads.append(np.std(pairs.values @ np.asarray(terms)))
+        values = pairs.values[None] * spreads[0] / (spreads[-1] or 1)
+        term = Interaction(vectors, vectors, values, -values @ slopes, -values @ means)
+        edits.append(_adding(site, term, direction, whitening.centre))
+    return edits
+
+
 def scaling_whole_fit(site: Site, mlp: FittedForm, feature: int, scale: float, controls: int = 0) -> list[Edit]:
     """The edit that multiplies all that the fit says of the feature, about its mean, by `scale`; then its controls.
 
@@ -88,7 +113,7 @@ def scaling_whole_fit(site: Site, mlp: FittedForm, feature: int, scale: float, c
     constant = (0 if form.constant is None else form.constant) - form(mlp.inputs).mean(0)
     term = dataclasses.replace(form, constant=constant)
     direction = (scale - 1) * _writer(site, feature)
-    random = [np.linalg.norm(direction) * _random_vectors((1, len(direction)), seed)[0] for seed in range(controls)]
+    random = [np.linalg.norm(direction) * random_vectors((1, len(direction)), seed)[0] for seed in range(controls)]
     return [_adding(site, term, one) for one in (direction, *random)]
 
 
@@ -129,8 +154,3 @@ def _writer(site: Site, feature: int) -> np.ndarray:
 def _rows(site: Site, feature: int) -> tuple[np.ndarray, np.ndarray]:
     outputs = site.outputs
     return np.asarray(outputs.readout[feature], np.float64), np.asarray(outputs.decoder[feature], np.float64)
-
-
-def _random_vectors(shape: tuple[int, ...], seed: int) -> np.ndarray:
-    """Orthonormal rows."""
-    return np.linalg.qr(np.random.default_rng(seed).standard_normal(shape[::-1]))[0].T

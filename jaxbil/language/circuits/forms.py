@@ -1,5 +1,6 @@
 """The two kinds of quadratic form that stand for an MLP: a bilinear MLP's own, and a fit of any other."""
 
+import dataclasses
 import functools
 import logging
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.language import outliers
+from jaxbil.language.circuits.whitening import Whitening
 from jaxbil.language.model.parts import Norm
 from jaxbil.language.model.transformer import Transformer, parts_of, why_not_quadratic
 from jaxbil.language.passes import ForwardPass, checked_context
@@ -18,6 +20,14 @@ from jaxbil.tensor.interaction import Interaction
 _log = logging.getLogger(__name__)
 
 _TINY_GAIN = 1e-30
+
+
+@dataclasses.dataclass(frozen=True)
+class Activations:
+    """[tokens, width]: the MLP's input and its own output, on some of the fit's text."""
+
+    x: np.ndarray
+    raw: np.ndarray
 
 
 class ExactForm:
@@ -70,11 +80,18 @@ class FittedForm:
         return x @ (readout @ np.asarray(linear.weight)) + readout @ np.asarray(linear.constant)
 
     @functools.cached_property
+    def activations(self) -> Activations:
+        _log.info("Collecting the MLP's inputs on the fit's text, for the linear terms and the edits.")
+        batches = self._forward.counted(text_of(self.fit).rows, self._layer, self.limits, ["mlp-in", "mlp-raw"])
+        return Activations(*map(np.concatenate, zip(*batches, strict=True)))
+
+    @property
     def inputs(self) -> np.ndarray:
-        """[tokens, width]: the MLP's input on some of the fit's own text."""
-        _log.info("Reading some of the fit's text again, for the linear terms and the edits.")
-        batches = self._forward.counted(text_of(self.fit).rows, self._layer, self.limits, ["mlp-in"])
-        return np.concatenate([x for [x] in batches])
+        return self.activations.x
+
+    @functools.cached_property
+    def whitening(self) -> Whitening:
+        return Whitening(self.inputs)
 
     @functools.cached_property
     def centre(self) -> np.ndarray:

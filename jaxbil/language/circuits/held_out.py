@@ -1,14 +1,18 @@
-"""How well a feature's eigenpairs in its own metric predict it on held-out documents, beside the baselines."""
+"""How well a feature's eigenpairs predict it on held-out documents, beside the baselines: r and nonlinear share."""
+
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxbil.language.circuits.columns import HELD_OUT_COLUMNS, OWN_RANKS
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import pearson
-from jaxbil.language.circuits.own_metric import InputMoments
 from jaxbil.language.circuits.prediction import Eigenpairs
 from jaxbil.language.circuits.sample import Halves, Tokens
+from jaxbil.language.circuits.shares import FEWEST_POSITIONS, random_vectors, share_of, term_weights
 from jaxbil.language.circuits.site import Quadratic, Site
+from jaxbil.language.circuits.whitening import InputMoments
 from jaxbil.tensor.metric import MetricPairs
 
 RIDGES = np.logspace(-4, 2, 13)  # as multiples of the inputs' mean sum of squares
@@ -25,42 +29,77 @@ class Scorer:
         self._eigenpairs = eigenpairs
         self._readout = np.asarray(site.raw_readout)
         self._weight, self._constant = best_linear_map(site, tokens)
+        self._random = random_vectors((min(OWN_RANKS[-1], site.form.n_inputs), site.form.n_inputs), 0)
 
     def __call__(
         self,
         feature: int,
         quadratic: Quadratic,
         halves: Halves,
-        own: MetricPairs,
+        views: Sequence[MetricPairs],
         centre: np.ndarray,
         moments: InputMoments,
-    ) -> np.ndarray:
-        """Pearson's r for each of the `HELD_OUT_COLUMNS`. `own` are the pairs about `centre`, from these `moments`."""
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Pearson's r for each of the `HELD_OUT_COLUMNS`, and the shares as [views and the control, `OWN_RANKS`].
+
+        `views` are the `FEATURE_VIEWS`, of which the last has its pairs about `centre`, from these `moments`.
+        """
+        shares = np.full((len(views) + 1, len(OWN_RANKS)), np.nan)
         if not halves.is_held_out:
-            return np.full(len(HELD_OUT_COLUMNS), np.nan)
+            return np.full(len(HELD_OUT_COLUMNS), np.nan), shares
+        own = views[-1]
+        choosing = self._tokens.x.take(halves.choosing, 0)
         x = self._tokens.x.take(halves.scoring, 0).astype(np.float64)
+        scale = self._tokens.scale[halves.scoring, None]
+        unscaled = (halves.true_choosing - quadratic.offset) / self._tokens.scale[halves.choosing]
+        ridge = Ridge(choosing, unscaled)
+
         by_rank = np.cumsum(_terms(own, x - centre, OWN_RANKS[-1]), 1) + quadratic.tangent(centre, x)[:, None]
         rank_2, linear = self.from_weights(feature, x)
-        unscaled = np.column_stack(
-            [
-                by_rank[:, np.minimum(OWN_RANKS, len(own.values)) - 1],
-                rank_2,
-                quadratic.tangent(moments.mean, x),
-                linear,
-                self._regression(quadratic, halves, x),
-            ]
-        )
-        return pearson(halves.true_scoring, quadratic.output(unscaled, self._tokens.scale[halves.scoring, None]))
+        slope, constant = ridge.regression(unscaled)
+        baselines = np.column_stack([quadratic.tangent(moments.mean, x), linear, x @ slope + constant])
+        predicted = np.column_stack([by_rank[:, np.minimum(OWN_RANKS, len(own.values)) - 1], rank_2, baselines])
+        r = pearson(halves.true_scoring, quadratic.output(predicted, scale))
+        if min(len(choosing), len(x)) < FEWEST_POSITIONS:
+            return r, shares
+
+        vectors = [*(view.vectors[: OWN_RANKS[-1]] for view in views), self._random]
+        missed = unscaled - quadratic.tangent(moments.mean, choosing)
+        corrected, with_pairs = _with_pairs(ridge, missed, vectors, x)
+        predicted = np.column_stack([baselines, baselines[:, :1] + np.column_stack([corrected, *with_pairs])])
+        left = np.var(halves.true_scoring[:, None] - quadratic.output(predicted, scale), 0)
+        left_by_linear, left_by_pairs = np.split(left, [-shares.size])
+        shares = share_of(left_by_pairs, left_by_linear.min(), halves.true_scoring.var()).reshape(shares.shape)
+        shares[0, np.greater(OWN_RANKS, len(vectors[0]))] = np.nan  # the run has too few eigenvectors of the weights
+        return r, shares
 
     def from_weights(self, feature: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What two eigenpairs and the best linear map predict, before any norm's scale and up to a constant."""
         linear = x @ (self._readout[feature] @ self._weight) + self._readout[feature] @ self._constant
         return self._eigenpairs.at_rank_2(self._site, feature, x), linear
 
-    def _regression(self, quadratic: Quadratic, halves: Halves, x: np.ndarray) -> np.ndarray:
-        unscaled = (halves.true_choosing - quadratic.offset) / self._tokens.scale[halves.choosing]
-        slope, constant = ridge_regression(self._tokens.x.take(halves.choosing, 0), unscaled)
-        return x @ slope + constant
+
+def _with_pairs(
+    ridge: "Ridge", missed: np.ndarray, views: Sequence[np.ndarray], x: np.ndarray
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """What a regression predicts of `missed` at x: alone, and with each view's squares beside the inputs, by rank.
+
+    `missed` is what the tangent leaves. So with few tokens the linear term stays the tangent, and does not fall to 0.
+    """
+    vectors = np.vstack(views)
+    columns = np.column_stack([missed, (ridge.z @ vectors.T) ** 2])
+    columns -= columns.mean(0)
+    slopes = ridge.slopes(columns)
+    products = columns.T @ (columns - ridge.z @ slopes)
+    z = x - ridge.mean
+    linear = z @ slopes
+    terms = (z @ vectors.T) ** 2 - linear[:, 1:]
+    with_pairs = []
+    for start, end in itertools.pairwise(np.cumsum([0, *map(len, views)])):
+        some = slice(1 + start, 1 + end)
+        weights = term_weights(products[some, some], products[some, 0], len(missed), OWN_RANKS)
+        with_pairs.append(linear[:, :1] + terms[:, start:end] @ weights.T)
+    return linear[:, 0], with_pairs
 
 
 def _terms(pairs: MetricPairs, z: np.ndarray, rank: int) -> np.ndarray:
@@ -82,20 +121,32 @@ def best_linear_map(site: Site, tokens: Tokens) -> tuple[np.ndarray, np.ndarray]
     return weight, y.sum(0) / max(1, len(x)) - weight @ moments.mean
 
 
-def ridge_regression(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
-    """The slope and the constant, with the one of the `RIDGES` that generalised cross-validation prefers."""
-    mean = x.mean(0, np.float64)
-    z = x - mean
-    deviations = y - y.mean(dtype=np.float64)
-    squares, axes = _principal_axes(z)
-    covariances = (deviations @ z) @ axes
+class Ridge:
+    """Regressions on the rows `x`, each with the one of the `RIDGES` that generalised cross-validation prefers.
 
-    ridges = RIDGES[:, None] * squares.sum() / x.shape[1]
-    slopes = covariances / (squares + ridges)
-    errors = deviations @ deviations - np.sum(slopes**2 * (squares + 2 * ridges), 1)
-    freedom = max(2, _distinct_rows(x, y)) - 1 - np.sum(squares / (squares + ridges), 1)
-    slope = axes @ slopes[np.argmin(errors / freedom**2)]
-    return slope, y.mean() - mean @ slope
+    `y` is any function of the rows, by which their repeats are found.
+    """
+
+    def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
+        self.mean = x.mean(0, np.float64)
+        self.z = x - self.mean
+        self._squares, self._axes = _principal_axes(self.z)
+        self._ridges = RIDGES[:, None] * self._squares.sum() / x.shape[1]
+        self._freedom = max(2, _distinct_rows(x, y)) - 1 - np.sum(self._squares / (self._squares + self._ridges), 1)
+
+    def regression(self, y: np.ndarray) -> tuple[np.ndarray, float]:
+        """The slope and the constant."""
+        slope = self.slopes((y - y.mean(dtype=np.float64))[:, None])[:, 0]
+        return slope, y.mean() - self.mean @ slope
+
+    def slopes(self, deviations: np.ndarray) -> np.ndarray:
+        """[width, columns], all with the ridge that suits the first column."""
+        squares, first = self._squares, deviations[:, 0]
+        covariances = (deviations.T @ self.z) @ self._axes
+        errors = first @ first - np.sum(
+            (covariances[0] / (squares + self._ridges)) ** 2 * (squares + 2 * self._ridges), 1
+        )
+        return self._axes @ (covariances / (squares + self._ridges[np.argmin(errors / self._freedom**2)])).T
 
 
 def _distinct_rows(x: np.ndarray, y: np.ndarray) -> int:

@@ -7,6 +7,7 @@ import jax
 
 from jaxbil.language import memory
 from jaxbil.language.circuits.dictionaries import numbers_a_call
+from jaxbil.language.circuits.prediction import REFIT_TOKENS_PER_INPUT
 from jaxbil.language.circuits.site import batch_tokens
 from jaxbil.language.memory import FLOAT_BYTES, Need
 from jaxbil.language.model.stream import Parts
@@ -28,6 +29,7 @@ class Sizes:
     ranks: tuple[int, ...]
     context: int
     has_fit: bool
+    has_views: bool = False
 
     @property
     def width(self) -> int:
@@ -53,7 +55,8 @@ class Sizes:
         model = memory.model_working_bytes(self.parts, tokens, self.context)
         encoding = 4 * FLOAT_BYTES * tokens * latents + max(map(memory.gathered_bytes, self.saes), default=0)
         predicting = FLOAT_BYTES * (4 * numbers_a_call() + 2 * count * tokens * self.width)
-        refitting = 3 * FLOAT_BYTES * KEPT_TOKENS_PER_INPUT * self.width**2 // count if self.has_fit else 0
+        kept = KEPT_TOKENS_PER_INPUT if self.has_views else REFIT_TOKENS_PER_INPUT
+        refitting = 3 * FLOAT_BYTES * kept * self.width**2 // count if self.has_fit else 0
         readings = 8 * FLOAT_BYTES * tokens * self.width
         return readings + max(model, encoding, predicting, refitting)
 
@@ -62,6 +65,8 @@ class Sizes:
         return [
             *self.weights(),
             eigenvectors(self.features, self.ranks[-1], self.width, slopes),
+            Need("the views", host=self.has_views * 24 * FLOAT_BYTES * self.features * self.ranks[-1] * self.width),
+            Need("the fit's activations", host=self.has_fit * 4 * FLOAT_BYTES * KEPT_TOKENS_PER_INPUT * self.width**2),
             Need("the tally", host=_TALLY_BYTES * self.features),
             Need(memory.WORKING_MEMORY, self.working_bytes()),
         ]

@@ -1,4 +1,4 @@
-"""The three kinds of outputs: an SAE's `Features`, a `TranscoderFeatures`, and tokens or other `Directions`."""
+"""The three kinds of outputs: an SAE's `Features`, a `TranscoderFeatures`, and `Directions`, such as tokens."""
 
 import dataclasses
 import os
@@ -11,8 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxbil.errors import CheckpointError, InputError, NotQuadraticError
+from jaxbil.language import words
+from jaxbil.language.attribution.record import name_of
+from jaxbil.language.attribution.units import NEURON
 from jaxbil.language.circuits.dictionaries import Active, Dictionary, Reading, along, everywhere
-from jaxbil.language.model.transformer import Transformer
+from jaxbil.language.model.transformer import Transformer, parts_of
 from jaxbil.language.saes.sae import SAE, input_scale
 from jaxbil.language.words import Logit
 from jaxbil.runtime.devices import ByRows
@@ -20,7 +23,7 @@ from jaxbil.storage.identity import fingerprint
 from jaxbil.storage.source import check_contents
 from jaxbil.storage.tensors import Tensors, require_finite
 from jaxbil.storage.torch_file import load_torch
-from jaxbil.tensor.arrays import as_floats, einsum
+from jaxbil.tensor.arrays import as_floats, as_python, einsum
 
 STRONGEST_SHARE = 0.1  # a direction has no threshold, so this share of the tokens counts as its active ones
 
@@ -118,7 +121,7 @@ class TranscoderFeatures(Outputs):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Directions(Outputs):
-    """Tokens, which come first and have `logits`, and the user's own directions. They count on every token."""
+    """Tokens, which come first and have `logits`, then neurons, then the user's own. Each has a value everywhere."""
 
     labels: tuple[str, ...]
     logits: tuple[Logit, ...]
@@ -168,16 +171,17 @@ def features_of(dictionary: Dictionary) -> Outputs:
     return Features(point=dictionary.rebuilds, readout=readout, offset=offset, decoder=decoder, dictionary=dictionary)
 
 
-def directions_of(lm: Transformer, tokens: str | Iterable[str] | None, directions: Any) -> Directions:
+def directions_of(
+    lm: Transformer, layer: int, tokens: str | Iterable[str] | None, neurons: Any = None, directions: Any = None
+) -> Directions:
     """`directions` are vectors of mlp-out: one, the rows of a matrix, or a mapping from labels."""
-    tokens = [] if tokens is None else tokens
-    words = tokens if isinstance(tokens, Iterable) and not isinstance(tokens, str) else [tokens]
-    logits = tuple(dict.fromkeys(Logit.of(lm, word) for word in words))
-    labelled = [(logit.label(lm), logit.direction(lm)) for logit in logits]
+    logits = tuple(dict.fromkeys(Logit.of(lm, word) for word in _several(tokens)))
+    labelled = list(zip((logit.label(lm) for logit in logits), words.directions(lm, logits), strict=True))
+    labelled += {neuron_label(layer, index): _written_by(lm, layer, index) for index in _several(neurons)}.items()
     for label, vector in _labelled(directions).items():
         labelled.append((str(label), np.asarray(as_floats(f"Direction {label!r}", vector, width=lm.config.d_model))))
     if not labelled:
-        raise InputError("Give at least one token or direction.")
+        raise InputError("Give at least one token, neuron or direction.")
     for label, vector in labelled:
         if not (np.isfinite(vector).all() and vector.any()):
             raise InputError(f"The direction {label!r} is zero, or holds NaN or infinity. Leave it out.")
@@ -186,6 +190,27 @@ def directions_of(lm: Transformer, tokens: str | Iterable[str] | None, direction
     return Directions(
         point="mlp-out", readout=rows, offset=jnp.zeros(len(rows)), decoder=rows, labels=labels, logits=logits
     )
+
+
+def neuron_label(layer: int, index: int) -> str:
+    return name_of(NEURON, layer, index)
+
+
+def _written_by(lm: Transformer, layer: int, neuron: Any) -> np.ndarray:
+    """Its length is such that the neuron adds just its own activation to the output."""
+    block = parts_of(lm).block(layer)
+    down = block.mlp.down.matrix
+    if type(neuron := as_python(neuron)) is not int or not 0 <= neuron < down.shape[1]:
+        raise InputError(f"A neuron of this MLP is a whole number from 0 to {down.shape[1] - 1}; got {neuron!r}.")
+    column = np.asarray(block.after_mlp.gained(block.after_mlp.centred(down[:, neuron])))
+    return column / (column @ column or 1)
+
+
+def _several(values: Any) -> list[Any]:
+    if values is None:
+        return []
+    is_one = isinstance(values, str) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0
+    return [values] if is_one else list(values)
 
 
 def _labelled(directions: Any) -> Mapping[Any, Any]:

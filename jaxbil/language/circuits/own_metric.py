@@ -2,47 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from jaxbil.errors import InputError
 from jaxbil.language.circuits.site import Observation, Site, quadratics
+from jaxbil.language.circuits.whitening import InputMoments
 from jaxbil.language.text.entries import Entry
 from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum
-
-_PRIOR_TOKENS = 20  # the moments of all tokens count as this many, so that a rare feature has a metric too
-_FLOOR = 1e-6  # of the mean square, in every direction: a LayerNorm leaves one direction empty
-
-
-class InputMoments(NamedTuple):
-    """Of the input on that many `tokens`, in float64."""
-
-    tokens: float
-    mean: np.ndarray
-    second: np.ndarray
-
-    @classmethod
-    def of(cls, x: np.ndarray) -> Self:
-        x = x.astype(np.float64)
-        count = max(1, len(x))
-        return cls(len(x), x.sum(0) / count, x.T @ x / count)
-
-    def merged(self, other: "InputMoments") -> "InputMoments":
-        count = self.tokens + other.tokens
-        share = other.tokens / max(1, count)
-        mean = (1 - share) * self.mean + share * other.mean
-        return InputMoments(count, mean, (1 - share) * self.second + share * other.second)
-
-    def shrunk_towards(self, everywhere: "InputMoments") -> "InputMoments":
-        return self.merged(everywhere._replace(tokens=_PRIOR_TOKENS))
-
-    def about(self, centre: np.ndarray) -> np.ndarray:
-        """The second moment of `x - centre`, which is positive definite."""
-        shift = self.mean - centre
-        metric = self.second - np.outer(self.mean, self.mean) + np.outer(shift, shift)
-        return metric + _FLOOR * (self.second.diagonal().mean() or 1) * np.eye(len(metric))
 
 
 def is_centred(site: Site) -> bool:

@@ -1,7 +1,8 @@
 """The stages of a circuit analysis, in order. `jaxbil circuits`, language.py and `Circuits` all go through them.
 
 Each is computed once, and stored runs know it by the name that is spelt out here. Of the keys that a finished run may
-change, only the tokens and directions bear on them, and each choice of those has a folder of stages to itself.
+change, the directions bear on most of them, and the positions and the precision on those that read the text. Each
+choice of those has a folder of stages to itself.
 """
 
 import dataclasses
@@ -12,44 +13,54 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxbil.language.circuits.columns import SHARE_HIGH, SHARE_LOW
 from jaxbil.language.circuits.eigenpairs import decompose_in_stages, output_stages
 from jaxbil.language.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, FitCheck, faithfulness, fit_check
-from jaxbil.language.circuits.forms import ExactForm, FittedForm
+from jaxbil.language.circuits.forms import Activations, ExactForm, FittedForm
 from jaxbil.language.circuits.outputs import Directions
-from jaxbil.language.circuits.prediction import Eigenpairs, Refit, refit
+from jaxbil.language.circuits.positions import ALL, LIKELY, LIKELY_SHARE, Positions
+from jaxbil.language.circuits.prediction import REFIT_TOKENS_PER_INPUT, Eigenpairs, Refit, refit
 from jaxbil.language.circuits.profiles import InputProfiles, Logits, Profiler, Profiles, output_logits
 from jaxbil.language.circuits.record import RandomDirections
 from jaxbil.language.circuits.sample import Sampler, TokenSample
 from jaxbil.language.circuits.search import random_direction_scores
+from jaxbil.language.circuits.shares import direction_shares
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import Collector, SharedStages
 from jaxbil.language.circuits.statistics import Evidence, feature_table, summary_row
 from jaxbil.language.circuits.tally import Tally, TallyState
 from jaxbil.language.circuits.text import AnalysedText
-from jaxbil.language.passes import first_rows
+from jaxbil.language.circuits.views import Views, choose_views
+from jaxbil.language.passes import LOGIT_BATCH_TOKENS, first_rows
 
 _log = logging.getLogger(__name__)
 
 _MOST_RANDOM_DIRECTIONS = 8192  # as many as the features that the reproduction study searched
 _DOCUMENTS_WITHOUT_SAES = 8  # then only the eigenpairs are checked, and any tokens show a fault in them
+FEWEST_TO_STOP = 500  # positions of each output. With fewer, an interval may be narrow by luck
 
 
 class Collected(NamedTuple):
-    """From the pass over the text, of which earlier processes had read `resumed_from` documents."""
+    """From the pass over the `text`, or as much as was needed. Earlier processes had read up to `resumed_from`."""
 
     tally: TallyState
     sample: TokenSample | None
+    text: AnalysedText
     resumed_from: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurements:
-    """All that `Pipeline.run` finds. `features` has a row for each, and `row` has the layer's columns of runs.csv."""
+    """All that `Pipeline.run` finds. `features` has a row for each, and `row` has the layer's columns of runs.csv.
+
+    `text` has the documents that were read, in that order.
+    """
 
     evidence: Evidence
     features: pd.DataFrame
     row: dict[str, Any]
     random_directions: RandomDirections | None
+    text: AnalysedText
     resumed_from: int
 
 
@@ -58,29 +69,54 @@ class _SizeLimits:
     limits: np.ndarray
 
 
+@dataclasses.dataclass(frozen=True)
+class _Floors:
+    floors: np.ndarray
+
+
 class Pipeline:
-    """One site on one text. `memory_budget` is the eigensolvers'."""
+    """One site on one text. `memory_budget` is the eigensolvers'.
+
+    With a `precision`, directions are read until each one's nonlinear share is known that well, so the text should be
+    shuffled. An SAE's features always get the whole text, since some are rare.
+    """
 
     def __init__(
-        self, site: Site, text: AnalysedText, stages: SharedStages, memory_budget: float | None = None
+        self,
+        site: Site,
+        text: AnalysedText,
+        stages: SharedStages,
+        memory_budget: float | None = None,
+        positions: Positions | None = None,
+        precision: float = 0,
     ) -> None:
+        positions = positions or Positions()
+        self._has_views = isinstance(site.outputs, Directions) and isinstance(site.mlp, FittedForm)
+        self._precision = precision if self._has_views else 0
         self.text = text
         self._memory_budget = memory_budget
-        self._any_outputs = stages
-        self._stages = stages
+        self._any_outputs = self._stages = stages
         if isinstance(site.outputs, Directions):  # which may change within one run
             self._stages = dataclasses.replace(stages, folder=output_stages(stages.folder, site.outputs.fingerprints()))
-        self.site = site.with_limits(self._size_limits(site))
+        self._reading = self._stages
+        if self._has_views or positions.kind != ALL:
+            name = f"reading-{positions.kind}-{self._precision:g}"
+            self._reading = dataclasses.replace(stages, folder=self._stages.folder / name)
+        limits = self._size_limits(site)
+        self.site = site.counting(limits, self._with_floors(site, positions))
 
     def run(self, ranks: tuple[int, ...], *, explore: bool = True) -> Measurements:
         """Every stage, for every feature."""
-        fit_errors = self.check_fit()
-        faithfulness = self.check_faithfulness()
+        if isinstance(mlp := self.site.mlp, FittedForm) and self._has_views:  # so that other outputs need not read it
+            mlp.activations = self._any_outputs.once("fit-activations", Activations, lambda: mlp.activations)
         eigenpairs = self.decompose(ranks)
-        collected = self.read_text(eigenpairs, examples=True, sample=explore or self.site.outputs.is_dense)
+        views = self.choose_views(eigenpairs)
+        collected = self.read_text(eigenpairs, views, examples=True, sample=explore or self.site.outputs.is_dense)
+        fit_errors = self.check_fit()  # after the pass, whose layers below the site they then reuse
+        faithfulness = self.check_faithfulness()
         profiles = self.profile(eigenpairs, collected.sample) if explore and collected.sample else None
-        evidence = Evidence(self.site, eigenpairs, collected.tally, collected.sample, profiles)
-        features = feature_table(evidence, self._stages)
+        evidence = Evidence(self.site, eigenpairs, collected.tally, collected.sample, profiles, views)
+        features = feature_table(evidence, self._reading)
         control = self.score_random_directions()
 
         row = {
@@ -89,9 +125,26 @@ class Pipeline:
             **summary_row(features),
             **faithfulness,
         }
-        if isinstance(self.site.mlp, FittedForm):
-            row.update(fit_tokens=self.site.mlp.fit.tokens, **fit_errors)
-        return Measurements(evidence, features, row, control, collected.resumed_from)
+        if isinstance(mlp, FittedForm):
+            row.update(fit_tokens=mlp.fit.tokens, **fit_errors)
+        return Measurements(evidence, features, row, control, collected.text, collected.resumed_from)
+
+    def _with_floors(self, site: Site, positions: Positions) -> Positions:
+        """Documents from all over the text set the probability from which each token is likely."""
+        if positions.kind != LIKELY:
+            return positions
+
+        def measure() -> _Floors:
+            rows = first_rows(self.text.shuffled().stream(), site.lm, site.mlp.context)
+            found = [
+                positions.likelihoods(site.forward, site.layer, batch)[batch.counted.ravel()]
+                for batch in site.forward.batches(rows, LOGIT_BATCH_TOKENS)
+            ]
+            if not len(likelihoods := np.concatenate(found)):
+                return _Floors(np.zeros(len(positions.logits)))
+            return _Floors(np.quantile(likelihoods.astype(np.float64), 1 - LIKELY_SHARE, axis=0))
+
+        return dataclasses.replace(positions, floors=self._stages.once("likely", _Floors, measure).floors)
 
     def _size_limits(self, site: Site) -> np.ndarray:
         """A fit has its own. For an exact form, the first documents set them."""
@@ -124,7 +177,7 @@ class Pipeline:
             enough = None if self.site.dictionaries else _DOCUMENTS_WITHOUT_SAES
             return faithfulness(self.site, self.text.for_checks(self.site, enough), self._memory_budget)
 
-        checks = self._stages.once("faithfulness", Faithfulness, measure)
+        checks = self._reading.once("faithfulness", Faithfulness, measure)
         if checks.eigenpair_error > EXACT_ENOUGH:
             _log.warning("The eigenpairs miss the true pre-activations by %.1e.", checks.eigenpair_error)
         return checks.as_dict()
@@ -138,23 +191,46 @@ class Pipeline:
             return Eigenpairs(spectrum, ranks, features)
 
         def of_some(some: slice) -> Refit:
-            return refit(jax.tree.map(lambda array: array[some], spectrum), ranks, mlp.inputs, self._stages.progress)
+            x = mlp.inputs[: REFIT_TOKENS_PER_INPUT * form.n_inputs]
+            return refit(jax.tree.map(lambda array: array[some], spectrum), ranks, x, self._stages.progress)
 
         linear_terms = self._stages.in_shares("refit", Refit, len(features), of_some, Refit.joined)
         return Eigenpairs(spectrum, ranks, features, linear_terms)
 
-    def read_text(self, eigenpairs: Eigenpairs, *, examples: bool = False, sample: bool = False) -> Collected:
-        """The one pass of the model over the whole text."""
-        collectors: dict[str, Collector] = {"tally": Tally(self.site, eigenpairs, examples)}
+    def choose_views(self, eigenpairs: Eigenpairs) -> Views | None:
+        """For directions with a fit, on whose text the pairs are chosen."""
+        if not self._has_views:
+            return None
+        count = len(eigenpairs.features)
+
+        def of_some(some: slice) -> Views:
+            with self._stages.bar("Refining", len(range(count)[some]), "output") as bar:
+                return choose_views(self.site, eigenpairs, some, bar.update)
+
+        return self._stages.in_shares("views", Views, count, of_some, Views.joined)
+
+    def read_text(
+        self, eigenpairs: Eigenpairs, views: Views | None = None, *, examples: bool = False, sample: bool = False
+    ) -> Collected:
+        """The one pass of the model over the text."""
+        tally = Tally(self.site, eigenpairs, examples, views)
+        collectors: dict[str, Collector] = {"tally": tally}
         if sample:
             collectors["sample"] = Sampler(self.site)
-        resumed_from = self._stages.over_text(self.site, self.text, collectors)
-        results = {name: self._stages.result(collector) for name, collector in collectors.items()}
-        return Collected(results["tally"], results.get("sample"), resumed_from["tally"])
+
+        def is_enough() -> bool:
+            assert tally.state.by_group is not None
+            table = direction_shares(tally.state.by_group, eigenpairs.ranks)
+            is_wide = table[SHARE_HIGH] - table[SHARE_LOW] > 2 * self._precision
+            return bool(tally.state.moments.count.min() >= FEWEST_TO_STOP and not is_wide.any())
+
+        before, read = self._reading.over_text(self.site, self.text, collectors, is_enough if self._precision else None)
+        results = {name: self._reading.result(collector) for name, collector in collectors.items()}
+        return Collected(results["tally"], results.get("sample"), self.text.first(read), before["tally"])
 
     def profile(self, eigenpairs: Eigenpairs, sample: TokenSample) -> Profiles:
         """The explorer's account of every feature, from the sample."""
-        site, stages = self.site, self._stages
+        site, stages = self.site, self._reading
         profiler = Profiler(site, sample, eigenpairs)
         outputs = profiler.all_outputs(stages)
         inputs = None if site.inputs is None else stages.once("input-profiles", InputProfiles, profiler.all_inputs)

@@ -13,16 +13,18 @@ from threadpoolctl import threadpool_limits
 
 from jaxbil.language.circuits.circuit import USUAL_INPUTS
 from jaxbil.language.circuits.dictionaries import Active
-from jaxbil.language.circuits.extremes import EIGENVALUES, View, Viewer, padded
+from jaxbil.language.circuits.extremes import EIGENVALUES, EIGENVECTORS, View, Viewer, padded
+from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.held_out import Scorer
 from jaxbil.language.circuits.input_terms import Codes, InputPairs, InputTerms
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
-from jaxbil.language.circuits.own_metric import InputMoments, is_centred, own_centre
+from jaxbil.language.circuits.own_metric import is_centred, own_centre
 from jaxbil.language.circuits.prediction import Eigenpairs
 from jaxbil.language.circuits.sample import MOST_FIRINGS, NOTHING, Firings, Halves, TokenSample
-from jaxbil.language.circuits.site import Quadratic, Site, quadratics
+from jaxbil.language.circuits.site import Carriers, Quadratic, Site, carriers, quadratics
 from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.tally import BEFORE, NO_TOKEN
+from jaxbil.language.circuits.whitening import InputMoments
 from jaxbil.language.model.parts import Head
 from jaxbil.language.model.transformer import parts_of
 from jaxbil.language.text.tokens import spellings
@@ -109,6 +111,8 @@ class Profile(NamedTuple):
         r: the scores on held-out documents, in the order of `HELD_OUT_COLUMNS`.
         halves: how many tokens chose, and how many scored. The second is zero if there were too few to hold any out.
         drivers: None without an input SAE.
+        shares: the nonlinear ones, by view and rank as `Scorer` gives them. Not every stored run has these.
+        weights_carriers, own_carriers: the neurons behind each view's eigenvectors, if the form is a fit.
     """
 
     activity: Activity
@@ -117,6 +121,9 @@ class Profile(NamedTuple):
     r: np.ndarray
     halves: np.ndarray
     drivers: Drivers | None
+    shares: np.ndarray | None = None
+    weights_carriers: Carriers | None = None
+    own_carriers: Carriers | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,6 +182,7 @@ class Profiler:
         self._sample = sample
         self._tokens = tokens
         self._quadratic = quadratics(site)
+        self._carriers = carriers(site) if isinstance(site.mlp, FittedForm) else None
         self._values, self._vectors = np.asarray(spectrum.values), np.asarray(spectrum.vectors)
         self._weights_centre = np.zeros(site.form.n_inputs) if eigenpairs.refit is None else eigenpairs.refit.centre
         background = sample.background
@@ -191,7 +199,7 @@ class Profiler:
             def compute(starts: Sequence[int]) -> list[Profile]:
                 return [self.outputs(features[start : start + _BLOCK], bar.update) for start in starts]
 
-            for start, block in stages.in_blocks("explained", Profile, features[::_BLOCK], compute):
+            for start, block in stages.in_blocks("profiles", Profile, features[::_BLOCK], compute):
                 blocks[start] = block
                 bar.update(max(0, sum(len(one.r) for one in blocks.values()) - bar.n))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *map(blocks.get, sorted(blocks)))
@@ -221,14 +229,19 @@ class Profiler:
         centre = own_centre(self._site, moments)
         own = eigenpairs_in(quadratic.matrix, np.linalg.cholesky(moments.about(centre)), EIGENVALUES)
 
+        r, shares = self._score(feature, quadratic, halves, (weights, own), centre, moments)
+        neurons = [self._carriers and self._carriers(feature, view.duals[:EIGENVECTORS]) for view in (weights, own)]
         active = tokens.outputs.token[firings]
         return Profile(
             activity=activity(tokens.outputs.only(firings), tokens.outputs.token[strong], tokens.window),
             weights=self._viewer.everywhere(weights, self._weights_centre, active[:_ACTIVE_AT_ENDS]),
             own=self._viewer.where_active(own, centre, active),
-            r=self._score(feature, quadratic, halves, own, centre, moments),
+            r=r,
             halves=np.array([len(halves.choosing), len(halves.scoring) * halves.is_held_out], np.int32),
             drivers=None if self._drivers is None else self._drivers(quadratic, self._sample.halves(strong)),
+            shares=shares,
+            weights_carriers=neurons[0],
+            own_carriers=neurons[1],
         )
 
 

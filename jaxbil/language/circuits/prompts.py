@@ -105,7 +105,7 @@ class PromptExplanation:
 
     @property
     def _title(self) -> str:
-        source = "in its own metric, which uses text" if self.is_in_own_metric else "from the weights"
+        source = "that were chosen with text" if self.is_in_own_metric else "from the weights"
         return f"Feature {self.feature}, with eigenpairs {source}"
 
 

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.language.circuits.circuit import Circuit
-from jaxbil.language.circuits.columns import R_FIT, R_LINEAR
+from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, share_column
+from jaxbil.language.circuits.positions import ALL
 from jaxbil.language.circuits.profiles import Profiles
 
-MOST_OUTPUTS = 16  # tokens or directions that a page describes
+MOST_OUTPUTS = 16  # tokens, neurons or directions that a page describes
 FIRST_EIGENVECTOR = 2  # among an output's signals
 ENDS = ("high", "low")
 
@@ -28,6 +29,7 @@ class SpeltExtremes:
     """By `feature`, `signal` and `end`. Values are distances from the signal's mean.
 
     An output's signals are its real value, its best linear map, and the input along each of its leading eigenvectors.
+    Those have a `view`, except in a stored run that knew only the weights.
     `tokens` has each `word` and its `mean`. `passages` has a `word`, its `value`, and the text `before` and `after`.
     """
 
@@ -60,6 +62,10 @@ class CircuitAnalysis:
         token_count: the tokens that were analysed. Not every stored run has it.
         random_directions: None with a fit, and in a stored run that was made without this control.
         outliers: the `outlier_table` of the tokens that were left out. None in a stored run that counted them.
+        positions: by `feature`, the `kind` of positions that count, and for a likely token its `least_log_p`. None
+            where all count.
+        carriers: by `feature`, `view` and `pair`, that pair's `value`, and each `neuron` that carries a `share` of it.
+        templates: by `feature`, an attribution's `effect_left`, and whether its templates were `held_out`.
     """
 
     site: np.ndarray
@@ -84,18 +90,29 @@ class CircuitAnalysis:
     token_count: np.ndarray | None = None
     random_directions: RandomDirections | None = None
     outliers: pd.DataFrame | None = None
+    positions: pd.DataFrame | None = None
+    carriers: pd.DataFrame | None = None
+    templates: pd.DataFrame | None = None
 
     STORED_AS: ClassVar = {"extremes": "ends"}
 
     @property
     def has_directions(self) -> bool:
-        """Whether the outputs are tokens or directions, and no SAE's or transcoder's features."""
+        """Whether the outputs are tokens, neurons or directions, and no SAE's or transcoder's features."""
         return "label" in self.features
 
     @property
     def is_fitted(self) -> bool:
         """Whether the form is a fit, and not the MLP's own."""
         return R_FIT in self.features
+
+    @property
+    def has_shares(self) -> bool:
+        """A stored run may lack them, and so does one of an SAE with explore off."""
+        return share_column(2) in self.features
+
+    def positions_of(self, feature: int) -> str:
+        return ALL if self.positions is None else str(self.positions["kind"][feature])
 
     def name(self, feature: int) -> str:
         """A token's or direction's label, or else the feature's number."""

@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from jaxbil.errors import ConfigError
+from jaxbil.language import words
 from jaxbil.language.circuits import prompts
 from jaxbil.language.circuits.config import CircuitSettings
 from jaxbil.language.circuits.site import checked_feature
 from jaxbil.language.model.transformer import Transformer
-from jaxbil.language.words import Logit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +32,8 @@ def check_words(lm: Transformer, layer: int, settings: CircuitSettings) -> dict[
         raise ConfigError('A contrast needs both prompts and against, such as "it was not good" and "it was good".')
     if settings.prompts:
         prompts.at_last_word(lm, [*settings.prompts, *settings.against], "mlp-in", layer)
-    directions = {}
-    for words in settings.unembed:
-        logit = Logit.of(lm, words)
-        directions[f"unembed {logit.label(lm)}"] = logit.direction(lm)
+    logits = [words.Logit.of(lm, word) for word in settings.unembed]
+    directions = dict(zip((f"unembed {one.label(lm)}" for one in logits), words.directions(lm, logits), strict=True))
     for prompt in settings.inputs_at:
         directions[f"input at “{prompt}”"] = prompts.at_last_word(lm, prompt, "mlp-in", layer)[0]
     return directions

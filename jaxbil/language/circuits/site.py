@@ -20,6 +20,7 @@ from jaxbil.language.circuits import dictionaries
 from jaxbil.language.circuits.dictionaries import Active, Dictionary, Reading
 from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.outputs import Directions, Outputs, features_of
+from jaxbil.language.circuits.positions import ALL, Positions
 from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of, require_transformer
 from jaxbil.language.passes import ForwardPass
 from jaxbil.language.quadratic.fit import QuadraticFit
@@ -28,11 +29,12 @@ from jaxbil.language.text.entries import Entry
 from jaxbil.language.text.tokens import Rows, batches
 from jaxbil.tensor.arrays import as_python, einsum
 from jaxbil.tensor.factors import finite_matrix
-from jaxbil.tensor.interaction import readout_of, symmetric_matrices, with_affine
+from jaxbil.tensor.interaction import Interaction, readout_of, symmetric_matrices, with_affine
 
 _log = logging.getLogger(__name__)
 
 BATCH_TOKENS = 4096
+_CARRIERS = 4
 _MOST_LATENTS = 2**27  # of one batch on one device, where an SAE computes them all
 
 
@@ -46,6 +48,7 @@ class Site:
         form: from the MLP's input to every output. Behind a norm, an output is `scale * form(x) + offset`, with a
             scale for each token.
         limits: the largest sizes of a token that counts.
+        positions: those of the counted tokens on which the outputs are measured.
     """
 
     def __init__(
@@ -58,14 +61,16 @@ class Site:
         *,
         fit: QuadraticFit | None = None,
         context: int | None = None,
+        forward: ForwardPass | None = None,
     ) -> None:
         require_transformer(lm)
         self.lm = lm
         self.layer = checked_layer(lm, layer)
         self.block = parts_of(lm).block(self.layer)
-        self.forward = ForwardPass(lm)
+        self.forward = forward or ForwardPass(lm, keep=self.layer)
         self.mlp = ExactForm(lm, self.layer, context) if fit is None else FittedForm(lm, self.layer, fit, self.forward)
         self.limits = self.mlp.limits
+        self.positions = Positions()
         self.outputs, self.inputs = checked_sides(lm, self.layer, outputs, sae_in, point_in)
         self.warnings = [one.warning for one in self.dictionaries if one.warning is not None]
         for warning in self.warnings:
@@ -87,9 +92,9 @@ class Site:
         self._sized = ("resid-pre", self.raw_point, "mlp-out")
         self.points = tuple(dict.fromkeys(["mlp-in", *self._sized, self.outputs.point, *read_by_saes]))
 
-    def with_limits(self, limits: np.ndarray) -> "Site":
+    def counting(self, limits: np.ndarray, positions: Positions) -> "Site":
         site = copy.copy(self)
-        site.limits = limits
+        site.limits, site.positions = limits, positions
         return site
 
     @property
@@ -123,6 +128,9 @@ class Site:
         """Those of the reading's `counted` tokens that are not outlying."""
         sizes = np.asarray(outliers.sizes_of(*(reading[point] for point in self._sized)))
         return outliers.counted_within(self.limits, sizes.reshape(*counted.shape, -1), counted)
+
+    def chosen(self, batch: Rows) -> np.ndarray:
+        return self.positions.chosen(self.forward, self.layer, batch)
 
     def with_raw_output(self, reading: Reading, raw: Array) -> Reading:
         """The reading as it would be if the MLP had given `raw`."""
@@ -174,7 +182,12 @@ class Observation:
 
     @functools.cached_property
     def outputs(self) -> Active:
-        return self._site.outputs.active(self.reading, self.counted)
+        """At the site's positions."""
+        site = self._site
+        pairs = site.outputs.active(self.reading, self.counted)
+        if site.positions.kind == ALL:
+            return pairs
+        return pairs.only(site.chosen(self.batch)[pairs.token, site.positions.column(pairs.feature)])
 
     @functools.cached_property
     def inputs(self) -> Active:
@@ -227,21 +240,51 @@ class Quadratic(NamedTuple):
         return scale * unscaled + self.offset
 
 
+def unit_weights(form: Interaction) -> Callable[[int], Array]:
+    """A function from an output's number to the weight of each hidden unit in it, [1, hidden]."""
+    readout = readout_of(form)
+    rows = np.asarray(form.out if readout is None else readout.after)
+    return lambda feature: (
+        rows[feature, None] if readout is None else einsum("oi,ih->oh", rows[feature, None], readout.inner)
+    )
+
+
+class Carriers(NamedTuple):
+    """The `neurons` that give most of the form's curvature along each eigenvector, and their `shares` of it."""
+
+    neurons: np.ndarray
+    shares: np.ndarray
+
+
+def carriers(site: Site) -> Callable[[int, np.ndarray], Carriers]:
+    """A function of an output's number and of its eigenvectors' duals. A neuron may work against the others."""
+    left, right = np.asarray(site.form.left), np.asarray(site.form.right)
+    weights = unit_weights(site.form)
+
+    def of_output(feature: int, duals: np.ndarray) -> Carriers:
+        duals = duals.astype(left.dtype)
+        parts = np.asarray(weights(feature)) * (duals @ left.T) * (duals @ right.T)
+        neurons = np.argsort(-np.abs(parts), axis=1, kind="stable")[:, :_CARRIERS]
+        totals = parts.sum(1, keepdims=True)
+        shares = np.take_along_axis(parts, neurons, 1) / np.where(totals == 0, np.nan, totals)
+        return Carriers(neurons.astype(np.int32), shares)
+
+    return of_output
+
+
 def quadratics(site: Site) -> Callable[[int], Quadratic]:
     """A function from an output's number to its `Quadratic`."""
     form = site.form
     columns = form.left.T
-    readout = readout_of(form)
-    rows = np.asarray(form.out if readout is None else readout.after)
-    linear = np.zeros((form.n_outputs, form.n_inputs), rows.dtype) if form.linear is None else np.asarray(form.linear)
+    weights = unit_weights(form)
+    shape = (form.n_outputs, form.n_inputs)
+    linear = np.zeros(shape, form.left.dtype) if form.linear is None else np.asarray(form.linear)
     zeros = np.zeros(form.n_outputs)
     constant = zeros if form.constant is None else np.asarray(form.constant)
     offset = np.asarray(site.outputs.offset) if site.is_scaled else zeros  # or else the constant holds it
 
     def quadratic(feature: int) -> Quadratic:
-        row = rows[feature, None]
-        out = row if readout is None else einsum("oi,ih->oh", row, readout.inner)
-        matrix = np.asarray(symmetric_matrices(columns, form.right, out))[0]
+        matrix = np.asarray(symmetric_matrices(columns, form.right, weights(feature)))[0]
         return Quadratic(matrix, linear[feature], float(constant[feature]), float(offset[feature]))
 
     return quadratic

@@ -27,6 +27,7 @@ R = TypeVar("R")
 
 _SAVE_SECONDS = 20.0
 _WORK_FOR_EACH_SAVE = 20  # times as long as the last save took, at least
+_FIRST_LOOK, _LOOK_STEP = 32, 16  # documents
 _MOST_BATCHES = 1024  # for each host in a round
 
 
@@ -91,7 +92,7 @@ class SharedStages:
     def host_count(self) -> int:
         return hosts.host_count()
 
-    def bar(self, title: str, total: int, unit: str, initial: int = 0) -> tqdm:
+    def bar(self, title: str, total: int | None, unit: str, initial: int = 0) -> tqdm:
         return tqdm(desc=title, total=total, initial=initial, unit=unit, delay=2, disable=not self.progress)
 
     def once(self, name: str, kind: type[R], compute: Callable[[], R]) -> R:
@@ -146,30 +147,48 @@ class SharedStages:
                 hosts.from_lead(functools.partial(save, blocks))
                 yield from blocks
 
-    def over_text(self, site: Site, text: AnalysedText, collectors: Mapping[str, Collector]) -> dict[str, int]:
+    def over_text(
+        self,
+        site: Site,
+        text: AnalysedText,
+        collectors: Mapping[str, Collector],
+        is_enough: Callable[[], bool] | None = None,
+    ) -> tuple[dict[str, int], int]:
         """One pass of the model fills all the `collectors`, and one that is behind the others first reads alone.
 
-        Returns how many documents each had seen before. On the lead they are then whole, for `result`.
+        With `is_enough`, the pass may end at fixed counts of documents, so batches and hosts do not change where.
+        Returns how many documents each had seen before, and how many all have now. On the lead they are then whole,
+        for `result`.
         """
         seen = dict.fromkeys(collectors, 0)
         for name, collector in collectors.items():
             if (saved := self._latest(name, collector.kind)) is not None:
                 seen[name] = saved[0]
                 collector.resume(saved[1])
-        marks = sorted({text.documents, *seen.values()})
-        if marks[0] == text.documents:
+        looks = (
+            set() if is_enough is None else {count for count in _looks(text.documents) if count >= max(seen.values())}
+        )
+
+        def is_over(count: int) -> bool:
+            return count == text.documents or (is_enough is not None and count in looks and hosts.from_lead(is_enough))
+
+        done, *marks = sorted({text.documents, *seen.values(), *looks})
+        if is_over(done):
             _log.info("Reusing the pass over the text in %s.", self.folder.path)
-        elif marks[0]:
-            _log.info("Resuming from document %d.", marks[0])
-        with self.bar("Reading", text.documents, "document", marks[0]) as bar:
-            for start, end in itertools.pairwise(marks):
-                due = [(self.folder / name, one) for name, one in collectors.items() if seen[name] <= start]
-                batches = site.batches(itertools.islice(text.stream(), end), skip=start)
+            return seen, done
+        if done:
+            _log.info("Resuming from document %d.", done)
+        with self.bar("Reading", None if looks else text.documents, "document", done) as bar:
+            for end in marks:
+                due = [(self.folder / name, one) for name, one in collectors.items() if seen[name] <= done]
+                batches = site.batches(itertools.islice(text.stream(), end), skip=done)
                 if hosts.several_hosts():
                     _read_together(site, batches, due, bar)
                 else:
-                    _read_alone(site, batches, end, due, bar)
-        return seen
+                    _read_alone(site, batches, end, due, bar, _SAVE_SECONDS if looks else 0)
+                if is_over(done := end):
+                    break
+        return seen, done
 
     def result(self, collector: Collector) -> Any:
         return hosts.from_lead(collector.result)
@@ -179,6 +198,14 @@ class SharedStages:
 
 
 _Due = list[tuple[Stage, Collector]]
+
+
+def _looks(documents: int) -> Iterator[int]:
+    """The counts of documents at which a pass may end. Each is about a quarter more than the last."""
+    count = _FIRST_LOOK
+    while count < documents:
+        yield count
+        count += _LOOK_STEP * max(1, count // (4 * _LOOK_STEP))
 
 
 def _collected(site: Site, batches: Iterable[Rows], due: _Due) -> Iterator[Rows]:
@@ -191,8 +218,8 @@ def _collected(site: Site, batches: Iterable[Rows], due: _Due) -> Iterator[Rows]
         yield seen.batch
 
 
-def _read_alone(site: Site, batches: Iterator[Rows], end: int, due: _Due, bar: tqdm) -> None:
-    next_save = 0.0
+def _read_alone(site: Site, batches: Iterator[Rows], end: int, due: _Due, bar: tqdm, first_save: float) -> None:
+    next_save = time.monotonic() + first_save
     for batch in _collected(site, batches, due):
         bar.update(len(span := batch.span))
         if span.stop == end or time.monotonic() >= next_save:

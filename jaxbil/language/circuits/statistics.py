@@ -14,7 +14,9 @@ import pandas as pd
 from jaxbil.language.circuits.columns import (
     COVERED_BY_INPUTS,
     COVERED_BY_PAIRS,
+    FEATURE_VIEWS,
     HELD_OUT_COLUMNS,
+    OWN_RANKS,
     R_FIT,
     R_LINEAR,
     r_column,
@@ -25,9 +27,11 @@ from jaxbil.language.circuits.prediction import Eigenpairs
 from jaxbil.language.circuits.profiles import Profiles, share
 from jaxbil.language.circuits.sample import TokenSample
 from jaxbil.language.circuits.search import SCORES, scores
+from jaxbil.language.circuits.shares import direction_shares, share_table
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.tally import TallyState
+from jaxbil.language.circuits.views import Views
 
 THRESHOLDS = (0.4, 0.5, 0.6, 0.75)
 _SUMMARIES = ("mean", "median", *(f"above {threshold}" for threshold in THRESHOLDS))
@@ -39,11 +43,12 @@ class Evidence:
     """What the long stages found, for every feature.
 
     Attributes:
-        tally: sums over the whole text.
+        tally: sums over the text that was read.
         sample: some of its tokens with the MLP's input. `sample.halves(sample.of_output(feature))` gives a feature's
             held-out tokens and true values, and a `held_out.Scorer` the predictions there. SAE features have none
             unless the run is to explore them.
         profiles: the explorer's account of each feature, if the run asks for it.
+        views: the pairs of directions with a fit.
     """
 
     site: Site
@@ -51,6 +56,7 @@ class Evidence:
     tally: TallyState
     sample: TokenSample | None
     profiles: Profiles | None
+    views: Views | None = None
 
 
 class Statistic(NamedTuple):
@@ -67,6 +73,14 @@ def _correlations_and_scores(found: Evidence) -> pd.DataFrame:
     table = found.tally.correlations(found.eigenpairs).merge(scores(found.site.form, found.eigenpairs.spectrum))
     first = ["feature", "count", "lambda_1", "lambda_2", *SCORES]
     return table[[*first, *table.columns.drop(first)]]
+
+
+def _nonlinear_shares(found: Evidence) -> pd.DataFrame | None:
+    if found.tally.by_group is not None:
+        return direction_shares(found.tally.by_group, found.eigenpairs.ranks)
+    if found.profiles is None or found.profiles.outputs.shares is None:
+        return None
+    return share_table(found.profiles.outputs.shares, FEATURE_VIEWS, OWN_RANKS)
 
 
 def _held_out_scores(found: Evidence) -> pd.DataFrame | None:
@@ -88,6 +102,7 @@ def _coverage(found: Evidence) -> pd.DataFrame | None:
 
 STATISTICS = (
     Statistic(_correlations_and_scores, stage="features"),
+    Statistic(_nonlinear_shares),
     Statistic(_held_out_scores),
     Statistic(_coverage),
 )

@@ -3,6 +3,8 @@
 import pandas as pd
 
 from jaxbil.language import earlier_rules
+from jaxbil.language.circuits import estimate
+from jaxbil.language.circuits.attributed import with_attribution
 from jaxbil.language.circuits.claims import judge
 from jaxbil.language.circuits.config import FEATURES_FILE, CircuitsConfig
 from jaxbil.language.circuits.describe import describe_layer
@@ -19,15 +21,18 @@ from jaxbil.study.steps import Findings, Work
 
 
 def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
-    inputs = prepare(config, workspace)
+    config, attributed = with_attribution(config, workspace.folder)
+    inputs = prepare(config, workspace, attributed)
     _lock_folder(config, inputs, workspace)
+    stages = SharedStages(workspace.stages, workspace.progress)
+    estimate.announce(config, inputs, stages.host_count, is_resumed=bool(workspace.stages.names()))
     site = trained_site(config, inputs, workspace)
-    pipeline = Pipeline(site, inputs.text, SharedStages(workspace.stages, workspace.progress), inputs.memory_budget)
+    pipeline = Pipeline(site, inputs.text, stages, inputs.memory_budget, inputs.positions, config.precision)
     measured = pipeline.run(inputs.ranks, explore=config.explore)
 
     device_count = steps.go_on_alone(workspace)
     weights = inputs.fingerprints["weights_fingerprint"]
-    analysis = describe_layer(measured, inputs.request, inputs.text, weights, workspace.progress)
+    analysis = describe_layer(measured, inputs.request, weights, workspace.progress, attributed and attributed.record)
     is_transcoder = {"transcoder": True} if isinstance(site.outputs, TranscoderFeatures) else {}
     return Findings(
         table=pd.DataFrame([{"model": config.model, **measured.row}]),
@@ -37,7 +42,7 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
         model_facts={"kind": EXTERNAL, "warnings": site.warnings, **is_transcoder},
         # With a fit, r includes a refitted linear term, and is not the r of the reproduction study's claims.
         claims=[] if analysis.is_fitted else judge([analysis], config.sae_out or ""),
-        work=Work(steps=inputs.text.documents, resumed_from_step=measured.resumed_from, devices=device_count),
+        work=Work(steps=measured.text.documents, resumed_from_step=measured.resumed_from, devices=device_count),
     )
 
 
@@ -47,7 +52,7 @@ def _lock_folder(config: CircuitsConfig, inputs: Inputs, workspace: Workspace) -
             earlier_rules.check_fit(folder, is_this_run)
         elif is_this_run and earlier_rules.may_differ(folder.stages):
             context = inputs.training.context
-            earlier_rules.check_exact(folder, folder.stages, inputs.lm, config.layer, context, inputs.text.stream)
+            earlier_rules.check_exact(folder, folder.stages, inputs.lm, inputs.layer, context, inputs.text.stream)
 
     outputs = [FEATURES_FILE, workspace.folder.models.name] if config.train_saes else [FEATURES_FILE]
     # An earlier run that passes that check was tokenized alike, as far as anything that it stored can tell.

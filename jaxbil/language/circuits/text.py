@@ -1,6 +1,7 @@
 """The text on which a layer is analysed."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,12 +13,13 @@ from jaxbil.errors import ConfigError, InputError
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.quadratic.errors import UNEXPLAINED_TOKENS
-from jaxbil.language.text.documents import FEWEST_DOCUMENTS, Distinct
+from jaxbil.language.text.documents import FEWEST_DOCUMENTS, Distinct, as_documents
 from jaxbil.language.text.entries import Entry
 from jaxbil.language.text.files import Corpus, Text, documents, survey
 
 _SAMPLED_TOKENS = 32_768
 _DOCUMENTS_FOR_LENGTH = 256
+_SHUFFLED_AT_ONCE = 2048  # documents in memory, for each pass over the files
 _APART = "Give more text, or fit and train on another one."
 
 
@@ -31,6 +33,7 @@ class AnalysedText:
     stream: Callable[[], Iterator[Entry]]
     documents: int
     is_checked_whole: bool = False
+    is_shuffled: bool = False
 
     @classmethod
     def given(cls, text: Text, distinct: Distinct) -> Self:
@@ -43,15 +46,38 @@ class AnalysedText:
             raise InputError("The text is empty. Give at least one document.")
         return cls(lambda: distinct.again(documents(text)), count, is_checked_whole=True)
 
+    def shuffled(self) -> "AnalysedText":
+        """In a fixed random order, so that a pass that ends early favours no part of the text."""
+        order = np.random.default_rng(0).permutation(self.documents)
+
+        @functools.lru_cache(1)
+        def from_place(start: int) -> list[Entry]:
+            numbers = order[start : start + _SHUFFLED_AT_ONCE].tolist()
+            return list(map(self.pick(set(numbers)).__getitem__, numbers))
+
+        def stream() -> Iterator[Entry]:
+            return itertools.chain.from_iterable(map(from_place, range(0, self.documents, _SHUFFLED_AT_ONCE)))
+
+        return self if self.is_shuffled else dataclasses.replace(self, stream=stream, is_shuffled=True)
+
+    def first(self, count: int) -> "AnalysedText":
+        return dataclasses.replace(self, stream=lambda: itertools.islice(self.stream(), count), documents=count)
+
     def for_checks(self, site: Site, enough: int | None = None) -> Iterator[Entry]:
         """Documents from all over the text, or only the first of those that are `enough`."""
         if self.is_checked_whole:
             return self.stream()
-        first = site.batches(itertools.islice(self.stream(), _DOCUMENTS_FOR_LENGTH))
-        mean_length = np.mean([1 + one.sum() for batch in first for one in batch.by_document(batch.counted)])
+        mean_length = self.mean_length(site.lm.tokenizer, site.mlp.context)
         tokens = UNEXPLAINED_TOKENS if isinstance(site.mlp, FittedForm) else _SAMPLED_TOKENS
-        stride = -(-self.documents // max(1, int(tokens / mean_length)))
-        return itertools.islice(itertools.islice(self.stream(), 0, None, stride), enough)
+        count = max(1, int(tokens / mean_length))
+        # A shuffled text is one whose pass may end early, and a check should not read much more than that.
+        stop, stride = (-(-count // 2), 1) if self.is_shuffled else (None, -(-self.documents // count))
+        return itertools.islice(itertools.islice(self.stream(), 0, stop, stride), enough)
+
+    def mean_length(self, tokenizer: Any, context: int) -> float:
+        """Of the first documents, in tokens that count."""
+        first = as_documents(itertools.islice(self.stream(), _DOCUMENTS_FOR_LENGTH), tokenizer, context)
+        return float(np.mean([1 + max(0, document.size) for document in first]))
 
     def pick(self, numbers: Collection[int]) -> dict[int, Entry]:
         """Those documents, by their numbers."""

@@ -59,7 +59,7 @@ class Comparison:
     def __init__(self, forward: ForwardPass, fits: Fits, rows: Rows) -> None:
         self._fits = fits
         self._batches = list(forward.batches(rows, LOGIT_BATCH_TOKENS))
-        self._starts = [forward.embed(batch) for batch in self._batches]
+        self._starts = [forward.entering(batch, min(fits)) for batch in self._batches]
         self._latest = self._starts
         self._counted: list[dict[int, Array]] = []
         self._ends = []

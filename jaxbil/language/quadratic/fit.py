@@ -22,7 +22,7 @@ from jaxbil.runtime import hosts
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.interaction import Interaction
 
-KEPT_TOKENS_PER_INPUT = 32
+KEPT_TOKENS_PER_INPUT = 64  # on half as many, refined pairs learn the noise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class FitText:
 
     Attributes:
         hashes: of all its documents, so that they can be kept out of any measurement.
-        kept_tokens, kept_positions: some `rows` of it, on which the linear term of a truncated fit is fitted again.
+        kept_tokens, kept_positions: some `rows` of it, on which pairs and their linear terms are chosen.
         kept_counted: which of those count, if not all but each document's first.
     """
 

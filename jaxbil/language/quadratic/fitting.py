@@ -101,7 +101,12 @@ def fit_needs(parts: Parts, layers: int, context: int) -> list[Need]:
 
 
 def fit_layers(
-    lm: Transformer, layers: Sequence[int], sample: TextSample, stage: Stage | None = None, progress: bool = True
+    lm: Transformer,
+    layers: Sequence[int],
+    sample: TextSample,
+    stage: Stage | None = None,
+    progress: bool = True,
+    forward: ForwardPass | None = None,
 ) -> dict[int, Approximation]:
     """With a `stage`, the pass resumes, and the layers that it holds already are not fitted again.
 
@@ -128,12 +133,12 @@ def fit_layers(
         _log.info("Reusing the fit of layer%s %s.", "s" * (len(fitted) > 1), ", ".join(map(str, fitted)))
     if missing := sorted(set(layers) - set(fitted)):
         mlp = parts_of(lm).block(missing[0]).mlp
-        is_short = sample.tokens < usual_tokens(mlp) and not mlp.is_quadratic
+        is_short = sample.tokens < usual_tokens(mlp) / 4 and not mlp.is_quadratic  # down to there, little is lost
         shortfall = f" The fit does best with {usual_tokens(mlp):,}." if is_short else ""
         doing = "The MLP's own form is exact. Fitting its linear baseline" if mlp.is_quadratic else "Fitting"
         _log.info("%s on %s tokens.%s", doing, f"{sample.tokens:,}", shortfall)
         sums_stage = None if stage is None else stage / "sums"
-        sums, found = sum_over_text(ForwardPass(lm), missing, sample.rows(), sums_stage, progress)
+        sums, found = sum_over_text(forward or ForwardPass(lm), missing, sample.rows(), sums_stage, progress)
         for layer in tqdm(missing, "Solving", unit="layer", delay=2, disable=not progress):
             fitted[layer] = hosts.from_lead(functools.partial(solve, layer, sums.pop(layer), found[layer]))
         if sums_stage is not None and hosts.is_lead():

@@ -7,6 +7,7 @@ import jax
 
 from jaxbil.errors import InputError, StorageError
 from jaxbil.language.model.transformer import Transformer, require_transformer
+from jaxbil.language.passes import ForwardPass
 from jaxbil.language.quadratic.approximation import Approximation
 from jaxbil.language.quadratic.fit import FitText, QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.language.quadratic.fitting import fit_layers, layer_stage
@@ -22,11 +23,11 @@ _TEXT = "text"
 
 
 def fit_in_stages(
-    workspace: Workspace, lm: Transformer, layers: Sequence[int], sample: TextSample
+    workspace: Workspace, lm: Transformer, layers: Sequence[int], sample: TextSample, forward: ForwardPass | None = None
 ) -> dict[int, QuadraticFit]:
     stage = workspace.stages / _FIT
     text = hosts.from_lead(lambda: (stage / _TEXT).once(FitText, lambda: FitText.of(sample, lm.config.d_model)))
-    approximations = fit_layers(lm, layers, sample, stage, workspace.progress)
+    approximations = fit_layers(lm, layers, sample, stage, workspace.progress, forward)
     return {layer: QuadraticFit(lm, layer, approximation, text) for layer, approximation in approximations.items()}
 
 

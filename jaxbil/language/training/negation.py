@@ -108,7 +108,7 @@ def check_negation(site: Site, sae: SAE) -> NegationCheck:
     for first, second in [(negating, sentiment), *random_pairs]:
         shares.append(_right_endings(edits.applied(site, edits.removing_product(site, first, second, [neutral]))))
     for feature in edited:
-        [edit] = edits.scaling_eigenpairs(site, feature, pairs=2, scale=0.0)
+        [edit] = edits.scaling_pairs(site, feature, pairs=2, scale=0.0)
         shares.append(_right_endings(edits.applied(site, edit)))
     negated, plain = np.transpose(shares)
     return NegationCheck(found, np.array(edited, np.int64), negated, plain)

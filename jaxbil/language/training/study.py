@@ -171,7 +171,7 @@ def _analyse(
         request.features.extend((feature, "negation x sentiment") for feature in check.found.tolist())
         row.update(check.row())
         negation_table = check.table()
-    circuits = describe_layer(measured, request, text, weights_fingerprint(lm), workspace.progress)
+    circuits = describe_layer(measured, request, weights_fingerprint(lm), workspace.progress)
     if not on_page:
         return _SeedFindings(row, circuits, None)
 

@@ -6,7 +6,9 @@ import pandas as pd
 
 from jaxbil.language.circuits import ablation
 from jaxbil.language.circuits.ablation import ENOUGH_TOKENS
+from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
+from jaxbil.language.circuits.positions import ALL
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS
 from jaxbil.report.page import Chooser, Element, Section, Table, Text, counted, number
@@ -21,11 +23,13 @@ _FITTED = (
     "random input directions. For “whole fit” it is all that the fit says of the output, and the controls write the "
     "same amounts in random directions. Each term's mean is kept, and the controls' range is given."
 )
+_OF_A_VIEW = "Whitened and refined pairs are removed without the part of their term that a linear map has."
 _ON_FEATURES = "All are measured on documents in which the feature is active."
 _ON_DIRECTIONS = (
-    f"All are measured on part of the text. The active tokens are the {STRONGEST_SHARE:.0%} on which the output is "
-    "highest before any edit. There, log p is the mean log-probability that the token comes next, or for a difference "
-    "of two tokens the difference of theirs. The option --ablations sets how many outputs are edited."
+    "An edit acts on every token, and is measured on part of the text. The active tokens are the positions that count. "
+    f"Where all do, they are the {STRONGEST_SHARE:.0%} on which the output is highest before any edit. There, log p is "
+    "the mean log-probability that the token comes next, or for a difference of two tokens the difference of theirs. "
+    "The option --ablations sets how many outputs are edited."
 )
 _INTERVALS = (
     "A change compares the same tokens before and after the edit. Its interval takes whole documents as the "
@@ -38,31 +42,79 @@ _MEASURES = {
     "loss_active": ("Loss where active", 4),
     "loss_elsewhere": ("Loss elsewhere", 4),
 }
+_LEAST_MOVE = 1e-4  # of a probability. A smaller one would be printed as zero
 _TOO_FEW = "too few documents"
 
 
-def ablation_section(analysis: CircuitAnalysis) -> Section:
+def about_edits(analysis: CircuitAnalysis) -> str:
     table = analysis.ablations
     assert table is not None
-    edits = _FITTED if (table["edit"] == ablation.WHOLE_FIT).any() else _EXACT
-    places = _ON_DIRECTIONS if analysis.has_directions else _ON_FEATURES
-    kind = "Output" if analysis.has_directions else "Feature"
+    sentences = [_FITTED if (table["edit"] == ablation.WHOLE_FIT).any() else _EXACT]
+    if analysis.has_directions and analysis.has_shares:
+        sentences.append(_OF_A_VIEW)
+    sentences.append(_ON_DIRECTIONS if analysis.has_directions else _ON_FEATURES)
+    return " ".join(sentences if analysis.next_tokens is None else [*sentences, _INTERVALS])
+
+
+def ablation_section(analysis: CircuitAnalysis) -> Section:
+    """For an SAE's features."""
+    assert analysis.ablations is not None
+    features = analysis.ablations["feature"].unique().tolist()
+    return Section("Ablations", about_edits(analysis), _parts(analysis, features, "Feature"))
+
+
+def of_a_direction(analysis: CircuitAnalysis, feature: int) -> list[Element]:
+    """Empty if it was not edited."""
+    if analysis.ablations is None or feature not in set(analysis.ablations["feature"]):
+        return []
+    return [*_on_templates(analysis, feature), *_parts(analysis, [feature], "Output")]
+
+
+def _parts(analysis: CircuitAnalysis, features: list[int], kind: str) -> list[Element]:
+    assert analysis.ablations is not None
+    table = analysis.ablations[analysis.ablations["feature"].isin(features)]
     if analysis.next_tokens is None:
-        return Section("Ablations", f"{edits} {places}", [_means(analysis, table, kind)])
+        return [_means(analysis, table, kind)]
 
     parts: list[Element] = []
     next_tokens = {}
-    for feature, rows in table.join(ablation.without_next_tokens(analysis.next_tokens)[1]).groupby(
-        "feature", sort=False
-    ):
+    table = table.join(ablation.without_next_tokens(analysis.next_tokens)[1])
+    for feature, rows in table.groupby("feature", sort=False):
         name = analysis.name(feature)
-        parts.append(Text(f"{kind} {name} {_evidence(rows.iloc[0])}"))
+        parts.append(Text(f"{kind} {name} {_evidence(rows.iloc[0], analysis.has_directions)}"))
         for edit, edited, controls in _edits(rows):
             parts.append(_changes(edit, rows.iloc[0], edited, controls))
             next_tokens[f"{name}, without {edit}"] = _next_tokens(edited, controls)
     panels: dict[tuple[int, ...], list[Element]] = {(place,): panel for place, panel in enumerate(next_tokens.values())}
-    parts.append(Chooser({"Next tokens that moved most for": list(next_tokens)}, panels))
-    return Section("Ablations", f"{edits} {places} {_INTERVALS}", parts)
+    return [*parts, Chooser({"Next tokens that moved most for": list(next_tokens)}, panels)]
+
+
+def _template_rows(analysis: CircuitAnalysis, feature: int) -> pd.DataFrame | None:
+    """The edit's row, and then its controls'."""
+    if analysis.templates is None or (rows := analysis.templates.query("feature == @feature")).empty:
+        return None
+    return rows
+
+
+def _on_templates(analysis: CircuitAnalysis, feature: int) -> list[Element]:
+    if (rows := _template_rows(analysis, feature)) is None:
+        return []
+    edit = rows.iloc[0]
+    cells = {
+        "Without eigenpairs": "The attribution's effect",
+        "Before": number(edit.effect),
+        "Change": number(edit.left - 1, "+.1%"),
+        "95% interval": "too few templates" if pd.isna(edit.low) else f"{edit.low - 1:+.1%} to {edit.high - 1:+.1%}",
+        "Random controls": span(rows["left"][1:] - 1, "+.1%"),
+    }
+    return [
+        Text(f"This is measured on {_templates(edit)}, which had no part in the pairs."),
+        Table(pd.DataFrame([cells])),
+    ]
+
+
+def _templates(row: pd.Series) -> str:
+    return f"the attribution's {counted(row.templates, 'held-out template' if row.held_out else 'template')}"
 
 
 def _has_intervals(table: pd.DataFrame) -> bool:
@@ -86,11 +138,11 @@ def _edits(rows: pd.DataFrame) -> Iterator[tuple[str, pd.Series, pd.DataFrame]]:
             yield edit, edited, rows[rows["edit"] == control]
 
 
-def _evidence(row: pd.Series) -> str:
+def _evidence(row: pd.Series, is_direction: bool) -> str:
     sentence = f"is active on {counted(row.active_tokens, 'token')} in {counted(row.active_documents, 'document')}."
     if row.active_documents < FEWEST_DOCUMENTS:
         return f"{sentence} That is too few for an interval, which needs {FEWEST_DOCUMENTS} documents."
-    if row.active_tokens < ENOUGH_TOKENS:
+    if row.active_tokens < ENOUGH_TOKENS and not is_direction:
         return f"{sentence} The text or the limit on work ran out before the {ENOUGH_TOKENS} tokens that were sought."
     return sentence
 
@@ -123,7 +175,7 @@ def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Element]:
     lines = []
     for place in (place for way in ablation.WAYS for place in ablation.places(way)):
         token, before, after = (edited[f"{place}_{field}"] for field in ablation.NextToken._fields)
-        if pd.notna(before):
+        if abs(after - before) >= _LEAST_MOVE:
             lines.append(
                 {
                     "Next token": _visible(token),
@@ -134,7 +186,9 @@ def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Element]:
                 }
             )
     if not lines:
-        return [Text("The edit moves the probability of no next token.")]
+        return [
+            Text(f"The edit moves no next token's probability by as much as {100 * _LEAST_MOVE:g} percentage points.")
+        ]
     about = (
         "These are mean probabilities on the active tokens. The tokens were chosen for moving most under the edit, so "
         f"compare its largest move, {100 * edited[ablation.LARGEST_MOVE]:.2f} percentage points, with each control's "
@@ -149,13 +203,32 @@ def _visible(token: str) -> str:
     return f"“{''.join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in marked)}”"
 
 
-def effect_sentence(ablations: pd.DataFrame) -> str:
+def effect_sentences(analysis: CircuitAnalysis, feature: int) -> str:
+    """What the real model does without a direction's two leading pairs. Empty if that was not measured."""
+    sentences = []
+    if (rows := _template_rows(analysis, feature)) is not None:
+        edit = rows.iloc[0]
+        interval = "" if pd.isna(edit.low) else f"95% interval: {edit.low:.0%} to {edit.high:.0%}; "
+        sentences.append(
+            f"Without those two pairs, the real model keeps {number(edit.left, '.0%')} of the effect on "
+            f"{_templates(edit)} ({interval}random pairs: {span(rows['left'][1:], '.0%')})."
+        )
+    if (table := analysis.ablations) is not None:
+        table = table[(table["feature"] == feature) & (table["active_tokens"] >= FEWEST_TOKENS)]
+        sentences += [_on_text(table, analysis.positions_of(feature))] if len(table) else []
+    return " ".join(filter(None, sentences))
+
+
+def _on_text(ablations: pd.DataFrame, positions: str) -> str:
     is_token = "log_probability" in ablations and ablations["log_probability"].notna().any()
     measure = "log_probability" if is_token else "loss_active"
     by_edit = ablations.set_index("edit")
     changes = by_edit[measure] - by_edit[measure][ablation.NO_EDIT]
+    if changes.isna().all():  # a document's last token has no loss
+        return ""
     first = ablations.iloc[0]
     documents = counted(first.active_documents, "document") if _has_intervals(ablations) else "a few documents"
+    tokens = "tokens where it is highest" if positions == ALL else "of those tokens"
 
     def change(edit: str) -> str:
         notes = [f"random controls: {span(changes[[ablation.CONTROL_OF[edit]]], '+.3f')}"]
@@ -164,9 +237,9 @@ def effect_sentence(ablations: pd.DataFrame) -> str:
         return f"{number(changes[edit], '+.3f')} ({'; '.join(notes)})"
 
     return (
-        f"On the {first.active_tokens:,} tokens where it is highest in {documents}, removing the "
-        f"fitted output from the real model changes {'its log-probability' if is_token else 'the loss'} by "
-        f"{change(ablation.WHOLE_FIT)}, and removing the two eigenpairs alone by {change(ablation.EIGENPAIRS)}."
+        f"On {first.active_tokens:,} {tokens} in {documents}, removing the two pairs from the real model changes "
+        f"{'its log-probability' if is_token else 'the loss'} by {change(ablation.EIGENPAIRS)}, and removing the whole "
+        f"fitted output by {change(ablation.WHOLE_FIT)}."
     )
 
 

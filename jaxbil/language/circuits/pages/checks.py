@@ -21,10 +21,14 @@ def has_fit(row: pd.Series) -> bool:
     return "fit_unexplained" in row
 
 
+def is_exact(row: pd.Series) -> bool:
+    return not has_fit(row) or row.fit_unexplained < _ROUNDING
+
+
 def fit_note(row: pd.Series) -> str:
     if not has_fit(row):
         return ""
-    if row.fit_unexplained < _ROUNDING:
+    if is_exact(row):
         linear = number(row.fit_unexplained_linear, ".1%")
         return f"This MLP is exactly quadratic. On this text the best linear map misses {linear} of its variance."
     return (

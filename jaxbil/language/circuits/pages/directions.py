@@ -1,131 +1,218 @@
-"""The report on tokens and the user's own directions: what drives each, how exactly, and what an edit does."""
+"""The report on tokens, neurons and other directions: a section for each, with one answer to each question."""
 
+import numpy as np
 import pandas as pd
 
-from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, r_column, ranks_in
+from jaxbil.language.circuits import columns
+from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, RANDOM, WEIGHTS, r_column, ranks_in, share_column
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
-from jaxbil.language.circuits.pages.ablations import ablation_section, effect_sentence
-from jaxbil.language.circuits.pages.checks import faithfulness_section, fit_note, noted_picture
+from jaxbil.language.circuits.pages import ablations, verdict
+from jaxbil.language.circuits.pages.checks import faithfulness_section, fit_note, is_exact
 from jaxbil.language.circuits.pages.features import circuit_pictures, explorer_section
-from jaxbil.language.circuits.pages.figures import r_by_rank
+from jaxbil.language.circuits.pages.verdict import percent
+from jaxbil.language.circuits.positions import ALL, LIKELY, LIKELY_SHARE
 from jaxbil.language.circuits.record import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS, CircuitAnalysis
-from jaxbil.report.page import BothEnds, Chooser, Element, End, Passage, Section, Table, Text, number
+from jaxbil.language.circuits.shares import views_in_order
+from jaxbil.report.page import BothEnds, Card, Chooser, Element, End, Link, Passage, Section, Table, Text, number
 
 _WORDS = 8
 _IN_THE_OPENING = 2
+_WORTH_NAMING = 0.02  # a neuron's share of an eigenvector
+
+_VIEWS = {
+    columns.REFINED: "Refined, with text",
+    columns.WHITENED: "Whitened, with text",
+    WEIGHTS: "From the weights alone",
+    RANDOM: "Random pairs, the control",
+}
+_ABOUT_VIEWS = {
+    columns.REFINED: "These vectors use data: gradient steps on the fit's text moved them to predict the real MLP.",
+    columns.WHITENED: "These vectors use data: they weigh each direction by how much it varies in the fit's text.",
+    WEIGHTS: "These are the form's own eigenvectors, which treat all input directions alike.",
+}
+_HOW_TO_READ = (
+    "An output is the dot product of the MLP's output with one direction. For a token, that is its direct effect on "
+    "the logit, without what all common words share, and before the final norm divides by the stream's size. For a "
+    "neuron, it is all that the MLP writes in that neuron's direction, in units of its activation."
+)
+_TERMS = (
+    "A pair is an eigenvector v of the MLP's input and its eigenvalue λ. It adds λ times the square of the distance "
+    "along v from the mean input. Two pairs of opposite sign make a product of two directions.",
+    "The nonlinear share is the part of the variance that the best linear map leaves which some pairs explain. That "
+    "map, the pairs and their weights come from all positions of the fit's text. The share and r are measured on "
+    "other documents, at the positions that count. Intervals take whole documents as the independent samples.",
+    "Each panel shows both ends of one quantity. First come the tokens on which it lies farthest out on average, among "
+    f"those seen {FEWEST_TOKENS} times or more, and then the farthest passages. The MLP reads the marked token, and "
+    "writes towards the one that follows it.",
+)
 
 
 def direction_opening(analysis: CircuitAnalysis) -> list[str]:
-    return [finding(analysis, feature) for feature in analysis.features["feature"][:_IN_THE_OPENING]]
+    """The verdicts come first."""
+    features = analysis.features["feature"]
+    if len(features) > _IN_THE_OPENING and analysis.has_shares:
+        return [verdict.tally_of_verdicts(analysis.features)]
+    return [text for feature in features[:_IN_THE_OPENING] for text in findings(analysis, feature)]
+
+
+def findings(analysis: CircuitAnalysis, feature: int) -> list[str]:
+    """The verdict, and then what removing the pairs does."""
+    return list(filter(None, [verdict.finding(analysis, feature), ablations.effect_sentences(analysis, feature)]))
 
 
 def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Section]:
-    described = analysis.features.head(MOST_OUTPUTS)
-    rest = f" features.csv has the outputs after these {MOST_OUTPUTS}." if len(analysis.features) > MOST_OUTPUTS else ""
-    sections = [
-        explorer_section(analysis, row),
-        Section(
-            "What an output is" if len(described) <= _IN_THE_OPENING else "Further outputs",
-            "An output is the dot product of the MLP's output with one direction, so it grows with that direction's "
-            "length. For a token, that is its direct effect on the logit, before the final norm divides by the "
-            f"residual stream's size. {fit_note(row)}{rest}",
-            [Text(finding(analysis, feature)) for feature in described["feature"][_IN_THE_OPENING:]],
-        ),
-        Section(
-            "Which inputs drive it",
-            "Each panel shows both ends of one quantity. First come the tokens on which it is farthest from its mean "
-            f"on average, among those seen {FEWEST_TOKENS} times or more. Then come the passages where it is farthest, "
-            "each with that distance. "
-            "The MLP reads the marked token, and writes towards the one that follows it. "
-            "The eigenvectors are those of the largest |λ|. The next section shows how much they explain.",
-            [_drivers(analysis, described["feature"].tolist())],
-        ),
-        Section(
-            "How exact this account is",
-            "Pearson's r between the real MLP's output and its prediction, on every analysed token. A prediction at "
-            "some rank is that many eigenpairs of the fit, plus the linear term that suits them best. So the "
-            "eigenpairs explain only what they add to the best linear map.",
-            [
-                Table(r_table(described)),
-                noted_picture("r_by_rank", r_by_rank(described), "Each colour is one output.", row),
-            ],
-        ),
-    ]
+    described = analysis.features["feature"][:MOST_OUTPUTS].tolist()
+    # It has what these sections lack: the further outputs, and the input features. It then owns the addresses out-N.
+    has_explorer = len(analysis.features) > MOST_OUTPUTS or analysis.contexts_in is not None
+    anchors = [f"{'output' if has_explorer else 'out'}-{feature}" for feature in described]
+    sections = []
+    if len(described) > _IN_THE_OPENING:
+        table = overview(analysis).head(MOST_OUTPUTS)
+        table["Output"] = list(map(Link, table["Output"], anchors))
+        rest = f" features.csv has those after these {MOST_OUTPUTS}." * (len(analysis.features) > MOST_OUTPUTS)
+        sections.append(Section("All outputs", f"Each leads to its own section.{rest}", [Table(table)]))
+    for feature, anchor in zip(described, anchors, strict=True):
+        found = findings(analysis, feature) if len(described) > _IN_THE_OPENING else []
+        text = " ".join([*found, _about_positions(analysis, feature)])
+        sections.append(Section(analysis.name(feature), text, _cards(analysis, feature, anchor, row)))
+    if has_explorer:
+        sections.append(explorer_section(analysis, row))
     if len(analysis.inputs) or len(analysis.directions):
-        about = "The input features and the directions that you gave, on each output's top two eigenvectors."
+        about = "The input features and the directions that you gave, on the top two eigenvectors of the weights."
         sections.append(Section("Circuits", about, [circuit_pictures(analysis, row)]))
-    if analysis.ablations is not None:
-        sections.append(ablation_section(analysis))
+    terms = [*_TERMS, *([] if analysis.ablations is None else [ablations.about_edits(analysis)]), fit_note(row)]
+    sections.append(Section("How to read this page", _HOW_TO_READ, list(map(Text, terms))))
     return [*sections, faithfulness_section(row, transcoder=False)]
 
 
-def r_table(features: pd.DataFrame) -> pd.DataFrame:
-    by_rank = {r_column(rank): f"Rank {rank}" for rank in ranks_in(features)}
-    titles = {R_LINEAR: "Linear", **by_rank, R_FIT: "Whole fit"}
-    cells = {title: features[column].map(number) for column, title in titles.items()}
-    return pd.DataFrame({"Output": features["label"], **cells})
+def overview(analysis: CircuitAnalysis) -> pd.DataFrame:
+    """A row of text for each output."""
+    features = analysis.features
+    table = pd.DataFrame({"Output": features["label"], "Linear r": features[R_LINEAR].map(number)})
+    if not analysis.has_shares:
+        by_rank = {f"Rank {rank}": features[r_column(rank)].map(number) for rank in ranks_in(features)}
+        return table.assign(**by_rank, **{"Whole fit": features[R_FIT].map(number)})
+    cells = {
+        "With two pairs": features[columns.R_BEST].map(number),
+        "Nonlinear share": features[share_column(2)].map(percent),
+        "95% interval": features.apply(verdict.interval, axis=1),
+        "Random pairs": features[share_column(2, RANDOM)].map(percent),
+        "Best view": features.apply(lambda scores: views_in_order(scores)[0], axis=1),
+    }
+    return table.assign(**cells)
 
 
-def finding(analysis: CircuitAnalysis, feature: int) -> str:
-    assert analysis.extremes is not None
-    r = analysis.features.iloc[feature]
-    words = _select(analysis.extremes.tokens, feature, 0, ENDS[0])["word"][:5]
-    promoted = f"On average, the MLP promotes {r.label} most on {_quoted(words)}."
-    sentences = [promoted if len(words) else f"{r.label}:"]
-    sentences.append(
-        f"The quadratic fit predicts this output with r = {number(r[R_FIT])}, two eigenpairs with a linear term "
-        f"{number(r[r_column(2)])}, and the best linear map {number(r[R_LINEAR])}."
+def _about_positions(analysis: CircuitAnalysis, feature: int) -> str:
+    kind = analysis.positions_of(feature)
+    opening = "Scores, passages and ablations count"
+    if analysis.positions is None or kind != LIKELY:
+        return f"{opening} {'every position' if kind == ALL else 'only the last token of each document'}."
+    floor = np.exp(analysis.positions["least_log_p"][feature])
+    return (
+        f"{opening} the positions at which the model finds it likeliest to come next, about {LIKELY_SHARE:.0%} of all. "
+        f"Its probability there is {100 * floor:.2g}% or more. --positions all counts every position."
     )
-    if (table := analysis.ablations) is not None:
-        ablations = table[(table["feature"] == feature) & (table["active_tokens"] >= FEWEST_TOKENS)]
-        sentences += [effect_sentence(ablations)] if len(ablations) else []
-    return " ".join(sentences)
 
 
-def _drivers(analysis: CircuitAnalysis, features: list[int]) -> Chooser:
+def _cards(analysis: CircuitAnalysis, feature: int, anchor: str, row: pd.Series) -> list[Element]:
+    cards: list[Element] = [Card(anchor, "How much the pairs explain", _scores(analysis, feature, row))]
+    if not analysis.features["count"][feature]:
+        return cards
+    cards.append(Card(f"{anchor}-eigenvectors", "What the pairs read", [_eigenvectors(analysis, feature)]))
+    ends = [_both_ends(analysis, feature, "", signal) for signal in range(FIRST_EIGENVECTOR)]
+    cards.append(
+        Card(f"{anchor}-highest", "Where the output is highest and lowest", [*ends, *_logits(analysis, feature)])
+    )
+    if parts := ablations.of_a_direction(analysis, feature):
+        cards.append(Card(f"{anchor}-ablation", "What the model does without them", parts))
+    return cards
+
+
+def _scores(analysis: CircuitAnalysis, feature: int, row: pd.Series) -> list[Element]:
+    if not analysis.has_shares:
+        about = "Pearson's r with the real MLP, for that many eigenpairs of the weights and a linear term."
+        return [Text(about), Table(overview(analysis).iloc[[feature], 1:])]
+    scores = analysis.features.iloc[feature]
+    lines = [
+        {
+            "Pairs": _VIEWS[view],
+            **{str(rank): percent(scores[share_column(rank, view)]) for rank in ranks_in(analysis.features)},
+        }
+        for view in [*views_in_order(scores), RANDOM]
+    ]
+    about = "This is the nonlinear share for each number of pairs. The view that does best with two comes first. "
+    if is_exact(row):
+        about += "The weights alone are the papers' measure of a bilinear MLP, and all their pairs explain everything."
+    else:
+        about += f"The whole fit has {percent(scores[columns.SHARE_FIT])}, with r = {number(scores[R_FIT])}."
+    return [Text(about), Table(pd.DataFrame(lines))]
+
+
+def _eigenvectors(analysis: CircuitAnalysis, feature: int) -> Chooser:
     assert analysis.extremes is not None
-    signals = sorted(analysis.extremes.passages["signal"].unique())
-    panels: dict[tuple[int, ...], list[Element]] = {}
-    for place, feature in enumerate(features):
-        panels[(place,)] = [_both_ends(analysis, feature, signal) for signal in signals]
-    return Chooser({"Output": [analysis.name(feature) for feature in features]}, panels)
+    views = views_in_order(analysis.features.iloc[feature]) if analysis.has_shares else [WEIGHTS]
+    signals = [one for one in sorted(analysis.extremes.passages["signal"].unique()) if one >= FIRST_EIGENVECTOR]
+    panels: dict[tuple[int, ...], list[Element]] = {
+        (place,): [Text(_ABOUT_VIEWS[view]), *(_both_ends(analysis, feature, view, signal) for signal in signals)]
+        for place, view in enumerate(views)
+    }
+    return Chooser({"View": [_VIEWS[view] for view in views]}, panels)
 
 
-def _both_ends(analysis: CircuitAnalysis, feature: int, signal: int) -> BothEnds:
+def _both_ends(analysis: CircuitAnalysis, feature: int, view: str, signal: int) -> BothEnds:
     assert analysis.extremes is not None
-    title, text, end_titles = _about_signal(analysis, feature, signal)
+    title, text, end_titles = _about_signal(analysis, feature, view, signal)
     ends = []
     for end, end_title in zip(ENDS, end_titles, strict=True):
-        words = _select(analysis.extremes.tokens, feature, signal, end)["word"][:_WORDS]
-        rows = _select(analysis.extremes.passages, feature, signal, end).itertuples()
+        wanted = {"feature": feature, "view": view, "signal": signal, "end": end}
+        words = _select(analysis.extremes.tokens, wanted)["word"][:_WORDS]
+        rows = _select(analysis.extremes.passages, wanted).itertuples()
         passages = [Passage(f"{row.value:+.3g}", *map(_visible, (row.before, row.word, row.after))) for row in rows]
         ends.append(End(end_title, list(map(_visible, words)), passages))
     return BothEnds(title, text, ends)
 
 
-def _about_signal(analysis: CircuitAnalysis, feature: int, signal: int) -> tuple[str, str, tuple[str, str]]:
+def _about_signal(analysis: CircuitAnalysis, feature: int, view: str, signal: int) -> tuple[str, str, tuple[str, str]]:
     """Its title, its meaning, and the titles of its ends."""
     if signal == 0:
-        return "The real MLP", "This is the output itself, and rests on no fit.", ("Promotes", "Suppresses")
+        return "The real MLP", "This is the output itself, less its mean, and rests on no fit.", ("Highest", "Lowest")
     if signal < FIRST_EIGENVECTOR:
-        return (
-            "The best linear map",
-            "This is the baseline, which reads one input direction.",
-            ("Promotes", "Suppresses"),
-        )
-    index = signal - FIRST_EIGENVECTOR
-    value = analysis.values[feature, index]
-    effect = "raise" if value > 0 else "lower"
-    meaning = f"The numbers are the centred input along it. Both ends {effect} the output, by λ times the square."
-    return f"Eigenvector {index + 1}, λ = {value:+.3g}", meaning, ("One end", "The other end")
+        about = "This is the one input direction that a linear probe would find. The pairs add to it."
+        return "What the best linear map reads", about, ("Raises the output", "Lowers the output")
+    pair = signal - FIRST_EIGENVECTOR
+    carriers = None
+    if analysis.carriers is None:
+        value = analysis.values[feature, pair]
+    else:
+        carriers = _select(analysis.carriers, {"feature": feature, "view": view, "pair": pair})
+        value = carriers["value"].iloc[0]
+    unit = "along it" if view == WEIGHTS else "in standard deviations"
+    meaning = f"Both ends {'raise' if value > 0 else 'lower'} the output, by λ times the square of the distance {unit}."
+    return f"Eigenvector {pair + 1}, λ = {value:+.3g}", meaning + _carried_by(carriers), ("One end", "The other end")
 
 
-def _select(table: pd.DataFrame, feature: int, signal: int, end: str) -> pd.DataFrame:
-    return table[(table["feature"] == feature) & (table["signal"] == signal) & (table["end"] == end)]
+def _carried_by(carriers: pd.DataFrame | None) -> str:
+    if carriers is None or carriers["share"].isna().all():
+        return ""
+    named = carriers[(carriers["share"].abs() >= _WORTH_NAMING) | (carriers.index == carriers.index[0])]
+    listed = ", ".join(f"{row.neuron} ({percent(row.share)})" for row in named.itertuples())
+    return f" The neurons that carry it are {listed}, and all others ({percent(1 - named['share'].sum())})."
 
 
-def _quoted(words: pd.Series) -> str:
-    return ", ".join(f"“{_visible(word)}”" for word in words)
+def _logits(analysis: CircuitAnalysis, feature: int) -> list[Element]:
+    """A token's direction needs no such account."""
+    if (profiles := analysis.profiles) is None or analysis.name(feature).startswith("“"):
+        return []
+    raised, lowered = (
+        ", ".join(f"“{_visible(profiles.spelling[token])}”" for token in tokens[:_WORDS])
+        for tokens in profiles.logits.tokens[feature].tolist()
+    )
+    return [Text(f"Through the unembedding, this direction raises {raised}. It lowers {lowered}.")]
+
+
+def _select(table: pd.DataFrame, wanted: dict) -> pd.DataFrame:
+    """A stored table may lack the column of views."""
+    return table[np.all([table[column] == value for column, value in wanted.items() if column in table], 0)]
 
 
 def _visible(text: str) -> str:

@@ -11,8 +11,9 @@ from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.ablations import ablation_section
 from jaxbil.language.circuits.pages.checks import faithfulness_section, has_fit, noted_picture
 from jaxbil.language.circuits.pages.explorer import PREDICTIONS, explorer, predictions, side_labels, words_of
+from jaxbil.language.circuits.pages.verdict import on_features, percent
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.report.page import Chooser, Element, Section, Table, counted, number
+from jaxbil.report.page import Chooser, Element, Section, Table, Text, counted, number
 
 _PICTURED = 6
 _BASELINES = {R_LINEAR: "Linear mean", R_FIT: "Whole fit mean"}
@@ -105,6 +106,7 @@ def _leading(analysis: CircuitAnalysis) -> pd.DataFrame:
             "Product": number(row.product_score, ".2f"),
             "r at rank 2": number(getattr(row, r_column(2)), ".2f"),
             **({"Linear r": number(row.r_linear, ".2f")} if analysis.is_fitted else {}),
+            **({"Nonlinear share": percent(getattr(row, columns.share_column(2)))} if analysis.has_shares else {}),
             "Top 100 pairs (chance)": f"{row.share:.2%} ({row.chance_share:.2%})" if pd.notna(row.share) else "",
         }
         for row in analysis.leading.merge(analysis.features).itertuples()
@@ -165,7 +167,7 @@ def opening(analysis: CircuitAnalysis) -> list[str]:
             f"The explorer's input features cover {features[COVERED_BY_INPUTS].median():.0%} of the median feature, "
             f"and its pairs of input features {features[COVERED_BY_PAIRS].median():.0%}."
         )
-    return [" ".join(sentences)]
+    return list(filter(None, [on_features(analysis.features), " ".join(sentences)]))
 
 
 def _opening_from_weights(features: pd.DataFrame) -> str:
@@ -203,4 +205,28 @@ def own_metric_sections(analysis: CircuitAnalysis) -> list[Section]:
         f"every second document, and r is on active tokens of the others, for {counted(count, 'feature')}. The "
         "regression, whose ridge is cross-validated, does not read the weights."
     )
-    return [Section("In each feature's own metric", about, [Table(held_out_table(analysis))])]
+    parts = [Table(held_out_table(analysis)), *_share_parts(analysis.features)]
+    return [Section("In each feature's own metric", about, parts)]
+
+
+def _share_parts(features: pd.DataFrame) -> list[Element]:
+    if columns.share_column(2) not in features or not features[columns.share_column(2)].count():
+        return []
+    titles = {
+        columns.WEIGHTS: "From the weights alone",
+        columns.OWN: "In its own metric",
+        columns.RANDOM: "Random pairs",
+    }
+    lines = [
+        {
+            "Pairs": title,
+            **{str(rank): percent(features[columns.share_column(rank, view)].median()) for rank in columns.OWN_RANKS},
+        }
+        for view, title in titles.items()
+    ]
+    about = (
+        "The nonlinear share is the part of the variance that a feature's best linear map leaves which some pairs "
+        "explain. Their weights and a linear term are fitted on the first half of the documents. This is its median "
+        "on the other half, for each number of pairs."
+    )
+    return [Text(about), Table(pd.DataFrame(lines))]

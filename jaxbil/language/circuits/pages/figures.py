@@ -65,23 +65,6 @@ def correlation(features: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
     return figure
 
 
-def r_by_rank(features: pd.DataFrame) -> Figure:
-    """For each labelled token or direction, r against rank, between its linear baseline and its whole fit."""
-    figure = Figure(7.5, 3.8)
-    axes = figure.subplots()
-    ranks = ranks_in(features)
-    lines = []
-    for index, (_, row) in enumerate(features.iterrows()):
-        lines += axes.plot(ranks, [row[r_column(rank)] for rank in ranks], marker="o", color=colour(index))
-        _baselines(axes, row[R_LINEAR], row[R_FIT], colour(index))
-    axes.set_xlim(ranks[0] / 1.2, ranks[-1] * 1.2)  # also if no r is a number
-    _rank_axis(axes)
-    tidy(axes, "", "Eigenpairs kept", "r with the real MLP")
-    labels = [*(verbatim(label[:32]) for label in features["label"]), *_BASELINES]
-    figure.legend([*lines, *_BASELINES.values()], labels, loc="outside right center", frameon=False)
-    return figure
-
-
 def _rank_axis(axes: Axes) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")

@@ -6,7 +6,7 @@ from jaxbil.language.circuits.claims import is_published_sae
 from jaxbil.language.circuits.columns import R_FIT, R_LINEAR
 from jaxbil.language.circuits.config import FEATURES_FILE
 from jaxbil.language.circuits.pages.checks import fit_note, left_out_sections, outlier_notes, warnings
-from jaxbil.language.circuits.pages.directions import direction_opening, direction_sections, finding, r_table
+from jaxbil.language.circuits.pages.directions import direction_opening, direction_sections, findings, overview
 from jaxbil.language.circuits.pages.explorer import labelled_features
 from jaxbil.language.circuits.pages.features import circuit_sections, opening, scored
 from jaxbil.language.circuits.record import MOST_OUTPUTS, CircuitAnalysis
@@ -20,6 +20,7 @@ _FILES = {
     "sae_out": "Output SAE",
     "sae_in": "Input SAE",
     "directions": "Directions",
+    "attribution": "Attribution",
     "fit": "Fit",
     "train_text": "Training text",
 }
@@ -30,7 +31,7 @@ def make_page(runs: Runs) -> Page:
     analysis = runs.record(CircuitAnalysis)
     row = runs.table.iloc[0]
     model = runs.results["model"]
-    read = f"on {row.tokens:,} tokens of {short_name(runs.results['data']['name'])}."
+    read = _how_much_was_read(runs)
     if analysis.has_directions:
         subtitle = f"Measured {read}"
         found = direction_opening(analysis)
@@ -55,7 +56,7 @@ def make_page(runs: Runs) -> Page:
 def summary(runs: Runs) -> pd.DataFrame:
     analysis = runs.record(CircuitAnalysis)
     if analysis.has_directions:
-        return r_table(analysis.features)
+        return overview(analysis)
     thresholds = analysis.thresholds
     by_rank = thresholds.pivot(index=["rank", "features"], columns="statistic", values="value")
     cells = by_rank[["mean", "median", "above 0.75"]].rename(columns={"mean": "mean r"})
@@ -69,11 +70,26 @@ def paragraphs(runs: Runs) -> list[str]:
     analysis = runs.record(CircuitAnalysis)
     row = runs.table.iloc[0]
     if analysis.has_directions:
-        found = [finding(analysis, feature) for feature in analysis.features["feature"][:MOST_OUTPUTS]]
+        found = [
+            text for feature in analysis.features["feature"][:MOST_OUTPUTS] for text in findings(analysis, feature)
+        ]
+        found.append(f"Measured {_how_much_was_read(runs)}")
     else:
         found = opening(analysis) if len(scored(analysis.features)) else []
     repeats = repeat_notes(runs.results["data"].get("census"))
     return list(filter(None, [*found, fit_note(row), *_chat_notes(runs), *outlier_notes(analysis, row), *repeats]))
+
+
+def _how_much_was_read(runs: Runs) -> str:
+    data = runs.results["data"]
+    read, documents = runs.results["steps"], data["documents"]
+    where = f"on {runs.table['tokens'][0]:,} tokens of {short_name(data['name'])}"
+    if read >= documents:
+        return f"{where}, in all {documents:,} documents that were to be analysed."
+    return (
+        f"{where}, in {read:,} of its {documents:,} held-out documents, drawn at random. By then each nonlinear share "
+        f"was known to ±{100 * runs.config['precision']:g} points; --precision 0 reads them all."
+    )
 
 
 def _chat_notes(runs: Runs) -> list[str]:

@@ -1,0 +1,86 @@
+"""How long a run will take: its floating-point operations, at the speed of one timed product."""
+
+import logging
+import time
+
+import jax
+import jax.numpy as jnp
+
+from jaxbil.language.circuits import ablation
+from jaxbil.language.circuits.config import CircuitsConfig
+from jaxbil.language.circuits.positions import ALL, LIKELY, LIKELY_SHARE
+from jaxbil.language.circuits.preparation import Inputs
+from jaxbil.language.circuits.views import STEPS
+from jaxbil.language.model.transformer import parts_of
+from jaxbil.language.quadratic.errors import DIVERGENCE_TOKENS, UNEXPLAINED_TOKENS
+from jaxbil.language.quadratic.fit import text_of
+from jaxbil.report.page import counted
+from jaxbil.runtime import backends
+from jaxbil.tensor.arrays import einsum
+
+_log = logging.getLogger(__name__)
+
+_WORTH_SAYING = 30  # seconds
+_FIRST_GUESS = 3e10  # operations a second, which any machine has
+_EFFICIENCY = 0.55  # of a whole run, with its padding, attention and compiling, against the timed product
+_POSITIONS_FOR_PRECISION = 4  # times 1 / precision², as the shares of tokens have needed
+
+
+def announce(config: CircuitsConfig, inputs: Inputs, hosts: int, is_resumed: bool) -> None:
+    work = operations(config, inputs)
+    if work < _WORTH_SAYING * _FIRST_GUESS:
+        return
+    seconds = work / (_EFFICIENCY * _speed() * jax.local_device_count() * hosts)
+    if seconds >= _WORTH_SAYING:
+        minutes = max(1, round(seconds / 60))
+        span = counted(minutes, "minute") if minutes < 120 else counted(round(minutes / 60), "hour")
+        _log.info("This should take about %s%s.", span, ", less what the folder holds already" * is_resumed)
+
+
+def operations(config: CircuitsConfig, inputs: Inputs) -> float:
+    lm, plan, features = inputs.lm, inputs.training, inputs.sides.features
+    parts = parts_of(lm)
+    width = lm.config.d_model
+    hidden = parts.block(inputs.layer).mlp.down.weight.size // width
+    layer = 2 * sum(leaf.size for leaf in jax.tree.leaves(parts.block(inputs.layer)))
+    below = (inputs.layer + 1) * layer
+    above = (lm.config.n_layer - inputs.layer) * layer + 2 * parts.head.unembedding.weight.size
+
+    work = 0.0
+    if plan.for_fit is not None:
+        work += plan.for_fit.tokens * (below + (hidden + 2 * width) ** 2)
+    elif plan.stored is not None:
+        work += text_of(plan.stored).kept_tokens.size * below
+    if plan.for_saes is not None:
+        work += plan.for_saes.tokens * (below + 16 * config.sae_epochs * width * features)
+    if plan.has_fit:
+        work += UNEXPLAINED_TOKENS * layer + 4 * DIVERGENCE_TOKENS * above
+
+    tokens = inputs.text.documents * inputs.text.mean_length(lm.tokenizer, plan.context)
+    kind = inputs.positions.kind
+    if config.has_directions and config.precision:
+        share = {ALL: 1, LIKELY: LIKELY_SHARE}.get(kind, inputs.text.documents / tokens)
+        tokens = min(tokens, max(UNEXPLAINED_TOKENS / 2, _POSITIONS_FOR_PRECISION / config.precision**2 / share))
+    work += tokens * (below + above * (kind == LIKELY) + 4 * width * features)
+
+    decompositions = 1 + config.explore + 2 * config.has_directions
+    work += features * decompositions * (2 * hidden * width**2 + backends.current().eigh_cost(width))
+    if config.has_directions:
+        work += features * (64 * STEPS + 32 * inputs.ranks[-1]) * 64 * width**2
+    elif plan.has_fit:
+        work += features * 2 * (inputs.ranks[-1] + len(inputs.ranks)) * 32 * width**2
+    edits = 1 + (1 + ablation.CONTROLS) * (1 + plan.has_fit)
+    edited = ablation.most_tokens(is_dense=config.has_directions, has_fit=plan.has_fit)
+    return work + min(config.ablations, features) * min(edited, tokens) * edits * above
+
+
+def _speed() -> float:
+    """Operations a second."""
+    size = 4 * backends.current().matmul_columns
+    matrix = jnp.ones((size, size))
+    times = []
+    for _ in range(4):  # of which the first compiles
+        began = time.perf_counter()
+        einsum("ij,kj->ik", matrix, matrix).block_until_ready()
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,146 @@
+"""What the pairs say of an output beyond a linear map, in words. docs/language.md gives the thresholds."""
+
+import numpy as np
+import pandas as pd
+
+from jaxbil.language.circuits.columns import (
+    HELD_OUT_R_LINEAR,
+    HELD_OUT_R_REGRESSION,
+    HELD_OUT_R_TANGENT,
+    OWN,
+    R_BEST,
+    R_FIT,
+    R_LINEAR,
+    RANDOM,
+    REFINED,
+    SHARE_HIGH,
+    SHARE_LOW,
+    WEIGHTS,
+    WHITENED,
+    r_column,
+    ranks_in,
+    share_column,
+)
+from jaxbil.language.circuits.positions import ALL, LAST, LIKELY
+from jaxbil.language.circuits.record import CircuitAnalysis
+from jaxbil.language.circuits.shares import views_in_order
+from jaxbil.report.page import counted, number
+
+_ALL_LINEAR = 0.98  # of the variance
+_MUCH, _SOME = 1 / 3, 0.1  # of what the linear map leaves
+
+TOO_FEW = "Too few positions to judge"
+LINEAR = "A linear map says it all"
+MUCH = "Two pairs say much that a linear map cannot"
+SOME = "Not of low rank, though two pairs add to a linear map"
+LITTLE = "Not of low rank"
+
+_SOURCES = {
+    WEIGHTS: "from the weights alone",
+    WHITENED: "whitened with the fit's text",
+    REFINED: "refined on the fit's text",
+}
+_WHERE = {ALL: "tokens", LAST: "last tokens", LIKELY: "tokens at which it is likeliest to come next"}
+
+
+def percent(share: float) -> str:
+    return number(share, "z.0%" if not abs(share) < 0.095 else "z.1%")
+
+
+def verdict_on(scores: pd.Series) -> str:
+    """`scores` is a direction's row of the table."""
+    if scores[R_LINEAR] ** 2 >= _ALL_LINEAR and scores[R_LINEAR] > 0:
+        return LINEAR
+    if pd.isna(scores[SHARE_LOW]):
+        return TOO_FEW
+    share = scores[share_column(2)] * (scores[SHARE_LOW] > max(0, scores[share_column(2, RANDOM)]))
+    if share >= _SOME:
+        return MUCH if share >= _MUCH else SOME
+    return LITTLE if scores[SHARE_HIGH] < _MUCH else TOO_FEW
+
+
+def finding(analysis: CircuitAnalysis, feature: int) -> str:
+    """The verdict on a direction, and the figures that it rests on."""
+    scores = analysis.features.iloc[feature]
+    where = f"{scores['count']:,} held-out {_WHERE[analysis.positions_of(feature)]}"
+    if not analysis.has_shares:
+        return (
+            f"On {where}, the best linear map predicts {scores.label} with r = {number(scores[R_LINEAR])}, two "
+            f"eigenpairs with a linear term {number(scores[r_column(2)])}, and the whole fit {number(scores[R_FIT])}."
+        )
+    verdict = verdict_on(scores)
+    opening = f"{scores.label[0].upper()}{scores.label[1:]}" if scores.label.startswith("neuron") else scores.label
+    sentences = [f"{opening}: {verdict[0].lower()}{verdict[1:]}."]
+    if pd.isna(scores[R_LINEAR]) or (verdict == TOO_FEW and pd.isna(scores[share_column(2)])):
+        return f"{sentences[0]} The text has {where}. Give more text, or choose other positions."
+    sentences.append(f"On {where}, the best linear map has r = {number(scores[R_LINEAR])}.")
+    if pd.notna(scores[share_column(2)]):
+        view = views_in_order(scores)[0]
+        sentences.append(
+            f"Two pairs {_SOURCES[view]} bring that to {number(scores[R_BEST])}, and so explain "
+            f"{percent(scores[share_column(2)])} of what it leaves{_in_brackets(scores)}. Random pairs explain "
+            f"{percent(scores[share_column(2, RANDOM)])}"
+            + (
+                "."
+                if view == WEIGHTS
+                else f", and two from the weights alone {percent(scores[share_column(2, WEIGHTS)])}."
+            )
+        )
+    if verdict in (SOME, LITTLE):
+        sentences.append(_rank_needed(analysis.features, scores))
+    return " ".join(filter(None, sentences))
+
+
+def interval(scores: pd.Series) -> str:
+    return "n/a" if pd.isna(scores[SHARE_LOW]) else f"{percent(scores[SHARE_LOW])} to {percent(scores[SHARE_HIGH])}"
+
+
+def _in_brackets(scores: pd.Series) -> str:
+    return "" if pd.isna(scores[SHARE_LOW]) else f" (95% interval: {interval(scores)})"
+
+
+def _rank_needed(features: pd.DataFrame, scores: pd.Series) -> str:
+    ranks = ranks_in(features)
+    if enough := [rank for rank in ranks if scores[share_column(rank)] >= 0.5]:
+        return f"It takes {enough[0]} pairs to explain half."
+    return f"Even {ranks[-1]} pairs explain only {percent(scores[share_column(ranks[-1])])}." * (ranks[-1] > 2)
+
+
+def tally_of_verdicts(features: pd.DataFrame) -> str:
+    """For more directions than an opening can name."""
+    counts = features.apply(verdict_on, axis=1).value_counts()
+    listed = "; ".join(f"{verdict[0].lower()}{verdict[1:]}, for {count:,}" for verdict, count in counts.items())
+    return (
+        f"The verdicts on {counted(len(features), 'output')} are: {listed}. Of the held-out variance that the best "
+        f"linear map leaves, two pairs explain {percent(features[share_column(2)].mean())} on average, and random "
+        f"pairs {percent(features[share_column(2, RANDOM)].mean())}."
+    )
+
+
+def on_features(features: pd.DataFrame) -> str:
+    """The verdict on an SAE's features, by their median. Empty if the run has no shares."""
+    if share_column(2) not in features:
+        return ""
+    linear = features[[HELD_OUT_R_TANGENT, HELD_OUT_R_LINEAR, HELD_OUT_R_REGRESSION]].max(axis=1).dropna()
+    judged = features.dropna(subset=share_column(2))
+    if len(linear) and linear.median() >= np.sqrt(_ALL_LINEAR):
+        verdict = "For most features, a linear map says it all."
+    elif judged.empty:
+        return "No feature is active often enough on this text to tell what its eigenpairs add to a linear map."
+    elif (share := judged[share_column(2)].median()) >= _MUCH:
+        verdict = "For most features, two eigenpairs say much that a linear map cannot."
+    else:
+        verdict = (
+            f"Most features are not of low rank{', though two eigenpairs add to a linear map' * (share >= _SOME)}."
+        )
+    if judged.empty:
+        return verdict
+    best, own, weights, random = (
+        percent(judged[share_column(2, view)].median()) for view in (None, OWN, WEIGHTS, RANDOM)
+    )
+    return (
+        f"{verdict} Of the held-out variance that a feature's best linear map leaves, two eigenpairs explain a median "
+        f"of {best} in its better view, over {counted(len(judged), 'feature')}. That is {own} in its own metric, which "
+        f"uses text, {weights} from the weights alone, and {random} for random pairs. It is a third or more for "
+        f"{counted(int((judged[share_column(2)] >= _MUCH).sum()), 'feature')}."
+    )

@@ -1,0 +1,128 @@
+"""Which positions of a text count in an output's scores, contexts and ablations."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbil.errors import InputError, suggest
+from jaxbil.language.model.parts import Head
+from jaxbil.language.passes import ForwardPass
+from jaxbil.language.text.documents import as_documents
+from jaxbil.language.text.entries import Entry
+from jaxbil.language.text.tokens import Rows
+from jaxbil.language.words import Logit
+
+ALL, LAST, LIKELY = NAMED = ("all", "last", "likely")
+MASK = "mask"
+
+LIKELY_SHARE = 0.1  # of the positions. They hold nearly all of a word's probability
+
+Mask = Callable[[np.ndarray], Any]  # from a document's tokens to a truth value for each
+
+
+@dataclasses.dataclass(frozen=True)
+class Positions:
+    """Of the `kind` "likely", the first outputs have `logits`, and count from their `floors` up. Others count always.
+
+    The floors are log-probabilities, which the text sets. The kinds "last" and "mask" have a `mask`.
+    """
+
+    kind: str = ALL
+    logits: tuple[Logit, ...] = ()
+    floors: np.ndarray | None = None
+    mask: Mask | None = None
+
+    def kind_of(self, feature: int) -> str:
+        return ALL if self.kind == LIKELY and feature >= len(self.logits) else self.kind
+
+    def chosen(self, forward: ForwardPass, layer: int, batch: Rows) -> np.ndarray:
+        """[places of the flattened batch, columns], where `column` gives each output's."""
+        chosen = np.ones((batch.tokens.size, len(self.logits) + 1), bool)
+        if self.kind == LIKELY:
+            chosen[:, :-1] = self.likelihoods(forward, layer, batch) >= self.floors
+        elif self.mask is not None:
+            places = batch.by_document(np.arange(batch.tokens.size))
+            for its_places, tokens in zip(places, batch.by_document(batch.tokens), strict=True):
+                chosen[its_places, 0] = self.mask(tokens)
+        if self.kind == LAST:
+            chosen[:, 0] = _last_of_each(batch, chosen[:, 0] & batch.counted.ravel())
+        return chosen
+
+    def column(self, feature: Any) -> Any:
+        return np.minimum(feature, len(self.logits))
+
+    def likelihoods(self, forward: ForwardPass, layer: int, batch: Rows) -> np.ndarray:
+        """[places, logits]: the log-probability that the token, or either of a difference's two, comes next."""
+        pairs = np.array([logit.as_pair() for logit in self.logits])
+
+        def of_rows(rows: Rows) -> list[Array]:
+            def compute() -> list[Array]:
+                return [_log_probabilities(forward.parts.head, forward.entering(rows, layer).final(), pairs)]
+
+            return forward.remembered(self.logits, rows, compute)
+
+        return np.asarray(forward.by_token(batch, of_rows)[0])
+
+
+@jax.jit
+def _log_probabilities(head: Head, x: Array, pairs: Array) -> Array:
+    logits = head(x)
+    either = jax.nn.logsumexp(jnp.where(pairs >= 0, logits[..., pairs], -jnp.inf), -1)
+    return either - jax.nn.logsumexp(logits, -1, keepdims=True)
+
+
+def _last_of_each(batch: Rows, candidates: np.ndarray) -> np.ndarray:
+    places = np.flatnonzero(candidates)
+    last = np.zeros_like(candidates)
+    last[places[np.diff(batch.documents.ravel()[places], append=-1) != 0]] = True
+    return last
+
+
+def positions_of(choice: str | Mask | None, logits: tuple[Logit, ...], tokenizer: Any) -> Positions:
+    """`logits` are those of the outputs that are tokens. By default these count where they are likely."""
+    if callable(choice):
+        return Positions(MASK, mask=_checked(choice))
+    if choice is None:
+        choice = LIKELY if logits else ALL
+    if choice not in NAMED:
+        raise InputError(f"positions cannot be {choice!r}. {suggest(choice, NAMED)}")
+    if choice == LIKELY:
+        if not logits:
+            raise InputError('Only a token can be likely, and no output is one. Choose the positions "all" or "last".')
+        return Positions(LIKELY, logits)
+    if choice == ALL:
+        return Positions()
+    closes_texts = tokenizer.eos_token_id in tokenizer("a")["input_ids"][-1:]
+    return Positions(LAST, mask=lambda tokens: (tokens != tokenizer.eos_token_id) | (not closes_texts))
+
+
+def mask_from(masks: Iterable[Any], texts: Sequence[Entry], tokenizer: Any, context: int) -> Mask:
+    """From a row of truth values for each of the texts. A row may go on past its text, as a padded one does."""
+    masks = list(masks)
+    if len(masks) != len(texts):
+        raise InputError(f"positions has {len(masks):,} masks for {len(texts):,} documents. Give one for each.")
+    by_tokens: dict[bytes, np.ndarray] = {}
+    for document, mask in zip(as_documents(texts, tokenizer, context), masks, strict=True):
+        tokens = document.tokens
+        row = _as_mask(np.asarray(mask)[: len(tokens)] if np.ndim(mask) == 1 else mask, tokens)
+        by_tokens[tokens.tobytes()] = row | by_tokens.get(tokens.tobytes(), False)  # repeats are one document
+    return lambda tokens: by_tokens.get(tokens.astype("<i4").tobytes(), np.zeros(len(tokens), bool))
+
+
+def _checked(mask: Mask) -> Mask:
+    return lambda tokens: _as_mask(mask(tokens.copy()), tokens)
+
+
+def _as_mask(values: Any, tokens: np.ndarray) -> np.ndarray:
+    mask = np.asarray(values)
+    if mask.shape != tokens.shape or not np.isin(mask, (0, 1)).all():
+        raise InputError(
+            f"A mask needs True or False for each token, with any that the tokenizer adds. For a document of "
+            f"{len(tokens)} tokens, it has {mask.dtype} of shape {list(mask.shape)}."
+        )
+    return mask.astype(bool)
