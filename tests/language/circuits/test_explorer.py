@@ -14,6 +14,7 @@ import jaxbil
 from jaxbil.cli import main
 from jaxbil.language.circuits import claims
 from jaxbil.language.circuits.record import CircuitAnalysis
+from jaxbil.language.circuits.tally import BEFORE
 from jaxbil.report import html
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
@@ -34,6 +35,31 @@ def config(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(config, tmp_path_factory):
     return jaxbil.run_experiment(config, tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture(scope="module")
+def split_run(run, tmp_path_factory):
+    """The folder of a copy whose data lies beside the page, as that of a large run does."""
+    folder = shutil.copytree(run.path, tmp_path_factory.mktemp("split") / "run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(html, "_MOST_INLINE_BYTES", 0)
+        assert main(["report", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture(params=["one file", "files beside it"])
+def either_page(request, browser):
+    if request.param == "one file":
+        yield request.getfixturevalue("page")
+        return
+    with browser.new_context(offline=True) as context:
+        page, trouble = context.new_page(), []
+        page.on("pageerror", trouble.append)
+        page.goto((request.getfixturevalue("split_run") / "report.html").as_uri())
+        expect(page.locator("#feature h3")).to_be_visible()
+        assert page.locator("script[src^='explorer/']").count()
+        yield page
+    assert trouble == []
 
 
 @pytest.fixture
@@ -62,6 +88,30 @@ def rows_after(page, heading):
     """The cells of the first table after that heading."""
     rows = page.locator(f"xpath=//*[@id='feature']/*[starts-with(., '{heading}')]/following-sibling::table[1]/tbody/tr")
     return [row.split("\t") for row in rows.all_inner_texts()]
+
+
+def listed_ids(page):
+    return list(map(int, page.locator("#features tbody a").all_inner_texts()))
+
+
+def expect_listed(page, features):
+    expect(page.locator("#features tbody a")).to_have_text([str(feature) for feature in features[:15]])
+
+
+def matches_of(analysis, word):
+    """By output: the word's `share` of its active tokens, its `peaks` among the top contexts, and if it is `raised`."""
+    profiles = analysis.profiles
+    [token] = [token for token, spelt in profiles.spelling.items() if spelt.strip() == word]
+    fires_on = profiles.outputs.activity.fires_on
+    peaks = np.char.strip(analysis.words[analysis.contexts_out.tokens[..., BEFORE]]) == word
+    found = pd.DataFrame(
+        {
+            "share": np.where(fires_on.tokens == token, fires_on.shares, 0).max(1),
+            "peaks": peaks.sum(1),
+            "raised": (profiles.logits.tokens[:, 0, :3] == token).any(1),
+        }
+    )
+    return found[found.any(axis=1)]
 
 
 def test_the_page_leads_with_the_result_and_the_explorer(page, run):
@@ -95,6 +145,7 @@ def test_any_feature_is_explained_and_its_links_run_both_ways(page, run, feature
     assert raised == [analysis.profiles.spelling[token] for token in analysis.profiles.logits.tokens[feature, 0]]
     assert f"{analysis.contexts_out.values[feature].max():#.3g}" in panel
 
+    page.get_by_label("From the weights alone (the papers' measure)").check()
     weights = page.inner_text("#directions")
     assert "use no data" in weights
     assert f"λ = {analysis.values[feature, 0]:+#.3g}" in weights
@@ -121,6 +172,7 @@ def test_any_feature_is_explained_and_its_links_run_both_ways(page, run, feature
 
 def test_the_planted_feature_is_a_product_and_keeps_the_studys_grid(page):
     go(page, "out", FEATURE)
+    page.get_by_label("From the weights alone").check()
     product = page.locator(".direction", has_text="as a product of two directions")
     nearest = {int(link.get_attribute("href")[4:]) for link in product.locator("a").all()}
     assert all(len(nearest & set(group)) >= 3 for group in GROUPS)
@@ -200,14 +252,11 @@ def test_back_returns_to_the_link_that_was_followed(page):
 
 
 def test_exact_words_rank_first_and_text_stays_text(page, run):
-    profiles = run.record(CircuitAnalysis).profiles
-    fires_on = profiles.outputs.activity.fires_on
-    [token] = [token for token, word in profiles.spelling.items() if word.strip() == "c"]
+    found = matches_of(run.record(CircuitAnalysis), "c")
+    best = found.loc[(found["share"] + found["peaks"] / 6).idxmax()]
     page.get_by_label("Search").fill("c")  # the markup token holds a c too
-    best = np.where(fires_on.tokens == token, fires_on.shares, 0).max(1)
-    first = page.locator("#features tbody tr").first
-    expect(first).to_contain_text(f"fires on c {best.max():.0%}")
-    assert best[int(first.locator("a").inner_text())] == best.max()
+    expect(page.locator("#features tbody tr").first).to_contain_text(f"fires on c {best.share:.0%}, {best.peaks} peaks")
+    assert listed_ids(page)[0] == best.name
     hits = []
     while len(hits) < int(page.inner_text("#found").split()[-1]):
         expect(page.locator("#found")).to_contain_text(f"{len(hits) + 1} to")
@@ -218,8 +267,180 @@ def test_exact_words_rank_first_and_text_stays_text(page, run):
 
     page.get_by_label("Search").fill("<script>")
     page.keyboard.press("Enter")
-    expect(page.locator("#feature .label")).to_contain_text(HOSTILE)
+    expect(page.locator("#reasons h5")).to_have_text("Why it matches “<script>”")
+    expect(page.locator("#reasons .hit").first).to_have_text(HOSTILE)
     assert page.evaluate("window.ran") is None
+
+
+def test_every_kind_of_hit_says_why_it_is_one_and_the_word_is_marked(either_page, run):
+    page, found = either_page, matches_of(run.record(CircuitAnalysis), "h")
+    is_active = (found["share"] > 0) | (found["peaks"] > 0)
+    peaking, firing = found.query("peaks > 0").iloc[-1], found.query("share > 0 and peaks == 0").iloc[0]
+    page.get_by_label("Search").fill("h")
+    expect(page.locator("#found")).to_have_text(f"1 to 15 of {len(found)}")
+    reasons = page.locator("#reasons")
+
+    go(page, "out", peaking.name)
+    expect(reasons).to_contain_text(f"In {peaking.peaks} of its 6 top contexts, it peaks on h")
+    examples = reasons.locator(".context")
+    assert examples.count() == examples.filter(has=page.locator("mark .hit")).count() > 0
+    page.locator("input[name=view]:not(:checked)").click()
+    passages = page.locator("#feature .context")
+    assert passages.locator(".hit").count() == " ".join(passages.all_text_contents()).split().count("h") > 3
+    assert {word.strip() for word in page.locator(".hit").all_text_contents()} == {"h"}
+
+    go(page, "out", firing.name)
+    share = re.search(r"Among its active tokens:\s+h ([\d.]+)%", reasons.inner_text())[1]
+    assert float(share) == pytest.approx(100 * firing.share, abs=0.5)
+    assert examples.count() or "None of the few passages" in reasons.inner_text()
+
+    go(page, "out", found[~is_active].index[0])
+    expect(page.locator("#features [aria-current]")).to_contain_text("raises h")
+    expect(reasons).to_contain_text(re.compile(r"It raises the logit of\s+h by [\d.]+ \(rank [123]\)"))
+
+    page.get_by_label("Search").fill("")
+    expect(reasons).to_be_empty()
+    expect(page.locator(".hit")).to_have_count(0)
+
+
+def test_text_of_several_tokens_is_marked_in_a_passage(page, run):
+    analysis = run.record(CircuitAnalysis)
+    words = analysis.words[analysis.contexts_out.tokens[FEATURE, 0, BEFORE - 1 : BEFORE + 1]].tolist()
+    go(page, "out", FEATURE)
+    page.get_by_label("Search").fill("".join(words))
+    expect(page.locator("#feature > .context").first.locator(".hit")).to_have_text(words)
+
+
+def test_the_hits_of_a_search_can_be_sorted(either_page, run):
+    page, analysis = either_page, run.record(CircuitAnalysis)
+    search, sort = page.get_by_label("Search"), page.get_by_label("Sort by")
+    search.fill("h")
+    expect(sort.locator(":checked")).to_have_text("best match")
+    best = listed_ids(page)
+
+    def by_count(word, ascending):
+        return analysis.features["count"][matches_of(analysis, word).index].sort_values(
+            ascending=ascending, kind="stable"
+        )
+
+    sort.select_option("active tokens")
+    expect_listed(page, by_count("h", False).index)
+    assert listed_ids(page) != best
+    assert page.locator("#features .amount").all_inner_texts() == ["Tokens", *map(str, by_count("h", False)[:15])]
+    page.get_by_role("button", name="descending").click()
+    expect_listed(page, by_count("h", True).index)
+    search.fill("g")
+    expect_listed(page, by_count("g", True).index)
+
+    search.fill("")
+    expect_listed(page, analysis.features["count"].sort_values(kind="stable").index)
+    sort.select_option("strength, |λ1| + |λ2|")
+    page.get_by_role("button", name="ascending").click()
+    search.fill("h")
+    expect_listed(page, best)
+
+
+def test_a_link_of_the_contents_keeps_the_feature_in_the_address(either_page):
+    page = either_page
+    go(page, "in", 5)
+    page.get_by_label("Search").fill("no such word")
+    link = page.get_by_role("navigation").get_by_role("link", name="How this was made")
+    heading = page.locator("#provenance h2")
+    for _ in range(2):
+        link.click()
+        expect(page).to_have_url(re.compile("#in-5$"))
+        expect(heading).to_be_in_viewport()
+    page.go_back()
+    expect(link).to_be_in_viewport()
+    page.go_forward()
+    expect(heading).to_be_in_viewport()
+    page.reload()
+    expect(page.locator("#feature h3")).to_have_text("Input feature 5")
+    expect(heading).to_be_in_viewport()
+    expect(page.get_by_label("Search")).to_have_value("no such word")
+
+
+def test_an_address_opens_its_feature_or_its_section_in_a_new_tab(either_page):
+    file = either_page.url.partition("#")[0]
+    for side, feature in [("out", 270), ("in", 5)]:
+        tab = either_page.context.new_page()
+        tab.goto(f"{file}#{side}-{feature}")
+        assert is_open(tab, side, feature)
+    tab = either_page.context.new_page()
+    tab.goto(f"{file}#section-circuits")
+    expect(tab.locator("#feature h3")).to_be_attached()
+    expect(tab.locator("#section-circuits h2")).to_be_in_viewport()
+
+
+def test_back_and_a_reload_return_to_the_folds_the_view_and_the_place(either_page):
+    page = either_page
+
+    def state():
+        folds = page.locator("#feature details").evaluate_all("all => all.map(fold => fold.open)")
+        return folds, page.locator("input[name=view]:checked").get_attribute("value")
+
+    go(page, "out", FEATURE)
+    untouched = state()
+    page.locator("input[name=view]:not(:checked)").click()
+    for title in ("Eigenvector 1,", "Eigenvector 3,", "20 more"):
+        page.locator("summary", has_text=title).click()
+    left = state()
+    assert (sum(left[0]), left[1] == untouched[1]) == (sum(untouched[0]) + 1, False)
+    link = page.locator("details", has_text="20 more").locator("a").last
+    link.click()
+    expect(page.locator("#feature h3")).to_contain_text("Input feature")
+    for move in (page.go_back, page.reload):
+        move()
+        assert is_open(page, "out", FEATURE)
+        assert state() == left
+        expect(link).to_be_in_viewport()
+
+    go(page, "out", 270)
+    go(page, "out", FEATURE)
+    assert state() == untouched
+
+
+def test_back_returns_to_the_search_its_order_and_its_page(either_page):
+    page = either_page
+    go(page, "out", DEAD)
+    page.get_by_label("Search").fill("h")
+    page.get_by_label("Sort by").select_option("active tokens")
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator("#found")).to_contain_text("16 to 30")
+    hits = listed_ids(page)
+    page.locator("#features tbody tr").first.click()
+    assert is_open(page, "out", hits[0])
+    page.locator("#feature a[href^='#in-']").first.click()
+    expect(page.get_by_label("Search")).to_have_value("")
+    for feature in (hits[0], DEAD):
+        page.go_back()
+        expect(page.locator("#feature h3")).to_have_text(f"Output feature {feature}")
+        assert listed_ids(page) == hits
+        expect(page.get_by_label("Search")).to_have_value("h")
+        expect(page.get_by_label("Sort by").locator(":checked")).to_have_text("active tokens")
+
+
+def test_nothing_is_cut_off_in_a_narrow_window(page):
+    page.set_viewport_size({"width": 700, "height": 700})
+    go(page, "out", FEATURE)
+    cut_off = """() => {
+        const pen = document.createElement("canvas").getContext("2d");
+        const fits = (text, box, margin) => {
+            pen.font = getComputedStyle(box).font;
+            return pen.measureText(text).width + margin <= box.clientWidth;
+        };
+        const all = (selector) => [...document.querySelectorAll(selector)];
+        return [
+            ...all("#finder option").filter((option) => !fits(option.text, option.parentElement, 24)),
+            ...all("#search").filter((box) => !fits(box.placeholder, box, 4)),
+            ...all("#finder, #explorer :is(th, td, button)").filter((box) => box.scrollWidth > box.clientWidth + 1),
+        ].map((element) => element.outerHTML.slice(0, 100));
+    }"""
+    assert page.evaluate(cut_off) == []
+    page.get_by_label("Search").fill("<script>")
+    expect(page.locator("#features mark").first).to_have_text(HOSTILE)
+    assert page.evaluate(cut_off) == []
+    expect(page.get_by_role("button", name="Next")).to_be_in_viewport(ratio=1)
 
 
 def test_a_narrow_window_shows_the_list_beside_the_feature(page):
@@ -233,15 +454,18 @@ def test_a_narrow_window_shows_the_list_beside_the_feature(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 700
 
 
-def test_a_large_explorer_loads_files_from_beside_the_page(browser, run, tmp_path, monkeypatch):
-    folder = shutil.copytree(run.path, tmp_path / "run")
-    with monkeypatch.context() as patch:
-        patch.setattr(html, "_MOST_INLINE_BYTES", 0)
-        assert main(["report", str(folder)]) == 0
+def test_a_large_explorer_loads_files_from_beside_the_page(browser, split_run, tmp_path):
+    folder = shutil.copytree(split_run, tmp_path / "run")
     page = browser.new_context(offline=True).new_page()
     page.goto(f"{(folder / 'report.html').as_uri()}#out-270")
     assert is_open(page, "out", 270)
     assert set(page.evaluate("Object.keys(window.packs)")) == {"out-1", "list-out", "passages"}
+
+    (folder / "explorer" / "out-0.js").unlink()
+    page.goto(f"{(folder / 'report.html').as_uri()}#out-3")
+    expect(page.locator("#feature")).to_contain_text("The file explorer/out-0.js is missing")
+    page.go_back()
+    assert is_open(page, "out", 270)
 
     alone, _ = open_alone(browser, jaxbil.load_runs(folder), tmp_path)
     expect(alone.locator("#feature")).to_contain_text("Keep the explorer folder beside this page")

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,21 +32,41 @@ PREDICTIONS = {
     columns.HELD_OUT_R_LINEAR: "Baseline: the MLP's best linear map",
     columns.HELD_OUT_R_REGRESSION: "Baseline: a linear regression on its own tokens",
 }
+# The columns that score rank 2 in each view. A tie goes to the first, which needs no text.
+_R_OF_VIEWS = {"weights": columns.HELD_OUT_R_WEIGHTS, "own": columns.own_metric_column(2)}
+_SHARES_OF_VIEWS = {"weights": "nonlinear_share_weights_2", "own": "nonlinear_share_own_2"}
+_BEST_SHARE = "nonlinear_share_2"
+_RANDOM_SHARE = "nonlinear_share_random_2"
+
+
+class _Column(NamedTuple):
+    """One by which the list sorts: its `title` in the menu, and its `heading` above the values."""
+
+    title: str
+    heading: str
+    is_percent: bool = False
+    is_best_at_one: bool = False
+
+
 _COLUMNS = {
-    "feature": "number",
-    "count": "active tokens",
-    "peak": "top activation",
-    "strength": "strength, |λ1| + |λ2|",
-    "lambda_1": "λ1",
-    "lambda_2": "λ2",
-    "and_score": "AND score",
-    "product_score": "product score",
-    r_column(1): "r at rank 1, weights",
-    r_column(2): "r at rank 2, weights",
-    columns.own_metric_column(2): "r at rank 2, own metric",
-    R_LINEAR: "r of the linear map",
-    R_FIT: "r of the whole fit",
-    COVERED_BY_INPUTS: "inputs' share, nearest 100%",
+    "feature": _Column("number", "No."),
+    "count": _Column("active tokens", "Tokens"),
+    "peak": _Column("top activation", "Top"),
+    "strength": _Column("strength, |λ1| + |λ2|", "Strength"),
+    "lambda_1": _Column("λ1", "λ1"),
+    "lambda_2": _Column("λ2", "λ2"),
+    "and_score": _Column("AND score", "AND"),
+    "product_score": _Column("product score", "Product"),
+    _BEST_SHARE: _Column("nonlinear share, best view", "Share", is_percent=True),
+    _SHARES_OF_VIEWS["weights"]: _Column("nonlinear share, weights", "Share", is_percent=True),
+    _SHARES_OF_VIEWS["own"]: _Column("nonlinear share, own metric", "Share", is_percent=True),
+    _RANDOM_SHARE: _Column("nonlinear share, random", "Share", is_percent=True),
+    r_column(1): _Column("r at rank 1, weights", "r"),
+    r_column(2): _Column("r at rank 2, weights", "r"),
+    columns.own_metric_column(2): _Column("r at rank 2, own metric", "r"),
+    R_LINEAR: _Column("r of the linear map", "r"),
+    R_FIT: _Column("r of the whole fit", "r"),
+    COVERED_BY_INPUTS: _Column("inputs' share, nearest 100%", "Share", is_percent=True, is_best_at_one=True),
 }
 
 Arrays = dict[str, np.ndarray]
@@ -75,14 +95,12 @@ def explorer(analysis: CircuitAnalysis, tokens: int) -> Explorer:
             "sides": sides,
             "words": list(words.numbers),
             "circuits": {row.feature: _circuit(analysis, row) for row in analysis.leading.itertuples()},
-            "scores": [
-                (title, columns.HELD_OUT_COLUMNS.index(column)) for column, title in predictions(analysis).items()
-            ],
+            "scores": _score_rows(analysis),
+            "views": list(_R_OF_VIEWS),
             "tokens": tokens,
             "hasProfiles": profiles is not None,
             "hasFit": analysis.is_fitted,
             "ownIsCentred": profiles is not None and bool(profiles.own_is_centred),
-            "labelTitle": "Peaks on" if profiles is None else "Fires on",
             "chunk": _CHUNK,
             "before": BEFORE,
             "quantiles": QUANTILES,
@@ -140,6 +158,7 @@ def _arrays(analysis: CircuitAnalysis, side: str, words: _Words) -> Arrays:
 
     if side == "out":
         described = {**records.to_arrays(profiles.outputs), **records.to_arrays(profiles.logits, "logits")}
+        arrays.update(_view_scores(analysis.features, profiles.outputs.r))
     else:
         described = records.to_arrays(profiles.inputs)
     passage_rows = _lookup(profiles.passages, np.arange(len(profiles.passages)), NOTHING)
@@ -150,26 +169,53 @@ def _arrays(analysis: CircuitAnalysis, side: str, words: _Words) -> Arrays:
     return arrays
 
 
+def _score_rows(analysis: CircuitAnalysis) -> list[dict[str, Any]]:
+    """For each prediction: the place of its `r` in a profile, and the `view` that it scores, if any."""
+    views = {column: view for view, column in _R_OF_VIEWS.items()}
+    return [
+        {"title": title, "r": columns.HELD_OUT_COLUMNS.index(column), "view": views.get(column)}
+        for column, title in predictions(analysis).items()
+    ]
+
+
+def _view_scores(features: pd.DataFrame, r: np.ndarray) -> Arrays:
+    """Each feature's scores by view, and the place of its `best_view`.
+
+    The nonlinear shares decide where it has them, which is `by_share`, and else the held-out r does.
+    """
+    r = r[:, [columns.HELD_OUT_COLUMNS.index(column) for column in _R_OF_VIEWS.values()]]
+    shares = features.reindex(columns=list(_SHARES_OF_VIEWS.values())).to_numpy(float)
+    by_share = np.isfinite(shares).any(1)
+    scores = np.where(by_share[:, None], shares, r)
+    arrays = {"view_r": r, "by_share": by_share, "best_view": np.where(np.isfinite(scores), scores, -np.inf).argmax(1)}
+    if by_share.any():
+        arrays.update(view_shares=shares, random_share=features.reindex(columns=[_RANDOM_SHARE]).to_numpy(float)[:, 0])
+    return arrays
+
+
 def _table(analysis: CircuitAnalysis, side: str, arrays: Arrays) -> pd.DataFrame:
     """The columns by which the list sorts."""
     table = pd.DataFrame({"peak": arrays["contexts_values"][:, 0, BEFORE]}).reset_index(names="feature")
     if side == "out":
         table = table.merge(analysis.features)
+        if analysis.has_directions:  # each counts on every token, and its contexts hold no peak below zero
+            table = table.drop(columns="count").assign(peak=table["peak"].where(table["peak"] > 0))
     elif "count" in arrays:
         table["count"] = arrays["count"]
     return table[[column for column in _COLUMNS if column in table]]
 
 
 def _about_side(analysis: CircuitAnalysis, side: str, table: pd.DataFrame) -> dict[str, Any]:
+    """The list opens sorted by its `firstColumn`. Sorted by number, it shows the `mainColumn` beside each."""
     names = analysis.features["label"].tolist() if side == "out" and analysis.has_directions else None
-    first = "feature" if names else next(column for column in ("strength", "count", "peak") if column in table)
+    main = next(column for column in ("strength", "count", "peak") if column in table)
+    known = {**_COLUMNS, "peak": _Column("highest value", "Highest")} if names else _COLUMNS
     return {
         "names": names,
         "labels": side_labels(analysis, side),
-        "columns": [_COLUMNS[column] for column in table],
-        "isShare": [column == COVERED_BY_INPUTS for column in table],
-        "firstColumn": table.columns.get_loc(first),
-        "descending": first != "feature",
+        "columns": [known[column]._asdict() for column in table],
+        "mainColumn": table.columns.get_loc(main),
+        "firstColumn": table.columns.get_loc("feature" if names else main),
     }
 
 

@@ -1,5 +1,31 @@
 // Where a feature is active, and what it does to the logits.
-const isDirection = (feature) => Boolean(data.sides[feature.side].names);
+const isDirection = ({ side }) => Boolean(data.sides[side].names);
+
+// A token or direction has a value everywhere, of either sign, so it does not fire.
+const WORDING = {
+  feature: {
+    noun: "feature",
+    firesOn: "fires on",
+    heading: "What it fires on",
+    activeTokens: "its active tokens",
+    value: "Activation",
+    shades: "The number is the peak activation, and a darker token is more active.",
+    quantiles: "The percentage says how many of its firings are weaker than the marked token. The activation is in brackets.",
+  },
+  direction: {
+    noun: "output",
+    firesOn: "highest on",
+    heading: "Where it is highest",
+    activeTokens: `its highest ${percent(data.strongestShare)} of tokens`,
+    value: "Output",
+    shades: "The number is the peak value. Red is above zero, and blue below.",
+    quantiles: "The percentage says on how many tokens it is lower than on the marked one. Its value there is in brackets.",
+  },
+};
+const wording = (feature) => WORDING[isDirection(feature) ? "direction" : "feature"];
+const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
+const labelTitle = (feature) => (data.hasProfiles ? capitalised(wording(feature).firesOn) : "Peaks on");
+const withoutLabel = (feature) => (isDirection(feature) ? "never above zero" : "never active");
 
 function density(feature) {
   if (isDirection(feature)) return `It has a value on all ${amount(data.tokens)} tokens, and counts as active on the ${percent(data.strongestShare)} where that is highest. The label counts those tokens, so it favours common words.`;
@@ -14,7 +40,7 @@ function histogram(feature) {
   return barChart({
     values: counts,
     ticks: [0, counts.length / 2, counts.length].map((place) => [place, at(place)]),
-    xTitle: isDirection(feature) ? "Output" : "Activation",
+    xTitle: wording(feature).value,
     yTitle: "Sampled tokens",
     titleOf: (count, place) => `${at(place)} to ${at(place + 1)}: ${count} tokens`,
   });
@@ -22,11 +48,11 @@ function histogram(feature) {
 
 function firingSection(feature) {
   return [
-    make("h4", {}, "What it fires on"),
+    make("h4", {}, wording(feature).heading),
     columns(
       [histogram(feature)],
       [
-        make("h5", {}, "Share of its active tokens"),
+        make("h5", {}, `Share of ${wording(feature).activeTokens}`),
         chips(feature.activity_fires_on_tokens, feature.activity_fires_on_shares, percent),
         make("h5", {}, "The token before"),
         chips(feature.activity_fires_after_tokens, feature.activity_fires_after_shares, percent),
@@ -45,26 +71,36 @@ function logitSection(feature) {
   ];
 }
 
-function contextSection(feature) {
-  const peaks = feature.contexts_values.map((values) => values[data.before]);
-  const shade = (value) => (value > 0 ? tint(0.08 + (0.7 * value) / (peaks[0] || 1)) : null);
-  const top = feature.contexts_tokens.map((tokens, place) => context(amount(peaks[place]), tokens, (at) => shade(feature.contexts_values[place][at])));
-  const parts = [
-    make("h4", {}, "Top contexts"),
-    note(peaks[0] > 0 ? "The number is the peak activation, and a darker token is more active." : "It is never above zero on this text."),
-    ...top.filter((_, place) => peaks[place] > 0),
-  ];
-  if (!feature.activity_passages) return parts;
+const peakOf = (feature, place) => feature.contexts_values[place][data.before];
 
-  const atQuantile = (quantile, row) =>
-    feature.activity_passages[row].flatMap((passage, place) => {
-      if (passage === NOTHING) return [];
-      const value = feature.activity_values[row][place];
-      const line = context(percent(quantile), feature.passage(passage), (at) => (at === data.before ? shade(value) ?? tint(-0.3) : null));
-      line.append(make("span", { className: "quiet" }, `  (${amount(value)})`));
-      return [line];
-    });
-  const lines = data.quantiles.flatMap(atQuantile);
-  const about = note("The percentage says how many of its firings are weaker than the marked token. The activation is in brackets.");
-  return lines.length ? [...parts, make("h4", {}, "Contexts by quantile"), about, ...lines] : parts;
+function shade(feature, value) {
+  const scale = Math.max(peakOf(feature, 0), -(feature.activity_span?.[0] ?? 0)) || 1;
+  return tint(Math.sign(value) * 0.08 + (0.7 * value) / scale);
+}
+
+// The places of those that exist.
+const topContexts = (feature) => [...feature.contexts_tokens.keys()].filter((place) => peakOf(feature, place) > 0);
+
+function topContext(feature, place) {
+  const values = feature.contexts_values[place];
+  return context(amount(peakOf(feature, place)), feature.contexts_tokens[place], (at) => (values[at] ? shade(feature, values[at]) : null));
+}
+
+// Each has its `quantile`, its `tokens`, and the `value` on the marked one.
+function quantileExamples(feature) {
+  const example = (row) => (passage, place) => (passage === NOTHING ? [] : [{ quantile: data.quantiles[row], tokens: feature.passage(passage), value: feature.activity_values[row][place] }]);
+  return (feature.activity_passages ?? []).flatMap((passages, row) => passages.flatMap(example(row)));
+}
+
+const markedContext = (label, tokens, style) => context(label, tokens, (at) => (at === data.before ? style : null));
+
+function contextSection(feature) {
+  const top = topContexts(feature).map((place) => topContext(feature, place));
+  const parts = [make("h4", {}, "Top contexts"), note(top.length ? wording(feature).shades : "It is never above zero on this text."), ...top];
+  const lines = quantileExamples(feature).map(({ quantile, tokens, value }) => {
+    const line = markedContext(percent(quantile), tokens, shade(feature, value));
+    line.append(make("span", { className: "quiet" }, `  (${amount(value)})`));
+    return line;
+  });
+  return lines.length ? [...parts, make("h4", {}, "Contexts by quantile"), note(wording(feature).quantiles), ...lines] : parts;
 }

@@ -32,7 +32,8 @@ function percent(share) {
 
 const tint = (share) => `background: rgba(${share > 0 ? RED : BLUE}, ${Math.min(1, Math.abs(share))})`;
 const spelt = (token) => data.words[token].replaceAll("\n", "↵");
-const word = (token) => make("code", {}, spelt(token));
+const tokenText = (token) => make("data", { value: token }, spelt(token)); // a search finds it by its value
+const word = (token) => make("code", {}, tokenText(token));
 const note = (...text) => make("p", { className: "quiet" }, ...text);
 const columns = (...parts) => make("div", { className: "ends" }, ...parts.map((part) => make("div", {}, ...part)));
 
@@ -53,7 +54,7 @@ function link(side, id, isBrief = false) {
 
 // `styleAt` gives the style of the mark on a place, or null for none.
 function context(label, tokens, styleAt) {
-  const marked = (token, place) => (styleAt(place) === null ? spelt(token) : make("mark", { style: styleAt(place) }, spelt(token)));
+  const marked = (token, place) => (styleAt(place) === null ? tokenText(token) : make("mark", { style: styleAt(place) }, tokenText(token)));
   return make("p", { className: "context" }, make("b", {}, label), ...tokens.map(marked));
 }
 

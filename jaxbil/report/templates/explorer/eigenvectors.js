@@ -2,17 +2,27 @@
 // A token or direction has a value everywhere, so its metric is that of all tokens.
 const OWN_TOKENS = data.sides.out.names ? "the tokens of this text" : "the tokens where this feature is active";
 const VIEWS = {
-  weights: {
-    title: "From the weights alone",
-    about: data.hasFit
-      ? "These eigenvectors use no text beyond the fit's, and read the input less its mean. Their ends are sought over all kinds of tokens."
-      : "These eigenvectors use no data. Their ends are sought over all kinds of tokens.",
-  },
+  weights: data.hasFit
+    ? {
+        title: "From the fit's weights (fitted on text)",
+        name: "from the fit's weights",
+        about: "These eigenvectors use no text beyond the fit's, and read the input less its mean. Their ends are sought over all kinds of tokens.",
+      }
+    : {
+        title: "From the weights alone (the papers' measure)",
+        name: "from the weights alone",
+        about: "These eigenvectors use no data, as in Pearce et al. and the reproduction study. Their ends are sought over all kinds of tokens.",
+      },
   own: {
     title: "In its own metric (uses the text)",
-    about: `These eigenvectors matter most on ${OWN_TOKENS}, and their ends are sought among those tokens.${data.ownIsCentred ? " They read the input less its mean there, and add to the tangent at that mean." : ""}`,
+    name: "in its own metric",
+    about: `These eigenvectors use the text: they matter most on ${OWN_TOKENS}, and their ends are sought among those tokens.${data.ownIsCentred ? " They read the input less its mean there, and add to the tangent at that mean." : ""}`,
   },
 };
+
+const bestView = (feature) => data.views[feature.best_view];
+const bestFirst = (feature) => [bestView(feature), ...data.views.filter((view) => view !== bestView(feature))];
+const ofView = (scores, view) => scores[data.views.indexOf(view)];
 
 function spectrum(title, padded) {
   const values = padded.filter(Number.isFinite);
@@ -21,18 +31,27 @@ function spectrum(title, padded) {
   return [make("h5", {}, title), barChart({ values, ticks, xTitle: "Rank", yTitle: "Eigenvalue", titleOf })];
 }
 
+function scoreTable(feature) {
+  const [chosen, scored] = feature.halves;
+  if (!scored) return [note("It is active in too few documents, or too rarely, to hold some out, so there is no r for its own metric.")];
+  const shares = feature.view_shares;
+  const rows = data.scores.map(({ title, r, view }) => {
+    const cells = [title, fixed(feature.r[r]), ...(shares ? [view ? percent(ofView(shares, view)) : ""] : [])];
+    return view === bestView(feature) ? cells.map((cell) => make("b", {}, cell)) : cells;
+  });
+  const headings = ["Prediction of the real output", "r"];
+  const about = `The metric and the regression come from ${amount(chosen)} of its tokens. Pearson's r is on ${amount(scored)} from other documents.`;
+  if (!shares) return [table(headings, rows), note(about)];
+  return [
+    table([...headings, "Nonlinear share"], [...rows, ["Control: two random pairs", "", percent(feature.random_share)]]),
+    note(about, " Of the variance that the best linear map leaves there, the nonlinear share is the part that two pairs explain. Below zero, they do worse than that map."),
+  ];
+}
+
 function spectrumSection(feature) {
   const heading = make("h4", {}, "Spectrum");
-  const fromWeights = spectrum(VIEWS.weights.title, feature.weights_values);
-  if (!feature.own_values) return [heading, ...fromWeights];
-  const [chosen, scored] = feature.halves;
-  const scores = scored
-    ? [
-        table(["Prediction of the real output", "r"], data.scores.map(([title, place]) => [title, fixed(feature.r[place])])),
-        note(`The metric and the regression come from ${amount(chosen)} of its tokens. Pearson's r is on ${amount(scored)} from other documents.`),
-      ]
-    : [note("It is active in too few documents, or too rarely, to hold some out, so there is no r for its own metric.")];
-  return [heading, columns(fromWeights, spectrum(VIEWS.own.title, feature.own_values)), ...scores];
+  const chart = (view) => spectrum(VIEWS[view].title, feature[`${view}_values`]);
+  return feature.own_values ? [heading, columns(...bestFirst(feature).map(chart)), ...scoreTable(feature)] : [heading, ...chart("weights")];
 }
 
 function bothEnds(feature, view, direction) {
@@ -56,35 +75,48 @@ function bothEnds(feature, view, direction) {
 function directions(feature, view) {
   if (view === "own" && !feature.halves[0]) return [note("It is never active on this text, so it has no metric of its own.")];
   const values = feature[`${view}_values`].slice(0, data.eigenvectors).filter((value) => Number.isFinite(value) && value !== 0);
-  const block = (title, open, ...parts) => make("details", { className: "direction", open }, make("summary", {}, title), ...parts);
+  const block = (key, ...rest) => Object.assign(fold(`${view}-${key}`, ...rest), { className: "direction" });
+  const { noun } = wording(feature);
   const blocks = values.map((value, place) => {
-    const title = `Eigenvector ${place + 1}, λ = ${signed(value)}: far from zero, it ${value > 0 ? "raises" : "lowers"} the feature`;
-    return block(title, place < 2, bothEnds(feature, view, place));
+    const title = `Eigenvector ${place + 1}, λ = ${signed(value)}: far from zero, it ${value > 0 ? "raises" : "lowers"} the ${noun}`;
+    return block(place, place < 2, title, bothEnds(feature, view, place));
   });
   const [positive, negative] = feature[`${view}_product`];
   if (positive !== NOTHING) {
-    const about = "These two add up to (a · x)(b · x). That raises the feature where a and b have the same sign, and lowers it where they differ.";
+    const about = `These two add up to (a · x)(b · x). That raises the ${noun} where a and b have the same sign, and lowers it where they differ.`;
     const factor = (name, place) => [make("h5", {}, `Direction ${name}`), bothEnds(feature, view, data.eigenvectors + place)];
     const title = `Eigenvectors ${positive + 1} and ${negative + 1} as a product of two directions`;
-    blocks.push(block(title, true, note(about), ...factor("a", 0), ...factor("b", 1)));
+    blocks.push(block("product", true, title, note(about), ...factor("a", 0), ...factor("b", 1)));
   }
   return [note(VIEWS[view].about), ...blocks];
 }
 
-// `choose` is told of each view that the reader picks.
-function eigenvectorSection(feature, first, choose) {
+function whyItLeads(feature) {
+  const [best, other] = bestFirst(feature);
+  const scores = feature.by_share ? feature.view_shares : feature.view_r;
+  if (!scores.some(Number.isFinite)) return `Neither view has a score on held-out text, so the one ${VIEWS[best].name} comes first.`;
+  const [measure, written] = feature.by_share ? ["a nonlinear share of", percent] : ["r =", fixed];
+  const score = (view) => `${written(ofView(scores, view))} ${VIEWS[view].name}`;
+  return `The view that does best on held-out text comes first: two eigenpairs reach ${measure} ${score(best)}, against ${score(other)}.`;
+}
+
+// `redrawn` is called when the reader has picked another view.
+function eigenvectorSection(feature, redrawn) {
+  const first = visit.panel.view ?? bestView(feature);
   const panel = make("div", { id: "directions" }, ...directions(feature, first));
-  const option = ([view, { title }]) => {
+  const option = (view) => {
     const onchange = () => {
-      choose(view);
+      visit.panel.view = view;
       panel.replaceChildren(...directions(feature, view));
+      redrawn();
     };
-    return make("label", {}, make("input", { type: "radio", name: "view", value: view, checked: view === first, onchange }), ` ${title}`);
+    return make("label", {}, make("input", { type: "radio", name: "view", value: view, checked: view === first, onchange }), ` ${VIEWS[view].title}`);
   };
   return [
     make("h4", {}, "Eigenvectors"),
     note("An eigenvector v adds λ (v · x)² for the MLP's input x. Each end lists the tokens that lie farthest out on average, and then the passages that lie farthest out, each with its v · x."),
-    make("fieldset", { ariaLabel: "View" }, ...Object.entries(VIEWS).map(option)),
+    make("p", { id: "best-view" }, whyItLeads(feature)),
+    make("fieldset", { ariaLabel: "View" }, ...bestFirst(feature).map(option)),
     panel,
   ];
 }

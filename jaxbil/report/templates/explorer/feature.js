@@ -1,12 +1,16 @@
 // The panel of one feature.
-function featurePanel(feature, view, chooseView) {
+const SHORTCUTS = ["Logits", "Top contexts", "Inputs", "Spectrum", "Eigenvectors"];
+
+// `redrawn` is called when a part of it has been replaced.
+function featurePanel(feature, redrawn) {
   const { side, id } = feature;
   const kind = side === "in" ? "Input feature" : isDirection(feature) ? "Output" : "Output feature";
   const label = data.sides[side].labels[id];
   const head = [
     make("h3", { tabIndex: -1 }, `${kind} ${nameOf(side, id)}`),
-    make("p", { className: "label" }, label ? `${data.labelTitle} ${label}` : "Never active on this text"),
+    make("p", { className: "label" }, label ? `${labelTitle(feature)} ${label}` : `${capitalised(withoutLabel(feature))} on this text`),
     note(density(feature)),
+    make("div", { id: "reasons" }),
   ];
   if (!data.hasProfiles) {
     const rest = side === "out" ? [...spectrumSection(feature), ...studySection(feature)] : drivesSection(feature);
@@ -18,22 +22,25 @@ function featurePanel(feature, view, chooseView) {
     ...activity,
     ...inputSection(feature),
     ...spectrumSection(feature),
-    ...eigenvectorSection(feature, view, chooseView),
+    ...eigenvectorSection(feature, redrawn),
     ...studySection(feature),
   ];
-  return [...head, shortcuts(sections), ...sections];
+  const hint = data.sides.in ? [] : [make("p", { className: "quiet foot" }, "This run has no input SAE. Give one with --sae-in to see which features drive each output.")];
+  return [...head, shortcuts(sections), ...sections, ...hint];
 }
 
 // Buttons and not links, since the address must stay the feature's.
 function shortcuts(sections) {
   const headings = sections.filter((part) => part.tagName === "H4");
   const shortcut = (name) => {
-    const heading = Object.assign(headings.find((one) => one.textContent.startsWith(name)), { tabIndex: -1 });
+    const heading = headings.find((one) => one.textContent.startsWith(name));
+    if (!heading) return [];
+    heading.tabIndex = -1;
     const onclick = () => {
       heading.focus({ preventScroll: true });
       heading.scrollIntoView();
     };
     return make("button", { type: "button", onclick }, name);
   };
-  return make("p", { className: "shortcuts" }, ...["Logits", "Top contexts", "Inputs", "Spectrum", "Eigenvectors"].map(shortcut));
+  return make("p", { className: "shortcuts" }, ...SHORTCUTS.flatMap(shortcut));
 }

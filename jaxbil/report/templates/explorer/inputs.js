@@ -3,16 +3,17 @@ const ALONE = -1;
 const FIRST_ROWS = 10;
 
 // A table whose later rows unfold.
-function longTable(headings, rows) {
+function longTable(key, headings, rows) {
   const first = table(headings, rows.slice(0, FIRST_ROWS));
   if (rows.length <= FIRST_ROWS) return [first];
   const rest = table(headings, rows.slice(FIRST_ROWS));
-  return [first, make("details", {}, make("summary", {}, `${rows.length - FIRST_ROWS} more`), rest)];
+  return [first, fold(key, false, `${rows.length - FIRST_ROWS} more`, rest)];
 }
 
 function inputSection(feature) {
+  if (!feature.drivers_inputs) return [];
   const heading = make("h4", {}, "Inputs, by what they contribute");
-  if (!feature.drivers_inputs) return [heading, note("This run has no input SAE. Give one with --sae-in to see the features that drive this one.")];
+  const { noun, activeTokens } = wording(feature);
   const rise = feature.drivers_rise;
   const share = (term) => percent(rise > 0 ? term / rise : NaN);
   const listed = (features) => [...features.keys()].filter((place) => features[place] !== NOTHING);
@@ -32,14 +33,14 @@ function inputSection(feature) {
   return [
     heading,
     note(
-      "This uses the text. A pair's term is activation × activation × interaction, averaged over this feature's active tokens, and an input's term is half of each of its pairs plus its own. ",
-      `Where it is active, the feature lies ${amount(rise)} above its value with no input feature active. A share is a term divided by that rise, so it passes 100% where other terms cancel it. ${where}`,
+      `This uses the text, and averages over ${activeTokens}. A pair's term is activation × activation × interaction, and an input's term is half of each of its pairs plus its own. `,
+      `On those tokens, the ${noun} lies ${amount(rise)} above its value with no input feature active. A share is a term divided by that rise, so it passes 100% where other terms cancel it. ${where}`,
     ),
     make("h5", {}, `These ${inputs.length} inputs cover ${share(sum(feature.drivers_input_terms))}`),
-    ...longTable(["Input feature", "Term", "Share"], inputs),
+    ...longTable("inputs", ["Input feature", "Term", "Share"], inputs),
     make("h5", {}, `These ${pairs.length} pairs cover ${share(sum(feature.drivers_pair_terms))}`),
     note("A feature “alone” acts through the SAE's bias and any linear term."),
-    ...longTable(["Pair", "Both active", "Term", "Share"], pairs),
+    ...longTable("pairs", ["Pair", "Both active", "Term", "Share"], pairs),
   ];
 }
 
@@ -83,7 +84,7 @@ function drivesSection(feature) {
     const rows = feature.drives.map(([id, share]) => [link("out", id), percent(share)]);
     const about = "The outputs that list it among their inputs or in a pair, with the share of each that it contributes on the text. Where only pairs list it, the share is its part of those pairs.";
     parts.push(make("h4", {}, "Outputs that it drives"));
-    parts.push(...(rows.length ? [note(about), ...longTable(["Output", "Share"], rows)] : [note("No output lists it among its inputs.")]));
+    parts.push(...(rows.length ? [note(about), ...longTable("outputs", ["Output", "Share"], rows)] : [note("No output lists it among its inputs.")]));
   }
   const grids = Object.keys(data.circuits).filter((id) => data.circuits[id].inputs.some(([input]) => input === feature.id));
   if (grids.length) parts.push(make("h4", {}, "Outputs that list it by the weights alone"), ...grids.map((id) => make("p", {}, link("out", id))));
