@@ -18,20 +18,24 @@ function search(side, arrays, query) {
   const hits = new Map();
   const offer = (id, hit) => hit.score > (hits.get(id)?.score ?? 0) && hits.set(id, hit);
   const bonus = plainWords.map((text, token) => (text === query ? EXACT : matches(token, query) ? 0 : null));
-  const eachMatch = (array, use) => array?.values.forEach((token, place) => bonus[token] !== null && use(Math.floor(place / array.shape[1]), token, place));
-
-  const active = new Map();
-  function add(id, token, share, peaks) {
-    const key = id * plainWords.length + token;
-    const hit = { token, share: share + (active.get(key)?.share ?? 0), peaks: peaks + (active.get(key)?.peaks ?? 0) };
-    hit.score = bonus[token] + 1 + hit.share + hit.peaks / arrays.peaks.shape[1];
-    active.set(key, hit);
-    offer(id, hit);
+  function eachMatch(array, id, use) {
+    const width = array?.shape[1];
+    for (let place = 0; place < width; place++) {
+      const token = array.values[id * width + place];
+      if (bonus[token] !== null) use(token, place, id * width + place);
+    }
   }
-  eachMatch(arrays.fires_on, (id, token, place) => add(id, token, arrays.shares.values[place], 0));
-  eachMatch(arrays.peaks, (id, token) => add(id, token, 0, 1));
-  eachMatch(arrays.raises, (id, token, place) => offer(id, { token, score: bonus[token] + 1 / (1 + (place % arrays.raises.shape[1])) }));
-
+  for (const id of data.sides[side].labels.keys()) {
+    const active = [];
+    const entry = (token) => active.find((hit) => hit.token === token) ?? active[active.push({ token, share: 0, peaks: 0, score: 0 }) - 1];
+    eachMatch(arrays.fires_on, id, (token, _, at) => (entry(token).share += arrays.shares.values[at]));
+    eachMatch(arrays.peaks, id, (token) => entry(token).peaks++);
+    for (const hit of active) {
+      hit.score = bonus[hit.token] + 1 + hit.share + hit.peaks / arrays.peaks.shape[1];
+      offer(id, hit);
+    }
+    eachMatch(arrays.raises, id, (token, place) => offer(id, { token, score: bonus[token] + 1 / (1 + place) }));
+  }
   data.sides[side].names?.forEach((name, id) => name.toLowerCase().includes(query) && offer(id, { score: 2 * EXACT, name: "name" }));
   const [, named = side, number] = query.match(TYPED_FEATURE) ?? [];
   if (named === side && Number(number) < data.sides[side].labels.length) offer(Number(number), { score: 2 * EXACT, name: "number" });
