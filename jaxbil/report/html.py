@@ -15,7 +15,7 @@ import jinja2
 import numpy as np
 
 from jaxbil.report.drawing import signed_png
-from jaxbil.report.page import Element, Explorer, Page, Picture
+from jaxbil.report.page import Element, Explorer, Page, Picture, number
 from jaxbil.storage.files import write_together
 
 _PACKS_FOLDER = "explorer"  # beside the page
@@ -69,6 +69,7 @@ def _template(name: str, **filters: Callable[..., Any]) -> jinja2.Template:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
     environment.filters.update(
+        number=number,
         signed_png=signed_png,
         data_url=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
         kind=lambda part: type(part).__name__,

@@ -66,6 +66,13 @@ class Table:
     rows: pd.DataFrame
 
 
+@dataclasses.dataclass(frozen=True)
+class Definitions:
+    """What the headings of a table or figure mean."""
+
+    meanings: Mapping[str, str]
+
+
 class Passage(NamedTuple):
     """A marked `word` in its context, after a `label`."""
 
@@ -123,7 +130,7 @@ class TreeWalker(Explorer):
     """The class trees of deep nets, to be walked from a class down to pictures. A page has at most one."""
 
 
-Element = Picture | Tiles | Text | Table | BothEnds | Chooser | Card | Explorer
+Element = Picture | Tiles | Text | Table | Definitions | BothEnds | Chooser | Card | Explorer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +190,15 @@ def short_name(path: str) -> str:
 
 
 def number(value: float, spec: str = ".3f") -> str:
-    return "n/a" if pd.isna(value) else format(value, spec)
+    """A value that rounds to zero has no minus sign.
+
+    >>> number(-1e-9), number(-1e-9, "+.1%"), number(-0.002), number(float("nan"))
+    ('0.000', '+0.0%', '-0.002', 'n/a')
+    """
+    if pd.isna(value):
+        return "n/a"
+    text = format(value, spec)
+    return text if re.search(r"[1-9]|inf", text) else format(abs(value), spec)
 
 
 def counted(count: int, noun: str) -> str:

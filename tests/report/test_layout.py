@@ -100,7 +100,7 @@ def test_every_kind_of_verdict_follows_the_findings_and_a_tally(show):
     claim = Claim(label="C1", statement="It holds", measure="a ratio", published=1.5, above=1, values=[2, 3])
     changes = {
         "reproduced": {},
-        "mixed": {"values": [0, 3]},
+        "mixed": {"values": [0, 3], "published": -1e-9},
         "not reproduced": {"values": [0, 0.5]},
         "not comparable": {"differences": ("epochs is 2, not 100",)},
         "not tested": {"values": [], "note": "Another study tests it."},
@@ -116,7 +116,7 @@ def test_every_kind_of_verdict_follows_the_findings_and_a_tally(show):
     assert verdicts.all_inner_texts() == [*changes, "reproduced"]
     assert len(set(verdicts.evaluate_all("all => all.map(e => getComputedStyle(e).backgroundColor)"))) == len(changes)
     rows = [" ".join(row.split()) for row in tab.locator("#claims tbody tr").all_inner_texts()]
-    assert rows[1] == "C1 It holds a ratio 1.50 1.50 ± 2.12 above 1 met by 1 of 2 mixed"
+    assert rows[1] == "C1 It holds a ratio 0.00 1.50 ± 2.12 above 1 met by 1 of 2 mixed"
     assert rows[4] == "C1 It holds a ratio. Another study tests it. 1.50 above 1 not tested"
     assert not any(tab.evaluate(OVERFLOWS))
 

@@ -94,6 +94,13 @@ def open_alone(browser, runs, folder):
     return page, trouble
 
 
+def table_rows(table):
+    """What a table in a browser shows: for each row, its cells by heading."""
+    headings = table.locator("th").all_inner_texts()
+    rows = (row.locator("td").all_inner_texts() for row in table.locator("tbody tr").all())
+    return [dict(zip(headings, (" ".join(cell.split()) for cell in row), strict=True)) for row in rows]
+
+
 def shared_data(name):
     path = Path(os.environ.get("JAXBIL_DATA_DIR", "no-such-folder"), name)
     return path if path.exists() else unavailable(f"JAXBIL_DATA_DIR has no {name}")

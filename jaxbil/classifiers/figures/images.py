@@ -103,11 +103,11 @@ def explanation(
         shades = [SIGNED(0.85 if term > 0 else 0.15) for term in terms]
         bars.bar([*(str(place + 1) for place in range(k)), "rest"], terms, color=shades)
         bars.axhline(0, color="black", linewidth=0.6)
-        bars.set_title(f"{role}: {names[output]}, logit {explained.logits[output]:.2f}", fontsize=10)
+        bars.set_title(f"{role}: {names[output]}, logit {explained.logits[output]:z.2f}", fontsize=10)
         bars.spines[["top", "right"]].set_visible(False)
         for place, vector in enumerate(explained.vectors[output]):
             axes = figure.add_subplot(grid[row, place + 2])
-            show_signed(axes, vector.reshape(shape), f"{place + 1}: {terms[place]:+.2f}")
+            show_signed(axes, vector.reshape(shape), f"{place + 1}: {terms[place]:+z.2f}")
     signed_key(figure, shape)
     return figure
 

@@ -136,12 +136,17 @@ def _finding(layers: pd.DataFrame) -> str:
 
 
 def _effect_on_predictions(layers: pd.DataFrame) -> str:
-    kl = {column: number(layers[column].median(), ".2g") for column in ("kl", "kl_linear", "kl_mean")}
+    kl = {column: _divergence(layers[column].median(), ".2g") for column in ("kl", "kl_linear", "kl_mean")}
     return (
         f"Replacing {'that' if len(layers) == 1 else 'one'} MLP by its fit moves the model's predictions by a "
         f"{'' if len(layers) == 1 else 'median '}KL divergence of {kl['kl']} nats a token, against {kl['kl_linear']} "
         f"for the linear map and {kl['kl_mean']} for the MLP's mean output."
     )
+
+
+def _divergence(kl: float, spec: str = ".3f") -> str:
+    """Rounding can leave that of an exact fit just below zero."""
+    return number(0.0 if kl < 0 else kl, spec)
 
 
 def _unread_texts(runs: Runs) -> list[str]:
@@ -167,7 +172,10 @@ def _warnings(layers: pd.DataFrame, where: str = "") -> list[str]:
 
 
 def _by_layer(layers: pd.DataFrame) -> pd.DataFrame:
-    cells = {title: [number(value, spec) for value in layers[column]] for column, (title, spec) in _HEADINGS.items()}
+    cells = {
+        title: [(_divergence if column.startswith("kl") else number)(value, spec) for value in layers[column]]
+        for column, (title, spec) in _HEADINGS.items()
+    }
     return pd.DataFrame({"Layer": layers["layer"], **cells})
 
 
@@ -175,13 +183,14 @@ def _losses(title: str, errors: FitErrors) -> Section:
     lines = []
     for (count, layers), rows in errors.losses.groupby(["replaced", "layers"], sort=False):
         cells = {f"Loss: {row.stand_in}": number(row.loss) for row in rows.itertuples()}
-        cells.update({f"KL: {row.stand_in}": number(row.kl) for row in rows.itertuples()})
+        cells.update({f"KL: {row.stand_in}": _divergence(row.kl) for row in rows.itertuples()})
         lines.append({"MLPs replaced": count, "Layers": layers if count <= 3 else _shortened(layers), **cells})
     about = f"The real model's next-token loss on these tokens is {number(errors.losses['real_loss'][0])}."
     if len(errors.layers) > 1:
+        *fewer, _ = errors.losses["replaced"].unique()
         about += (
-            " Here one, half and all of the fitted MLPs are replaced together. Each was fitted on the real model's "
-            "inputs, so errors compound."
+            f" The rows replace {', '.join(map(str, fewer))} and all {len(errors.layers)} of the fitted MLPs. Each was "
+            "fitted on the real model's inputs, so errors compound."
         )
     about += " A quadratic can grow without bound on inputs that it has not seen: n/a means that it overflowed."
     return Section(title, about, [Table(pd.DataFrame(lines))])
