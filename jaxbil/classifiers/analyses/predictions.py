@@ -90,6 +90,17 @@ def adversarial_masks(spectrum: Spectrum, output: int, *, count: int = 10, all_o
     return masks / np.linalg.norm(masks, axis=1, keepdims=True)
 
 
+def most_mistaken(predictions: Sequence[np.ndarray], labels: np.ndarray, without: np.ndarray) -> np.ndarray:
+    """The examples but for those in `without`, from that which most of these models get wrong. Ties keep their order.
+
+    >>> most_mistaken([np.array([1, 0, 1, 1]), np.array([1, 0, 0, 1])], np.zeros(4), np.array([0])).tolist()
+    [3, 2, 1]
+    """
+    others = np.delete(np.arange(len(labels)), without)
+    right = sum((answers == labels for answers in predictions), np.zeros(len(labels), int))
+    return others[np.argsort(right[others], kind="stable")]
+
+
 def mask_effect(
     model: Callable[[Any], Any], x: Any, y: Any, mask: Any, target: int, strengths: Sequence[float] = range(6)
 ) -> pd.DataFrame:

@@ -6,14 +6,16 @@ const FULL = 127; // of an image's entries
 const COLUMNS_LISTED = 5;
 const SHADES = [[5, 48, 97], [67, 147, 195], [247, 247, 247], [214, 96, 77], [103, 0, 31]];
 let arrays; // of the chosen model
-let chosen = []; // the nodes that the reader has clicked, from the top
+let model; // its facts
+let wanted; // the index of the test example that the reader has chosen, if any
+let chosen = []; // the path down to the reader's last click
 
 const example = () => menus.example.selectedIndex - 1;
 const isLinear = (node) => data.has_linear && (node - 1) % data.children === 0;
 const weightOf = (node) => at(arrays.weights, menus.class.selectedIndex, node)[0];
 const onExample = (name, node) => at(arrays[name], example(), menus.class.selectedIndex, node)[0];
 const nodeName = (node) => (isLinear(node) ? "Linear part" : `Eigenvector ${((node - 1) % data.children) + !data.has_linear}`);
-const signedFixed = (value) => (value > 0 ? "+" : "") + fixed(value);
+const signedFixed = (value) => (Math.abs(value) < 0.005 ? "0.00" : (value > 0 ? "+" : "") + fixed(value));
 const largestColumns = (values) => [...values.keys()].sort((a, b) => Math.abs(values[b]) - Math.abs(values[a])).slice(0, COLUMNS_LISTED);
 
 // The entries of an array under its leading indices.
@@ -58,7 +60,7 @@ function innerView(node) {
   return [make("span", { className: "pair" }, ...["lowest", "highest"].map(end))];
 }
 
-function card(node, depth, isOpen, largestTerm) {
+function card(node, above, isOpen, largestTerm) {
   const lines = [make("span", {}, `${isLinear(node) ? "weight" : "eigenvalue"} ${signed(weightOf(node))}`)];
   if (example() >= 0) {
     const term = onExample("terms", node);
@@ -68,9 +70,9 @@ function card(node, depth, isOpen, largestTerm) {
   const title = make("b", {}, nodeName(node));
   if (node >= FIRST_LEAF) return make("div", { className: "node" }, title, ...leafView(node), ...lines);
   const onclick = () => {
-    chosen = [...chosen.slice(0, depth), node];
+    chosen = [...above, node];
     draw();
-    levels.children[depth + 1].querySelector("[aria-pressed=true]").focus();
+    levels.querySelectorAll(".level")[above.length].querySelector("[aria-pressed=true]").focus();
   };
   const button = make("button", { type: "button", className: "node", onclick }, title, ...innerView(node), ...lines);
   button.setAttribute("aria-pressed", isOpen);
@@ -86,8 +88,10 @@ function balance(parent, children) {
 }
 
 function exampleView() {
-  if (example() < 0) return [];
-  const { index, label, predicted } = data.models[menus.model.selectedIndex].examples[example()];
+  if (wanted === undefined) return [];
+  // In some stored runs, each model explains mistakes of its own.
+  if (example() < 0) return [make("p", { className: "notice" }, `This run did not explain test ${data.noun} ${wanted} for this model.`)];
+  const { index, label, predicted } = model.examples[example()];
   const verdict = label === predicted ? "which is right" : `but its label is ${data.classes[label]}`;
   const text = make("p", {}, `The net gives test ${data.noun} ${index} the class ${data.classes[predicted]}, ${verdict}.`);
   const input = at(arrays.examples, example());
@@ -99,8 +103,9 @@ function exampleView() {
 
 // Below the reader's last click, the path follows the largest term, or without an example the largest eigenvalue.
 function draw() {
-  const rows = [make("div", { className: "example" }, ...exampleView())];
+  const rows = [note(model.score), make("div", { className: "example" }, ...exampleView())];
   const strength = (node) => Math.abs(example() >= 0 ? onExample("terms", node) : weightOf(node) * !isLinear(node));
+  const path = [];
   let parent = 0;
   for (let depth = 0; depth < data.layers; depth++) {
     const children = Array.from({ length: data.children }, (_, place) => parent * data.children + 1 + place).filter(weightOf);
@@ -113,8 +118,9 @@ function draw() {
       row.append(note("It has none: no input moves it."));
       break;
     }
-    parent = chosen[depth] ??= strongest;
-    row.append(make("div", { className: "nodes" }, ...children.map((node) => card(node, depth, node === parent, strength(strongest)))));
+    parent = children.includes(chosen[depth]) ? chosen[depth] : strongest; // another model may lack that node
+    row.append(make("div", { className: "nodes" }, ...children.map((node) => card(node, [...path], node === parent, strength(strongest)))));
+    path.push(parent);
   }
   levels.replaceChildren(...rows);
 }
@@ -125,25 +131,27 @@ function startAgain() {
 }
 
 function openExample() {
-  if (example() >= 0) menus.class.selectedIndex = data.models[menus.model.selectedIndex].examples[example()].predicted;
+  wanted = model.examples[example()]?.index;
+  if (example() >= 0) menus.class.selectedIndex = model.examples[example()].predicted;
   startAgain();
 }
 
+// The example, the class and the clicked path stay, so that two models can be compared.
 async function openModel() {
-  const model = menus.model.selectedIndex;
+  const place = menus.model.selectedIndex;
   let loaded;
   try {
-    loaded = await pack(`tree-${model}`);
+    loaded = await pack(`tree-${place}`);
   } catch (error) {
     return levels.replaceChildren(make("p", { className: "notice" }, error.message));
   }
-  if (model !== menus.model.selectedIndex) return; // the reader has moved on meanwhile
+  if (place !== menus.model.selectedIndex) return; // the reader has moved on meanwhile
   arrays = loaded;
-  const place = Math.max(0, menus.example.selectedIndex);
-  const names = data.models[model].examples.map(({ index, label, predicted }) => `${data.noun} ${index}: ${data.classes[label]}${label === predicted ? "" : `, mistaken for ${data.classes[predicted]}`}`);
+  model = data.models[place];
+  const names = model.examples.map(({ index, label, predicted }) => `${data.noun} ${index}: ${data.classes[label]}${label === predicted ? "" : `, mistaken for ${data.classes[predicted]}`}`);
   menus.example.replaceChildren(...["no prediction", ...names].map((name) => new Option(name)));
-  menus.example.selectedIndex = place;
-  openExample();
+  menus.example.selectedIndex = 1 + model.examples.findIndex(({ index }) => index === wanted);
+  draw();
 }
 
 document.getElementById("tree").classList.toggle("of-columns", Boolean(data.features));

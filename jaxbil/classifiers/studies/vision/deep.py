@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from jaxbil.classifiers.analyses.narrowing import Narrowing, narrowing
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
+from jaxbil.classifiers.analyses.predictions import most_mistaken
 from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE, Dataset
 from jaxbil.classifiers.studies.config import ImageSettings
 from jaxbil.classifiers.studies.images import classifier_task, training_sample
@@ -139,11 +140,12 @@ def measure(
     tree_sizes, tree_accuracy = np.full((2, len(table), 1 + branches), np.nan)
 
     x, y = data.test
+    predictions = {index: np.asarray(model(x)).argmax(-1) for index, model in models.items()}
+    examples = _examples([predictions[index] for index in pictured], y)
     trees = []
     for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
         chain = model.chain()
-        predictions = np.asarray(model(x)).argmax(-1)
-        table.loc[index, "accuracy"] = np.mean(predictions == y)
+        table.loc[index, "accuracy"] = np.mean(predictions[index] == y)
         for bond, values in enumerate(bond_spectra(chain, constant=False, covariance=UNIT_VARIANCE)):
             spectra[index, bond, : len(values)] = values
         narrowed[:, index] = narrowing(model, _SHARES, training_sample(data, _PCA_SAMPLE), data.test)
@@ -155,7 +157,7 @@ def measure(
             tree_sizes[index] = curve["size"]
             tree_accuracy[index] = curve["accuracy"]
             if index in pictured:
-                trees.append(_pictured_tree(tree, predictions, data))
+                trees.append(_pictured_tree(tree, examples, predictions[index], data))
         release_free_memory()
 
     curves = Narrowing(*narrowed)
@@ -179,8 +181,8 @@ def _branches_to_measure(layers: int, data: Dataset) -> int:
     return _most_branches(layers, data, _MOST_BRANCHES_MEASURED, _NUMBERS_MEASURED) if 2**layers <= _MOST_LEAVES else 0
 
 
-def _pictured_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> PicturedTrees:
-    """Of one model, so without the first axis."""
+def _pictured_tree(tree: ClassTree, index: np.ndarray, predictions: np.ndarray, data: Dataset) -> PicturedTrees:
+    """Of one model, so without the first axis. `index` lists the test examples to explain."""
     layers = len(tree.weights)
     branches = _most_branches(layers, data, _MOST_BRANCHES_PICTURED, _NUMBERS_PICTURED)
     children = tree.has_linear + branches
@@ -190,7 +192,6 @@ def _pictured_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> P
     def in_a_row(levels: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([_flat(level, depth, children) for depth, level in enumerate(levels)], 1, dtype="float32")
 
-    index = _examples(predictions, data.test.y)
     explained = [tree.explain(data.test.x[example]) for example in index]
     return PicturedTrees(
         children=np.array(children),
@@ -209,12 +210,10 @@ def _pictured_tree(tree: ClassTree, predictions: np.ndarray, data: Dataset) -> P
     )
 
 
-def _examples(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The first example of each class, then the model's first other mistakes. All models get equally many."""
+def _examples(predictions: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarray:
+    """The first example of each class, then some mistakes. All models get the same, so that they can be compared."""
     firsts = np.unique(labels, return_index=True)[1][:_MOST_CLASSES_EXPLAINED]
-    others = np.delete(np.arange(len(labels)), firsts)
-    mistakes_first = others[np.argsort(predictions[others] == labels[others], kind="stable")]
-    return np.concatenate([firsts, mistakes_first[:_MISTAKES_EXPLAINED]])
+    return np.concatenate([firsts, most_mistaken(predictions, labels, firsts)[:_MISTAKES_EXPLAINED]])
 
 
 def _most_branches(layers: int, data: Dataset, limit: int, most_numbers: int) -> int:

@@ -20,7 +20,7 @@ from jaxbil.classifiers.studies.vision.page_parts import (
     training_sections,
 )
 from jaxbil.report.drawing import Figure, colour, curves, gallery, legend, tidy
-from jaxbil.report.page import Chooser, Element, Picture, Section, Table, TreeWalker, spread
+from jaxbil.report.page import Chooser, Element, Picture, Section, Table, TreeWalker, counted, spread
 from jaxbil.storage import records
 from jaxbil.study.runs import Runs
 
@@ -35,7 +35,7 @@ _SEED_COSINE = (
 def opening(runs: Runs) -> list[str]:
     """About the regime at which the page's menus start. At least one model must have finished."""
     record = runs.record(DeepRecord)
-    _, models = _menu(runs, record)[0]
+    place, models = _menu(runs, record)[0]
     means = models.mean(numeric_only=True)
     widths = np.isfinite(record.spectra[models.index[0]]).sum(1)
     sentences = [
@@ -47,14 +47,32 @@ def opening(runs: Runs) -> list[str]:
         f"{means['narrowed_activation_pca']:.1%}.",
     ]
     if record.trees is not None:
-        sizes, accuracies = (curve[models.index].mean(0) for curve in (record.tree_sizes, record.tree_accuracy))
-        leaves = "weighted sums of columns" if "features" in runs.results["data"] else "pictures"
-        tree = f"A tree of {sizes[-1]:,.0f} {leaves} for each class gets {accuracies[-1]:.1%} by itself."
-        if record.trees.has_linear[0]:
-            sentences.append(f"{tree} The net's linear part alone gets {accuracies[0]:.1%}.")
-        else:
-            sentences.append(f"{tree} With a single one, it gets {accuracies[1]:.1%}.")
+        sentences.append(_tree_scores(runs, record, record.trees, place))
     return sentences
+
+
+def _tree_scores(runs: Runs, record: DeepRecord, trees: PicturedTrees, place: int) -> str:
+    """Of the very tree that the page shows, which is smaller than the largest that was measured."""
+    index = record.pictured[place]
+    sizes, accuracies = record.tree_sizes[index], record.tree_accuracy[index]
+    shown = _branches_shown(trees, place)
+    whole = runs.table["accuracy"][index]
+    leaves = "weighted sum" if "features" in runs.results["data"] else "picture"
+    text = (
+        f"The tree shown for “{_name(runs.table.loc[[index]])}” has {counted(int(sizes[shown]), leaves)} for each "
+        f"class. By itself it gets {accuracies[shown]:.1%}, where its whole net gets {whole:.1%}"
+    )
+    if trees.has_linear[place]:
+        text += f" and the net's linear part alone {accuracies[0]:.1%}"
+    elif sizes[shown] > 1:
+        text += f" and a single {leaves} {accuracies[1]:.1%}"
+    if sizes[-1] > sizes[shown]:
+        text += f". A tree of {sizes[-1]:,.0f}, which is not shown, gets {accuracies[-1]:.1%}"
+    return f"{text}."
+
+
+def _branches_shown(trees: PicturedTrees, place: int) -> int:
+    return int(trees.children[place]) - int(trees.has_linear[place])
 
 
 def scores(rows: pd.DataFrame) -> dict[str, str]:
@@ -98,7 +116,8 @@ def _tree_sections(runs: Runs, record: DeepRecord) -> list[Section]:
     def size(name: str, place: int, rows: pd.DataFrame) -> Picture:
         counts = f"{int(not trees.has_linear[place])} to {record.tree_sizes.shape[1] - 1}"
         caption = f"The points have from {counts} eigenvectors under each node. {band_caption(runs)}"
-        return Picture(f"tree_size_{name}", _tree_size_figure(record, rows), caption)
+        shown = record.tree_sizes[record.pictured[place], _branches_shown(trees, place)]
+        return Picture(f"tree_size_{name}", _tree_size_figure(record, rows, shown), caption)
 
     def pictures(name: str, place: int, rows: pd.DataFrame) -> Picture:
         first = "linear part" if trees.has_linear[place] else "first eigenvector"
@@ -141,7 +160,8 @@ def _walker(runs: Runs, record: DeepRecord, trees: PicturedTrees) -> TreeWalker:
     packs = {}
     for option, (place, rows) in enumerate(_menu(runs, record)):
         examples = pd.DataFrame({name: arrays[name][place] for name in ("index", "label", "predicted")})
-        models.append({"name": _name(rows), "examples": examples.to_dict("records")})
+        score = _tree_scores(runs, record, trees, place)
+        models.append({"name": _name(rows), "score": score, "examples": examples.to_dict("records")})
         packs[f"tree-{option}"] = {name: arrays[name][place] for name in _PACKED}
     facts = {
         "models": models,
@@ -193,10 +213,11 @@ def _narrowing_figure(record: DeepRecord, rows: pd.DataFrame) -> Figure:
     return figure
 
 
-def _tree_size_figure(record: DeepRecord, rows: pd.DataFrame) -> Figure:
+def _tree_size_figure(record: DeepRecord, rows: pd.DataFrame, shown: float) -> Figure:
     figure = Figure(6.5, 3.7)
     axes = figure.subplots()
     _draw_errors(axes, record.tree_sizes[rows.index], record.tree_accuracy[rows.index], "The tree alone", 0)
+    axes.axvline(shown, color="grey", linewidth=0.6, label="The size that is shown above")
     _label_errors(axes, rows, "Test error against the size of the class trees", "Leaves for each class")
     return figure
 

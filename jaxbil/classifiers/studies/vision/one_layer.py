@@ -20,8 +20,8 @@ from jaxbil.classifiers.analyses.eigenvectors import (
     template_match,
 )
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
-from jaxbil.classifiers.analyses.predictions import Explanation, explain, truncation_accuracy
-from jaxbil.classifiers.datasets.dataset import Dataset, Split
+from jaxbil.classifiers.analyses.predictions import Explanation, explain, most_mistaken, truncation_accuracy
+from jaxbil.classifiers.datasets.dataset import Dataset
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY, interaction_table, linear_accuracies
 from jaxbil.runtime.resources import release_free_memory
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
@@ -126,6 +126,8 @@ def measure(
     x, y = data.test
     templates = class_templates(*data.train, len(data.classes))
     strokes = [] if data.features else class_strokes(x, y, len(data.classes))
+    predictions = {index: np.asarray(model(x)).argmax(-1) for index, model in models.items()}
+    examples = _examples([predictions[index] for index in pictured], y)
     pictures = []
     for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
         embed = model.embed[...]
@@ -137,9 +139,8 @@ def measure(
         truncation.embed[index] = truncation_accuracy(in_embed, x @ np.asarray(embed).T, y)
         truncation.input[index] = truncation_accuracy(in_input, x, y)
 
-        predictions = np.asarray(model(x)).argmax(-1)
         row = {
-            "accuracy": np.mean(predictions == y),
+            "accuracy": np.mean(predictions[index] == y),
             "effective_rank_embed": np.nanmean(effective_rank(in_embed)),
             "effective_rank_input": np.nanmean(input_ranks),
             **truncated_accuracies(truncation.embed[index]),
@@ -151,7 +152,8 @@ def measure(
             row["roughness"] = roughness(top_positive.reshape(-1, *data.image_shape))
         table.loc[index, list(row)] = [float(value) for value in row.values()]
         if index in pictured:
-            pictures.append(_pictures(in_input, data.test, predictions))
+            explanations = [explain(in_input, x[example]) for example in examples]
+            pictures.append(_Pictures(at_most(in_input, _SAVED_VECTORS), examples, explanations))
         release_free_memory()
     for _, regime in finished.groupby("regime"):
         similarities = _similarity_across_seeds([models[index] for index in regime.index])
@@ -180,13 +182,10 @@ def _similarity_across_seeds(models: list[BilinearMLP]) -> np.ndarray:
     return totals / (len(forms) - 1) if len(forms) > 1 else np.full((1, 2), np.nan)
 
 
-def _pictures(spectrum: Spectrum, test: Split, predictions: np.ndarray) -> _Pictures:
-    """The examples are the first two test images, and the model's first mistake after them."""
-    later_mistakes = 2 + np.flatnonzero(predictions[2:] != test.y[2:])
-    third = later_mistakes[0] if len(later_mistakes) else 2
-    examples = np.minimum([0, 1, third], len(test.y) - 1)
-    explanations = [explain(spectrum, test.x[example]) for example in examples]
-    return _Pictures(at_most(spectrum, _SAVED_VECTORS), examples, explanations)
+def _examples(predictions: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarray:
+    """The first two test images, and a mistake. All models get the same, so that they can be compared."""
+    firsts = np.arange(min(2, len(labels)))
+    return np.concatenate([firsts, most_mistaken(predictions, labels, firsts)[:1]])
 
 
 def _with_pictures(record: ClassifierRecord, pictures: Sequence[_Pictures], labels: np.ndarray) -> ClassifierRecord:

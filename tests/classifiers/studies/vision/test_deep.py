@@ -13,7 +13,9 @@ import jaxbil
 from jaxbil import ConfigError, InputError, plots, sweep
 from jaxbil.classifiers.studies.config import members
 from jaxbil.classifiers.studies.vision.deep import DeepRecord, deep_task
+from jaxbil.classifiers.studies.vision.study import make_page
 from jaxbil.cli import main
+from jaxbil.report.html import write_report
 
 pytestmark = pytest.mark.slow
 
@@ -125,6 +127,60 @@ def test_the_tree_can_be_walked_and_its_numbers_add_up(browser, deep_run, tiny_c
     value, shown, rest = numbers(levels.nth(2).locator("p").inner_text())
     assert shown + rest == pytest.approx(value, abs=0.01 * max(abs(shown), abs(rest)))
     assert trouble == []
+
+
+@pytest.mark.browser
+def test_the_lead_scores_the_tree_that_is_shown(browser, deep_run, tiny_config, tmp_path):
+    page, _ = open_alone(browser, deep_run, tmp_path)
+    page.wait_for_selector("#levels canvas")
+    leaves = np.prod([level.locator(".node").count() for level in page.locator("#levels .level").all()])
+    x, y = jaxbil.load_dataset(tiny_config.dataset).test
+    tree = jaxbil.class_tree(deep_run.model(regime="full", seed=1).chain(), 5, covariance=1)
+    assert leaves == tree.size < deep_run.record(DeepRecord).tree_sizes.max()
+    score = (
+        f"“full, seed 1” has {leaves} pictures for each class. By itself it gets {np.mean(tree(x).argmax(1) == y):.1%}"
+    )
+    assert score in page.locator(".lead").last.inner_text()
+
+
+@pytest.mark.browser
+def test_another_model_opens_at_the_same_image_class_and_nodes(browser, tiny_config, tmp_path):
+    rng = np.random.default_rng(0)
+    data = (rng.random((200, 4, 5)), rng.integers(0, 3, 200))  # on which each model makes mistakes of its own
+    runs = jaxbil.run_experiment(tiny_config.replace(layers=2, seeds=1), tmp_path / "run", data=data)
+    page, trouble = open_alone(browser, runs, tmp_path)
+    page.wait_for_selector("#levels canvas")
+
+    def place():
+        pressed = [button.get_attribute("aria-pressed") for button in page.locator("#levels button").all()]
+        image = re.search(r"test image \d+", page.inner_text("#levels .example"))[0]
+        return image, page.input_value("#tree-class"), pressed.index("true")
+
+    for example in (4, 5, 6):  # the mistakes
+        page.select_option("#tree-example", index=example)
+        page.select_option("#tree-class", index=example % 3)
+        page.locator("#levels button").nth(example - 1).click()
+        before = place()
+        for regime in ("none", "full"):
+            page.select_option("#tree-model", label=f"{regime}, seed 1")
+            page.locator("#levels").get_by_text(f"The tree shown for “{regime}").wait_for()
+            assert place() == before
+    assert trouble == []
+
+
+@pytest.mark.browser
+def test_a_stored_run_whose_models_explain_other_images_shows_none_in_their_place(browser, deep_run, tmp_path):
+    runs = jaxbil.load_runs(deep_run.path)
+    wanted = runs.analysis["trees_index"][1, -1]
+    runs.analysis["trees_index"][0, -1] = 29
+    write_report(make_page(runs), tmp_path / "report.html", tmp_path / "figures")
+    page = browser.new_page()
+    page.goto((tmp_path / "report.html").as_uri())
+    page.select_option("#tree-example", index=6)
+    page.select_option("#tree-model", index=1)
+    assert page.inner_text("#levels .notice") == f"This run did not explain test image {wanted} for this model."
+    page.select_option("#tree-model", index=0)
+    page.get_by_text(f"The net gives test image {wanted} the class").wait_for()
 
 
 @pytest.mark.parametrize("biased", [(), ("embed", "left", "right", "down", "head")])
