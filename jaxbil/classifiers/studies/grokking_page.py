@@ -25,7 +25,9 @@ _ACCURACY = (
     "A net gets two numbers, a and b, each as a one-hot vector, and gives a logit for each possible answer. Grokking "
     "is when it gets the held-out pairs right long after the training pairs. The table has means ± standard "
     f"deviations over seeds. A net has memorised, or generalised, from the first epoch at which it gets {LEARNED:.0%} "
-    "of the training pairs, or of the held-out pairs."
+    "of the training pairs, or of the held-out pairs. It has formed waves once its purity by wave, which the next "
+    "section explains, stays above both its own at the start and that of a table of the training pairs. That is "
+    "measured only at the kept epochs, so it is known to lie between two of them."
 )
 _SHARE = (
     "A net that has the rule treats all pairs with the same sum alike. Its logits are then a sum of waves in "
@@ -73,7 +75,7 @@ def make_page(runs: Runs) -> Page:
         opening=paragraphs(runs),
         warnings=_warnings(runs.table),
         sections=[
-            Section("Accuracy", _ACCURACY, [accuracy, Table(_accuracy_table(runs.table))]),
+            Section("Accuracy", _ACCURACY, [accuracy, Table(_accuracy_table(_with_waves(runs.table, record)))]),
             Section(
                 "Fourier structure",
                 _SHARE,
@@ -120,14 +122,15 @@ def paragraphs(runs: Runs) -> list[str]:
     def baselines(column: str) -> str:
         return f"{start[column]:.2f} at the start and {record.lookup[column].item():.2f} for a table"
 
-    strongest = runs.table[(runs.table["weight_decay"] == compared.index[0]) & ~runs.table["diverged"]]
+    nets = _with_waves(runs.table, record)[~runs.table["diverged"]]
     return [
         f"On the held-out pairs, the accuracy ends at {in_both('test_accuracy', '.1%')}; a random guess gets "
-        f"{1 / runs.config['modulus']:.1%}. {_with(compared.index[0]).capitalize()}, "
-        f"{_learned(strongest['memorised_at'], 'training')}, and {_learned(strongest['generalised_at'], 'held-out')}.",
+        f"{1 / runs.config['modulus']:.1%}.",
+        " ".join(_course(nets[nets["weight_decay"] == decay], decay) for decay in compared.index)
+        + f" To memorise is to get {LEARNED:.0%} of the training pairs right, and to generalise, of the held-out ones.",
         "The exact rule is a sum of waves. The purity by wave, which is 1 if each eigenvector has a single frequency, "
         f"ends at {in_both('wave_purity', '.2f')}, against {baselines('wave_purity')} that only stores the training "
-        "pairs.",
+        "pairs. A net has formed waves once it stays above both.",
         f"The waves' share of the logits is a weaker test, since that table already scores "
         f"{record.lookup['fourier_share'].item():.2f}. It ends at {in_both('fourier_share', '.2f')}.",
     ]
@@ -137,25 +140,57 @@ def _with(decay: float) -> str:
     return f"with weight decay {decay:g}" if decay else "without weight decay"
 
 
-def _learned(epochs: pd.Series, pairs: str) -> str:
-    goal = f"{LEARNED:.0%} of the {pairs} pairs"
-    if not epochs.count():
-        return f"no net reached {goal}"
-    return f"{epochs.count()} of {counted(len(epochs), 'net')} reached {goal} at epoch {_span(epochs)}"
+def _with_waves(table: pd.DataFrame, record: GrokkingRecord) -> pd.DataFrame:
+    """Adds the two kept epochs between which a net's purity by wave passes both its controls for good, if it does."""
+    table = table.assign(waves_after=np.nan, waves_by=np.nan)
+    for member, rows in record.fourier.groupby("member"):
+        purity = rows.set_index("epoch")["wave_purity"].sort_index()
+        is_above = purity > max(purity.iloc[0], record.lookup["wave_purity"].item())
+        if is_above.iloc[-1]:
+            last_below = np.flatnonzero(~is_above)[-1]
+            table.loc[member, ["waves_after", "waves_by"]] = purity.index[last_below : last_below + 2].to_numpy()
+    return table
+
+
+def _course(nets: pd.DataFrame, decay: float) -> str:
+    """When these nets memorise, form waves and generalise."""
+
+    def share(epochs: pd.Series) -> str:
+        return f" ({epochs.count()} of {counted(len(epochs), 'net')})" * bool(epochs.isna().any())
+
+    def learned(epochs: pd.Series, verb: str) -> str:
+        return f"{verb} at epoch {_span(epochs)}{share(epochs)}" if epochs.count() else f"never {verb}"
+
+    waves = f"form waves between epochs {_between(nets)}{share(nets['waves_by'])}"
+    return (
+        f"{_with(decay).capitalize()}, the nets {learned(nets['memorised_at'], 'memorise')}, "
+        f"{waves if nets['waves_by'].count() else 'never form waves'}, "
+        f"and {learned(nets['generalised_at'], 'generalise')}."
+    )
 
 
 def _span(epochs: pd.Series) -> str:
     return " to ".join(dict.fromkeys(f"{epoch:,.0f}" for epoch in (epochs.min(), epochs.max())))
 
 
+def _between(nets: pd.DataFrame) -> str:
+    return f"{nets['waves_after'].min():,.0f} and {nets['waves_by'].max():,.0f}"
+
+
 def _accuracy_table(table: pd.DataFrame) -> pd.DataFrame:
-    def when(epochs: pd.Series) -> str:
-        return f"{_span(epochs)} ({epochs.count()} of {len(epochs)})" if epochs.count() else "never"
+    def when(epochs: pd.Series, span: str) -> str:
+        return f"{span} ({epochs.count()} of {len(epochs)})" if epochs.count() else "never"
+
+    def moments(nets: pd.DataFrame) -> dict[str, str]:
+        cells = {
+            "Memorised at epoch": when(nets["memorised_at"], _span(nets["memorised_at"])),
+            "Waves formed between epochs": when(nets["waves_by"], _between(nets)),
+            "Generalised at epoch": when(nets["generalised_at"], _span(nets["generalised_at"])),
+        }
+        return dict.fromkeys(cells, "diverged") if nets["diverged"].all() else cells
 
     rows = by_group(table, {"weight_decay": "Decay"}, {"train_accuracy": "Training, %", "test_accuracy": "Held out, %"})
-    for column, heading in {"memorised_at": "Memorised at epoch", "generalised_at": "Generalised at epoch"}.items():
-        rows[heading] = [when(epochs) for _, epochs in table.groupby("weight_decay", sort=False)[column]]
-    return rows
+    return rows.join(pd.DataFrame(moments(nets) for _, nets in table.groupby("weight_decay", sort=False)))
 
 
 def _structure_table(table: pd.DataFrame, record: GrokkingRecord) -> pd.DataFrame:

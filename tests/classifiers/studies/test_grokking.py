@@ -1,13 +1,18 @@
 """The grokking study: its measures on nets whose structure is known, and small runs."""
 
+import types
+
 import numpy as np
+import pandas as pd
 import pytest
+from helpers import open_alone, table_rows
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxbil
 from jaxbil.classifiers.analyses import fourier
 from jaxbil.classifiers.analyses.fourier import structure
 from jaxbil.classifiers.studies.grokking import logits, split_pairs, to_interaction
+from jaxbil.classifiers.studies.grokking_page import _course, _with_waves, paragraphs
 from jaxbil.cli import main
 
 TINY = jaxbil.GrokkingConfig(modulus=5, seeds=(0, 1), weight_decay=(0.0,), epochs=40, width=8, snapshots=3)
@@ -99,15 +104,34 @@ def test_a_mistake_writes_nothing(change, message, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("purities", "waves"),
+    [
+        ([[0.1, 0.7, 0.5, 0.9], [0.1, 0.2, 0.7, 0.9]], "form waves between epochs 10 and 1,000"),
+        ([[0.1, 0.7, 0.5, 0.9], [0.1, 0.7, 0.9, np.nan]], "form waves between epochs 100 and 1,000 (1 of 2 nets)"),
+        ([[0.1, 0.2, 0.3, 0.5], [0.8, 0.7, 0.7, 0.7]], "never form waves"),
+    ],
+)
+def test_waves_have_formed_once_they_stay_above_the_table_and_the_start(purities, waves):
+    kept = pd.DataFrame({"member": np.repeat([0, 1], 4), "epoch": [0, 10, 100, 1000] * 2})
+    record = types.SimpleNamespace(
+        fourier=kept.assign(wave_purity=np.ravel(purities)), lookup=pd.DataFrame({"wave_purity": [0.6]})
+    )
+    nets = _with_waves(pd.DataFrame({"memorised_at": [4, 6], "generalised_at": np.nan}), record)
+    assert _course(nets, 1) == f"With weight decay 1, the nets memorise at epoch 4 to 6, {waves}, and never generalise."
+
+
 @pytest.mark.slow
-@pytest.mark.draws
-def test_a_run_grows_by_a_decay_that_diverges_and_exports(tmp_path, trained_members):
+@pytest.mark.browser
+def test_a_run_grows_by_a_decay_that_diverges_and_exports(browser, tmp_path, trained_members):
     first = jaxbil.run_experiment(TINY, tmp_path / "run").table
     runs = jaxbil.run_experiment(TINY.replace(weight_decay=(0.0, 1e4)), tmp_path / "run")
     assert sum(trained_members) == 4 * TINY.epochs
     assert runs.table["diverged"].tolist() == [False, False, True, True]
     assert runs.table.iloc[:2].equals(first)
-    assert "seed 1 with weight decay 10000" in (runs.path / "report.html").read_text()
+    page, _ = open_alone(browser, runs, tmp_path)
+    assert "seed 1 with weight decay 10000" in page.inner_text("header .notice")
+    assert table_rows(page.locator("#section-accuracy table"))[1]["Generalised at epoch"] == "diverged"
     x, y = split_pairs(TINY)["test"]
     assert np.mean(runs.model(seed=1, weight_decay=0.0)(x).argmax(1) == y) == pytest.approx(first["test_accuracy"][1])
     where = ["--where", "seed=1", "weight_decay=0"]
@@ -122,3 +146,6 @@ def test_the_quick_variant_groks_with_decay_alone(tmp_path):
     assert without["test_accuracy"].max() < 0.2 < 0.9 < decayed["test_accuracy"].min()
     assert without["wave_purity"].max() < runs.tables["lookup"]["wave_purity"].item() < decayed["wave_purity"].min()
     assert without["seed_similarity"].max() < 0.4 < decayed["seed_similarity"].min()
+    with_decay, without_decay = paragraphs(runs)[1].split(" Without weight decay")
+    assert "form waves between epochs" in with_decay
+    assert "never form waves, and never generalise" in without_decay
