@@ -8,8 +8,8 @@ import pytest
 import jaxbil
 from jaxbil import Formula
 from jaxbil.boolean.study import study, task
-from jaxbil.boolean.study.measure import BooleanRecord, InspectedNet, measure
-from jaxbil.boolean.study.net_section import _formula_parts
+from jaxbil.boolean.study.measure import BooleanRecord, measure
+from jaxbil.boolean.study.net_section import _evidence_parts, _formula_parts
 from jaxbil.boolean.study.problems import Problem
 from jaxbil.boolean.study.task import shallow_logits
 from jaxbil.boolean.study.topics import TOPICS
@@ -32,11 +32,10 @@ def test_a_users_formula_comes_back(tmp_path):
 
     runs = jaxbil.load_runs(tmp_path)
     mean = float(np.mean(runs.model(seed=0)([[1, x1, x2, 1] for x1 in (0, 1) for x2 in (0, 1)])))
-    (net,) = BooleanRecord.of(runs).inspected
-    row = runs.table.loc[0]
-    assert _formula_parts(net, row)[-1].rows["Mean logit there"][0] == pytest.approx(mean, abs=0.051)
+    net, _ = BooleanRecord.of(runs).inspected
+    assert float(_evidence_parts(net)[-1].rows["Mean logit there"][0]) == pytest.approx(mean, abs=0.051)
     estimated = dataclasses.replace(net, support=net.support.rename(columns=lambda name: name.removeprefix("mean_")))
-    assert not any("logit" in heading for heading in _formula_parts(estimated, row)[-1].rows)
+    assert not any("logit" in heading for heading in _evidence_parts(estimated)[-1].rows)
 
 
 @pytest.mark.slow
@@ -51,7 +50,7 @@ def test_the_page_says_what_a_recovered_formula_leaves_unexplained():
     majority = jaxbil.BooleanNet.from_weights(np.ones((1, 7)), [-4], [2], [-1])
     row = pd.Series(member | measure(majority, Problem.of(config, member), member, recover=True))
     assert "#" not in row["recovered_from_codes"]
-    *_, from_codes = _formula_parts(InspectedNet(0, {}, []), row)
+    *_, from_codes = _formula_parts(row)
     assert "Part of the net is unexplained: it differs from the formula" in from_codes.text
 
 

@@ -129,11 +129,7 @@ def untrained_table(config: BooleanConfig, trained: Trained, data: SampledData) 
 
 
 def inspected_nets(trained: Trained, data: SampledData, table: pd.DataFrame) -> list[InspectedNet]:
-    """The first finished seed at a few points of the grid, evenly spaced."""
-    candidates = table[~table["diverged"]].drop_duplicates(list(AXES)).index
-    places = np.linspace(0, len(candidates) - 1, _MOST_INSPECTED).round().astype(int)
-    indices = candidates[np.unique(places)].tolist()
-
+    indices = _to_inspect(table)
     nets = []
     for index in indices:
         row = table.loc[index]
@@ -147,6 +143,20 @@ def inspected_nets(trained: Trained, data: SampledData, table: pd.DataFrame) -> 
             start = {name: copies[0] for name, copies in trained.kept(index).items()} or None
         nets.append(InspectedNet(index, weights, data.problems[index].formulas, agreement_table, support, start))
     return nets
+
+
+def failures_first(nets: pd.DataFrame) -> pd.DataFrame:
+    """A reader most wants to open the nets whose formula did not come back."""
+    failures = nets.filter(["exact", "exact_from_weights"]).eq(False).sum(axis=1)
+    return nets.loc[failures.sort_values(ascending=False, kind="stable").index]
+
+
+def _to_inspect(table: pd.DataFrame) -> list[int]:
+    """The first finished seed at a few points of the grid, evenly spaced, and other seeds as far as there is room."""
+    finished = table[~table["diverged"]]
+    points = finished.drop_duplicates(list(AXES)).index
+    firsts = points[np.unique(np.linspace(0, len(points) - 1, _MOST_INSPECTED).round().astype(int))]
+    return sorted([*firsts, *failures_first(finished.drop(firsts)).index][:_MOST_INSPECTED])
 
 
 def measure(model: BooleanNet | BilinearMLP, problem: Problem, member: Member, recover: bool) -> Row:

@@ -1,7 +1,6 @@
 """The Boolean report: its opening, and its table and figures of the whole grid. `net_section` adds single nets."""
 
 import dataclasses
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,18 +11,21 @@ from matplotlib.axes import Axes
 
 from jaxbil.boolean.formula import Formula
 from jaxbil.boolean.study.config import BooleanConfig
+from jaxbil.boolean.study.headings import heading, meanings, setting, term, varied_axes
 from jaxbil.boolean.study.measure import BooleanRecord
-from jaxbil.boolean.study.net_section import net_section, varied_axes
+from jaxbil.boolean.study.net_section import accuracy_sentence, net_section
 from jaxbil.boolean.study.problems import sampler_of
 from jaxbil.boolean.study.topics import TOPICS
 from jaxbil.boolean.study.topics.topic import Plot
 from jaxbil.report.drawing import Figure, colour, curves, legend, tidy
-from jaxbil.report.page import Page, Picture, Section, Table, counted, provenance, spread
+from jaxbil.report.page import Definitions, Element, Page, Picture, Section, Table, counted, number, provenance, spread
 from jaxbil.study.runs import Runs
 
 _SOURCE = (
     "The claims are those of “Toy Models of Combinatorial Interpretability”. It argues mostly from pictures, so the "
-    "criteria are jaxbil's. A claim with one value is about the mean over nets."
+    "criteria are jaxbil's. A claim with one value is about the mean over nets. A row is a neuron, and a witness is "
+    "positive or negative as its output weight is. 3P1N means three positive weights and one negative on a clause's "
+    "variables."
 )
 _LISTED = 8
 _EPOCH_TICKS = (0, 1, 2, 3, 5, 10, 20, 50)
@@ -36,8 +38,11 @@ def make_page(runs: Runs) -> Page:
     table = runs.table
     topic = TOPICS[config["topic"]]
     record = BooleanRecord.of(runs)
-    pictures = _pictures(topic.plots, table[~table["diverged"]], record.emergence)
-    overview = Section("Results", _about_summary(runs), [Table(summary(runs)), *pictures])
+    rows = _summary(runs)
+    parts: list[Element] = [Table(rows.rename(columns=heading)), Definitions(meanings(rows, table))]
+    pictures = _pictures(topic.plots, table[~table["diverged"]], record.emergence, defined=list(rows))
+    about = "A row for each net." if _lists_each_net(runs) else "Means and standard deviations over seeds."
+    overview = Section("Results", f"{about} Shares run from 0 to 1.", [*parts, *pictures])
     trained_on = ", with a formula and data drawn for each seed."
     if config["formula"]:
         trained_on = f" trained on {_shortened_formula(config['formula'])}"
@@ -117,8 +122,8 @@ def _biases_paragraph(nets: pd.DataFrame) -> str:
         return ""
     biases = nets.groupby("family")["mean_bias"].mean()
     return (
-        f"The neurons that argue for true have a mean bias of {biases['pairs']:+.2f} in nets that learnt ANDs of "
-        f"pairs, against {biases['or']:+.2f} in nets that learnt an OR."
+        f"The neurons that argue for true have a mean bias of {biases['pairs']:+z.2f} in nets that learnt ANDs of "
+        f"pairs, against {biases['or']:+z.2f} in nets that learnt an OR."
     )
 
 
@@ -157,13 +162,7 @@ def _codes_paragraph(nets: pd.DataFrame, formula: str | None) -> str:
 
 
 def _accuracy_paragraph(nets: pd.DataFrame) -> str:
-    """With several outputs, every combination of their values is as likely, and all must be right."""
-    commoner = np.maximum(nets["positives"], 1 - nets["positives"])
-    constant = np.where(nets["outputs"] > 1, 0.5 ** nets["outputs"], commoner).mean()
-    return (
-        f"The test accuracy is {nets['accuracy'].mean():.1%}; the best constant answer gets {constant:.1%}."
-        f"{_range_sentence(nets, 'accuracy', '.1%', 'accuracy')}"
-    )
+    return accuracy_sentence(nets) + _range_sentence(nets, "accuracy", ".1%", "accuracy")
 
 
 def _measured(nets: pd.DataFrame, column: str) -> pd.DataFrame:
@@ -176,7 +175,7 @@ def _range_sentence(nets: pd.DataFrame, column: str, spec: str, noun: str) -> st
     keys = varied_axes(nets)
     if not keys:
         return ""
-    settings = np.array([", ".join(f"{key} {row[key]}" for key in keys) for row in nets[keys].to_dict("records")])
+    settings = np.array([setting(row, keys) for row in nets[keys].to_dict("records")])
     means = nets[column].groupby(settings, sort=False).mean()
     lowest = format(means.min(), spec)
     highest = format(means.max(), spec)
@@ -190,78 +189,83 @@ def _shortened_formula(text: str) -> str:
 
 
 def summary(runs: Runs) -> pd.DataFrame:
+    return _summary(runs).rename(columns=heading)
+
+
+def _summary(runs: Runs) -> pd.DataFrame:
+    """Under the columns' own names."""
     table = runs.table
     varied = varied_axes(table)
     if _lists_each_net(runs):
-        from_weights = ["exact_from_weights"] if "exact_from_weights" in table else []
-        rows = table.reindex(columns=[*varied, "seed", "accuracy", "recovered", "exact", *from_weights, "agreement"])
-        return rows.round(4).rename(columns=_heading)
+        cells = table.filter(["accuracy", "recovered", "exact", "exact_from_weights", "agreement"]).map(_of_one_net)
+        cells.loc[table["diverged"], "accuracy"] = "diverged"
+        return table[[*varied, "seed"]].join(cells)
     topic = TOPICS[runs.config["topic"]]
     columns = [column for column in ("accuracy", *topic.columns) if column in table]
-    groups = table.groupby(varied or ["family"], sort=False)
-    return groups[columns].agg(_over_seeds).reset_index().rename(columns=_heading)
+    return table.groupby(varied or ["family"], sort=False)[columns].agg(_over_seeds).reset_index()
 
 
 def _lists_each_net(runs: Runs) -> bool:
     return bool(runs.config["formula"]) and len(runs) <= _LISTED
 
 
-def _about_summary(runs: Runs) -> str:
-    rows = "A row for each net." if _lists_each_net(runs) else "Means and standard deviations over seeds."
-    about = f"{rows} Rates run from 0 to 1."
-    if any(re.search(r"_\d[PN]", column) for column in TOPICS[runs.config["topic"]].columns):
-        about += (
-            " A name such as “Positive 3P1N” counts, per clause, the neurons with a positive output weight that have "
-            "three positive weights and one negative on the clause's variables."
-        )
-    return about
+def _of_one_net(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value if isinstance(value, str) else number(value, ".4f")
 
 
 def _over_seeds(values: pd.Series) -> str:
     known = values.dropna()
     if len(known) and known.map(type).eq(bool).all():
         return f"{known.sum()} of {len(known)}"
-    return spread(values.astype(float), 3)
+    is_count = term(str(values.name)).unit.startswith(("Neurons", "Clauses"))
+    return spread(values.astype(float), 2 if is_count else 3)
 
 
-def _heading(column: str) -> str:
-    return column[0].upper() + column[1:].replace("_", " ")
-
-
-def _pictures(plots: Sequence[Plot], nets: pd.DataFrame, emergence: pd.DataFrame | None) -> list[Picture]:
-    """Those of the plots for which this run has the columns, at more than one `x`."""
-    pictures: list[Picture] = []
+def _pictures(
+    plots: Sequence[Plot], nets: pd.DataFrame, emergence: pd.DataFrame | None, defined: Sequence[str]
+) -> list[Element]:
+    """Those of the plots for which this run has the columns, at more than one `x`, with the definitions they need."""
+    parts: list[Element] = []
+    given = {term(column).meaning for column in defined}
+    drawn = 0
     for plot in plots:
         table = emergence if plot.during_training else nets
         if table is None or plot.x not in table or table[plot.x].nunique() < 2:
             continue
         if columns := [column for column in plot.columns if column in table]:
             figure = _figure(dataclasses.replace(plot, columns=columns), table)
-            pictures.append(Picture(f"{len(pictures)}_{plot.title}", figure, "Means over seeds, with their range."))
-    return pictures
+            parts.append(Picture(f"{drawn}_{plot.title}", figure, "Means over seeds, with their range."))
+            drawn += 1
+            new = [column for column in (plot.x, plot.split, *columns) if column and term(column).meaning not in given]
+            parts += [Definitions(meanings(new, nets))] if new else []
+            given.update(term(column).meaning for column in new)
+    return parts
 
 
 def _figure(plot: Plot, table: pd.DataFrame) -> Figure:
     table = table.astype(dict.fromkeys(plot.columns, float))
     single = len(plot.columns) == 1
+    measured = term(plot.columns[0])
     panels = list(table.groupby(plot.split, sort=False)) if plot.split and not single else [(None, table)]
-    figure = Figure(min(11, 2.6 + 3.4 * len(panels)), 3.2)
+    figure = Figure(min(11, 3.2 + 3.4 * len(panels)), 3.2)
     for axes, (value, rows) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         if single:
             curves(axes, rows, plot.x, plot.columns[0], plot.split)
         else:
             _draw_columns(axes, rows, plot)
         _scale_x(axes, rows[plot.x])
-        title = "" if value is None else f"{plot.split} {value}"
-        tidy(axes, title, _heading(plot.x), _heading(plot.columns[0]) if single else "")
-    legend(axes, plot.split if single else None, loc="upper left", bbox_to_anchor=(1, 1))
+        title = "" if plot.split is None or single else f"{heading(plot.split)}: {value}"
+        tidy(axes, title, heading(plot.x), measured.heading if single else measured.unit)
+    legend(axes, heading(plot.split) if single and plot.split else None, loc="upper left", bbox_to_anchor=(1, 1))
     figure.suptitle(plot.title)
     return figure
 
 
 def _draw_columns(axes: Axes, rows: pd.DataFrame, plot: Plot) -> None:
     for index, column in enumerate(plot.columns):
-        curves(axes, rows, plot.x, column, color=colour(index), label=_heading(column))
+        curves(axes, rows, plot.x, column, color=colour(index), label=heading(column))
         if plot.dots:
             axes.scatter(rows[plot.x], rows[column], s=6, color=colour(index))
 

@@ -178,8 +178,14 @@ TOPICS = {
             Plot("Figures 12 and 18: training error", "clauses", ["train_error"], "hidden"),
             Plot("Figures 5 and 13: positive witnesses", "clauses", _patterns("positive"), "hidden"),
             Plot("The same by chance", "clauses", _patterns("positive", "_by_chance"), "hidden"),
-            Plot("Figure 14: 4P in each net", "clauses", ["positive_4P", "positive_4P_by_chance"], "hidden", dots=True),
-            Plot("Figure 15: rows and biases", "clauses", ["positive_rows", "negative_bias"], "hidden"),
+            Plot(
+                "Figure 14: the codes of each net",
+                "clauses",
+                ["positive_4P", "positive_4P_by_chance"],
+                "hidden",
+                dots=True,
+            ),
+            Plot("Figure 15: witnesses and biases", "clauses", ["positive_rows", "negative_bias"], "hidden"),
             Plot(
                 "Figure 16: share of positive weights",
                 "clauses",
@@ -244,7 +250,7 @@ TOPICS = {
                 control=Control("balanced classes", nets="positives == 0.5"),
             )
         ],
-        [Plot("Positive rows", "positives", ["positive_rows"])],
+        [Plot("Positive witnesses", "positives", ["positive_rows"])],
     ),
     "negated": Topic(
         "Clauses with a negated variable",
@@ -270,7 +276,7 @@ TOPICS = {
         ],
         [
             Plot(
-                "Figure 21",
+                "Figure 21: codes of clauses with a negation",
                 "clauses",
                 [
                     "positive_aligned",
