@@ -1,16 +1,20 @@
 import csv
+import dataclasses
 import re
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import open_alone
+from helpers import FIXTURES, open_alone, table_rows
 
 import jaxbil
 from jaxbil import InputError, Regime, plots
 from jaxbil.boolean.study.config import AXES
 from jaxbil.boolean.study.page import opening
 from jaxbil.classifiers.studies.vision.one_layer_page import opening as vision_opening
+from jaxbil.language.quadratic import page as quadratic_page
+from jaxbil.language.quadratic.errors import labelled_losses
+from jaxbil.language.quadratic.study import QuadraticAnalysis
 
 HOSTILE = ["<script>window.ran = 1</script>", "=1+1", r"$\bad{$ ../NA"]
 
@@ -46,6 +50,47 @@ def test_the_page_works_offline(browser, quick_run, tmp_path):
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
     assert trouble == []
+
+
+@pytest.mark.slow
+@pytest.mark.browser
+def test_the_page_says_that_noise_makes_strokes_and_shows_the_regimes_together(browser, quick_run, tmp_path):
+    page, trouble = open_alone(browser, quick_run, tmp_path)
+    shares = quick_run.table.groupby("regime")["stroke_share"].mean()
+    lead = page.locator(".lead").nth(1).inner_text()
+    assert lead.startswith("Noise makes strokes: ")
+    assert re.findall(r"\d+%", lead)[:2] == [f"{shares['full']:.0%}", f"{shares['wd']:.0%}"]
+    counts = {row["Regime"]: row["Models with strokes"] for row in table_rows(page.locator("#section-strokes table"))}
+    assert counts == {"none": "0 of 2", "noise": "2 of 2", "wd": "0 of 2", "full": "2 of 2"}
+
+    gallery = page.locator(".chooser").first
+    assert "of each regime" in gallery.locator("figcaption:visible").inner_text()
+    gallery.get_by_label("Class").select_option("7")
+    titles = gallery.locator("h3:visible").all_inner_texts()
+    assert [re.search(r"class 7, regime (\w+)", title)[1] for title in titles] == list(counts)
+    together = gallery.locator(".tiles:visible").nth(1).locator("img").first.get_attribute("src")
+    gallery.get_by_label("Regime").select_option("noise")
+    assert gallery.locator("img:visible").first.get_attribute("src") == together
+
+    predictions = page.locator("#section-single-predictions")
+    images = set()
+    for regime in counts:
+        predictions.get_by_label("Regime").select_option(regime)
+        images.add(predictions.locator("figcaption:visible").last.inner_text().partition(";")[0])
+    assert len(images) == 1
+    assert trouble == []
+
+
+@pytest.mark.slow
+@pytest.mark.browser
+def test_a_diverged_model_is_named_and_has_no_score_or_picture(browser, odd_run, tmp_path):
+    page, _ = open_alone(browser, odd_run, tmp_path)
+    assert f"left out of every figure: regime {HOSTILE[2]}," in page.inner_text("header .notice")
+    *finished, diverged = table_rows(page.locator("#section-accuracy-against-effective-rank table"))
+    assert (diverged["Regime"], diverged["Seeds"], diverged["Accuracy, %"]) == (HOSTILE[2], "0", "n/a")
+    assert [row["Accuracy, %"] for row in finished] == [f"{100 * value:.2f}" for value in odd_run.table.accuracy[:2]]
+    assert page.get_by_label("Regime").first.locator("option").all_inner_texts()[1:] == HOSTILE[1::-1]
+    assert not re.search(r"\bnan\b", page.inner_text("body"))
 
 
 @pytest.mark.browser
@@ -112,6 +157,20 @@ def test_a_regime_that_another_equals_is_called_tied(tiny_config, tmp_path):
     assert "“b” (input noise 0, weight decay 0), the most accurate of 2," in vision_opening(run)[0]
 
 
+def test_a_quadratic_page_has_no_negative_divergence_and_counts_what_it_replaces():
+    runs = jaxbil.load_runs(FIXTURES / "format-2" / "runs" / "quadratic")
+    errors = runs.record(QuadraticAnalysis).held_out
+    exact = errors.layers.assign(kl=-3e-8)
+    assert "KL divergence of 0 nats" in quadratic_page._effect_on_predictions(exact)
+    assert quadratic_page._by_layer(exact)["KL: quadratic"].item() == "0.0000"
+    assert "The rows replace" not in quadratic_page._losses("", errors).text
+
+    losses = labelled_losses(pd.DataFrame({"kl": [-3e-8] * 6, "loss": 1, "real_loss": 1}), [0, 1])
+    section = quadratic_page._losses("", dataclasses.replace(errors, layers=pd.concat([exact] * 2), losses=losses))
+    assert "The rows replace 1 and all 2 of the fitted MLPs" in section.text
+    assert section.parts[0].rows["KL: quadratic"].tolist() == ["0.000"] * 2
+
+
 def test_the_boolean_lead_sets_each_score_beside_its_baseline():
     settings = {**dict.fromkeys(AXES, 1), "family": "cnf_pairs", "positives": 0.3, "inputs": 11}
     codes = {"positive_aligned": 9, "positive_aligned_by_chance": 9, "negative_aligned_by_chance": 2}
@@ -124,10 +183,10 @@ def test_the_boolean_lead_sets_each_score_beside_its_baseline():
         "negative_aligned": [4, 4, np.nan],  # the code of a CNF
     }
     assert opening(pd.DataFrame({**settings, **codes, **measures}), None) == [
-        "The formula was recovered exactly from 1 of 2 nets. The rate runs from 0% (hidden 8) to 100% (hidden 16).",
+        "The formula was recovered exactly from 1 of 2 nets. The rate runs from 0% (neurons 8) to 100% (neurons 16).",
         "Correlating the first layer's columns finds the partner of 50% of the variables; chance finds 10%.",
         "A clause's code is the neurons whose weights have its signs. "
         "Its mean size is 4.0; random signs would give 2.0.",
         "The test accuracy is 90.0%; the best constant answer gets 70.0%. "
-        "The accuracy runs from 80.0% (hidden 8) to 100.0% (hidden 16).",
+        "The accuracy runs from 80.0% (neurons 8) to 100.0% (neurons 16).",
     ]

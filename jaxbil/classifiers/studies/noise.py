@@ -3,15 +3,16 @@
 import pandas as pd
 from pydantic import NonNegativeFloat
 
-from jaxbil.classifiers.analyses.eigenvectors import leading
 from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
 from jaxbil.classifiers.studies.images import load_examples, lock_for_data, mlp_findings, mlp_task, mnist_protocol
 from jaxbil.classifiers.studies.images_page import ALL_DIVERGED, BAND, baseline, by_group, image_page, means_by
+from jaxbil.classifiers.studies.vision import strokes
 from jaxbil.classifiers.studies.vision.claims import ACCURACY, RANK
 from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
+from jaxbil.classifiers.studies.vision.one_layer_page import top_eigenvectors
 from jaxbil.classifiers.studies.vision.study import measure_sweep
-from jaxbil.report.drawing import Figure, curves, gallery, tidy
+from jaxbil.report.drawing import Figure, curves, tidy
 from jaxbil.report.page import Page, Picture, Section, Table
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -94,26 +95,26 @@ def make_page(runs: Runs) -> Page:
     if runs.table["diverged"].all():
         return image_page(runs, "A noise sweep", [ALL_DIVERGED], [])
     record = runs.record(ClassifierRecord)
-    data = runs.results["data"]
     figure = Figure(10, 3.2)
     for axes, (key, name) in zip(figure.subplots(1, 3), _MEASURES.items(), strict=True):
         curves(axes, runs.table.assign(accuracy=100 * runs.table["accuracy"]), "noise", key)
         tidy(axes, name, "Noise", "")
-    tops = [leading(spectrum, +1, 1)[1].reshape(-1, *data["image_shape"]) for spectrum in record.pictured_spectra()]
-    sheet = gallery(tops, runs.table["regime"][record.pictured], data["classes"])
+    sheet = top_eigenvectors(runs, record)
     sections = [
         Section(
             "Eigenvectors",
             "A row for each level of noise, and a column for each class, as in the reproduction study's Figure 7.",
             [Picture("eigenvectors", sheet, "Each class's top positive eigenvector, in the input basis.")],
         ),
+        *strokes.sections(runs),
         Section(
             "Accuracy and rank",
             "Against the noise in training, as in the reproduction study's Figure 3. Test images are always clean.",
             [Table(summary(runs)), Picture("noise", figure, BAND)],
         ),
     ]
-    return image_page(runs, "A noise sweep", _opening(runs), sections)
+    made_of_strokes = strokes.finding(runs, runs.table["regime"][record.pictured[-1]])
+    return image_page(runs, "A noise sweep", list(filter(None, [*_opening(runs), made_of_strokes])), sections)
 
 
 def summary(runs: Runs) -> pd.DataFrame:

@@ -18,6 +18,8 @@ from jaxbil.study.claims import Claim, Protocol, finished_seeds
 ACCURACY = {"none": 97.49, "noise": 98.34, "wd": 97.49, "full": 98.01}
 RANK = {"none": 38.5, "noise": 82.2, "wd": 15.5, "full": 26.0}
 
+STROKE_MARGIN = 25  # in points, from which an eigenvector counts as made of its class's strokes
+
 _UNREGULARISED = "unregularised models"
 _OUR_TEST = "The reproduction study judges by eye; this measure and its threshold are jaxbil's."
 
@@ -50,7 +52,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majori
         ),
         claim(
             ("full", "none"),
-            lambda full, none: _stroke_margin(full),
+            lambda full, none: stroke_margin(full),
             label="V2",
             statement="Regularised eigenvectors are made of their class's strokes",
             measure=(
@@ -58,8 +60,8 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majori
                 "minus the % in another class's, full"
             ),
             control=_UNREGULARISED,
-            of_control=lambda full, none: _stroke_margin(none),
-            above=25,
+            of_control=lambda full, none: stroke_margin(none),
+            above=STROKE_MARGIN,
             note=_OUR_TEST,
         ),
         claim(
@@ -149,7 +151,7 @@ def judge(table: pd.DataFrame, config: VisionConfig, dataset: str | None, majori
     ]
 
 
-def _stroke_margin(models: pd.DataFrame) -> pd.Series:
+def stroke_margin(models: pd.DataFrame) -> pd.Series:
     return 100 * (models.stroke_share - models.stroke_share_control)
 
 

@@ -1,13 +1,12 @@
 """What a page says about classifiers of one layer, wherever they were trained."""
 
-import math
-
 import numpy as np
 import pandas as pd
 
-from jaxbil.classifiers.analyses.eigenvectors import STROKES, leading
+from jaxbil.classifiers.analyses.eigenvectors import leading
 from jaxbil.classifiers.figures import images, regimes
 from jaxbil.classifiers.studies.images_page import baseline, means_by
+from jaxbil.classifiers.studies.vision import strokes
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY
 from jaxbil.classifiers.studies.vision.columns_page import linear_part_sections, table_opening, terms_section
 from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
@@ -18,10 +17,15 @@ from jaxbil.classifiers.studies.vision.page_parts import (
     trained_here,
     training_sections,
 )
+from jaxbil.report.drawing import Figure, gallery, short_labels
 from jaxbil.report.page import Chooser, Element, Picture, Section, Table, Tiles, spread
 from jaxbil.study.runs import Runs
+from jaxbil.tensor.spectrum import Spectrum
 
 _TOLERANCE = 0.01  # of accuracy, which truncation may cost
+_TILES = 6  # in a row
+_SIDE_BY_SIDE = "all, side by side"
+_LONGEST_REGIME = 24  # in a figure
 _SEED_COSINE = (
     "The cosine of two seeds' logits as functions, which is 1 if they are equal up to a factor. It is computed "
     "from the weights, for Gaussian inputs with the mean and covariance of the training data."
@@ -29,7 +33,7 @@ _SEED_COSINE = (
 
 
 def opening(runs: Runs) -> list[str]:
-    """About the regime at which the page's menus start. At least one model must have finished."""
+    """About the first regime of the page's menus. At least one model must have finished."""
     record = runs.record(ClassifierRecord)
     if record.interactions is None:
         return _image_opening(runs, record)
@@ -52,7 +56,8 @@ def sections(runs: Runs, summary: pd.DataFrame) -> list[Section]:
     training = training_sections(runs, record.over_training, _SEED_COSINE, "logits")
     if record.interactions is not None:
         return [terms_section(runs, record.interactions), *linear_part_sections(runs), *spectra, *training]
-    return [_eigenvector_section(runs, record), *spectra, _prediction_section(runs, record), *training]
+    eigenvectors = [_eigenvector_section(runs, record), *strokes.sections(runs)]
+    return [*eigenvectors, *spectra, _prediction_section(runs, record), *training]
 
 
 def _image_opening(runs: Runs, record: ClassifierRecord) -> list[str]:
@@ -66,7 +71,7 @@ def _image_opening(runs: Runs, record: ClassifierRecord) -> list[str]:
             f" With only {enough} of each class's {len(curve)} eigenvectors, the accuracy is {curve[enough - 1]:.1%}."
         )
 
-    eigenvectors = _strokes(runs, regime)
+    eigenvectors = strokes.finding(runs, regime)
     ranks = means_by(runs.table, "regime")["effective_rank_input"].dropna()
     if len(ranks) > 1:
         eigenvectors += (
@@ -74,19 +79,6 @@ def _image_opening(runs: Runs, record: ClassifierRecord) -> list[str]:
             f"{ranks.max():.1f} in “{ranks.idxmax()}”."
         )
     return [accuracy, eigenvectors.strip()] if eigenvectors else [accuracy]
-
-
-def _strokes(runs: Runs, regime: str) -> str:
-    """Nothing for a run that lacks the measure, or whose images are so small that the strokes span most of them."""
-    chance = STROKES / math.prod(runs.results["data"]["image_shape"])
-    if "stroke_share" not in runs.table or chance > 0.5:
-        return ""
-    models = finished_models(runs, regime)
-    return (
-        f"The {STROKES} patterns that best describe a class's test images can rebuild "
-        f"{models['stroke_share'].mean():.0%} of its top positive eigenvector. Another class's patterns rebuild "
-        f"{models['stroke_share_control'].mean():.0%} of it, and any {STROKES} rebuild {chance:.0%} of white noise."
-    )
 
 
 def _rank_section(runs: Runs, summary: pd.DataFrame) -> Section:
@@ -117,29 +109,60 @@ def _spectrum_sections(runs: Runs) -> list[Section]:
     ]
 
 
+def top_eigenvectors(runs: Runs, record: ClassifierRecord) -> Figure:
+    """Each class's top positive eigenvector, with a row for each regime."""
+    data = runs.results["data"]
+    tops = [leading(spectrum, +1, 1)[1].reshape(-1, *data["image_shape"]) for spectrum in record.pictured_spectra()]
+    return gallery(tops, short_labels(runs.table["regime"][record.pictured], _LONGEST_REGIME), data["classes"])
+
+
 def _eigenvector_section(runs: Runs, record: ClassifierRecord) -> Section:
     classes = runs.results["data"]["classes"]
     shape = runs.results["data"]["image_shape"]
     spectra = record.pictured_spectra()
     menu = _menu(runs, record)
-    panels: dict[tuple[int, ...], list[Element]] = {}
-    for option, (place, row) in enumerate(menu):
-        spectrum = spectra[place]
-        figure = images.eigenvectors(spectrum, image_shape=shape, classes=classes)
+    # For each option of the first menu, a panel for all classes and then one for each.
+    views: list[list[list[Element]]] = []
+    options = [row.regime for _, row in menu]
+    for place, row in menu:
+        figure = images.eigenvectors(spectra[place], image_shape=shape, classes=classes)
         caption = f"For {_name(row)}. Above each image is its eigenvalue."
-        panels[option, 0] = [Picture(f"eigenvectors_{place}_{row.regime}", figure, caption)]
-        for sign, word in ((+1, "Positive"), (-1, "Negative")):
-            for output, (values, vectors) in enumerate(zip(*leading(spectrum, sign, 6), strict=True)):
-                pairs = zip(values, vectors, strict=True)
-                tiles = [(vector.reshape(shape), f"{value:+.3g}") for value, vector in pairs if np.isfinite(value)]
-                title = f"{word} eigenvalues of class {classes[output]}, {_name(row)}"
-                panels.setdefault((option, output + 1), []).append(Tiles(title, tiles))
+        views.append([[Picture(f"eigenvectors_{place}_{row.regime}", figure, caption)]])
+        for name, *both in zip(classes, *(_tiles(spectra[place], sign, shape) for sign in (+1, -1)), strict=True):
+            titles = (f"{word} eigenvalues of class {name}, {_name(row)}" for word in ("Positive", "Negative"))
+            views[-1].append(list(map(Tiles, titles, both)))
+    if len(menu) > 1:
+        views.insert(0, _side_by_side(runs, record))
+        options.insert(0, _SIDE_BY_SIDE)
+    panels: dict[tuple[int, ...], list[Element]] = {
+        (option, output): parts for option, view in enumerate(views) for output, parts in enumerate(view)
+    }
     about = (
         "In the input basis. An image that overlaps an eigenvector raises the class's logit if the eigenvalue "
         "is positive, and lowers it if negative. The overlap is squared, so swapping red and blue changes nothing."
     )
-    chooser = Chooser({"Regime": [row.regime for _, row in menu], "Class": ["all", *classes]}, panels)
-    return Section("Eigenvectors", about, [chooser])
+    return Section("Eigenvectors", about, [Chooser({"Regime": options, "Class": ["all", *classes]}, panels)])
+
+
+def _side_by_side(runs: Runs, record: ClassifierRecord) -> list[list[Element]]:
+    """A panel for all classes and then one for each, with a row for each regime."""
+    data = runs.results["data"]
+    caption = "Each class's top positive eigenvector, for the first seed of each regime. Choose a class to see more."
+    by_class: list[list[Element]] = [[] for _ in data["classes"]]
+    for index, spectrum in zip(record.pictured, record.pictured_spectra(), strict=True):
+        ends = (_tiles(spectrum, sign, data["image_shape"], _TILES // 2) for sign in (+1, -1))
+        for panel, name, positive, negative in zip(by_class, data["classes"], *ends, strict=True):
+            title = f"Positive and negative eigenvalues of class {name}, {_name(runs.table.loc[index])}"
+            panel.append(Tiles(title, positive + negative))
+    return [[Picture("regimes", top_eigenvectors(runs, record), caption)], *by_class]
+
+
+def _tiles(spectrum: Spectrum, sign: int, shape: list[int], count: int = _TILES) -> list[list[tuple[np.ndarray, str]]]:
+    """For each class, its leading eigenvectors of that sign, with their eigenvalues."""
+    return [
+        [(vector.reshape(shape), f"{value:+.3g}") for value, vector in zip(*pairs, strict=True) if np.isfinite(value)]
+        for pairs in zip(*leading(spectrum, sign, count), strict=True)
+    ]
 
 
 def _prediction_section(runs: Runs, record: ClassifierRecord) -> Section:
@@ -158,10 +181,13 @@ def _prediction_section(runs: Runs, record: ClassifierRecord) -> Section:
             caption = f"Test image {index}; {_name(row)}."
             name = f"prediction_{place}_{row.regime}_{example}"
             panels.setdefault((option,), []).append(Picture(name, figure, caption))
+    # In some stored runs, each model explains a mistake of its own.
+    is_shared = len(menu) > 1 and (predictions.index == predictions.index[0]).all()
+    third = "the later one that most of these models get wrong" if is_shared else "the model's first mistake after them"
     about = (
         "A logit is exactly the sum of eigenvalue · (eigenvector · image)² over the class's eigenvectors, "
         "plus any bias and residual terms. "
-        "These are the largest terms for the first two test images, and for the model's first mistake after them."
+        f"These are the largest terms for the first two test images, and for {third}."
     )
     return Section("Single predictions", about, [Chooser({"Regime": [row.regime for _, row in menu]}, panels)])
 
