@@ -37,8 +37,8 @@ def finding(runs: Runs, regime: str) -> str:
     else:
         seeds = _have_strokes(runs, noisy)
         verdict = (
-            f"This run does not show that noise makes strokes: they occur in {seeds.sum()} of "
-            f"{counted(len(seeds), 'model')} of “{noisy}”."
+            f"This run does not show that noise makes strokes: in “{noisy}”, {seeds.sum()} of "
+            f"{counted(len(seeds), 'model')} had the {STROKE_MARGIN} points over the control that count as strokes."
         )
     return f"{verdict} {_shares(runs, [noisy, twins[noisy]])}"
 

@@ -31,7 +31,7 @@ def test_the_finding_has_its_numbers_and_both_controls():
 @pytest.mark.parametrize(
     ("regimes", "start"),
     [
-        ([(0, 0, [0.2, 0.2]), (0.5, 0, [0.3, 0.9])], f"{UNSHOWN}: they occur in 1 of 2 models of “r1”."),
+        ([(0, 0, [0.2, 0.2]), (0.5, 0, [0.3, 0.9])], f"{UNSHOWN}: in “r1”, 1 of 2 models had the 25 points"),
         ([(0, 0, [0.2, 0.6]), (0.5, 0, [0.9, 0.9])], f"{UNSHOWN}, since they occur without it."),
         ([(0, 0, [0.2]), (0.1, 0, [0.2]), (0.5, 0, [0.9])], "Noise makes strokes in 1 of the 2 regimes"),
         ([(0, 0, [0.2]), (0.5, 1, [0.9])], "This run cannot tell"),  # it may be the weight decay
