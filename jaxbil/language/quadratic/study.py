@@ -179,7 +179,7 @@ def _measure(
         return _Table(pd.DataFrame([{"layer": layer, **comparison().divergences(layer)}]))
 
     def losses() -> _Table:
-        _log.info("Replacing one, half and all of the MLPs.")
+        _log.info("Replacing %s.", "the fitted MLP" if len(fits) == 1 else "several of the fitted MLPs together")
         return _Table(comparison().replaced_losses())
 
     these_layers = zlib.crc32(repr(sorted(fits)).encode())

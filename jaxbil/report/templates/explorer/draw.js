@@ -22,7 +22,7 @@ function amount(value) {
 }
 
 const signed = (value) => (value > 0 ? "+" : "") + amount(value);
-const fixed = (value) => (Number.isFinite(value) ? value.toFixed(2) : "n/a");
+const fixed = (value) => (Number.isFinite(value) ? value.toFixed(2).replace("-0.00", "0.00") : "n/a");
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 function percent(share) {
