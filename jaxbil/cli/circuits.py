@@ -84,7 +84,7 @@ def _add_description(group: Any) -> None:
         "--precision",
         type=float,
         metavar="X",
-        help="stop reading once each nonlinear share is known to ± this; 0 reads the whole text (default: 0.05)",
+        help="stop reading once each nonlinear share is known to ± this; 0 reads the whole text (default: 0.1)",
     )
     add("--ranks", type=int, nargs="+", metavar="K", help="default: 1 2 4 8 16 32 60; `--ranks 2` is far quicker")
     add(

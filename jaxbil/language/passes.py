@@ -1,7 +1,7 @@
 """Passes of a language model over rows of packed documents, on all the devices of this host."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -49,7 +49,7 @@ class ForwardPass:
         self.parts = parts_of(devices.on_devices(lm))
         self.vocabulary = lm.config.n_vocab
         self._keep = keep
-        self._memory: dict[tuple[Hashable, bytes], Any] = {}
+        self._memory: dict[tuple[str, bytes], Any] = {}
         self._bytes = 0
 
     def batches(self, rows: Rows, tokens: int | None = None) -> Iterator[Rows]:
@@ -74,11 +74,15 @@ class ForwardPass:
             stream = self.embed(batch).up_to(layer)
             return stream.x, stream.first
 
-        x, first = self.remembered("stream", batch, compute)
+        x, first = self._remembered("entering", batch, compute)
         positions: Any = devices.place(batch.positions, devices.SPLIT)
         return Stream(self.parts, layer, x, positions, first)
 
-    def remembered(self, name: Hashable, batch: Rows, compute: Callable[[], T]) -> T:
+    def final(self, batch: Rows) -> Array:
+        """The stream after the last layer, which is remembered too."""
+        return self._remembered("final", batch, lambda: self.entering(batch, self._keep or 0).final())
+
+    def _remembered(self, name: str, batch: Rows, compute: Callable[[], T]) -> T:
         """`compute` gives arrays of [rows, length, ...], unless all these documents have been here under that name."""
         keys = [(name, tokens.tobytes()) for tokens in batch.by_document(batch.tokens)]
         places = batch.by_document(np.arange(batch.tokens.size))

@@ -44,6 +44,8 @@ ENOUGH_DOCUMENTS = 30  # an interval rests on documents, however many tokens eac
 CONTROLS = 5  # of each edit in a run
 
 _MOST_TOKENS = 8192
+_MOST_FOR_A_DIRECTION = 1536
+_PREDICTED = 128  # tokens of a row at a time, where only some get logits
 _TILE = 128  # tokens at a time through an SAE, so that one small shape compiles
 
 WAYS = {"rose": +1, "fell": -1}
@@ -54,11 +56,12 @@ _ROUNDING = 1e-6  # a smaller change of a probability may be float32's
 
 
 class _ActiveText(NamedTuple):
-    """Packed documents. The other fields are [rows, length]."""
+    """Packed documents. `counted` and `active` are [rows, length]. `predicted` has each row's places with logits."""
 
     rows: Rows
     counted: np.ndarray
     active: np.ndarray
+    predicted: np.ndarray
 
 
 class _Outcome(NamedTuple):
@@ -71,8 +74,8 @@ class _Outcome(NamedTuple):
 
 
 def most_tokens(*, is_dense: bool, has_fit: bool) -> int:
-    """Under each edit in a run. A fit has twice the edits, and a direction is active on many tokens of any document."""
-    return _MOST_TOKENS >> (has_fit + is_dense)
+    """Under each edit in a run. A fit has twice the edits, and a direction is active on a tenth of any document."""
+    return _MOST_FOR_A_DIRECTION if is_dense else _MOST_TOKENS >> has_fit
 
 
 def effects(
@@ -101,6 +104,8 @@ def effects(
 
     documents = _documents(site, feature, texts)
     text = _packed(site, feature, _enough(site, feature, documents, most_tokens) if most_tokens else list(documents))
+    if most_tokens and site.outputs.is_dense:
+        text = text._replace(predicted=_active_and_others(text))
     outcomes = _outcomes(site, feature, variants, text, progress)
     table = _table(site, feature, names, outcomes, text)
     if (count := table["active_documents"][0]) < FEWEST_DOCUMENTS:
@@ -116,7 +121,9 @@ def _table(
 ) -> pd.DataFrame:
     active = text.active.ravel()
     documents = text.rows.documents.ravel()
-    has_loss = (text.counted & text.rows.followed).ravel()  # a document's last token has none
+    has_logits = np.zeros_like(text.active)
+    np.put_along_axis(has_logits, text.predicted, True, 1)
+    has_loss = (text.counted & text.rows.followed & has_logits).ravel()  # a document's last token has none
     measures = {
         "activation": ("activation", active),
         "log_probability": ("log_probability", active),
@@ -162,13 +169,15 @@ def _outcomes(
     size = text.active.size  # without the last batch's padding
     active.flat[:size] = text.active
 
+    predicted = np.resize(text.predicted, (len(batches), len(batches[0].tokens), text.predicted.shape[1]))
+
     by_token = np.empty((len(variants), 3, *active.shape))
     sums = np.zeros((len(variants), site.lm.config.n_vocab))
     bar = tqdm(batches, f"Ablating feature {feature}", unit="batch", delay=2, disable=not progress)
     for number, batch in enumerate(bar):
         stream = site.forward.entering(batch, site.layer)
         for place, variant in enumerate(variants):
-            *columns, probabilities = _measure(site, feature, stream, variant, batch, active[number])
+            *columns, probabilities = _measure(site, feature, stream, variant, batch, active[number], predicted[number])
             by_token[place, :, number] = columns
             sums[place] += probabilities
     means = sums / (active.sum() or np.nan)
@@ -177,32 +186,37 @@ def _outcomes(
 
 
 def _measure(
-    site: Site, feature: int, stream: Stream, variant: list[Edit], batch: Rows, active: np.ndarray
+    site: Site, feature: int, stream: Stream, variant: list[Edit], batch: Rows, active: np.ndarray, places: np.ndarray
 ) -> list[np.ndarray]:
     """The fields of an `_Outcome` for one batch, with the probabilities as sums."""
     if isinstance(site.mlp, FittedForm):  # which says nothing of the turns of a chat that do not count
         variant = [edit_of_tokens(edit.point, edit.change, batch.counted) for edit in variant]
     edited, values = stream.advance(site.points, variant)
     token, minus = site.outputs.logit(feature) or Logit(0)
-    predictions = _predict(edited.parts.head, edited.final(), batch.tokens, active, token, minus)
+    following, is_active = (
+        np.take_along_axis(array, places, 1)
+        for array in (np.roll(batch.tokens, -1, 1), active.reshape(batch.tokens.shape))
+    )
+    *found, probabilities = _predict(edited.parts.head, edited.final(), places, following, is_active, token, minus)
     activation = _at_tokens(site.outputs.activation, site, feature, values, active)
-    return [activation, *map(np.asarray, predictions)]
+    columns = np.full((len(found), *batch.tokens.shape), np.nan)
+    np.put_along_axis(columns, places[None], np.asarray(found), 2)
+    return [activation, *columns.reshape(len(found), -1), np.asarray(probabilities)]
 
 
 @jax.jit
 def _predict(
-    head: Head, x: Array, tokens: Array, active: Array, token: Array, minus: Array | None
+    head: Head, x: Array, places: Array, following: Array, active: Array, token: Array, minus: Array | None
 ) -> tuple[Array, Array, Array]:
-    """The log-probability of `token` less that of `minus`, the loss, and the active tokens' summed probabilities."""
-    logits = head(x).reshape(tokens.size, -1)
+    """At the `places`: log p of `token` less that of `minus`, the loss, and the active tokens' summed probabilities."""
+    logits = head(jnp.take_along_axis(x, places[..., None], 1))
     top = logits.max(-1)
-    odds = jnp.exp(logits - top[:, None])
+    odds = jnp.exp(logits - top[..., None])
     total = odds.sum(-1)
     log_total = top + jnp.log(total)
-    following = jnp.roll(tokens, -1, 1).reshape(-1, 1)
-    loss = log_total - jnp.take_along_axis(logits, following, -1)[:, 0]
-    log_probability = logits[:, token] - (log_total if minus is None else logits[:, minus])
-    return log_probability, loss, einsum("t,tv->v", active / total, odds)
+    loss = log_total - jnp.take_along_axis(logits, following[..., None], -1)[..., 0]
+    log_probability = logits[..., token] - (log_total if minus is None else logits[..., minus])
+    return log_probability, loss, einsum("rt,rtv->v", active / total, odds)
 
 
 class _Document(NamedTuple):
@@ -263,7 +277,7 @@ def _read(site: Site, feature: int, batch: Rows) -> tuple[np.ndarray, np.ndarray
     # The shapes and the call are those of the unedited pass that follows, so the two compile once and round alike.
     _, values = site.forward.entering(batch, site.layer).advance(site.points)
     counted = site.counted(dict(zip(site.points, values, strict=True)), batch.counted).ravel()
-    chosen = site.chosen(batch)[:, site.positions.column(feature)]
+    chosen = site.positions.chosen(site.forward, batch)[:, site.positions.column(feature)]
     if _is_active_throughout(site, feature):
         return counted, chosen.astype(float)
     return counted, _at_tokens(site.outputs.gate, site, feature, values, chosen)
@@ -286,7 +300,14 @@ def _packed(site: Site, feature: int, documents: Sequence[_Document]) -> _Active
     places = np.concatenate(rows.by_document(np.arange(rows.tokens.size)))
     counted.flat[places] = np.concatenate([document.counted for document in documents])
     active.flat[places] = np.concatenate(_active(site, feature, documents))
-    return _ActiveText(rows, counted, active)
+    return _ActiveText(rows, counted, active, np.indices(active.shape)[1])
+
+
+def _active_and_others(text: _ActiveText) -> np.ndarray:
+    """In each row, the active places and a random sample of the rest. Logits can cost as much as the layers above."""
+    count = _PREDICTED * (1 + text.active.sum(1).max() // _PREDICTED)
+    keys = np.random.default_rng(0).random(text.active.shape) + 2 * ~text.counted - 2 * text.active
+    return np.argsort(keys, axis=1)[:, :count]
 
 
 class NextToken(NamedTuple):

@@ -64,7 +64,7 @@ class CircuitsConfig(CircuitSettings, SAESettings):
     directions: PathText | None = None
     attribution: PathText | None = None
     positions: Literal["all", "last", "likely"] | None = None
-    precision: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    precision: Annotated[float, Field(ge=0, lt=1)] = 0.1
     train_saes: bool = False
     fit: PathText | None = None
     train_text: PathText | None = None

@@ -12,7 +12,7 @@ from jaxbil.language.circuits.positions import ALL, LIKELY, LIKELY_SHARE
 from jaxbil.language.circuits.preparation import Inputs
 from jaxbil.language.circuits.views import STEPS
 from jaxbil.language.model.transformer import parts_of
-from jaxbil.language.quadratic.errors import DIVERGENCE_TOKENS, UNEXPLAINED_TOKENS
+from jaxbil.language.quadratic.errors import UNEXPLAINED_TOKENS
 from jaxbil.language.quadratic.fit import text_of
 from jaxbil.report.page import counted
 from jaxbil.runtime import backends
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 _WORTH_SAYING = 30  # seconds
 _FIRST_GUESS = 3e10  # operations a second, which any machine has
 _EFFICIENCY = 0.55  # of a whole run, with its padding, attention and compiling, against the timed product
-_POSITIONS_FOR_PRECISION = 4  # times 1 / precision², as the shares of tokens have needed
+_POSITIONS_FOR_PRECISION = 10  # times 1 / precision², as the shares of tokens have needed
 
 
 def announce(config: CircuitsConfig, inputs: Inputs, hosts: int, is_resumed: bool) -> None:
@@ -54,7 +54,7 @@ def operations(config: CircuitsConfig, inputs: Inputs) -> float:
     if plan.for_saes is not None:
         work += plan.for_saes.tokens * (below + 16 * config.sae_epochs * width * features)
     if plan.has_fit:
-        work += UNEXPLAINED_TOKENS * layer + 4 * DIVERGENCE_TOKENS * above
+        work += UNEXPLAINED_TOKENS * layer + 4 * inputs.text.kl_tokens * above
 
     tokens = inputs.text.documents * inputs.text.mean_length(lm.tokenizer, plan.context)
     kind = inputs.positions.kind

@@ -52,10 +52,10 @@ class FitCheck:
         return {f"fit_{name}": float(value) for name, value in vars(self).items()}
 
 
-def fit_check(site: Site, mlp: FittedForm, texts: list[Entry]) -> FitCheck:
+def fit_check(site: Site, mlp: FittedForm, texts: list[Entry], kl_tokens: int) -> FitCheck:
     """On all of `texts`, as `faithfulness` is, so that a transcoder's error and the fit's can be compared."""
     sample = draw(texts, site.lm.tokenizer, mlp.context, len(texts) * mlp.context)
-    found = errors.of_one_layer(site.forward, site.layer, mlp.approximation, sample, errors.DIVERGENCE_TOKENS)
+    found = errors.of_one_layer(site.forward, site.layer, mlp.approximation, sample, kl_tokens)
     return FitCheck(*(found[field.name] for field in dataclasses.fields(FitCheck)))
 
 

@@ -57,7 +57,7 @@ class Sizes:
         predicting = FLOAT_BYTES * (4 * numbers_a_call() + 2 * count * tokens * self.width)
         kept = KEPT_TOKENS_PER_INPUT if self.has_views else REFIT_TOKENS_PER_INPUT
         refitting = 3 * FLOAT_BYTES * kept * self.width**2 // count if self.has_fit else 0
-        readings = 8 * FLOAT_BYTES * tokens * self.width
+        readings = 8 * (1 + self.has_views) * FLOAT_BYTES * tokens * self.width
         return readings + max(model, encoding, predicting, refitting)
 
     def needs(self) -> list[Need]:

@@ -31,13 +31,14 @@ from jaxbil.language.circuits.statistics import Evidence, feature_table, summary
 from jaxbil.language.circuits.tally import Tally, TallyState
 from jaxbil.language.circuits.text import AnalysedText
 from jaxbil.language.circuits.views import Views, choose_views
-from jaxbil.language.passes import LOGIT_BATCH_TOKENS, first_rows
+from jaxbil.language.passes import first_rows
 
 _log = logging.getLogger(__name__)
 
 _MOST_RANDOM_DIRECTIONS = 8192  # as many as the features that the reproduction study searched
 _DOCUMENTS_WITHOUT_SAES = 8  # then only the eigenpairs are checked, and any tokens show a fault in them
-FEWEST_TO_STOP = 500  # positions of each output. With fewer, an interval may be narrow by luck
+_TOKENS_FOR_FLOORS = 2048
+FEWEST_TO_STOP = 1000  # positions of each output. With fewer, an interval may be narrow by luck
 
 
 class Collected(NamedTuple):
@@ -135,14 +136,14 @@ class Pipeline:
             return positions
 
         def measure() -> _Floors:
-            rows = first_rows(self.text.shuffled().stream(), site.lm, site.mlp.context)
-            found = [
-                positions.likelihoods(site.forward, site.layer, batch)[batch.counted.ravel()]
-                for batch in site.forward.batches(rows, LOGIT_BATCH_TOKENS)
-            ]
-            if not len(likelihoods := np.concatenate(found)):
-                return _Floors(np.zeros(len(positions.logits)))
-            return _Floors(np.quantile(likelihoods.astype(np.float64), 1 - LIKELY_SHARE, axis=0))
+            found: list[np.ndarray] = []
+            for batch in site.counting(site.limits, positions).batches(self.text.shuffled().stream()):
+                found.extend(positions.likelihoods(site.forward, batch)[batch.counted.ravel()])
+                if len(found) >= _TOKENS_FOR_FLOORS:
+                    break
+            return _Floors(
+                np.quantile(np.float64(found or np.zeros((1, len(positions.logits)))), 1 - LIKELY_SHARE, axis=0)
+            )
 
         return dataclasses.replace(positions, floors=self._stages.once("likely", _Floors, measure).floors)
 
@@ -165,7 +166,7 @@ class Pipeline:
 
         def measure() -> FitCheck:
             _log.info("Measuring the fit's error on this text.")
-            return fit_check(self.site, mlp, list(self.text.for_checks(self.site)))
+            return fit_check(self.site, mlp, list(self.text.for_checks(self.site)), self.text.kl_tokens)
 
         return self._any_outputs.once("fit-check", FitCheck, measure).as_dict()
 

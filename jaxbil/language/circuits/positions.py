@@ -22,6 +22,8 @@ MASK = "mask"
 
 LIKELY_SHARE = 0.1  # of the positions. They hold nearly all of a word's probability
 
+_TILE = 128  # places at a time through the unembedding
+
 Mask = Callable[[np.ndarray], Any]  # from a document's tokens to a truth value for each
 
 
@@ -40,11 +42,11 @@ class Positions:
     def kind_of(self, feature: int) -> str:
         return ALL if self.kind == LIKELY and feature >= len(self.logits) else self.kind
 
-    def chosen(self, forward: ForwardPass, layer: int, batch: Rows) -> np.ndarray:
+    def chosen(self, forward: ForwardPass, batch: Rows) -> np.ndarray:
         """[places of the flattened batch, columns], where `column` gives each output's."""
         chosen = np.ones((batch.tokens.size, len(self.logits) + 1), bool)
         if self.kind == LIKELY:
-            chosen[:, :-1] = self.likelihoods(forward, layer, batch) >= self.floors
+            chosen[:, :-1] = self.likelihoods(forward, batch) >= self.floors
         elif self.mask is not None:
             places = batch.by_document(np.arange(batch.tokens.size))
             for its_places, tokens in zip(places, batch.by_document(batch.tokens), strict=True):
@@ -56,24 +58,43 @@ class Positions:
     def column(self, feature: Any) -> Any:
         return np.minimum(feature, len(self.logits))
 
-    def likelihoods(self, forward: ForwardPass, layer: int, batch: Rows) -> np.ndarray:
-        """[places, logits]: the log-probability that the token, or either of a difference's two, comes next."""
+    def likelihoods(self, forward: ForwardPass, batch: Rows) -> np.ndarray:
+        """[places, logits]: the log-probability that the token, or either of a difference's two, comes next.
+
+        Below the floors it may be only an upper bound, so that most places need no logits of the whole vocabulary.
+        """
+        head = forward.parts.head
         pairs = np.array([logit.as_pair() for logit in self.logits])
 
-        def of_rows(rows: Rows) -> list[Array]:
-            def compute() -> list[Array]:
-                return [_log_probabilities(forward.parts.head, forward.entering(rows, layer).final(), pairs)]
+        def with_bounds(rows: Rows) -> list[Array]:
+            x = forward.final(rows)
+            return [x, _upper_bounds(head, x, rows.tokens, pairs)]
 
-            return forward.remembered(self.logits, rows, compute)
+        x, found = map(np.array, forward.by_token(batch, with_bounds))
+        may_be_likely = np.any(found >= (-np.inf if self.floors is None else self.floors), 1)
+        places = np.flatnonzero(may_be_likely & batch.counted.ravel())
+        for start in range(0, len(places), _TILE):
+            tile = np.resize(places[start : start + _TILE], _TILE)  # a short one is filled with repeats
+            found[tile] = _log_probabilities(head, x[tile], pairs)
+        return found
 
-        return np.asarray(forward.by_token(batch, of_rows)[0])
+
+def _either(logits: Array, pairs: Array) -> Array:
+    return jax.nn.logsumexp(jnp.where(pairs >= 0, logits, -jnp.inf), -1)
 
 
 @jax.jit
 def _log_probabilities(head: Head, x: Array, pairs: Array) -> Array:
     logits = head(x)
-    either = jax.nn.logsumexp(jnp.where(pairs >= 0, logits[..., pairs], -jnp.inf), -1)
-    return either - jax.nn.logsumexp(logits, -1, keepdims=True)
+    return _either(logits[:, pairs], pairs) - jax.nn.logsumexp(logits, -1, keepdims=True)
+
+
+@jax.jit
+def _upper_bounds(head: Head, x: Array, tokens: Array, pairs: Array) -> Array:
+    """No probability exceeds its odds against another token. The best rival is usually one of the text's own."""
+    logits = head.for_tokens(pairs.ravel())(x).reshape(*x.shape[:-1], *pairs.shape)
+    rivals = jax.vmap(lambda row, its_own: head.for_tokens(its_own)(row).max(-1, keepdims=True))(x, tokens)
+    return _either(logits, pairs) - rivals
 
 
 def _last_of_each(batch: Rows, candidates: np.ndarray) -> np.ndarray:

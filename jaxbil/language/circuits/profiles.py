@@ -63,6 +63,7 @@ class Activity(NamedTuple):
         histogram: the sampled firings in equal bins over the `span`.
         passages, values: [quantiles, examples], tokens of the sample and the feature's activation on them.
         fires_on, fires_after: the active tokens, and the tokens just before them.
+        fires_on_passages: for each of `fires_on`, where it is strongest. Not every stored run has these.
     """
 
     histogram: np.ndarray
@@ -71,6 +72,7 @@ class Activity(NamedTuple):
     values: np.ndarray
     fires_on: Commonest
     fires_after: Commonest
+    fires_on_passages: np.ndarray | None = None
 
 
 class Drivers(NamedTuple):
@@ -162,7 +164,9 @@ class Profiles:
         """With the passages and the spellings that these name, so that they need neither sample nor tokenizer."""
         activities = [outputs.activity] if inputs is None else [outputs.activity, inputs.activity]
         views = [outputs.weights, outputs.own]
-        passages = _distinct([one.passages for one in activities] + [view.passages for view in views], NOTHING)
+        shown = [one.passages for one in activities] + [view.passages for view in views]
+        shown += [one.fires_on_passages for one in activities if one.fires_on_passages is not None]
+        passages = _distinct(shown, NOTHING)
         windows = sample.tokens.window[passages]
         named = [windows, logits.tokens, *(view.tokens for view in views)]
         named += [side.tokens for one in activities for side in (one.fires_on, one.fires_after)]
@@ -282,7 +286,10 @@ def activity(pairs: Active, strong: np.ndarray, windows: np.ndarray) -> Activity
     values[listed] = pairs.value[by_value[places[listed]]]
 
     fires_on = _commonest(windows[strong, BEFORE])
-    return Activity(histogram, span, passages, values, fires_on, _commonest(windows[strong, BEFORE - 1]))
+    strongest_first = np.append(pairs.token[by_value[::-1]], np.int32(NOTHING))
+    is_match = np.append(windows[strongest_first[:-1], BEFORE], NO_TOKEN) == fires_on.tokens[:, None]
+    examples = strongest_first[is_match.argmax(1)].astype(np.int32)
+    return Activity(histogram, span, passages, values, fires_on, _commonest(windows[strong, BEFORE - 1]), examples)
 
 
 def _commonest(tokens: np.ndarray) -> Commonest:

@@ -20,7 +20,7 @@ from jaxbil.language.circuits import dictionaries
 from jaxbil.language.circuits.dictionaries import Active, Dictionary, Reading
 from jaxbil.language.circuits.forms import ExactForm, FittedForm
 from jaxbil.language.circuits.outputs import Directions, Outputs, features_of
-from jaxbil.language.circuits.positions import ALL, Positions
+from jaxbil.language.circuits.positions import ALL, LIKELY, Positions
 from jaxbil.language.model.transformer import Transformer, checked_layer, parts_of, require_transformer
 from jaxbil.language.passes import ForwardPass
 from jaxbil.language.quadratic.fit import QuadraticFit
@@ -118,7 +118,10 @@ class Site:
     def batches(self, texts: Iterable[Entry], skip: int = 0, size: int | None = None) -> Iterator[Rows]:
         """`size` is the tokens of a batch on each device."""
         count = jax.local_device_count()
-        size = size or batch_tokens(max(self.form.n_outputs, self.input_features))
+        # The documents of a larger batch pack more tightly, which pays where all layers run on them.
+        size = size or batch_tokens(max(self.form.n_outputs, self.input_features)) * (
+            1 + (self.positions.kind == LIKELY)
+        )
         return batches(texts, self.lm.tokenizer, self.mlp.context, size * count, skip=skip, multiple=count)
 
     def read(self, batch: Rows) -> Reading:
@@ -128,9 +131,6 @@ class Site:
         """Those of the reading's `counted` tokens that are not outlying."""
         sizes = np.asarray(outliers.sizes_of(*(reading[point] for point in self._sized)))
         return outliers.counted_within(self.limits, sizes.reshape(*counted.shape, -1), counted)
-
-    def chosen(self, batch: Rows) -> np.ndarray:
-        return self.positions.chosen(self.forward, self.layer, batch)
 
     def with_raw_output(self, reading: Reading, raw: Array) -> Reading:
         """The reading as it would be if the MLP had given `raw`."""
@@ -187,7 +187,9 @@ class Observation:
         pairs = site.outputs.active(self.reading, self.counted)
         if site.positions.kind == ALL:
             return pairs
-        return pairs.only(site.chosen(self.batch)[pairs.token, site.positions.column(pairs.feature)])
+        return pairs.only(
+            site.positions.chosen(site.forward, self.batch)[pairs.token, site.positions.column(pairs.feature)]
+        )
 
     @functools.cached_property
     def inputs(self) -> Active:

@@ -12,12 +12,13 @@ import numpy as np
 from jaxbil.errors import ConfigError, InputError
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.site import Site
-from jaxbil.language.quadratic.errors import UNEXPLAINED_TOKENS
+from jaxbil.language.quadratic.errors import DIVERGENCE_TOKENS, UNEXPLAINED_TOKENS
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, Distinct, as_documents
 from jaxbil.language.text.entries import Entry
 from jaxbil.language.text.files import Corpus, Text, documents, survey
 
 _SAMPLED_TOKENS = 32_768
+_SHORTER_CHECKS = 3  # times, on a shuffled text. Its pass may end early, and they should not read more than that
 _DOCUMENTS_FOR_LENGTH = 256
 _SHUFFLED_AT_ONCE = 2048  # documents in memory, for each pass over the files
 _APART = "Give more text, or fit and train on another one."
@@ -60,6 +61,10 @@ class AnalysedText:
 
         return self if self.is_shuffled else dataclasses.replace(self, stream=stream, is_shuffled=True)
 
+    @property
+    def kl_tokens(self) -> int:
+        return DIVERGENCE_TOKENS // (_SHORTER_CHECKS if self.is_shuffled else 1)
+
     def first(self, count: int) -> "AnalysedText":
         return dataclasses.replace(self, stream=lambda: itertools.islice(self.stream(), count), documents=count)
 
@@ -70,8 +75,7 @@ class AnalysedText:
         mean_length = self.mean_length(site.lm.tokenizer, site.mlp.context)
         tokens = UNEXPLAINED_TOKENS if isinstance(site.mlp, FittedForm) else _SAMPLED_TOKENS
         count = max(1, int(tokens / mean_length))
-        # A shuffled text is one whose pass may end early, and a check should not read much more than that.
-        stop, stride = (-(-count // 2), 1) if self.is_shuffled else (None, -(-self.documents // count))
+        stop, stride = (-(-count // _SHORTER_CHECKS), 1) if self.is_shuffled else (None, -(-self.documents // count))
         return itertools.islice(itertools.islice(self.stream(), 0, stop, stride), enough)
 
     def mean_length(self, tokenizer: Any, context: int) -> float:

@@ -153,3 +153,10 @@ class Head:
 
     def __call__(self, x: Array) -> Array:
         return soft_capped(self.unembedding(self.norm(x)), self.soft_cap)
+
+    def for_tokens(self, tokens: Array) -> "Head":
+        """The head that gives only their logits."""
+        linear = self.unembedding
+        weight = linear.weight[:, tokens] if linear.transposed else linear.weight[tokens]
+        bias = None if linear.bias is None else linear.bias[tokens]
+        return dataclasses.replace(self, unembedding=dataclasses.replace(linear, weight=weight, bias=bias))

@@ -9,8 +9,8 @@ from planted import FEATURE, WIDTH, planted, stories
 from scipy import special, stats
 
 from jaxbil import Circuits
-from jaxbil.language.circuits import ablation
-from jaxbil.language.circuits.pages.ablations import ablation_section, effect_sentence
+from jaxbil.language.circuits import ablation, edits
+from jaxbil.language.circuits.pages.ablations import ablation_section, effect_sentences
 from jaxbil.language.intervals import mean_by_document
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.storage import records
@@ -120,7 +120,7 @@ def test_documents_are_taken_until_they_are_enough_or_cost_too_much(parts, circu
         monkeypatch.setattr(ablation, "ENOUGH_TOKENS", tokens)
         monkeypatch.setattr(ablation, "ENOUGH_DOCUMENTS", fewest_documents)
         site = circuits._site
-        text = ablation._packed(site, ablation._enough(site, ablation._documents(site, FEATURE, TEXTS), most_tokens))
+        text = ablation._packed(site, FEATURE, ablation._enough(site, FEATURE, ablation._documents(site, FEATURE, TEXTS), most_tokens))
         return np.bincount(text.rows.documents[text.active]).tolist()
 
     assert chosen(counts[:9].sum(), 3, 10_000) == counts[:9].tolist()
@@ -143,7 +143,7 @@ def test_too_few_documents_give_no_interval_and_say_so(circuits, caplog):
 def test_a_feature_that_is_never_active_moves_nothing(parts, circuits):
     documents, feature, *_ = by_token(*parts)
     quiet = TEXTS[np.bincount(documents, feature > 0).argmin()]
-    silent = ablation.effects(circuits._site, FEATURE, [quiet], 2, 0.0, 1, most_tokens=100)
+    silent = ablation.effects(circuits._site, FEATURE, [quiet], edits.scaling_pairs(circuits._site, FEATURE, 2, 0.0, 1), 0.0, most_tokens=100)
     assert not silent["active_tokens"].any()
     assert silent[["activation_change", "largest_move", "rose_1_before"]].isna().all(axis=None)
     assert section_of(silent).parts[-1].panels[(0,)][0].text == "The edit moves the probability of no next token."

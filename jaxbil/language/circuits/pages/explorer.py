@@ -33,10 +33,10 @@ PREDICTIONS = {
     columns.HELD_OUT_R_REGRESSION: "Baseline: a linear regression on its own tokens",
 }
 # The columns that score rank 2 in each view. A tie goes to the first, which needs no text.
-_R_OF_VIEWS = {"weights": columns.HELD_OUT_R_WEIGHTS, "own": columns.own_metric_column(2)}
-_SHARES_OF_VIEWS = {"weights": "nonlinear_share_weights_2", "own": "nonlinear_share_own_2"}
-_BEST_SHARE = "nonlinear_share_2"
-_RANDOM_SHARE = "nonlinear_share_random_2"
+_R_OF_VIEWS = {columns.WEIGHTS: columns.HELD_OUT_R_WEIGHTS, columns.OWN: columns.own_metric_column(2)}
+_SHARES_OF_VIEWS = {view: columns.share_column(2, view) for view in columns.FEATURE_VIEWS}
+_BEST_SHARE = columns.share_column(2)
+_RANDOM_SHARE = columns.share_column(2, columns.RANDOM)
 
 
 class _Column(NamedTuple):
@@ -58,8 +58,8 @@ _COLUMNS = {
     "and_score": _Column("AND score", "AND"),
     "product_score": _Column("product score", "Product"),
     _BEST_SHARE: _Column("nonlinear share, best view", "Share", is_percent=True),
-    _SHARES_OF_VIEWS["weights"]: _Column("nonlinear share, weights", "Share", is_percent=True),
-    _SHARES_OF_VIEWS["own"]: _Column("nonlinear share, own metric", "Share", is_percent=True),
+    _SHARES_OF_VIEWS[columns.WEIGHTS]: _Column("nonlinear share, weights", "Share", is_percent=True),
+    _SHARES_OF_VIEWS[columns.OWN]: _Column("nonlinear share, own metric", "Share", is_percent=True),
     _RANDOM_SHARE: _Column("nonlinear share, random", "Share", is_percent=True),
     r_column(1): _Column("r at rank 1, weights", "r"),
     r_column(2): _Column("r at rank 2, weights", "r"),
@@ -185,7 +185,7 @@ def _view_scores(features: pd.DataFrame, r: np.ndarray) -> Arrays:
     """
     r = r[:, [columns.HELD_OUT_COLUMNS.index(column) for column in _R_OF_VIEWS.values()]]
     shares = features.reindex(columns=list(_SHARES_OF_VIEWS.values())).to_numpy(float)
-    by_share = np.isfinite(shares).any(1)
+    by_share = np.isfinite(shares).any(1) & ("label" not in features)  # a direction's shares are of other views
     scores = np.where(by_share[:, None], shares, r)
     arrays = {"view_r": r, "by_share": by_share, "best_view": np.where(np.isfinite(scores), scores, -np.inf).argmax(1)}
     if by_share.any():

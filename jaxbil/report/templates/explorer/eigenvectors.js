@@ -72,6 +72,13 @@ function bothEnds(feature, view, direction) {
   return columns(end("High end", 0), end("Low end", 1));
 }
 
+function carriers(feature, view, place) {
+  const [neurons, shares] = ["neurons", "shares"].map((key) => feature[`${view}_carriers_${key}`]?.[place]);
+  if (!neurons || !shares.every(Number.isFinite)) return [];
+  const rest = 1 - shares.reduce((sum, share) => sum + share);
+  return [note(`The neurons that carry it are ${neurons.map((neuron, at) => `${neuron} (${percent(shares[at])})`).join(", ")}, and all others (${percent(rest)}).`)];
+}
+
 function directions(feature, view) {
   if (view === "own" && !feature.halves[0]) return [note("It is never active on this text, so it has no metric of its own.")];
   const values = feature[`${view}_values`].slice(0, data.eigenvectors).filter((value) => Number.isFinite(value) && value !== 0);
@@ -79,7 +86,7 @@ function directions(feature, view) {
   const { noun } = wording(feature);
   const blocks = values.map((value, place) => {
     const title = `Eigenvector ${place + 1}, λ = ${signed(value)}: far from zero, it ${value > 0 ? "raises" : "lowers"} the ${noun}`;
-    return block(place, place < 2, title, bothEnds(feature, view, place));
+    return block(place, place < 2, title, ...carriers(feature, view, place), bothEnds(feature, view, place));
   });
   const [positive, negative] = feature[`${view}_product`];
   if (positive !== NOTHING) {

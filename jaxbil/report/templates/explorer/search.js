@@ -57,10 +57,10 @@ function passagesWith(feature, isWanted) {
   const top = topContexts(feature).filter((place) => feature.contexts_tokens[place].some(counts(place)));
   const lines = top.map((place) => topContext(feature, place));
   if (isDirection(feature)) return lines; // its other passages come from all tokens
-  // Those at the ends of its own eigenvectors are among its active tokens too, but have no stored activation.
-  const atEnds = (feature.own_passages ?? []).flat(2).filter((number) => number !== NOTHING).map((number) => ({ tokens: feature.passage(number) }));
+  // The strongest of each common token, and those at the ends of its own eigenvectors, have no stored activation.
+  const others = [feature.activity_fires_on_passages ?? [], feature.own_passages ?? []].flat(3).filter((number) => number !== NOTHING).map((number) => ({ tokens: feature.passage(number) }));
   const seen = new Set(top.map((place) => String(feature.contexts_tokens[place])));
-  for (const { tokens, value } of [...quantileExamples(feature), ...atEnds]) {
+  for (const { tokens, value } of [...quantileExamples(feature), ...others]) {
     if (!isWanted(tokens[data.before]) || seen.has(String(tokens))) continue;
     seen.add(String(tokens));
     lines.push(markedContext(value ? amount(value) : "active", tokens, value ? shade(feature, value) : tint(0.2)));
