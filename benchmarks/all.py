@@ -28,6 +28,7 @@ NAMES = (
     "growth",
     "reuse",
     "explorer",
+    "circuits",
 )
 # The comparisons against PyTorch, and the seconds that each adds to the deadline: 465 in all, with the hardware's.
 # A script so inherits the time that those before it have left, and none can use up that of a later one.

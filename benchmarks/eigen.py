@@ -16,7 +16,7 @@ import numpy as np
 from eigen_baselines import GPU_BATCH, Pairs, Truth, dense_baselines, scipy_eigenpairs
 from eigen_forms import HIDDEN, WIDTH, gaussian, spiked, trained
 from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target
-from release import first_release
+from release import FIRST_RELEASE, unpacked
 
 import jaxbil
 from jaxbil import Interaction
@@ -133,7 +133,7 @@ def top_two_of_all(checked: int) -> None:
 def against_first_release(rounds: int) -> None:
     """Fresh processes take turns, and each times a call that need not compile."""
     with tempfile.TemporaryDirectory() as scratch:
-        released = first_release(Path(scratch, "released"))
+        released = unpacked(FIRST_RELEASE, Path(scratch, "released"))
         for kind in ("gaussian", "spiked"):
             # With -c, Python imports from the working directory first.
             command = ["-c", FORMS_SCRIPT.read_text(), kind, str(OUTPUTS)]

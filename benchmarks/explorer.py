@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from measure import hardware, peak_bytes, target
 from playwright.sync_api import Browser, Page, sync_playwright
-from release import first_release
+from release import FIRST_RELEASE, unpacked
 
 import jaxbil
 from jaxbil.language.saes.sae import SAE
@@ -35,7 +35,7 @@ def circuits(out: Path, text: str, *options: object, saes: dict[str, Path] = SAE
 
 
 def whole_command(scratch: Path, rounds: int) -> None:
-    released = first_release(scratch / "released")
+    released = unpacked(FIRST_RELEASE, scratch / "released")
     run = functools.partial(circuits, scratch / "whole", "valid.jsonl.gz")
     times = []
     for _ in range(1 + rounds):  # the first round fills the cache of compiled programs

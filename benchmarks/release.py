@@ -1,4 +1,4 @@
-"""The first release, as a baseline."""
+"""Earlier releases, as baselines."""
 
 import shutil
 import subprocess
@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 FIRST_RELEASE = "c16c109"
+SECOND_RELEASE = "478d9a1"
 
 
-def first_release(folder: Path) -> Path:
-    """Unpacks its source."""
+def unpacked(commit: str, folder: Path) -> Path:
+    """That release's source."""
     archive = folder.with_suffix(".zip")
-    command = ["git", "archive", "--output", str(archive), FIRST_RELEASE, "jaxbil"]
+    command = ["git", "archive", "--output", str(archive), commit, "jaxbil"]
     if subprocess.run(command, cwd=Path(__file__).parents[1]).returncode:
-        sys.exit(f"The baseline is commit {FIRST_RELEASE}. Run this in a clone that has the whole history.")
+        sys.exit(f"The baseline is commit {commit}. Run this in a clone that has the whole history.")
     shutil.unpack_archive(archive, folder)
     return folder

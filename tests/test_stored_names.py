@@ -26,12 +26,14 @@ from jaxbil.language.attribution.record import AttributionRecord
 from jaxbil.language.attribution.shares import Patched, Totals
 from jaxbil.language.circuits.eigenpairs import _AffineTerms, _Block
 from jaxbil.language.circuits.faithfulness import Faithfulness, FitCheck
+from jaxbil.language.circuits.forms import Activations
 from jaxbil.language.circuits.prediction import Refit
 from jaxbil.language.circuits.profiles import InputProfiles, Logits, Profile
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.circuits.sample import TokenSample
 from jaxbil.language.circuits.statistics import FeatureTable
 from jaxbil.language.circuits.tally import TallyState
+from jaxbil.language.circuits.views import Views
 from jaxbil.language.quadratic.approximation import Approximation
 from jaxbil.language.quadratic.fit import FitText
 from jaxbil.language.quadratic.study import QuadraticAnalysis
@@ -68,7 +70,9 @@ RECORDS = {
     "checkpoint/tally": TallyState,
     "checkpoint/sample": TokenSample,
     "checkpoint/features": FeatureTable,
-    "checkpoint/explained-N": Profile,
+    "checkpoint/scored-profiles-N": Profile,
+    "checkpoint/fit-activations": Activations,
+    "checkpoint/views": Views,
     "checkpoint/input-profiles": InputProfiles,
     "checkpoint/logits": Logits,
     "checkpoint/negation": NegationCheck,

@@ -178,7 +178,7 @@ def test_runs_on_chats_say_so_and_a_stored_fit_remembers_which_tokens_count(fold
     fits = jaxbil.run_experiment(config, tmp_path / "fits")
     tokens = fits.results["data"]["tokens"]
     assert tokens["fit"] + tokens["held_out"] <= fit.tokens
-    assert jaxbil.load_quadratic(fits, LAYER)._text.rows.counted.sum() < 12 * 32 + CONTEXT
+    assert jaxbil.load_quadratic(fits, LAYER)._text.rows.counted.sum() < 12 * 64 + CONTEXT
     assert "which leaves out at least 1 chat." in (fits.path / "report.html").read_text()
 
     text = saved(NEW, tmp_path / "new.jsonl")

@@ -1,16 +1,19 @@
 """The parser of tokens and their differences, on each kind of tokenizer."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from families import altered
 from numpy.testing import assert_allclose
+from scipy import special
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from jaxbil import InputError, load_transformer
 from jaxbil.language.circuits.config import CircuitSettings
 from jaxbil.language.circuits.outputs import directions_of
 from jaxbil.language.circuits.request import check_words
-from jaxbil.language.words import Logit, unembedding
+from jaxbil.language.words import Logit, directions, unembedding
 
 
 def bpe(space, newline, **options):
@@ -84,21 +87,43 @@ def test_word_pieces(tmp_path):
 def test_every_way_of_naming_a_token_gives_the_same_direction(tmp_path):
     lm = model_with(sentencepiece(False), tmp_path)
     rows = np.asarray(lm.weights()["lm_head.weight"], np.float64) * np.asarray(lm.weights()["model.norm.weight"])
+    plain = np.asarray(lm.weights()["lm_head.weight"], np.float64)
+    length = min(16, lm.config.n_ctx)
+    random = np.random.default_rng(0).integers(len(lm.tokenizer), size=(512 // length, length))
+    logits = np.asarray(lm(random, np.ones_like(random)), np.float64)[:, 1:]
+    common = special.softmax(logits, -1).mean((0, 1)) @ plain - plain.mean(0)
+    lone = plain[2] - plain.mean(0)
+    lone -= common * (common @ lone) / (common @ common)
     ways = [
-        lambda words: directions_of(lm, words, None).readout[0],
+        lambda words: directions_of(lm, 0, words).readout[0],
         lambda words: check_words(lm, 0, CircuitSettings(unembed=words)).popitem()[1],
         lambda words: unembedding(lm, words, None),
         lambda words: unembedding(lm, *[*words.split(" - "), None][:2]),
     ]
     for direction in ways:
-        assert_allclose(direction("."), rows[2] - rows.mean(0), atol=1e-6)
+        assert_allclose(direction("."), lone * np.asarray(lm.weights()["model.norm.weight"]), atol=1e-5)
         assert_allclose(direction("no - on"), rows[8] - rows[9], atol=1e-6)
         with pytest.raises(InputError, match="from itself"):
             direction("no - no")
     assert list(check_words(lm, 0, CircuitSettings(unembed="no - go"))) == ["unembed “ no” - “ go”"]
 
 
+@pytest.mark.slow
+@pytest.mark.real_models
+def test_a_tokens_direction_is_not_that_of_all_common_words():
+    lm = jaxbil.load_transformer("HuggingFaceTB/SmolLM2-135M")
+    text = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
+    written = np.asarray(lm.activations(lm.tokenizer(text)["input_ids"][:512], "mlp-out", 15))[1:]
+    logits = [Logit.of(lm, word) for word in (" not", " the", " never")]
+    gain = np.asarray(lm.weights()["model.norm.weight"], np.float32)
+    plain = np.corrcoef([written @ (gain * logit.row(lm)) for logit in logits])
+    ours = np.corrcoef([written @ direction for direction in directions(lm, logits)])
+    assert plain[0, 1] > 0.7 and abs(ours[0, 1]) < 0.3 < ours[0, 2]
+
+
 def test_outputs_are_identified_by_their_directions_and_not_by_their_names(tmp_path):
     lm = model_with(sentencepiece(False), tmp_path)
-    first, second = (directions_of(lm, None, {"stop": unembedding(lm, word, None)}) for word in (".", " ."))
+    first, second = (
+        directions_of(lm, 0, None, directions={"stop": unembedding(lm, word, None)}) for word in (".", " .")
+    )
     assert first.fingerprints() != second.fingerprints()

@@ -23,7 +23,9 @@ from jaxbil.language.text.tokens import pack
 from jaxbil.storage.folder import RunFolder
 from jaxbil.study.runs import load_runs
 
-_MOST_TOKENS = 2048  # of the templates under each edit
+OUTPUT, ANSWER = "output", "answer"
+
+_MOST_TOKENS = 1536  # of the templates under each edit
 
 
 class Attributed(NamedTuple):
@@ -66,28 +68,41 @@ def require_same_model(found: Attributed, fingerprints: dict) -> None:
         )
 
 
-def effect_left(site: Site, prompts: CheckedPrompts, of_pairs: Sequence[Edit]) -> pd.DataFrame:
-    """A row for the edit and for each of its controls: the part of the effect that is `left` in the real model.
+def effect_left(site: Site, feature: int, prompts: CheckedPrompts, of_pairs: Sequence[Edit]) -> pd.DataFrame:
+    """By `measure` and `edit`: the part of its mean `effect` over the `templates` that is `left` in the real model.
 
-    `low` and `high` are its 95% interval over the `templates`, whose mean `effect` is the same in every row.
+    The measures are the answer, and the output summed over a prompt. `low` and `high` are a 95% interval.
     """
     count = max(1, int(np.searchsorted(np.sum(prompts.tokens >= 0, (1, 2)).cumsum(), _MOST_TOKENS, "right")))
     documents = [row[row >= 0] for row in prompts.tokens[:count].reshape(-1, prompts.tokens.shape[2])]
     rows = pack(documents, max(site.mlp.context, *map(len, documents)))
-    variants = [[], *([edit] for edit in of_pairs)]
-    finals = [
-        [np.asarray(stream.advance(site.points, variant)[0].final()) for variant in variants]
-        for batch in site.forward.batches(rows, LOGIT_BATCH_TOKENS)
-        for stream in [site.forward.entering(batch, site.layer)]
-    ]
-    last = [places[-1] for places in rows.by_document(np.arange(rows.tokens.size))]
-    x = np.concatenate(finals, 1).reshape(len(variants), -1, site.form.n_inputs)[:, last]
+    places = rows.by_document(np.arange(rows.tokens.size))
     pairs = prompts.answers[:count].repeat(prompts.tokens.shape[1], 0)
-    answers = [np.asarray(_answers(site.forward.parts.head, one, pairs), np.float64) for one in x]
-    unedited, *edited = (effect_of(one.reshape(count, -1).T) for one in answers)
-    table = pd.DataFrame([ratio_of_sums(one, unedited) for one in edited], columns=["left", "low", "high"])
-    table.insert(0, "edit", [EIGENPAIRS, *[CONTROL_OF[EIGENPAIRS]] * (len(edited) - 1)])
-    return table.assign(templates=count, effect=unedited.mean())
+    streams = [site.forward.entering(batch, site.layer) for batch in site.forward.batches(rows, LOGIT_BATCH_TOKENS)]
+
+    def measured(variant: Sequence[Edit]) -> dict[str, np.ndarray]:
+        """Each template's effect."""
+        outputs, finals = [], []
+        for stream in streams:
+            edited, values = stream.advance(site.points, variant)
+            outputs.append(site.outputs.activation(dict(zip(site.points, values, strict=True)), feature))
+            finals.append(np.asarray(edited.final()))
+        output = np.concatenate(outputs, dtype=np.float64).ravel()
+        last = np.concatenate(finals).reshape(len(output), -1)[[some[-1] for some in places]]
+        by_prompt = {
+            OUTPUT: [output[some[1:]].sum() for some in places],
+            ANSWER: _answers(site.forward.parts.head, last, pairs),
+        }
+        return {name: effect_of(np.asarray(one, np.float64).reshape(count, -1).T) for name, one in by_prompt.items()}
+
+    before = measured([])
+    names = [EIGENPAIRS, *[CONTROL_OF[EIGENPAIRS]] * (len(of_pairs) - 1)]
+    found = [
+        (measure, name, before[measure].mean(), *ratio_of_sums(after, before[measure]))
+        for name, edit in zip(names, of_pairs, strict=True)
+        for measure, after in measured([edit]).items()
+    ]
+    return pd.DataFrame(found, columns=["measure", "edit", "effect", "left", "low", "high"]).assign(templates=count)
 
 
 @jax.jit

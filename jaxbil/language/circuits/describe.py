@@ -190,7 +190,9 @@ def _edits(measured: Measurements, circuits: list[Circuit], count: int) -> dict[
 def _templates(site: Site, attribution: AttributionRecord, of_pairs: dict[int, list[Edit]]) -> pd.DataFrame | None:
     if (prompts := attribution.checked) is None or not of_pairs:
         return None
-    tables = [effect_left(site, prompts, its_own).assign(feature=feature) for feature, its_own in of_pairs.items()]
+    tables = [
+        effect_left(site, feature, prompts, its_own).assign(feature=feature) for feature, its_own in of_pairs.items()
+    ]
     return pd.concat(tables, ignore_index=True).assign(held_out=bool(attribution.held_out))
 
 

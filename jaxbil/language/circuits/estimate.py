@@ -27,9 +27,10 @@ _POSITIONS_FOR_PRECISION = 10  # times 1 / precision², as the shares of tokens 
 
 
 def announce(config: CircuitsConfig, inputs: Inputs, hosts: int, is_resumed: bool) -> None:
-    work = operations(config, inputs)
-    if work < _WORTH_SAYING * _FIRST_GUESS:
+    text, context = inputs.text, inputs.training.context
+    if operations(config, inputs, text.documents * context) < _WORTH_SAYING * _FIRST_GUESS:
         return
+    work = operations(config, inputs, text.documents * text.mean_length(inputs.lm.tokenizer, context))
     seconds = work / (_EFFICIENCY * _speed() * jax.local_device_count() * hosts)
     if seconds >= _WORTH_SAYING:
         minutes = max(1, round(seconds / 60))
@@ -37,7 +38,8 @@ def announce(config: CircuitsConfig, inputs: Inputs, hosts: int, is_resumed: boo
         _log.info("This should take about %s%s.", span, ", less what the folder holds already" * is_resumed)
 
 
-def operations(config: CircuitsConfig, inputs: Inputs) -> float:
+def operations(config: CircuitsConfig, inputs: Inputs, tokens: float) -> float:
+    """If the text to analyse has that many `tokens`."""
     lm, plan, features = inputs.lm, inputs.training, inputs.sides.features
     parts = parts_of(lm)
     width = lm.config.d_model
@@ -56,7 +58,6 @@ def operations(config: CircuitsConfig, inputs: Inputs) -> float:
     if plan.has_fit:
         work += UNEXPLAINED_TOKENS * layer + 4 * inputs.text.kl_tokens * above
 
-    tokens = inputs.text.documents * inputs.text.mean_length(lm.tokenizer, plan.context)
     kind = inputs.positions.kind
     if config.has_directions and config.precision:
         share = {ALL: 1, LIKELY: LIKELY_SHARE}.get(kind, inputs.text.documents / tokens)

@@ -203,7 +203,7 @@ class Profiler:
             def compute(starts: Sequence[int]) -> list[Profile]:
                 return [self.outputs(features[start : start + _BLOCK], bar.update) for start in starts]
 
-            for start, block in stages.in_blocks("profiles", Profile, features[::_BLOCK], compute):
+            for start, block in stages.in_blocks("scored-profiles", Profile, features[::_BLOCK], compute):
                 blocks[start] = block
                 bar.update(max(0, sum(len(one.r) for one in blocks.values()) - bar.n))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *map(blocks.get, sorted(blocks)))

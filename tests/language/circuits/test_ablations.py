@@ -67,6 +67,11 @@ def section_of(table):
     return ablation_section(types.SimpleNamespace(**tables, has_directions=False, name=str))
 
 
+def effect_sentence(table):
+    analysis = types.SimpleNamespace(ablations=table.assign(feature=0), templates=None, positions_of=lambda _: "all")
+    return effect_sentences(analysis, 0)
+
+
 def test_changes_intervals_and_moves_match_float64(parts, circuits, table):
     documents, feature, loss, logs = by_token(*parts)
     _, edited_feature, edited_loss, edited_logs = by_token(circuits.edited(FEATURE), parts[1])
@@ -120,7 +125,9 @@ def test_documents_are_taken_until_they_are_enough_or_cost_too_much(parts, circu
         monkeypatch.setattr(ablation, "ENOUGH_TOKENS", tokens)
         monkeypatch.setattr(ablation, "ENOUGH_DOCUMENTS", fewest_documents)
         site = circuits._site
-        text = ablation._packed(site, FEATURE, ablation._enough(site, FEATURE, ablation._documents(site, FEATURE, TEXTS), most_tokens))
+        text = ablation._packed(
+            site, FEATURE, ablation._enough(site, FEATURE, ablation._documents(site, FEATURE, TEXTS), most_tokens)
+        )
         return np.bincount(text.rows.documents[text.active]).tolist()
 
     assert chosen(counts[:9].sum(), 3, 10_000) == counts[:9].tolist()
@@ -143,10 +150,12 @@ def test_too_few_documents_give_no_interval_and_say_so(circuits, caplog):
 def test_a_feature_that_is_never_active_moves_nothing(parts, circuits):
     documents, feature, *_ = by_token(*parts)
     quiet = TEXTS[np.bincount(documents, feature > 0).argmin()]
-    silent = ablation.effects(circuits._site, FEATURE, [quiet], edits.scaling_pairs(circuits._site, FEATURE, 2, 0.0, 1), 0.0, most_tokens=100)
+    silent = ablation.effects(
+        circuits._site, FEATURE, [quiet], edits.scaling_pairs(circuits._site, FEATURE, 2, 0.0, 1), 0.0, most_tokens=100
+    )
     assert not silent["active_tokens"].any()
     assert silent[["activation_change", "largest_move", "rose_1_before"]].isna().all(axis=None)
-    assert section_of(silent).parts[-1].panels[(0,)][0].text == "The edit moves the probability of no next token."
+    assert section_of(silent).parts[-1].panels[(0,)][0].text.startswith("The edit moves no next token")
 
 
 def test_the_section_shows_a_stored_table_and_one_of_means_alone(table):

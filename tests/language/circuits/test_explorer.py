@@ -117,7 +117,11 @@ def matches_of(analysis, word):
 def test_the_page_leads_with_the_result_and_the_explorer(page, run):
     features = run.tables["features"].dropna(subset="held_out_r_own_2")
     assert page.title() == "Circuits in layer 0 of lm"
-    assert f"in its own metric, reach {features['held_out_r_own_2'].mean():.2f}" in page.inner_text(".lead")
+    assert (
+        f"in its own metric, reach {features['held_out_r_own_2'].mean():.2f}"
+        in page.locator(".lead").nth(1).inner_text()
+    )
+    assert f"a median of {features['nonlinear_share_2'].median():.0%} in its better view" in page.inner_text(".lead")
     assert {"Rank 2, from the weights alone", "Rank 2, in its own metric"} <= set(page.locator("td").all_inner_texts())
     assert page.locator("h2").first.inner_text() == "Feature explorer"
     assert page.locator("#claims").count() == 0
@@ -292,7 +296,7 @@ def test_every_kind_of_hit_says_why_it_is_one_and_the_word_is_marked(either_page
     go(page, "out", firing.name)
     share = re.search(r"Among its active tokens:\s+h ([\d.]+)%", reasons.inner_text())[1]
     assert float(share) == pytest.approx(100 * firing.share, abs=0.5)
-    assert examples.count() or "None of the few passages" in reasons.inner_text()
+    assert examples.count()
 
     go(page, "out", found[~is_active].index[0])
     expect(page.locator("#features [aria-current]")).to_contain_text("raises h")

@@ -3,55 +3,27 @@
 import functools
 
 import numpy as np
+import ordinary
 import pytest
-from families import altered
 from helpers import reference_matrices
 from numpy.testing import assert_allclose
+from ordinary import LAYER, fitted_model, least_squares, random_rows, random_texts, tokens_of
 from planted import make_sae
-from toy_transformer import write_tokenizer
 
 import jaxbil
 from jaxbil import Circuits, InputError, NotQuadraticError
 from jaxbil.language.model.transformer import Transformer
 
-LAYER = 0
-LETTERS = list("abcdefghijklmnopq")
-# Of one length, so that they make one array and one compiled shape.
-FITTED, ANALYSED = (
-    [" ".join(letters) for letters in np.random.default_rng(seed).choice(LETTERS, (count, 14))]
-    for seed, count in ((0, 24), (1, 16))
-)
+FITTED, ANALYSED = random_texts(24, 0), random_texts(16, 1)
 
 
 @pytest.fixture(scope="module")
 def fitted(tmp_path_factory):
-    @functools.cache
-    def make(case):
-        folder = altered(case, tmp_path_factory.mktemp(case))
-        write_tokenizer(folder)
-        lm = jaxbil.load_transformer(folder)
-        return lm, jaxbil.fit_quadratic(lm, LAYER, FITTED, context=16)
-
-    return make
-
-
-def tokens_of(lm, texts):
-    return np.array(lm.tokenizer(texts)["input_ids"])
+    return functools.cache(lambda case: fitted_model(case, tmp_path_factory.mktemp(case), FITTED))
 
 
 def at(lm, point, texts=ANALYSED, layer=LAYER):
-    """A float64 row for every token but each text's first."""
-    values = np.asarray(lm.activations(tokens_of(lm, texts), point, layer), np.float64)[:, 1:]
-    return values.reshape(-1, values.shape[-1])
-
-
-def random_rows(count, width):
-    return np.random.default_rng(2).standard_normal((count, width)) / 3
-
-
-def least_squares(x, y):
-    weights = np.linalg.lstsq(np.c_[x, np.ones(len(x))], y, rcond=1e-5)[0]  # a LayerNorm leaves a dimension empty
-    return lambda new: np.c_[new, np.ones(len(new))] @ weights
+    return ordinary.at(lm, point, texts, layer)
 
 
 def leading_terms(form, feature, rank):
@@ -64,6 +36,7 @@ def r(a, b):
     return np.corrcoef(a, b)[0, 1]
 
 
+@pytest.mark.slow
 def test_each_rank_has_its_own_best_linear_term(fitted):
     lm, fit = fitted("gpt2")
     directions = random_rows(3, 12)
@@ -124,9 +97,9 @@ def test_a_fit_on_packed_text_beats_the_linear_map_on_other_text(fitted, case):
 
 
 @pytest.mark.parametrize("case", ["gpt2", "gemma2"])
-def test_a_tokens_direction_gives_its_logit_through_the_final_norm(fitted, case):
+def test_a_differences_direction_gives_its_logit_through_the_final_norm(fitted, case):
     lm, fit = fitted(case)
-    circuits = Circuits(lm, LAYER, tokens=["c", "c - d"], fit=fit)
+    circuits = Circuits(lm, LAYER, tokens="c - d", fit=fit)
     c, d = lm.tokenizer.convert_tokens_to_ids(["c", "d"])
     logits = np.asarray(lm(tokens_of(lm, ANALYSED)), np.float64)[:, 1:].reshape(-1, 20)
     final = at(lm, "resid-post", layer=1)
@@ -137,7 +110,7 @@ def test_a_tokens_direction_gives_its_logit_through_the_final_norm(fitted, case)
         size = np.sqrt(final.var(1) + 0.05)
 
     read = final @ np.asarray(circuits._site.outputs.readout).T / size[:, None]
-    expected = np.c_[logits[:, c] - logits.mean(1), logits[:, c] - logits[:, d]]
+    expected = np.c_[logits[:, c] - logits[:, d]]
     assert_allclose(read - read.mean(0), expected - expected.mean(0), atol=1e-3)  # the norm's bias adds a constant
 
 
@@ -180,7 +153,7 @@ def test_an_edit_changes_the_real_mlp_by_the_eigenpairs_terms_alone(fitted):
     tokens = tokens_of(lm, ANALYSED)
     assert_allclose(edited(tokens)[:, 0], lm(tokens)[:, 0], atol=1e-6)
 
-    table = circuits.ablate(0, ANALYSED, controls=1).set_index("edit")
+    table = circuits.ablate(0, ANALYSED, controls=1, positions="all").set_index("edit")
     output = at(lm, "mlp-out") @ direction
     on = output > np.quantile(output, 0.9)
     for name, model in {"none": lm, "eigenpairs": edited}.items():
@@ -225,6 +198,7 @@ def test_a_fit_is_needed_and_must_be_of_that_mlp(fitted):
         Circuits(lm, LAYER, fit=fit)
 
 
+@pytest.mark.slow
 def test_repeats_and_text_that_the_fit_has_seen_enter_no_score(fitted):
     lm, fit = fitted("gpt2")
     circuits = Circuits(lm, LAYER, directions=random_rows(3, 12), fit=fit)

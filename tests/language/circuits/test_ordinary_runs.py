@@ -1,6 +1,7 @@
 """`jaxbil circuits` on a model whose MLPs are not bilinear."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,9 +9,8 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 from families import altered
-from helpers import contents, open_alone
+from helpers import contents, open_alone, table_rows
 from numpy.testing import assert_allclose
-from playwright.sync_api import expect
 from quadratic_reference import hash_of
 from toy_transformer import write_tokenizer
 
@@ -18,6 +18,7 @@ import jaxbil
 from jaxbil.cli import main
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
 from jaxbil.language.circuits.outputs import load_directions
+from jaxbil.language.circuits.pages.verdict import percent, verdict_on
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.quadratic import regression
 
@@ -45,7 +46,20 @@ def config(tmp_path_factory):
 def run(config, tmp_path_factory):
     out = tmp_path_factory.mktemp("tokens")
     outputs = ["--tokens", "c", "--directions", config.dataset.replace("text.txt", "directions.npz")]
-    flags = ["--layer", "0", "--text", config.dataset, "--ranks", "4", "--ablations", "2", "--out", str(out)]
+    flags = [
+        "--layer",
+        "0",
+        "--text",
+        config.dataset,
+        "--ranks",
+        "4",
+        "--ablations",
+        "2",
+        "--precision",
+        "0",
+        "--out",
+        str(out),
+    ]
     assert main(["circuits", config.model, *outputs, *flags]) == 0
     return jaxbil.load_runs(out)
 
@@ -59,8 +73,8 @@ def test_the_analysis_is_on_documents_that_the_fit_has_not_seen(config, run):
     lm = jaxbil.load_transformer(config.model)
     fit = jaxbil.load_quadratic(run, 0, lm)
     texts = held_out(run)
-    assert len(texts) == run.results["data"]["documents"] == 80
-    assert run.table.loc[0, ["tokens", "fit_tokens"]].tolist() == [80 * 15, 80 * 15]
+    assert len(texts) == run.results["data"]["documents"] == 108
+    assert run.table.loc[0, ["tokens", "fit_tokens"]].tolist() == [108 * 15, 52 * 15]  # 64 tokens for each input
 
     circuits = jaxbil.Circuits(lm, 0, tokens="c", directions=DIRECTION, fit=fit)
     expected = circuits.correlation(texts, ranks=4)
@@ -80,7 +94,7 @@ def test_the_ends_are_those_of_the_real_mlp(config, run):
     means = values.groupby(level=0).mean()
 
     ends = run.record(CircuitAnalysis).extremes
-    assert not ends.passages.duplicated(["feature", "signal", "end", "before", "word"]).any()
+    assert not ends.passages.duplicated(["feature", "view", "signal", "end", "before", "word"]).any()
     for end, farthest in {"high": pd.Series.nlargest, "low": pd.Series.nsmallest}.items():
         wanted = f"feature == 1 and signal == 0 and end == '{end}'"
         for table, column, expected in ((ends.tokens, "mean", means), (ends.passages, "value", values)):
@@ -91,7 +105,7 @@ def test_the_ends_are_those_of_the_real_mlp(config, run):
 
 def test_other_tokens_and_other_runs_reuse_the_fit(config, run, tmp_path, monkeypatch):
     monkeypatch.setattr(regression, "solve", lambda *_: pytest.fail("fitted again"))
-    others = config.replace(tokens=["d", "c"])
+    others = config.replace(tokens=["d", "c"], precision=0)
     same_folder = jaxbil.run_experiment(others, shutil.copytree(run.path, tmp_path / "same"))
     new_folder = jaxbil.run_experiment(others.replace(fit=run.path), tmp_path / "new")
     for features in (same_folder.tables["features"], new_folder.tables["features"]):
@@ -134,7 +148,7 @@ def test_a_run_that_was_given_a_key_in_vain_is_the_same_run_without_it(config, r
     out = shutil.copytree(run.path, tmp_path / "run")
     (out / "config.json").write_text((out / "config.json").read_text().replace('"sae_k": 32', '"sae_k": 4'))
     assert main(["report", str(out)]) == 0
-    same = config.replace(**{key: run.config[key] for key in ("tokens", "directions", "ablations")})
+    same = config.replace(**{key: run.config[key] for key in ("tokens", "directions", "ablations", "precision")})
     again = jaxbil.run_experiment(same, out)
     assert (again.config["sae_k"], again.results) == (4, run.results)
 
@@ -148,23 +162,35 @@ def test_the_page_says_what_drives_a_token_how_exactly_and_what_an_edit_does(run
     feature = run.tables["features"].iloc[0]
     log_p = run.tables["ablations"].query("feature == 0").set_index("edit")["log_probability"]
     assert f"the fit misses {run.table['fit_unexplained'][0]:.1%}" in found
-    assert f"r = {feature.r_fit:.3f}" in found
-    assert f"the best linear map {feature.r_linear:.3f}" in found
-    assert f"changes its log-probability by {log_p['whole fit'] - log_p['none']:+.3f}" in found
+    assert f"with r = {feature.r_fit:.3f}" in found
+    assert f"the whole fitted output by {log_p['whole fit'] - log_p['none']:+.3f}" in found
+    assert not re.search(r"firing|Inputs|NaN|nan\b|[+-]0\.00\t[+-]0\.00\t", found)
+    assert page.locator("#explorer").count() == 0
 
-    assert f"r = {feature.r_fit:.3f}" in page.locator(".lead").first.inner_text()
+    lead = page.locator(".lead").first.inner_text()
+    assert lead.startswith(f"“ c”: {verdict_on(feature).lower()}.")
+    assert f"the best linear map has r = {feature.r_linear:.3f}" in lead
+    assert f"explain {percent(feature.nonlinear_share_2)} of what it leaves" in lead
+    assert f"Random pairs explain {percent(feature.nonlinear_share_random_2)}" in lead
 
-    page.locator("#features").get_by_text("=probe").click()
-    expect(page.locator("#feature h3")).to_have_text("Output =probe")
-    panel = page.inner_text("#feature")
-    assert all(part in panel for part in ("Contexts by quantile", "Raises", "no input SAE", "Eigenvector 1"))
-    assert page.locator("#feature svg").count() == 3
-
-    ends = page.locator(".chooser .ends:visible").first
-    first = ends.inner_text()
-    page.get_by_label("Output", exact=True).select_option("=probe")
-    assert ends.inner_text() != first
-    assert HOSTILE in page.locator(".chooser").first.inner_text()
+    probe = page.locator("section", has=page.get_by_role("heading", name="=probe", exact=True))
+    scores = run.tables["features"].iloc[1]
+    shares = table_rows(probe.locator("#out-1 table"))
+    assert [row["2"] for row in shares[::3]] == [
+        percent(scores[f"nonlinear_share{view}_2"]) for view in ("", "_random")
+    ]
+    for title in ("The real MLP", "Eigenvector 1"):  # one answer to each question
+        assert probe.get_by_role("heading", name=title).count() == 1
+    shown = {}
+    for view in ("weights", "whitened", "refined"):
+        probe.get_by_label("View").select_option(
+            label=next(row["Pairs"] for row in shares if view in row["Pairs"].lower())
+        )
+        shown[view] = probe.locator("#out-1-eigenvectors").inner_text()
+        neuron = run.tables["carriers"].query("feature == 1 and view == @view")["neuron"].iloc[0]
+        assert f"The neurons that carry it are {neuron} (" in shown[view]
+        assert ("These vectors use data" in shown[view]) == (view != "weights")
+    assert HOSTILE in probe.inner_text()
     assert not trouble
 
 
@@ -195,6 +221,10 @@ def test_trained_saes_are_saved_and_measured_on_other_documents(config, tmp_path
         ({"tokens": "c d"}, "not one token"),
         ({"tokens": "c", "features": 1}, "features 0 to 0"),
         ({"tokens": "c", "layer": 2}, "layer must be from 0 to 1"),
+        ({"neurons": 10}, "whole number from 0 to 9"),
+        ({"neurons": 1, "layer": None}, "Give the --layer"),
+        ({"neurons": 1, "positions": "likely"}, "Only a token can be likely"),
+        ({"train_saes": True, "precision": 0.2}, "always get the whole text"),
         ({"tokens": "c", "fit_tokens": 10}, "Too little text.*Raise --fit-tokens"),
         ({"train_saes": True}, "SAEs need"),
     ],
@@ -219,7 +249,7 @@ def test_a_text_too_short_for_an_r_still_gets_its_page(config, run, tmp_path, mo
     (tmp_path / "short.txt").write_text("a")
     short = config.replace(tokens="c", fit=run.path, dataset=tmp_path / "short.txt")
     jaxbil.run_experiment(short, tmp_path / "run")
-    assert "with r = n/a" in (tmp_path / "run" / "report.html").read_text()
+    assert "too few positions to judge" in (tmp_path / "run" / "report.html").read_text()
 
 
 def test_a_text_that_the_fit_has_wholly_seen_is_refused(config, tmp_path):

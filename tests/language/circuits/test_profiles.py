@@ -37,7 +37,7 @@ def sampled(site, texts=TEXTS, size=400):
 
 def eigenpairs_of(site, k):
     spectrum = jaxbil.decompose(site.form, k)
-    linear_terms = refit(spectrum, (1, 2), site.mlp.inputs) if isinstance(site.mlp, FittedForm) else None
+    linear_terms = refit(spectrum, (1, 2), site.mlp.inputs[: 32 * 12]) if isinstance(site.mlp, FittedForm) else None
     return Eigenpairs(spectrum, (1, 2), np.arange(site.form.n_outputs), linear_terms)
 
 
@@ -100,6 +100,10 @@ def pairs_in(matrix, metric):
     return values[order], np.linalg.solve(root, rotation[:, order]).T
 
 
+def ridge_regression(x, y):
+    return scores.Ridge(x, y).regression(y)
+
+
 def reference_ridge(x, y):
     z, y = x - x.mean(0), y - y.mean()
     solvers = [np.linalg.solve(z.T @ z + s * np.sum(z**2, 0).mean() * np.eye(len(z.T)), z.T) for s in scores.RIDGES]
@@ -112,10 +116,10 @@ def test_the_regression_chooses_its_ridge_with_fewer_tokens_than_inputs_or_more(
     rng = np.random.default_rng(0)
     x = rng.standard_normal((tokens, 60)) * np.logspace(0, -1, 60) + 1
     y = x[:, :5].sum(1) + rng.standard_normal(tokens)
-    slope, constant = scores.ridge_regression(x, y)
+    slope, constant = ridge_regression(x, y)
     assert_allclose(slope, reference_ridge(x, y), atol=1e-8)
     assert np.mean(x @ slope + constant) == pytest.approx(y.mean())
-    assert not scores.ridge_regression(np.ones_like(x), y)[0].any()
+    assert not ridge_regression(np.ones_like(x), y)[0].any()
 
 
 @pytest.mark.parametrize("rounding", [0, 1e-6])
@@ -123,8 +127,8 @@ def test_a_repeated_token_does_not_make_the_regression_interpolate(rounding):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((90, 100)) * np.logspace(0, -1, 100)
     y = x[:, :5].sum(1) + rng.standard_normal(90)
-    alone = scores.ridge_regression(x, y)[0]
-    repeated = scores.ridge_regression(np.vstack([x, x[0] * (1 + rounding)]), np.append(y, y[0] + rounding))[0]
+    alone = ridge_regression(x, y)[0]
+    repeated = ridge_regression(np.vstack([x, x[0] * (1 + rounding)]), np.append(y, y[0] + rounding))[0]
     assert np.linalg.norm(repeated - alone) < 0.1 * np.linalg.norm(alone)
 
 
@@ -171,6 +175,51 @@ def test_with_a_fit_the_own_pairs_add_to_the_tangent(ordinary):
     on_the_same_documents = circuits.correlation(TEXTS[1::2], features=3).iloc[0]
     assert found[columns.HELD_OUT_R_WEIGHTS] == pytest.approx(on_the_same_documents["r_rank_2"], abs=2e-3)
     assert found[columns.HELD_OUT_R_LINEAR] == pytest.approx(on_the_same_documents["r_linear"], abs=2e-3)
+
+
+def test_nonlinear_shares_match_a_plain_regression_on_the_inputs_and_the_squares(ordinary):
+    circuits, sae_out, _ = ordinary
+    profile, text, _ = profiled(circuits, [3])
+    x, matrix = text.x, reference_matrices(circuits.form)[3]
+    true = np.asarray(sae_out.encode(text.at("mlp-out")), np.float64)[:, 3]
+    choosing, scoring = (true > 0) & ~text.held_out, (true > 0) & text.held_out
+    mean, second = shrunk(x, choosing, ~text.held_out)
+    tangent = x @ (2 * matrix @ mean + np.asarray(circuits.form.linear[3]))
+    z = x - x[choosing].mean(0)
+    missed = true - tangent - (true - tangent)[choosing].mean()
+
+    # The ridge that suits the linear term alone also serves beside the squares.
+    slope = reference_ridge(x[choosing], missed[choosing])
+    gram = z[choosing].T @ z[choosing]
+    ridge = np.median((z[choosing].T @ missed[choosing] - gram @ slope) / slope)
+    solver = np.linalg.solve(gram + ridge * np.eye(12), z[choosing].T)
+    linear = [z @ slope + tangent, tangent, z @ reference_ridge(x[choosing], true[choosing])]
+    linear.append(circuits._site.mlp.linear_output(np.asarray(circuits._site.raw_readout[3]), x))
+    left = min(np.var((true - one)[scoring]) for one in linear)
+    for place, metric in enumerate([np.eye(12), second - np.outer(mean, mean)]):
+        squares = (z @ pairs_in(matrix, metric)[1][:2].T) ** 2
+        squares -= squares[choosing].mean(0)
+        terms = squares - z @ solver @ squares[choosing]
+        products = squares[choosing].T @ terms[choosing]
+        products += np.diag(products.diagonal()) * 10 / choosing.sum()
+        weights = np.linalg.solve(products, terms[choosing].T @ missed[choosing])
+        expected = 1 - np.var((missed - z @ slope - terms @ weights)[scoring]) / left
+        assert profile.shares[0, place, 1] == pytest.approx(expected, abs=5e-3)
+    assert np.isnan(profile.shares[0, 0, 3])  # only four eigenvectors of the weights were kept
+
+
+def test_two_pairs_explain_the_planted_product_and_random_ones_do_not(exact):
+    weights, own, random = exact[0].shares[FEATURE, :, 1]
+    assert min(weights, own) > 0.9 and random < 0.2
+
+
+def test_each_common_token_of_a_feature_has_the_passage_where_it_is_strongest():
+    windows = np.zeros((6, BEFORE + 1), np.int32)
+    windows[:, BEFORE] = [7, 8, 7, 9, 7, 8]
+    pairs = Active(np.zeros(5, int), np.array([0, 1, 2, 4, 5]), np.float32([1, 5, 3, 2, 4]))
+    found = activity(pairs, pairs.token, windows)
+    assert found.fires_on.tokens[:3].tolist() == [7, 8, NO_TOKEN]
+    assert found.fires_on_passages[:3].tolist() == [2, 1, sample.NOTHING]
 
 
 def test_inputs_are_ranked_by_activation_times_activation_times_interaction(ordinary):

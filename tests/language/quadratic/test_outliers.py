@@ -173,6 +173,7 @@ def test_both_pages_count_and_name_them_and_no_context_peaks_on_one(folder, tmp_
     assert f"Of the {len(TEXTS)} distinct documents drawn, {cut} were cut at the context of 16" in page
 
     asked = {"layer": 0, "tokens": ["a - b", "b - a"], "ranks": 2, "ablations": 0, "fit": fits.path}
+    asked |= {"positions": "all", "precision": 0}
     config = jaxbil.CircuitsConfig(model=folder, dataset=tmp_path / "twice.txt", **asked)
     runs = jaxbil.run_experiment(config, tmp_path / "circuits")
     tokens, counted = padded(NEW_TEXTS)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from jaxbil.language.circuits import ablation
+from jaxbil.language.circuits import ablation, attributed
 from jaxbil.language.circuits.ablation import ENOUGH_TOKENS
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
@@ -89,28 +89,33 @@ def _parts(analysis: CircuitAnalysis, features: list[int], kind: str) -> list[El
     return [*parts, Chooser({"Next tokens that moved most for": list(next_tokens)}, panels)]
 
 
-def _template_rows(analysis: CircuitAnalysis, feature: int) -> pd.DataFrame | None:
-    """The edit's row, and then its controls'."""
-    if analysis.templates is None or (rows := analysis.templates.query("feature == @feature")).empty:
-        return None
-    return rows
+def _template_rows(analysis: CircuitAnalysis, feature: int) -> dict[str, pd.DataFrame]:
+    """By measure, the edit's row and then its controls'."""
+    if (table := analysis.templates) is None:
+        return {}
+    return dict(iter(table[table["feature"] == feature].groupby("measure", sort=False)))
 
 
 def _on_templates(analysis: CircuitAnalysis, feature: int) -> list[Element]:
-    if (rows := _template_rows(analysis, feature)) is None:
+    lines = []
+    for measure, rows in _template_rows(analysis, feature).items():
+        edit = rows.iloc[0]
+        lines.append(
+            {
+                "Without eigenpairs": f"The slots' effect on the {measure}",
+                "Before": number(edit.effect),
+                "Left": number(edit.left, ".0%"),
+                "95% interval": "too few templates" if pd.isna(edit.low) else f"{edit.low:z.0%} to {edit.high:z.0%}",
+                "Random controls": span(rows["left"][1:], ".0%"),
+            }
+        )
+    if not lines:
         return []
-    edit = rows.iloc[0]
-    cells = {
-        "Without eigenpairs": "The attribution's effect",
-        "Before": number(edit.effect),
-        "Change": number(edit.left - 1, "+.1%"),
-        "95% interval": "too few templates" if pd.isna(edit.low) else f"{edit.low - 1:+.1%} to {edit.high - 1:+.1%}",
-        "Random controls": span(rows["left"][1:] - 1, "+.1%"),
-    }
-    return [
-        Text(f"This is measured on {_templates(edit)}, which had no part in the pairs."),
-        Table(pd.DataFrame([cells])),
-    ]
+    about = (
+        f"The first table is measured on {_templates(edit)}, and the others on the text. The output is summed over "
+        "each prompt. The answer also has other routes, which the attribution's own check shows."
+    )
+    return [Text(about), Table(pd.DataFrame(lines))]
 
 
 def _templates(row: pd.Series) -> str:
@@ -168,7 +173,7 @@ def _changes(edit: str, unedited: pd.Series, edited: pd.Series, controls: pd.Dat
 
 def _interval(row: pd.Series, measure: str, spec: str) -> str:
     _, low, high = row[ablation.change_columns(measure)]
-    return _TOO_FEW if pd.isna(low) else f"{low:{spec}} to {high:{spec}}"
+    return _TOO_FEW if pd.isna(low) else f"{number(low, spec)} to {number(high, spec)}"
 
 
 def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Element]:
@@ -206,17 +211,22 @@ def _visible(token: str) -> str:
 def effect_sentences(analysis: CircuitAnalysis, feature: int) -> str:
     """What the real model does without a direction's two leading pairs. Empty if that was not measured."""
     sentences = []
-    if (rows := _template_rows(analysis, feature)) is not None:
-        edit = rows.iloc[0]
-        interval = "" if pd.isna(edit.low) else f"95% interval: {edit.low:.0%} to {edit.high:.0%}; "
+    if by_measure := _template_rows(analysis, feature):
+        output, answer = (_left(by_measure[measure]) for measure in (attributed.OUTPUT, attributed.ANSWER))
         sentences.append(
-            f"Without those two pairs, the real model keeps {number(edit.left, '.0%')} of the effect on "
-            f"{_templates(edit)} ({interval}random pairs: {span(rows['left'][1:], '.0%')})."
+            f"On {_templates(by_measure[attributed.OUTPUT].iloc[0])}, the real model without those two pairs keeps "
+            f"{output} of the slots' effect on this output, and {answer} of that on the answer."
         )
     if (table := analysis.ablations) is not None:
         table = table[(table["feature"] == feature) & (table["active_tokens"] >= FEWEST_TOKENS)]
         sentences += [_on_text(table, analysis.positions_of(feature))] if len(table) else []
     return " ".join(filter(None, sentences))
+
+
+def _left(rows: pd.DataFrame) -> str:
+    edit = rows.iloc[0]
+    interval = "" if pd.isna(edit.low) else f"95% interval: {edit.low:z.0%} to {edit.high:z.0%}; "
+    return f"{number(edit.left, '.0%')} ({interval}random pairs: {span(rows['left'][1:], '.0%')})"
 
 
 def _on_text(ablations: pd.DataFrame, positions: str) -> str:

@@ -23,10 +23,11 @@ from jaxbil.language.circuits.columns import (
 )
 from jaxbil.language.circuits.positions import ALL, LAST, LIKELY
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.shares import views_in_order
+from jaxbil.language.circuits.shares import FEWEST_POSITIONS, views_in_order
 from jaxbil.report.page import counted, number
 
 _ALL_LINEAR = 0.98  # of the variance
+_WIDEST = 0.5  # an interval that a verdict may rest on
 _MUCH, _SOME = 1 / 3, 0.1  # of what the linear map leaves
 
 TOO_FEW = "Too few positions to judge"
@@ -44,14 +45,14 @@ _WHERE = {ALL: "tokens", LAST: "last tokens", LIKELY: "tokens at which it is lik
 
 
 def percent(share: float) -> str:
-    return number(share, "z.0%" if not abs(share) < 0.095 else "z.1%")
+    return number(share, ".1%" if abs(share) < 0.095 else ".0%")
 
 
 def verdict_on(scores: pd.Series) -> str:
     """`scores` is a direction's row of the table."""
-    if scores[R_LINEAR] ** 2 >= _ALL_LINEAR and scores[R_LINEAR] > 0:
+    if scores[R_LINEAR] >= np.sqrt(_ALL_LINEAR) and scores["count"] >= FEWEST_POSITIONS:
         return LINEAR
-    if pd.isna(scores[SHARE_LOW]):
+    if not scores[SHARE_HIGH] - scores[SHARE_LOW] <= _WIDEST and not scores[SHARE_LOW] >= _MUCH:
         return TOO_FEW
     share = scores[share_column(2)] * (scores[SHARE_LOW] > max(0, scores[share_column(2, RANDOM)]))
     if share >= _SOME:
@@ -127,7 +128,7 @@ def on_features(features: pd.DataFrame) -> str:
         verdict = "For most features, a linear map says it all."
     elif judged.empty:
         return "No feature is active often enough on this text to tell what its eigenpairs add to a linear map."
-    elif (share := judged[share_column(2)].median()) >= _MUCH:
+    elif (share := float(judged[share_column(2)].median())) >= _MUCH:
         verdict = "For most features, two eigenpairs say much that a linear map cannot."
     else:
         verdict = (
