@@ -111,7 +111,7 @@ def test_every_way_of_naming_a_token_gives_the_same_direction(tmp_path):
 @pytest.mark.slow
 @pytest.mark.real_models
 def test_a_tokens_direction_is_not_that_of_all_common_words():
-    lm = jaxbil.load_transformer("HuggingFaceTB/SmolLM2-135M")
+    lm = load_transformer("HuggingFaceTB/SmolLM2-135M")
     text = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
     written = np.asarray(lm.activations(lm.tokenizer(text)["input_ids"][:512], "mlp-out", 15))[1:]
     logits = [Logit.of(lm, word) for word in (" not", " the", " never")]

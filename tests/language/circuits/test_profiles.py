@@ -179,12 +179,13 @@ def test_with_a_fit_the_own_pairs_add_to_the_tangent(ordinary):
 
 def test_nonlinear_shares_match_a_plain_regression_on_the_inputs_and_the_squares(ordinary):
     circuits, sae_out, _ = ordinary
-    profile, text, _ = profiled(circuits, [3])
-    x, matrix = text.x, reference_matrices(circuits.form)[3]
-    true = np.asarray(sae_out.encode(text.at("mlp-out")), np.float64)[:, 3]
+    feature = int(circuits.correlation(TEXTS)["count"].argmax())
+    profile, text, _ = profiled(circuits, [feature])
+    x, matrix = text.x, reference_matrices(circuits.form)[feature]
+    true = np.asarray(sae_out.encode(text.at("mlp-out")), np.float64)[:, feature]
     choosing, scoring = (true > 0) & ~text.held_out, (true > 0) & text.held_out
     mean, second = shrunk(x, choosing, ~text.held_out)
-    tangent = x @ (2 * matrix @ mean + np.asarray(circuits.form.linear[3]))
+    tangent = x @ (2 * matrix @ mean + np.asarray(circuits.form.linear[feature]))
     z = x - x[choosing].mean(0)
     missed = true - tangent - (true - tangent)[choosing].mean()
 
@@ -194,7 +195,7 @@ def test_nonlinear_shares_match_a_plain_regression_on_the_inputs_and_the_squares
     ridge = np.median((z[choosing].T @ missed[choosing] - gram @ slope) / slope)
     solver = np.linalg.solve(gram + ridge * np.eye(12), z[choosing].T)
     linear = [z @ slope + tangent, tangent, z @ reference_ridge(x[choosing], true[choosing])]
-    linear.append(circuits._site.mlp.linear_output(np.asarray(circuits._site.raw_readout[3]), x))
+    linear.append(circuits._site.mlp.linear_output(np.asarray(circuits._site.raw_readout[feature]), x))
     left = min(np.var((true - one)[scoring]) for one in linear)
     for place, metric in enumerate([np.eye(12), second - np.outer(mean, mean)]):
         squares = (z @ pairs_in(matrix, metric)[1][:2].T) ** 2

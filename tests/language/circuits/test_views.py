@@ -71,7 +71,7 @@ def test_a_neuron_adds_its_own_activation_to_its_output(model):
     [readout] = np.asarray(Circuits(lm, LAYER, neurons=np.int64(3), fit=fit)._site.outputs.readout, np.float64)
     raised = lm.with_edit("mlp-hidden", LAYER, lambda hidden, _: hidden.at[..., 3].add(0.5))
     block = parts_of(lm).block(LAYER)
-    change = block.after_mlp.gained(at(raised, "mlp-raw", ANALYSED) - at(lm, "mlp-raw", ANALYSED))
+    change = block.after_mlp.gained(np.float32(at(raised, "mlp-raw", ANALYSED) - at(lm, "mlp-raw", ANALYSED)))
     assert_allclose(change @ readout, 0.5, atol=1e-4)
 
 
