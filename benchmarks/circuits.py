@@ -71,7 +71,7 @@ def bilinear(scratch: Path, rounds: int) -> None:
 def shares(scratch: Path) -> None:
     for model, layer in LAYERS.items():
         neurons = ["--neurons", NEURON] if model == SMOLLM2 else []
-        options = ["--positions", "all", "--precision", 0.025, "--ranks", 2, 8, "--ablations", 0, "--no-explore"]
+        options = ["--positions", "all", "--precision", 0.04, "--ranks", 2, 8, "--ablations", 0, "--no-explore"]
         outputs = [model, "--layer", layer, "--tokens", *CONTRASTS, *neurons]
         _, features = circuits(Path(__file__).parents[1], scratch / "run", *outputs, *options)
         print(f"\n{model}, layer {layer}, on {features['count'][0]:,} held-out tokens")

@@ -63,7 +63,7 @@ def _add_training(group: Any) -> None:
         "--fit-tokens",
         type=int,
         metavar="N",
-        help="tokens to fit on (default: 64 an input, or for SAEs 32 a unit and input)",
+        help="tokens to fit on (default: about 64 an input, or more for an SAE)",
     )
     add("--sae-tokens", type=int, metavar="N", help="tokens to train the SAEs on (default: 250000)")
     add("--sae-expansion", type=int, metavar="N", help="latents for each dimension of the model (default: 4)")

@@ -76,8 +76,8 @@ def _next_step(runs: Runs) -> tuple[str, str] | None:
     command += ["--text", config["text"] or _USUAL_TEXT, "--out", f"{folder}-circuits"]
     text = (
         f"This command takes what {' and '.join(names_of(neurons))} write{'s' * (len(neurons) == 1)}, and finds the "
-        "directions of the MLP's input that it multiplies on ordinary text. It then removes those from the model, and "
-        "measures the effect that is left. Give it text of the kind that you care about."
+        "directions of the MLP's input that it multiplies on ordinary text. It then removes those from the real "
+        "model, as a check. Give it text of the kind that you care about."
     )
     return text, shlex.join(command)
 

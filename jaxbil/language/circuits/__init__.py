@@ -7,6 +7,6 @@ The stages        pipeline lists them, and stages keeps them and shares them bet
   eigenpairs      eigenpairs, then prediction; for directions also views, with whitening
   one pass        tally (with moments) and sample; faithfulness checks the whole
   the explorer    profiles, from held_out, own_metric, extremes and input_terms
-  the table       statistics, from those and from search and shares; its columns
+  the table       statistics, from those and from search, shares and direction_shares; its columns
 Afterwards        describe builds the record, with circuit, readings, edits, ablation and prompts; pages/ draws it
 """

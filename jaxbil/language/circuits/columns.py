@@ -12,7 +12,8 @@ _R_AT_RANK = "r_rank_"
 R_LINEAR = "r_linear"
 R_FIT = "r_fit"
 
-R_BEST = "r_best_2"  # of the view with the highest nonlinear share at rank 2
+# Behind a direction's shares: the best linear map at its positions, and that with the two pairs of its best view.
+R_BEST_LINEAR, R_BEST = "r_best_linear", "r_best_2"
 
 # The ways to choose an output's pairs. A direction's are chosen on the fit's text, and a feature's on its own tokens.
 WEIGHTS, WHITENED, REFINED, OWN = "weights", "whitened", "refined", "own"
@@ -21,7 +22,7 @@ DIRECTION_VIEWS = (WEIGHTS, WHITENED, REFINED)
 FEATURE_VIEWS = (WEIGHTS, OWN)
 
 SHARE_LOW, SHARE_HIGH = "nonlinear_share_2_low", "nonlinear_share_2_high"
-SHARE_FIT = "nonlinear_share_fit"
+SHARE_FIT, SHARE_TOKENS = "nonlinear_share_fit", "nonlinear_share_tokens"
 
 
 # The explorer's, on the held-out half of the sample.

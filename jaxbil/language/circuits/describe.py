@@ -14,7 +14,6 @@ from jaxbil.language.attribution.record import AttributionRecord
 from jaxbil.language.circuits import ablation, edits, prompts
 from jaxbil.language.circuits.attributed import effect_left
 from jaxbil.language.circuits.circuit import USUAL_INPUTS, Circuit, circuit_on_text
-from jaxbil.language.circuits.columns import WEIGHTS
 from jaxbil.language.circuits.config import CircuitSettings
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
@@ -33,6 +32,7 @@ from jaxbil.language.circuits.tally import NO_TOKEN, Contexts, TallyState
 from jaxbil.language.left_out import FITTED, MEASURED, outlier_table
 from jaxbil.language.model.block import Edit
 from jaxbil.language.text.tokens import spellings
+from jaxbil.tensor.metric import MetricPairs
 
 _CONTRAST_ROWS = 10
 _CONTRASTS_DESCRIBED = 3
@@ -181,8 +181,9 @@ def _edits(measured: Measurements, circuits: list[Circuit], count: int) -> dict[
     editable = (one.feature for one in circuits if is_active[one.feature] and edits.can_edit(site, one.feature))
     by_feature = {}
     for feature in itertools.islice(editable, count):
-        view = WEIGHTS if found.views is None else views_in_order(measured.features.iloc[feature])[0]
-        pairs = 2 if found.views is None or view == WEIGHTS else found.views.pairs(feature, view, 2)
+        pairs: int | MetricPairs = 2
+        if found.views is not None:
+            pairs = found.views.pairs(feature, views_in_order(measured.features.iloc[feature])[0], 2)
         by_feature[feature] = edits.scaling_pairs(site, feature, pairs, 0.0, ablation.CONTROLS)
     return by_feature
 

@@ -65,8 +65,8 @@ class Scorer:
 
         vectors = [*(view.vectors[: OWN_RANKS[-1]] for view in views), self._random]
         missed = unscaled - quadratic.tangent(moments.mean, choosing)
-        corrected, with_pairs = _with_pairs(ridge, missed, vectors, x)
-        predicted = np.column_stack([baselines, baselines[:, :1] + np.column_stack([corrected, *with_pairs])])
+        added = with_pairs(ridge, missed, vectors, OWN_RANKS, x)
+        predicted = np.column_stack([baselines, baselines[:, :1] + added])
         left = np.var(halves.true_scoring[:, None] - quadratic.output(predicted, scale), 0)
         left_by_linear, left_by_pairs = np.split(left, [-shares.size])
         shares = share_of(left_by_pairs, left_by_linear.min(), halves.true_scoring.var()).reshape(shares.shape)
@@ -79,27 +79,28 @@ class Scorer:
         return self._eigenpairs.at_rank_2(self._site, feature, x), linear
 
 
-def _with_pairs(
-    ridge: "Ridge", missed: np.ndarray, views: Sequence[np.ndarray], x: np.ndarray
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """What a regression predicts of `missed` at x: alone, and with each view's squares beside the inputs, by rank.
+def with_pairs(
+    ridge: "Ridge", missed: np.ndarray, views: Sequence[np.ndarray], ranks: Sequence[int], x: np.ndarray
+) -> np.ndarray:
+    """Columns of what a regression predicts of `missed` at x: alone, then with each view's squares at each rank.
 
-    `missed` is what the tangent leaves. So with few tokens the linear term stays the tangent, and does not fall to 0.
+    `missed` is what a first linear map leaves. So with few tokens the linear term stays that map, and not zero.
     """
     vectors = np.vstack(views)
     columns = np.column_stack([missed, (ridge.z @ vectors.T) ** 2])
-    columns -= columns.mean(0)
+    means = columns.mean(0)
+    columns -= means
     slopes = ridge.slopes(columns)
     products = columns.T @ (columns - ridge.z @ slopes)
     z = x - ridge.mean
-    linear = z @ slopes
+    linear = z @ slopes + means
     terms = (z @ vectors.T) ** 2 - linear[:, 1:]
-    with_pairs = []
+    predicted = [linear[:, :1]]
     for start, end in itertools.pairwise(np.cumsum([0, *map(len, views)])):
         some = slice(1 + start, 1 + end)
-        weights = term_weights(products[some, some], products[some, 0], len(missed), OWN_RANKS)
-        with_pairs.append(linear[:, :1] + terms[:, start:end] @ weights.T)
-    return linear[:, 0], with_pairs
+        weights = term_weights(products[some, some], products[some, 0], len(missed), ranks)
+        predicted.append(linear[:, :1] + terms[:, start:end] @ weights.T)
+    return np.hstack(predicted)
 
 
 def _terms(pairs: MetricPairs, z: np.ndarray, rank: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from jaxbil.language import words
 from jaxbil.language.circuits import ablation, edits
 from jaxbil.language.circuits.circuit import USUAL_INPUTS, Circuit, circuit_of, circuit_on_text
 from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, WEIGHTS, checked_ranks
+from jaxbil.language.circuits.direction_shares import direction_table
 from jaxbil.language.circuits.outputs import Directions, directions_of
 from jaxbil.language.circuits.own_metric import own_spectrum
 from jaxbil.language.circuits.pipeline import Pipeline
@@ -29,7 +30,6 @@ from jaxbil.language.circuits.prompts import (
     refuse_outlying,
 )
 from jaxbil.language.circuits.search import products, scores
-from jaxbil.language.circuits.shares import direction_shares
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.text import AnalysedText
@@ -124,9 +124,12 @@ class Circuits:
             chosen = np.unique([self._site.feature(feature) for feature in features])
         with self._pipeline(text, positions) as pipeline:
             eigenpairs = pipeline.decompose(ranks, chosen)
-            tally = pipeline.read_text(eigenpairs, pipeline.choose_views(eigenpairs)).tally
+            views = pipeline.choose_views(eigenpairs)
+            tally, sample, *_ = pipeline.read_text(eigenpairs, views)
         table = tally.correlations(eigenpairs)
-        return table if tally.by_group is None else table.join(direction_shares(tally.by_group, ranks))
+        if views is None or sample is None:
+            return table
+        return table.join(direction_table(pipeline.site, views, eigenpairs.features, sample))
 
     def faithfulness(self, text: Text) -> dict[str, float]:
         """How exactly the eigenpairs, and how nearly the SAEs, reproduce the model on `text`.
@@ -242,7 +245,7 @@ class Circuits:
         return effects if next_tokens else ablation.without_next_tokens(effects)[0]
 
     def _in_view(self, feature: int, view: str, pairs: int) -> int | MetricPairs:
-        return pairs if view == WEIGHTS else self.pairs(feature, view, pairs)
+        return pairs if view == WEIGHTS else self.pairs(feature, view, as_count("pairs", pairs))
 
     def _own_spectrum(self, feature: int, text: Text, k: int) -> tuple[Spectrum, np.ndarray]:
         with self._pipeline(text, ALL, held_out=False) as pipeline:

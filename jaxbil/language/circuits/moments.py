@@ -42,7 +42,7 @@ class Moments:
     def merge(self, other: "Moments") -> None:
         """Add all that `other` has seen of the same features."""
         seen = np.flatnonzero(other.count)
-        self._join(seen, other.rows(seen))
+        self._join(seen, Moments(*(array[seen] for array in vars(other).values())))
 
     def _join(self, seen: np.ndarray, new: "Moments") -> None:
         """`new` has a row for each feature in `seen`."""
@@ -53,22 +53,6 @@ class Moments:
         self.cross[seen] += new.cross + between * shift[:, :1]
         self.mean[seen] += shift * new_share
         self.count[seen] += new.count
-
-    def rows(self, wanted: np.ndarray) -> "Moments":
-        return Moments(*(array[wanted] for array in vars(self).values()))
-
-    def pooled(self) -> "Moments":
-        """With all rows as one feature."""
-        whole = Moments.empty(1, self.mean.shape[1] - 1)
-        for row in range(len(self.count)):
-            whole.merge(self.rows(np.array([row])))
-        return whole
-
-    def squared_errors(self) -> np.ndarray:
-        """[features, predictions]: their sums, with each prediction's mean error over all rows taken out."""
-        offsets = self.mean - self.mean[:, :1]
-        offsets -= self.count @ offsets / max(1, self.count.sum())
-        return (self.squares + self.squares[:, :1] - 2 * self.cross + self.count[:, None] * offsets**2)[:, 1:]
 
     def correlations(self) -> np.ndarray:
         """[features, predictions]. NaN with too few tokens, or where a side varies only by float32's rounding."""

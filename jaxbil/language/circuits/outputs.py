@@ -132,7 +132,9 @@ class Directions(Outputs):
         return self.logits[feature] if feature < len(self.logits) else None
 
     def fingerprints(self) -> dict[str, str]:
-        return {"directions_fingerprint": fingerprint({"readout": self.readout}, self.labels)}
+        """A token is known by its number, since its direction comes from a pass that rounds with the devices."""
+        others = {"readout": self.readout[len(self.logits) :]}
+        return {"directions_fingerprint": fingerprint(others, (*self.labels, *map(Logit.as_pair, self.logits)))}
 
     def active(self, reading: Reading, counted: np.ndarray) -> Active:
         return everywhere(np.asarray(self.values(reading)), counted)
@@ -197,7 +199,7 @@ def neuron_label(layer: int, index: int) -> str:
 
 
 def _written_by(lm: Transformer, layer: int, neuron: Any) -> np.ndarray:
-    """Its length is such that the neuron adds just its own activation to the output."""
+    """Its length is such that the neuron adds just its own activation, before the scale of any norm that follows."""
     block = parts_of(lm).block(layer)
     down = block.mlp.down.matrix
     if type(neuron := as_python(neuron)) is not int or not 0 <= neuron < down.shape[1]:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxbil.language.circuits.columns import SHARE_HIGH, SHARE_LOW
+from jaxbil.language.circuits.direction_shares import shares_of
 from jaxbil.language.circuits.eigenpairs import decompose_in_stages, output_stages
 from jaxbil.language.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, FitCheck, faithfulness, fit_check
 from jaxbil.language.circuits.forms import Activations, ExactForm, FittedForm
@@ -24,7 +24,6 @@ from jaxbil.language.circuits.profiles import InputProfiles, Logits, Profiler, P
 from jaxbil.language.circuits.record import RandomDirections
 from jaxbil.language.circuits.sample import Sampler, TokenSample
 from jaxbil.language.circuits.search import random_direction_scores
-from jaxbil.language.circuits.shares import direction_shares
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import Collector, SharedStages
 from jaxbil.language.circuits.statistics import Evidence, feature_table, summary_row
@@ -112,7 +111,7 @@ class Pipeline:
             mlp.activations = self._any_outputs.once("fit-activations", Activations, lambda: mlp.activations)
         eigenpairs = self.decompose(ranks)
         views = self.choose_views(eigenpairs)
-        collected = self.read_text(eigenpairs, views, examples=True, sample=explore or self.site.outputs.is_dense)
+        collected = self.read_text(eigenpairs, views, examples=True, sample=explore)
         fit_errors = self.check_fit()  # after the pass, whose layers below the site they then reuse
         faithfulness = self.check_faithfulness()
         profiles = self.profile(eigenpairs, collected.sample) if explore and collected.sample else None
@@ -141,9 +140,8 @@ class Pipeline:
                 found.extend(positions.likelihoods(site.forward, batch)[batch.counted.ravel()])
                 if len(found) >= _TOKENS_FOR_FLOORS:
                     break
-            return _Floors(
-                np.quantile(np.float64(found or np.zeros((1, len(positions.logits)))), 1 - LIKELY_SHARE, axis=0)
-            )
+            likelihoods = np.array(found or [np.zeros(len(positions.logits))], np.float64)
+            return _Floors(np.quantile(likelihoods, 1 - LIKELY_SHARE, axis=0))
 
         return dataclasses.replace(positions, floors=self._stages.once("likely", _Floors, measure).floors)
 
@@ -213,17 +211,19 @@ class Pipeline:
     def read_text(
         self, eigenpairs: Eigenpairs, views: Views | None = None, *, examples: bool = False, sample: bool = False
     ) -> Collected:
-        """The one pass of the model over the text."""
-        tally = Tally(self.site, eigenpairs, examples, views)
+        """The one pass of the model over the text. The `views` are scored on a sample, so they get one."""
+        tally, sampler = Tally(self.site, eigenpairs, examples), Sampler(self.site)
         collectors: dict[str, Collector] = {"tally": tally}
-        if sample:
-            collectors["sample"] = Sampler(self.site)
+        if sample or views is not None:
+            collectors["sample"] = sampler
 
         def is_enough() -> bool:
-            assert tally.state.by_group is not None
-            table = direction_shares(tally.state.by_group, eigenpairs.ranks)
-            is_wide = table[SHARE_HIGH] - table[SHARE_LOW] > 2 * self._precision
-            return bool(tally.state.moments.count.min() >= FEWEST_TO_STOP and not is_wide.any())
+            assert views is not None
+            if tally.state.moments.count.min() < FEWEST_TO_STOP:
+                return False
+            so_far = sampler.state
+            shares = (shares_of(self.site, views, *one, so_far) for one in enumerate(eigenpairs.features))
+            return not any(one.high - one.low > 2 * self._precision for one in shares)
 
         before, read = self._reading.over_text(self.site, self.text, collectors, is_enough if self._precision else None)
         results = {name: self._reading.result(collector) for name, collector in collectors.items()}

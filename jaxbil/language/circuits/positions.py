@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxbil.errors import InputError, suggest
 from jaxbil.language.model.parts import Head
@@ -123,14 +124,18 @@ def positions_of(choice: str | Mask | None, logits: tuple[Logit, ...], tokenizer
 
 
 def mask_from(masks: Iterable[Any], texts: Sequence[Entry], tokenizer: Any, context: int) -> Mask:
-    """From a row of truth values for each of the texts. A row may go on past its text, as a padded one does."""
+    """From a row of truth values for each of the texts. That of a row of token ids covers its padding too."""
     masks = list(masks)
     if len(masks) != len(texts):
         raise InputError(f"positions has {len(masks):,} masks for {len(texts):,} documents. Give one for each.")
     by_tokens: dict[bytes, np.ndarray] = {}
-    for document, mask in zip(as_documents(texts, tokenizer, context), masks, strict=True):
+    for text, document, mask in zip(texts, as_documents(texts, tokenizer, context), masks, strict=True):
         tokens = document.tokens
-        row = _as_mask(np.asarray(mask)[: len(tokens)] if np.ndim(mask) == 1 else mask, tokens)
+        if isinstance(text, np.ndarray):
+            start = int((sliding_window_view(text, len(tokens)) == tokens).all(1).argmax())
+            row = _as_mask(mask, text)[start : start + len(tokens)]
+        else:
+            row = _as_mask(np.atleast_1d(mask)[: context if document.is_cut else None], tokens)
         by_tokens[tokens.tobytes()] = row | by_tokens.get(tokens.tobytes(), False)  # repeats are one document
     return lambda tokens: by_tokens.get(tokens.astype("<i4").tobytes(), np.zeros(len(tokens), bool))
 

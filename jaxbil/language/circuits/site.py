@@ -242,13 +242,16 @@ class Quadratic(NamedTuple):
         return scale * unscaled + self.offset
 
 
-def unit_weights(form: Interaction) -> Callable[[int], Array]:
+def _unit_weights(form: Interaction) -> Callable[[int], Any]:
     """A function from an output's number to the weight of each hidden unit in it, [1, hidden]."""
     readout = readout_of(form)
     rows = np.asarray(form.out if readout is None else readout.after)
-    return lambda feature: (
-        rows[feature, None] if readout is None else einsum("oi,ih->oh", rows[feature, None], readout.inner)
-    )
+
+    def weights(feature: int) -> Any:
+        row = rows[feature, None]
+        return row if readout is None else einsum("oi,ih->oh", row, readout.inner)
+
+    return weights
 
 
 class Carriers(NamedTuple):
@@ -261,7 +264,7 @@ class Carriers(NamedTuple):
 def carriers(site: Site) -> Callable[[int, np.ndarray], Carriers]:
     """A function of an output's number and of its eigenvectors' duals. A neuron may work against the others."""
     left, right = np.asarray(site.form.left), np.asarray(site.form.right)
-    weights = unit_weights(site.form)
+    weights = _unit_weights(site.form)
 
     def of_output(feature: int, duals: np.ndarray) -> Carriers:
         duals = duals.astype(left.dtype)
@@ -278,7 +281,7 @@ def quadratics(site: Site) -> Callable[[int], Quadratic]:
     """A function from an output's number to its `Quadratic`."""
     form = site.form
     columns = form.left.T
-    weights = unit_weights(form)
+    weights = _unit_weights(form)
     shape = (form.n_outputs, form.n_inputs)
     linear = np.zeros(shape, form.left.dtype) if form.linear is None else np.asarray(form.linear)
     zeros = np.zeros(form.n_outputs)

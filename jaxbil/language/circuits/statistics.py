@@ -22,12 +22,13 @@ from jaxbil.language.circuits.columns import (
     r_column,
     ranks_in,
 )
+from jaxbil.language.circuits.direction_shares import direction_table
 from jaxbil.language.circuits.outputs import Directions
 from jaxbil.language.circuits.prediction import Eigenpairs
 from jaxbil.language.circuits.profiles import Profiles, share
 from jaxbil.language.circuits.sample import TokenSample
 from jaxbil.language.circuits.search import SCORES, scores
-from jaxbil.language.circuits.shares import direction_shares, share_table
+from jaxbil.language.circuits.shares import share_table
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.tally import TallyState
@@ -76,8 +77,8 @@ def _correlations_and_scores(found: Evidence) -> pd.DataFrame:
 
 
 def _nonlinear_shares(found: Evidence) -> pd.DataFrame | None:
-    if found.tally.by_group is not None:
-        return direction_shares(found.tally.by_group, found.eigenpairs.ranks)
+    if found.views is not None and found.sample is not None:
+        return direction_table(found.site, found.views, found.eigenpairs.features, found.sample)
     if found.profiles is None or found.profiles.outputs.shares is None:
         return None
     return share_table(found.profiles.outputs.shares, FEATURE_VIEWS, OWN_RANKS)

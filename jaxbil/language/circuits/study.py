@@ -41,7 +41,8 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
         data_facts=inputs.data_facts,
         model_facts={"kind": EXTERNAL, "warnings": site.warnings, **is_transcoder},
         # With a fit, r includes a refitted linear term, and is not the r of the reproduction study's claims.
-        claims=[] if analysis.is_fitted else judge([analysis], config.sae_out or ""),
+        # Nor are those about chosen positions.
+        claims=[] if analysis.is_fitted or analysis.positions is not None else judge([analysis], config.sae_out or ""),
         work=Work(steps=measured.text.documents, resumed_from_step=measured.resumed_from, devices=device_count),
     )
 

@@ -1,4 +1,4 @@
-"""What the pass over the text counts for every feature: its correlations, its errors, and a few examples."""
+"""What the pass over the text counts for every feature: its correlations, and a few examples."""
 
 import dataclasses
 import functools
@@ -8,12 +8,10 @@ from typing import ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from jaxbil.language.circuits import shares
 from jaxbil.language.circuits.dictionaries import Active
 from jaxbil.language.circuits.moments import Moments
 from jaxbil.language.circuits.prediction import Eigenpairs, Predictor
 from jaxbil.language.circuits.site import Observation, Site
-from jaxbil.language.circuits.views import Views
 from jaxbil.language.outliers import Outliers
 from jaxbil.language.text.tokens import Rows
 
@@ -149,7 +147,6 @@ class TallyState:
     """Its size does not grow with the text.
 
     `tokens` holds one number, the count so far. A stored tally from before the `outliers` lacks those.
-    `by_group` is for directions with a fit, whose nonlinear shares come from it.
     """
 
     tokens: np.ndarray
@@ -158,7 +155,6 @@ class TallyState:
     contexts_in: Contexts | None
     points: Points | None
     outliers: Outliers | None = None
-    by_group: Moments | None = None
 
     STORED_AS: ClassVar = {"points": "samples"}
 
@@ -177,10 +173,9 @@ class Tally:
 
     kind = TallyState
 
-    def __init__(self, site: Site, eigenpairs: Eigenpairs, examples: bool, views: Views | None = None) -> None:
+    def __init__(self, site: Site, eigenpairs: Eigenpairs, examples: bool) -> None:
         self._site = site
         self._eigenpairs = eigenpairs
-        self._views = views
         self._has_examples = examples
         self._places = np.full(site.form.n_outputs, -1)
         self._places[eigenpairs.features] = np.arange(len(eigenpairs.features))
@@ -200,27 +195,12 @@ class Tally:
         pairs = pairs._replace(feature=self._places[pairs.feature])
         predicted = self._predict(seen.reading, pairs)
         state.moments.add(pairs.feature, true, predicted)
-        if state.by_group is not None:
-            self._add_views(seen, pairs._replace(value=true), predicted[:, -2:])
         if state.points is not None:
             state.points.add(batch, pairs._replace(value=true), predicted[:, self._eigenpairs.ranks.index(2)])
         if state.contexts_out is not None:
             state.contexts_out.add(batch, pairs)
         if state.contexts_in is not None:
             state.contexts_in.add(batch, seen.inputs)
-
-    def _add_views(self, seen: Observation, pairs: Active, baselines: np.ndarray) -> None:
-        """`baselines` are what the linear map and the whole fit predict."""
-        assert self._views is not None and self.state.by_group is not None
-        x, scale = np.asarray(seen.reading["mlp-in"]), self._site.scale(seen.reading)
-        groups = shares.grouped(pairs.feature, seen.batch.documents.ravel()[pairs.token])
-        for index in np.unique(pairs.feature):
-            places = np.flatnonzero(pairs.feature == index)
-            places = places[np.argsort(groups[places], kind="stable")]
-            tokens = pairs.token[places]
-            added = scale[tokens] * self._views.beyond_linear(index, x[tokens]).reshape(len(tokens), -1)
-            predicted = np.hstack([baselines[places], baselines[places, :1] + added])
-            self.state.by_group.add(groups[places], pairs.value[places], predicted)
 
     def result(self) -> TallyState:
         return self.state
@@ -236,7 +216,7 @@ class Tally:
 
     def merge(self, part: TallyState) -> None:
         self.state.tokens[:] += part.tokens
-        for name in ("moments", "contexts_out", "contexts_in", "points", "outliers", "by_group"):
+        for name in ("moments", "contexts_out", "contexts_in", "points", "outliers"):
             if (whole := getattr(self.state, name)) is not None:
                 whole.merge(getattr(part, name))
 
@@ -246,7 +226,7 @@ class Tally:
         return Predictor(self._site, self._eigenpairs)
 
     def _empty(self) -> TallyState:
-        site, views, count = self._site, self._views, len(self._eigenpairs.features)
+        site, count = self._site, len(self._eigenpairs.features)
         with_inputs = self._has_examples and site.inputs is not None
         return TallyState(
             tokens=np.zeros(1, np.int64),
@@ -255,5 +235,4 @@ class Tally:
             contexts_in=Contexts.empty(site.input_features) if with_inputs else None,
             points=Points.empty(count) if self._has_examples else None,
             outliers=Outliers.none_yet(site.limits, site.lm.config.n_vocab),
-            by_group=None if views is None else Moments.empty(count * shares.GROUPS, 2 + views.values[0, ..., 0].size),
         )

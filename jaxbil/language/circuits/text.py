@@ -20,7 +20,7 @@ from jaxbil.language.text.files import Corpus, Text, documents, survey
 _SAMPLED_TOKENS = 32_768
 _SHORTER_CHECKS = 3  # times, on a shuffled text. Its pass may end early, and they should not read more than that
 _DOCUMENTS_FOR_LENGTH = 256
-_SHUFFLED_AT_ONCE = 2048  # documents in memory, for each pass over the files
+_SHUFFLED_AT_ONCE = 8192  # documents in memory, for each pass over the files
 _APART = "Give more text, or fit and train on another one."
 
 

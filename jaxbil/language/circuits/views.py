@@ -145,7 +145,8 @@ def _weighted(
 ) -> list[np.ndarray]:
     """One view's fields of `Views`."""
     terms, slopes, means = whitening.terms(vectors)
-    values = term_weights(*map(np.asarray, _products(terms, missed)), len(missed), ranks)
+    gram, with_missed = map(np.asarray, _products(terms, missed))
+    values = term_weights(gram, with_missed, len(missed), ranks)
     return [array.astype(missed.dtype) for array in (vectors, duals, slopes, means, values)]
 
 

@@ -79,9 +79,9 @@ def test_the_analysis_is_on_documents_that_the_fit_has_not_seen(config, run):
     circuits = jaxbil.Circuits(lm, 0, tokens="c", directions=DIRECTION, fit=fit)
     expected = circuits.correlation(texts, ranks=4)
     features = pd.read_csv(run.path / "features.csv")
-    ends = ["nonlinear_share_2_low", "nonlinear_share_2_high"]  # in another order, documents are grouped otherwise
-    assert_allclose(features[expected.columns.drop(ends)], expected.drop(columns=ends), atol=1e-3)
-    assert_allclose(features[ends], expected[ends], atol=0.01)
+    assert_allclose(features.loc[1, expected.columns].astype(float), expected.loc[1], atol=1e-3)
+    alike = expected.filter(regex="count|^r_(rank|linear|fit)")  # in another order, the documents form other folds
+    assert_allclose(features[alike.columns], alike, atol=1e-3)
     assert features["label"].tolist() == ["“ c”", "'=probe"]
     assert_allclose(stored_spectrum(run).values, jaxbil.decompose(circuits.form, 4).values, rtol=1e-3)
     assert run.table["fit_unexplained"][0] == pytest.approx(fit.error(texts)["unexplained"], rel=1e-3)
@@ -171,7 +171,7 @@ def test_the_page_says_what_drives_a_token_how_exactly_and_what_an_edit_does(run
 
     lead = page.locator(".lead").first.inner_text()
     assert lead.startswith(f"“ c”: {verdict_on(feature).lower()}.")
-    assert f"the best linear map has r = {feature.r_linear:.3f}" in lead
+    assert f"the best linear map has r = {feature.r_best_linear:.3f}" in lead
     assert f"explain {percent(feature.nonlinear_share_2)} of what it leaves" in lead
     assert f"Random pairs explain {percent(feature.nonlinear_share_random_2)}" in lead
 

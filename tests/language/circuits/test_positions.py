@@ -8,7 +8,7 @@ import pytest
 from families import altered
 from numpy.testing import assert_allclose
 from ordinary import at, fitted_model, random_rows, random_texts, tokens_of
-from planted import make_sae
+from planted import make_sae, saved_config
 from scipy import special
 from toy_transformer import write_tokenizer
 
@@ -88,6 +88,30 @@ def test_the_last_token_and_masks(model):
     for message, positions in {**refusals, "it has int": lambda row: np.flatnonzero(row)}.items():
         with pytest.raises(InputError, match=message):
             circuits.correlation(ANALYSED, positions=positions)
+
+
+def test_a_mask_follows_its_row_of_ids_through_padding_on_either_side(model):
+    lm, fit = model
+    circuits = Circuits(lm, LAYER, directions=random_rows(1, 12), fit=fit)
+    rows = tokens_of(lm, [text[:15] for text in ANALYSED])
+    expected = circuits.correlation(rows, positions=rows == 5)
+    assert expected["count"][0] == np.sum(rows == 5)
+    for sides in ((3, 0), (0, 3)):
+        padded = np.pad(rows, ((0, 0), sides), constant_values=lm.tokenizer.eos_token_id)
+        assert_allclose(
+            circuits.correlation(padded, positions=padded == 5)[["count", "r_fit"]],
+            expected[["count", "r_fit"]],
+            atol=1e-5,
+        )
+
+
+def test_a_run_of_an_sae_on_last_tokens_says_so_and_judges_no_claim(tmp_path):
+    run = jaxbil.run_experiment(
+        saved_config(tmp_path).replace(positions="last", ablations=0, leading=1), tmp_path / "run"
+    )
+    assert "Only the last token of each document counts" in (run.path / "report.html").read_text()
+    assert run.tables["features"]["count"].max() <= run.results["data"]["documents"]
+    assert not run.results["claims"]
 
 
 def test_an_saes_feature_counts_where_it_is_active_and_chosen(model):

@@ -6,7 +6,7 @@ import pytest
 import scipy.linalg
 from helpers import reference_matrices
 from numpy.testing import assert_allclose
-from ordinary import LAYER, at, fitted_model, least_squares, random_rows, random_texts
+from ordinary import LAYER, at, fitted_model, least_squares, random_rows, random_texts, tokens_of
 from planted import FEATURE, WIDTH, planted, stories
 from scipy import stats
 
@@ -63,6 +63,28 @@ def test_shares_and_their_interval_match_float64(model):
     without = 1 - (above.sum() - above) / (below.sum() - below)
     ends = stats.t.interval(0.95, len(above) - 1, found["nonlinear_share_2"], np.sqrt((len(above) - 1) * without.var()))
     assert_allclose(found[["nonlinear_share_2_low", "nonlinear_share_2_high"]].tolist(), ends, atol=3e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["gpt2"], indirect=True)
+def test_pairs_get_no_credit_for_what_a_linear_probe_finds_at_the_chosen_positions(model):
+    lm, fit = model
+    texts = random_texts(300, 2)
+    circuits = Circuits(lm, LAYER, tokens=["c", "d", "g"], fit=fit)
+    table = circuits.correlation(texts, positions=lambda tokens: np.isin(tokens, [4, 5]))
+    chosen = np.isin(tokens_of(lm, texts)[:, 1:], [4, 5])
+    x, documents = at(lm, "mlp-in", texts)[chosen.ravel()], np.nonzero(chosen)[0]
+    for feature, found in table.iterrows():
+        true = at(lm, "mlp-out", texts)[chosen.ravel()] @ np.asarray(circuits._site.outputs.readout[feature])
+
+        def left(inputs, true=true):
+            folds = [documents % 4 == fold for fold in range(4)]
+            return np.var(np.concatenate([true[f] - least_squares(inputs[~f], true[~f])(inputs[f]) for f in folds]))
+
+        squares = ((x - x.mean(0)) @ circuits.pairs(feature).vectors.T) ** 2
+        assert found["r_best_linear"] == pytest.approx(np.sqrt(1 - left(x) / true.var()), abs=3e-3)
+        assert found["r_best_linear"] > found["r_linear"] + 0.01
+        assert found["nonlinear_share_refined_2"] == pytest.approx(1 - left(np.c_[x, squares]) / left(x), abs=0.03)
 
 
 @pytest.mark.slow
@@ -139,12 +161,13 @@ def test_the_planted_neuron_carries_its_product_in_every_view(tmp_path):
         (0.8, 0.1, 0.2, 0.3, 0.15, verdict.LITTLE),
         (0.8, -0.1, 0.4, 0.9, 0, verdict.TOO_FEW),
         (0.8, 0.05, 0.4, 0.75, 0, verdict.TOO_FEW),
-        (0.999, np.nan, np.nan, np.nan, np.nan, verdict.TOO_FEW),
+        (0.8, -1.2, -0.9, -0.6, 0, verdict.LITTLE),
         (np.nan, np.nan, np.nan, np.nan, np.nan, verdict.TOO_FEW),
     ],
 )
 def test_verdicts(r_linear, low, share, high, random, expected):
-    scores = {"2_low": low, "2": share, "2_high": high, "random_2": random}
-    row = pd.Series({"r_linear": r_linear, **{f"nonlinear_share_{name}": value for name, value in scores.items()}})
-    row["count"] = 6 if r_linear == 0.999 else 1000
+    scores = {"2_low": low, "2": share, "2_high": high, "random_2": random, "tokens": 10}
+    row = pd.Series({"r_best_linear": r_linear, **{f"nonlinear_share_{name}": one for name, one in scores.items()}})
     assert verdict.verdict_on(row) == expected
+    row["nonlinear_share_tokens"] = 5000
+    assert verdict.verdict_on(row) == (verdict.CONSTANT if np.isnan(r_linear) else expected)

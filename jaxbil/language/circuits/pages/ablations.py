@@ -23,7 +23,10 @@ _FITTED = (
     "random input directions. For “whole fit” it is all that the fit says of the output, and the controls write the "
     "same amounts in random directions. Each term's mean is kept, and the controls' range is given."
 )
-_OF_A_VIEW = "Whitened and refined pairs are removed without the part of their term that a linear map has."
+_OF_A_VIEW = (
+    "The pairs are those of the best view, with the weights that suit the fit's text, and without the part of their "
+    "term that a linear map has."
+)
 _ON_FEATURES = "All are measured on documents in which the feature is active."
 _ON_DIRECTIONS = (
     "An edit acts on every token, and is measured on part of the text. The active tokens are the positions that count. "

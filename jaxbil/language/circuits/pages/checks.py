@@ -7,12 +7,12 @@ import pandas as pd
 from jaxbil.language import left_out
 from jaxbil.language.circuits.faithfulness import EXACT_ENOUGH
 from jaxbil.language.circuits.record import CircuitAnalysis
+from jaxbil.language.circuits.shares import ROUNDING
 from jaxbil.language.quadratic.page import POOR_FIT
 from jaxbil.report.drawing import Figure
 from jaxbil.report.page import Picture, Section, Table, Text, counted, number
 
 _VARIANCE = "unexplained variance"
-_ROUNDING = 1e-9  # the share of the variance that float32 alone may leave
 _KL = "KL divergence, nats a token"
 
 
@@ -22,7 +22,7 @@ def has_fit(row: pd.Series) -> bool:
 
 
 def is_exact(row: pd.Series) -> bool:
-    return not has_fit(row) or row.fit_unexplained < _ROUNDING
+    return not has_fit(row) or row.fit_unexplained < ROUNDING
 
 
 def fit_note(row: pd.Series) -> str:

@@ -32,15 +32,19 @@ _ABOUT_VIEWS = {
 }
 _HOW_TO_READ = (
     "An output is the dot product of the MLP's output with one direction. For a token, that is its direct effect on "
-    "the logit, without what all common words share, and before the final norm divides by the stream's size. For a "
-    "neuron, it is all that the MLP writes in that neuron's direction, in units of its activation."
+    "the logit, before the final norm divides by the stream's size. For a neuron, it is all that the MLP writes in "
+    "that neuron's direction."
+)
+_ABOUT_SHARES = (
+    "A lone token's direction lacks the part that all common words have. The nonlinear share is the part of the "
+    "variance that the best linear map leaves which some pairs explain. The vectors come from all positions of the "
+    "fit's text, and the share and r from other documents. Where only some positions count, the linear map and the "
+    "pairs' weights are fitted again at those, and each document is scored with a fit that has not seen it. Intervals "
+    "take whole documents as the independent samples."
 )
 _TERMS = (
     "A pair is an eigenvector v of the MLP's input and its eigenvalue λ. It adds λ times the square of the distance "
     "along v from the mean input. Two pairs of opposite sign make a product of two directions.",
-    "The nonlinear share is the part of the variance that the best linear map leaves which some pairs explain. That "
-    "map, the pairs and their weights come from all positions of the fit's text. The share and r are measured on "
-    "other documents, at the positions that count. Intervals take whole documents as the independent samples.",
     "Each panel shows both ends of one quantity. First come the tokens on which it lies farthest out on average, among "
     f"those seen {FEWEST_TOKENS} times or more, and then the farthest passages. The MLP reads the marked token, and "
     "writes towards the one that follows it.",
@@ -80,7 +84,8 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
     if len(analysis.inputs) or len(analysis.directions):
         about = "The input features and the directions that you gave, on the top two eigenvectors of the weights."
         sections.append(Section("Circuits", about, [circuit_pictures(analysis, row)]))
-    terms = [*_TERMS, *([] if analysis.ablations is None else [ablations.about_edits(analysis)]), fit_note(row)]
+    terms = [*_TERMS, *[_ABOUT_SHARES] * analysis.has_shares, fit_note(row)]
+    terms += [] if analysis.ablations is None else [ablations.about_edits(analysis)]
     sections.append(Section("How to read this page", _HOW_TO_READ, list(map(Text, terms))))
     return [*sections, faithfulness_section(row, transcoder=False)]
 
@@ -88,7 +93,9 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
 def overview(analysis: CircuitAnalysis) -> pd.DataFrame:
     """A row of text for each output."""
     features = analysis.features
-    table = pd.DataFrame({"Output": features["label"], "Linear r": features[R_LINEAR].map(number)})
+    table = pd.DataFrame(
+        {"Output": features["label"], "Linear r": features.get(columns.R_BEST_LINEAR, features[R_LINEAR]).map(number)}
+    )
     if not analysis.has_shares:
         by_rank = {f"Rank {rank}": features[r_column(rank)].map(number) for rank in ranks_in(features)}
         return table.assign(**by_rank, **{"Whole fit": features[R_FIT].map(number)})
@@ -105,8 +112,10 @@ def overview(analysis: CircuitAnalysis) -> pd.DataFrame:
 def _about_positions(analysis: CircuitAnalysis, feature: int) -> str:
     kind = analysis.positions_of(feature)
     opening = "Scores, passages and ablations count"
+    if kind == ALL:
+        return "Scores and passages count every position, and ablations those on which the output is highest."
     if analysis.positions is None or kind != LIKELY:
-        return f"{opening} {'every position' if kind == ALL else 'only the last token of each document'}."
+        return f"{opening} only the last token of each document."
     floor = np.exp(analysis.positions["least_log_p"][feature])
     return (
         f"{opening} the positions at which the model finds it likeliest to come next, about {LIKELY_SHARE:.0%} of all. "
@@ -177,7 +186,7 @@ def _about_signal(analysis: CircuitAnalysis, feature: int, view: str, signal: in
     if signal == 0:
         return "The real MLP", "This is the output itself, less its mean, and rests on no fit.", ("Highest", "Lowest")
     if signal < FIRST_EIGENVECTOR:
-        about = "This is the one input direction that a linear probe would find. The pairs add to it."
+        about = "This is the one input direction that a linear probe of all positions would find. The pairs add to it."
         return "What the best linear map reads", about, ("Raises the output", "Lowers the output")
     pair = signal - FIRST_EIGENVECTOR
     carriers = None

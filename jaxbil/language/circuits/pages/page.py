@@ -37,7 +37,9 @@ def make_page(runs: Runs) -> Page:
         found = direction_opening(analysis)
         sections = direction_sections(analysis, row)
     else:
-        subtitle = f"{row.features:,} output features, {read} {fit_note(row)}".strip()
+        subtitle = " ".join(
+            filter(None, [f"{row.features:,} output features, {read}", *_last_only(analysis), fit_note(row)])
+        )
         found = opening(analysis)
         sections = circuit_sections(analysis, row, config, model.get("transcoder", False))
     return Page(
@@ -75,7 +77,7 @@ def paragraphs(runs: Runs) -> list[str]:
         ]
         found.append(f"Measured {_how_much_was_read(runs)}")
     else:
-        found = opening(analysis) if len(scored(analysis.features)) else []
+        found = [*(opening(analysis) if len(scored(analysis.features)) else []), *_last_only(analysis)]
     repeats = repeat_notes(runs.results["data"].get("census"))
     return list(filter(None, [*found, fit_note(row), *_chat_notes(runs), *outlier_notes(analysis, row), *repeats]))
 
@@ -87,9 +89,14 @@ def _how_much_was_read(runs: Runs) -> str:
     if read >= documents:
         return f"{where}, in all {documents:,} documents that were to be analysed."
     return (
-        f"{where}, in {read:,} of its {documents:,} held-out documents, drawn at random. By then each nonlinear share "
-        f"was known to ±{100 * runs.config['precision']:g} points; --precision 0 reads them all."
+        f"{where}, in {read:,} of its {documents:,} held-out documents, drawn at random. By then no nonlinear share's "
+        f"interval was wider than ±{100 * runs.config['precision']:g} points; --precision 0 reads them all."
     )
+
+
+def _last_only(analysis: CircuitAnalysis) -> list[str]:
+    """For an SAE's features, which have no other choice of positions in a run."""
+    return [] if analysis.positions is None else ["Only the last token of each document counts for them."]
 
 
 def _chat_notes(runs: Runs) -> list[str]:

@@ -9,12 +9,14 @@ from jaxbil.language.circuits.columns import (
     HELD_OUT_R_TANGENT,
     OWN,
     R_BEST,
+    R_BEST_LINEAR,
     R_FIT,
     R_LINEAR,
     RANDOM,
     REFINED,
     SHARE_HIGH,
     SHARE_LOW,
+    SHARE_TOKENS,
     WEIGHTS,
     WHITENED,
     r_column,
@@ -23,14 +25,16 @@ from jaxbil.language.circuits.columns import (
 )
 from jaxbil.language.circuits.positions import ALL, LAST, LIKELY
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.language.circuits.shares import FEWEST_POSITIONS, views_in_order
+from jaxbil.language.circuits.shares import views_in_order
 from jaxbil.report.page import counted, number
 
 _ALL_LINEAR = 0.98  # of the variance
+_PLENTY = 1000  # positions, on which an output without an r does not vary
 _WIDEST = 0.5  # an interval that a verdict may rest on
 _MUCH, _SOME = 1 / 3, 0.1  # of what the linear map leaves
 
 TOO_FEW = "Too few positions to judge"
+CONSTANT = "Constant on this text"
 LINEAR = "A linear map says it all"
 MUCH = "Two pairs say much that a linear map cannot"
 SOME = "Not of low rank, though two pairs add to a linear map"
@@ -50,45 +54,49 @@ def percent(share: float) -> str:
 
 def verdict_on(scores: pd.Series) -> str:
     """`scores` is a direction's row of the table."""
-    if scores[R_LINEAR] >= np.sqrt(_ALL_LINEAR) and scores["count"] >= FEWEST_POSITIONS:
+    low, high = scores[SHARE_LOW], scores[SHARE_HIGH]
+    if scores[R_BEST_LINEAR] >= np.sqrt(_ALL_LINEAR):
         return LINEAR
-    if not scores[SHARE_HIGH] - scores[SHARE_LOW] <= _WIDEST and not scores[SHARE_LOW] >= _MUCH:
+    if pd.isna(scores[R_BEST_LINEAR]) and scores[SHARE_TOKENS] >= _PLENTY:
+        return CONSTANT
+    if not (high - low <= _WIDEST or low >= _MUCH or high < _SOME):
         return TOO_FEW
-    share = scores[share_column(2)] * (scores[SHARE_LOW] > max(0, scores[share_column(2, RANDOM)]))
+    share = scores[share_column(2)] if low > max(0, scores[share_column(2, RANDOM)]) else 0
     if share >= _SOME:
         return MUCH if share >= _MUCH else SOME
-    return LITTLE if scores[SHARE_HIGH] < _MUCH else TOO_FEW
+    return LITTLE if high < _MUCH else TOO_FEW
 
 
 def finding(analysis: CircuitAnalysis, feature: int) -> str:
     """The verdict on a direction, and the figures that it rests on."""
     scores = analysis.features.iloc[feature]
-    where = f"{scores['count']:,} held-out {_WHERE[analysis.positions_of(feature)]}"
+    where = f"{scores.get(SHARE_TOKENS, scores['count']):,} held-out {_WHERE[analysis.positions_of(feature)]}"
     if not analysis.has_shares:
         return (
             f"On {where}, the best linear map predicts {scores.label} with r = {number(scores[R_LINEAR])}, two "
             f"eigenpairs with a linear term {number(scores[r_column(2)])}, and the whole fit {number(scores[R_FIT])}."
         )
     verdict = verdict_on(scores)
-    opening = f"{scores.label[0].upper()}{scores.label[1:]}" if scores.label.startswith("neuron") else scores.label
-    sentences = [f"{opening}: {verdict[0].lower()}{verdict[1:]}."]
-    if pd.isna(scores[R_LINEAR]) or (verdict == TOO_FEW and pd.isna(scores[share_column(2)])):
-        return f"{sentences[0]} The text has {where}. Give more text, or choose other positions."
-    sentences.append(f"On {where}, the best linear map has r = {number(scores[R_LINEAR])}.")
+    name = scores.label.capitalize() if scores.label.startswith("neuron ") else scores.label
+    sentences = [f"{name}: {verdict.lower()}."]
+    if pd.isna(scores[R_BEST_LINEAR]):
+        sentences.append(f"The text has {where}.")
+    else:
+        sentences.append(f"On {where}, the best linear map has r = {number(scores[R_BEST_LINEAR])}.")
     if pd.notna(scores[share_column(2)]):
         view = views_in_order(scores)[0]
+        weights = (
+            "" if view == WEIGHTS else f", and two from the weights alone {percent(scores[share_column(2, WEIGHTS)])}"
+        )
         sentences.append(
             f"Two pairs {_SOURCES[view]} bring that to {number(scores[R_BEST])}, and so explain "
             f"{percent(scores[share_column(2)])} of what it leaves{_in_brackets(scores)}. Random pairs explain "
-            f"{percent(scores[share_column(2, RANDOM)])}"
-            + (
-                "."
-                if view == WEIGHTS
-                else f", and two from the weights alone {percent(scores[share_column(2, WEIGHTS)])}."
-            )
+            f"{percent(scores[share_column(2, RANDOM)])}{weights}."
         )
     if verdict in (SOME, LITTLE):
         sentences.append(_rank_needed(analysis.features, scores))
+    elif verdict == TOO_FEW:
+        sentences.append("Give more text, or choose other positions.")
     return " ".join(filter(None, sentences))
 
 
@@ -104,13 +112,14 @@ def _rank_needed(features: pd.DataFrame, scores: pd.Series) -> str:
     ranks = ranks_in(features)
     if enough := [rank for rank in ranks if scores[share_column(rank)] >= 0.5]:
         return f"It takes {enough[0]} pairs to explain half."
-    return f"Even {ranks[-1]} pairs explain only {percent(scores[share_column(ranks[-1])])}." * (ranks[-1] > 2)
+    most = max(scores[share_column(rank)] for rank in ranks)
+    return f"Even with up to {ranks[-1]} pairs, the share is at most {percent(most)}." * (ranks[-1] > 2)
 
 
 def tally_of_verdicts(features: pd.DataFrame) -> str:
     """For more directions than an opening can name."""
     counts = features.apply(verdict_on, axis=1).value_counts()
-    listed = "; ".join(f"{verdict[0].lower()}{verdict[1:]}, for {count:,}" for verdict, count in counts.items())
+    listed = "; ".join(f"{verdict.lower()}, for {count:,}" for verdict, count in counts.items())
     return (
         f"The verdicts on {counted(len(features), 'output')} are: {listed}. Of the held-out variance that the best "
         f"linear map leaves, two pairs explain {percent(features[share_column(2)].mean())} on average, and random "
@@ -124,16 +133,16 @@ def on_features(features: pd.DataFrame) -> str:
         return ""
     linear = features[[HELD_OUT_R_TANGENT, HELD_OUT_R_LINEAR, HELD_OUT_R_REGRESSION]].max(axis=1).dropna()
     judged = features.dropna(subset=share_column(2))
+    most = "most features" if len(judged) == len(features) else "most of the features that are active often enough"
     if len(linear) and linear.median() >= np.sqrt(_ALL_LINEAR):
-        verdict = "For most features, a linear map says it all."
+        verdict = f"For {most}, a linear map says it all."
     elif judged.empty:
         return "No feature is active often enough on this text to tell what its eigenpairs add to a linear map."
     elif (share := float(judged[share_column(2)].median())) >= _MUCH:
-        verdict = "For most features, two eigenpairs say much that a linear map cannot."
+        verdict = f"For {most}, two eigenpairs say much that a linear map cannot."
     else:
-        verdict = (
-            f"Most features are not of low rank{', though two eigenpairs add to a linear map' * (share >= _SOME)}."
-        )
+        though = ", though two eigenpairs add to a linear map" if share >= _SOME else ""
+        verdict = f"{most.capitalize()} are not of low rank{though}."
     if judged.empty:
         return verdict
     best, own, weights, random = (
@@ -141,7 +150,8 @@ def on_features(features: pd.DataFrame) -> str:
     )
     return (
         f"{verdict} Of the held-out variance that a feature's best linear map leaves, two eigenpairs explain a median "
-        f"of {best} in its better view, over {counted(len(judged), 'feature')}. That is {own} in its own metric, which "
-        f"uses text, {weights} from the weights alone, and {random} for random pairs. It is a third or more for "
+        f"of {best} in its better view, over {len(judged):,} of {counted(len(features), 'feature')}. That is {own} in "
+        f"its own metric, which uses text, {weights} from the weights alone, and {random} for random pairs. It is a "
+        "third or more for "
         f"{counted(int((judged[share_column(2)] >= _MUCH).sum()), 'feature')}."
     )
