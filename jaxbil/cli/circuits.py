@@ -42,11 +42,19 @@ def add_to(commands: Any) -> None:
 def _add_outputs(group: Any) -> None:
     add = group.add_argument
     add("--tokens", metavar="WORD", help='logits, each with its space: " not", or a difference " bad - good"', **_MANY)
-    add("--neurons", type=int, metavar="N", help="the MLP's whole output along what each of these writes", **_MANY)
+    add("--neurons", type=_neuron, metavar="N", help="the MLP's whole output along what each of these writes", **_MANY)
     add("--attribution", metavar="DIR", help="the leading neurons of this run of `jaxbil attribute`")
     add("--directions", metavar="FILE", help="vectors of mlp-out, in a .npy, .npz, .safetensors or .pt file")
     add("--sae-out", metavar="SAE", help="an SAE of that layer's mlp-out, a transcoder, or a collection of either")
     add("--train-saes", action="store_true", help="train top-k SAEs of the MLP's input and output")
+
+
+def _neuron(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no whole number. For neuron 13.658, give --layer 13 --neurons 658."
+        )
+    return int(text)
 
 
 def _add_inputs(group: Any) -> None:
@@ -63,7 +71,7 @@ def _add_training(group: Any) -> None:
         "--fit-tokens",
         type=int,
         metavar="N",
-        help="tokens to fit on (default: about 64 an input, or more for an SAE)",
+        help="tokens to fit on (default: about 64 times the width, or more for an SAE)",
     )
     add("--sae-tokens", type=int, metavar="N", help="tokens to train the SAEs on (default: 250000)")
     add("--sae-expansion", type=int, metavar="N", help="latents for each dimension of the model (default: 4)")

@@ -13,7 +13,6 @@ import pandas as pd
 from jaxbil.language.circuits import columns
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.held_out import Ridge, with_pairs
-from jaxbil.language.circuits.moments import pearson
 from jaxbil.language.circuits.positions import ALL
 from jaxbil.language.circuits.sample import TokenSample
 from jaxbil.language.circuits.shares import FEWEST_POSITIONS, share_of, share_table
@@ -78,7 +77,9 @@ def shares_of(site: Site, views: Views, index: int, feature: int, sample: TokenS
     best = 3 + np.nan_to_num(by_view[:-1, rank_2]).argmax() * shape[1] + rank_2
     ratio = ratio_of_sums(np.bincount(documents, errors[:, best]), np.bincount(documents, errors[:, baseline]))
     low, high = (np.nan, np.nan) if np.isnan(shares[best]) else (1 - ratio.high, 1 - ratio.low)
-    return Shares(by_view, len(true), low, high, shares[0], *pearson(true, predicted[:, [baseline, best]]))
+    # Unlike Pearson's r, this one counts a wrong slope against a prediction, as the shares do.
+    r = np.sqrt(np.maximum(0, share_of(left[[baseline, best]], true.var(), np.mean(true**2))))
+    return Shares(by_view, len(true), low, high, shares[0], *r)
 
 
 def _fitted_again(views: Views, index: int, x: np.ndarray, missed: np.ndarray, folds: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """How long a run will take: its floating-point operations, at the speed of one timed product."""
 
 import logging
+import statistics
 import time
 
 import jax
@@ -84,4 +85,4 @@ def _speed() -> float:
         began = time.perf_counter()
         einsum("ij,kj->ik", matrix, matrix).block_until_ready()
         times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)
+    return 2 * size**3 / statistics.median(times[1:])

@@ -19,13 +19,14 @@ _PRIOR_TOKENS = 2  # of average input, added to each word so that one odd occurr
 class Most(NamedTuple):
     """At each end. Many `candidates` are needed for a few passages, since documents that begin alike repeat them.
 
-    A word is listed only if it has as many `occurrences`.
+    A word is listed only if it has as many `occurrences`, and a passage repeats another if that many `last_tokens` do.
     """
 
     words: int
     passages: int
     candidates: int
     occurrences: int = 1
+    last_tokens: int = 4
 
 
 _IN_THE_EXPLORER = Most(words=6, passages=3, candidates=12)
@@ -98,7 +99,7 @@ def extremes(
     place, found = _farthest(positions, most.candidates)
     passages = np.append(among, np.int32(NOTHING))[place]
     # The first few that do not repeat the last words of an earlier one.
-    words = windows[passages, BEFORE - 3 : BEFORE + 1]
+    words = windows[passages, BEFORE + 1 - most.last_tokens : BEFORE + 1]
     repeats = np.tril((words[..., None, :] == words[..., None, :, :]).all(-1), -1).any(-1)
     first = np.argsort(repeats, axis=-1, kind="stable")[..., : most.passages]
     passages = np.take_along_axis(np.where(repeats, NOTHING, passages), first, -1)

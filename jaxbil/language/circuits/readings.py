@@ -9,6 +9,7 @@ from jaxbil.language.circuits.columns import DIRECTION_VIEWS, WEIGHTS
 from jaxbil.language.circuits.extremes import EIGENVECTORS, Most, WordMeans, extremes
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import FEWEST_TOKENS
+from jaxbil.language.circuits.positions import LAST
 from jaxbil.language.circuits.record import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS, SpeltExtremes
 from jaxbil.language.circuits.sample import NOTHING
 from jaxbil.language.circuits.site import carriers
@@ -55,7 +56,9 @@ def _ends(found: Evidence, feature: int) -> tuple[list[tuple], list[tuple]]:
     signals = np.hstack([own - own.mean(0), along]).astype(np.float64)
     names = [("", signal) for signal in range(FIRST_EIGENVECTOR)]
     names += [(view, FIRST_EIGENVECTOR + pair) for view in DIRECTION_VIEWS for pair in range(vectors.shape[1])]
-    ends = extremes(signals.T, among, WordMeans.of(tokens.window[among, BEFORE], signals), tokens.window, _AT_EACH_END)
+    is_last = site.positions.kind == LAST  # as of prompts, which often end alike
+    most = _AT_EACH_END._replace(last_tokens=BEFORE + 1) if is_last else _AT_EACH_END
+    ends = extremes(signals.T, among, WordMeans.of(tokens.window[among, BEFORE], signals), tokens.window, most)
 
     for place in map(tuple, np.argwhere(ends.tokens != NO_TOKEN)):
         [word] = spellings(site.lm.tokenizer, [token := ends.tokens[place]])

@@ -68,7 +68,8 @@ def section_of(table):
 
 
 def effect_sentence(table):
-    analysis = types.SimpleNamespace(ablations=table.assign(feature=0), templates=None, positions_of=lambda _: "all")
+    analysis = types.SimpleNamespace(ablations=table.assign(feature=0), templates=None, name=str)
+    analysis.positions_of = lambda _: "all"
     return effect_sentences(analysis, 0)
 
 
@@ -174,3 +175,6 @@ def test_the_section_shows_a_stored_table_and_one_of_means_alone(table):
     assert means.rows["Mean activation"][0] == f"{table['activation'][0]:.3f}"
     assert f"by {edited.loss_active_change:+.3f} (random controls: " in effect_sentence(fitted[old_columns])
     assert f"(95% interval: {edited.loss_active_change_low:+.3f} to " in effect_sentence(fitted)
+    for change, verdict in ((5.0, "has a clear effect"), (0.0, "has no clear effect")):
+        sure = fitted.assign(loss_active=(fitted["edit"] == ablation.EIGENPAIRS) * change, loss_active_change_low=1.0)
+        assert verdict in effect_sentence(sure)

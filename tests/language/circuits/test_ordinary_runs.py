@@ -164,8 +164,8 @@ def test_the_page_says_what_drives_a_token_how_exactly_and_what_an_edit_does(run
     feature = run.tables["features"].iloc[0]
     log_p = run.tables["ablations"].query("feature == 0").set_index("edit")["log_probability"]
     assert f"the fit misses {run.table['fit_unexplained'][0]:.1%}" in found
-    assert f"with r = {feature.r_fit:.3f}" in found
-    assert f"the whole fitted output by {log_p['whole fit'] - log_p['none']:+.3f}" in found
+    assert f"The whole fit has {percent(feature.nonlinear_share_fit)}" in found
+    assert f"the whole fitted output changes it by {log_p['whole fit'] - log_p['none']:+.3f}" in found
     assert not re.search(r"firing|Inputs|NaN|nan\b|[+-]0\.00\t[+-]0\.00\t", found)
     assert page.locator("#explorer").count() == 0
 

@@ -105,6 +105,18 @@ def test_a_mask_follows_its_row_of_ids_through_padding_on_either_side(model):
         )
 
 
+def test_prompts_that_end_alike_each_give_a_passage_and_three_outputs_are_named(model, folder, tmp_path):
+    (tmp_path / "fit.txt").write_text("\n".join(FITTED))
+    (tmp_path / "prompts.txt").write_text("\n".join(f"{text[:9]} a b c d" for text in ANALYSED))
+    files = {"model": folder, "dataset": tmp_path / "prompts.txt", "train_text": tmp_path / "fit.txt"}
+    config = jaxbil.CircuitsConfig(**files, layer=LAYER, neurons=[1, 2, 3], positions="last", ranks=2, ablations=1)
+    run = jaxbil.run_experiment(config, tmp_path / "run")
+    passages = run.record(CircuitAnalysis).extremes.passages
+    assert set(passages["word"]) == {" d"}
+    assert set(passages.groupby(["feature", "view", "signal", "end"]).size()) == {5}
+    assert "Too few positions to judge: neuron 1.1, neuron 1.2, neuron 1.3." in (run.path / "report.html").read_text()
+
+
 def test_a_run_of_an_sae_on_last_tokens_says_so_and_judges_no_claim(tmp_path):
     run = jaxbil.run_experiment(
         saved_config(tmp_path).replace(positions="last", ablations=0, leading=1), tmp_path / "run"

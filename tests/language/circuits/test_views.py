@@ -58,7 +58,7 @@ def test_shares_and_their_interval_match_float64(model):
     assert found["nonlinear_share_random_2"] < found["nonlinear_share_2"]
 
     best = min((errors(vectors[:2]) for vectors in by_view.values()), key=np.var)
-    assert found["r_best_2"] == pytest.approx(np.corrcoef(true, true - best)[0, 1], abs=1e-3)
+    assert found["r_best_2"] == pytest.approx(np.sqrt(1 - best.var() / true.var()), abs=1e-3)
     above, below = (((one - one.mean()) ** 2).reshape(len(ANALYSED), -1).sum(1) for one in (best, missed))
     without = 1 - (above.sum() - above) / (below.sum() - below)
     ends = stats.t.interval(0.95, len(above) - 1, found["nonlinear_share_2"], np.sqrt((len(above) - 1) * without.var()))
@@ -166,8 +166,10 @@ def test_the_planted_neuron_carries_its_product_in_every_view(tmp_path):
     ],
 )
 def test_verdicts(r_linear, low, share, high, random, expected):
-    scores = {"2_low": low, "2": share, "2_high": high, "random_2": random, "tokens": 10}
+    scores = {"2_low": low, "2": share, "2_high": high, "random_2": random, "tokens": 500}
     row = pd.Series({"r_best_linear": r_linear, **{f"nonlinear_share_{name}": one for name, one in scores.items()}})
     assert verdict.verdict_on(row) == expected
+    row["nonlinear_share_tokens"] = 24
+    assert verdict.verdict_on(row) == verdict.TOO_FEW
     row["nonlinear_share_tokens"] = 5000
     assert verdict.verdict_on(row) == (verdict.CONSTANT if np.isnan(r_linear) else expected)

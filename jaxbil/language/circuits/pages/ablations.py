@@ -216,13 +216,17 @@ def effect_sentences(analysis: CircuitAnalysis, feature: int) -> str:
     sentences = []
     if by_measure := _template_rows(analysis, feature):
         output, answer = (_left(by_measure[measure]) for measure in (attributed.OUTPUT, attributed.ANSWER))
+        rows = by_measure[attributed.ANSWER]
+        edit = rows.iloc[0]
+        matters = edit.left < 1 and _is_clear(edit.left - 1, edit.low - 1, edit.high - 1, rows["left"][1:] - 1)
         sentences.append(
-            f"On {_templates(by_measure[attributed.OUTPUT].iloc[0])}, the real model without those two pairs keeps "
+            f"The answer {'rests in part on' if matters else 'does not clearly need'} these pairs. "
+            f"On {_templates(by_measure[attributed.OUTPUT].iloc[0])}, the real model without them keeps "
             f"{output} of the slots' effect on this output, and {answer} of that on the answer."
         )
     if (table := analysis.ablations) is not None:
         table = table[(table["feature"] == feature) & (table["active_tokens"] >= FEWEST_TOKENS)]
-        sentences += [_on_text(table, analysis.positions_of(feature))] if len(table) else []
+        sentences += [_on_text(table, analysis.positions_of(feature), analysis.name(feature))] if len(table) else []
     return " ".join(filter(None, sentences))
 
 
@@ -232,7 +236,12 @@ def _left(rows: pd.DataFrame) -> str:
     return f"{number(edit.left, '.0%')} ({interval}random pairs: {span(rows['left'][1:], '.0%')})"
 
 
-def _on_text(ablations: pd.DataFrame, positions: str) -> str:
+def _is_clear(change: float, low: float, high: float, controls: pd.Series) -> bool:
+    """Whether it is larger than every control's, and any interval leaves out zero."""
+    return bool(abs(change) > controls.abs().max() and not low <= 0 <= high)
+
+
+def _on_text(ablations: pd.DataFrame, positions: str, name: str) -> str:
     is_token = "log_probability" in ablations and ablations["log_probability"].notna().any()
     measure = "log_probability" if is_token else "loss_active"
     by_edit = ablations.set_index("edit")
@@ -249,10 +258,13 @@ def _on_text(ablations: pd.DataFrame, positions: str) -> str:
             notes.insert(0, f"95% interval: {_interval(by_edit.loc[edit], measure, '+.3f')}")
         return f"{number(changes[edit], '+.3f')} ({'; '.join(notes)})"
 
+    ends = by_edit.loc[ablation.EIGENPAIRS].reindex(ablation.change_columns(measure)[1:])
+    is_clear = _is_clear(changes[ablation.EIGENPAIRS], *ends, changes[[ablation.CONTROL_OF[ablation.EIGENPAIRS]]])
+    what = "their log-odds" if "” - “" in name else "its log-probability"
     return (
-        f"On {first.active_tokens:,} {tokens} in {documents}, removing the two pairs from the real model changes "
-        f"{'its log-probability' if is_token else 'the loss'} by {change(ablation.EIGENPAIRS)}, and removing the whole "
-        f"fitted output by {change(ablation.WHOLE_FIT)}."
+        f"On {first.active_tokens:,} {tokens} in {documents}, removing the two pairs from the real model has "
+        f"{'a' if is_clear else 'no'} clear effect: it changes {what if is_token else 'the loss'} by "
+        f"{change(ablation.EIGENPAIRS)}. Removing the whole fitted output changes it by {change(ablation.WHOLE_FIT)}."
     )
 
 

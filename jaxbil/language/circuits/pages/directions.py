@@ -17,7 +17,7 @@ from jaxbil.report.page import BothEnds, Card, Chooser, Element, End, Link, Pass
 
 _WORDS = 8
 _IN_THE_OPENING = 2
-_WORTH_NAMING = 0.02  # a neuron's share of an eigenvector
+_WORTH_NAMING, _SPREAD = 0.02, 0.25  # of an eigenvector: one neuron's share, and that of all the named ones
 
 _VIEWS = {
     columns.REFINED: "Refined, with text",
@@ -26,7 +26,8 @@ _VIEWS = {
     RANDOM: "Random pairs, the control",
 }
 _ABOUT_VIEWS = {
-    columns.REFINED: "These vectors use data: gradient steps on the fit's text moved them to predict the real MLP.",
+    columns.REFINED: "These vectors use data: gradient steps on the fit's text moved them to predict the real MLP. "
+    "They stand in order of use, and not of |λ|.",
     columns.WHITENED: "These vectors use data: they weigh each direction by how much it varies in the fit's text.",
     WEIGHTS: "These are the form's own eigenvectors, which treat all input directions alike.",
 }
@@ -44,7 +45,7 @@ _ABOUT_SHARES = (
 )
 _TERMS = (
     "A pair is an eigenvector v of the MLP's input and its eigenvalue λ. It adds λ times the square of the distance "
-    "along v from the mean input. Two pairs of opposite sign make a product of two directions.",
+    "along v from the mean input of the fit's text. Two pairs of opposite sign make a product of two directions.",
     "Each panel shows both ends of one quantity. First come the tokens on which it lies farthest out on average, among "
     f"those seen {FEWEST_TOKENS} times or more, and then the farthest passages. The MLP reads the marked token, and "
     "writes towards the one that follows it.",
@@ -118,7 +119,7 @@ def _about_positions(analysis: CircuitAnalysis, feature: int) -> str:
         return f"{opening} only the last token of each document."
     floor = np.exp(analysis.positions["least_log_p"][feature])
     return (
-        f"{opening} the positions at which the model finds it likeliest to come next, about {LIKELY_SHARE:.0%} of all. "
+        f"{opening} about {LIKELY_SHARE:.0%} of the positions, where the model expects it more than elsewhere. "
         f"Its probability there is {100 * floor:.2g}% or more. --positions all counts every position."
     )
 
@@ -153,7 +154,7 @@ def _scores(analysis: CircuitAnalysis, feature: int, row: pd.Series) -> list[Ele
     if is_exact(row):
         about += "The weights alone are the papers' measure of a bilinear MLP, and all their pairs explain everything."
     else:
-        about += f"The whole fit has {percent(scores[columns.SHARE_FIT])}, with r = {number(scores[R_FIT])}."
+        about += f"The whole fit has {percent(scores[columns.SHARE_FIT])}."
     return [Text(about), Table(pd.DataFrame(lines))]
 
 
@@ -205,7 +206,8 @@ def _carried_by(carriers: pd.DataFrame | None) -> str:
         return ""
     named = carriers[(carriers["share"].abs() >= _WORTH_NAMING) | (carriers.index == carriers.index[0])]
     listed = ", ".join(f"{row.neuron} ({percent(row.share)})" for row in named.itertuples())
-    return f" The neurons that carry it are {listed}, and all others ({percent(1 - named['share'].sum())})."
+    spread = " No few neurons account for it." if named["share"].sum() < _SPREAD else ""
+    return f" The neurons that carry it are {listed}, and all others ({percent(1 - named['share'].sum())}).{spread}"
 
 
 def _logits(analysis: CircuitAnalysis, feature: int) -> list[Element]:
@@ -216,7 +218,8 @@ def _logits(analysis: CircuitAnalysis, feature: int) -> list[Element]:
         ", ".join(f"“{_visible(profiles.spelling[token])}”" for token in tokens[:_WORDS])
         for tokens in profiles.logits.tokens[feature].tolist()
     )
-    return [Text(f"Through the unembedding, this direction raises {raised}. It lowers {lowered}.")]
+    caveat = "Expect no sense in these lists if the direction is one for later layers to read."
+    return [Text(f"Through the unembedding, this direction raises {raised}. It lowers {lowered}. {caveat}")]
 
 
 def _select(table: pd.DataFrame, wanted: dict) -> pd.DataFrame:

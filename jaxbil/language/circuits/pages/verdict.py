@@ -30,7 +30,8 @@ from jaxbil.report.page import counted, number
 
 _ALL_LINEAR = 0.98  # of the variance
 _PLENTY = 1000  # positions, on which an output without an r does not vary
-_WIDEST = 0.5  # an interval that a verdict may rest on
+_FEWEST, _WIDEST = 100, 0.3  # the positions and the interval that a verdict may rest on
+_NAMED = 8  # outputs with one verdict
 _MUCH, _SOME = 1 / 3, 0.1  # of what the linear map leaves
 
 TOO_FEW = "Too few positions to judge"
@@ -45,7 +46,7 @@ _SOURCES = {
     WHITENED: "whitened with the fit's text",
     REFINED: "refined on the fit's text",
 }
-_WHERE = {ALL: "tokens", LAST: "last tokens", LIKELY: "tokens at which it is likeliest to come next"}
+_WHERE = {ALL: "tokens", LAST: "last tokens", LIKELY: "tokens, the tenth after which its probability is highest"}
 
 
 def percent(share: float) -> str:
@@ -55,6 +56,8 @@ def percent(share: float) -> str:
 def verdict_on(scores: pd.Series) -> str:
     """`scores` is a direction's row of the table."""
     low, high = scores[SHARE_LOW], scores[SHARE_HIGH]
+    if scores[SHARE_TOKENS] < _FEWEST:
+        return TOO_FEW
     if scores[R_BEST_LINEAR] >= np.sqrt(_ALL_LINEAR):
         return LINEAR
     if pd.isna(scores[R_BEST_LINEAR]) and scores[SHARE_TOKENS] >= _PLENTY:
@@ -118,12 +121,14 @@ def _rank_needed(features: pd.DataFrame, scores: pd.Series) -> str:
 
 def tally_of_verdicts(features: pd.DataFrame) -> str:
     """For more directions than an opening can name."""
-    counts = features.apply(verdict_on, axis=1).value_counts()
-    listed = "; ".join(f"{verdict.lower()}, for {count:,}" for verdict, count in counts.items())
+    sentences = []
+    for verdict, labels in features.groupby(features.apply(verdict_on, axis=1), sort=False)["label"]:
+        more = f" and {len(labels) - _NAMED:,} more" if len(labels) > _NAMED else ""
+        sentences.append(f"{verdict}: {', '.join(labels[:_NAMED])}{more}.")
+    best, random = (percent(features[share_column(2, view)].mean()) for view in (None, RANDOM))
     return (
-        f"The verdicts on {counted(len(features), 'output')} are: {listed}. Of the held-out variance that the best "
-        f"linear map leaves, two pairs explain {percent(features[share_column(2)].mean())} on average, and random "
-        f"pairs {percent(features[share_column(2, RANDOM)].mean())}."
+        f"{' '.join(sentences)} Of the held-out variance that the best linear map leaves, two pairs explain {best} on "
+        f"average, and random pairs {random}."
     )
 
 
