@@ -1,10 +1,9 @@
 """The parser of tokens and their differences, on each kind of tokenizer."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from families import altered
+from helpers import shared_data
 from numpy.testing import assert_allclose
 from scipy import special
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -13,6 +12,7 @@ from jaxbil import InputError, load_transformer
 from jaxbil.language.circuits.config import CircuitSettings
 from jaxbil.language.circuits.outputs import directions_of
 from jaxbil.language.circuits.request import check_words
+from jaxbil.language.text.files import documents
 from jaxbil.language.words import Logit, directions, unembedding
 
 
@@ -109,11 +109,13 @@ def test_every_way_of_naming_a_token_gives_the_same_direction(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.real_data
 @pytest.mark.real_models
 def test_a_tokens_direction_is_not_that_of_all_common_words():
     lm = load_transformer("HuggingFaceTB/SmolLM2-135M")
-    text = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
-    written = np.asarray(lm.activations(lm.tokenizer(text)["input_ids"][:512], "mlp-out", 15))[1:]
+    stories = list(documents(shared_data("tinystories") / "valid.jsonl.gz"))[:12]
+    tokens = np.array([ids[:96] for ids in lm.tokenizer(stories)["input_ids"] if len(ids) >= 96])
+    written = np.asarray(lm.activations(tokens, "mlp-out", 15))[:, 1:].reshape(-1, 576)
     logits = [Logit.of(lm, word) for word in (" not", " the", " never")]
     gain = np.asarray(lm.weights()["model.norm.weight"], np.float32)
     plain = np.corrcoef([written @ (gain * logit.row(lm)) for logit in logits])

@@ -258,8 +258,8 @@ def _on_text(ablations: pd.DataFrame, positions: str, name: str) -> str:
             notes.insert(0, f"95% interval: {_interval(by_edit.loc[edit], measure, '+.3f')}")
         return f"{number(changes[edit], '+.3f')} ({'; '.join(notes)})"
 
-    ends = by_edit.loc[ablation.EIGENPAIRS].reindex(ablation.change_columns(measure)[1:])
-    is_clear = _is_clear(changes[ablation.EIGENPAIRS], *ends, changes[[ablation.CONTROL_OF[ablation.EIGENPAIRS]]])
+    low, high = by_edit.loc[ablation.EIGENPAIRS].reindex(ablation.change_columns(measure)[1:])
+    is_clear = _is_clear(changes[ablation.EIGENPAIRS], low, high, changes[[ablation.CONTROL_OF[ablation.EIGENPAIRS]]])
     what = "their log-odds" if "” - “" in name else "its log-probability"
     return (
         f"On {first.active_tokens:,} {tokens} in {documents}, removing the two pairs from the real model has "
