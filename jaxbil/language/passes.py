@@ -128,9 +128,8 @@ class ForwardPass:
         self, rows: Rows, layers: Sequence[int], points: Sequence[str] = ()
     ) -> Iterator[tuple[int, np.ndarray, list[np.ndarray]]]:
         """Each layer's limits, which the first tokens set, and its values at `points` on those of them that count."""
-        enough = int(np.searchsorted(rows.counted.sum(1).cumsum(), outliers.TOKENS)) + 1
         found: dict[int, list[list[np.ndarray]]] = {layer: [] for layer in layers}
-        for batch in self.batches(Rows(*(array[:enough] for array in rows))):
+        for batch in self.batches(rows.first(outliers.TOKENS)):
             for layer, sizes, values in self.at_layers(batch, layers, points):
                 found[layer].append([np.asarray(value)[batch.counted] for value in (sizes, *values)])
         for layer in layers:

@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxbil import InputError, Interaction
 from jaxbil.language.circuits import dictionaries, faithfulness, prediction
 from jaxbil.language.circuits import memory as limits
+from jaxbil.language.circuits.forms import REFIT_TOKENS_PER_INPUT
 from jaxbil.language.circuits.site import batch_tokens
 from jaxbil.language.model import stream
 from jaxbil.language.model.attention import Positions, rotation
@@ -27,7 +28,6 @@ from jaxbil.language.model.families.bilinear import Bilinear
 from jaxbil.language.model.layout import filled
 from jaxbil.language.passes import LOGIT_BATCH_TOKENS
 from jaxbil.language.quadratic import fitting, regression
-from jaxbil.language.quadratic.fit import KEPT_TOKENS_PER_INPUT
 from jaxbil.language.saes import sae as saes
 from jaxbil.runtime import backends, devices
 from jaxbil.runtime.devices import SPLIT, WHOLE
@@ -199,7 +199,7 @@ def check_pass(chips, job, features, ranks, has_fit):
     }
     if has_fit:
         places = chips.whole(integers(dictionaries.numbers_a_call() // width))
-        count = KEPT_TOKENS_PER_INPUT * width
+        count = REFIT_TOKENS_PER_INPUT * width
         spectrum = chips.whole((floats(1, ranks[-1]), floats(1, ranks[-1], width)))
         inputs = chips.split((floats(count, width), floats(width, count)))
         calls["the fit's output"] = Call(prediction._apply, forms[0], x)

@@ -15,9 +15,12 @@ from jaxbil.language.model.transformer import Transformer, parts_of, why_not_qua
 from jaxbil.language.passes import ForwardPass, checked_context
 from jaxbil.language.quadratic.fit import QuadraticFit, require_fit_of, require_usable, text_of
 from jaxbil.language.text.documents import NO_HASHES
+from jaxbil.language.text.tokens import Rows
 from jaxbil.tensor.interaction import Interaction
 
 _log = logging.getLogger(__name__)
+
+REFIT_TOKENS_PER_INPUT = 32
 
 _TINY_GAIN = 1e-30
 
@@ -56,7 +59,7 @@ class FittedForm:
         centre: the input about which eigenpairs are taken.
     """
 
-    def __init__(self, lm: Transformer, layer: int, fit: QuadraticFit, forward: ForwardPass) -> None:
+    def __init__(self, lm: Transformer, layer: int, fit: QuadraticFit, forward: ForwardPass, has_views: bool) -> None:
         if not isinstance(fit, QuadraticFit):
             raise InputError(f"fit must come from fit_quadratic or load_quadratic; got {type(fit).__name__}.")
         if fit.layer is None:
@@ -73,6 +76,7 @@ class FittedForm:
         self.seen = text_of(fit).hashes
         self._layer = layer
         self._forward = forward
+        self._has_views = has_views
 
     def linear_output(self, readout: np.ndarray, x: np.ndarray) -> np.ndarray:
         """What the best linear map gives along one direction of its output."""
@@ -81,13 +85,22 @@ class FittedForm:
 
     @functools.cached_property
     def activations(self) -> Activations:
-        _log.info("Collecting the MLP's inputs on the fit's text, for the linear terms and the edits.")
-        batches = self._forward.counted(text_of(self.fit).rows, self._layer, self.limits, ["mlp-in", "mlp-raw"])
-        return Activations(*map(np.concatenate, zip(*batches, strict=True)))
+        return Activations(*self._read(text_of(self.fit).rows, ["mlp-in", "mlp-raw"]))
 
-    @property
+    @functools.cached_property
     def inputs(self) -> np.ndarray:
-        return self.activations.x
+        """[tokens, width]. Linear terms alone need fewer tokens than the views do."""
+        if self._has_views:
+            return self.activations.x
+        return self._read(text_of(self.fit).rows.first(REFIT_TOKENS_PER_INPUT * self.interaction.n_inputs), ["mlp-in"])[
+            0
+        ]
+
+    def _read(self, rows: Rows, points: list[str]) -> list[np.ndarray]:
+        _log.info("Collecting the MLP's inputs on the fit's text, for the linear terms and the edits.")
+        return list(
+            map(np.concatenate, zip(*self._forward.counted(rows, self._layer, self.limits, points), strict=True))
+        )
 
     @functools.cached_property
     def whitening(self) -> Whitening:

@@ -7,7 +7,7 @@ import jax
 
 from jaxbil.language import memory
 from jaxbil.language.circuits.dictionaries import numbers_a_call
-from jaxbil.language.circuits.prediction import REFIT_TOKENS_PER_INPUT
+from jaxbil.language.circuits.forms import REFIT_TOKENS_PER_INPUT
 from jaxbil.language.circuits.site import batch_tokens
 from jaxbil.language.memory import FLOAT_BYTES, Need
 from jaxbil.language.model.stream import Parts
@@ -66,7 +66,9 @@ class Sizes:
             *self.weights(),
             eigenvectors(self.features, self.ranks[-1], self.width, slopes),
             Need("the views", host=self.has_views * 24 * FLOAT_BYTES * self.features * self.ranks[-1] * self.width),
-            Need("the fit's activations", host=self.has_fit * 4 * FLOAT_BYTES * KEPT_TOKENS_PER_INPUT * self.width**2),
+            Need(
+                "the fit's activations", host=self.has_views * 4 * FLOAT_BYTES * KEPT_TOKENS_PER_INPUT * self.width**2
+            ),
             Need("the tally", host=_TALLY_BYTES * self.features),
             Need(memory.WORKING_MEMORY, self.working_bytes()),
         ]

@@ -19,7 +19,7 @@ from jaxbil.language.circuits.faithfulness import EXACT_ENOUGH, Faithfulness, Fi
 from jaxbil.language.circuits.forms import Activations, ExactForm, FittedForm
 from jaxbil.language.circuits.outputs import Directions
 from jaxbil.language.circuits.positions import ALL, LIKELY, LIKELY_SHARE, Positions
-from jaxbil.language.circuits.prediction import REFIT_TOKENS_PER_INPUT, Eigenpairs, Refit, refit
+from jaxbil.language.circuits.prediction import Eigenpairs, Refit, refit
 from jaxbil.language.circuits.profiles import InputProfiles, Logits, Profiler, Profiles, output_logits
 from jaxbil.language.circuits.record import RandomDirections
 from jaxbil.language.circuits.sample import Sampler, TokenSample
@@ -190,8 +190,7 @@ class Pipeline:
             return Eigenpairs(spectrum, ranks, features)
 
         def of_some(some: slice) -> Refit:
-            x = mlp.inputs[: REFIT_TOKENS_PER_INPUT * form.n_inputs]
-            return refit(jax.tree.map(lambda array: array[some], spectrum), ranks, x, self._stages.progress)
+            return refit(jax.tree.map(lambda array: array[some], spectrum), ranks, mlp.inputs, self._stages.progress)
 
         linear_terms = self._stages.in_shares("refit", Refit, len(features), of_some, Refit.joined)
         return Eigenpairs(spectrum, ranks, features, linear_terms)

@@ -28,8 +28,6 @@ _TILE = 16
 # Per feature: eigenvalues, eigenvectors, and the linear and constant terms for each rank or for all ranks.
 _Terms = tuple[Array, Array, Array | None, Array | None]
 
-REFIT_TOKENS_PER_INPUT = 32
-
 _TERMS_AT_ONCE = 2**24  # of terms, held at once
 
 

@@ -68,7 +68,11 @@ class Site:
         self.layer = checked_layer(lm, layer)
         self.block = parts_of(lm).block(self.layer)
         self.forward = forward or ForwardPass(lm, keep=self.layer)
-        self.mlp = ExactForm(lm, self.layer, context) if fit is None else FittedForm(lm, self.layer, fit, self.forward)
+        self.mlp: ExactForm | FittedForm
+        if fit is None:
+            self.mlp = ExactForm(lm, self.layer, context)
+        else:
+            self.mlp = FittedForm(lm, self.layer, fit, self.forward, has_views=isinstance(outputs, Directions))
         self.limits = self.mlp.limits
         self.positions = Positions()
         self.outputs, self.inputs = checked_sides(lm, self.layer, outputs, sae_in, point_in)

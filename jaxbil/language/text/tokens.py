@@ -254,6 +254,11 @@ class Rows(NamedTuple):
         found = zip(numbers, starts, sizes, strict=True)
         return [values.ravel()[start : start + size] for number, start, size in found if number != PADDING]
 
+    def first(self, tokens: int) -> "Rows":
+        """The first rows that together have that many tokens that count."""
+        enough = int(np.searchsorted(self.counted.sum(1).cumsum(), tokens)) + 1
+        return Rows(*(array[:enough] for array in self))
+
     def in_batches(self, rows: int) -> Iterator["Rows"]:
         """The last batch is padded, so that one shape compiles."""
         for start in range(0, len(self.tokens), rows):

@@ -37,7 +37,7 @@ def sampled(site, texts=TEXTS, size=400):
 
 def eigenpairs_of(site, k):
     spectrum = jaxbil.decompose(site.form, k)
-    linear_terms = refit(spectrum, (1, 2), site.mlp.inputs[: 32 * 12]) if isinstance(site.mlp, FittedForm) else None
+    linear_terms = refit(spectrum, (1, 2), site.mlp.inputs) if isinstance(site.mlp, FittedForm) else None
     return Eigenpairs(spectrum, (1, 2), np.arange(site.form.n_outputs), linear_terms)
 
 
