@@ -136,7 +136,10 @@ def test_a_circuits_page_on_gpt2s_tokens_reads_as_written(gpt2_tokens, browser, 
     passages = []
     for feature in run.tables["features"]["feature"]:
         page.goto(f"{page.url.partition('#')[0]}#out-{feature}")
-        expect(page.locator("#features [aria-current] a")).to_have_text(str(feature))
+        if outputs == "features":
+            expect(page.locator("#features [aria-current] a")).to_have_text(str(feature))
+        else:
+            expect(page.locator(".card:target")).to_have_id(f"out-{feature}")
         passages += passages_on(page, "p.context")
         assert "\ufffd" not in page.text_content("body")
     assert_read_as_written(passages, texts)
