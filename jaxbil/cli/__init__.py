@@ -4,7 +4,9 @@ A command imports the library only when it runs, so that `--help` and a mistyped
 """
 
 import argparse
+import atexit
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -31,6 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.rest = rest
 
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would miss PyTorch aloud
+    atexit.register(gc.freeze)  # or Python would spend a second on collecting the libraries' objects as it exits
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack a prompt's letters
     try:

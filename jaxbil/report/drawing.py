@@ -13,6 +13,7 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.patches import Patch
 from matplotlib.text import Annotation, Text
 
@@ -43,8 +44,11 @@ class Figure(matplotlib.figure.Figure):
     def encoded(self, file_format: str) -> bytes:
         """The figure as a "png", "pdf" or "svg" file. In the last two, text stays text that one can edit."""
         buffer = io.BytesIO()
-        with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
-            self.savefig(buffer, format=file_format)
+        if file_format == "png":
+            FigureCanvasAgg(self).print_png(buffer)  # savefig would draw it twice
+        else:
+            with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+                self.savefig(buffer, format=file_format)
         return buffer.getvalue()
 
     def png(self) -> bytes:

@@ -121,17 +121,24 @@ class Viewer:
         """Over the background, and over the `active` tokens too: those of a rare feature are not in it."""
         readers = _with_factors(pairs.values, pairs.vectors)
         positions = np.hstack([readers @ self._background_columns, readers @ self._tokens.x.take(active, 0).T])
-        return self._view(pairs, centre, positions, np.concatenate([self._background, active]), self._means)
+        among = np.concatenate([self._background, active])
+        return self._view(pairs, readers, centre, positions, among, self._means)
 
     def where_active(self, pairs: MetricPairs, centre: np.ndarray, active: np.ndarray) -> View:
+        readers = _with_factors(pairs.values, pairs.vectors)
         x = self._tokens.x.take(active, 0)
-        positions = _with_factors(pairs.values, pairs.vectors) @ x.T
-        return self._view(pairs, centre, positions, active, WordMeans.of(self._tokens.window[active, BEFORE], x))
+        means = WordMeans.of(self._tokens.window[active, BEFORE], x)
+        return self._view(pairs, readers, centre, readers @ x.T, active, means)
 
     def _view(
-        self, pairs: MetricPairs, centre: np.ndarray, positions: np.ndarray, among: np.ndarray, means: WordMeans
+        self,
+        pairs: MetricPairs,
+        readers: np.ndarray,
+        centre: np.ndarray,
+        positions: np.ndarray,
+        among: np.ndarray,
+        means: WordMeans,
     ) -> View:
-        readers = _with_factors(pairs.values, pairs.vectors)
         positions -= (readers @ centre)[:, None].astype(positions.dtype)
         found = extremes(positions, among, means.along(readers), self._tokens.window)
         exists = np.any(readers[:, None, None], axis=-1)

@@ -104,12 +104,14 @@ class InputTerms:
         rows = decoder.take(codes_of_used.features, 0)
         sizes = codes.sizes
         one, other = np.triu_indices(sizes.shape[1])
-        interactions = (mapped @ rows.mT)[:, one, other] * (1 + (one != other)).astype(sizes.dtype)
+        products = (mapped @ rows.mT).reshape(len(rows), sizes.shape[1] ** 2).take(one * sizes.shape[1] + other, 1)
+        interactions = products * (1 + (one != other)).astype(sizes.dtype)
         alone = (rows @ self._slope_at_rest(quadratic, codes)[..., None])[..., 0]
-        terms = np.hstack([sizes[:, one] * sizes[:, other] * interactions, sizes * alone]) * codes.scale[:, None]
+        terms = np.hstack([sizes.take(one, 1) * sizes.take(other, 1) * interactions, sizes * alone])
+        terms *= codes.scale[:, None]
 
-        first = np.hstack([codes.features[:, one], codes.features])
-        second = np.hstack([codes.features[:, other], np.full_like(codes.features, ALONE)])
+        first = np.hstack([codes.features.take(one, 1), codes.features])
+        second = np.hstack([codes.features.take(other, 1), np.full_like(codes.features, ALONE)])
         return InputPairs(first, second), terms
 
     def by_pair(self, quadratic: Quadratic, codes: Codes) -> tuple[InputPairs, np.ndarray]:

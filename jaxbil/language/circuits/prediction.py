@@ -174,8 +174,8 @@ class Predictor:
 
         x = devices.place(x, devices.WHOLE)
         mesh = devices.local_mesh()
-        placed = (devices.place(part, devices.SPLIT) for part in zip(features, tokens, strict=True))
-        sums = jax.device_get([_partial_sums(self._terms, x, *part, self._ranks, mesh) for part in placed])
+        calls = zip(features, tokens, strict=True)
+        sums = jax.device_get([_partial_sums(self._terms, x, *part, self._ranks, mesh) for part in calls])
         return np.stack(sums)[slot]
 
 

@@ -23,10 +23,9 @@ def term_weights(gram: np.ndarray, with_target: np.ndarray, tokens: int, ranks: 
     """
     sizes = gram.diagonal().astype(np.float64)
     damped = gram + np.diag(np.where(sizes > 0, sizes * _PRIOR_TOKENS / tokens, 1))
-    weights = np.zeros((len(ranks), len(gram)))
-    for row, rank in zip(weights, ranks, strict=True):
-        row[:rank] = np.linalg.solve(damped[:rank, :rank], with_target[:rank])
-    return weights
+    within = np.arange(len(gram)) < np.array(ranks)[:, None]
+    systems = np.where(within[:, None] & within[..., None], damped, np.eye(len(gram)))
+    return np.linalg.solve(systems, (within * with_target)[..., None])[..., 0]
 
 
 def random_vectors(shape: tuple[int, ...], seed: int) -> np.ndarray:

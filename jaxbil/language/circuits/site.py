@@ -27,7 +27,7 @@ from jaxbil.language.quadratic.fit import QuadraticFit
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.text.entries import Entry
 from jaxbil.language.text.tokens import Rows, batches
-from jaxbil.tensor.arrays import as_python, einsum
+from jaxbil.tensor.arrays import as_python
 from jaxbil.tensor.factors import finite_matrix
 from jaxbil.tensor.interaction import Interaction, readout_of, symmetric_matrices, with_affine
 
@@ -246,16 +246,13 @@ class Quadratic(NamedTuple):
         return scale * unscaled + self.offset
 
 
-def _unit_weights(form: Interaction) -> Callable[[int], Any]:
+def _unit_weights(form: Interaction) -> Callable[[int], np.ndarray]:
     """A function from an output's number to the weight of each hidden unit in it, [1, hidden]."""
-    readout = readout_of(form)
-    rows = np.asarray(form.out if readout is None else readout.after)
-
-    def weights(feature: int) -> Any:
-        row = rows[feature, None]
-        return row if readout is None else einsum("oi,ih->oh", row, readout.inner)
-
-    return weights
+    if (readout := readout_of(form)) is None:
+        out = np.asarray(form.out)
+        return lambda feature: out[feature, None]
+    after, inner = np.asarray(readout.after), np.asarray(readout.inner)
+    return lambda feature: after[feature, None] @ inner
 
 
 class Carriers(NamedTuple):
@@ -272,7 +269,7 @@ def carriers(site: Site) -> Callable[[int, np.ndarray], Carriers]:
 
     def of_output(feature: int, duals: np.ndarray) -> Carriers:
         duals = duals.astype(left.dtype)
-        parts = np.asarray(weights(feature)) * (duals @ left.T) * (duals @ right.T)
+        parts = weights(feature) * (duals @ left.T) * (duals @ right.T)
         neurons = np.argsort(-np.abs(parts), axis=1, kind="stable")[:, :_CARRIERS]
         totals = parts.sum(1, keepdims=True)
         shares = np.take_along_axis(parts, neurons, 1) / np.where(totals == 0, np.nan, totals)

@@ -99,9 +99,7 @@ class Contexts(_Best):
     def add(self, batch: Rows, pairs: Active) -> None:
         feature = pairs.feature.astype(np.int64)
         keys = feature * batch.tokens.size + pairs.token
-        feature_and_document = feature * batch.span.stop + batch.documents.ravel()[pairs.token]
-        order = np.lexsort((-pairs.value, feature_and_document))
-        peaks = order[np.unique(feature_and_document[order], return_index=True)[1]]
+        peaks = _first_highest(pairs.value, feature * batch.span.stop + batch.documents.ravel()[pairs.token])
 
         def contexts(chosen: np.ndarray) -> _Fields:
             tokens = windows(batch, pairs.token[peaks[chosen]])
@@ -111,6 +109,18 @@ class Contexts(_Best):
             return {"tokens": tokens, "values": np.where(is_active, pairs.value[found], 0)}
 
         self._offer(pairs.feature[peaks], pairs.value[peaks], contexts)
+
+
+def _first_highest(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each group in ascending order, the first place of its highest value. A group's places are consecutive.
+
+    >>> _first_highest(np.array([1, 3, 3, -2, 5, 4]), np.array([7, 7, 7, 2, 4, 4])).tolist()
+    [3, 4, 1]
+    """
+    starts = np.flatnonzero(np.diff(groups, prepend=-1))
+    highest = np.maximum.reduceat(values, starts).repeat(np.diff(starts, append=len(values)))
+    places = np.flatnonzero(values == highest)
+    return places[np.unique(groups[places], return_index=True)[1]]
 
 
 @dataclasses.dataclass(frozen=True)
