@@ -196,6 +196,15 @@ def short_name(path: str) -> str:
     return f"{place.parent.name}/{place.name}" if is_common else place.name
 
 
+def percent(share: float) -> str:
+    """Whole points, except near zero.
+
+    >>> percent(0.4712), percent(-0.004), percent(float("nan"))
+    ('47%', '-0.4%', 'n/a')
+    """
+    return number(share, ".1%" if abs(share) < 0.0095 else ".0%")
+
+
 def number(value: float, spec: str = ".3f") -> str:
     """A value that rounds to zero has no minus sign.
 

@@ -8,9 +8,9 @@ from matplotlib.ticker import PercentFormatter
 
 from jaxbil.language.attribution.record import AttributionRecord, Leaders
 from jaxbil.language.attribution.units import HEAD, NEURON
-from jaxbil.language.attribution.verdict import percent, quoted, slot_name, tidied
+from jaxbil.language.attribution.verdict import quoted, slot_name, tidied
 from jaxbil.report.drawing import SIGNED, Figure, colour, shortened, tidy, verbatim
-from jaxbil.report.page import Area
+from jaxbil.report.page import Area, percent
 
 MOST_TOKENS = 16  # on the map
 MOST_DRAWN = 8  # of the leading units

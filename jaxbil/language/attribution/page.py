@@ -14,7 +14,7 @@ from jaxbil.language.attribution.prompt_sets import FEWEST_TO_SPLIT
 from jaxbil.language.attribution.record import PROMPTS_FILE, UNITS_FILE, AttributionRecord, Leaders, names_of
 from jaxbil.language.attribution.study import AttributionConfig
 from jaxbil.language.attribution.units import HEAD
-from jaxbil.language.attribution.verdict import percent, quoted, signed
+from jaxbil.language.attribution.verdict import quoted, signed
 from jaxbil.language.left_out import ASSISTANT_ONLY
 from jaxbil.report.drawing import shortened
 from jaxbil.report.html import fragment
@@ -32,6 +32,7 @@ from jaxbil.report.page import (
     Table,
     Text,
     counted,
+    percent,
     provenance,
     short_name,
 )

@@ -8,6 +8,7 @@ import pandas as pd
 from jaxbil.language.attribution.record import AttributionRecord, names_of
 from jaxbil.language.attribution.units import ANSWER, EMBEDDING, HEAD, KINDS, NEURON
 from jaxbil.language.intervals import ratio_of_sums
+from jaxbil.report.page import percent
 
 HEADLINE_UNITS = 30  # at most
 
@@ -70,12 +71,6 @@ def signed(record: AttributionRecord, value: float) -> str:
 
 def how_it_works(record: AttributionRecord, mechanism: str) -> str:
     return HOW[mechanism].format(*(slot_name(record, slot) for slot in range(record.slots)))
-
-
-def percent(part: float) -> str:
-    if np.isnan(part):
-        return "n/a"
-    return f"{part:.0%}" if abs(part) >= 0.0095 else f"{part:z.1%}"
 
 
 def opening(record: AttributionRecord) -> list[str]:

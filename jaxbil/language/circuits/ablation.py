@@ -17,7 +17,7 @@ from tqdm import tqdm
 from jaxbil.language.circuits import edits
 from jaxbil.language.circuits.dictionaries import Reading
 from jaxbil.language.circuits.forms import FittedForm
-from jaxbil.language.circuits.positions import ALL
+from jaxbil.language.circuits.positions import ALL, tiles
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.intervals import mean_by_document
 from jaxbil.language.model.block import Edit
@@ -46,7 +46,6 @@ CONTROLS = 5  # of each edit in a run
 _MOST_TOKENS = 8192
 _MOST_FOR_A_DIRECTION = 1536
 _PREDICTED = 128  # tokens of a row at a time, where only some get logits
-_TILE = 128  # tokens at a time through an SAE, so that one small shape compiles
 
 WAYS = {"rose": +1, "fell": -1}
 LISTED = 5  # tokens each way
@@ -255,10 +254,8 @@ def _at_tokens(
 ) -> np.ndarray:
     """A measure of the feature from the `values` at the site's points, on the `wanted` flat tokens. Others get NaN."""
     flat = [np.asarray(value).reshape(len(wanted), -1) for value in values]
-    tokens = np.flatnonzero(wanted)
     found = np.full(len(wanted), np.nan)
-    for start in range(0, len(tokens), _TILE):
-        tile = np.resize(tokens[start : start + _TILE], _TILE)  # a short one is filled with repeats
+    for tile in tiles(np.flatnonzero(wanted)):
         reading = {point: jnp.asarray(value[tile]) for point, value in zip(site.points, flat, strict=True)}
         found[tile] = measure(reading, feature)
     return found

@@ -1,15 +1,15 @@
 """A run of `jaxbil attribute` as the source of the layer and the outputs, and its templates as a causal check."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jax import Array
 
 from jaxbil.errors import ConfigError
+from jaxbil.language.attribution.answers import Readout
 from jaxbil.language.attribution.record import AttributionRecord, CheckedPrompts
 from jaxbil.language.attribution.units import effect_of
 from jaxbil.language.circuits.ablation import CONTROL_OF, EIGENPAIRS
@@ -17,11 +17,13 @@ from jaxbil.language.circuits.config import CircuitsConfig
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.intervals import ratio_of_sums
 from jaxbil.language.model.block import Edit
-from jaxbil.language.model.parts import Head
 from jaxbil.language.passes import LOGIT_BATCH_TOKENS
 from jaxbil.language.text.tokens import pack
+from jaxbil.language.words import Logit
 from jaxbil.storage.folder import RunFolder
 from jaxbil.study.runs import load_runs
+
+_log = logging.getLogger(__name__)
 
 OUTPUT, ANSWER = "output", "answer"
 
@@ -47,6 +49,8 @@ def with_attribution(config: CircuitsConfig, out: RunFolder) -> tuple[CircuitsCo
     if runs.results["experiment"] != "attribution":
         raise ConfigError(f"{runs.path} holds no attribution. Give the --out folder of `jaxbil attribute`.")
     found = Attributed(runs.config, runs.record(AttributionRecord))
+    if found.record.checked is None and config.ablations:
+        _log.warning("%s kept no templates on which to test the pairs. For that test, attribute anew.", runs.path)
     if config.layer is not None and (config.tokens or config.neurons or config.directions):
         return config, found
     if config.neurons:
@@ -77,7 +81,8 @@ def effect_left(site: Site, feature: int, prompts: CheckedPrompts, of_pairs: Seq
     documents = [row[row >= 0] for row in prompts.tokens[:count].reshape(-1, prompts.tokens.shape[2])]
     rows = pack(documents, max(site.mlp.context, *map(len, documents)))
     places = rows.by_document(np.arange(rows.tokens.size))
-    pairs = prompts.answers[:count].repeat(prompts.tokens.shape[1], 0)
+    answers = [Logit(token, None if minus < 0 else minus) for token, minus in prompts.answers[:count].tolist()]
+    readout = Readout(site.lm, answers)
     streams = [site.forward.entering(batch, site.layer) for batch in site.forward.batches(rows, LOGIT_BATCH_TOKENS)]
 
     def measured(variant: Sequence[Edit]) -> dict[str, np.ndarray]:
@@ -88,12 +93,10 @@ def effect_left(site: Site, feature: int, prompts: CheckedPrompts, of_pairs: Seq
             outputs.append(site.outputs.activation(dict(zip(site.points, values, strict=True)), feature))
             finals.append(np.asarray(edited.final()))
         output = np.concatenate(outputs, dtype=np.float64).ravel()
+        sums = np.reshape([output[some[1:]].sum() for some in places], (count, -1))
         last = np.concatenate(finals).reshape(len(output), -1)[[some[-1] for some in places]]
-        by_prompt = {
-            OUTPUT: [output[some[1:]].sum() for some in places],
-            ANSWER: _answers(site.forward.parts.head, last, pairs),
-        }
-        return {name: effect_of(np.asarray(one, np.float64).reshape(count, -1).T) for name, one in by_prompt.items()}
+        normed = site.forward.parts.head.norm(jnp.asarray(last.reshape(*sums.shape, -1).swapaxes(0, 1)))
+        return {OUTPUT: effect_of(sums.T), ANSWER: effect_of(readout.values(normed))}
 
     before = measured([])
     names = [EIGENPAIRS, *[CONTROL_OF[EIGENPAIRS]] * (len(of_pairs) - 1)]
@@ -103,10 +106,3 @@ def effect_left(site: Site, feature: int, prompts: CheckedPrompts, of_pairs: Seq
         for measure, after in measured([edit]).items()
     ]
     return pd.DataFrame(found, columns=["measure", "edit", "effect", "left", "low", "high"]).assign(templates=count)
-
-
-@jax.jit
-def _answers(head: Head, x: Array, pairs: Array) -> Array:
-    logits = head(x)
-    token, minus = jnp.take_along_axis(logits, pairs, 1).T
-    return token - jnp.where(pairs[:, 1] >= 0, minus, logits.mean(1))

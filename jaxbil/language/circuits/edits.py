@@ -1,6 +1,7 @@
 """Changes to the real MLP that follow from its quadratic form."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -59,49 +60,35 @@ def scaling_pairs(site: Site, feature: int, pairs: int | MetricPairs, scale: flo
     """The edit that multiplies the terms of some pairs by `scale`, and then its controls, which have random vectors.
 
     `pairs` is a number of leading eigenpairs of the weights, or those of a view that was chosen with text.
+    With a fit, the terms are about the mean input and keep their mean, and a control's vary as much. A view's also lack
+    their linear part, as when they were scored. Without a fit, a control has the same eigenvalues.
     """
+    mlp = site.mlp
     direction = (scale - 1) * _writer(site, feature)
     if isinstance(pairs, MetricPairs):
-        return _of_a_view(site, pairs, direction, controls)
-    return _of_the_weights(site, feature, pairs, direction, controls)
-
-
-def _of_the_weights(site: Site, feature: int, pairs: int, direction: np.ndarray, controls: int) -> list[Edit]:
-    """With a fit, the terms are about the mean input and keep their mean, and a control's vary as much.
-
-    Without one, a control has the same eigenvalues.
-    """
-    spectrum = decompose(site.form.select(feature), pairs, tolerance=1e-4, progress=False)
-    values = np.asarray(spectrum.values[0])
-    true_vectors = np.asarray(spectrum.vectors[0])
+        values, true_vectors = pairs.values, pairs.vectors
+    else:
+        spectrum = decompose(site.form.select(feature), pairs, tolerance=1e-4, progress=False)
+        values, true_vectors = np.asarray(spectrum.values[0]), np.asarray(spectrum.vectors[0])
     choices = [true_vectors, *(random_vectors(true_vectors.shape, seed) for seed in range(controls))]
-    if isinstance(site.mlp, ExactForm):
+    if isinstance(mlp, ExactForm):
         return [_adding(site, Interaction(vectors, vectors, values[None]), direction) for vectors in choices]
 
-    centre = site.mlp.centre
-    centred = site.mlp.inputs - centre
-    true_spread = np.std((centred @ true_vectors.T) ** 2 @ values)
-    edits = []
-    for vectors in choices:
-        terms = (centred @ vectors.T) ** 2 @ values
-        factor = true_spread / (terms.std() or 1)
-        term = Interaction(vectors, vectors, factor * values[None], constant=[-factor * terms.mean()])
-        edits.append(_adding(site, term, direction, centre))
-    return edits
-
-
-def _of_a_view(site: Site, pairs: MetricPairs, direction: np.ndarray, controls: int) -> list[Edit]:
-    """The terms lack their linear part, as when they were scored. A control's vary as much."""
-    assert isinstance(site.mlp, FittedForm)
-    whitening = site.mlp.whitening
+    terms_of = mlp.whitening.terms if isinstance(pairs, MetricPairs) else functools.partial(_centred_squares, mlp)
     edits, spreads = [], []
-    for vectors in [pairs.vectors, *(random_vectors(pairs.vectors.shape, seed) for seed in range(controls))]:
-        terms, slopes, means = whitening.terms(vectors)
-        spreads.append(np.std(pairs.values @ np.asarray(terms)))
-        values = pairs.values[None] * spreads[0] / (spreads[-1] or 1)
-        term = Interaction(vectors, vectors, values, -values @ slopes, -values @ means)
-        edits.append(_adding(site, term, direction, whitening.centre))
+    for vectors in choices:
+        terms, slopes, means = terms_of(vectors)
+        spreads.append(np.std(values @ np.asarray(terms)))
+        weights = values[None] * spreads[0] / (spreads[-1] or 1)
+        term = Interaction(vectors, vectors, weights, -weights @ slopes, -weights @ means)
+        edits.append(_adding(site, term, direction, mlp.centre))
     return edits
+
+
+def _centred_squares(mlp: FittedForm, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As `Whitening.terms`, but they keep their linear part."""
+    squares = (vectors @ (mlp.inputs - mlp.centre).T) ** 2
+    return squares - squares.mean(1, keepdims=True), np.zeros_like(vectors), squares.mean(1)
 
 
 def scaling_whole_fit(site: Site, mlp: FittedForm, feature: int, scale: float, controls: int = 0) -> list[Edit]:

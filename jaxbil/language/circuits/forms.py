@@ -46,6 +46,7 @@ class ExactForm:
         self.limits = outliers.NO_LIMITS  # until the analysed text sets them
         self.seen = NO_HASHES
         self.centre = np.zeros(lm.config.d_model)
+        self.has_views = False
 
 
 class FittedForm:
@@ -57,6 +58,7 @@ class FittedForm:
         limits: the largest sizes of a token that counts.
         seen: the hashes of the documents on which no score may rest.
         centre: the input about which eigenpairs are taken.
+        has_views: whether pairs are also chosen on the fit's text, as they are for directions.
     """
 
     def __init__(self, lm: Transformer, layer: int, fit: QuadraticFit, forward: ForwardPass, has_views: bool) -> None:
@@ -74,9 +76,9 @@ class FittedForm:
         self.context = text_of(fit).context
         self.limits = self.approximation.limits
         self.seen = text_of(fit).hashes
+        self.has_views = has_views
         self._layer = layer
         self._forward = forward
-        self._has_views = has_views
 
     def linear_output(self, readout: np.ndarray, x: np.ndarray) -> np.ndarray:
         """What the best linear map gives along one direction of its output."""
@@ -90,11 +92,10 @@ class FittedForm:
     @functools.cached_property
     def inputs(self) -> np.ndarray:
         """[tokens, width]. Linear terms alone need fewer tokens than the views do."""
-        if self._has_views:
+        if self.has_views:
             return self.activations.x
-        return self._read(text_of(self.fit).rows.first(REFIT_TOKENS_PER_INPUT * self.interaction.n_inputs), ["mlp-in"])[
-            0
-        ]
+        rows = text_of(self.fit).rows.first(REFIT_TOKENS_PER_INPUT * self.interaction.n_inputs)
+        return self._read(rows, ["mlp-in"])[0]
 
     def _read(self, rows: Rows, points: list[str]) -> list[np.ndarray]:
         _log.info("Collecting the MLP's inputs on the fit's text, for the linear terms and the edits.")

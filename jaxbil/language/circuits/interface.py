@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,13 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxbil.errors import InputError
+from jaxbil.errors import InputError, suggest
 from jaxbil.language import words
 from jaxbil.language.circuits import ablation, edits
 from jaxbil.language.circuits.circuit import USUAL_INPUTS, Circuit, circuit_of, circuit_on_text
-from jaxbil.language.circuits.columns import R_FIT, R_LINEAR, WEIGHTS, checked_ranks
+from jaxbil.language.circuits.columns import DIRECTION_VIEWS, R_FIT, R_LINEAR, WEIGHTS, checked_ranks
 from jaxbil.language.circuits.direction_shares import direction_table
-from jaxbil.language.circuits.outputs import Directions, directions_of
+from jaxbil.language.circuits.outputs import directions_of
 from jaxbil.language.circuits.own_metric import own_spectrum
 from jaxbil.language.circuits.pipeline import Pipeline
 from jaxbil.language.circuits.positions import ALL, mask_from, positions_of
@@ -33,7 +34,7 @@ from jaxbil.language.circuits.search import products, scores
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.text import AnalysedText
-from jaxbil.language.circuits.views import pairs_in_view
+from jaxbil.language.circuits.views import views_of
 from jaxbil.language.model.transformer import Transformer, checked_layer, require_transformer
 from jaxbil.language.quadratic.fit import QuadraticFit
 from jaxbil.language.saes.sae import SAE
@@ -86,6 +87,7 @@ class Circuits:
         layer = checked_layer(lm, layer)
         outputs = directions_of(lm, layer, tokens, neurons, directions) if sae_out is None else sae_out
         self._site = Site(lm, layer, outputs, sae_in, point_in, fit=fit)
+        self._views_of = functools.cache(functools.partial(views_of, self._site))  # refining takes seconds
 
     @property
     def form(self) -> Interaction:
@@ -172,7 +174,15 @@ class Circuits:
 
     def pairs(self, feature: int, view: str = "refined", k: int = 2) -> MetricPairs:
         """The `values`, `vectors` and `duals` of `k` pairs in that view, whose terms are about the fit's mean input."""
-        return pairs_in_view(self._site, self._site.feature(feature), view, as_count("k", k))
+        feature, k = self._site.feature(feature), min(as_count("k", k), self.form.n_inputs)
+        if view not in DIRECTION_VIEWS:
+            raise InputError(f"view cannot be {view!r}. {suggest(view, DIRECTION_VIEWS)}")
+        if not self._site.mlp.has_views:
+            raise InputError(
+                f"The view {view!r} is for tokens, neurons and directions, and is chosen on a fit's text. Give those "
+                "and a fit. For an SAE's feature, use own_spectrum."
+            )
+        return self._views_of(feature, k).pairs(0, view, k)
 
     def explain(
         self, feature: int, prompt: str, *, pairs: int = 4, text: Text | None = None, view: str = WEIGHTS
@@ -258,7 +268,7 @@ class Circuits:
         if isinstance(positions, Iterable) and not isinstance(positions, str):
             text = list(documents(text))
             positions = mask_from(positions, text, tokenizer, site.mlp.context)
-        chosen = positions_of(positions, site.outputs.logits if isinstance(site.outputs, Directions) else (), tokenizer)
+        chosen = positions_of(positions, site.outputs.logits, tokenizer)
         distinct = Distinct(tokenizer, site.mlp.context, site.mlp.seen if held_out else NO_HASHES)
         with SharedStages.in_memory() as stages:
             yield Pipeline(site, AnalysedText.given(text, distinct), stages, positions=chosen)

@@ -46,6 +46,7 @@ class Outputs:
     offset: Array
     decoder: Array
     dictionary: Dictionary | None = None
+    logits: tuple[Logit, ...] = ()  # of the first outputs, if those are tokens
 
     is_dense: ClassVar[bool] = False  # whether every output has a value on every token
 
@@ -83,7 +84,7 @@ class Outputs:
 
     def logit(self, feature: int) -> Logit | None:
         """The token whose logit that output is, if it is one."""
-        return None
+        return self.logits[feature] if feature < len(self.logits) else None
 
     def fingerprints(self) -> dict[str, str]:
         """Its one entry of a run's config."""
@@ -124,12 +125,8 @@ class Directions(Outputs):
     """Tokens, which come first and have `logits`, then neurons, then the user's own. Each has a value everywhere."""
 
     labels: tuple[str, ...]
-    logits: tuple[Logit, ...]
 
     is_dense = True
-
-    def logit(self, feature: int) -> Logit | None:
-        return self.logits[feature] if feature < len(self.logits) else None
 
     def fingerprints(self) -> dict[str, str]:
         """A token is known by its number, since its direction comes from a pass that rounds with the devices."""
@@ -179,7 +176,7 @@ def directions_of(
     """`directions` are vectors of mlp-out: one, the rows of a matrix, or a mapping from labels."""
     logits = tuple(dict.fromkeys(Logit.of(lm, word) for word in _several(tokens)))
     labelled = list(zip((logit.label(lm) for logit in logits), words.directions(lm, logits), strict=True))
-    labelled += {neuron_label(layer, index): _written_by(lm, layer, index) for index in _several(neurons)}.items()
+    labelled += {name_of(NEURON, layer, index): _written_by(lm, layer, index) for index in _several(neurons)}.items()
     for label, vector in _labelled(directions).items():
         labelled.append((str(label), np.asarray(as_floats(f"Direction {label!r}", vector, width=lm.config.d_model))))
     if not labelled:
@@ -192,10 +189,6 @@ def directions_of(
     return Directions(
         point="mlp-out", readout=rows, offset=jnp.zeros(len(rows)), decoder=rows, labels=labels, logits=logits
     )
-
-
-def neuron_label(layer: int, index: int) -> str:
-    return name_of(NEURON, layer, index)
 
 
 def _written_by(lm: Transformer, layer: int, neuron: Any) -> np.ndarray:

@@ -91,15 +91,14 @@ class Pipeline:
         precision: float = 0,
     ) -> None:
         positions = positions or Positions()
-        self._has_views = isinstance(site.outputs, Directions) and isinstance(site.mlp, FittedForm)
-        self._precision = precision if self._has_views else 0
+        self._precision = precision if site.mlp.has_views else 0
         self.text = text
         self._memory_budget = memory_budget
         self._any_outputs = self._stages = stages
         if isinstance(site.outputs, Directions):  # which may change within one run
             self._stages = dataclasses.replace(stages, folder=output_stages(stages.folder, site.outputs.fingerprints()))
         self._reading = self._stages
-        if self._has_views or positions.kind != ALL:
+        if site.mlp.has_views or positions.kind != ALL:
             name = f"reading-{positions.kind}-{self._precision:g}"
             self._reading = dataclasses.replace(stages, folder=self._stages.folder / name)
         limits = self._size_limits(site)
@@ -107,7 +106,7 @@ class Pipeline:
 
     def run(self, ranks: tuple[int, ...], *, explore: bool = True) -> Measurements:
         """Every stage, for every feature."""
-        if isinstance(mlp := self.site.mlp, FittedForm) and self._has_views:  # so that other outputs need not read it
+        if isinstance(mlp := self.site.mlp, FittedForm) and mlp.has_views:  # so that other outputs need not read it
             mlp.activations = self._any_outputs.once("fit-activations", Activations, lambda: mlp.activations)
         eigenpairs = self.decompose(ranks)
         views = self.choose_views(eigenpairs)
@@ -197,7 +196,7 @@ class Pipeline:
 
     def choose_views(self, eigenpairs: Eigenpairs) -> Views | None:
         """For directions with a fit, on whose text the pairs are chosen."""
-        if not self._has_views:
+        if not self.site.mlp.has_views:
             return None
         count = len(eigenpairs.features)
 

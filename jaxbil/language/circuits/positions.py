@@ -23,7 +23,7 @@ MASK = "mask"
 
 LIKELY_SHARE = 0.1  # of the positions. They hold nearly all of a word's probability
 
-_TILE = 128  # places at a time through the unembedding
+_TILE = 128
 
 Mask = Callable[[np.ndarray], Any]  # from a document's tokens to a truth value for each
 
@@ -74,10 +74,14 @@ class Positions:
         x, found = map(np.array, forward.by_token(batch, with_bounds))
         may_be_likely = np.any(found >= (-np.inf if self.floors is None else self.floors), 1)
         places = np.flatnonzero(may_be_likely & batch.counted.ravel())
-        for start in range(0, len(places), _TILE):
-            tile = np.resize(places[start : start + _TILE], _TILE)  # a short one is filled with repeats
+        for tile in tiles(places):
             found[tile] = _log_probabilities(head, x[tile], pairs)
         return found
+
+
+def tiles(places: np.ndarray) -> np.ndarray:
+    """The places in rows of one length, so that one small shape compiles. Repeats fill the last row."""
+    return np.resize(places, (-(-len(places) // _TILE), _TILE))
 
 
 def _either(logits: Array, pairs: Array) -> Array:

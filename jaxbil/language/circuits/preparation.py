@@ -30,6 +30,7 @@ from jaxbil.language.saes.training import SAETrainer
 from jaxbil.language.text.documents import Distinct, TextSample, draw, template_fingerprints
 from jaxbil.language.text.files import documents, text_files
 from jaxbil.language.text.tokens import FrameWatch
+from jaxbil.language.words import Logit
 from jaxbil.runtime import devices
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.identity import fingerprint
@@ -50,6 +51,7 @@ class Sides:
     sae_in: SAE | None
     features: int
     fingerprints: dict[str, str | None]
+    logits: tuple[Logit, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,8 +108,7 @@ def prepare(config: CircuitsConfig, workspace: Workspace, attributed: Attributed
     if attributed is not None:
         require_same_model(attributed, of_model)
     sides = _load_sides(lm, layer, config, workspace.memory_budget)
-    logits = sides.outputs.logits if isinstance(sides.outputs, Directions) else ()
-    positions = positions_of(config.positions, logits, lm.tokenizer)
+    positions = positions_of(config.positions, sides.logits, lm.tokenizer)
     ranks = checked_ranks(config.ranks, lm.config.d_model)
     request = checked_request(lm, layer, sides.features, config)
     training = _plan_training(lm, layer, config, workspace)
@@ -210,7 +211,7 @@ def _load_sides(lm: Transformer, layer: int, config: CircuitsConfig, memory_budg
         sae_in = within_budget(load_sae_for(config.sae_in, layer, config.point_in or "mlp-in"), memory_budget)
     checked, inputs = checked_sides(lm, layer, outputs, sae_in, config.point_in)
     fingerprints = {**checked.fingerprints(), "sae_in_fingerprint": None if inputs is None else inputs.fingerprint}
-    return Sides(outputs, sae_in, len(checked.readout), fingerprints)
+    return Sides(outputs, sae_in, len(checked.readout), fingerprints, checked.logits)
 
 
 def _sae_weights(sides: Sides, width: int, memory_budget: float | None) -> list[dict[str, Any]]:

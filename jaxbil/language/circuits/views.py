@@ -17,7 +17,6 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxbil.errors import InputError, suggest
 from jaxbil.language.circuits.columns import DIRECTION_VIEWS, checked_ranks
 from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.prediction import Eigenpairs
@@ -74,7 +73,7 @@ class Views:
         """The first `count`, with their weights at the lowest rank that has them all."""
         at = index, DIRECTION_VIEWS.index(view)
         values = self.values[at][np.searchsorted(self.ranks, count), :count]
-        return MetricPairs(values, self.vectors[at][:count], self.duals[at][:count])
+        return MetricPairs(*map(np.copy, (values, self.vectors[at][:count], self.duals[at][:count])))
 
 
 def choose_views(
@@ -93,21 +92,14 @@ def choose_views(
         views = _vectors(quadratic(feature).matrix, of_weights, whitening, missed)
         found.append(_stacked([_weighted(*view, whitening, missed, eigenpairs.ranks) for view in views]))
         after_each()
-    return Views(whitening.centre.astype(mlp.inputs.dtype), np.array(eigenpairs.ranks), *_stacked(found))
+    return Views(mlp.centre.astype(mlp.inputs.dtype), np.array(eigenpairs.ranks), *_stacked(found))
 
 
-def pairs_in_view(site: Site, feature: int, view: str, count: int) -> MetricPairs:
-    """One output's leading pairs, with weights that suit that many."""
-    if view not in DIRECTION_VIEWS:
-        raise InputError(f"view cannot be {view!r}. {suggest(view, DIRECTION_VIEWS)}")
-    if not (site.outputs.is_dense and isinstance(site.mlp, FittedForm)):
-        raise InputError(
-            f"The view {view!r} is for tokens, neurons and directions, and is chosen on a fit's text. Give those and "
-            "a fit. For an SAE's feature, use own_spectrum."
-        )
+def views_of(site: Site, feature: int, count: int) -> Views:
+    """Of one output, with weights that suit that many pairs."""
     ranks = checked_ranks([count], site.form.n_inputs)
     spectrum = decompose(site.form.select(feature), ranks[-1], progress=False)
-    return choose_views(site, Eigenpairs(spectrum, ranks, np.array([feature]))).pairs(0, view, min(count, ranks[-1]))
+    return choose_views(site, Eigenpairs(spectrum, ranks, np.array([feature])))
 
 
 def _stacked(rows: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:

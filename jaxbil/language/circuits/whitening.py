@@ -44,14 +44,13 @@ class InputMoments(NamedTuple):
 
 
 class Whitening:
-    """The inputs `x` as `white`, with mean zero and unit covariance: `x = centre + root @ white`."""
+    """The inputs `x` as `white`, with mean zero and unit covariance: `x = mean + root @ white`."""
 
     def __init__(self, x: np.ndarray) -> None:
         moments = InputMoments.of(x)
-        self.centre = moments.mean
         self.root = np.linalg.cholesky(moments.about(moments.mean))
         self._inverse = linalg.solve_triangular(self.root, np.eye(len(self.root)), lower=True)
-        self.white = devices.split((x - self.centre.astype(x.dtype)) @ self._inverse.T.astype(x.dtype))
+        self.white = devices.split((x - moments.mean.astype(x.dtype)) @ self._inverse.T.astype(x.dtype))
 
     def rows(self, vectors: np.ndarray) -> np.ndarray:
         """Those that read from `white` what the `vectors` read from x."""

@@ -18,9 +18,10 @@ import jaxbil
 from jaxbil.cli import main
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
 from jaxbil.language.circuits.outputs import load_directions
-from jaxbil.language.circuits.pages.verdict import percent, verdict_on
+from jaxbil.language.circuits.pages.verdict import verdict_on
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.quadratic import regression
+from jaxbil.report.page import percent
 
 pytestmark = pytest.mark.slow
 

@@ -110,6 +110,8 @@ def test_an_edit_of_a_view_removes_just_what_its_share_counts(model):
         np.var(at(one, "mlp-out", ANALYSED) @ direction - linear) for one in (circuits.edited(0, view="refined"), lm)
     )
     assert 1 - left / by_linear == pytest.approx(shares["nonlinear_share_refined_2"], abs=3e-3)
+    circuits.pairs(0).vectors[:] = 0  # a caller's arrays are its own
+    assert circuits.pairs(0).vectors.any()
     with pytest.raises(InputError, match="Did you mean 'refined'"):
         circuits.edited(0, view="refine")
 
@@ -167,9 +169,12 @@ def test_the_planted_neuron_carries_its_product_in_every_view(tmp_path):
 )
 def test_verdicts(r_linear, low, share, high, random, expected):
     scores = {"2_low": low, "2": share, "2_high": high, "random_2": random, "tokens": 500}
-    row = pd.Series({"r_best_linear": r_linear, **{f"nonlinear_share_{name}": one for name, one in scores.items()}})
+    shares = {f"nonlinear_share_{name}": one for name, one in scores.items()}
+    row = pd.Series({"r_linear": 0.5, "r_best_linear": r_linear, **shares})
     assert verdict.verdict_on(row) == expected
     row["nonlinear_share_tokens"] = 24
     assert verdict.verdict_on(row) == verdict.TOO_FEW
-    row["nonlinear_share_tokens"] = 5000
+    row["nonlinear_share_tokens"] = 5000  # without an r, these lie in too few documents
+    assert verdict.verdict_on(row) == expected
+    row["r_linear"] = r_linear
     assert verdict.verdict_on(row) == (verdict.CONSTANT if np.isnan(r_linear) else expected)

@@ -116,7 +116,7 @@ def _on_templates(analysis: CircuitAnalysis, feature: int) -> list[Element]:
         return []
     about = (
         f"The first table is measured on {_templates(edit)}, and the others on the text. The output is summed over "
-        "each prompt. The answer also has other routes, which the attribution's own check shows."
+        "each prompt. What is left of the effect on the answer comes from other pairs, neurons or layers."
     )
     return [Text(about), Table(pd.DataFrame(lines))]
 

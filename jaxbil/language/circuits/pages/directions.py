@@ -9,11 +9,23 @@ from jaxbil.language.circuits.moments import FEWEST_TOKENS
 from jaxbil.language.circuits.pages import ablations, verdict
 from jaxbil.language.circuits.pages.checks import faithfulness_section, fit_note, is_exact
 from jaxbil.language.circuits.pages.features import circuit_pictures, explorer_section
-from jaxbil.language.circuits.pages.verdict import percent
 from jaxbil.language.circuits.positions import ALL, LIKELY, LIKELY_SHARE
 from jaxbil.language.circuits.record import ENDS, FIRST_EIGENVECTOR, MOST_OUTPUTS, CircuitAnalysis
 from jaxbil.language.circuits.shares import views_in_order
-from jaxbil.report.page import BothEnds, Card, Chooser, Element, End, Link, Passage, Section, Table, Text, number
+from jaxbil.report.page import (
+    BothEnds,
+    Card,
+    Chooser,
+    Element,
+    End,
+    Link,
+    Passage,
+    Section,
+    Table,
+    Text,
+    number,
+    percent,
+)
 
 _WORDS = 8
 _IN_THE_OPENING = 2

@@ -198,7 +198,7 @@ def _table(analysis: CircuitAnalysis, side: str, arrays: Arrays) -> pd.DataFrame
     table = pd.DataFrame({"peak": arrays["contexts_values"][:, 0, BEFORE]}).reset_index(names="feature")
     if side == "out":
         table = table.merge(analysis.features)
-        if analysis.has_directions:  # each counts on every token, and its contexts hold no peak below zero
+        if analysis.has_directions:  # a count says nothing of one, and its contexts hold no peak below zero
             table = table.drop(columns="count").assign(peak=table["peak"].where(table["peak"] > 0))
     elif "count" in arrays:
         table["count"] = arrays["count"]

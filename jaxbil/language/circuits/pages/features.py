@@ -11,9 +11,9 @@ from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.ablations import ablation_section
 from jaxbil.language.circuits.pages.checks import faithfulness_section, has_fit, noted_picture
 from jaxbil.language.circuits.pages.explorer import PREDICTIONS, explorer, predictions, side_labels, words_of
-from jaxbil.language.circuits.pages.verdict import on_features, percent
+from jaxbil.language.circuits.pages.verdict import on_features
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.report.page import Chooser, Element, Section, Table, Text, counted, number
+from jaxbil.report.page import Chooser, Element, Section, Table, Text, counted, number, percent
 
 _PICTURED = 6
 _BASELINES = {R_LINEAR: "Linear mean", R_FIT: "Whole fit mean"}
@@ -226,7 +226,7 @@ def _share_parts(features: pd.DataFrame) -> list[Element]:
     ]
     about = (
         "The nonlinear share is the part of the variance that a feature's best linear map leaves which some pairs "
-        "explain. Their weights and a linear term are fitted on the first half of the documents. This is its median "
-        "on the other half, for each number of pairs."
+        "explain. Their weights and a linear term are fitted on every second document. This is its median "
+        "on the others, for each number of pairs."
     )
     return [Text(about), Table(pd.DataFrame(lines))]

@@ -1,5 +1,7 @@
 """What the pairs say of an output beyond a linear map, in words. docs/language.md gives the thresholds."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -26,10 +28,9 @@ from jaxbil.language.circuits.columns import (
 from jaxbil.language.circuits.positions import ALL, LAST, LIKELY
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.circuits.shares import views_in_order
-from jaxbil.report.page import counted, number
+from jaxbil.report.page import counted, number, percent
 
 _ALL_LINEAR = 0.98  # of the variance
-_PLENTY = 1000  # positions, on which an output without an r does not vary
 _FEWEST, _WIDEST = 100, 0.3  # the positions and the interval that a verdict may rest on
 _NAMED = 8  # outputs with one verdict
 _MUCH, _SOME = 1 / 3, 0.1  # of what the linear map leaves
@@ -49,10 +50,6 @@ _SOURCES = {
 _WHERE = {ALL: "tokens", LAST: "last tokens", LIKELY: "tokens, the tenth after which its probability is highest"}
 
 
-def percent(share: float) -> str:
-    return number(share, ".1%" if abs(share) < 0.095 else ".0%")
-
-
 def verdict_on(scores: pd.Series) -> str:
     """`scores` is a direction's row of the table."""
     low, high = scores[SHARE_LOW], scores[SHARE_HIGH]
@@ -60,7 +57,7 @@ def verdict_on(scores: pd.Series) -> str:
         return TOO_FEW
     if scores[R_BEST_LINEAR] >= np.sqrt(_ALL_LINEAR):
         return LINEAR
-    if pd.isna(scores[R_BEST_LINEAR]) and scores[SHARE_TOKENS] >= _PLENTY:
+    if scores[[R_BEST_LINEAR, R_LINEAR]].isna().all():
         return CONSTANT
     if not (high - low <= _WIDEST or low >= _MUCH or high < _SOME):
         return TOO_FEW
@@ -80,7 +77,7 @@ def finding(analysis: CircuitAnalysis, feature: int) -> str:
             f"eigenpairs with a linear term {number(scores[r_column(2)])}, and the whole fit {number(scores[R_FIT])}."
         )
     verdict = verdict_on(scores)
-    name = scores.label.capitalize() if scores.label.startswith("neuron ") else scores.label
+    name = re.sub("^neuron ", "Neuron ", scores.label)
     sentences = [f"{name}: {verdict.lower()}."]
     if pd.isna(scores[R_BEST_LINEAR]):
         sentences.append(f"The text has {where}.")

@@ -28,7 +28,7 @@ const labelTitle = (feature) => (data.hasProfiles ? capitalised(wording(feature)
 const withoutLabel = (feature) => (isDirection(feature) ? "never above zero" : "never active");
 
 function density(feature) {
-  if (isDirection(feature)) return `It has a value on all ${amount(data.tokens)} tokens, and counts as active on the ${percent(data.strongestShare)} where that is highest. The label counts those tokens, so it favours common words.`;
+  if (isDirection(feature)) return `It was measured on ${amount(feature.count)} of ${amount(data.tokens)} tokens, and counts as active on the ${percent(data.strongestShare)} of those where it is highest. The label counts those tokens, so it favours common words.`;
   if (feature.count === undefined) return "";
   return `It is active on ${amount(feature.count)} of ${amount(data.tokens)} tokens, a density of ${percent(feature.count / data.tokens)}.`;
 }
