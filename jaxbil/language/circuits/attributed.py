@@ -49,7 +49,7 @@ def with_attribution(config: CircuitsConfig, out: RunFolder) -> tuple[CircuitsCo
     if runs.results["experiment"] != "attribution":
         raise ConfigError(f"{runs.path} holds no attribution. Give the --out folder of `jaxbil attribute`.")
     found = Attributed(runs.config, runs.record(AttributionRecord))
-    if found.record.checked is None and config.ablations:
+    if found.record.has_effect and found.record.checked is None and config.ablations:
         _log.warning("%s kept no templates on which to test the pairs. For that test, attribute anew.", runs.path)
     if config.layer is not None and (config.tokens or config.neurons or config.directions):
         return config, found

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
@@ -34,7 +33,7 @@ from jaxbil.language.circuits.search import products, scores
 from jaxbil.language.circuits.site import Site
 from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.circuits.text import AnalysedText
-from jaxbil.language.circuits.views import views_of
+from jaxbil.language.circuits.views import Views, views_of
 from jaxbil.language.model.transformer import Transformer, checked_layer, require_transformer
 from jaxbil.language.quadratic.fit import QuadraticFit
 from jaxbil.language.saes.sae import SAE
@@ -87,7 +86,7 @@ class Circuits:
         layer = checked_layer(lm, layer)
         outputs = directions_of(lm, layer, tokens, neurons, directions) if sae_out is None else sae_out
         self._site = Site(lm, layer, outputs, sae_in, point_in, fit=fit)
-        self._views_of = functools.cache(functools.partial(views_of, self._site))  # refining takes seconds
+        self._views: dict[tuple[int, int], Views] = {}  # by feature and rank, since refining takes seconds
 
     @property
     def form(self) -> Interaction:
@@ -182,7 +181,9 @@ class Circuits:
                 f"The view {view!r} is for tokens, neurons and directions, and is chosen on a fit's text. Give those "
                 "and a fit. For an SAE's feature, use own_spectrum."
             )
-        return self._views_of(feature, k).pairs(0, view, k)
+        if (feature, k) not in self._views:
+            self._views[feature, k] = views_of(self._site, feature, k)
+        return self._views[feature, k].pairs(0, view, k)
 
     def explain(
         self, feature: int, prompt: str, *, pairs: int = 4, text: Text | None = None, view: str = WEIGHTS

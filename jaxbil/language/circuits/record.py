@@ -1,6 +1,7 @@
 """What a run stores of one layer's circuits, in analysis.npz."""
 
 import dataclasses
+import re
 from typing import ClassVar
 
 import numpy as np
@@ -117,6 +118,10 @@ class CircuitAnalysis:
     def name(self, feature: int) -> str:
         """A token's or direction's label, or else the feature's number."""
         return str(self.features.get("label", self.features["feature"])[feature])
+
+    def tokens_of(self, feature: int) -> list[str]:
+        """For an output that is a token's logit or a difference of two: the one or the two, in quotation marks."""
+        return re.split("(?<=”) - (?=“)", self.name(feature))
 
     def circuit(self, feature: int) -> Circuit:
         """That of one of the `leading` features."""

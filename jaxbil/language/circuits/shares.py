@@ -46,6 +46,6 @@ def share_table(shares: np.ndarray, views: Sequence[str], ranks: Sequence[int]) 
     return pd.DataFrame(columns)
 
 
-def views_in_order(scores: pd.Series) -> list[str]:
-    """A direction's, with the best at rank 2 first. `scores` is its row of the table."""
-    return sorted(DIRECTION_VIEWS, key=lambda view: -np.nan_to_num(scores[share_column(2, view)]))
+def views_in_order(scores: pd.Series, rank: int = 2) -> list[str]:
+    """A direction's, with the best at that rank first. `scores` is its row of the table."""
+    return sorted(DIRECTION_VIEWS, key=lambda view: -np.nan_to_num(scores[share_column(rank, view)]))

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 from jaxbil import Circuits
 from jaxbil.language.circuits import ablation, edits
-from jaxbil.language.circuits.pages.ablations import ablation_section, effect_sentences
+from jaxbil.language.circuits.pages.ablations import ablation_section, effect_paragraphs
 from jaxbil.language.intervals import mean_by_document
 from jaxbil.language.model.transformer import Transformer
 from jaxbil.storage import records
@@ -70,7 +70,8 @@ def section_of(table):
 def effect_sentence(table):
     analysis = types.SimpleNamespace(ablations=table.assign(feature=0), templates=None, name=str)
     analysis.positions_of = lambda _: "all"
-    return effect_sentences(analysis, 0)
+    [paragraph] = effect_paragraphs(analysis, 0)
+    return paragraph
 
 
 def test_changes_intervals_and_moves_match_float64(parts, circuits, table):
@@ -175,6 +176,7 @@ def test_the_section_shows_a_stored_table_and_one_of_means_alone(table):
     assert means.rows["Mean activation"][0] == f"{table['activation'][0]:.3f}"
     assert f"by {edited.loss_active_change:+.3f} (random controls: " in effect_sentence(fitted[old_columns])
     assert f"(95% interval: {edited.loss_active_change_low:+.3f} to " in effect_sentence(fitted)
-    for change, verdict in ((5.0, "has a clear effect"), (0.0, "has no clear effect")):
-        sure = fitted.assign(loss_active=(fitted["edit"] == ablation.EIGENPAIRS) * change, loss_active_change_low=1.0)
+    verdicts = {ablation.EIGENPAIRS: "has a clear effect", ablation.WHOLE_FIT: "has no clear effect", "": "cannot tell"}
+    for edit, verdict in verdicts.items():
+        sure = fitted.assign(loss_active=(fitted["edit"] == edit) * 5.0, loss_active_change_low=1.0)
         assert verdict in effect_sentence(sure)

@@ -1,5 +1,6 @@
 """From `jaxbil attribute` to `jaxbil circuits`."""
 
+import dataclasses
 import shlex
 
 import numpy as np
@@ -11,7 +12,11 @@ from toy_transformer import write_tokenizer
 
 import jaxbil
 from jaxbil.cli import main
+from jaxbil.language.attribution.record import AttributionRecord
+from jaxbil.language.circuits.attributed import with_attribution
 from jaxbil.language.circuits.shares import views_in_order
+from jaxbil.storage.folder import RunFolder
+from jaxbil.study.runs import Runs
 
 pytestmark = pytest.mark.slow
 
@@ -79,3 +84,12 @@ def test_an_attribution_that_cannot_serve_is_refused_and_kept(folder, tmp_path):
     with pytest.raises(jaxbil.ConfigError, match="would replace the attribution"):
         jaxbil.run_experiment(config, folder / "found", overwrite=True)
     assert contents(folder / "found") == before
+
+
+def test_an_attribution_without_its_templates_says_that_the_check_is_missing(folder, tmp_path, monkeypatch, caplog):
+    config = jaxbil.CircuitsConfig(model=folder / "lm", attribution=folder / "found", dataset=folder / "text.txt")
+    record = jaxbil.load_runs(folder / "found").record(AttributionRecord)
+    for checked in (record.checked, None):
+        monkeypatch.setattr(Runs, "record", lambda *_, checked=checked: dataclasses.replace(record, checked=checked))
+        assert with_attribution(config, RunFolder(tmp_path))[0].neurons
+        assert ("kept no templates" in caplog.text) == (checked is None)

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import FIXTURES
+from helpers import FIXTURES, open_alone
 from planted import WIDTH, saved_config
 from playwright.sync_api import expect
 
@@ -13,9 +13,9 @@ import jaxbil
 from jaxbil.language.circuits.columns import HELD_OUT_COLUMNS
 from jaxbil.language.circuits.pages.explorer import explorer
 from jaxbil.language.circuits.record import CircuitAnalysis
-from jaxbil.report.drawing import Figure
+from jaxbil.report.drawing import Figure, signed_png
 from jaxbil.report.html import write_report
-from jaxbil.report.page import Page, Section
+from jaxbil.report.page import Page, Section, percent
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
@@ -126,18 +126,25 @@ def test_a_direction_does_not_fire_and_has_no_inputs_without_an_sae(show):
     assert blue > red
 
 
-def test_directions_with_an_input_sae_are_found_by_name_and_by_word(show, tmp_path, monkeypatch):
-    monkeypatch.setattr(Figure, "encoded", lambda figure, file_format: b"blank")
+def test_directions_with_an_input_sae_are_found_by_name_and_by_word(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr(Figure, "encoded", lambda figure, file_format: signed_png(np.zeros((1, 1))))
     rows = np.random.default_rng(0).standard_normal((17, WIDTH))
     np.savez(tmp_path / "directions.npz", **{f"<b>{number}th": row for number, row in enumerate(rows)})
     config = saved_config(tmp_path).replace(sae_out=None, directions=tmp_path / "directions.npz", ranks=2, ablations=0)
-    analysis = jaxbil.run_experiment(config, tmp_path / "run").record(CircuitAnalysis)
-    page = show(analysis)
+    run = jaxbil.run_experiment(config, tmp_path / "run")
+    page, trouble = open_alone(browser, run, tmp_path)
+    expect(page.locator("#feature h3")).to_have_text("Output <b>0th")
+    assert page.locator("#feature h4", has_text="Inputs, by what").count() == 1
+    assert page.locator("#feature h4", has_text=re.compile("Eigenvectors|highest|contexts")).count() == 0
+    page.get_by_role("link", name="Its own section").click()
+    expect(page.locator("#output-0")).to_be_in_viewport()
+
     search, first = page.get_by_label("Search"), page.locator("#features tbody tr").first
     search.fill("16th")
     search.press("Enter")
     expect(page.locator("#feature h3")).to_have_text("Output <b>16th")
     expect(first).to_contain_text("its name matches 16th")
+    assert f"explain {percent(run.tables['features']['nonlinear_share_2'][16])} of" in page.inner_text("#finding")
     assert "averages over its highest 10% of tokens" in page.inner_text("#feature")
 
     search.fill("g")
@@ -145,3 +152,4 @@ def test_directions_with_an_input_sae_are_found_by_name_and_by_word(show, tmp_pa
     page.locator("#feature a[href^='#in-']").first.click()
     expect(page.locator("#feature .label")).to_contain_text("Fires on")
     expect(page.locator("#features thead")).to_contain_text("Fires on")
+    assert not trouble

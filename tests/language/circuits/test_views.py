@@ -1,5 +1,7 @@
 """A direction's views and nonlinear shares, against float64 and planted products, and the verdicts on them."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -111,7 +113,7 @@ def test_an_edit_of_a_view_removes_just_what_its_share_counts(model):
     )
     assert 1 - left / by_linear == pytest.approx(shares["nonlinear_share_refined_2"], abs=3e-3)
     circuits.pairs(0).vectors[:] = 0  # a caller's arrays are its own
-    assert circuits.pairs(0).vectors.any()
+    assert pickle.loads(pickle.dumps(circuits)).pairs(0).vectors.any()
     with pytest.raises(InputError, match="Did you mean 'refined'"):
         circuits.edited(0, view="refine")
 

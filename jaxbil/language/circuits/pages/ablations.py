@@ -29,10 +29,9 @@ _OF_A_VIEW = (
 )
 _ON_FEATURES = "All are measured on documents in which the feature is active."
 _ON_DIRECTIONS = (
-    "An edit acts on every token, and is measured on part of the text. The active tokens are the positions that count. "
-    f"Where all do, they are the {STRONGEST_SHARE:.0%} on which the output is highest before any edit. There, log p is "
-    "the mean log-probability that the token comes next, or for a difference of two tokens the difference of theirs. "
-    "The option --ablations sets how many outputs are edited."
+    "An edit acts on every token, and is measured on part of the text, at the positions that count. Where all do, it "
+    f"is measured at the {STRONGEST_SHARE:.0%} on which the output is highest before any edit. The option --ablations "
+    "sets how many outputs are edited."
 )
 _INTERVALS = (
     "A change compares the same tokens before and after the edit. Its interval takes whole documents as the "
@@ -41,10 +40,11 @@ _INTERVALS = (
 # Each measure's title and decimals. A loss moves by thousandths.
 _MEASURES = {
     "activation": ("Mean activation", 3),
-    "log_probability": ("log p", 3),
+    "log_probability": ("Log-probability", 3),
     "loss_active": ("Loss where active", 4),
     "loss_elsewhere": ("Loss elsewhere", 4),
 }
+_OF_DIRECTIONS = {"activation": "Mean output", "loss_active": "Loss at those positions"}  # which are never inactive
 _LEAST_MOVE = 1e-4  # of a probability. A smaller one would be printed as zero
 _TOO_FEW = "too few documents"
 
@@ -63,30 +63,30 @@ def ablation_section(analysis: CircuitAnalysis) -> Section:
     """For an SAE's features."""
     assert analysis.ablations is not None
     features = analysis.ablations["feature"].unique().tolist()
-    return Section("Ablations", about_edits(analysis), _parts(analysis, features, "Feature"))
+    return Section("Ablations", about_edits(analysis), _parts(analysis, features))
 
 
 def of_a_direction(analysis: CircuitAnalysis, feature: int) -> list[Element]:
     """Empty if it was not edited."""
     if analysis.ablations is None or feature not in set(analysis.ablations["feature"]):
         return []
-    return [*_on_templates(analysis, feature), *_parts(analysis, [feature], "Output")]
+    return [*_on_templates(analysis, feature), *_parts(analysis, [feature])]
 
 
-def _parts(analysis: CircuitAnalysis, features: list[int], kind: str) -> list[Element]:
+def _parts(analysis: CircuitAnalysis, features: list[int]) -> list[Element]:
     assert analysis.ablations is not None
     table = analysis.ablations[analysis.ablations["feature"].isin(features)]
     if analysis.next_tokens is None:
-        return [_means(analysis, table, kind)]
+        return [_means(analysis, table)]
 
     parts: list[Element] = []
     next_tokens = {}
     table = table.join(ablation.without_next_tokens(analysis.next_tokens)[1])
     for feature, rows in table.groupby("feature", sort=False):
         name = analysis.name(feature)
-        parts.append(Text(f"{kind} {name} {_evidence(rows.iloc[0], analysis.has_directions)}"))
+        parts.append(Text(_evidence(analysis, name, rows.iloc[0])))
         for edit, edited, controls in _edits(rows):
-            parts.append(_changes(edit, rows.iloc[0], edited, controls))
+            parts.append(_changes(edit, _titles(analysis, feature), rows.iloc[0], edited, controls))
             next_tokens[f"{name}, without {edit}"] = _next_tokens(edited, controls)
     panels: dict[tuple[int, ...], list[Element]] = {(place,): panel for place, panel in enumerate(next_tokens.values())}
     return [*parts, Chooser({"Next tokens that moved most for": list(next_tokens)}, panels)]
@@ -125,17 +125,27 @@ def _templates(row: pd.Series) -> str:
     return f"the attribution's {counted(row.templates, 'held-out template' if row.held_out else 'template')}"
 
 
+def _titles(analysis: CircuitAnalysis, feature: int) -> dict[str, str]:
+    """By measure."""
+    titles = {measure: title for measure, (title, _) in _MEASURES.items()}
+    if not analysis.has_directions:
+        return titles
+    odds = {"log_probability": "Log-odds"} if len(analysis.tokens_of(feature)) > 1 else {}
+    return {**titles, **_OF_DIRECTIONS, **odds}
+
+
 def _has_intervals(table: pd.DataFrame) -> bool:
     """A stored run may have the means alone."""
     return "active_documents" in table
 
 
-def _means(analysis: CircuitAnalysis, table: pd.DataFrame, kind: str) -> Table:
-    titles = {column: title for column, (title, _) in _MEASURES.items() if column in table}
+def _means(analysis: CircuitAnalysis, table: pd.DataFrame) -> Table:
+    kind = "Output" if analysis.has_directions else "Feature"
     lines = []
     for (feature, edit), rows in table.groupby(["feature", "edit"], sort=False):
         about = {kind: analysis.name(feature), "Active tokens": rows["active_tokens"].iloc[0], "Edit": edit}
-        lines.append({**about, **{title: span(rows[column]) for column, title in titles.items()}})
+        means = {title: span(rows[column]) for column, title in _titles(analysis, feature).items() if column in rows}
+        lines.append({**about, **means})
     return Table(pd.DataFrame(lines))
 
 
@@ -146,25 +156,28 @@ def _edits(rows: pd.DataFrame) -> Iterator[tuple[str, pd.Series, pd.DataFrame]]:
             yield edit, edited, rows[rows["edit"] == control]
 
 
-def _evidence(row: pd.Series, is_direction: bool) -> str:
-    sentence = f"is active on {counted(row.active_tokens, 'token')} in {counted(row.active_documents, 'document')}."
+def _evidence(analysis: CircuitAnalysis, name: str, row: pd.Series) -> str:
+    start = "On the text, the edits are measured on" if analysis.has_directions else f"Feature {name} is active on"
+    sentence = f"{start} {counted(row.active_tokens, 'token')} in {counted(row.active_documents, 'document')}."
     if row.active_documents < FEWEST_DOCUMENTS:
         return f"{sentence} That is too few for an interval, which needs {FEWEST_DOCUMENTS} documents."
-    if row.active_tokens < ENOUGH_TOKENS and not is_direction:
+    if row.active_tokens < ENOUGH_TOKENS and not analysis.has_directions:
         return f"{sentence} The text or the limit on work ran out before the {ENOUGH_TOKENS} tokens that were sought."
     return sentence
 
 
-def _changes(edit: str, unedited: pd.Series, edited: pd.Series, controls: pd.DataFrame) -> Table:
+def _changes(
+    edit: str, titles: dict[str, str], unedited: pd.Series, edited: pd.Series, controls: pd.DataFrame
+) -> Table:
     lines = []
-    for measure, (title, digits) in _MEASURES.items():
+    for measure, (_, digits) in _MEASURES.items():
         if pd.isna(unedited.get(measure)):
             continue
         change = ablation.change_columns(measure)[0]
         signed = f"+.{digits}f"
         lines.append(
             {
-                f"Without {edit}": title,
+                f"Without {edit}": titles[measure],
                 "Before": number(unedited[measure]),
                 "Change": number(edited[change], signed),
                 "95% interval": _interval(edited, measure, signed),
@@ -198,7 +211,8 @@ def _next_tokens(edited: pd.Series, controls: pd.DataFrame) -> list[Element]:
             Text(f"The edit moves no next token's probability by as much as {100 * _LEAST_MOVE:g} percentage points.")
         ]
     about = (
-        "These are mean probabilities on the active tokens. The tokens were chosen for moving most under the edit, so "
+        f"These are mean probabilities where the edit is measured. Moves below {100 * _LEAST_MOVE:g} points are not "
+        "listed. The tokens were chosen for moving most under the edit, so "
         f"compare its largest move, {100 * edited[ablation.LARGEST_MOVE]:.2f} percentage points, with each control's "
         f"largest move of any token: {span(100 * controls[ablation.LARGEST_MOVE], '.2f')}."
     )
@@ -211,23 +225,23 @@ def _visible(token: str) -> str:
     return f"“{''.join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in marked)}”"
 
 
-def effect_sentences(analysis: CircuitAnalysis, feature: int) -> str:
-    """What the real model does without a direction's two leading pairs. Empty if that was not measured."""
-    sentences = []
+def effect_paragraphs(analysis: CircuitAnalysis, feature: int) -> list[str]:
+    """What the real model does without a direction's two leading pairs, on templates and on text, where measured."""
+    paragraphs = []
     if by_measure := _template_rows(analysis, feature):
         output, answer = (_left(by_measure[measure]) for measure in (attributed.OUTPUT, attributed.ANSWER))
         rows = by_measure[attributed.ANSWER]
         edit = rows.iloc[0]
         matters = edit.left < 1 and _is_clear(edit.left - 1, edit.low - 1, edit.high - 1, rows["left"][1:] - 1)
-        sentences.append(
+        paragraphs.append(
             f"The answer {'rests in part on' if matters else 'does not clearly need'} these pairs. "
             f"On {_templates(by_measure[attributed.OUTPUT].iloc[0])}, the real model without them keeps "
             f"{output} of the slots' effect on this output, and {answer} of that on the answer."
         )
     if (table := analysis.ablations) is not None:
         table = table[(table["feature"] == feature) & (table["active_tokens"] >= FEWEST_TOKENS)]
-        sentences += [_on_text(table, analysis.positions_of(feature), analysis.name(feature))] if len(table) else []
-    return " ".join(filter(None, sentences))
+        paragraphs += [_on_text(analysis, feature, table)] if len(table) else []
+    return list(filter(None, paragraphs))
 
 
 def _left(rows: pd.DataFrame) -> str:
@@ -241,7 +255,7 @@ def _is_clear(change: float, low: float, high: float, controls: pd.Series) -> bo
     return bool(abs(change) > controls.abs().max() and not low <= 0 <= high)
 
 
-def _on_text(ablations: pd.DataFrame, positions: str, name: str) -> str:
+def _on_text(analysis: CircuitAnalysis, feature: int, ablations: pd.DataFrame) -> str:
     is_token = "log_probability" in ablations and ablations["log_probability"].notna().any()
     measure = "log_probability" if is_token else "loss_active"
     by_edit = ablations.set_index("edit")
@@ -250,7 +264,9 @@ def _on_text(ablations: pd.DataFrame, positions: str, name: str) -> str:
         return ""
     first = ablations.iloc[0]
     documents = counted(first.active_documents, "document") if _has_intervals(ablations) else "a few documents"
-    tokens = "tokens where it is highest" if positions == ALL else "of those tokens"
+    tokens = (
+        "tokens where the output is highest" if analysis.positions_of(feature) == ALL else "of the tokens that count"
+    )
 
     def change(edit: str) -> str:
         notes = [f"random controls: {span(changes[[ablation.CONTROL_OF[edit]]], '+.3f')}"]
@@ -258,13 +274,23 @@ def _on_text(ablations: pd.DataFrame, positions: str, name: str) -> str:
             notes.insert(0, f"95% interval: {_interval(by_edit.loc[edit], measure, '+.3f')}")
         return f"{number(changes[edit], '+.3f')} ({'; '.join(notes)})"
 
-    low, high = by_edit.loc[ablation.EIGENPAIRS].reindex(ablation.change_columns(measure)[1:])
-    is_clear = _is_clear(changes[ablation.EIGENPAIRS], low, high, changes[[ablation.CONTROL_OF[ablation.EIGENPAIRS]]])
-    what = "their log-odds" if "” - “" in name else "its log-probability"
+    def is_clear(edit: str) -> bool:
+        low, high = by_edit.loc[edit].reindex(ablation.change_columns(measure)[1:])
+        return _is_clear(changes[edit], low, high, changes[[ablation.CONTROL_OF[edit]]])
+
+    if is_clear(ablation.EIGENPAIRS):
+        verdict = "On the text, removing the two pairs from the real model has a clear effect."
+    elif is_clear(ablation.WHOLE_FIT):
+        verdict = "On the text, removing the two pairs from the real model has no clear effect on average."
+    else:
+        verdict = (
+            "The test on the text cannot tell whether the pairs matter, since not even the whole fitted output has a "
+            "clear effect on average. The text may be too little, or rises and falls may cancel."
+        )
     return (
-        f"On {first.active_tokens:,} {tokens} in {documents}, removing the two pairs from the real model has "
-        f"{'a' if is_clear else 'no'} clear effect: it changes {what if is_token else 'the loss'} by "
-        f"{change(ablation.EIGENPAIRS)}. Removing the whole fitted output changes it by {change(ablation.WHOLE_FIT)}."
+        f"{verdict} On {first.active_tokens:,} {tokens}, in {documents}, removing the pairs changes the mean "
+        f"{_titles(analysis, feature)[measure].lower() if is_token else 'loss'} by {change(ablation.EIGENPAIRS)}. "
+        f"Removing the whole fitted output changes it by {change(ablation.WHOLE_FIT)}."
     )
 
 

@@ -80,8 +80,8 @@ def left_out_sections(analysis: CircuitAnalysis, row: pd.Series, census: Mapping
     if analysis.outliers is None or census is None:
         return []
     documents = (
-        f"{left_out.about_documents(census, 'analysed')} That leaves out {counted(census['repeats'], 'repeat')}, and "
-        f"{census['seen']:,} that were used for fitting or training."
+        f"{left_out.about_documents(census, 'to be analysed')} That leaves out "
+        f"{counted(census['repeats'], 'repeat')}, and {census['seen']:,} that were used for fitting or training."
     )
     tokens = " ".join([left_out.RULE, *(outlier_notes(analysis, row) or ["This text has no outlying token."])])
     return [Section(left_out.TITLE, documents, [Text(tokens)])]

@@ -1,5 +1,7 @@
 """The report on tokens, neurons and other directions: a section for each, with one answer to each question."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -39,10 +41,15 @@ _VIEWS = {
 }
 _ABOUT_VIEWS = {
     columns.REFINED: "These vectors use data: gradient steps on the fit's text moved them to predict the real MLP. "
-    "They stand in order of use, and not of |λ|.",
+    "The most useful comes first, whatever the size of its λ.",
     columns.WHITENED: "These vectors use data: they weigh each direction by how much it varies in the fit's text.",
     WEIGHTS: "These are the form's own eigenvectors, which treat all input directions alike.",
 }
+_FURTHER_OUTPUTS = (
+    f" The explorer and features.csv have those after these {MOST_OUTPUTS}. To read the whitened or refined pairs of "
+    "one of those, give it earlier."
+)
+_OF_A_NEURON = "This output is all that the MLP writes in that neuron's direction, so other neurons add to it."
 _HOW_TO_READ = (
     "An output is the dot product of the MLP's output with one direction. For a token, that is its direct effect on "
     "the logit, before the final norm divides by the stream's size. For a neuron, it is all that the MLP writes in "
@@ -74,7 +81,7 @@ def direction_opening(analysis: CircuitAnalysis) -> list[str]:
 
 def findings(analysis: CircuitAnalysis, feature: int) -> list[str]:
     """The verdict, and then what removing the pairs does."""
-    return list(filter(None, [verdict.finding(analysis, feature), ablations.effect_sentences(analysis, feature)]))
+    return [verdict.finding(analysis, feature), *ablations.effect_paragraphs(analysis, feature)]
 
 
 def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Section]:
@@ -86,14 +93,15 @@ def direction_sections(analysis: CircuitAnalysis, row: pd.Series) -> list[Sectio
     if len(described) > _IN_THE_OPENING:
         table = overview(analysis).head(MOST_OUTPUTS)
         table["Output"] = list(map(Link, table["Output"], anchors))
-        rest = f" features.csv has those after these {MOST_OUTPUTS}." * (len(analysis.features) > MOST_OUTPUTS)
+        rest = _FURTHER_OUTPUTS * (len(analysis.features) > MOST_OUTPUTS)
         sections.append(Section("All outputs", f"Each leads to its own section.{rest}", [Table(table)]))
     for feature, anchor in zip(described, anchors, strict=True):
         found = findings(analysis, feature) if len(described) > _IN_THE_OPENING else []
+        found += [_OF_A_NEURON] if re.fullmatch(r"neuron \d+\.\d+", analysis.name(feature)) else []
         text = " ".join([*found, _about_positions(analysis, feature)])
         sections.append(Section(analysis.name(feature), text, _cards(analysis, feature, anchor, row)))
     if has_explorer:
-        sections.append(explorer_section(analysis, row))
+        sections.append(explorer_section(analysis, row, anchors))
     if len(analysis.inputs) or len(analysis.directions):
         about = "The input features and the directions that you gave, on the top two eigenvectors of the weights."
         sections.append(Section("Circuits", about, [circuit_pictures(analysis, row)]))
@@ -130,9 +138,10 @@ def _about_positions(analysis: CircuitAnalysis, feature: int) -> str:
     if analysis.positions is None or kind != LIKELY:
         return f"{opening} only the last token of each document."
     floor = np.exp(analysis.positions["least_log_p"][feature])
+    tokens = " or ".join(analysis.tokens_of(feature))
     return (
-        f"{opening} about {LIKELY_SHARE:.0%} of the positions, where the model expects it more than elsewhere. "
-        f"Its probability there is {100 * floor:.2g}% or more. --positions all counts every position."
+        f"{opening} the {LIKELY_SHARE:.0%} or so of the positions at which the model most expects {tokens} next, with "
+        f"a probability of {100 * floor:.2g}% or more. --positions all counts every position."
     )
 
 
@@ -143,7 +152,7 @@ def _cards(analysis: CircuitAnalysis, feature: int, anchor: str, row: pd.Series)
     cards.append(Card(f"{anchor}-eigenvectors", "What the pairs read", [_eigenvectors(analysis, feature)]))
     ends = [_both_ends(analysis, feature, "", signal) for signal in range(FIRST_EIGENVECTOR)]
     cards.append(
-        Card(f"{anchor}-highest", "Where the output is highest and lowest", [*ends, *_logits(analysis, feature)])
+        Card(f"{anchor}-highest", "Where the output is highest and lowest", [*_logits(analysis, feature), *ends])
     )
     if parts := ablations.of_a_direction(analysis, feature):
         cards.append(Card(f"{anchor}-ablation", "What the model does without them", parts))
@@ -218,7 +227,7 @@ def _carried_by(carriers: pd.DataFrame | None) -> str:
         return ""
     named = carriers[(carriers["share"].abs() >= _WORTH_NAMING) | (carriers.index == carriers.index[0])]
     listed = ", ".join(f"{row.neuron} ({percent(row.share)})" for row in named.itertuples())
-    spread = " No few neurons account for it." if named["share"].sum() < _SPREAD else ""
+    spread = " So it is spread over many neurons." if named["share"].sum() < _SPREAD else ""
     return f" The neurons that carry it are {listed}, and all others ({percent(1 - named['share'].sum())}).{spread}"
 
 
@@ -231,7 +240,7 @@ def _logits(analysis: CircuitAnalysis, feature: int) -> list[Element]:
         for tokens in profiles.logits.tokens[feature].tolist()
     )
     caveat = "Expect no sense in these lists if the direction is one for later layers to read."
-    return [Text(f"Through the unembedding, this direction raises {raised}. It lowers {lowered}. {caveat}")]
+    return [Text(f"Through the unembedding, the output's direction raises {raised}. It lowers {lowered}. {caveat}")]
 
 
 def _select(table: pd.DataFrame, wanted: dict) -> pd.DataFrame:

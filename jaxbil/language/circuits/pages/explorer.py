@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from jaxbil.language.circuits import columns
 from jaxbil.language.circuits.columns import COVERED_BY_INPUTS, R_FIT, R_LINEAR, r_column
 from jaxbil.language.circuits.extremes import EIGENVALUES, EIGENVECTORS
 from jaxbil.language.circuits.outputs import STRONGEST_SHARE
+from jaxbil.language.circuits.pages.verdict import finding
 from jaxbil.language.circuits.profiles import QUANTILES, Activity, Commonest, Drivers, share
 from jaxbil.language.circuits.record import CircuitAnalysis, TopContexts
 from jaxbil.language.circuits.sample import NOTHING
@@ -76,8 +77,8 @@ _FEW = 0.25  # a word with less than this share of the first one's firings is le
 _CLEARLY_MORE = 2  # times the firings must be explained by the token before, for the label to name that one
 
 
-def explorer(analysis: CircuitAnalysis, tokens: int) -> Explorer:
-    """`tokens` is the number that the run read."""
+def explorer(analysis: CircuitAnalysis, tokens: int, sections: Sequence[str] = ()) -> Explorer:
+    """`tokens` is the number that the run read. The first outputs may have `sections`, which it does not repeat."""
     profiles = analysis.profiles
     words = _Words(analysis)
     packs: dict[str, Arrays] = {"passages": {}}
@@ -90,9 +91,12 @@ def explorer(analysis: CircuitAnalysis, tokens: int) -> Explorer:
         packs[f"list-{side}"] = {"columns": table.to_numpy(np.float32), **_searched(arrays)}
         packs.update(_chunks(analysis, side, arrays))
         sides[side] = _about_side(analysis, side, table)
+    without_section = analysis.features["feature"][len(sections) :] if analysis.has_directions else ()
     return Explorer(
         {
             "sides": sides,
+            "sections": list(sections),
+            "findings": {feature: finding(analysis, feature) for feature in without_section},
             "words": list(words.numbers),
             "circuits": {row.feature: _circuit(analysis, row) for row in analysis.leading.itertuples()},
             "scores": _score_rows(analysis),

@@ -1,6 +1,6 @@
 """The report sections on one layer's circuits, wherever the model was trained."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -47,7 +47,7 @@ def circuit_sections(
     return [*sections, faithfulness_section(row, transcoder)]
 
 
-def explorer_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
+def explorer_section(analysis: CircuitAnalysis, row: pd.Series, sections: Sequence[str] = ()) -> Section:
     about = "Choose a row to open it. Each feature has an address that you can keep or send."
     if analysis.profiles is None:
         about += (
@@ -55,7 +55,7 @@ def explorer_section(analysis: CircuitAnalysis, row: pd.Series) -> Section:
             "the command that made the run, with explore set to true. If that finds the run already finished, delete "
             "results.json first."
         )
-    return Section("Feature explorer", about, [explorer(analysis, int(row.tokens))])
+    return Section("Feature explorer", about, [explorer(analysis, int(row.tokens), sections)])
 
 
 def _about_r(row: pd.Series, transcoder: bool) -> str:
@@ -154,8 +154,8 @@ def opening(analysis: CircuitAnalysis) -> list[str]:
     assert analysis.profiles is not None
     tangent = " with its tangent" if analysis.profiles.own_is_centred else ""
     sentences = [
-        f"Two eigenpairs from {source} predict a feature with a mean r of {mean[columns.HELD_OUT_R_WEIGHTS]}, over "
-        f"{counted(len(features), 'feature')} on held-out documents. "
+        f"With their own eigenvalues, two eigenpairs from {source} predict a feature with a mean r of "
+        f"{mean[columns.HELD_OUT_R_WEIGHTS]}, over {counted(len(features), 'feature')} on held-out documents. "
         "Two that are chosen on the feature's own tokens, in its own metric, reach "
         f"{mean[columns.own_metric_column(2)]}{tangent}. "
         f"Of the linear baselines, the MLP's best linear map reaches {mean[columns.HELD_OUT_R_LINEAR]}, the feature's "
@@ -225,8 +225,8 @@ def _share_parts(features: pd.DataFrame) -> list[Element]:
         for view, title in titles.items()
     ]
     about = (
-        "The nonlinear share is the part of the variance that a feature's best linear map leaves which some pairs "
-        "explain. Their weights and a linear term are fitted on every second document. This is its median "
-        "on the others, for each number of pairs."
+        "The nonlinear share is the part of the variance that a feature's best baseline leaves which some pairs "
+        "explain. They get new weights and a linear term for it, which are fitted on every second document. "
+        "This is its median on the others, for each number of pairs."
     )
     return [Text(about), Table(pd.DataFrame(lines))]

@@ -47,7 +47,7 @@ _SOURCES = {
     WHITENED: "whitened with the fit's text",
     REFINED: "refined on the fit's text",
 }
-_WHERE = {ALL: "tokens", LAST: "last tokens", LIKELY: "tokens, the tenth after which its probability is highest"}
+_WHERE = {ALL: "tokens", LAST: "last tokens", LIKELY: "tokens after which the model most expects {}"}
 
 
 def verdict_on(scores: pd.Series) -> str:
@@ -70,7 +70,8 @@ def verdict_on(scores: pd.Series) -> str:
 def finding(analysis: CircuitAnalysis, feature: int) -> str:
     """The verdict on a direction, and the figures that it rests on."""
     scores = analysis.features.iloc[feature]
-    where = f"{scores.get(SHARE_TOKENS, scores['count']):,} held-out {_WHERE[analysis.positions_of(feature)]}"
+    tokens = _WHERE[analysis.positions_of(feature)].format(" or ".join(analysis.tokens_of(feature)))
+    where = f"{scores.get(SHARE_TOKENS, scores['count']):,} held-out {tokens}"
     if not analysis.has_shares:
         return (
             f"On {where}, the best linear map predicts {scores.label} with r = {number(scores[R_LINEAR])}, two "
@@ -111,7 +112,8 @@ def _in_brackets(scores: pd.Series) -> str:
 def _rank_needed(features: pd.DataFrame, scores: pd.Series) -> str:
     ranks = ranks_in(features)
     if enough := [rank for rank in ranks if scores[share_column(rank)] >= 0.5]:
-        return f"It takes {enough[0]} pairs to explain half."
+        view = views_in_order(scores, enough[0])[0]
+        return f"Half is first explained at rank {enough[0]}, by pairs {_SOURCES[view]}."
     most = max(scores[share_column(rank)] for rank in ranks)
     return f"Even with up to {ranks[-1]} pairs, the share is at most {percent(most)}." * (ranks[-1] > 2)
 
@@ -151,9 +153,9 @@ def on_features(features: pd.DataFrame) -> str:
         percent(judged[share_column(2, view)].median()) for view in (None, OWN, WEIGHTS, RANDOM)
     )
     return (
-        f"{verdict} Of the held-out variance that a feature's best linear map leaves, two eigenpairs explain a median "
-        f"of {best} in its better view, over {len(judged):,} of {counted(len(features), 'feature')}. That is {own} in "
-        f"its own metric, which uses text, {weights} from the weights alone, and {random} for random pairs. It is a "
-        "third or more for "
+        f"{verdict} Of the held-out variance that a feature's best linear baseline leaves, two eigenpairs with a "
+        f"linear term fitted for them explain a median of {best} in its better view, over {len(judged):,} of "
+        f"{counted(len(features), 'feature')}. That is {own} in its own metric, which uses text, {weights} from the "
+        f"weights alone, and {random} for random pairs. It is a third or more for "
         f"{counted(int((judged[share_column(2)] >= _MUCH).sum()), 'feature')}."
     )

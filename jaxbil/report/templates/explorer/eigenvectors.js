@@ -44,7 +44,7 @@ function scoreTable(feature) {
   if (!shares) return [table(headings, rows), note(about)];
   return [
     table([...headings, "Nonlinear share"], [...rows, ["Control: two random pairs", "", percent(feature.random_share)]]),
-    note(about, " Of the variance that the best linear map leaves there, the nonlinear share is the part that two pairs explain. Below zero, they do worse than that map."),
+    note(about, " Of the variance that the best of the three baselines leaves there, the nonlinear share is the part that two pairs explain. For it they get new weights and a linear term, so it can be above zero where their r is below a baseline's."),
   ];
 }
 
@@ -75,7 +75,7 @@ function bothEnds(feature, view, direction) {
 function carriers(feature, view, place) {
   const [neurons, shares] = ["neurons", "shares"].map((key) => feature[`${view}_carriers_${key}`]?.[place]);
   if (!neurons || !shares.every(Number.isFinite)) return [];
-  const rest = 1 - shares.reduce((sum, share) => sum + share);
+  const rest = 1 - sum(shares);
   return [note(`The neurons that carry it are ${neurons.map((neuron, at) => `${neuron} (${percent(shares[at])})`).join(", ")}, and all others (${percent(rest)}).`)];
 }
 
@@ -104,7 +104,7 @@ function whyItLeads(feature) {
   if (!scores.some(Number.isFinite)) return `Neither view has a score on held-out text, so the one ${VIEWS[best].name} comes first.`;
   const [measure, written] = feature.by_share ? ["a nonlinear share of", percent] : ["r =", fixed];
   const score = (view) => `${written(ofView(scores, view))} ${VIEWS[view].name}`;
-  return `The view that does best on held-out text comes first: two eigenpairs reach ${measure} ${score(best)}, against ${score(other)}.`;
+  return `Of these two views, the one that does better on held-out text comes first: two eigenpairs reach ${measure} ${score(best)}, against ${score(other)}.`;
 }
 
 // `redrawn` is called when the reader has picked another view.

@@ -12,6 +12,12 @@ function featurePanel(feature, redrawn) {
     note(density(feature)),
     make("div", { id: "reasons" }),
   ];
+  const anchor = side === "out" && data.sections[id];
+  if (anchor) {
+    const section = make("p", {}, make("a", { href: `#${anchor}` }, "Its own section"), " has its verdict, its eigenvectors and where it is highest.");
+    return [...head, section, ...inputSection(feature), ...studySection(feature)];
+  }
+  if (side === "out" && data.findings[id]) head.push(make("p", { id: "finding" }, data.findings[id]));
   if (!data.hasProfiles) {
     const rest = side === "out" ? [...spectrumSection(feature), ...studySection(feature)] : drivesSection(feature);
     return [...head, ...contextSection(feature), ...rest];

@@ -63,7 +63,7 @@ function passagesWith(feature, isWanted) {
   for (const { tokens, value } of [...quantileExamples(feature), ...others]) {
     if (!isWanted(tokens[data.before]) || seen.has(String(tokens))) continue;
     seen.add(String(tokens));
-    lines.push(markedContext(value ? amount(value) : "active", tokens, value ? shade(feature, value) : tint(0.2)));
+    lines.push(markedContext(value ? amount(value) : "> 0", tokens, value ? shade(feature, value) : tint(0.2)));
   }
   return lines;
 }
