@@ -25,6 +25,7 @@ USUAL_CONTEXT = 512
 LOGIT_BATCH_TOKENS = 512  # the logits are [tokens, vocabulary]
 REMEMBERED_BYTES = 2**28
 
+_REMEMBERED_TOKENS = 2**17  # more than a fit and its checks read, so a narrow model needs less memory
 _SHORTEST_PACKED_ROW = 256  # shorter rows have too little padding to pay for packing
 
 
@@ -51,6 +52,7 @@ class ForwardPass:
         self._keep = keep
         self._memory: dict[tuple[str, bytes], Any] = {}
         self._bytes = 0
+        self._most_bytes = min(REMEMBERED_BYTES, _REMEMBERED_TOKENS * lm.config.d_model * np.float32().nbytes)
 
     def batches(self, rows: Rows, tokens: int | None = None) -> Iterator[Rows]:
         """Of about that many `tokens` for each device."""
@@ -98,7 +100,7 @@ class ForwardPass:
             if key not in self._memory:
                 self._memory[key] = jax.tree.map(operator.itemgetter(its_places), flat)
                 self._bytes += devices.whole_bytes(self._memory[key])
-        while self._bytes > REMEMBERED_BYTES:
+        while self._bytes > self._most_bytes:
             self._bytes -= devices.whole_bytes(self._memory.pop(next(iter(self._memory))))
         return found
 
