@@ -14,7 +14,6 @@ from toy_transformer import write_tokenizer
 
 import jaxbil
 from jaxbil import Circuits, InputError
-from jaxbil.language import passes
 from jaxbil.language.circuits import estimate, stages
 from jaxbil.language.circuits.record import CircuitAnalysis
 from jaxbil.language.model.stream import Stream
@@ -192,7 +191,7 @@ def test_a_pass_skips_the_layers_below_for_documents_that_it_remembers(case, tmp
     assert_allclose(found[repacked.documents >= 0], expected[repacked.documents >= 0], atol=1e-5)
     assert len(embedded) == 1
 
-    monkeypatch.setattr(passes, "REMEMBERED_BYTES", 1000)
+    monkeypatch.setattr(forward, "_most_bytes", 1000)
     forward.entering(pack([documents[0][::-1]], 16), 1)
     assert 0 < forward._bytes <= 1000
     forward.entering(first, 1)
