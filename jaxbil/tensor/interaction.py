@@ -95,10 +95,10 @@ class Interaction:
             rows = np.atleast_1d(np.arange(self.n_outputs)[outputs])
         except (IndexError, TypeError) as error:
             raise InputError(f"Select among outputs 0 to {self.n_outputs - 1}; got {outputs!r}.") from error
-        linear, constant = jax.tree.map(lambda a: a[rows], (self.linear, self.constant))
+        linear, constant = _rows_of((self.linear, self.constant), rows)
         if self._readout is None or rows.ndim != 1 or not rows.size:
-            return Interaction(self.left, self.right, self.out[rows], linear, constant)
-        readout = self._readout._replace(after=self._readout.after[rows])
+            return Interaction(self.left, self.right, _rows_of(self.out, rows), linear, constant)
+        readout = self._readout._replace(after=_rows_of(self._readout.after, rows))
         return _with_out(self.left, self.right, readout, linear, constant)
 
     def compose(self, *, before: Any = None, after: Any = None) -> "Interaction":
@@ -139,6 +139,12 @@ class Interaction:
             jnp.vstack([right, ones]),
             jnp.column_stack([self.out, linear, constant]),
         )
+
+
+@jax.jit
+def _rows_of(arrays: Any, rows: np.ndarray | Array) -> Any:
+    """As one program, where plain indexing would compile several."""
+    return jax.tree.map(lambda array: array[rows], arrays)
 
 
 def readout_of(form: Interaction) -> Readout | None:

@@ -90,8 +90,9 @@ def with_pairs(
     columns = np.column_stack([missed, (ridge.z @ vectors.T) ** 2])
     means = columns.mean(0)
     columns -= means
-    slopes = ridge.slopes(columns)
-    products = columns.T @ (columns - ridge.z @ slopes)
+    covariances = columns.T @ ridge.z
+    slopes = ridge.slopes(covariances, columns[:, 0])
+    products = columns.T @ columns - covariances @ slopes
     z = x - ridge.mean
     linear = z @ slopes + means
     terms = (z @ vectors.T) ** 2 - linear[:, 1:]
@@ -137,13 +138,14 @@ class Ridge:
 
     def regression(self, y: np.ndarray) -> tuple[np.ndarray, float]:
         """The slope and the constant."""
-        slope = self.slopes((y - y.mean(dtype=np.float64))[:, None])[:, 0]
+        deviations = y - y.mean(dtype=np.float64)
+        slope = self.slopes(deviations[None] @ self.z, deviations)[:, 0]
         return slope, y.mean() - self.mean @ slope
 
-    def slopes(self, deviations: np.ndarray) -> np.ndarray:
-        """[width, columns], all with the ridge that suits the first column."""
-        squares, first = self._squares, deviations[:, 0]
-        covariances = (deviations.T @ self.z) @ self._axes
+    def slopes(self, covariances: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """[width, columns], from centred columns' products with `z`. All get the ridge that suits the `first`."""
+        squares = self._squares
+        covariances = covariances @ self._axes
         errors = first @ first - np.sum(
             (covariances[0] / (squares + self._ridges)) ** 2 * (squares + 2 * self._ridges), 1
         )

@@ -95,7 +95,7 @@ class InputTerms:
     def total(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
         """[tokens]: the sum of all pairs' terms."""
         moved = codes.matrix(len(self._decoder)) @ self._decoder
-        return codes.scale * np.vecdot(moved @ quadratic.matrix + self._slope_at_rest(quadratic, codes), moved)
+        return codes.scale * np.vecdot(moved @ quadratic.matrix + codes.rest @ self._slopes_at_rest(quadratic), moved)
 
     def all_pairs(self, quadratic: Quadratic, codes: Codes) -> tuple[InputPairs, np.ndarray]:
         """Each token's pairs and their terms, as [tokens, pairs]. A pair with an empty slot has a term of zero."""
@@ -106,7 +106,7 @@ class InputTerms:
         one, other = np.triu_indices(sizes.shape[1])
         products = (mapped @ rows.mT).reshape(len(rows), sizes.shape[1] ** 2).take(one * sizes.shape[1] + other, 1)
         interactions = products * (1 + (one != other)).astype(sizes.dtype)
-        alone = (rows @ self._slope_at_rest(quadratic, codes)[..., None])[..., 0]
+        alone = np.vecdot(rows, (codes.rest @ self._slopes_at_rest(quadratic))[:, None])
         terms = np.hstack([sizes.take(one, 1) * sizes.take(other, 1) * interactions, sizes * alone])
         terms *= codes.scale[:, None]
 
@@ -130,14 +130,14 @@ class InputTerms:
         rows = self._decoder[pairs.first]
         interactions = np.sum((rows @ quadratic.matrix) * self._decoder[pairs.second], 1)
         interactions *= 1 + (pairs.first != pairs.second)
-        alone = self._slope_at_rest(quadratic, codes) @ rows.T
+        alone = codes.rest @ (self._slopes_at_rest(quadratic) @ rows.T)
         return codes.scale[:, None] * first_sizes * np.where(pairs.second == ALONE, alone, second_sizes * interactions)
 
     def by_input(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
         """[inputs]: each input feature's terms, summed over the tokens. Two features share their pair's term evenly."""
         decoder, used, codes = self._among_used(codes)
         sizes = codes.matrix(len(used))
-        partners = (sizes @ decoder) @ quadratic.matrix + self._slope_at_rest(quadratic, codes)
+        partners = (sizes @ decoder) @ quadratic.matrix + codes.rest @ self._slopes_at_rest(quadratic)
         sums = np.zeros(len(self._decoder), partners.dtype)
         sums[used] = np.vecdot(sizes.T @ (codes.scale[:, None] * partners), decoder)
         return sums
@@ -149,7 +149,7 @@ class InputTerms:
         together = weights.T @ sizes  # [these inputs, all inputs]
         used = together.any(0)
         partners = together[:, used] @ self._decoder[used] @ quadratic.matrix
-        slopes = weights.T @ self._slope_at_rest(quadratic, codes)
+        slopes = weights.T @ codes.rest @ self._slopes_at_rest(quadratic)
         return np.vecdot(partners + slopes, self._decoder[inputs])
 
     def _among_used(self, codes: Codes) -> tuple[np.ndarray, np.ndarray, Codes]:
@@ -159,6 +159,8 @@ class InputTerms:
         places = np.cumsum(is_used, dtype=np.int32) - 1
         return self._decoder[is_used], np.flatnonzero(is_used), codes._replace(features=places.take(codes.features))
 
-    def _slope_at_rest(self, quadratic: Quadratic, codes: Codes) -> np.ndarray:
-        """[tokens, width]."""
-        return codes.rest @ (2 * self._rest @ quadratic.matrix) + quadratic.linear
+    def _slopes_at_rest(self, quadratic: Quadratic) -> np.ndarray:
+        """[3, width]: a token's `rest` times these is the output's gradient at its resting input."""
+        slopes = 2 * self._rest @ quadratic.matrix
+        slopes[-1] += quadratic.linear  # whose factor is always 1
+        return slopes

@@ -273,9 +273,10 @@ def _stacked(
 def activity(pairs: Active, strong: np.ndarray, windows: np.ndarray) -> Activity:
     """`pairs` are one feature's firings, and its label comes from the `strong` tokens among them."""
     span = np.array([pairs.value.min(initial=0), pairs.value.max(initial=0)], np.float32)
-    histogram = np.histogram(pairs.value, BINS, (span[0], span[1]))[0].astype(np.int32)
-
     by_value = np.argsort(pairs.value, kind="stable")
+    starts = pairs.value.searchsorted(span[0] + np.ptp(span) * np.arange(BINS) / BINS, sorter=by_value)
+    histogram = np.diff(starts, append=len(by_value)).astype(np.int32)
+
     places = (np.array(QUANTILES)[:, None] * len(by_value)).astype(int) - np.arange(_PER_QUANTILE)
     listed = np.zeros(places.size, bool)
     listed[np.unique(places, return_index=True)[1]] = True  # a rare feature shows each firing once

@@ -162,5 +162,5 @@ def threshold_table(features: pd.DataFrame) -> pd.DataFrame:
 def _summaries(r: np.ndarray) -> list[float]:
     if not len(r):
         return [np.nan] * len(_SUMMARIES)
-    shares = [float(np.mean(r > threshold)) for threshold in THRESHOLDS]
+    shares = [np.count_nonzero(r > threshold) / len(r) for threshold in THRESHOLDS]
     return [float(r.mean()), float(np.median(r)), *shares]
