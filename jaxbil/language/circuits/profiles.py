@@ -288,7 +288,7 @@ def activity(pairs: Active, strong: np.ndarray, windows: np.ndarray) -> Activity
 
     fires_on = _commonest(windows[strong, BEFORE])
     strongest_first = np.append(pairs.token[by_value[::-1]], np.int32(NOTHING))
-    is_match = np.append(windows[strongest_first[:-1], BEFORE], NO_TOKEN) == fires_on.tokens[:, None]
+    is_match = np.append(windows[strongest_first[:-1], BEFORE], np.int32(NO_TOKEN)) == fires_on.tokens[:, None]
     examples = strongest_first[is_match.argmax(1)].astype(np.int32)
     return Activity(histogram, span, passages, values, fires_on, _commonest(windows[strong, BEFORE - 1]), examples)
 
