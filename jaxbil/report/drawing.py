@@ -3,19 +3,21 @@
 import io
 import unicodedata
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib as mpl
 import matplotlib.figure
-import matplotlib.image
 import numpy as np
 import pandas as pd
+import PIL.Image
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.patches import Patch
+from matplotlib.image import BboxImage
+from matplotlib.patches import Rectangle
 from matplotlib.text import Annotation, Text
+from matplotlib.transforms import Bbox, TransformedBbox
 
 from jaxbil.report.fonts import fallback_fonts
 
@@ -25,7 +27,8 @@ COLOUR_COUNT = len(_COLOURS)
 SIGNED = mpl.colormaps["RdBu_r"]
 MISSING = "#b4b4b4"  # a cell without a value, which must not look like zero
 
-KEY_INCHES = 5.6  # the width that `signed_key` needs
+KEY_INCHES = 5.6  # the width of the key of a `Sheet`
+_KEY_HEIGHT = 0.35
 _LONGEST_LABEL = 24  # in a gallery
 _CHARACTER_INCHES = 0.08  # at 9 points
 _LINE_INCHES = 0.18
@@ -34,8 +37,8 @@ _LINE_INCHES = 0.18
 class Figure(matplotlib.figure.Figure):
     """A figure that needs no pyplot state, and that a notebook shows all the same."""
 
-    def __init__(self, width: float, height: float) -> None:
-        super().__init__(figsize=(width, height), dpi=130, layout="constrained")
+    def __init__(self, width: float, height: float, layout: Literal["constrained", "none"] = "constrained") -> None:
+        super().__init__(figsize=(width, height), dpi=130, layout=layout)
 
     def draw(self, renderer: RendererBase) -> None:
         with fallback_fonts(self):
@@ -55,6 +58,53 @@ class Figure(matplotlib.figure.Figure):
         return self.encoded("png")
 
     _repr_png_ = png
+
+
+class Sheet(Figure):
+    """A figure of many small signed images, which are placed by hand, in inches from its top left corner.
+
+    Axes for each image, and laying those out, would take ten times as long as the drawing. The key is at the bottom.
+    """
+
+    def __init__(self, width: float, height: float, image_shape: Sequence[int]) -> None:
+        super().__init__(max(width, KEY_INCHES), height + _KEY_HEIGHT, layout="none")
+        self._write_key(image_shape)
+
+    def box(self, x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
+        """That rectangle as `add_axes` takes it."""
+        across, down = self.get_size_inches()
+        return x / across, 1 - (y + height) / down, width / across, height / down
+
+    def write(self, x: float, y: float, text: str, **style: Any) -> None:
+        """By default, that point is at the middle of the text's lower edge."""
+        self.text(*self.box(x, y, 0, 0)[:2], text, {"fontsize": 9, "ha": "center", "va": "bottom", **style})
+
+    def paste(self, x: float, y: float, side: float, pixels: np.ndarray, **style: Any) -> None:
+        """An image, at the top of that square and in its middle."""
+        height, width = side * np.array(pixels.shape[:2]) / max(pixels.shape[:2])
+        place = Bbox.from_bounds(*self.box(x + (side - width) / 2, y, width, height))
+        image = BboxImage(TransformedBbox(place, self.transFigure), interpolation="nearest", origin="upper", **style)
+        image.set_data(pixels)
+        self.add_artist(image)
+
+    def paste_signed(self, x: float, y: float, side: float, image: np.ndarray, title: str) -> None:
+        self.paste(x, y, side, _signed_pixels(image))
+        self.write(x + side / 2, y - 0.02, title)
+
+    def _write_key(self, image_shape: Sequence[int]) -> None:
+        """It has no numbers, since the images share no scale."""
+        levels = np.array([[-1.0, 0.0, 1.0]])
+        title, x = "Each image has its own scale:", self.get_figwidth() / 2 - 0.15
+        if len(image_shape) == 3:
+            levels = np.dstack([levels] * 3)
+            title, x = "In each channel, on each image's own scale:", x + 0.3
+        y = self.get_figheight() - _KEY_HEIGHT / 2
+        self.write(x - 0.1, y, title, ha="right", va="center")
+        for word, shade in zip(("negative", "zero", "positive"), _signed_pixels(levels)[0], strict=True):
+            left, bottom, *sides = self.box(x, y - 0.05, 0.13, 0.1)
+            self.add_artist(Rectangle((left, bottom), *sides, facecolor=shade / 255, edgecolor="grey", linewidth=0.5))
+            self.write(x + 0.2, y, word, ha="left", va="center")
+            x += 0.33 + 0.07 * len(word)
 
 
 def colour(index: int) -> str:
@@ -135,56 +185,30 @@ def heatmap(
 
 def gallery(images: Collection[np.ndarray], rows: Collection[object], columns: Collection[object]) -> Figure:
     """Signed images, [rows, columns, ...], as one labelled sheet. Each has its own scale."""
-    tiles = [[np.pad(_signed_pixels(i), ((1, 1), (1, 1), (0, 0)), constant_values=225) for i in row] for row in images]
-    height, width = tiles[0][0].shape[:2]
+    shape = np.shape(next(iter(images)))[1:]
     side = max(_LINE_INCHES, min(0.9, 9 / len(columns)))
+    labels = [str(row) for row in rows]
+    pitch = max(side * min(1, shape[0] / shape[1]), _LINE_INCHES * max(label.count("\n") + 1 for label in labels))
     names = short_labels(columns, _LONGEST_LABEL)
     longest = max(map(_width, names)) * _CHARACTER_INCHES
     upright = longest < side
-    headroom = 0.8 if upright else 0.8 + longest
-    figure = Figure(max(side * len(columns) + 1.6, KEY_INCHES), side * len(rows) * height / width + headroom)
-    axes = figure.subplots()
-    axes.imshow(np.concatenate([np.concatenate(row, 1) for row in tiles]), interpolation="nearest")
-    places = (np.arange(len(columns)) + 0.5) * width
-    axes.set_xticks(places, map(verbatim, names), fontsize=9, rotation=0 if upright else 90)
-    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, map(verbatim, rows), fontsize=9)
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.set_frame_on(False)
-    axes.set_anchor("N")  # any slack goes below, or the layout would leave the labels above too little room
-    signed_key(figure, np.shape(next(iter(images)))[1:])
-    return figure
-
-
-def show_signed(axes: Axes, image: np.ndarray, title: str = "") -> None:
-    axes.imshow(_signed_pixels(image), interpolation="nearest")
-    axes.set_title(title, fontsize=9, pad=3)
-    axes.set(xticks=[], yticks=[], frame_on=False)
+    top = 0.3 if upright else 0.3 + longest
+    left = 0.3 + _CHARACTER_INCHES * max(_width(line) for label in labels for line in label.split("\n"))
+    sheet = Sheet(left + side * len(columns) + 0.1, top + pitch * len(labels), shape)
+    left += (sheet.get_figwidth() - left - side * len(columns) - 0.1) / 2
+    for place, name in enumerate(names):
+        sheet.write(left + (place + 0.5) * side, top - 0.05, verbatim(name), rotation=0 if upright else 90)
+    for row, (label, its_images) in enumerate(zip(labels, images, strict=True)):
+        sheet.write(left - 0.08, top + (row + 0.5) * pitch, verbatim(label), ha="right", va="center")
+        for place, image in enumerate(its_images):
+            sheet.paste(left + (place + 0.02) * side, top + row * pitch, 0.96 * side, _signed_pixels(image))
+    return sheet
 
 
 def signed_png(image: np.ndarray) -> bytes:
     buffer = io.BytesIO()
-    matplotlib.image.imsave(buffer, np.ascontiguousarray(_signed_pixels(image)))
+    PIL.Image.fromarray(_signed_pixels(image)).save(buffer, "png")
     return buffer.getvalue()
-
-
-def signed_key(figure: Figure, image_shape: Sequence[int]) -> None:
-    """The colour key of a figure of signed images. It has no numbers, since the images share no scale."""
-    levels = np.array([[-1.0, 0.0, 1.0]])
-    title = "Each image has its own scale"
-    if len(image_shape) == 3:
-        levels = np.dstack([levels] * 3)
-        title = "In each channel, on each image's own scale"
-    handles = [Patch(facecolor=shade / 255, edgecolor="grey", linewidth=0.5) for shade in _signed_pixels(levels)[0]]
-    figure.legend(
-        [Patch(visible=False), *handles],
-        [f"{title}:", "negative", "zero", "positive"],
-        loc="outside lower center",
-        ncols=4,
-        frameon=False,
-        fontsize=9,
-        handlelength=1,
-        columnspacing=1,
-    )
 
 
 def _signed_pixels(image: np.ndarray) -> np.ndarray:

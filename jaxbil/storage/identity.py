@@ -54,10 +54,9 @@ class Identity:
     def conflicts(self, saved: Mapping[str, Any]) -> list[str]:
         """The differences from the `saved` values that would alter or drop finished numbers."""
         saved = self._completed(saved)
-        allowed = {*self.free, *(key for key in self.growing if _includes(self.values.get(key), saved.get(key)))}
         found = []
         for path, old, new in _changes(saved, self.values):
-            if path[0] in allowed:
+            if path[0] in self.free or (path[0] in self.growing and _only_adds(path, old, new)):
                 continue
             if path[-1].endswith("_fingerprint") and old and new:
                 found.append(f"{path[-1]} differs, so the contents of that input have changed")
@@ -105,10 +104,11 @@ def _changes(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[tu
             yield [key], old, new
 
 
-def _includes(new: Any, old: Any) -> bool:
-    if isinstance(new, dict) and isinstance(old, dict):
-        return not any(_changes(old, {name: new.get(name) for name in old}))
-    return isinstance(new, list) and isinstance(old, list) and all(entry in new for entry in old)
+def _only_adds(path: list[str], old: Any, new: Any) -> bool:
+    """Whether a change is a new entry of a dict, or more values of a list. A single value counts as a list of one."""
+    if old is None:
+        return len(path) > 1 and isinstance(new, dict)
+    return isinstance(new, list) and all(entry in new for entry in (old if isinstance(old, list) else [old]))
 
 
 def _quoted(value: Any) -> str:

@@ -73,6 +73,11 @@ class Workspace:
     def replaces(self) -> bool:
         return self.folder is not self._home
 
+    def stored_values(self) -> dict[str, Any] | None:
+        """The config of the run that this one would resume or extend, if there is one. It is read without the lock."""
+        folders = () if self._overwrite else (self._home.replacement, self._home)
+        return hosts.from_lead(lambda: next((each.read_config().values for each in folders if each.holds_run), None))
+
     def claim(
         self, identity: Identity, *, custom_sweep: bool = False, outputs: Sequence[str] = (), check: Check | None = None
     ) -> None:

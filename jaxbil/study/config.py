@@ -15,6 +15,7 @@ from jaxbil.errors import ConfigError, suggest
 MOST_VALUES = 10_000  # of a key that lists several
 _LARGEST_NUMBER = 10**15
 _MOST_PROBLEMS = 10  # in one message
+_ONE, _SEVERAL = "<one>", "<several>"  # the forms of a `OneOrAxis`, which pydantic adds to the name of a faulty key
 
 _quote = reprlib.Repr()
 _quote.maxstring = 200
@@ -58,8 +59,12 @@ class Settings(pydantic.BaseModel):
         copy = type(self)(**values)
         # A named config's value that these changes leave without effect is no mistake of the caller's.
         inherited = self.model_fields_set - (copy.idle_keys().keys() - self.idle_keys().keys())
-        copy.model_fields_set.intersection_update(inherited | changes.keys())
+        copy.model_fields_set.intersection_update(inherited | {key.partition(".")[0] for key in changes})
         return copy
+
+    def axis_sizes(self) -> dict[str, int]:
+        """How many values each axis of the grid has."""
+        return {key: len(getattr(self, key)) for key in self.GROWING}
 
     def idle_keys(self) -> dict[str, str]:
         """The keys that have no effect beside the others' values, each with the reason and a remedy."""
@@ -69,7 +74,7 @@ class Settings(pydantic.BaseModel):
         """Those that were given a value other than their default, or that were `typed` on the command line."""
         fields = type(self).model_fields
         for key, reason in self.idle_keys().items():
-            is_default = getattr(self, key) in (fields[key].default, self.values_if_absent()[key])
+            is_default = self.model_dump()[key] in (fields[key].default, self.values_if_absent()[key])
             if key in typed or (key in self.model_fields_set and not is_default):
                 raise ConfigError(f"{key} has no effect {reason}, or leave {key} out.")
 
@@ -107,7 +112,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
-        key = ".".join(map(str, problem["loc"]))
+        key = ".".join(str(part) for part in problem["loc"] if part not in (_ONE, _SEVERAL))
         if problem["type"] in ("extra_forbidden", "no_such_attribute"):
             return f"Unknown config key {key!r}. {suggest(key, cls.model_fields)}"
         if problem["type"] == "missing":
@@ -154,6 +159,16 @@ def _axis(value: Any) -> tuple[Any, ...]:
     return values
 
 
+def _one_or_axis(value: Any) -> Any:
+    values = _axis(value) if isinstance(value, list | tuple | range) else (value,)
+    return values[0] if len(values) == 1 else values
+
+
+def axis_values(value: Any) -> tuple[Any, ...]:
+    """Those of a `OneOrAxis`, also as it reads back from JSON."""
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
 def _seed_tuple(value: Any) -> tuple[Any, ...]:
     seeds = _as_tuple(value)
     if not seeds:
@@ -166,6 +181,11 @@ def _seed_tuple(value: Any) -> tuple[Any, ...]:
 T = TypeVar("T")
 Several = Annotated[tuple[T, ...], pydantic.BeforeValidator(_as_tuple)]
 Axis = Annotated[tuple[T, ...], pydantic.BeforeValidator(_axis)]  # of a sweep's grid
+OneOrAxis = Annotated[  # a single value stays as it is
+    Annotated[T, pydantic.Tag(_ONE)] | Annotated[tuple[T, ...], pydantic.Tag(_SEVERAL)],
+    pydantic.Discriminator(lambda value: _SEVERAL if isinstance(value, tuple) else _ONE),
+    pydantic.BeforeValidator(_one_or_axis),
+]
 Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)]
 PathText = Annotated[str, pydantic.BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Seeds = Annotated[tuple[Annotated[int, pydantic.Field(ge=0, lt=2**32)], ...], pydantic.BeforeValidator(_seed_tuple)]

@@ -21,6 +21,7 @@ _FROM_FOLDER = {
 _FROM_WEIGHTS = {
     "bilinear_mlp": "jaxbil.tensor.bilinear_mlp:BilinearMLP.from_weights",
     CENTRED_LAYER: "jaxbil.tensor.bilinear_mlp:from_centred_layer",
+    "regressor": "jaxbil.classifiers.studies.vision.regression:regressor",
     "cp": "jaxbil.classifiers.models.cp:CPModel.from_weights",
     "boolean": "jaxbil.boolean.net:BooleanNet",
     PLAIN_WEIGHTS: "builtins:dict",

@@ -78,7 +78,7 @@ def run_experiment(
 
 def _refuse_huge_grid(config: Settings) -> None:
     """Before the study lists its members."""
-    sizes = {key: size for key in config.GROWING if (size := len(getattr(config, key))) > 1}
+    sizes = {key: size for key, size in config.axis_sizes().items() if size > 1}
     if (combinations := math.prod(sizes.values())) > _MOST_COMBINATIONS:
         raise ConfigError(
             f"The values of {', '.join(sizes)} make {combinations:,} combinations, and a run has at most "

@@ -1,5 +1,6 @@
 """Opening a finished run folder as `Runs`: its models, and what was measured on them."""
 
+import dataclasses
 import functools
 import os
 import zipfile
@@ -136,7 +137,11 @@ class Runs:
             for number, cohort in enumerate(self._cohorts)
         ]
         self._require_same_models()
-        return merged(snapshots, [cohort.places for cohort in self._cohorts])
+        sweep = merged(snapshots, [cohort.places for cohort in self._cohorts])
+        # A cohort that was stored before a setting existed lacks it, but its rows of the table have it.
+        keys = max(sweep.members, key=len)
+        rows = zip(sweep.members, self.results["runs"], strict=True)
+        return dataclasses.replace(sweep, members=[{key: (row | one)[key] for key in keys} for one, row in rows])
 
     def stored_table(self) -> pd.DataFrame:
         """A fresh copy of `table`, which the caller may have sorted or filtered."""

@@ -20,6 +20,7 @@ from jaxbil.study.registry import study_of
 from jaxbil.study.runs import finished_runs, load_runs
 from jaxbil.sweep.engine import Trained, refuse_diverged_replacement, train_stage
 from jaxbil.sweep.growth import CohortRecord
+from jaxbil.sweep.snapshot import Snapshot
 from jaxbil.sweep.task import Member
 
 _MOST_SHAPES = 1000  # each takes seconds to compile
@@ -81,6 +82,7 @@ def train(
     *,
     shapes: Sequence[str] = (),
     member_data: Sequence[Any] | None = None,
+    if_absent: Callable[[Snapshot], Member] = lambda saved: {},
     check_data: bool = False,
     stay_together: bool = False,
 ) -> sweep.Trained:
@@ -88,6 +90,7 @@ def train(
 
     With `stay_together`, all hosts go on until the study calls `go_on_alone`.
     Set `check_data` if the run's fingerprints do not settle the data. It must then be the same on any hardware.
+    `if_absent` tells from a saved cohort what each setting was, if its members were stored before that existed.
     """
     checked_shapes(members, shapes)
     trained = train_stage(
@@ -98,6 +101,7 @@ def train(
         shapes=shapes,
         member_data=member_data,
         reported_steps=hosts.from_lead(lambda: _reported_steps(workspace)),
+        if_absent=if_absent,
         check_data=check_data,
         memory_budget=workspace.memory_budget,
         progress=workspace.progress,

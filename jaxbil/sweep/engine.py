@@ -19,7 +19,7 @@ from jaxbil.sweep import growth
 from jaxbil.sweep.cohort import Cohort
 from jaxbil.sweep.feed import Feed
 from jaxbil.sweep.snapshot import Snapshot, merged
-from jaxbil.sweep.task import Task, check_members
+from jaxbil.sweep.task import Member, Task, check_members
 
 _log = logging.getLogger(__name__)
 
@@ -103,6 +103,7 @@ def train_stage(
     shapes: Sequence[str] = (),
     member_data: Sequence[Any] | None = None,
     reported_steps: Sequence[int] = (),
+    if_absent: Callable[[Snapshot], Member] = lambda saved: {},
     check_data: bool,
     check_code: bool = False,
     memory_budget: float | None,
@@ -113,6 +114,7 @@ def train_stage(
     Turn `check_data` off for data computed from fingerprinted files, which may round otherwise on other hardware.
     Turn `check_code` on for a user's task, which no config describes.
     `reported_steps` are the last steps of the cohorts on which the run's finished results rest.
+    `if_absent` tells from a saved cohort what each setting was, if its members were stored before that existed.
     """
     if isinstance(task, Task) == bool(shapes):
         raise InputError("Pass a Task and no shapes, or shapes and a function that makes a Task from those settings.")
@@ -128,7 +130,7 @@ def train_stage(
     places = [list(range(len(wanted)))]
     if stage is not None:
         saved = hosts.from_lead(lambda: growth.saved_cohorts(stage, reported_steps))
-        places = growth.cohort_places(wanted, saved, stage, len(reported_steps))
+        places = growth.cohort_places(wanted, saved, stage, len(reported_steps), if_absent)
     feed = Feed(data)
     cohorts = [
         Cohort(

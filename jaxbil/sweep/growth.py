@@ -6,7 +6,7 @@ A finished cohort is never written again, so its members stay bit for bit.
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jaxbil.errors import StorageError
 from jaxbil.storage.stage import Stage
@@ -57,10 +57,16 @@ def saved_cohorts(stage: Stage, reported_steps: Sequence[int] = ()) -> list[Snap
     return cohorts
 
 
-def cohort_places(members: Sequence[Member], saved: Sequence[Snapshot], stage: Stage, reported: int) -> list[list[int]]:
+def cohort_places(
+    members: Sequence[Member],
+    saved: Sequence[Snapshot],
+    stage: Stage,
+    reported: int,
+    if_absent: Callable[[Snapshot], Member],
+) -> list[list[int]]:
     """The places in `members` of each saved cohort, and last of the new members, if there are any.
 
-    Finished results rest on the first `reported` cohorts.
+    Finished results rest on the first `reported` cohorts. A saved member takes the settings that it lacks `if_absent`.
     """
     # A sweep may list one member twice, each time with other data.
     unclaimed: dict[frozenset, collections.deque[int]] = collections.defaultdict(collections.deque)
@@ -70,7 +76,7 @@ def cohort_places(members: Sequence[Member], saved: Sequence[Snapshot], stage: S
     places: list[list[int]] = []
     for number, cohort in enumerate(saved):
         places.append([])
-        for member in cohort.members:
+        for member in ({**if_absent(cohort), **stored} for stored in cohort.members):
             if not (candidates := unclaimed[frozenset(member.items())]):
                 is_pending = number > 0 and (not cohort.finished or 0 < reported <= number)
                 raise _dropped(member, stage, cohort_stage(stage, number) if is_pending else None)

@@ -11,11 +11,10 @@ from jaxtyping import Array, Float
 
 from jaxbil.classifiers.analyses.eigenvectors import leading
 from jaxbil.errors import InputError
-from jaxbil.tensor.arrays import as_count, as_floats, as_labels
+from jaxbil.runtime import backends
+from jaxbil.tensor.arrays import as_count, as_floats, as_labels, einsum
 from jaxbil.tensor.interaction import plus_affine
 from jaxbil.tensor.spectrum import Spectrum, readers, require_spectrum
-
-_ROWS = 1000  # of the data, scored at once
 
 
 class Explanation(NamedTuple):
@@ -56,19 +55,35 @@ def truncation_accuracy(spectrum: Spectrum, x: Any, y: Any) -> Float[np.ndarray,
     require_spectrum(spectrum)
     x = as_floats("x", x, examples=None, inputs=spectrum.vectors.shape[-1])
     y = as_labels(y, len(x), len(spectrum.values))
-    starts = range(0, len(x), _ROWS)
-    hits = sum(np.asarray(_hits(spectrum, x[i : i + _ROWS], y[i : i + _ROWS])) for i in starts)
-    return np.asarray(hits) / len(x)
+    return np.asarray(truncation_hits(spectrum, x, jnp.asarray(y, int))) / len(x)
 
 
 @jax.jit
-def _hits(spectrum: Spectrum, x: Array, y: Array) -> Array:
-    def add(logits: Array, term: Array) -> tuple[Array, Array]:
-        return logits + term, jnp.sum((logits + term).argmax(-1) == y)
+def truncation_hits(spectrum: Spectrum, x: Array, y: Any) -> Array:
+    """`truncation_accuracy` as counts, and without its checks, for use inside a compiled program."""
+    outputs, k, inputs = spectrum.vectors.shape
+    by_rank = readers(spectrum).swapaxes(0, 1).reshape(-1, inputs)
+    classes = jnp.arange(outputs)[:, None]
 
-    terms = jnp.moveaxis(spectrum.terms(x), -1, 0)
-    start = plus_affine(jnp.zeros_like(terms[0]), x, spectrum.linear, spectrum.constant)
-    return jax.lax.scan(add, start, terms)[1]
+    def of_block(block: tuple[Array, Array]) -> Array:
+        x, y = block
+
+        def add(logits: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            values, overlaps = pair
+            logits += values[:, None] * overlaps**2
+            # As `argmax`, which gives a tie to the first class, but several times faster on a CPU.
+            own = jnp.where(classes == y, logits, 0).sum(0)
+            return logits, jnp.sum(jnp.where(classes < y, logits < own, logits <= own).all(0) & (y >= 0))
+
+        overlaps = einsum("ki,ib->kb", by_rank, x.T).reshape(k, outputs, -1)
+        start = plus_affine(jnp.zeros_like(overlaps[0].T), x, spectrum.linear, spectrum.constant)
+        return jax.lax.scan(add, start.T, (spectrum.values.T, overlaps))[1]
+
+    rows = min(len(x), backends.current().matmul_columns)
+    padding = -len(x) % rows
+    x = jnp.pad(x, ((0, padding), (0, 0))).reshape(-1, rows, inputs)
+    y = jnp.pad(y, (0, padding), constant_values=-1).reshape(-1, rows)
+    return jax.lax.map(of_block, (x, y)).sum(0)
 
 
 def adversarial_masks(spectrum: Spectrum, output: int, *, count: int = 10, all_outputs: bool = False) -> np.ndarray:

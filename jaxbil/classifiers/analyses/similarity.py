@@ -1,14 +1,15 @@
 """How alike two sets of eigenpairs are, and the whole models of several seeds."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxbil.errors import InputError
-from jaxbil.runtime.resources import require_memory
+from jaxbil.runtime.resources import cpu_cores, in_threads, require_memory
 from jaxbil.tensor.arrays import as_floats, einsum
 from jaxbil.tensor.chains.centred import Centred, Inputs
 from jaxbil.tensor.chains.chain import Chain
@@ -84,59 +85,47 @@ def _require_comparable(a: Spectrum, b: Spectrum) -> None:
         raise InputError(f"{a} and {b} are over different inputs. Compare them in the input basis.")
 
 
-class SeedSimilarity(NamedTuple):
-    """For each model, its mean cosine with the others. In the `control`, one of each pair reads shuffled inputs."""
+def model_cosines(chains: Mapping[int, Chain], pairs: Sequence[tuple[int, int]], sample: np.ndarray) -> np.ndarray:
+    """[pairs, 2]: how alike two models are, and as a control the same with the second one's inputs shuffled.
 
-    similarity: np.ndarray
-    control: np.ndarray
-
-
-def seed_similarity(chains: Sequence[Chain], sample: np.ndarray) -> SeedSimilarity:
-    """The cosine of the functions for one layer, and of the trees for more, at the sample's mean and covariance.
-
+    It is the cosine of the functions for one layer, and of the trees for more, at the sample's mean and covariance.
     It leaves out the mean logit, and the logits at the mean input.
-    Each model meets its neighbours in the list, so that the work does not grow as the square of the seeds.
-    A lone model gets NaN.
     """
-    if len(chains) < 2:
-        return SeedSimilarity(np.full(1, np.nan), np.full(1, np.nan))
-    with threads_for(*chains):
-        return _with_neighbours(list(map(less_mean_logit, chains)), sample)
+    product = expected_product if len(next(iter(chains.values())).layers) == 1 else tree_product
+
+    # Neighbours follow one another, so a few models are enough to hold.
+    @functools.lru_cache(4 * _MOST_OTHERS)
+    def with_square(index: int, shuffled: bool) -> tuple[Centred, float]:
+        order = shuffle if shuffled else slice(None)
+        model = _on_standard_inputs(less_mean_logit(chains[index]), mean[order], root[order])
+        return model, product(model, model)
+
+    def both(pair: tuple[int, int]) -> list[float]:
+        model, square = with_square(pair[0], False)
+        others = (with_square(pair[1], shuffled) for shuffled in (False, True))
+        return [cosine(product(model, other), square, its_square) for other, its_square in others]
+
+    with threads_for(*chains.values()):
+        mean = sample.mean(0, dtype=np.float64)
+        # A root of the covariance, which is much the smaller of the two for large images.
+        root = np.transpose(np.linalg.qr((sample - mean) / np.sqrt(len(sample)), mode="r"))
+        shuffle = _derangement(len(mean))
+        return np.array(list(in_threads(both, pairs, cpu_cores())))
+
+
+def neighbours(models: Sequence[int]) -> list[tuple[int, int]]:
+    """The pairs that lie near one another on a ring, so that the work does not grow as the square of the seeds."""
+    steps = itertools.product(range(len(models)), range(1, 1 + _MOST_OTHERS // 2))
+    pairs = {frozenset((models[first], models[(first + step) % len(models)])) for first, step in steps}
+    return sorted((min(pair), max(pair)) for pair in pairs if len(pair) == 2)
 
 
 def less_mean_logit(chain: Chain) -> Chain:
-    """The mean logit changes no prediction, and would make unlike classifiers look alike."""
+    """The mean logit changes no prediction, and would make unlike classifiers look alike. A lone output stays."""
+    if chain.n_outputs == 1:
+        return chain
     head_bias = None if chain.head_bias is None else chain.head_bias - chain.head_bias.mean()
     return dataclasses.replace(chain, head=chain.head - chain.head.mean(0), head_bias=head_bias)
-
-
-def _with_neighbours(chains: Sequence[Chain], sample: np.ndarray) -> SeedSimilarity:
-    product = expected_product if len(chains[0].layers) == 1 else tree_product
-    mean = sample.mean(0, dtype=np.float64)
-    # A root of the covariance, which is much the smaller of the two for large images.
-    root = np.transpose(np.linalg.qr((sample - mean) / np.sqrt(len(sample)), mode="r"))
-    shuffle = _derangement(len(mean))
-
-    def with_square(chain: Chain, order: np.ndarray | slice) -> tuple[Centred, float]:
-        model = _on_standard_inputs(chain, mean[order], root[order])
-        return model, product(model, model)
-
-    plain = [with_square(chain, slice(None)) for chain in chains]
-    shuffled = [with_square(chain, shuffle) for chain in chains]
-    cosines: list[list[list[float]]] = [[] for _ in chains]
-    for a, b in _neighbours(len(chains)):
-        model, square = plain[a]
-        both = [cosine(product(model, other), square, its_square) for other, its_square in (plain[b], shuffled[b])]
-        cosines[a].append(both)
-        cosines[b].append(both)
-    return SeedSimilarity(*np.transpose([np.mean(its_cosines, 0) for its_cosines in cosines]))
-
-
-def _neighbours(count: int) -> list[list[int]]:
-    """The pairs that lie near one another on a ring."""
-    steps = itertools.product(range(count), range(1, 1 + _MOST_OTHERS // 2))
-    pairs = {frozenset((first, (first + step) % count)) for first, step in steps}
-    return sorted(sorted(pair) for pair in pairs if len(pair) == 2)
 
 
 def _derangement(count: int) -> np.ndarray:

@@ -26,7 +26,9 @@ _ROLES = {
 }
 
 
-def read(arrays: Mapping[str, Any], origin: str, drop_columns: Sequence[str] = ()) -> Examples:
+def read(
+    arrays: Mapping[str, Any], origin: str, drop_columns: Sequence[str] = (), regression: bool = False
+) -> Examples:
     keys = _keys(arrays, origin)
     held_out = [split for split in HELD_OUT if ("x", split) in keys or ("y", split) in keys]
     used = ["train", *held_out[:1]]
@@ -48,14 +50,15 @@ def read(arrays: Mapping[str, Any], origin: str, drop_columns: Sequence[str] = (
         columns.check_identifiers(names, splits[0].x, splits[0].origin)
     elif drop_columns:
         raise InputError(f"drop_columns needs named columns, and {splits[0].origin} has none. Give a DataFrame.")
-    return Examples(splits, names, notes=notes)
+    target = str(getattr(splits[0].y, "name", None) or "y") if regression else None
+    return Examples(splits, names, notes=notes, target=target)
 
 
 def has_labels(names: list[str]) -> bool:
     return any(_ROLES.get(word) == "y" for name in names for word in re.split(r"[-_ .]", name.lower()))
 
 
-def read_npz(path: Path) -> Examples:
+def read_npz(path: Path, regression: bool = False) -> Examples:
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
@@ -63,7 +66,7 @@ def read_npz(path: Path) -> Examples:
             file.seek(0)
             with np.load(file) as arrays:
                 _check_size(arrays.zip, path)
-                return read(arrays, str(path))
+                return read(arrays, str(path), regression=regression)
     except InputError:
         raise
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:

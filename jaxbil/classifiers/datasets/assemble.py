@@ -20,6 +20,7 @@ from jaxbil.storage.data_files import check_spellings
 _TEST_SHARE = 0.2
 _RARE = (0.01, 0.25)  # levels of how often a table is expected to hold a row, were its columns independent
 
+_AS_REGRESSION = "To predict a number, set task to regression, as in --config.task=regression."
 _MOST_CLASSES = 1000
 _MISSING = ("na", "nan", "null")  # in any case, where the other labels are numbers
 _MOST_FRACTIONS = 10  # as in ratings by half stars
@@ -49,6 +50,7 @@ class Examples:
     features: Sequence[str] | None = None
     classes: Sequence[str] | None = None  # the names of labels 0, 1, ...
     notes: Sequence[str] = ()
+    target: str | None = None  # in a regression, the name of the numbers that stand in for labels
 
 
 def assemble(name: str, examples: Examples) -> Dataset:
@@ -60,24 +62,25 @@ def assemble(name: str, examples: Examples) -> Dataset:
             f"{origin} has {splits[0].x.shape[1:]} pixels or features but {splits[-1].origin} "
             f"{splits[-1].x.shape[1:]}. Use files of one data set."
         )
-    classes, labels = _numbered_labels(
-        [split.y for split in splits], [split.origin for split in splits], examples.classes
-    )
+    if examples.target is None:
+        origins = [split.origin for split in splits]
+        classes, labels = _numbered_labels([split.y for split in splits], origins, examples.classes)
+    else:
+        classes, labels = (examples.target,), _targets(splits)
     inputs = [split.x for split in splits]
     features = examples.features
-    if features is None and inputs[0].ndim == 2 and not flat_images(inputs[0]):
+    if features is None and inputs[0].ndim == 2 and (examples.target or not flat_images(inputs[0])):
         features = [f"x{column}" for column in range(inputs[0].shape[1])]
-    if examples.classes is None:
+    if examples.classes is None and examples.target is None:
         notes += _check_classes(classes, labels[0], origin, is_table=features is not None)
     if features is None:
         inputs = _as_pixels(inputs, origin, notes)
     if len(splits) == 1:
-        held = _test_rows(inputs[0], labels[0], origin, notes, is_table=features is not None)
+        held = _rows_to_hold_out(inputs[0], labels[0], _TEST_SHARE, origin, notes, is_table=features is not None)
         inputs = [inputs[0][~held], inputs[0][held]]
         labels = [labels[0][~held], labels[0][held]]
-        notes.append(
-            f"It has no test split, so a fifth of each class was held out, with seed 0: {held.sum():,} examples."
-        )
+        whole = "its rows" if examples.target else "each class"
+        notes.append(f"It has no test split, so a fifth of {whole} was held out, with seed 0: {held.sum():,} examples.")
     standardisation = None
     if features is not None:
         standardisation = _standardisation(inputs[0], features, origin)
@@ -96,6 +99,15 @@ def assemble(name: str, examples: Examples) -> Dataset:
         standardisation,
         tuple(notes),
     )
+
+
+def with_validation(data: Dataset, share: float) -> Dataset:
+    """The data with that share of its training examples set aside, in the way that a test split is."""
+    if not share:
+        return data
+    x, y = data.train
+    held = _rows_to_hold_out(x, y, share, data.name, [], is_table=bool(data.features))
+    return dataclasses.replace(data, train=Split(x[~held], y[~held]), validation=Split(x[held], y[held]))
 
 
 def split_paths(folder: Path, train: Sequence[str], test: Sequence[str]) -> list[Path]:
@@ -119,15 +131,19 @@ def held_out(labels: np.ndarray, share: float, origin: str) -> np.ndarray:
     return held
 
 
-def _test_rows(x: np.ndarray, labels: np.ndarray, origin: str, notes: list[str], is_table: bool) -> np.ndarray:
+def _rows_to_hold_out(
+    x: np.ndarray, labels: np.ndarray, share: float, origin: str, notes: list[str], is_table: bool
+) -> np.ndarray:
     """As `held_out`, but never a copy of a training example, which would test the model's memory."""
-    held = held_out(labels, _TEST_SHARE, origin)
+    is_target = labels.dtype.kind == "f"
+    classes = np.zeros(len(labels)) if is_target else labels
+    held = held_out(classes, share, origin)
     rows = np.arange(len(x))
     keys = np.fromiter((hash((row.tobytes(), label)) for row, label in zip(x, labels.tolist(), strict=True)), np.int64)
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     original = firsts[groups]
     if is_table and (original != rows).any():
-        expected = _expected_counts(x)
+        expected = _expected_counts(np.column_stack([x, labels]) if is_target else x)
         is_copied = np.zeros(len(x), bool)
         for is_rare in (expected < level for level in _RARE):
             # Among many rare rows a few meet by chance, too: about half of this sum.
@@ -137,7 +153,7 @@ def _test_rows(x: np.ndarray, labels: np.ndarray, origin: str, notes: list[str],
     if (held == held[original]).all():
         return held
     is_original = original == rows
-    held[is_original] = held_out(labels[is_original], _TEST_SHARE, f"Apart from its copies, {origin}")
+    held[is_original] = held_out(classes[is_original], share, f"Apart from its copies, {origin}")
     notes.append(f"{np.sum(~is_original):,} of its examples are copies, and each went to the split of its original.")
     return held[original]
 
@@ -243,6 +259,19 @@ def _as_pixels(inputs: list[np.ndarray], origin: str, notes: list[str]) -> list[
     return [x[..., :3] * x[..., 3:] + 1 - x[..., 3:] if x.shape[3:] == (4,) else x for x in scaled]  # on white
 
 
+def _targets(splits: Sequence[RawSplit]) -> list[np.ndarray]:
+    origin = splits[0].origin
+    if splits[0].x.ndim != 2:
+        raise DataError(f"{origin} holds images, and regression is for tables. Give a row of features for each.")
+    targets = [_as_array(split.y) for split in splits]
+    for y, split in zip(targets, splits, strict=True):
+        if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
+            raise DataError(f"A regression needs a number as the target of each row in {split.origin}. Give numbers.")
+    if targets[0].min() == targets[0].max():
+        raise DataError(f"Every target in {origin} is {targets[0][0]:g}, which leaves nothing to predict. Check it.")
+    return [y.astype(np.float64) for y in targets]
+
+
 def _numbered_labels(
     labels: Sequence[np.ndarray], origins: Sequence[str], names: Sequence[str] | None
 ) -> tuple[tuple[str, ...], list[np.ndarray]]:
@@ -269,8 +298,8 @@ def _check_classes(classes: Sequence[str], y: np.ndarray, origin: str, is_table:
     if _is_measurement(classes, counts, is_table):
         raise DataError(
             f"The labels in {origin} seem to be a measurement: {len(classes):,} different numbers, such as "
-            f"{', '.join(classes[:3])} and {classes[-1]}. jaxbil trains classifiers, and does no regression. Sort the "
-            "values into a few bins, or if they do name classes, put a letter before each."
+            f"{', '.join(classes[:3])} and {classes[-1]}. {_AS_REGRESSION} If they do name classes, put a letter "
+            "before each."
         )
     single = [name for name, count in zip(classes, counts, strict=True) if count == 1]
     if is_table and (summary := next(filter(_SUMMARY.fullmatch, single), None)):
@@ -301,7 +330,7 @@ def _is_measurement(classes: Sequence[str], counts: np.ndarray, is_table: bool) 
 def _too_many(origin: str, count: int, examples: int) -> DataError:
     return DataError(
         f"{origin} has {count:,} different labels in {examples:,} examples. Labels name classes, at most "
-        f"{_MOST_CLASSES:,}. jaxbil does no regression, so sort a measurement into a few bins first."
+        f"{_MOST_CLASSES:,}. {_AS_REGRESSION}"
     )
 
 

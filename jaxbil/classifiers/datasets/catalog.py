@@ -100,6 +100,8 @@ def describe(data: Dataset) -> dict[str, Any]:
         "image_shape": list(data.image_shape),
         "notes": list(data.notes),
     }
+    if data.task == "regression":
+        record["task"] = data.task
     if data.features and data.standardisation:
         mean, deviation = data.standardisation
         record.update(features=list(data.features), mean=mean.tolist(), deviation=deviation.tolist())

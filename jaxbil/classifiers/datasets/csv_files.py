@@ -20,12 +20,14 @@ _NUMBERED = re.compile(r"p?_?\d+", re.IGNORECASE)
 _ROW_NUMBERS = re.compile(r"id|index|unnamed: \d+", re.IGNORECASE)
 
 
-def read(path: Path, label: str, drop_columns: Sequence[str], encoding: str | None) -> Examples:
+def read(
+    path: Path, label: str, drop_columns: Sequence[str], encoding: str | None, regression: bool = False
+) -> Examples:
     """A file, or a folder that has `training_names`."""
     paths = _split_files(path) if path.is_dir() else [path]
     unread = left_out(path, paths, has_test=len(paths) > 1) if path.is_dir() else []
     if label.casefold() in map(str.casefold, drop_columns):
-        raise DataError(f"drop_columns names {label!r}, the column of classes. Drop only features.")
+        raise DataError(f"drop_columns names {label!r}, the column to predict. Drop only features.")
     tables = columns.dropped([_read_table(file, label, encoding) for file in paths], drop_columns)
     notes = []
     for name in tables[0].frame.columns:
@@ -34,6 +36,12 @@ def read(path: Path, label: str, drop_columns: Sequence[str], encoding: str | No
             notes.append(f"Its column {name!r} was taken for row numbers, and left out.")
 
     inputs = columns.aligned([_inputs(table, label) for table in tables])
+    if regression:
+        found, target, labels = _with_target(inputs, tables, label)
+        splits = [RawSplit(x, y, table.origin) for x, y, table in zip(found.values, labels, tables, strict=True)]
+        columns.check_identifiers(found.names, splits[0].x, splits[0].origin)
+        return Examples(splits, found.names, notes=[*notes, *found.notes, *unread], target=target)
+
     labels = [_labels(table, label) for table in tables]
     found = columns.features(inputs)
     notes += found.notes
@@ -98,14 +106,39 @@ def _inputs(table: RawTable, label: str) -> RawTable:
     return table._replace(frame=table.frame[names])
 
 
+def _label_column(table: RawTable, label: str) -> str:
+    return next(name for name in table.frame.columns if _is_label(name, label))
+
+
+def _with_target(
+    inputs: Sequence[RawTable], tables: Sequence[RawTable], label: str
+) -> tuple[columns.Features, str, list[np.ndarray]]:
+    """The features, and the target's name and values. All are read together, since they share their decimal marks."""
+    target = _label_column(tables[0], label)
+    joined = [
+        given._replace(frame=given.frame.assign(**{target: table.frame[_label_column(table, label)]}))
+        for given, table in zip(inputs, tables, strict=True)
+    ]
+    found = columns.features(joined)
+    if found.names[-1] != target:
+        raise DataError(
+            f"The column {target!r} in {tables[0].origin} holds no measurements, which a regression needs. "
+            "Set `label` to another column, or leave task out."
+        )
+    if len(found.names) == 1:
+        raise DataError(f"{tables[0].origin} has no columns to learn from. Add the inputs.")
+    rest = found._replace(names=found.names[:-1], values=[values[:, :-1] for values in found.values])
+    return rest, target, [values[:, -1] for values in found.values]
+
+
 def _labels(table: RawTable, label: str) -> np.ndarray:
-    column = text_column(table, next(name for name in table.frame.columns if _is_label(name, label)))
+    column = text_column(table, _label_column(table, label))
     check_filled(column, allowed=("NA",))  # NA may be a class, such as a region
     return np.array(column.texts, object)[column.codes]
 
 
 def _read_table(path: Path, label: str, encoding: str | None) -> RawTable:
-    header = csv_tables.find_header(path, [label], encoding, "Set `label` to the column of classes.")
+    header = csv_tables.find_header(path, [label], encoding, "Set `label` to the column to predict.")
     _check_feature_count(path, header.names)
     return RawTable(csv_tables.rows_below(header, path, encoding), str(path), "line", header.delimiter)
 

@@ -16,7 +16,7 @@ _AT_ONCE = 4096  # images
 
 
 class Split(NamedTuple):
-    """`x` is float32 [examples, inputs], with pixels in [0, 1]; `y` is int32 [examples]."""
+    """`x` is float32 [examples, inputs], with pixels in [0, 1]; `y` is int32 [examples], or float64 in a regression."""
 
     x: np.ndarray
     y: np.ndarray
@@ -27,7 +27,8 @@ class Dataset:
     """Training and test examples. Label `i` is `classes[i]`; a row of `x` reshapes to `image_shape`.
 
     A table has the names of its `features`, and `x` is `(values - mean) / deviation` for the two arrays in
-    `standardisation`. `notes` say what was decided in reading the data.
+    `standardisation`. `notes` say what was decided in reading the data. In a regression, `classes` has only the
+    target's name, and `y` is in the target's own units. A study may set `validation` examples aside from `train`.
     """
 
     name: str
@@ -38,6 +39,11 @@ class Dataset:
     features: tuple[str, ...] | None = None
     standardisation: tuple[np.ndarray, np.ndarray] | None = dataclasses.field(default=None, repr=False)
     notes: tuple[str, ...] = ()
+    validation: Split | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def task(self) -> str:
+        return "regression" if self.train.y.dtype.kind == "f" and len(self.classes) == 1 else "classification"
 
     @functools.cached_property
     def fingerprint(self) -> str:

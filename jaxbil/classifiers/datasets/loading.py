@@ -20,12 +20,15 @@ _log = logging.getLogger(__name__)
 
 Data = str | os.PathLike[str] | tuple[Any, Any] | Mapping[str, Any] | Dataset
 
+_TASKS = ("classification", "regression")
+
 
 class _ReadOptions(NamedTuple):
     label: str
     drop_columns: tuple[str, ...]
     encoding: str | None
     image_size: int | None
+    regression: bool
 
     def refuse_unused(self, name: str, *usable: str) -> None:
         for key, given, applies_to in (
@@ -33,6 +36,7 @@ class _ReadOptions(NamedTuple):
             ("label", self.label != "label", "a CSV file or a TFDS set"),
             ("encoding", self.encoding, "a CSV file"),
             ("image_size", self.image_size, "a folder of image files or a TFDS set"),
+            ("task", self.regression, "a table"),
         ):
             if given and key not in usable:
                 raise InputError(f"{key} applies to {applies_to}, and has no effect on {name}. Leave it out.")
@@ -45,28 +49,34 @@ def load_dataset(
     image_size: int | None = None,
     drop_columns: str | Iterable[str] | None = None,
     encoding: str | None = None,
+    task: str = "classification",
 ) -> Dataset:
     """A named data set, "tfds:NAME", a path, or arrays as `(x, y)` or a dict. docs/vision.md has the details.
 
     Args:
-        label: the column of classes in a CSV file, or the feature in a TFDS set; by default "label".
+        label: the column to predict in a CSV file, or the feature in a TFDS set; by default "label".
         image_size: the longer side to which image files and TFDS images are resized; by default at most 64.
         drop_columns: the columns of a CSV file or a DataFrame to leave out.
         encoding: a CSV file's encoding, such as "cp1251"; by default UTF-8, or what its byte-order mark names.
+        task: "regression" for a table whose `label` is a number to predict.
 
     >>> load_dataset("mnist_sample").train.x.shape
     (10000, 784)
     """
     size = None if image_size is None else as_count("image_size", image_size)
-    options = _ReadOptions(label or "label", _column_names(drop_columns), encoding, size)
+    if task not in _TASKS:
+        raise InputError(f"Unknown task {task!r}. {suggest(task, _TASKS)}")
+    options = _ReadOptions(label or "label", _column_names(drop_columns), encoding, size, task == "regression")
     if isinstance(name, Dataset):
-        options.refuse_unused(name.name)
+        if name.task != task:
+            raise InputError(f"{name.name} was loaded for {name.task}, but task is {task}. Give both the same task.")
+        options.refuse_unused(name.name, "task")
         return name
     if isinstance(name, tuple | list) and len(name) == 2:
         name = {"x": name[0], "y": name[1]}
     if isinstance(name, Mapping):
-        options.refuse_unused("the arrays", "drop_columns")
-        data = assemble("arrays", arrays.read(name, "the arrays", options.drop_columns))
+        options.refuse_unused("the arrays", "drop_columns", "task")
+        data = assemble("arrays", arrays.read(name, "the arrays", options.drop_columns, options.regression))
     elif not isinstance(name, str | os.PathLike):
         raise DataError(f"Expected a name, a path, (x, y) or a dict of arrays; got {type(name).__name__}.")
     elif isinstance(name, str) and name in catalog.NAMES:
@@ -113,8 +123,8 @@ def _read(name: str, options: _ReadOptions) -> Examples:
     if path.name.lower().endswith((*csv_tables.SUFFIXES, ".txt")):
         return _read_csv(path, name, options)
     if path.suffix.lower() == ".npz":
-        options.refuse_unused(name)
-        return arrays.read_npz(path)
+        options.refuse_unused(name, "task")
+        return arrays.read_npz(path, options.regression)
     raise DataError(f"{path} is no .csv or .npz file. Save a sheet as CSV; for images or IDX files, give their folder.")
 
 
@@ -140,5 +150,5 @@ def _read_folder(folder: Path, options: _ReadOptions) -> Examples:
 
 
 def _read_csv(path: Path, name: str, options: _ReadOptions) -> Examples:
-    options.refuse_unused(name, "label", "drop_columns", "encoding")
-    return csv_files.read(path, options.label, options.drop_columns, options.encoding)
+    options.refuse_unused(name, "label", "drop_columns", "encoding", "task")
+    return csv_files.read(path, options.label, options.drop_columns, options.encoding, options.regression)

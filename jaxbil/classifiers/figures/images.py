@@ -9,13 +9,14 @@ import numpy as np
 from jaxbil.classifiers.analyses.eigenvectors import leading
 from jaxbil.classifiers.analyses.predictions import Explanation
 from jaxbil.errors import InputError
-from jaxbil.report.drawing import KEY_INCHES, SIGNED, Figure, short_labels, show_signed, signed_key, verbatim
+from jaxbil.report.drawing import SIGNED, Figure, Sheet, short_labels, verbatim
 from jaxbil.tensor.arrays import as_count
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
 _CLASSES_A_ROW = 10
 _NAME_WIDTH = 9  # the characters that fit above an image
 _LONGEST_NAME = 3 * _NAME_WIDTH
+_SIDE, _ROW = 0.94, 1.18  # inches of an eigenvector, and with its title
 
 
 def eigenvectors(
@@ -37,31 +38,25 @@ def eigenvectors(
     count = min(as_count("count", count), spectrum.k)
     headings = [verbatim(textwrap.fill(name, _NAME_WIDTH)) for name in short_labels(names, _LONGEST_NAME)]
     columns = min(outputs, _CLASSES_A_ROW)
-    blocks = math.ceil(outputs / columns)
-    figure = Figure(max(columns + 0.4, KEY_INCHES), blocks * (2.36 * count + 0.3) + 0.3)
-    grid = figure.add_gridspec(blocks * 2 * count, columns)
+    top = 0.25 * (spectrum.duals is not None)
+    headroom = 0.3 + 0.17 * max(heading.count("\n") + 1 for heading in headings)
+    block_height = headroom + 2 * count * _ROW - 0.15
+    sheet = Sheet(columns + 0.35, top + math.ceil(outputs / columns) * block_height, shape)
+    left = (sheet.get_figwidth() - columns + 0.3) / 2
     for first_row, sign, word in ((0, +1, "positive"), (count, -1, "negative")):
         values, vectors = leading(spectrum, sign, count)
         for (output, place), value in np.ndenumerate(values):
             block, column = divmod(output, columns)
-            axes = figure.add_subplot(grid[block * 2 * count + first_row + place, column])
-            show_signed(axes, vectors[output, place].reshape(shape), "none" if np.isnan(value) else f"{value:+.3g}")
+            x, y = left + column, top + block * block_height + headroom + (first_row + place) * _ROW
+            title = "none" if np.isnan(value) else f"{value:+.3g}"
+            sheet.paste_signed(x, y, _SIDE, vectors[output, place].reshape(shape), title)
             if column == 0:
-                axes.set_ylabel(f"{word} {place + 1}", fontsize=9)
+                sheet.write(x - 0.12, y + _SIDE / 2, f"{word} {place + 1}", rotation=90, va="center")
             if first_row + place == 0:
-                axes.annotate(
-                    headings[output],
-                    (0.5, 1),
-                    (0, 16),
-                    "axes fraction",
-                    "offset points",
-                    ha="center",
-                    weight="bold",
-                )
-    signed_key(figure, shape)
+                sheet.write(x + _SIDE / 2, y - 0.21, headings[output], fontsize=10, weight="bold")
     if spectrum.duals is not None:
-        figure.suptitle("Eigenpairs in a metric", fontsize=9)
-    return figure
+        sheet.suptitle("Eigenpairs in a metric", fontsize=9)
+    return sheet
 
 
 def explanation(
@@ -87,29 +82,24 @@ def explanation(
     if label is not None and label != rivals[0]:
         rivals[1], roles[1] = int(label), "True class"
 
-    figure = Figure(4.8 + 1.3 * k, 3.7)
-    grid = figure.add_gridspec(len(rivals), k + 2, width_ratios=[1.4, 2.2, *[1] * k])
-    source = figure.add_subplot(grid[:, 0])
-    source.imshow(
-        explained.x.reshape(shape).clip(*((0, 1) if shape[2:] else (-np.inf, np.inf))),
-        cmap="gray_r",
-        interpolation="nearest",
-    )
-    source.set(title="Input" if label is None else f"Input: {names[int(label)]}", xticks=[], yticks=[])
+    sheet = Sheet(4.9 + 1.28 * k, 3.4, shape)
+    pixels = explained.x.reshape(shape)
+    sheet.paste(0.1, 0.9, 1.6, pixels.clip(0, 1) if shape[2:] else pixels, cmap="gray_r")
+    sheet.write(0.9, 0.85, "Input" if label is None else f"Input: {names[int(label)]}", fontsize=11)
     bars = None
     for row, (output, role) in enumerate(zip(rivals, roles, strict=False)):
+        top = 0.27 + 1.7 * row
         terms = [*explained.terms[output], explained.rest[output]]
-        bars = figure.add_subplot(grid[row, 1], sharey=bars)
+        bars = sheet.add_axes(sheet.box(2.35, top, 2.4, 1.17), sharey=bars)
         shades = [SIGNED(0.85 if term > 0 else 0.15) for term in terms]
         bars.bar([*(str(place + 1) for place in range(k)), "rest"], terms, color=shades)
         bars.axhline(0, color="black", linewidth=0.6)
-        bars.set_title(f"{role}: {names[output]}, logit {explained.logits[output]:z.2f}", fontsize=10)
         bars.spines[["top", "right"]].set_visible(False)
+        sheet.write(3.3, top - 0.04, f"{role}: {names[output]}, logit {explained.logits[output]:z.2f}", fontsize=10)
         for place, vector in enumerate(explained.vectors[output]):
-            axes = figure.add_subplot(grid[row, place + 2])
-            show_signed(axes, vector.reshape(shape), f"{place + 1}: {terms[place]:+z.2f}")
-    signed_key(figure, shape)
-    return figure
+            title = f"{place + 1}: {terms[place]:+z.2f}"
+            sheet.paste_signed(4.9 + 1.28 * place, top, 1.17, vector.reshape(shape), title)
+    return sheet
 
 
 def _shape(image_shape: Sequence[int] | None, inputs: int) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Figures that compare the regimes of a vision run. Diverged models are left out."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from jaxbil.classifiers.studies.vision import grid
 from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
 from jaxbil.errors import InputError
 from jaxbil.report.drawing import Figure, colour, tidy, verbatim
@@ -50,15 +52,16 @@ def losses_and_accuracy(runs: Runs) -> Figure:
     """After each epoch."""
     figure, (training, test, accuracy) = _with_legend(runs, 3)
     history = runs.record(_Curves).history
+    is_regression = "r2" in history
     for axes, losses, title in (
         (training, history["loss"], "Training loss"),
         (test, history["test_loss"], "Test loss"),
     ):
         _bands(axes, runs, losses)
-        tidy(axes, title, "Epoch", "Cross-entropy")
+        tidy(axes, title, "Epoch", "Squared error ÷ the target's variance" if is_regression else "Cross-entropy")
         axes.set_ylim(bottom=0)
-    _bands(accuracy, runs, 100 * history["accuracy"])
-    tidy(accuracy, "Test accuracy", "Epoch", "%")
+    _bands(accuracy, runs, history["r2"] if is_regression else 100 * history["accuracy"])
+    tidy(accuracy, "Test R²" if is_regression else "Test accuracy", "Epoch", "" if is_regression else "%")
     return figure
 
 
@@ -88,9 +91,12 @@ def error_axis(axes: Axes) -> None:
 
 
 def _regimes(runs: Runs) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each regime's colour, and its rows that did not diverge."""
-    table = runs.stored_table()
-    for index, regime in enumerate(table["regime"].unique()):
+    """Each setting's colour, and its rows that did not diverge. Of many, only those that the page pictures."""
+    table = grid.by_setting(runs.stored_table())
+    names = table["regime"].unique()
+    if len(names) > grid.MOST_PICTURED:
+        names = table.loc[grid.pictured_models(runs.stored_table()), "regime"]
+    for index, regime in enumerate(names):
         rows = table[(table["regime"] == regime) & ~table["diverged"]]
         if len(rows):
             yield colour(index), rows
@@ -107,10 +113,10 @@ def _figure(runs: Runs, panels: int, sharey: bool = False) -> tuple[Figure, list
 
 def _with_legend(runs: Runs, panels: int, sharey: bool = False) -> tuple[Figure, list[Axes]]:
     figure = Figure(10, 3.7)
-    names = {verbatim(rows["regime"].iloc[0]): shade for shade, rows in _regimes(runs)}
+    names = {verbatim(textwrap.fill(rows["regime"].iloc[0], 28)): shade for shade, rows in _regimes(runs)}
     if names:
         handles = [Line2D([], [], color=shade, linewidth=4) for shade in names.values()]
-        figure.legend(handles, list(names), loc="outside right center", title="Regime", frameon=False)
+        figure.legend(handles, list(names), loc="outside right center", title="Regime", frameon=False, fontsize=9)
     return figure, list(figure.subplots(1, panels, sharey=sharey))
 
 

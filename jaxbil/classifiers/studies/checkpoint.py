@@ -14,6 +14,7 @@ from jaxbil.classifiers.models.tensor_names import parse_names
 from jaxbil.classifiers.studies.images import data_facts, lock_for_data
 from jaxbil.classifiers.studies.images_page import example_noun, notes_pointer, notes_sections
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY
+from jaxbil.classifiers.studies.vision.models import Models
 from jaxbil.classifiers.studies.vision.study import kind_of, kind_of_run
 from jaxbil.errors import ConfigError, InputError
 from jaxbil.report.page import Page, provenance, short_name
@@ -76,7 +77,9 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
     if not copy.exists():  # an interrupted run may have saved it, whole
         save_classifier(model, copy)
 
-    table, record = kind.measure(pd.DataFrame({"regime": [name]}), {0: model}, chain.widths, data, workspace.progress)
+    weights = {key: np.asarray(array) for key, array in model.weights().items()}
+    row = pd.DataFrame({"regime": [name], "diverged": False})
+    table, record = kind.measure(Models(row, {0: weights}, model.residual, [0], workspace), data)
     return Findings(
         table=table,
         models=[StoredModel("bilinear_mlp", folder=copy.relative_to(workspace.path).as_posix())],
@@ -127,7 +130,7 @@ def _require_settled_reading(config: ClassifierConfig, residual: bool, other: di
 def make_page(runs: Runs) -> Page:
     kind = kind_of_run(runs)
     data = runs.results["data"]
-    residual = runs.results["model"]["residual"]
+    residual, layers = runs.results["model"]["residual"], runs.results["model"].get("layers", 1)
     inputs = "standardised columns" if "features" in data else "pixels from 0 to 1"
     reading = (
         f"It was read as a model {'with' if residual else 'without'} a residual connection, on {inputs}. "
@@ -135,7 +138,7 @@ def make_page(runs: Runs) -> Page:
     )
     tested = f"Tested on {data['test_examples']:,} {example_noun(data)} of {short_name(data['name'])}."
     return Page(
-        title=", ".join(filter(None, [f"The bilinear classifier {runs.table['regime'][0]}", kind.depth])),
+        title=f"The bilinear classifier {runs.table['regime'][0]}" + f", of {layers} layers" * (layers > 1),
         subtitle=f"{tested} {reading}{notes_pointer(data)}",
         opening=kind.opening(runs),
         warnings=paragraphs(runs),

@@ -1,16 +1,21 @@
 """The settings that the image studies share, and those of the vision study. They load neither JAX nor matplotlib."""
 
-from typing import Any, ClassVar
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxbil.errors import suggest
-from jaxbil.study.config import Names, PathText, Seeds, Settings, Several, comma_separated
+from jaxbil.study.config import Names, OneOrAxis, PathText, Seeds, Settings, Several, axis_values, comma_separated
 
 # The keys that say where the data is and how to read it.
 DATA_KEYS = ("dataset", "label", "image_size", "drop_columns", "encoding")
 NOT_MNIST = "the data is not the full MNIST"  # among the ways in which a claim's protocol differs
+SHAPES = ("width", "epochs", "batch_size")  # the axes of the vision study for which training is compiled anew
+AXES = ("noise", "weight_decay", "learning_rate", *SHAPES)
 
 
 class ImageSettings(Settings):
@@ -35,11 +40,14 @@ class ImageSettings(Settings):
 
 
 class Regime(Settings):
-    """One way to regularise. `noise` is the deviation per pixel; `learning_rate` overrides the config's."""
+    """One way to regularise. `noise` is the deviation per pixel; `learning_rate` overrides the config's.
 
-    noise: NonNegativeFloat = 0.0
-    weight_decay: NonNegativeFloat = 0.0
-    learning_rate: PositiveFloat | None = None
+    Each key may list several values, of which every combination is trained.
+    """
+
+    noise: OneOrAxis[NonNegativeFloat] = 0.0
+    weight_decay: OneOrAxis[NonNegativeFloat] = 0.0
+    learning_rate: OneOrAxis[PositiveFloat] | None = None
 
 
 def _paper_regimes() -> dict[str, Regime]:
@@ -54,26 +62,61 @@ def _paper_regimes() -> dict[str, Regime]:
 class VisionConfig(ImageSettings):
     """A model is trained for each regime and seed. `regimes` may also list the reproduction study's regimes by name.
 
+    Each numeric training key may list several values, which makes it an axis of the grid. `noise` and `weight_decay`
+    take the place of the regimes. `validation` is the share of the training data on which the best setting is chosen.
     With several `layers`, each has a residual connection. `keep` lists epochs after which to keep the weights.
 
     >>> list(VisionConfig(regimes=["none", "full"], seeds=range(3)).regimes)
     ['none', 'full']
     """
 
-    GROWING = ("seeds", "regimes")
+    GROWING = ("seeds", "regimes", "learning_rate", *SHAPES)
 
+    epochs: OneOrAxis[PositiveInt] = 100  # type: ignore[assignment]
+    batch_size: OneOrAxis[PositiveInt] = 2048  # type: ignore[assignment]
+    learning_rate: OneOrAxis[PositiveFloat] = 1e-3  # type: ignore[assignment]
+    width: OneOrAxis[PositiveInt] = 256  # type: ignore[assignment]
     regimes: dict[str, Regime] = pydantic.Field(default_factory=_paper_regimes)
     layers: int = pydantic.Field(default=1, ge=1, le=8)
     keep: Several[NonNegativeInt] = ()
+    noise: OneOrAxis[NonNegativeFloat] | None = None
+    weight_decay: OneOrAxis[NonNegativeFloat] | None = None
+    validation: Annotated[float, pydantic.Field(ge=0, le=0.5)] | None = None
+    task: Literal["classification", "regression"] = "classification"
+
+    def in_regimes(self) -> Self:
+        """The same sweep, with any `noise` and `weight_decay` as its one regime."""
+        if self.noise is None and self.weight_decay is None:
+            return self
+        regime = Regime(noise=self.noise or 0.0, weight_decay=self.weight_decay or 0.0)
+        return self.replace(regimes={"grid": regime}, noise=None, weight_decay=None)
+
+    def axis_sizes(self) -> dict[str, int]:
+        def size(values: Settings, *keys: str) -> int:
+            return math.prod(len(axis_values(getattr(values, key))) for key in keys)
+
+        regimes = self.in_regimes().regimes.values()
+        return {
+            "seeds": len(self.seeds),
+            "regimes": sum(size(regime, *Regime.model_fields) for regime in regimes),
+            **{key: size(self, key) for key in ("learning_rate", *SHAPES)},
+        }
 
     def idle_keys(self) -> dict[str, str]:
+        if self.noise is not None or self.weight_decay is not None:
+            remedy = "To vary one regime, set its own key, such as regimes.full.noise"
+            return {"regimes": f"since noise and weight_decay take their place. {remedy}"}
         if all(regime.learning_rate for regime in self.regimes.values()):
             return {"learning_rate": "since every regime has its own. Change theirs"}
         return {}
 
+    def values_if_absent(self) -> dict[str, Any]:
+        return {**super().values_if_absent(), "validation": 0.0}
+
     def protocol_values(self) -> dict[str, Any]:
         values = super().protocol_values()
         del values["keep"]  # it changes no model
+        values["validation"] = self.validation or 0.0
         for regime in values["regimes"].values():
             if regime["learning_rate"] == self.learning_rate:
                 regime["learning_rate"] = None
@@ -93,16 +136,15 @@ class VisionConfig(ImageSettings):
         return value
 
 
-def members(config: ImageSettings, regimes: dict[str, Regime]) -> list[dict[str, Any]]:
-    """The sweep's members: one for each regime and seed."""
-    return [
-        {
-            "regime": name,
-            "seed": seed,
-            "noise": regime.noise,
-            "weight_decay": regime.weight_decay,
+def members(config: ImageSettings, regimes: Mapping[str, Regime], shapes: tuple[str, ...] = ()) -> list[dict[str, Any]]:
+    """The sweep's members: one for each regime, combination of values and seed. They name the config's `shapes` too."""
+    found = []
+    for name, regime in regimes.items():
+        axes = {
+            **regime.model_dump(),
             "learning_rate": regime.learning_rate or config.learning_rate,
+            **{key: getattr(config, key) for key in shapes},
         }
-        for name, regime in regimes.items()
-        for seed in config.seeds
-    ]
+        for *values, seed in itertools.product(*map(axis_values, axes.values()), config.seeds):
+            found.append({"regime": name, "seed": seed, **dict(zip(axes, values, strict=True))})
+    return found

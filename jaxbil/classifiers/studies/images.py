@@ -33,13 +33,15 @@ from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Hyper, Member, Task, Weights
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 
-Splits = tuple[Split, Split]
+Splits = tuple[Split, ...]  # to train on, to test on, and if there is one, to validate on
 Batch = tuple[Array, Array, Array | None]
 
 C = TypeVar("C", bound=ImageSettings)
 
 
-def load_examples(config: C, given: Data | None, *, allow_table: bool = False) -> tuple[C, Dataset]:
+def load_examples(
+    config: C, given: Data | None, *, allow_table: bool = False, task: str = "classification"
+) -> tuple[C, Dataset]:
     """The config's data set, or the one `given` in its place, with a config that names the one in use."""
     data = load_dataset(
         config.dataset if given is None else given,
@@ -47,8 +49,9 @@ def load_examples(config: C, given: Data | None, *, allow_table: bool = False) -
         image_size=config.image_size,
         drop_columns=config.drop_columns,
         encoding=config.encoding,
+        task=task,
     )
-    if len(data.classes) < 2:
+    if len(data.classes) < 2 and task == "classification":
         raise DataError(f"{data.name} has a single class. A classifier needs at least two.")
     if data.features and not allow_table:
         raise DataError(f"{data.name} is a table of features, and this study is of images. Use vision.py for it.")
@@ -113,7 +116,10 @@ def classifier_task(
     rebuild: Callable[[Weights], Any],
     noisy: bool,
 ) -> Task:
-    """The engine's data is `(train, test)`. A member has `noise`, `weight_decay` and `learning_rate`."""
+    """The engine's data is `Splits`. A member has `noise`, `weight_decay` and `learning_rate`.
+
+    Where the labels are floats, the model has one output and is trained as a regression on them.
+    """
     require_memory(8 * config.width**2, f"One layer of width {config.width}", "Lower width.")
 
     def draw(key: Array, splits: Splits, rows: Array) -> Batch:
@@ -124,7 +130,7 @@ def classifier_task(
 
     def loss(weights: Weights, batch: Batch, hyper: Hyper) -> Array:
         x, y, noise = batch
-        return _cross_entropy(rebuild(weights)(x if noise is None else x + hyper["noise"] * noise), y)
+        return _loss(rebuild(weights)(x if noise is None else x + hyper["noise"] * noise), y)
 
     def optimizer(hyper: Hyper) -> optax.GradientTransformation:
         def rate(step: Array) -> Array:
@@ -134,9 +140,10 @@ def classifier_task(
         return optax.adamw(rate, weight_decay=hyper["weight_decay"])
 
     def evaluate(weights: Weights, splits: Splits, hyper: Hyper) -> dict[str, Array]:
-        x, y = splits[1]
-        logits = rebuild(weights)(x)
-        return {"test_loss": _cross_entropy(logits, y), "accuracy": jnp.mean(logits.argmax(-1) == y)}
+        model = rebuild(weights)
+        test, *validation = [(model(x), y) for x, y in splits[1:]]
+        name, score = _score(*test)
+        return {"test_loss": _loss(*test), name: score, **{f"validation_{name}": _score(*v)[1] for v in validation}}
 
     return Task(
         init=lambda key, hyper: create(nnx.Rngs(key)).weights(),
@@ -149,6 +156,16 @@ def classifier_task(
         epochs=config.epochs,
         mixed_precision=config.mixed_precision,
     )
+
+
+def _loss(outputs: Array, y: Any) -> Array:
+    return jnp.mean((outputs[:, 0] - y) ** 2) if y.dtype.kind == "f" else _cross_entropy(outputs, y)
+
+
+def _score(outputs: Array, y: Any) -> tuple[str, Array]:
+    if y.dtype.kind == "f":
+        return "r2", 1 - _loss(outputs, y) / jnp.var(y)
+    return "accuracy", jnp.mean(outputs.argmax(-1) == y)
 
 
 def _cross_entropy(logits: Array, labels: jax.typing.ArrayLike) -> Array:
@@ -169,8 +186,17 @@ def finished_members(trained: Trained, progress: bool) -> Iterator[tuple[int, Me
 
 
 def stacked_history(trained: Trained, indices: Sequence[int]) -> dict[str, np.ndarray]:
-    """Each metric of those members, as [members, epochs]."""
-    return {name: np.stack([trained.history(index)[name] for index in indices]) for name in trained.history(0)}
+    """Each metric of those members, as [members, epochs]. A shorter training ends in NaN."""
+    histories = [trained.history(index) for index in indices]
+    return {name: stacked_with(np.nan, [history[name] for history in histories]) for name in histories[0]}
+
+
+def stacked_with(filler: float, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Arrays of unequal shapes as one, with the `filler` beyond each one's ends."""
+    stacked = np.full((len(arrays), *np.max([array.shape for array in arrays], 0)), filler, arrays[0].dtype)
+    for row, array in zip(stacked, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return stacked
 
 
 def accuracy_on(model: Callable[[np.ndarray], Any], split: Split) -> float:
@@ -196,7 +222,7 @@ def mnist_protocol(config: ImageSettings, paper: ImageSettings, data: Dataset, *
 
 def data_facts(data: Dataset) -> dict[str, Any]:
     """With the baseline of every accuracy: `majority` is the commonest class's share of the test examples."""
-    return {**describe(data), "majority": majority_share(data)}
+    return describe(data) if data.task == "regression" else {**describe(data), "majority": majority_share(data)}
 
 
 def majority_share(data: Dataset) -> float:

@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 
 from jaxbil.classifiers.studies.config import NOT_MNIST
 from jaxbil.report.page import PAPER_CREDIT, Page, Section, Text, counted, provenance, short_name, spread
+from jaxbil.study.config import axis_values
 from jaxbil.study.runs import Runs
 
 BAND = "Lines are means over seeds, and bands their range."
@@ -33,17 +34,18 @@ def image_page(
     claims = [claim for claim in runs.results["claims"] if NOT_MNIST not in claim["differences"]]
     facts = {
         "Data": data["name"],
-        "Training": f"AdamW from a learning rate of {config['learning_rate']:g}, seeds {config['seeds']}",
+        "Training": f"AdamW from a learning rate of {_either(config['learning_rate'])}, seeds {config['seeds']}",
     }
     if data["recognised_as"] not in paper_data:
         claims = []
         facts["Claims"] = (
             "None are shown, since this is not the data about which the reproduction study makes its claims."
         )
+    epochs = f"{_either(config['epochs'])} epoch{'s' * (config['epochs'] != 1)}"
     return Page(
         title=f"{title} on {short_name(data['name'])}",
         subtitle=(
-            f"{counted(len(runs), 'model')}, trained for {counted(config['epochs'], 'epoch')} on "
+            f"{counted(len(runs), 'model')}, trained for {epochs} on "
             f"{data['train_examples']:,} {example_noun(data)} and tested on {data['test_examples']:,}."
             f"{notes_pointer(data)}"
         ),
@@ -56,6 +58,10 @@ def image_page(
     )
 
 
+def _either(axis: Any) -> str:
+    return " or ".join(f"{value:,g}" for value in axis_values(axis))
+
+
 def divergence_warnings(models: Sequence[str]) -> list[str]:
     warning = f"Diverged, and left out of every figure: {'; '.join(models)}. Try a lower learning rate."
     return [warning] if models else []
@@ -63,7 +69,7 @@ def divergence_warnings(models: Sequence[str]) -> list[str]:
 
 def _diverged_models(table: pd.DataFrame) -> list[str]:
     # A row's settings come before its first measure.
-    settings = itertools.takewhile(lambda column: column not in ("accuracy", "diverged"), table.columns)
+    settings = itertools.takewhile(lambda key: not key.endswith(("accuracy", "r2", "diverged")), table.columns)
     varied = [key for key in settings if table[key].nunique() > 1] or ["seed"]
     return [", ".join(f"{key} {row[key]}" for key in varied) for _, row in table[table["diverged"]].iterrows()]
 

@@ -11,7 +11,7 @@ from jaxbil.classifiers.studies.vision import strokes
 from jaxbil.classifiers.studies.vision.claims import ACCURACY, RANK
 from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
 from jaxbil.classifiers.studies.vision.one_layer_page import top_eigenvectors
-from jaxbil.classifiers.studies.vision.study import measure_sweep
+from jaxbil.classifiers.studies.vision.study import kind_of, measure_sweep, models_of
 from jaxbil.report.drawing import Figure, curves, tidy
 from jaxbil.report.page import Page, Picture, Section, Table
 from jaxbil.storage.workspace import Workspace
@@ -47,7 +47,7 @@ def run(config: NoiseConfig, workspace: Workspace, data: Data | None = None) -> 
     lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, regimes), (examples.train, examples.test))
 
-    table, record = measure_sweep(trained, examples, workspace.progress)
+    table, record = measure_sweep(trained, models_of(trained, workspace), examples, kind_of(1))
     claims = judge(table, mnist_protocol(config, NoiseConfig(), examples))
     return mlp_findings(trained, examples, table, record, claims)
 

@@ -168,7 +168,10 @@ def _claim(
     """`per_seed` and `of_control` get each regime's rows by seed. `also_fashion`: Figure 1 claims it there too."""
     if absent := [name for name in regimes if name not in config.regimes]:
         return Claim(**{**fields, "note": f"This sweep has no regime named {absent[0]}."})
-    rows = finished_seeds(table[table["regime"].isin(regimes)])
+    rows = table[table["regime"].isin(regimes)]
+    if rows.duplicated(["regime", "seed"]).any():
+        return Claim(**{**fields, "note": "This sweep has several settings of a regime, and the claim is about one."})
+    rows = finished_seeds(rows)
     by_regime = [rows[rows["regime"] == name].set_index("seed") for name in regimes]
     values = per_seed(*by_regime)
     if of_control is not None:

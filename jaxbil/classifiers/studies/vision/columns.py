@@ -1,14 +1,12 @@
 """For a table of named features: which of them interact, and what is left of a model without its products."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
 from jaxbil.classifiers.datasets.dataset import Dataset
+from jaxbil.classifiers.studies.vision.models import Models
 from jaxbil.runtime.resources import require_memory
-from jaxbil.tensor.bilinear_mlp import BilinearMLP
 
 TERMS = 200  # kept for each regime and class
 LINEAR_ACCURACY = "accuracy_linear"
@@ -22,20 +20,22 @@ def require_memory_for_terms(data: Dataset, seeds: int) -> None:
     )
 
 
-def interaction_table(regimes: pd.Series, models: Mapping[int, BilinearMLP], data: Dataset) -> pd.DataFrame | None:
-    """The largest coefficients of each class's logit, less the mean logit, which changes no prediction.
+def interaction_table(models: Models, data: Dataset) -> pd.DataFrame | None:
+    """The largest coefficients of each output, in the pictured settings. A class's logit is less the mean logit.
 
     A term is `first * second`, or `first` alone where `second` is empty. `value` and `deviation` are over seeds.
-    `regimes` names the regime of each of the `models`.
     """
     names = np.array([*(data.features or ()), ""])
     first, second = (indices[:-1] for indices in np.triu_indices(len(names)))  # the last term is the constant
-    less_mean_logit = np.eye(len(data.classes)) - 1 / len(data.classes)
+    outputs = len(data.classes)
+    less_mean_logit = np.eye(outputs) - (1 / outputs if outputs > 1 else 0)
+    regimes = models.table.loc[list(models.weights), "regime"]
+    regimes = regimes[regimes.isin(regimes[list(models.pictured)])]
     linear_products = _linear_products(data)
     centring = _centring_of_categories(data)
     tables = []
     for regime, rows in regimes.groupby(regimes, sort=False):
-        forms = [models[index].interaction().compose(after=less_mean_logit).homogeneous() for index in rows.index]
+        forms = [models.model(i).interaction().compose(after=less_mean_logit).homogeneous() for i in rows.index]
         for output, label in enumerate(data.classes):
             matrices = np.concatenate([form.select(output).matrices() for form in forms])
             coefficients = matrices * (2 - np.eye(len(names)))
@@ -52,19 +52,19 @@ def interaction_table(regimes: pd.Series, models: Mapping[int, BilinearMLP], dat
     return pd.concat(tables, ignore_index=True) if tables else None
 
 
-def linear_accuracies(models: Mapping[int, BilinearMLP], data: Dataset) -> pd.Series:
+def linear_accuracies(models: Models, rows: list[int], data: Dataset) -> dict[int, float]:
     """Each model's test accuracy with only its constants and the linear terms of `interaction_table`."""
     kept = _linear_products(data)
     kept[-1, :] = True
     kept[:, -1] = True
     x = np.pad(data.test.x, ((0, 0), (0, 1)), constant_values=1)
     accuracies = {}
-    for index, model in models.items():
-        form = model.interaction().homogeneous()
+    for index in rows:
+        form = models.model(index).interaction().homogeneous()
         matrices = (np.asarray(form.select(output).matrices())[0] for output in range(form.n_outputs))
         logits = np.column_stack([np.sum(x @ csr_array(matrix * kept) * x, axis=1) for matrix in matrices])
-        accuracies[index] = np.mean(logits.argmax(1) == data.test.y)
-    return pd.Series(accuracies, dtype=float)
+        accuracies[index] = float(np.mean(logits.argmax(1) == data.test.y))
+    return accuracies
 
 
 def _linear_products(data: Dataset) -> np.ndarray:

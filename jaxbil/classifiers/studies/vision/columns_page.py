@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch
 
-from jaxbil.classifiers.studies.images_page import baseline, by_group, means_by
+from jaxbil.classifiers.studies.images_page import baseline, by_group
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY, TERMS
 from jaxbil.classifiers.studies.vision.page_parts import accuracy_clause, finished_models
 from jaxbil.report.drawing import MISSING, Figure, heatmap, short_labels, shortened, verbatim
@@ -15,13 +15,13 @@ _LISTED = 12
 _DRAWN = 20
 _PICTURED_CLASSES = 10
 _LABEL_WIDTH = 28
+_OF_REGRESSION = {"In a linear model": "linear_model", "Per unit": "per_unit"}
 
 
-def table_opening(runs: Runs, terms: pd.DataFrame) -> list[str]:
-    accuracies = _by_accuracy(runs)["accuracy"]
-    regime = accuracies.index[0]
+def table_opening(runs: Runs, terms: pd.DataFrame, pictured: np.ndarray) -> list[str]:
+    regime = runs.table.loc[pictured[-1], "regime"]
     models = finished_models(runs, regime)
-    accuracy = accuracy_clause(runs, models, _standing(accuracies))
+    accuracy = accuracy_clause(runs, models)
     guessing = baseline(runs.results["data"])
     if LINEAR_ACCURACY in models:
         scores = f"{accuracy}. The linear part alone gets {models[LINEAR_ACCURACY].mean():.1%}, and {guessing}."
@@ -30,35 +30,39 @@ def table_opening(runs: Runs, terms: pd.DataFrame) -> list[str]:
             f"{accuracy}; {guessing}. This run has not measured the linear part alone. To add that, delete "
             "results.json and repeat the training command, which reuses the trained weights."
         )
-    if len(accuracies) > 1:
-        scores += f" Picking the regime by this score flatters it: the regimes' mean is {accuracies.mean():.1%}."
-    return [scores, _largest_terms(terms[terms["regime"] == regime])]
+    return [scores, largest_terms(terms[terms["regime"] == regime], by_class=True)]
 
 
-def terms_section(runs: Runs, terms: pd.DataFrame) -> Section:
-    """`terms` are those of each regime and class, the largest first."""
+def terms_section(runs: Runs, terms: pd.DataFrame, pictured: np.ndarray) -> Section:
+    """`terms` are those of each `pictured` model's regime and each output, the largest first."""
     data = runs.results["data"]
-    regimes = _by_accuracy(runs).index.tolist()
-    # The figures are numbered from the last regime, so that their names do not depend on the accuracies.
-    numbers = {regime: place for place, regime in enumerate(terms["regime"].unique()[::-1])}
+    by_class = len(data["classes"]) > 1
+    regimes = runs.table.loc[pictured[::-1], "regime"].tolist()
     panels: dict[tuple[int, ...], list[Element]] = {}
     for option, regime in enumerate(regimes):
         for output, label in enumerate(data["classes"]):
             rows = terms[(terms["regime"] == regime) & (terms["class"] == label)]
-            panels[option, output] = [Table(_listed(rows.head(_LISTED)))]
+            panel = panels[(option, output) if by_class else (option,)] = [Table(_listed(rows.head(_LISTED)))]
             matrix = _product_matrix(rows, data["features"])
             if output < _PICTURED_CLASSES and not matrix.empty:
-                figure = _product_figure(matrix, f"Class {shortened(label, 20)}, regime {shortened(regime, 20)}")
-                picture = Picture(f"interactions_{numbers[regime]}_{output}", figure, _caption(matrix, len(rows)))
-                panels[option, output].append(picture)
+                title = f"{'Class ' * by_class}{shortened(label, 20)}\nRegime {shortened(regime, 40)}"
+                caption = _caption(matrix, len(rows), "class" if by_class else "prediction")
+                panel.append(Picture(f"interactions_{option}_{output}", _product_figure(matrix, title), caption))
+    whole = "Each class's logit, less the mean logit," if by_class else "The prediction"
     about = (
-        "Each class's logit, less the mean logit, is exactly a constant plus terms in single columns and in products "
+        f"{whole} is exactly a constant plus terms in single columns and in products "
         "of two. Columns are standardised, so the coefficients compare. An interaction means that one column's effect "
         "depends on the other. Columns that are correlated in the data can stand in for one another."
     )
+    if not by_class:
+        about += (
+            f" Coefficients are in the units of “{data['classes'][0]}”. “Per unit” is for the columns in their own "
+            "units, each measured from its mean. The linear model has no products."
+        )
     if any("=" in name for name in data["features"]):
         about += " A column of categories appears once for each, as column=category. Their differences are its effect."
-    return Section("Which columns interact", about, [Chooser({"Regime": regimes, "Class": data["classes"]}, panels)])
+    menus = {"Regime": regimes, **({"Class": data["classes"]} if by_class else {})}
+    return Section("Which columns interact", about, [Chooser(menus, panels)])
 
 
 def linear_part_sections(runs: Runs) -> list[Section]:
@@ -77,24 +81,11 @@ def linear_part_sections(runs: Runs) -> list[Section]:
     ]
 
 
-def _by_accuracy(runs: Runs) -> pd.DataFrame:
-    """Each regime's mean measures, the most accurate first."""
-    return means_by(runs.table, "regime").sort_values("accuracy", ascending=False, kind="stable")
-
-
 def _term_name(first: str, second: str) -> str:
     return f"{first} \N{MULTIPLICATION SIGN} {second}" if second else first
 
 
-def _standing(accuracies: pd.Series) -> str:
-    """How the first regime, which none beats, compares with the others."""
-    if len(accuracies) == 1:
-        return ""
-    is_tied = np.isclose(accuracies.iloc[0], accuracies.iloc[1])
-    return f", {'tied for ' if is_tied else ''}the most accurate of {len(accuracies)}"
-
-
-def _largest_terms(terms: pd.DataFrame) -> str:
+def largest_terms(terms: pd.DataFrame, by_class: bool) -> str:
     """The largest term of each kind. Two classes have opposite terms, so the sizes are rounded to let the first win."""
     sizes = terms["value"].abs()
     sizes = (sizes / sizes.max()).round(4).fillna(0)
@@ -108,17 +99,20 @@ def _largest_terms(terms: pd.DataFrame) -> str:
     for kind in sorted(largest, key=lambda kind: -sizes[largest[kind]]):
         term = terms.loc[largest[kind]]
         name = _term_name(term["first"], term["second"])
-        sentences.append(f"The largest {kind} is {name}, at {term['value']:+.3g} for class “{term['class']}”.")
+        whose = f" for class “{term['class']}”" * by_class
+        sentences.append(f"The largest {kind} is {name}, at {term['value']:+.3g}{whose}.")
     return " ".join(sentences)
 
 
 def _listed(rows: pd.DataFrame) -> pd.DataFrame:
+    of_regression = {name: key for name, key in _OF_REGRESSION.items() if key in rows}
     return pd.DataFrame(
         {
             "Term": _term_name(row.first, row.second),
             "Kind": "linear" if not row.second else "square" if row.first == row.second else "interaction",
             "Coefficient": f"{row.value:+.3g}",
             "Deviation over seeds": number(row.deviation, ".2g"),
+            **{name: number(getattr(row, key), "+.3g") for name, key in of_regression.items()},
         }
         for row in rows.itertuples()
     )
@@ -146,8 +140,8 @@ def _product_figure(matrix: pd.DataFrame, title: str) -> Figure:
     return figure
 
 
-def _caption(matrix: pd.DataFrame, kept: int) -> str:
-    caption = f"The products among up to {_DRAWN} columns. Red raises the class, and blue lowers it."
+def _caption(matrix: pd.DataFrame, kept: int, output: str) -> str:
+    caption = f"The products among up to {_DRAWN} columns. Red raises the {output}, and blue lowers it."
     if not np.isnan(matrix.to_numpy()).any():
         return caption
     too_small = f"is not among the {TERMS} largest terms, or it " if kept == TERMS else ""

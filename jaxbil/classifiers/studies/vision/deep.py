@@ -2,21 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import optax
 import pandas as pd
 from flax import nnx
-from tqdm import tqdm
 
 from jaxbil.classifiers.analyses.narrowing import Narrowing, narrowing
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
 from jaxbil.classifiers.analyses.predictions import most_mistaken
 from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE, Dataset
 from jaxbil.classifiers.studies.config import ImageSettings
-from jaxbil.classifiers.studies.images import classifier_task, training_sample
+from jaxbil.classifiers.studies.images import classifier_task, stacked_with, training_sample
+from jaxbil.classifiers.studies.vision.models import Models
 from jaxbil.runtime.resources import release_free_memory
 from jaxbil.sweep.task import Hyper, Task
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
@@ -123,57 +123,79 @@ def deep_task(config: ImageSettings, data: Dataset, layers: int, *, noisy: bool,
     return dataclasses.replace(task, optimizer=optimizer)
 
 
-def measure(
-    settings: pd.DataFrame, models: Mapping[int, BilinearMLP], widths: Sequence[int], data: Dataset, progress: bool
-) -> tuple[pd.DataFrame, DeepRecord]:
-    """`settings` has a row with a `regime` for each model. The rows that `models` lacks diverged, and get NaN.
+class Measured(NamedTuple):
+    """What is kept of one model, as in `DeepRecord`. `narrowing` has a row for each field of `Narrowing`."""
 
-    `widths` are those of a model's chain.
-    """
-    layers = len(widths) - 1
-    table = settings.assign(accuracy=np.nan, diverged=~settings.index.isin(list(models)))
-    pictured = table[~table["diverged"]].drop_duplicates("regime").index
-    widest = max(widths) if models else 0
+    predictions: np.ndarray
+    spectra: np.ndarray
+    narrowing: np.ndarray
+    tree_sizes: np.ndarray
+    tree_accuracy: np.ndarray
+
+
+def measure(models: Models, data: Dataset, layers: int) -> tuple[pd.DataFrame, DeepRecord]:
+    """One model at a time, since a chain is read in float64 on the host."""
     branches = _branches_to_measure(layers, data)
-    spectra = np.full((len(table), layers + 1, widest), np.nan)
-    narrowed = np.full((len(Narrowing._fields), len(table), len(_SHARES)), np.nan)
-    tree_sizes, tree_accuracy = np.full((2, len(table), 1 + branches), np.nan)
+    new_trees: dict[int, ClassTree] = {}
 
-    x, y = data.test
-    predictions = {index: np.asarray(model(x)).argmax(-1) for index, model in models.items()}
-    examples = _examples([predictions[index] for index in pictured], y)
-    trees = []
-    for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
-        chain = model.chain()
-        table.loc[index, "accuracy"] = np.mean(predictions[index] == y)
-        for bond, values in enumerate(bond_spectra(chain, constant=False, covariance=UNIT_VARIANCE)):
-            spectra[index, bond, : len(values)] = values
-        narrowed[:, index] = narrowing(model, _SHARES, training_sample(data, _PCA_SAMPLE), data.test)
-        if branches:
-            tree = class_tree(chain, branches, covariance=UNIT_VARIANCE)
-            curve = tree.accuracies(x, y)
-            # A narrow bond ends the curve early, and a larger tree would then be the same tree.
-            curve = curve.set_index("branches").reindex(range(1 + branches)).ffill()
-            tree_sizes[index] = curve["size"]
-            tree_accuracy[index] = curve["accuracy"]
-            if index in pictured:
-                trees.append(_pictured_tree(tree, examples, predictions[index], data))
-        release_free_memory()
+    def tree_of(index: int) -> ClassTree:
+        return class_tree(models.model(index).chain(), branches, covariance=UNIT_VARIANCE)
 
-    curves = Narrowing(*narrowed)
+    def of_model(index: int) -> tuple[int, Measured]:
+        tree = tree_of(index) if branches else None
+        if tree is not None and index in models.pictured:
+            new_trees[index] = tree.prune(_branches_to_picture(layers, data))
+        return index, _measured(models.model(index), tree, branches, data)
+
+    found = models.measured(Measured, lambda rows: map(of_model, rows))
+    no_curve = np.full(1 + branches, np.nan)
+    no_narrowing = np.full((len(Narrowing._fields), len(_SHARES)), np.nan)
+    diverged = Measured(np.empty(0), np.empty((layers + 1, 0)), no_narrowing, no_curve, no_curve)
+    rows = [found.get(index, diverged) for index in models.table.index]
+    curves = Narrowing(*np.stack([row.narrowing for row in rows], 1))
+
+    accuracies = {index: {"accuracy": np.mean(each.predictions == data.test.y)} for index, each in found.items()}
+    table = models.with_measures(accuracies, ["accuracy"])
     for name, curve in curves._asdict().items():
         table[f"narrowed_{name}"] = curve[:, _SHARES.index(HEADLINE_SHARE)]
+
+    examples = _examples([found[index].predictions for index in models.pictured], data.test.y)
+    trees = [
+        _pictured_tree(new_trees.get(index) or tree_of(index), examples, found[index].predictions, data)
+        for index in (models.pictured if branches else ())
+    ]
     record = DeepRecord(
         history={},
-        spectra=spectra,
+        spectra=stacked_with(np.nan, [row.spectra for row in rows]),
         shares=np.array(_SHARES),
         narrowing=curves,
-        tree_sizes=tree_sizes,
-        tree_accuracy=tree_accuracy,
-        pictured=pictured.to_numpy(),
+        tree_sizes=np.stack([row.tree_sizes for row in rows]),
+        tree_accuracy=np.stack([row.tree_accuracy for row in rows]),
+        pictured=np.array(models.pictured, int),
         trees=PicturedTrees(*map(np.stack, zip(*map(dataclasses.astuple, trees), strict=True))) if trees else None,
     )
     return table, record
+
+
+def _measured(model: BilinearMLP, tree: ClassTree | None, branches: int, data: Dataset) -> Measured:
+    x, y = data.test
+    curve = pd.DataFrame({"size": [np.nan], "accuracy": [np.nan]})
+    if tree is not None:
+        # A narrow bond ends the curve early, and a larger tree would then be the same tree.
+        curve = tree.accuracies(x, y).set_index("branches").reindex(range(1 + branches)).ffill()
+    spectra = bond_spectra(model.chain(), constant=False, covariance=UNIT_VARIANCE)
+    release_free_memory()
+    return Measured(
+        predictions=np.asarray(model(x)).argmax(-1),
+        spectra=stacked_with(np.nan, [np.asarray(values, float) for values in spectra]),
+        narrowing=np.array(narrowing(model, _SHARES, training_sample(data, _PCA_SAMPLE), data.test), float),
+        tree_sizes=curve["size"].to_numpy(float),
+        tree_accuracy=curve["accuracy"].to_numpy(float),
+    )
+
+
+def _branches_to_picture(layers: int, data: Dataset) -> int:
+    return _most_branches(layers, data, _MOST_BRANCHES_PICTURED, _NUMBERS_PICTURED)
 
 
 def _branches_to_measure(layers: int, data: Dataset) -> int:
@@ -184,7 +206,7 @@ def _branches_to_measure(layers: int, data: Dataset) -> int:
 def _pictured_tree(tree: ClassTree, index: np.ndarray, predictions: np.ndarray, data: Dataset) -> PicturedTrees:
     """Of one model, so without the first axis. `index` lists the test examples to explain."""
     layers = len(tree.weights)
-    branches = _most_branches(layers, data, _MOST_BRANCHES_PICTURED, _NUMBERS_PICTURED)
+    branches = _branches_to_picture(layers, data)
     children = tree.has_linear + branches
     tree = tree.prune(branches)
     root = np.zeros(tree.chain.n_outputs)

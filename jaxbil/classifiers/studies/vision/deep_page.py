@@ -101,7 +101,7 @@ def sections(runs: Runs, summary: pd.DataFrame) -> list[Section]:
     return [
         *_tree_sections(runs, record),
         Section("Narrowing the net", about, [Table(summary), _by_regime(runs, record, narrowing)]),
-        *training_sections(runs, record.over_training, _SEED_COSINE, "coefficients"),
+        *training_sections(runs, record.over_training, "coefficients", _SEED_COSINE),
     ]
 
 

@@ -2,31 +2,36 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
+from threadpoolctl import threadpool_limits
 
 from jaxbil.classifiers.analyses.eigenvectors import (
-    at_most,
     class_strokes,
     class_templates,
     decompose_through,
-    leading,
     roughness,
+    spanned_spectrum,
     stroke_shares,
     template_match,
+    whole_spectrum,
 )
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
-from jaxbil.classifiers.analyses.predictions import Explanation, explain, most_mistaken, truncation_accuracy
-from jaxbil.classifiers.datasets.dataset import Dataset
+from jaxbil.classifiers.analyses.predictions import Explanation, explain, most_mistaken, truncation_hits
+from jaxbil.classifiers.datasets.dataset import Dataset, Split
+from jaxbil.classifiers.studies.images import stacked_with
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY, interaction_table, linear_accuracies
-from jaxbil.runtime.resources import release_free_memory
+from jaxbil.classifiers.studies.vision.models import Models, Pair
+from jaxbil.runtime import backends
+from jaxbil.runtime.resources import cpu_cores, in_threads
+from jaxbil.storage.store import Arrays
+from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.closed_form import similarity
-from jaxbil.tensor.decomposition import decompose
 from jaxbil.tensor.spectrum import Spectrum, effective_rank
 
 KEPT = 20  # eigenvectors a class, which the reproduction study finds to be enough
@@ -51,12 +56,11 @@ _MEASURES = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class ByBasis:
+class ByBasis(NamedTuple):
     """The same measure in the model's own coordinates, and over its inputs."""
 
-    embed: np.ndarray
-    input: np.ndarray
+    embed: Any
+    input: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +81,7 @@ class Predictions:
 class ClassifierRecord:
     """`history`, `values` and `truncation` have a row per model, which is NaN if it diverged.
 
+    Beside a wider model, a model's `values` end in NaN, its `truncation` stays level, and its pictures are zero.
     `pictured` lists the models that the page draws. The fields after it follow that list, and are None if it is
     empty. `interactions` is for a table of named features, and `over_training` for a run that kept weights.
     """
@@ -100,70 +105,102 @@ class ClassifierRecord:
         return list(map(Spectrum, self.pictured_values, self.pictured_vectors))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Pictures:
-    """One model's leading eigenpairs, and its account of some test examples."""
+class Decomposed(NamedTuple):
+    """What the device computes of one model. `top_positive` has each class's eigenvector, or NaN if it has none."""
 
-    spectrum: Spectrum
-    examples: np.ndarray
-    explanations: list[Explanation]
+    predictions: Any
+    values: ByBasis
+    ranks: ByBasis
+    hits: ByBasis
+    top_positive: Any
 
 
-def measure(
-    settings: pd.DataFrame, models: Mapping[int, BilinearMLP], widths: Sequence[int], data: Dataset, progress: bool
-) -> tuple[pd.DataFrame, ClassifierRecord]:
-    """`settings` has a row with a `regime` for each model. The rows that `models` lacks diverged, and get NaN.
+class Measured(NamedTuple):
+    """What is kept of one model. `row` has its cells of the table."""
 
-    `widths` are those of a model's chain.
-    """
-    table = settings.assign(**dict.fromkeys(_MEASURES, np.nan), diverged=~settings.index.isin(list(models)))
-    finished = table[~table["diverged"]]
-    pictured = finished.drop_duplicates("regime").index
-    sizes = (widths[0], min(widths[0], data.train.x.shape[1]))
-    values = ByBasis(*(np.full((len(table), len(data.classes), size), np.nan, np.float32) for size in sizes))
-    truncation = ByBasis(*(np.full((len(table), size), np.nan) for size in sizes))
+    row: dict[str, np.ndarray]
+    predictions: np.ndarray
+    values: ByBasis
+    truncation: ByBasis
 
+
+def measure(models: Models, data: Dataset) -> tuple[pd.DataFrame, ClassifierRecord]:
+    found = models.measured(Measured, lambda rows: _measured(models, rows, data))
+    columns = [*_MEASURES, *([LINEAR_ACCURACY] if data.features else [])]
+    table = models.with_measures({index: each.row for index, each in found.items()}, columns)
+    table[["seed_similarity", "seed_similarity_control"]] = models.mean_with_other_seeds(
+        "class-similarity", lambda rows: itertools.combinations(rows, 2), lambda pairs: _class_cosines(models, pairs)
+    )
+
+    no_values = np.empty((len(data.classes), 0), np.float32)
+    diverged = Measured({}, np.empty(0), ByBasis(no_values, no_values), ByBasis(np.empty(0), np.empty(0)))
+    rows = [found.get(index, diverged) for index in table.index]
+    curves = (stacked_with(np.nan, of_basis) for of_basis in zip(*(row.truncation for row in rows), strict=True))
+    record = ClassifierRecord(
+        history={},
+        values=ByBasis(*(stacked_with(np.nan, of_basis) for of_basis in zip(*(r.values for r in rows), strict=True))),
+        truncation=ByBasis(*(pd.DataFrame(curve).ffill(axis=1).to_numpy() for curve in curves)),
+        pictured=np.array(models.pictured, int),
+        interactions=interaction_table(models, data) if data.features else None,
+    )
+    predictions = [found[index].predictions for index in models.pictured]
+    return table, _with_pictures(record, models, predictions, data.test) if found else record
+
+
+def decomposed(model: BilinearMLP, test: Split) -> Decomposed:
+    """For a compiled program. Everything reads the embedded examples, so they meet the wide inputs only once."""
+    embed = model.embed[...]
+    form = model.interaction("embed")
+    in_embed = whole_spectrum(form)
+    in_span, basis = spanned_spectrum(form, embed)
+    spanned = einsum("bi,iw->bw", test.x, basis)
+    embedded = einsum("bw,vw->bv", spanned, einsum("vi,iw->vw", embed, basis))
+
+    top = in_span.values.argmax(1)
+    top_vectors = einsum("ow,iw->oi", in_span.vectors[jnp.arange(len(top)), top], basis)
+    return Decomposed(
+        predictions=form(embedded).argmax(-1),
+        values=ByBasis(in_embed.values, in_span.values),
+        ranks=ByBasis(effective_rank(in_embed), effective_rank(in_span)),
+        hits=ByBasis(truncation_hits(in_embed, embedded, test.y), truncation_hits(in_span, spanned, test.y)),
+        top_positive=jnp.where(in_span.values.max(1, keepdims=True) > 0, top_vectors, jnp.nan),
+    )
+
+
+def working_bytes(weights: Arrays, examples: int) -> int:
+    """An upper estimate for `decomposed`: the matrices with the workspace of `eigh`, and the examples' activations."""
+    width, inputs = weights["embed.weight"].shape
+    outputs = len(weights["head.weight"])
+    hidden = len(weights["blocks.0.weight"]) // 2
+    block = min(examples, backends.current().matmul_columns)
+    matrices = outputs * width * (8 * width + 2 * block)
+    return 4 * (
+        matrices + examples * (4 * width + 3 * hidden + outputs) + (4 * width + 2 * outputs) * (inputs + hidden)
+    )
+
+
+def _measured(models: Models, rows: list[int], data: Dataset) -> Iterator[tuple[int, Measured]]:
     x, y = data.test
-    templates = class_templates(*data.train, len(data.classes))
-    strokes = [] if data.features else class_strokes(x, y, len(data.classes))
-    predictions = {index: np.asarray(model(x)).argmax(-1) for index, model in models.items()}
-    examples = _examples([predictions[index] for index in pictured], y)
-    pictures = []
-    for index, model in tqdm(models.items(), "Decomposing", unit="model", disable=not progress):
-        embed = model.embed[...]
-        form = model.interaction("embed")
-        in_embed = decompose(form, progress=False)
-        in_input, input_ranks = decompose_through(form, embed)
-        values.embed[index] = in_embed.values
-        values.input[index] = in_input.values
-        truncation.embed[index] = truncation_accuracy(in_embed, x @ np.asarray(embed).T, y)
-        truncation.input[index] = truncation_accuracy(in_input, x, y)
-
-        row = {
-            "accuracy": np.mean(predictions[index] == y),
-            "effective_rank_embed": np.nanmean(effective_rank(in_embed)),
-            "effective_rank_input": np.nanmean(input_ranks),
-            **truncated_accuracies(truncation.embed[index]),
-        }
-        if not data.features:
-            top_positive = leading(in_input, +1, 1)[1][:, 0]
-            row["template_match"] = template_match(top_positive, templates)
-            row["stroke_share"], row["stroke_share_control"] = stroke_shares(top_positive, strokes)
-            row["roughness"] = roughness(top_positive.reshape(-1, *data.image_shape))
-        table.loc[index, list(row)] = [float(value) for value in row.values()]
-        if index in pictured:
-            explanations = [explain(in_input, x[example]) for example in examples]
-            pictures.append(_Pictures(at_most(in_input, _SAVED_VECTORS), examples, explanations))
-        release_free_memory()
-    for _, regime in finished.groupby("regime"):
-        similarities = _similarity_across_seeds([models[index] for index in regime.index])
-        table.loc[regime.index, ["seed_similarity", "seed_similarity_control"]] = similarities
-
-    record = ClassifierRecord(history={}, values=values, truncation=truncation, pictured=pictured.to_numpy())
     if data.features:
-        table[LINEAR_ACCURACY] = linear_accuracies(models, data)
-        record = dataclasses.replace(record, interactions=interaction_table(finished["regime"], models, data))
-    return table, _with_pictures(record, pictures, y) if pictures else record
+        linear = linear_accuracies(models, rows, data)
+    else:
+        templates = class_templates(*data.train, len(data.classes))
+        strokes = class_strokes(x, y, len(data.classes))
+    for index, found in models.in_chunks(rows, decomposed, data.test, lambda weights: working_bytes(weights, len(y))):
+        truncation = ByBasis(*(hits / len(y) for hits in found.hits))
+        row = {
+            "accuracy": np.mean(found.predictions == y),
+            "effective_rank_embed": np.nanmean(found.ranks.embed),
+            "effective_rank_input": np.nanmean(found.ranks.input),
+            **truncated_accuracies(truncation.embed),
+        }
+        if data.features:
+            row[LINEAR_ACCURACY] = linear[index]
+        else:
+            row["template_match"] = template_match(found.top_positive, templates)
+            row["stroke_share"], row["stroke_share_control"] = stroke_shares(found.top_positive, strokes)
+            row["roughness"] = roughness(found.top_positive.reshape(-1, *data.image_shape))
+        yield index, Measured(row, found.predictions, found.values, truncation)
 
 
 def truncated_accuracies(curve: np.ndarray) -> dict[str, float]:
@@ -171,15 +208,17 @@ def truncated_accuracies(curve: np.ndarray) -> dict[str, float]:
     return {ACCURACY_WHEN_TRUNCATED: curve[:KEPT][-1], ACCURACY_WITH_TOO_FEW: curve[:TOO_FEW][-1]}
 
 
-def _similarity_across_seeds(models: list[BilinearMLP]) -> np.ndarray:
-    """[models, 2]: the mean Quadratic Form Similarity with the other models, of the same class and of other classes."""
-    forms = [model.interaction() for model in models]
-    totals = np.zeros((len(forms), 2))
-    for a, b in itertools.combinations(range(len(forms)), 2):
-        by_classes = np.asarray(similarity(forms[a], forms[b]))
+def _class_cosines(models: Models, pairs: list[Pair]) -> list[np.ndarray]:
+    """For each pair, the mean Quadratic Form Similarity of a class with itself, and with the other classes."""
+    forms = {index: models.model(index).interaction() for index in np.unique(pairs).tolist()}
+
+    def of_pair(pair: Pair) -> np.ndarray:
+        by_classes = np.asarray(similarity(forms[pair[0]], forms[pair[1]]))
         is_same = np.eye(len(by_classes), dtype=bool)
-        totals[[a, b]] += np.nanmean(by_classes[is_same]), np.nanmean(by_classes[~is_same])
-    return totals / (len(forms) - 1) if len(forms) > 1 else np.full((1, 2), np.nan)
+        return np.array([np.nanmean(by_classes[is_same]), np.nanmean(by_classes[~is_same])], float)
+
+    with threadpool_limits(1, "blas"):  # a pair on each core is quicker than all cores on one
+        return list(in_threads(of_pair, pairs, cpu_cores()))
 
 
 def _examples(predictions: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarray:
@@ -188,14 +227,22 @@ def _examples(predictions: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarr
     return np.concatenate([firsts, most_mistaken(predictions, labels, firsts)[:1]])
 
 
-def _with_pictures(record: ClassifierRecord, pictures: Sequence[_Pictures], labels: np.ndarray) -> ClassifierRecord:
-    def stacked(field: str) -> np.ndarray:
-        return np.array([[getattr(explanation, field) for explanation in model.explanations] for model in pictures])
-
-    examples = np.stack([model.examples for model in pictures])
+def _with_pictures(
+    record: ClassifierRecord, models: Models, predictions: Sequence[np.ndarray], test: Split
+) -> ClassifierRecord:
+    """With each pictured model's leading eigenpairs, and its account of some test examples."""
+    examples = _examples(predictions, test.y)
+    values, vectors, explanations = [], [], []
+    for model in map(models.model, models.pictured):
+        spectrum, _ = decompose_through(model.interaction("embed"), model.embed[...])
+        values.append(np.asarray(spectrum.values)[:, :_SAVED_VECTORS].copy())
+        vectors.append(np.asarray(spectrum.vectors)[:, :_SAVED_VECTORS].copy())
+        explanations.append(map(np.stack, zip(*(explain(spectrum, x) for x in test.x[examples]), strict=True)))
+    index = np.tile(examples, (len(values), 1))
+    explained = Explanation(*(stacked_with(0, field) for field in zip(*explanations, strict=True)))
     return dataclasses.replace(
         record,
-        pictured_values=np.stack([model.spectrum.values for model in pictures]),
-        pictured_vectors=np.stack([model.spectrum.vectors for model in pictures]),
-        explained=Predictions(examples, labels[examples], Explanation(*map(stacked, Explanation._fields))),
+        pictured_values=stacked_with(0, values),
+        pictured_vectors=stacked_with(0, vectors),
+        explained=Predictions(index, test.y[index], explained),
     )

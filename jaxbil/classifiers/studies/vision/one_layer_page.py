@@ -25,11 +25,7 @@ from jaxbil.tensor.spectrum import Spectrum
 _TOLERANCE = 0.01  # of accuracy, which truncation may cost
 _TILES = 6  # in a row
 _SIDE_BY_SIDE = "all, side by side"
-_LONGEST_REGIME = 24  # in a figure
-_SEED_COSINE = (
-    "The cosine of two seeds' logits as functions, which is 1 if they are equal up to a factor. It is computed "
-    "from the weights, for Gaussian inputs with the mean and covariance of the training data."
-)
+_LONGEST_REGIME = 40  # in a figure
 
 
 def opening(runs: Runs) -> list[str]:
@@ -37,7 +33,7 @@ def opening(runs: Runs) -> list[str]:
     record = runs.record(ClassifierRecord)
     if record.interactions is None:
         return _image_opening(runs, record)
-    return table_opening(runs, record.interactions)
+    return table_opening(runs, record.interactions, record.pictured)
 
 
 def scores(rows: pd.DataFrame) -> dict[str, str]:
@@ -53,9 +49,10 @@ def scores(rows: pd.DataFrame) -> dict[str, str]:
 def sections(runs: Runs, summary: pd.DataFrame) -> list[Section]:
     record = runs.record(ClassifierRecord)
     spectra = [_rank_section(runs, summary), *_spectrum_sections(runs)]
-    training = training_sections(runs, record.over_training, _SEED_COSINE, "logits")
+    training = training_sections(runs, record.over_training, "logits")
     if record.interactions is not None:
-        return [terms_section(runs, record.interactions), *linear_part_sections(runs), *spectra, *training]
+        terms = terms_section(runs, record.interactions, record.pictured)
+        return [terms, *linear_part_sections(runs), *spectra, *training]
     eigenvectors = [_eigenvector_section(runs, record), *strokes.sections(runs)]
     return [*eigenvectors, *spectra, _prediction_section(runs, record), *training]
 
@@ -64,7 +61,8 @@ def _image_opening(runs: Runs, record: ClassifierRecord) -> list[str]:
     regime = runs.table.loc[record.pictured[-1], "regime"]
     models = finished_models(runs, regime)
     accuracy = f"{accuracy_clause(runs, models)}; {baseline(runs.results['data'])}."
-    curve = record.truncation.input[models.index].mean(0)
+    count = np.isfinite(record.values.input[record.pictured[-1], 0]).sum()
+    curve = record.truncation.input[models.index, :count].mean(0)
     enough = 1 + int(np.argmax(curve >= curve[-1] - _TOLERANCE))
     if enough < len(curve):
         accuracy += (
@@ -193,7 +191,7 @@ def _prediction_section(runs: Runs, record: ClassifierRecord) -> Section:
 
 
 def _menu(runs: Runs, record: ClassifierRecord) -> list[tuple[int, pd.Series]]:
-    """Each pictured model's place and row, from the last regime, which is by default the fully regularised one."""
+    """Each pictured model's place and row, from the one that leads. By default that is the fully regularised one."""
     return [(place, runs.table.loc[index]) for place, index in enumerate(record.pictured)][::-1]
 
 

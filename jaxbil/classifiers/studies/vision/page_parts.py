@@ -25,18 +25,22 @@ def finished_models(runs: Runs, regime: str) -> pd.DataFrame:
     return runs.table[(runs.table["regime"] == regime) & ~runs.table["diverged"]]
 
 
-def accuracy_clause(runs: Runs, models: pd.DataFrame, remark: str = "") -> str:
-    where = f"In regime {_described(models.iloc[0])}{remark}, the" if trained_here(runs) else "The"
+def accuracy_clause(runs: Runs, models: pd.DataFrame) -> str:
+    where = f"{in_regime(models)} the" if trained_here(runs) else "The"
     subject = "model gets" if len(models) == 1 else f"{len(models)} models get on average"
     return f"{where} {subject} {models['accuracy'].mean():.1%} of the test {example_noun(runs.results['data'])} right"
 
 
-def _described(model: pd.Series) -> str:
-    return f"“{model['regime']}” (input noise {model['noise']:g}, weight decay {model['weight_decay']:g})"
+def in_regime(models: pd.DataFrame) -> str:
+    """The start of a sentence about one setting's models."""
+    first = models.iloc[0]
+    return f"In regime “{first['regime']}” (input noise {first['noise']:g}, weight decay {first['weight_decay']:g}),"
 
 
-def training_sections(runs: Runs, spectra: TrainingSpectra | None, seed_cosine: str, compared: str) -> list[Section]:
-    """`seed_cosine` says how two seeds are compared, and `compared` names what of two epochs is."""
+def training_sections(
+    runs: Runs, spectra: TrainingSpectra | None, compared: str, seed_cosine: str = ""
+) -> list[Section]:
+    """`compared` names what of two models is compared, and `seed_cosine` says how, if they are no quadratics."""
     if not trained_here(runs):
         return []
     examples = example_noun(runs.results["data"])
@@ -45,11 +49,16 @@ def training_sections(runs: Runs, spectra: TrainingSpectra | None, seed_cosine: 
         f"The training loss is on noisy {examples} in regimes with noise; test {examples} are always clean.",
         [Picture("training_curves", losses_and_accuracy(runs), BAND)],
     )
-    return [*_seed_sections(runs.table, seed_cosine), curves, *_over_training_sections(spectra, compared)]
+    seed_cosine = seed_cosine or (
+        f"The cosine of two seeds' {compared} as functions, which is 1 if they are equal up to a factor. It is "
+        "computed from the weights, for Gaussian inputs with the mean and covariance of the training data."
+    )
+    return [*_seed_sections(runs, seed_cosine), curves, *_over_training_sections(runs, spectra, compared)]
 
 
-def _seed_sections(table: pd.DataFrame, about: str) -> list[Section]:
+def _seed_sections(runs: Runs, about: str) -> list[Section]:
     """None with a single seed, or for a stored run that has not measured this."""
+    table = runs.table
     if "model_similarity" not in table or table["model_similarity"].isna().all():
         return []
     headings = {"model_similarity": "Similarity", "model_similarity_control": "With shuffled inputs"}
@@ -57,21 +66,27 @@ def _seed_sections(table: pd.DataFrame, about: str) -> list[Section]:
         {"Regime": regime, **{name: number(models[column].mean()) for column, name in headings.items()}}
         for regime, models in table.groupby("regime", sort=False)
     )
-    control = (
+    left_out = (
         "Two parts are left out, since they would make unlike nets look alike: what all classes' logits share, and "
-        "each logit's value on the mean input. "
-        "As a control, one of the two nets reads its inputs in a shuffled order."
+        "each logit's value on the mean input."
+        if _has_classes(runs)
+        else "The prediction on the mean input is left out, since it would make unlike nets look alike."
     )
+    control = f"{left_out} As a control, one of the two nets reads its inputs in a shuffled order."
     return [Section("Similarity across seeds", f"{about} {control}", [Table(rows)])]
 
 
-def _over_training_sections(spectra: TrainingSpectra | None, compared: str) -> list[Section]:
+def _has_classes(runs: Runs) -> bool:
+    return len(runs.results["data"]["classes"]) > 1
+
+
+def _over_training_sections(runs: Runs, spectra: TrainingSpectra | None, compared: str) -> list[Section]:
     if spectra is None:
         return []
     about = (
-        "The models at the epochs that were kept, less their mean logit. Their similarity is the cosine of their "
-        f"{compared} for standard Gaussian inputs, and needs no data."
+        f"The models at the epochs that were kept{', less their mean logit' * _has_classes(runs)}. Their similarity is "
+        f"the cosine of their {compared} for standard Gaussian inputs, and needs no data."
     )
-    by_regime = dataclasses.replace(spectra, members=spectra.members[["regime", "seed"]])
+    by_regime = dataclasses.replace(spectra, members=runs.table[["regime", "seed"]])
     picture = Picture("spectra_over_training", spectra_over_training(by_regime), BAND)
     return [Section("Spectra over training", about, [picture])]

@@ -5,6 +5,7 @@ import math
 import pandas as pd
 
 from jaxbil.classifiers.analyses.eigenvectors import STROKES
+from jaxbil.classifiers.studies.config import AXES
 from jaxbil.classifiers.studies.vision.claims import STROKE_MARGIN, stroke_margin
 from jaxbil.classifiers.studies.vision.page_parts import finished_models, trained_here
 from jaxbil.report.page import Section, Table, counted, number, spread
@@ -82,7 +83,7 @@ def _twins_without_noise(runs: Runs) -> dict[str, str]:
         return {}
     regimes = runs.table[~runs.table["diverged"]].drop_duplicates("regime").sort_values("noise", kind="stable")
     is_noisy = regimes["noise"] > 0
-    pairs = regimes[is_noisy].merge(regimes[~is_noisy], on=["weight_decay", "learning_rate"])
+    pairs = regimes[is_noisy].merge(regimes[~is_noisy], on=[key for key in AXES if key != "noise" and key in regimes])
     return dict(zip(pairs["regime_x"], pairs["regime_y"], strict=True))
 
 

@@ -1,9 +1,10 @@
-"""The vision study: train each regime and seed, decompose every model, and judge the claims.
+"""The vision study: train each setting and seed, decompose every model, and judge the claims.
 
-A classifier of one layer is read by its eigenvectors, and one of several by its bonds and class trees. `kind_of`
-chooses between the two, for this study and for a checkpoint that was trained elsewhere.
+A classifier of one layer is read by its eigenvectors, one of several by its bonds and class trees, and a regression by
+its terms. `kind_of` chooses among them, for this study and for a checkpoint that was trained elsewhere.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -13,11 +14,13 @@ import numpy as np
 import pandas as pd
 
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra, spectra_over_training
-from jaxbil.classifiers.analyses.similarity import less_mean_logit, seed_similarity
+from jaxbil.classifiers.analyses.similarity import less_mean_logit, model_cosines, neighbours
+from jaxbil.classifiers.datasets.assemble import with_validation
 from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE, Dataset
 from jaxbil.classifiers.datasets.loading import Data
-from jaxbil.classifiers.studies.config import VisionConfig, members
+from jaxbil.classifiers.studies.config import SHAPES, VisionConfig, members
 from jaxbil.classifiers.studies.images import (
+    Splits,
     data_facts,
     load_examples,
     lock_for_data,
@@ -26,66 +29,88 @@ from jaxbil.classifiers.studies.images import (
     training_sample,
 )
 from jaxbil.classifiers.studies.images_page import ALL_DIVERGED, image_page
-from jaxbil.classifiers.studies.vision import claims, columns, deep, deep_page, one_layer, one_layer_page
+from jaxbil.classifiers.studies.vision import (
+    claims,
+    columns,
+    deep,
+    deep_page,
+    grid,
+    grid_page,
+    one_layer,
+    one_layer_page,
+    regression,
+    regression_page,
+)
+from jaxbil.classifiers.studies.vision.models import Models, Pair
 from jaxbil.errors import ConfigError
 from jaxbil.report.page import Page, Section
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.claims import Claim
+from jaxbil.study.config import axis_values
 from jaxbil.study.models import StoredModel
 from jaxbil.study.runs import Runs
 from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.engine import Trained
-from jaxbil.sweep.task import Task
+from jaxbil.sweep.snapshot import Snapshot
+from jaxbil.sweep.task import Member, Task
 
-Measured = tuple[pd.DataFrame, one_layer.ClassifierRecord | deep.DeepRecord]
+Record = one_layer.ClassifierRecord | deep.DeepRecord | regression.RegressionRecord
 
-_TITLE = "Bilinear classifiers"
 _PAPER_DATA = ("mnist", "fashion_mnist")
 _SIMILARITY_SAMPLE = 2000  # training examples
+_VALIDATION_SHARE = 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kind:
-    """All that depends on whether a classifier has one layer or several."""
+    """All that depends on whether a model classifies with one layer or several, or is a regression."""
 
     # Training
     make_task: Callable[..., Task]
-    stored: StoredModel
     model_facts: dict[str, Any]
     # Measuring
     check_memory: Callable[[Dataset, int], None]  # for that many seeds
-    measure: Callable[..., Measured]
+    measure: Callable[[Models, Dataset], tuple[pd.DataFrame, Record]]
     judge: Callable[..., list[Claim]]
     # The page
-    depth: str  # the end of its title, if any
+    title: str
     opening: Callable[[Runs], list[str]]
     scores: Callable[[pd.DataFrame], dict[str, str]]
     sections: Callable[[Runs, pd.DataFrame], list[Section]]
 
 
-def kind_of(layers: int) -> Kind:
-    if layers == 1:
-        return Kind(
-            make_task=mlp_task,
-            stored=StoredModel("bilinear_mlp"),
-            model_facts={},
-            check_memory=columns.require_memory_for_terms,
-            measure=one_layer.measure,
-            judge=claims.judge,
-            depth="",
-            opening=one_layer_page.opening,
-            scores=one_layer_page.scores,
-            sections=one_layer_page.sections,
+def kind_of(layers: int, task: str = "classification") -> Kind:
+    classifier = Kind(
+        make_task=mlp_task,
+        model_facts={},
+        check_memory=columns.require_memory_for_terms,
+        measure=one_layer.measure,
+        judge=claims.judge,
+        title="Bilinear classifiers",
+        opening=one_layer_page.opening,
+        scores=one_layer_page.scores,
+        sections=one_layer_page.sections,
+    )
+    if task == "regression":
+        return dataclasses.replace(
+            classifier,
+            measure=regression.measure,
+            judge=lambda *_: [],
+            title="Bilinear regression",
+            opening=regression_page.opening,
+            scores=regression_page.scores,
+            sections=regression_page.sections,
         )
+    if layers == 1:
+        return classifier
     return Kind(
         make_task=functools.partial(deep.deep_task, layers=layers),
-        stored=StoredModel("bilinear_mlp", {"residual": True}),
         model_facts={"layers": layers, "residual": True},
         check_memory=lambda data, seeds: None,  # it ranks no products of columns
-        measure=deep.measure,
+        measure=functools.partial(deep.measure, layers=layers),
         judge=lambda *_: [],  # the reproduction study's claims are all about one layer
-        depth=f"of {layers} layers",
+        title=f"Bilinear classifiers of {layers} layers",
         opening=deep_page.opening,
         scores=deep_page.scores,
         sections=deep_page.sections,
@@ -93,95 +118,148 @@ def kind_of(layers: int) -> Kind:
 
 
 def kind_of_run(runs: Runs) -> Kind:
-    return kind_of(runs.results["model"].get("layers", 1))
+    return kind_of(runs.results["model"].get("layers", 1), runs.results["data"].get("task", "classification"))
 
 
 def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) -> Findings:
-    config, examples = load_examples(config, data, allow_table=True)
-    kind = kind_of(config.layers)
-    task = _task(config, examples, kind)
+    config, whole = load_examples(config.in_regimes(), data, allow_table=True, task=config.task)
+    config = config.replace(validation=_validation_share(config, whole, workspace))
+    examples = with_validation(whole, config.validation or 0)
+    kind = kind_of(config.layers, config.task)
+    wanted = members(config, config.regimes, SHAPES)
+    tasks = {shape: _task(config, shape, examples, kind) for shape in steps.checked_shapes(wanted, SHAPES)}
 
-    lock_for_data(workspace, config, examples)
-    trained = steps.train(workspace, task, members(config, config.regimes), (examples.train, examples.test))
+    lock_for_data(workspace, config, whole)
+    trained = steps.train(
+        workspace,
+        lambda **shape: tasks[tuple(shape.values())],
+        wanted,
+        _splits(examples),
+        shapes=SHAPES,
+        if_absent=_stored_shape,
+    )
 
-    table, record = measure_sweep(trained, examples, workspace.progress, config.layers)
-    table = _with_seed_similarity(table, trained, kind, examples)
-    if config.keep and not table["diverged"].all():
-        record = dataclasses.replace(record, over_training=_kept_spectra(trained, kind, workspace.progress))
+    models = models_of(trained, workspace, residual=config.layers > 1)
+    table, record = measure_sweep(trained, models, examples, kind)
+    table[["model_similarity", "model_similarity_control"]] = _seed_similarity(models, examples)
+    if examples.validation is not None:
+        table["chosen"] = table.index.isin(models.pictured[-1:])
+    if config.keep and models.weights:
+        record = dataclasses.replace(record, over_training=_kept_spectra(trained, models))
 
-    facts = data_facts(examples)
+    facts = data_facts(whole)
+    if examples.validation is not None:
+        facts.update(train_examples=len(examples.train.y), validation_examples=len(examples.validation.y))
+    stored = _stored_model(config, examples)
     return Findings(
         table=table,
-        models=[kind.stored] * len(table),
+        models=[stored] * len(table),
         record=record,
         data_facts=facts,
-        model_facts={"kind": kind.stored.kind, **kind.model_facts},
-        claims=kind.judge(table, config, facts["recognised_as"], facts["majority"]),
+        model_facts={"kind": stored.kind, **kind.model_facts},
+        claims=kind.judge(table, config, facts["recognised_as"], facts.get("majority")),
         work=Work.of(trained),
     )
 
 
-def _task(config: VisionConfig, examples: Dataset, kind: Kind) -> Task:
+def _validation_share(config: VisionConfig, data: Dataset, workspace: Workspace) -> float:
+    """By default there is a split wherever the page must choose. The regimes of images are shown side by side."""
+    if config.validation is not None:
+        return config.validation
+    if (stored := workspace.stored_values()) is not None:  # its models have trained on all that it did not hold out
+        return stored.get("validation", 0.0) if stored.get("experiment") == "vision" else 0.0
+    settings = len(members(config, config.regimes, SHAPES)) // len(config.seeds)
+    return _VALIDATION_SHARE if settings > (1 if data.features else len(config.regimes)) else 0.0
+
+
+def _task(config: VisionConfig, shape: tuple[int, ...], examples: Dataset, kind: Kind) -> Task:
+    config = config.replace(**dict(zip(SHAPES, shape, strict=True)))
+    if config.task == "regression" and config.layers > 1:
+        raise ConfigError(
+            f"A regression is read by the terms of one layer, and layers is {config.layers}. Set it to 1."
+        )
     if late := [epoch for epoch in config.keep if epoch > config.epochs]:
         raise ConfigError(f"keep lists epoch {late[0]}, but epochs is {config.epochs}. Keep epochs from 0 to that.")
     kind.check_memory(examples, len(config.seeds))
-    noisy = any(regime.noise for regime in config.regimes.values())
+    noisy = any(any(axis_values(regime.noise)) for regime in config.regimes.values())
     # Standardised features need biases: without them a model could not tell x from -x.
     task = kind.make_task(config, examples, noisy=noisy, bias=bool(examples.features))
     return dataclasses.replace(task, keep=sorted(set(config.keep)))
 
 
-def measure_sweep(trained: Trained, data: Dataset, progress: bool, layers: int = 1) -> Measured:
-    """The kind's measures, with the members' training curves and last losses. Each member has a `regime`."""
-    kind = kind_of(layers)
+def _splits(data: Dataset) -> Splits:
+    splits = [split for split in (data.train, data.test, data.validation) if split is not None]
+    if data.task == "regression":
+        splits = [regression.standardised(split, **regression.target_units(data)) for split in splits]
+    return tuple(splits)
+
+
+def _stored_shape(saved: Snapshot) -> Member:
+    """A cohort whose members do not name their shape has only one."""
+    width, epochs = len(saved.weights(0)["embed.weight"]), len(saved.history(0)["loss"])
+    return {"width": width, "epochs": epochs, "batch_size": saved.setup["batch_size"][0]}
+
+
+def _stored_model(config: VisionConfig, data: Dataset) -> StoredModel:
+    if config.task == "regression":
+        return StoredModel("regressor", regression.target_units(data))
+    return StoredModel("bilinear_mlp", {"residual": True} if config.layers > 1 else {})
+
+
+def models_of(trained: Trained, workspace: Workspace, residual: bool = False) -> Models:
+    """With any validation score after each one's last epoch, by which the pictured ones are chosen."""
+    table = pd.DataFrame(trained.members).assign(diverged=list(map(trained.diverged, range(len(trained.members)))))
+    weights = {index: trained.weights(index) for index in table.index[~table["diverged"]]}
+    for name in trained.history(0):
+        if name.startswith("validation_"):
+            table[name] = _at_the_end(trained, name)
+    return Models(grid.by_setting(table), weights, residual, grid.pictured_models(table), workspace)
+
+
+def measure_sweep(trained: Trained, models: Models, data: Dataset, kind: Kind) -> tuple[pd.DataFrame, Any]:
+    """The kind's measures, with the members' training curves and last losses."""
+    table, record = kind.measure(models, data)
+    table["regime"] = [member["regime"] for member in trained.members]
+    table["train_loss"] = _at_the_end(trained, "loss")
+    table["test_loss"] = _at_the_end(trained, "test_loss")
+    return table, dataclasses.replace(record, history=stacked_history(trained, table.index))
+
+
+def _at_the_end(trained: Trained, metric: str) -> list[float]:
     indices = range(len(trained.members))
-    models = {i: kind.stored.from_weights(trained.weights(i)) for i in indices if not trained.diverged(i)}
-    widths = [len(trained.weights(0)["embed.weight"])] * (layers + 1)
-    table, record = kind.measure(pd.DataFrame(trained.members), models, widths, data, progress)
-
-    history = stacked_history(trained, indices)
-    table["train_loss"] = np.where(table["diverged"], np.nan, history["loss"][:, -1].astype(float))
-    table["test_loss"] = np.where(table["diverged"], np.nan, history["test_loss"][:, -1].astype(float))
-    return table, dataclasses.replace(record, history=history)
+    return [np.nan if trained.diverged(index) else float(trained.history(index)[metric][-1]) for index in indices]
 
 
-def _with_seed_similarity(table: pd.DataFrame, trained: Trained, kind: Kind, data: Dataset) -> pd.DataFrame:
-    added = ["model_similarity", "model_similarity_control"]
-    table = table.assign(**dict.fromkeys(added, np.nan))
-    sample = training_sample(data, _SIMILARITY_SAMPLE)
-    for _, rows in table[~table["diverged"]].groupby("regime"):
-        chains = [kind.stored.from_weights(trained.weights(index)).chain() for index in rows.index]
-        table.loc[rows.index, added] = np.transpose(seed_similarity(chains, sample))
-    return table
+def _seed_similarity(models: Models, data: Dataset) -> np.ndarray:
+    def compare(pairs: list[Pair]) -> np.ndarray:
+        chains = {index: models.model(index).chain() for index in np.unique(pairs).tolist()}
+        return model_cosines(chains, pairs, training_sample(data, _SIMILARITY_SAMPLE))
+
+    return models.mean_with_other_seeds("model-similarity", neighbours, compare)
 
 
-def _kept_spectra(trained: Trained, kind: Kind, progress: bool) -> TrainingSpectra:
+def _kept_spectra(trained: Trained, models: Models) -> TrainingSpectra:
     return spectra_over_training(
         trained,
-        lambda weights: less_mean_logit(kind.stored.from_weights(weights).chain()),
+        lambda weights: less_mean_logit(models.rebuild(weights).chain()),
         covariance=UNIT_VARIANCE,
-        progress=progress,
+        progress=models.workspace.progress,
     )
 
 
 def make_page(runs: Runs) -> Page:
-    if runs.table["diverged"].all():
-        return image_page(runs, _TITLE, [ALL_DIVERGED], [], _PAPER_DATA)
     kind = kind_of_run(runs)
-    title = f"{_TITLE} {kind.depth}".rstrip()
-    return image_page(runs, title, kind.opening(runs), kind.sections(runs, summary(runs)), _PAPER_DATA)
+    if runs.table["diverged"].all():
+        return image_page(runs, kind.title, [ALL_DIVERGED], [], _PAPER_DATA)
+    by_setting = copy.copy(runs)
+    by_setting.table = grid.by_setting(runs.table)
+    sections = [*grid_page.sections(runs), *kind.sections(by_setting, summary(runs))]
+    return image_page(runs, kind.title, [*paragraphs(runs), *kind.opening(by_setting)], sections, _PAPER_DATA)
 
 
 def summary(runs: Runs) -> pd.DataFrame:
-    """A row per regime: mean ± standard deviation over the seeds that did not diverge."""
-    scores = kind_of_run(runs).scores
-    return pd.DataFrame(
-        {
-            "Regime": regime,
-            "Noise": f"{rows['noise'].iloc[0]:g}",
-            "Weight decay": f"{rows['weight_decay'].iloc[0]:g}",
-            "Seeds": rows["accuracy"].count(),
-            **scores(rows),
-        }
-        for regime, rows in runs.table.groupby("regime", sort=False)
-    )
+    return grid_page.summary(runs, kind_of_run(runs).scores)
+
+
+def paragraphs(runs: Runs) -> list[str]:
+    return [] if runs.table["diverged"].all() else grid_page.choice(runs)
