@@ -1,18 +1,15 @@
 """`jaxbil circuits` against commit 478d9a1, from the start of Python to the page, and what its pairs explain."""
 
 import argparse
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from measure import hardware, target
-from release import SECOND_RELEASE, unpacked
+from release import SECOND_RELEASE, timed_command, unpacked
 
 from jaxbil.storage.download import data_folder
 
@@ -31,13 +28,8 @@ VIEWS = {"": "best view", "weights_": "weights alone", "whitened_": "whitened", 
 def circuits(source: Path, out: Path, *options: object) -> tuple[float, pd.DataFrame]:
     """The seconds and the features of a whole command, which starts with no run and nothing compiled."""
     shutil.rmtree(out, ignore_errors=True)
-    command = [sys.executable, "-m", "jaxbil", "circuits", *map(str, [*options, "--text", STORIES, "--out", out])]
-    environment = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    started = time.perf_counter()
-    done = subprocess.run(command, cwd=source, env=environment, capture_output=True, text=True)  # cwd is imported first
-    if done.returncode:
-        sys.exit(done.stderr)
-    return time.perf_counter() - started, pd.read_csv(out / "features.csv")
+    arguments = ["circuits", *options, "--text", STORIES, "--out", out]
+    return timed_command(source, arguments, JAX_ENABLE_COMPILATION_CACHE="false"), pd.read_csv(out / "features.csv")
 
 
 def race(scratch: Path, rounds: int, *options: object) -> tuple[float, list[pd.DataFrame]]:

@@ -69,6 +69,17 @@ def test_a_finished_run_is_known_as_finished_and_grows(stored, trained_members):
         assert_array_equal(grown.weights(seed=2)[name], weight)
 
 
+@pytest.mark.slow
+def test_a_run_whose_members_name_no_width_grows_by_widths(stored, trained_members):
+    old = jaxbil.load_runs(stored / "finished")
+    config, weights = config_of(old, stored), old.weights(seed=2)
+    for widths in ((2, config.width), (2, 3, config.width)):
+        grown = jaxbil.run_experiment(config.replace(width=widths), old.path)
+    assert sum(trained_members) == 2 * len(old) * config.epochs
+    assert [member["width"] for member in grown.snapshot.members] == grown.table["width"].tolist()
+    assert_array_equal(grown.weights(seed=2, width=config.width)["embed.weight"], weights["embed.weight"])
+
+
 def test_a_users_own_sweep_opens_resumes_and_grows(stored):
     old = jaxbil.load_runs(stored / "own-sweep")
     assert main(["report", str(old.path)]) == 0

@@ -22,6 +22,7 @@ from jaxbil.classifiers.studies.sizes import SizeRecord
 from jaxbil.classifiers.studies.transfer import TransferRecord
 from jaxbil.classifiers.studies.vision.deep import DeepRecord
 from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
+from jaxbil.classifiers.studies.vision.regression import RegressionRecord
 from jaxbil.language.attribution.record import AttributionRecord
 from jaxbil.language.attribution.shares import Patched, Totals
 from jaxbil.language.circuits.eigenpairs import _AffineTerms, _Block
@@ -48,6 +49,7 @@ STORED = json.loads((FIXTURES / "stored-names.json").read_text())
 RECORDS = {
     "vision: analysis.npz": ClassifierRecord,
     "vision, deep: analysis.npz": DeepRecord,
+    "vision, regression: analysis.npz": RegressionRecord,
     "sizes: analysis.npz": SizeRecord,
     "challenge: analysis.npz": ChallengeRecord,
     "masks: analysis.npz": MaskRecord,

@@ -3,7 +3,7 @@
 import io
 import unicodedata
 from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import matplotlib as mpl
 import matplotlib.figure
@@ -37,8 +37,12 @@ _LINE_INCHES = 0.18
 class Figure(matplotlib.figure.Figure):
     """A figure that needs no pyplot state, and that a notebook shows all the same."""
 
-    def __init__(self, width: float, height: float, layout: Literal["constrained", "none"] = "constrained") -> None:
-        super().__init__(figsize=(width, height), dpi=130, layout=layout)
+    def __init__(
+        self,
+        width: float,
+        height: float,
+    ) -> None:
+        super().__init__(figsize=(width, height), dpi=130, layout="constrained")
 
     def draw(self, renderer: RendererBase) -> None:
         with fallback_fonts(self):
@@ -67,7 +71,8 @@ class Sheet(Figure):
     """
 
     def __init__(self, width: float, height: float, image_shape: Sequence[int]) -> None:
-        super().__init__(max(width, KEY_INCHES), height + _KEY_HEIGHT, layout="none")
+        super().__init__(max(width, KEY_INCHES), height + _KEY_HEIGHT)
+        self.set_layout_engine("none")
         self._write_key(image_shape)
 
     def box(self, x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
@@ -79,13 +84,15 @@ class Sheet(Figure):
         """By default, that point is at the middle of the text's lower edge."""
         self.text(*self.box(x, y, 0, 0)[:2], text, {"fontsize": 9, "ha": "center", "va": "bottom", **style})
 
-    def paste(self, x: float, y: float, side: float, pixels: np.ndarray, **style: Any) -> None:
-        """An image, at the top of that square and in its middle."""
+    def paste(self, x: float, y: float, side: float, pixels: np.ndarray, framed: bool = False) -> None:
+        """An image, at the top of that square and in its middle. A grey one has black ink."""
         height, width = side * np.array(pixels.shape[:2]) / max(pixels.shape[:2])
         place = Bbox.from_bounds(*self.box(x + (side - width) / 2, y, width, height))
-        image = BboxImage(TransformedBbox(place, self.transFigure), interpolation="nearest", origin="upper", **style)
+        image = BboxImage(TransformedBbox(place, self.transFigure), cmap="gray_r", interpolation="nearest")
         image.set_data(pixels)
         self.add_artist(image)
+        if framed:
+            self.add_artist(Rectangle((place.x0, place.y0), place.width, place.height, fill=False, linewidth=0.8))
 
     def paste_signed(self, x: float, y: float, side: float, image: np.ndarray, title: str) -> None:
         self.paste(x, y, side, _signed_pixels(image))

@@ -67,7 +67,8 @@ def test_an_omitted_term_is_not_drawn_as_zero(legible_texts):
     runs = jaxbil.load_runs(FIXTURES / "format-1" / "runs" / "table")
     a, b, c = runs.results["data"]["features"] = NAMES[:3]
     terms = pd.DataFrame({"first": [a, b, a], "second": [b, c, ""], "value": [2.0, 0.0, 1.0], "deviation": 0.1})
-    (chooser,) = terms_section(runs, terms.assign(regime="wd", **{"class": "False"})).parts
+    terms = terms.assign(regime=runs.table["regime"][0], **{"class": "False"})
+    (chooser,) = terms_section(runs, terms, np.array([0])).parts
     figure = chooser.panels[0, 0][1].figure
     image = figure.axes[0].images[0]
     shades = np.apply_along_axis(to_hex, -1, image.to_rgba(image.get_array()))

@@ -84,7 +84,7 @@ def explanation(
 
     sheet = Sheet(4.9 + 1.28 * k, 3.4, shape)
     pixels = explained.x.reshape(shape)
-    sheet.paste(0.1, 0.9, 1.6, pixels.clip(0, 1) if shape[2:] else pixels, cmap="gray_r")
+    sheet.paste(0.1, 0.9, 1.6, pixels.clip(0, 1) if shape[2:] else pixels, framed=True)
     sheet.write(0.9, 0.85, "Input" if label is None else f"Input: {names[int(label)]}", fontsize=11)
     bars = None
     for row, (output, role) in enumerate(zip(rivals, roles, strict=False)):

@@ -95,7 +95,7 @@ def _regimes(runs: Runs) -> Iterator[tuple[str, pd.DataFrame]]:
     table = grid.by_setting(runs.stored_table())
     names = table["regime"].unique()
     if len(names) > grid.MOST_PICTURED:
-        names = table.loc[grid.pictured_models(runs.stored_table()), "regime"]
+        names = table.loc[sorted(grid.pictured_models(runs.stored_table())), "regime"]
     for index, regime in enumerate(names):
         rows = table[(table["regime"] == regime) & ~table["diverged"]]
         if len(rows):

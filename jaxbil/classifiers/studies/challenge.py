@@ -17,7 +17,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from jaxbil.classifiers.analyses.eigenvectors import decompose_through, leading
 from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.datasets.loading import Data
-from jaxbil.classifiers.studies.config import VisionConfig, members
+from jaxbil.classifiers.studies.config import Regime, RegimeSettings, members
 from jaxbil.classifiers.studies.images import (
     accuracy_on,
     class_number,
@@ -51,7 +51,7 @@ _WITH_DECAY = ["wd", "full"]
 _WITHOUT_DECAY = ["none", "noise"]
 
 
-class ChallengeConfig(VisionConfig):
+class ChallengeConfig(RegimeSettings):
     """The target is the first training image of the class `target`, and `threshold` the cosine to pass.
 
     With `clamp`, a noisy training image is cut back to [0, 1], as in the reproduction study's code.
@@ -73,6 +73,13 @@ class ChallengeConfig(VisionConfig):
         if value != cls.model_fields[str(info.field_name)].default:
             raise ValueError("the challenge task reads the final weights of one layer. Use vision.py for this.")
         return value
+
+    @field_validator("regimes")
+    @classmethod
+    def _without_axes(cls, regimes: dict[str, Regime]) -> dict[str, Regime]:
+        if any(isinstance(value, tuple) for regime in regimes.values() for _, value in regime):
+            raise ValueError("the challenge task takes one value for each key of a regime. Give further regimes.")
+        return regimes
 
 
 def run(config: ChallengeConfig, workspace: Workspace, data: Data | None = None) -> Findings:

@@ -42,7 +42,7 @@ class ImageSettings(Settings):
 class Regime(Settings):
     """One way to regularise. `noise` is the deviation per pixel; `learning_rate` overrides the config's.
 
-    Each key may list several values, of which every combination is trained.
+    In the vision study each key may list several values, of which every combination is trained.
     """
 
     noise: OneOrAxis[NonNegativeFloat] = 0.0
@@ -59,11 +59,47 @@ def _paper_regimes() -> dict[str, Regime]:
     }
 
 
-class VisionConfig(ImageSettings):
-    """A model is trained for each regime and seed. `regimes` may also list the reproduction study's regimes by name.
+class RegimeSettings(ImageSettings):
+    """A model is trained for each regime and seed. `regimes` may also list the reproduction study's regimes by name."""
 
-    Each numeric training key may list several values, which makes it an axis of the grid. `noise` and `weight_decay`
-    take the place of the regimes. `validation` is the share of the training data on which the best setting is chosen.
+    GROWING: ClassVar[tuple[str, ...]] = ("seeds", "regimes")
+
+    regimes: dict[str, Regime] = pydantic.Field(default_factory=_paper_regimes)
+    layers: int = pydantic.Field(default=1, ge=1, le=8)
+    keep: Several[NonNegativeInt] = ()
+
+    def idle_keys(self) -> dict[str, str]:
+        if all(regime.learning_rate for regime in self.regimes.values()):
+            return {"learning_rate": "since every regime has its own. Change theirs"}
+        return {}
+
+    def protocol_values(self) -> dict[str, Any]:
+        values = super().protocol_values()
+        del values["keep"]  # it changes no model
+        for regime in values["regimes"].values():
+            if regime["learning_rate"] == self.learning_rate:
+                regime["learning_rate"] = None
+        return values
+
+    @pydantic.field_validator("regimes", mode="before")
+    @classmethod
+    def _regimes_by_name(cls, value: Any) -> Any:
+        value = comma_separated(value)
+        if isinstance(value, list | tuple):
+            known = _paper_regimes()
+            if unknown := [name for name in value if not isinstance(name, str) or name not in known]:
+                raise ValueError(f"the reproduction study has no regime {unknown[0]!r}. {suggest(unknown[0], known)}")
+            value = {name: known[name] for name in value}
+        if isinstance(value, dict) and not (value and all(value)):
+            raise ValueError("give at least one regime, and a name to each.")
+        return value
+
+
+class VisionConfig(RegimeSettings):
+    """A model is trained for each regime, value of each axis, and seed.
+
+    A numeric training key becomes an axis by listing several values. `noise` and `weight_decay` take the place of the
+    regimes. `validation` is the share of the training data on which the best setting is chosen.
     With several `layers`, each has a residual connection. `keep` lists epochs after which to keep the weights.
 
     >>> list(VisionConfig(regimes=["none", "full"], seeds=range(3)).regimes)
@@ -76,9 +112,6 @@ class VisionConfig(ImageSettings):
     batch_size: OneOrAxis[PositiveInt] = 2048  # type: ignore[assignment]
     learning_rate: OneOrAxis[PositiveFloat] = 1e-3  # type: ignore[assignment]
     width: OneOrAxis[PositiveInt] = 256  # type: ignore[assignment]
-    regimes: dict[str, Regime] = pydantic.Field(default_factory=_paper_regimes)
-    layers: int = pydantic.Field(default=1, ge=1, le=8)
-    keep: Several[NonNegativeInt] = ()
     noise: OneOrAxis[NonNegativeFloat] | None = None
     weight_decay: OneOrAxis[NonNegativeFloat] | None = None
     validation: Annotated[float, pydantic.Field(ge=0, le=0.5)] | None = None
@@ -103,37 +136,16 @@ class VisionConfig(ImageSettings):
         }
 
     def idle_keys(self) -> dict[str, str]:
-        if self.noise is not None or self.weight_decay is not None:
-            remedy = "To vary one regime, set its own key, such as regimes.full.noise"
-            return {"regimes": f"since noise and weight_decay take their place. {remedy}"}
-        if all(regime.learning_rate for regime in self.regimes.values()):
-            return {"learning_rate": "since every regime has its own. Change theirs"}
-        return {}
+        if self.noise is None and self.weight_decay is None:
+            return super().idle_keys()
+        remedy = "To vary one regime, set its own key, such as regimes.full.noise"
+        return {"regimes": f"since noise and weight_decay take their place. {remedy}"}
 
     def values_if_absent(self) -> dict[str, Any]:
         return {**super().values_if_absent(), "validation": 0.0}
 
     def protocol_values(self) -> dict[str, Any]:
-        values = super().protocol_values()
-        del values["keep"]  # it changes no model
-        values["validation"] = self.validation or 0.0
-        for regime in values["regimes"].values():
-            if regime["learning_rate"] == self.learning_rate:
-                regime["learning_rate"] = None
-        return values
-
-    @pydantic.field_validator("regimes", mode="before")
-    @classmethod
-    def _regimes_by_name(cls, value: Any) -> Any:
-        value = comma_separated(value)
-        if isinstance(value, list | tuple):
-            known = _paper_regimes()
-            if unknown := [name for name in value if not isinstance(name, str) or name not in known]:
-                raise ValueError(f"the reproduction study has no regime {unknown[0]!r}. {suggest(unknown[0], known)}")
-            value = {name: known[name] for name in value}
-        if isinstance(value, dict) and not (value and all(value)):
-            raise ValueError("give at least one regime, and a name to each.")
-        return value
+        return {**super().protocol_values(), "validation": self.validation or 0.0}
 
 
 def members(config: ImageSettings, regimes: Mapping[str, Regime], shapes: tuple[str, ...] = ()) -> list[dict[str, Any]]:

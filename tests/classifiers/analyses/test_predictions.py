@@ -46,3 +46,10 @@ def test_a_mask_wins_once_it_outweighs_the_image():
     form, x = Interaction(np.eye(2), np.eye(2), np.eye(2)), [[1.5, 0], [2.5, 0], [0, 1]]
     effect = jaxbil.mask_effect(form, x, [0, 0, 1], [0, 7], 1, [0, 2, 3])
     assert_allclose(effect[["accuracy", "to_target"]], [[1, 0], [2 / 3, 0.5], [1 / 3, 1]])
+
+
+def test_a_tie_goes_to_the_first_class_and_padding_counts_for_none():
+    silent = jaxbil.Spectrum(np.zeros((3, 1)), np.ones((3, 1, 1)))
+    assert jaxbil.truncation_accuracy(silent, np.ones((300, 1)), [0, 0, 1, 2] * 75).tolist() == [0.5]
+    negative = jaxbil.Spectrum(np.zeros((2, 1)), np.ones((2, 1, 1)), constant=[-1, -2])
+    assert jaxbil.truncation_accuracy(negative, np.ones((300, 1)), [1] * 300).tolist() == [0]

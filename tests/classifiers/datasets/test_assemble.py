@@ -31,7 +31,7 @@ def test_a_measurement_is_not_taken_for_classes(tmp_path, labels):
     frame.assign(label=labels).to_csv(tmp_path / "data.csv", index=False)
     np.savez(tmp_path / "data.npz", x=X, y=labels)
     for source in (tmp_path / "data.csv", tmp_path / "data.npz", (X, labels), (frame, pd.Series(labels))):
-        with pytest.raises(DataError, match="seem to be a measurement.*no regression"):
+        with pytest.raises(DataError, match="seem to be a measurement.*task=regression"):
             load_dataset(source)
 
 

@@ -7,7 +7,7 @@ import tree_reference as reference
 from tree_reference import TERMS, random_chain, regauged
 
 from jaxbil import Chain, InputError, Interaction, NotQuadraticError, function_similarity, tree_similarity
-from jaxbil.classifiers.analyses.similarity import seed_similarity
+from jaxbil.classifiers.analyses.similarity import model_cosines
 
 MEAN = np.array([0.5, -1.0, 2.0])
 ROOT = np.array([[1.0, 0.0, 0.0], [0.5, 2.0, 0.0], [0.3, 0.0, 0.0]])
@@ -120,6 +120,7 @@ def test_seeds_are_compared_at_the_samples_moments_without_their_mean_logit(widt
     def zero_at_the_mean(chain):
         return dataclasses.replace(chain, head_bias=chain.head_bias - chain(moments["mean"]))
 
-    for found, models in zip(seed_similarity(chains, sample), (others, swapped), strict=True):
+    both = model_cosines(dict(enumerate(chains)), [(0, 1), (0, 2)], sample)
+    for found, models in zip(both.T, (others, swapped), strict=True):
         cosines = [similarity(zero_at_the_mean(first), zero_at_the_mean(model), **moments) for model in models]
-        assert found[0] == pytest.approx(np.mean(cosines), abs=1e-5)
+        assert found == pytest.approx(cosines, abs=1e-5)

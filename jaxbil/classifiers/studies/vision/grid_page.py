@@ -103,7 +103,7 @@ def sections(runs: Runs) -> list[Section]:
     if len(axes) > 2:
         others = " and ".join(map(grid.in_words, axes[2:]))
         caption += f" Each cell has the {others} that {'is best on validation' if has_validation else 'comes last'}."
-    about = f"A setting is a regime at one value of each axis. This run varies {', '.join(map(grid.in_words, axes))}."
+    about = f"A setting is a regime at one value of each axis. The axes are: {', '.join(map(grid.in_words, axes))}."
     if len(best_last) > len(pictured := grid.pictured_models(runs.table)):
         about += f" The figures in the further sections show {len(pictured)} of its settings, and the tables all."
     figure = _figure(runs.table, best_last.drop_duplicates(axes[:2], keep="last"), axes[:2], measures, has_validation)
@@ -118,7 +118,7 @@ def _figure(table: pd.DataFrame, cells: pd.DataFrame, keys: list[str], measures:
     shape = (len(values[1]) if y else 1, len(values[0]))
 
     figure = Figure(10, 1.6 + 0.4 * min(shape[0], _MOST_WRITTEN))
-    panels = figure.subplots(1, len(measures), sharey=True, squeeze=False)[0]
+    panels = figure.subplots(1, len(measures), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.06})[0]
     for panel, column in zip(panels, measures, strict=True):
         matrix = np.full(shape, np.nan)
         matrix[places] = cells[column]
@@ -141,7 +141,7 @@ def _draw_cells(panel: Axes, matrix: np.ndarray, measure: _Measure, shades: str)
         panel.figure.colorbar(image, ax=panel)
         return
     for (row, column), value in np.ndenumerate(matrix):
-        is_dark = np.isfinite(value) and image.norm(measure.scale * value) > 0.6
+        is_dark = value - np.nanmin(matrix) > 0.6 * (np.nanmax(matrix) - np.nanmin(matrix))
         style = {"color": "white" if is_dark else "black", "fontsize": min(9, 48 / matrix.shape[1])}
         panel.text(column, row, measure.text(value) if np.isfinite(value) else "none", style, ha="center", va="center")
 

@@ -110,8 +110,14 @@ def _spectrum_sections(runs: Runs) -> list[Section]:
 def top_eigenvectors(runs: Runs, record: ClassifierRecord) -> Figure:
     """Each class's top positive eigenvector, with a row for each regime."""
     data = runs.results["data"]
-    tops = [leading(spectrum, +1, 1)[1].reshape(-1, *data["image_shape"]) for spectrum in record.pictured_spectra()]
-    return gallery(tops, short_labels(runs.table["regime"][record.pictured], _LONGEST_REGIME), data["classes"])
+    rows, spectra = zip(*_in_table_order(record), strict=True)
+    tops = [leading(spectrum, +1, 1)[1].reshape(-1, *data["image_shape"]) for spectrum in spectra]
+    return gallery(tops, short_labels(runs.table["regime"][list(rows)], _LONGEST_REGIME), data["classes"])
+
+
+def _in_table_order(record: ClassifierRecord) -> list[tuple[int, Spectrum]]:
+    """Each pictured model's row and spectrum."""
+    return sorted(zip(record.pictured.tolist(), record.pictured_spectra(), strict=True), key=lambda pair: pair[0])
 
 
 def _eigenvector_section(runs: Runs, record: ClassifierRecord) -> Section:
@@ -147,7 +153,7 @@ def _side_by_side(runs: Runs, record: ClassifierRecord) -> list[list[Element]]:
     data = runs.results["data"]
     caption = "Each class's top positive eigenvector, for the first seed of each regime. Choose a class to see more."
     by_class: list[list[Element]] = [[] for _ in data["classes"]]
-    for index, spectrum in zip(record.pictured, record.pictured_spectra(), strict=True):
+    for index, spectrum in _in_table_order(record):
         ends = (_tiles(spectrum, sign, data["image_shape"], _TILES // 2) for sign in (+1, -1))
         for panel, name, positive, negative in zip(by_class, data["classes"], *ends, strict=True):
             title = f"Positive and negative eigenvalues of class {name}, {_name(runs.table.loc[index])}"

@@ -173,13 +173,14 @@ def _validation_share(config: VisionConfig, data: Dataset, workspace: Workspace)
 
 
 def _task(config: VisionConfig, shape: tuple[int, ...], examples: Dataset, kind: Kind) -> Task:
-    config = config.replace(**dict(zip(SHAPES, shape, strict=True)))
+    width, epochs, batch_size = shape
+    config = config.replace(width=width, epochs=epochs, batch_size=batch_size)
     if config.task == "regression" and config.layers > 1:
         raise ConfigError(
             f"A regression is read by the terms of one layer, and layers is {config.layers}. Set it to 1."
         )
-    if late := [epoch for epoch in config.keep if epoch > config.epochs]:
-        raise ConfigError(f"keep lists epoch {late[0]}, but epochs is {config.epochs}. Keep epochs from 0 to that.")
+    if late := [epoch for epoch in config.keep if epoch > epochs]:
+        raise ConfigError(f"keep lists epoch {late[0]}, but epochs is {epochs}. Keep epochs from 0 to that.")
     kind.check_memory(examples, len(config.seeds))
     noisy = any(any(axis_values(regime.noise)) for regime in config.regimes.values())
     # Standardised features need biases: without them a model could not tell x from -x.

@@ -74,6 +74,9 @@ def test_terms_that_cancel_between_categories_are_not_listed():
 
     form = jaxbil.Interaction(np.array([age, age]), np.array([dose, always_zero]), np.array([[1, 50], [-1, -50]]))
     model = SimpleNamespace(interaction=lambda: form)
-    terms = interaction_table(pd.Series(["wd"]), {0: model}, data).query("`class` == @data.classes[0]")
+    models = SimpleNamespace(
+        table=pd.DataFrame({"regime": ["wd"]}), weights={0: {}}, pictured=[0], model=lambda _: model
+    )
+    terms = interaction_table(models, data).query("`class` == @data.classes[0]")
     assert terms.iloc[0][["first", "second", "value"]].tolist() == ["age", "dose", pytest.approx(1)]
     assert terms["value"].iloc[1:].abs().max() < 1e-4

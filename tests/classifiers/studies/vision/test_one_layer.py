@@ -9,8 +9,11 @@ from numpy.testing import assert_allclose
 
 import jaxbil
 from jaxbil import InputError, sweep
+from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.studies.config import members
 from jaxbil.classifiers.studies.images import mlp_task
+from jaxbil.classifiers.studies.vision.one_layer import decomposed
+from jaxbil.study.measuring import chunk_program
 
 
 def test_training_matches_float64_adamw_with_a_cosine_by_epoch(tiny_config):
@@ -67,6 +70,33 @@ def test_the_table_matches_float64_from_the_stored_weights(quick_run):
         sizes = np.abs(np.linalg.eigvals(reference_matrices(form) @ gram))
         assert row[f"effective_rank_{basis}"] == pytest.approx(np.mean(sizes.sum(1) ** 2 / (sizes**2).sum(1)), rel=1e-4)
         assert quick_run.analysis[f"truncation_{basis}"][row.name, -1] == pytest.approx(row.accuracy, abs=1e-3)
+
+
+@pytest.mark.parametrize(("inputs", "size"), [(12, 1), (5, 2)])
+def test_compiled_measures_match_float64_alone_and_side_by_side(inputs, size):
+    """With biases and a residual path, and with more inputs than the width or fewer."""
+    rng = np.random.default_rng(0)
+    shapes = {"embed": (8, inputs), "blocks.0": (16, 8), "head": (3, 8)}
+    stacked = {f"{name}.weight": rng.normal(size=(size, *shape)) for name, shape in shapes.items()}
+    stacked |= {f"{name}.bias": rng.normal(size=(size, shape[0])) for name, shape in shapes.items()}
+    x, y = rng.normal(size=(300, inputs)), rng.integers(0, 3, 300)
+
+    def model(weights):
+        return jaxbil.BilinearMLP.from_weights(weights, residual=True)
+
+    program = chunk_program(lambda weights, test: decomposed(model(weights), test), size)
+    found = jax.tree.map(lambda array: np.asarray(array[-1]), program(stacked, Split(x, y)))
+    last = model({name: array[-1] for name, array in stacked.items()})
+    assert (found.predictions == np.asarray(last(x)).argmax(1)).all()
+    for basis, rows in (("embed", x @ stacked["embed.weight"][-1].T), ("input", x)):
+        form = last.interaction(basis)
+        values, vectors = np.linalg.eigh(reference_matrices(form))
+        order = np.argsort(-np.abs(values))[:, :8]
+        terms = np.stack([v[o] * (rows @ u[:, o]) ** 2 for v, u, o in zip(values, vectors, order, strict=True)], 1)
+        logits = terms.cumsum(-1) + (rows @ np.asarray(form.linear).T + np.asarray(form.constant))[..., None]
+        assert_allclose(getattr(found.values, basis), np.take_along_axis(values, order, 1), atol=1e-5 * values.max())
+        assert getattr(found.hits, basis).tolist() == (logits.argmax(1) == y[:, None]).sum(0).tolist()
+    assert_allclose(np.abs(np.sum(found.top_positive * vectors[..., -1], 1)), 1, atol=1e-4)
 
 
 def test_the_demo_learns_digits_and_claims_nothing(quick_run):
