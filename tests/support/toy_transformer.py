@@ -5,6 +5,7 @@ import json
 import numpy as np
 import safetensors.numpy
 import tokenizers
+from scipy.special import expit, ndtr
 
 WORDS = ["[UNK]", "[BOS]", "[EOS]", *"abcdefghijklmnopq"]
 CONFIG = {"n_layer": 2, "n_head": 2, "n_ctx": 12, "d_model": 8, "d_hidden": 6, "tokenizer": "letters"}
@@ -63,8 +64,9 @@ def reference(weights, tokens, bilinear=True, gate=None, bias=False, normalizati
         attended = np.hstack(heads) @ own["attn.o.weight"].T
         middle = x + attended / (2 if scale_attn else 1)
         hidden = norm(middle) @ own["mlp.w.weight"].T + own.get("mlp.w.bias", 0)
-        left = hidden[:, :6] / (1 + np.exp(-hidden[:, :6])) if gate == "silu" else hidden[:, :6]
-        out = (left * hidden[:, 6:] if bilinear else left) @ own["mlp.p.weight"].T + own.get("mlp.p.bias", 0)
+        left, right = np.split(hidden, 2, axis=1) if bilinear else (hidden, 1)
+        left = left * {"silu": expit, "gelu": ndtr}[gate](left) if gate else left
+        out = (left * right) @ own["mlp.p.weight"].T + own.get("mlp.p.bias", 0)
         points = {"resid-pre": x, "attn-out": attended, "resid-mid": middle, "mlp-in": norm(middle), "mlp-out": out}
         x = middle + out
         seen.update({(point, layer): value for point, value in {**points, "resid-post": x}.items()})

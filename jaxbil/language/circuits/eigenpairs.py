@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 
 from jaxbil.errors import InputError, StorageError
@@ -43,9 +44,15 @@ class _AffineTerms:
     constant: Array | None = None
 
 
-def seed_stages(stages: Stage, seed: int) -> Stage:
-    """Where a language run keeps the stages of one seed."""
-    return stages / f"seed-{seed}"
+def member_folder(mlp: str, seed: int) -> str:
+    """The name under which a language run keeps one transformer's stages, and its models."""
+    return f"seed-{seed}" if mlp == "bilinear" else f"seed-{seed}-{mlp}"
+
+
+def member_table(runs: Runs) -> pd.DataFrame:
+    """A language run's table. In one that was stored before the key `mlp` existed, every member is bilinear."""
+    table = runs.stored_table()
+    return table if "mlp" in table else table.assign(mlp="bilinear")
 
 
 def output_stages(stages: Stage, config: Mapping[str, Any]) -> Stage:
@@ -89,12 +96,12 @@ def _decomposed(decomposer: Decomposer, starts: Sequence[int], features: int) ->
     return [_Block(*(array[row : row + _BLOCK] for array in arrays)) for row in range(0, len(outputs), _BLOCK)]
 
 
-def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
+def stored_spectrum(runs: Runs, seed: int | None = None, mlp: str | None = None) -> Spectrum:
     """Every output feature's eigenpairs, up to the run's highest rank, in the basis of the MLP's input.
 
-    `seed` chooses a seed of a language run. By default it is the one that the run's page shows.
+    `seed` and `mlp` choose a member of a language run. By default it is the first, which the run's page shows.
     """
-    stages, features = _locate(runs, seed)
+    stages, features = _locate(runs, seed, mlp)
     RunFolder(runs.path).require_stages()
 
     def read_block(stage: Stage) -> _Block:
@@ -122,26 +129,32 @@ def stored_spectrum(runs: Runs, seed: int | None = None) -> Spectrum:
     return spectrum
 
 
-def _locate(runs: Runs, seed: int | None) -> tuple[Stage, int]:
+def _locate(runs: Runs, seed: int | None, mlp: str | None) -> tuple[Stage, int]:
     """The stages of the analysed layer, and its number of output features."""
     stages = RunFolder(runs.path).stages
-    table = runs.stored_table()
     experiment = runs.results["experiment"]
     if experiment == "circuits":
-        if seed is not None:
-            raise InputError(f"{runs.path} analyses one model, and has no seeds. Leave the seed out.")
-        return output_stages(stages, runs.config), int(table["features"][0])
+        if seed is not None or mlp is not None:
+            raise InputError(f"{runs.path} analyses one model, and has no seeds or twins. Leave seed and mlp out.")
+        return output_stages(stages, runs.config), int(runs.stored_table()["features"][0])
     if experiment != "language":
         raise InputError(
             f"{runs.path} holds a {experiment} run, which stores no spectrum. "
             "Give a run of `jaxbil circuits` or language.py."
         )
-    finished = table[~table["diverged"]]
-    seeds = finished["seed"].tolist()
-    if seed is not None and seed not in seeds:
-        cause = "diverged" if seed in table["seed"].tolist() else "is not one of its seeds"
-        raise InputError(f"{runs.path} has no spectrum for seed {seed!r}, which {cause}. Choose from: {seeds}.")
-    return seed_stages(stages, seeds[0] if seed is None else int(seed)), int(finished["features"].iloc[0])
+    table = member_table(runs)
+    for key, value in {"mlp": mlp, "seed": seed}.items():
+        if value is None:
+            continue
+        finished = table.loc[~table["diverged"], key].unique().tolist()
+        if value not in finished:
+            cause = "diverged" if value in table[key].tolist() else f"is not one of its {key}s"
+            raise InputError(
+                f"{runs.path} has no spectrum for {key} {value!r}, which {cause}. Choose from: {finished}."
+            )
+        table = table[table[key] == value]
+    row = table[~table["diverged"]].iloc[0]
+    return stages / member_folder(row.mlp, row.seed), int(row.features)
 
 
 def _joined(

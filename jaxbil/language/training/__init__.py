@@ -1,1 +1,1 @@
-"""The study behind language.py: a tokenizer, a bilinear transformer and SAEs, trained and then analysed."""
+"""The study behind language.py: a tokenizer, transformers and their SAEs, trained and then analysed."""

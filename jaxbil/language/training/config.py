@@ -1,11 +1,13 @@
 """The settings of a language run."""
 
+from typing import Literal
+
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxbil.errors import ConfigError
 from jaxbil.language.circuits.config import CircuitSettings
 from jaxbil.language.saes.config import SAESettings
-from jaxbil.study.config import PathText, Seeds
+from jaxbil.study.config import Axis, PathText, Seeds
 
 SMALLEST_VOCABULARY = 258  # every byte, BOS and EOS
 _MOST_LAYERS = 1000  # each is compiled on its own
@@ -13,11 +15,12 @@ _MOST_REPEATS = 1_000_000  # epochs, or rows of a batch. The exact limits are kn
 
 
 class LanguageConfig(CircuitSettings, SAESettings):
-    """A transformer and its SAEs are trained for each seed. docs/language.md describes the keys."""
+    """A transformer and its SAEs are trained for each `mlp` and seed. docs/language.md describes the keys."""
 
-    GROWING = ("seeds",)
+    GROWING = ("mlp", "seeds")
 
     dataset: PathText = "tinystories"
+    mlp: Axis[Literal["bilinear", "swiglu", "gelu"]] = ("bilinear",)
     seeds: Seeds = (0,)
     vocabulary: int = Field(default=2048, ge=SMALLEST_VOCABULARY)
     context: int = Field(default=128, ge=3)

@@ -1,18 +1,22 @@
-"""The language report: the circuits of the first seed, and then the training."""
+"""The language report: any twins side by side, the circuits of the first member, and then the training."""
 
-import numpy as np
+import dataclasses
+
 import pandas as pd
 
 from jaxbil.language.circuits.columns import r_column
 from jaxbil.language.circuits.config import FEATURES_FILE
+from jaxbil.language.circuits.eigenpairs import member_table
 from jaxbil.language.circuits.pages import figures
-from jaxbil.language.circuits.pages.checks import left_out_sections, warnings
+from jaxbil.language.circuits.pages.checks import fit_note, has_fit, left_out_sections, warnings
 from jaxbil.language.circuits.pages.explorer import labelled_features
 from jaxbil.language.circuits.pages.features import circuit_sections, opening
 from jaxbil.language.circuits.statistics import share_well_predicted
 from jaxbil.language.saes.training import VERSION_SIXTEENTHS
+from jaxbil.language.training import twins
 from jaxbil.language.training.negation import NO_EDIT, PRODUCT, RANDOM_PRODUCT
-from jaxbil.language.training.study import LanguageAnalysis
+from jaxbil.language.training.study import LanguageAnalysis, loss_curve
+from jaxbil.language.training.task import MLPS
 from jaxbil.report.drawing import Figure, colour, tidy
 from jaxbil.report.page import Element, Page, Picture, Section, Table, counted, number, provenance, short_name
 from jaxbil.study.runs import Runs
@@ -22,6 +26,8 @@ _COLUMNS = {
     "unexplained_in": "Input SAE, unexplained",
     "unexplained_out": "Output SAE, unexplained",
     f"mean_{r_column(2)}": "Mean r, rank 2",
+    "fit_unexplained": "Fit, unexplained",
+    "fit_unexplained_linear": "Linear map, unexplained",
 }
 
 
@@ -29,54 +35,85 @@ def make_page(runs: Runs) -> Page:
     config = runs.config
     data = runs.results["data"]
     analysis = runs.record(LanguageAnalysis)
-    table = runs.stored_table()
+    table = member_table(runs)
     row = table[~table["diverged"]].iloc[0]
-    diverged = table.loc[table["diverged"], "seed"]
+    member = _name(row.mlp, row.seed)
     training: list[Element] = [
-        Table(summary(runs)),
-        Picture("training", _curves(analysis.history, config["epochs"]), f"Seed {row.seed}."),
+        Table(_members(table)),
+        Picture("training", _curves(loss_curve(analysis.history, config["epochs"])), f"The {member}."),
     ]
+    about = "The loss is in nats a token, on packed rows."
+    if "unigram_loss" in data:  # which earlier runs lack
+        about += f" The tokens' frequencies alone give {number(data['unigram_loss'])}."
     sections = [
         *circuit_sections(analysis.circuits, row, config),
-        Section("Training", "The loss is in nats a token, on packed rows.", training),
+        Section("Training", about, training),
         _sae_training(analysis.sae_training),
         *left_out_sections(analysis.circuits, row, data.get("census")),
     ]
-    found = opening(analysis.circuits)
+    found = list(filter(None, [*opening(analysis.circuits), fit_note(row)]))
     if analysis.negation is not None:
         shares = analysis.negation.groupby("edit", sort=False).mean()
-        found.insert(0, _negation_found(shares["negated"]))
+        found.insert(0, _negation_found(shares["negated"], "fit" if has_fit(row) else "weights"))
         sections.insert(1, _negation(shares))
-    return Page(
-        title=f"A bilinear transformer on {short_name(data['name'])}",
+    page = Page(
+        title=f"A {MLPS[row.mlp].title} transformer on {short_name(data['name'])}",
         subtitle=(
             f"{counted(config['layers'], 'layer')} of width {config['width']}, trained on {config['epochs']} x "
-            f"{data['train_tokens']:,} tokens. Layer {row.layer:.0f} of seed "
-            f"{row.seed} is analysed on {row.tokens:,.0f} tokens."
+            f"{data['train_tokens']:,} tokens. Layer {row.layer:.0f} of the {member} is analysed on "
+            f"{row.tokens:,.0f} tokens."
         ),
         opening=found,
         warnings=[
-            *(f"Seed {seed} diverged. Try a lower learning rate." for seed in diverged),
+            *(
+                f"The {_name(lost.mlp, lost.seed)} diverged. Try a lower learning rate."
+                for lost in table[table["diverged"]].itertuples()
+            ),
             *warnings(analysis.circuits, row),
         ],
         sections=sections,
         facts={"Validation text": data["validation"], **provenance(runs.results)},
         csv_files={FEATURES_FILE: labelled_features(analysis.circuits)},
     )
+    if analysis.twins is None:
+        return page
+    features = analysis.twins.features
+    whose = f"The rest is about the {member}. To see another twin here, repeat the command with it first in mlp."
+    return dataclasses.replace(
+        page,
+        title=f"Twin transformers on {short_name(data['name'])}",
+        exhibit=[Table(summary(runs)), twins.loss_curves(table, analysis.twins.curves)],
+        opening=[*paragraphs(runs), whose, *found],
+        sections=[twins.circuits_section(table, features), *sections],
+        csv_files={**page.csv_files, twins.FEATURES_FILE: features.set_index(["mlp", "seed"]).reset_index()},
+    )
 
 
 def summary(runs: Runs) -> pd.DataFrame:
-    measures = {label: runs.table[column].map(number) for column, label in _COLUMNS.items()}
-    return pd.DataFrame({"Seed": runs.table["seed"], **measures})
+    table = member_table(runs)
+    if table["mlp"].nunique() == 1:
+        return _members(table)
+    return twins.loss_table(table, runs.results["data"]["unigram_loss"])
 
 
-def _curves(history: dict[str, np.ndarray], epochs: int) -> Figure:
+def paragraphs(runs: Runs) -> list[str]:
+    return twins.verdicts(member_table(runs))
+
+
+def _name(mlp: str, seed: int) -> str:
+    return f"{MLPS[mlp].title} transformer of seed {seed}"
+
+
+def _members(table: pd.DataFrame) -> pd.DataFrame:
+    measures = {label: table[column].map(number) for column, label in _COLUMNS.items() if column in table}
+    return pd.DataFrame({"MLP": table["mlp"].map(twins.title), "Seed": table["seed"], **measures})
+
+
+def _curves(curve: pd.DataFrame) -> Figure:
     figure = Figure(6, 3)
     axes = figure.subplots()
     for index, (key, label) in enumerate({"loss": "training", "valid_loss": "some validation rows"}.items()):
-        curve = history[key]
-        epochs_done = np.arange(1, len(curve) + 1) * epochs / len(curve)
-        axes.plot(epochs_done, curve, color=colour(index), label=label)
+        axes.plot(curve["epoch"], curve[key], color=colour(index), label=label)
     axes.legend(frameon=False)
     tidy(axes, "", "Epoch", "Loss")
     return figure
@@ -106,10 +143,10 @@ def _sae_training(features: pd.DataFrame) -> Section:
     )
 
 
-def _negation_found(right: pd.Series) -> str:
+def _negation_found(right: pd.Series, source: str) -> str:
     return (
         f"The model ends {right[NO_EDIT]:.0%} of negated sentences rightly. Without the product of negation and "
-        f"sentiment in its weights, that is {right[PRODUCT]:.0%}, and without a product of random directions "
+        f"sentiment in its {source}, that is {right[PRODUCT]:.0%}, and without a product of random directions "
         f"{right[RANDOM_PRODUCT]:.0%}."
     )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -18,14 +18,35 @@ _STEPS_A_PART = 40
 _WATCHED_ROWS = 32
 
 
-def architecture(config: LanguageConfig, vocabulary: int) -> Bilinear:
+class MLPKind(NamedTuple):
+    """It has `expansion` hidden units for each dimension of the stream."""
+
+    title: str
+    activation: str
+    gated: bool
+    expansion: int
+
+
+BILINEAR = "bilinear"
+# A gated MLP has three matrices and a plain one two, so each of these has 12 x width**2 weights.
+MLPS = {
+    BILINEAR: MLPKind("bilinear", "identity", gated=True, expansion=4),
+    "swiglu": MLPKind("SwiGLU", "silu", gated=True, expansion=4),
+    "gelu": MLPKind("GELU", "gelu", gated=False, expansion=6),
+}
+
+
+def architecture(config: LanguageConfig, vocabulary: int, mlp: str = BILINEAR) -> Bilinear:
+    kind = MLPS[mlp]
     return Bilinear(
         layers=config.layers,
         heads=config.heads,
         context=config.context,
         width=config.width,
-        hidden=4 * config.width,
+        hidden=kind.expansion * config.width,
         vocabulary=vocabulary,
+        activation=kind.activation,
+        bilinear=kind.gated,
     )
 
 
@@ -52,7 +73,7 @@ def make_task(config: LanguageConfig, shape: Bilinear, rows: int) -> Task:
     parts = max(1, steps // _STEPS_A_PART)
 
     def init(key: Array, hyper: Hyper) -> Weights:
-        """As PyTorch's layers start."""
+        """As PyTorch's layers start. Every kind of MLP has the same tensors, so each gets the same key in all twins."""
         keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
         weights = {
             name: jax.random.uniform(keys[name], size, minval=-1) * size[1] ** -0.5 for name, size in shapes.items()

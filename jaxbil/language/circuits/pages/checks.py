@@ -17,8 +17,8 @@ _KL = "KL divergence, nats a token"
 
 
 def has_fit(row: pd.Series) -> bool:
-    """`row` is the analysed model's, in the run's table."""
-    return "fit_unexplained" in row
+    """`row` is the analysed model's, in the run's table. Beside other twins, a bilinear one has empty cells."""
+    return pd.notna(row.get("fit_tokens"))
 
 
 def is_exact(row: pd.Series) -> bool:
@@ -91,7 +91,7 @@ def faithfulness_section(row: pd.Series, transcoder: bool) -> Section:
     about = "Whether the weights and the SAEs describe the model that runs, on documents from all over the text."
     if has_fit(row):
         about = (
-            f"The eigenpairs are those of a quadratic fit to the MLP, made on {row.fit_tokens:,} tokens of other "
+            f"The eigenpairs are those of a quadratic fit to the MLP, made on {row.fit_tokens:,.0f} tokens of other "
             "documents. This table compares it with the model that runs, on documents from all over the analysed "
             "text. The KL divergence is how far the model's next-token probabilities move. Lower is better."
         )

@@ -83,17 +83,19 @@ def comparison_tables(runs: dict[str, Runs], features: Sequence[int]) -> list[pd
 
 def comparison_page(runs: dict[str, Runs], features: Sequence[int]) -> Page:
     figure = figures.correlation({name: run.record(CircuitAnalysis).features for name, run in runs.items()})
+    # A language run's record is of its first member that did not diverge.
+    rows = {name: run.stored_table().dropna(subset="layer").iloc[0] for name, run in runs.items()}
     parts: list[Element] = [
         *map(Table, comparison_tables(runs, features)),
         Picture("comparison", figure, "Features with an r."),
-        *(Text(f"{name}: {note}") for name, run in runs.items() if (note := fit_note(run.table.iloc[0]))),
+        *(Text(f"{name}: {note}") for name, row in rows.items() if (note := fit_note(row))),
     ]
     about = "Pearson's r at rank 2. Brackets hold 95% bootstrap intervals over features."
-    if len({has_fit(run.table.iloc[0]) for run in runs.values()}) > 1:
+    if len(set(map(has_fit, rows.values()))) > 1:
         about += " Only in the runs with a fit does r include a fitted linear term, so the two kinds do not compare."
     return Page(
         title="Low-rank correlation, run by run",
         subtitle=f"{len(runs)} runs.",
         sections=[Section("Comparison", about, parts)],
-        facts={name: f"layer {run.table['layer'][0]}, on {run.results['data']['name']}" for name, run in runs.items()},
+        facts={name: f"layer {rows[name].layer:.0f}, on {run.results['data']['name']}" for name, run in runs.items()},
     )
