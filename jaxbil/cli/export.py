@@ -69,9 +69,9 @@ def _from_run(options: argparse.Namespace) -> Any:
         return runs.model(**where)
     if runs.results["experiment"] not in ("circuits", "language"):
         return _decomposed(runs.model(**where), options.rank)
-    if stray := where.keys() - {"seed"}:
-        raise InputError(f"A stored spectrum is chosen by its seed alone. Leave out {', '.join(stray)}.")
-    spectrum = stored_spectrum(runs, where.get("seed"))
+    if stray := where.keys() - {"mlp", "seed"}:
+        raise InputError(f"A stored spectrum is chosen by its mlp and seed alone. Leave out {', '.join(stray)}.")
+    spectrum = stored_spectrum(runs, **where)
     if options.rank is None:
         return spectrum
     if not 1 <= options.rank <= spectrum.k:

@@ -75,28 +75,32 @@ class Sheet(Figure):
         self.set_layout_engine("none")
         self._write_key(image_shape)
 
-    def box(self, x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
-        """That rectangle as `add_axes` takes it."""
-        across, down = self.get_size_inches()
-        return x / across, 1 - (y + height) / down, width / across, height / down
+    def rectangle(self, x: float, y: float, width: float, height: float, **style: Any) -> None:
+        box = self._box(x, y, width, height)
+        self.add_artist(Rectangle((box.x0, box.y0), box.width, box.height, **style))
 
     def write(self, x: float, y: float, text: str, **style: Any) -> None:
         """By default, that point is at the middle of the text's lower edge."""
-        self.text(*self.box(x, y, 0, 0)[:2], text, {"fontsize": 9, "ha": "center", "va": "bottom", **style})
+        point = self._box(x, y, 0, 0)
+        self.text(point.x0, point.y0, text, {"fontsize": 9, "ha": "center", "va": "bottom", **style})
 
     def paste(self, x: float, y: float, side: float, pixels: np.ndarray, framed: bool = False) -> None:
         """An image, at the top of that square and in its middle. A grey one has black ink."""
         height, width = side * np.array(pixels.shape[:2]) / max(pixels.shape[:2])
-        place = Bbox.from_bounds(*self.box(x + (side - width) / 2, y, width, height))
+        place = self._box(x + (side - width) / 2, y, width, height)
         image = BboxImage(TransformedBbox(place, self.transFigure), cmap="gray_r", interpolation="nearest")
         image.set_data(pixels)
         self.add_artist(image)
         if framed:
-            self.add_artist(Rectangle((place.x0, place.y0), place.width, place.height, fill=False, linewidth=0.8))
+            self.rectangle(x + (side - width) / 2, y, width, height, fill=False, linewidth=0.8)
 
     def paste_signed(self, x: float, y: float, side: float, image: np.ndarray, title: str) -> None:
         self.paste(x, y, side, _signed_pixels(image))
         self.write(x + side / 2, y - 0.02, title)
+
+    def _box(self, x: float, y: float, width: float, height: float) -> Bbox:
+        across, down = self.get_size_inches()
+        return Bbox.from_bounds(x / across, 1 - (y + height) / down, width / across, height / down)
 
     def _write_key(self, image_shape: Sequence[int]) -> None:
         """It has no numbers, since the images share no scale."""
@@ -108,8 +112,7 @@ class Sheet(Figure):
         y = self.get_figheight() - _KEY_HEIGHT / 2
         self.write(x - 0.1, y, title, ha="right", va="center")
         for word, shade in zip(("negative", "zero", "positive"), _signed_pixels(levels)[0], strict=True):
-            left, bottom, *sides = self.box(x, y - 0.05, 0.13, 0.1)
-            self.add_artist(Rectangle((left, bottom), *sides, facecolor=shade / 255, edgecolor="grey", linewidth=0.5))
+            self.rectangle(x, y - 0.05, 0.13, 0.1, facecolor=shade / 255, edgecolor="grey", linewidth=0.5)
             self.write(x + 0.2, y, word, ha="left", va="center")
             x += 0.33 + 0.07 * len(word)
 

@@ -86,20 +86,29 @@ def explanation(
     pixels = explained.x.reshape(shape)
     sheet.paste(0.1, 0.9, 1.6, pixels.clip(0, 1) if shape[2:] else pixels, framed=True)
     sheet.write(0.9, 0.85, "Input" if label is None else f"Input: {names[int(label)]}", fontsize=11)
-    bars = None
+    terms = np.column_stack([explained.terms, explained.rest])[rivals]
+    lowest, highest = min(terms.min(), 0), max(terms.max(), 0)
+    inches = 0.95 / (highest - lowest or 1)  # of a bar, for a term of 1
     for row, (output, role) in enumerate(zip(rivals, roles, strict=False)):
         top = 0.27 + 1.7 * row
-        terms = [*explained.terms[output], explained.rest[output]]
-        bars = sheet.add_axes(sheet.box(2.35, top, 2.4, 1.17), sharey=bars)
-        shades = [SIGNED(0.85 if term > 0 else 0.15) for term in terms]
-        bars.bar([*(str(place + 1) for place in range(k)), "rest"], terms, color=shades)
-        bars.axhline(0, color="black", linewidth=0.6)
-        bars.spines[["top", "right"]].set_visible(False)
         sheet.write(3.3, top - 0.04, f"{role}: {names[output]}, logit {explained.logits[output]:z.2f}", fontsize=10)
+        _draw_bars(sheet, terms[row], top + 0.18 + highest * inches, inches, top + 1.35)
         for place, vector in enumerate(explained.vectors[output]):
-            title = f"{place + 1}: {terms[place]:+z.2f}"
+            title = f"{place + 1}: {terms[row, place]:+z.2f}"
             sheet.paste_signed(4.9 + 1.28 * place, top, 1.17, vector.reshape(shape), title)
     return sheet
+
+
+def _draw_bars(sheet: Sheet, terms: np.ndarray, zero: float, inches: float, bottom: float) -> None:
+    """Each bar bears its value, so they need no axis. The last is the rest."""
+    left, pitch = 1.9, 2.8 / len(terms)
+    size = min(9, 20 * pitch)
+    for place, term in enumerate(terms):
+        x, top = left + place * pitch, zero - max(term, 0) * inches
+        sheet.rectangle(x + 0.1 * pitch, top, 0.8 * pitch, abs(term) * inches, fc=SIGNED(0.85 if term > 0 else 0.15))
+        sheet.write(x + pitch / 2, top - 0.02, f"{term:+z.2f}", fontsize=size - 1)
+        sheet.write(x + pitch / 2, bottom, str(place + 1) if place + 1 < len(terms) else "rest", fontsize=size)
+    sheet.rectangle(left, zero, 2.8, 0, fill=False, linewidth=0.6)
 
 
 def _shape(image_shape: Sequence[int] | None, inputs: int) -> tuple[int, ...]:
