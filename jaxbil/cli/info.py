@@ -13,7 +13,7 @@ from jaxbil.errors import DataError, InputError
 Facts = dict[str, Any]
 
 _LAYER = re.compile(r"\.(h|layers)\.\d+\.")
-_EXTRA_OPTIONS = ("text", "label", "drop_columns", "encoding", "text_field")  # beside those of a checkpoint
+_EXTRA_OPTIONS = ("text", "label", "task", "drop_columns", "encoding", "text_field")  # beside those of a checkpoint
 
 
 def add_to(commands: Any) -> None:
@@ -21,7 +21,8 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("info", help=about, description=about.capitalize() + ".", allow_abbrev=False)
     parser.add_argument("path", metavar="PATH", help="a file, a folder, a Hub repo, or a data set's or a text's name")
     parser.add_argument("--text", help="show a transformer's loss on these words, or on the start of a file or corpus")
-    parser.add_argument("--label", help="a CSV file's column of classes (default: label)")
+    parser.add_argument("--label", help="a CSV file's column to predict (default: label)")
+    parser.add_argument("--task", choices=("classification", "regression"), help="how to read a table's label")
     parser.add_argument("--drop-columns", nargs="+", metavar="NAME", help="a CSV file's columns to leave out")
     parser.add_argument("--encoding", help="a table's or a text's encoding, such as cp1251 (default: UTF-8)")
     parser.add_argument("--text-field", metavar="NAME", help=FIELD_HELP)
@@ -47,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
         given("text", "encoding", "text_field")
         _show({"kind": "text", **_text(options)})
     elif is_dataset(options.path):
-        reading = given("data set", "label", "drop_columns", "encoding")
+        reading = given("data set", "label", "task", "drop_columns", "encoding")
         _show({"kind": "data set", **describe(load_dataset(options.path, **reading))})
     elif (kind := checkpoints.kind_of(options.path, options)) == "tensors":
         tensors = Tensors.open(Path(options.path).expanduser(), **given(kind, "state_dict"))
@@ -70,7 +71,7 @@ def _is_text(options: argparse.Namespace) -> bool:
         return False
     if not is_dataset(options.path):
         return True
-    if options.label is not None or options.drop_columns is not None:
+    if options.label is not None or options.task or options.drop_columns is not None:
         return False
     try:
         return next(documents(Corpus(options.path, encoding=options.encoding)), None) is not None

@@ -20,7 +20,7 @@ from jaxbil.storage.data_files import check_spellings
 _TEST_SHARE = 0.2
 _RARE = (0.01, 0.25)  # levels of how often a table is expected to hold a row, were its columns independent
 
-_AS_REGRESSION = "To predict a number, set task to regression, as in --config.task=regression."
+_AS_REGRESSION = "To predict a number, set --config.task=regression (for `jaxbil info`, --task regression)."
 _MOST_CLASSES = 1000
 _MISSING = ("na", "nan", "null")  # in any case, where the other labels are numbers
 _MOST_FRACTIONS = 10  # as in ratings by half stars
