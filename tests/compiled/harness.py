@@ -9,13 +9,22 @@ Lowering needs only JAX, so precision and calls to the host are always read from
 Bytes need a compiler, and XLA's CPU compiler stands in on eight virtual devices. It partitions the program as a TPU's
 does, but fuses differently, pads nothing to tiles and widens bfloat16, so its figures are no v5e's.
 
+`target.count(function, *arrays)` runs a program, and counts how often a GPU would wait for the host, and what `eigh`
+would get.
+
 Run `pytest tests/compiled` (`make compiled`), apart from other tests.
 """
 
 import dataclasses
+import math
 import re
+from collections import Counter
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.sharding import Sharding, make_single_device_sharding
 
 V5E_BYTES = 16 * 10**9
@@ -24,8 +33,16 @@ PRODUCTS = {"stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution", "
 TRANSFERS = {"stablehlo.infeed", "stablehlo.outfeed", "stablehlo.send", "stablehlo.recv"}
 HOST_TARGETS = re.compile("callback|lapack|cpu|host|hybrid", re.IGNORECASE)  # "hybrid" kernels run LAPACK for a GPU
 HOST_PLACEMENTS = re.compile(r'_xla_compute_type = "host"|pinned_host')
+EIGH_TARGETS = re.compile("syevd")
 
 FIGURES = []
+
+
+class Counts(NamedTuple):
+    """`matrices` says how many of each width `eigh` got."""
+
+    waits: int
+    matrices: Counter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +75,81 @@ class Target:
         check_precision(lowered, precision)
         check_no_host_calls(lowered)
         return check_memory(name, traced.lower().compile(), budget) if self.platform == "tpu" else None
+
+    def count(self, function, /, *args):
+        """The result of `function(*args)` and its `Counts`, from the CPU's program with a counter at each event."""
+        visits = Counter()
+
+        def with_counter(*args):
+            jax.debug.callback(lambda event: visits.update([int(event)]), np.int32(-1))
+            return function(*args)
+
+        lowered = jax.jit(with_counter).lower(*args)
+        module = lowered.compiler_ir()
+        events, places = zip(*_events(module), strict=True)
+        own = [event for event, _ in _events(self.lower(function, *args).compiler_ir())]
+        assert Counter(own) == Counter(events), "the CPU's program has other loops, branches or solves"
+
+        [counter] = [operation for operation in _operations(module.operation) if "callback" in _target(operation)]
+        with module.context, ir.Location.unknown():
+            for number, place in enumerate(places):
+                with ir.InsertionPoint(place):
+                    argument = stablehlo.constant(ir.DenseElementsAttr.get(np.array(number, np.int32)))
+                    counter.clone().operands[0] = argument
+        result = jax.block_until_ready(lowered.compile()(*args))
+
+        waits, matrices = 0, Counter()
+        for number, event in enumerate(events):
+            if event == "wait":
+                waits += visits[number]
+            else:
+                matrices += {event[-1]: visits[number] * math.prod(event[:-2])}
+        return result, Counts(waits, matrices)
+
+
+def _events(module):
+    """Pairs of "wait", or the shape that `eigh` gets, and an operation that runs each time that happens.
+
+    XLA's GPU runtime copies the condition of a branch to the host, and blocks until it is there
+    (conditional_thunk.cc). So it does at each test of a loop's condition, unless it knows the trip count
+    (while_thunk.cc). Waits inside cuSOLVER cannot be seen here.
+    """
+    for operation in _operations(module.operation):
+        if operation.name in ("stablehlo.case", "stablehlo.if"):
+            yield "wait", operation
+        elif operation.name == "stablehlo.while" and not _has_trip_count(operation):
+            yield "wait", _last(operation.regions[0])
+        elif EIGH_TARGETS.search(_target(operation)):
+            yield tuple(operation.operands[0].type.shape), operation
+
+
+def _has_trip_count(loop):
+    """Whether it counts from a constant to a constant, by a constant."""
+    test, body = loop.regions
+    comparison = _last(test).operands[0]
+    if _made_by(comparison) != "stablehlo.compare":
+        return False
+    counter, limit = comparison.owner.operands
+    if counter not in (arguments := list(test.blocks[0].arguments)):
+        return False
+    index = arguments.index(counter)
+    advanced = _last(body).operands[index]
+    if _made_by(advanced) != "stablehlo.add" or advanced.owner.operands[0] != body.blocks[0].arguments[index]:
+        return False
+    return {*map(_made_by, (loop.operands[index], limit, advanced.owner.operands[1]))} == {"stablehlo.constant"}
+
+
+def _made_by(value):
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation.name
+
+
+def _last(region):
+    return list(region.blocks[0].operations)[-1]
+
+
+def _target(operation):
+    """What a custom call calls, and "" for any other operation."""
+    return operation.attributes["call_target_name"].value if operation.name == "stablehlo.custom_call" else ""
 
 
 def _trace(function, /, *args, **kwargs):
@@ -129,9 +221,7 @@ def _precision(product):
 def check_no_host_calls(lowered):
     for operation in _operations(lowered.compiler_ir().operation):
         assert operation.name not in TRANSFERS, f"the program calls the host: {operation.name}"
-        if operation.name == "stablehlo.custom_call":
-            target = operation.attributes["call_target_name"].value
-            assert not HOST_TARGETS.search(target), f"the program calls the host: {target}"
+        assert not HOST_TARGETS.search(_target(operation)), f"the program calls the host: {_target(operation)}"
     placed = HOST_PLACEMENTS.search(lowered.as_text())
     assert not placed, f"the program calls the host: {placed[0]}"
 

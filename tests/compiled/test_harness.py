@@ -16,6 +16,7 @@ from jaxbil.runtime import backends
 
 SQUARE = jax.ShapeDtypeStruct((128, 128), jnp.float32)
 only_tpu = pytest.mark.parametrize("target", ["tpu"], indirect=True)
+only_cuda = pytest.mark.parametrize("target", ["cuda"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +129,36 @@ def test_check_makes_both_checks_of_the_lowering(target):
         target.check("toy", lambda x: x @ x, square)
     with pytest.raises(AssertionError, match="calls the host"):
         target.check("toy", lambda x: printed(full(x)), square)
+
+
+@only_cuda
+@pytest.mark.parametrize(
+    ("step", "waits"),
+    [
+        (lambda x, n: jax.lax.fori_loop(0, 5, lambda _, x: x + 1, x), 0),
+        (lambda x, n: jax.lax.while_loop(lambda s: s[0] < 5, lambda s: (s[0] + 1, s[1] + 1), (0, x))[1], 0),
+        (lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: x + 1, x), 6),
+        (lambda x, n: jax.lax.fori_loop(n, 10, lambda _, x: x + 1, x), 6),
+        (lambda x, n: jax.lax.while_loop(lambda s: s[0] < 25, lambda s: (s[0] + n, s[1] + 1), (0, x))[1], 6),
+        (lambda x, n: jax.lax.cond(n > 0, lambda: x + 5, lambda: x), 1),
+    ],
+)
+def test_waits_are_counted_each_time_that_they_happen(target, step, waits):
+    def program(x, n):
+        return jnp.linalg.eigvalsh(jax.lax.fori_loop(0, 3, lambda _, x: jax.jit(step)(x, n), x))
+
+    values, counts = target.count(program, np.zeros((7, 2, 2), np.float32), 5)
+    np.testing.assert_allclose(values[:, 1], 30, rtol=1e-5)
+    assert counts == (3 * waits, {2: 7})
+
+
+@only_cuda
+def test_only_the_matrices_of_the_branch_taken_count(target):
+    def program(x, turns):
+        branches = [lambda x, width=width: x + jnp.linalg.eigvalsh(x[:, :width, :width]).sum() for width in (2, 3, 4)]
+        return jax.lax.fori_loop(0, turns, lambda turn, x: jax.lax.switch(turn % 2, branches, x), x)
+
+    assert target.count(program, np.ones((5, 4, 4), np.float32), 3)[1] == (4 + 3, {2: 10, 3: 5})
 
 
 @only_tpu

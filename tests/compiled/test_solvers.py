@@ -1,16 +1,20 @@
 """The eigensolvers at the size of the paper's largest transformer, and at that of Llama-3-8B."""
 
 import dataclasses
+import functools
+import math
 
 import jax
 import numpy as np
 import pytest
 from compiled.harness import V5E_BYTES, check_no_host_calls, check_precision, shapes
+from helpers import random_form
 
 from jaxbil import Interaction
 from jaxbil.runtime import backends
 from jaxbil.tensor import closed_form
 from jaxbil.tensor.decomposition import Decomposer
+from jaxbil.tensor.factors import unit_factors
 from jaxbil.tensor.solvers import dense, lanczos, ritz, table
 
 WIDTH, HIDDEN, FEATURES = 1024, 4096, 8192
@@ -54,6 +58,43 @@ def test_lanczos(form, target, budget):
         backend=problem.backend,
         budget=budget,
     )
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+@pytest.mark.parametrize("tiles", [1, 4])
+def test_lanczos_seldom_waits_and_wastes_few_matrices(target, tiles):
+    """Gaussian weights give flat spectra, which take the most steps and are what the cost model is for."""
+    outputs = 128
+    form = random_form(0, 256, 512, outputs)
+    problem = Decomposer(form, 2, memory_budget=V5E_BYTES).problem
+    goal = ritz.Goal(math.log(problem.tolerance), math.log(problem.risk))
+
+    def count(backend):
+        program = functools.partial(lanczos._solve_chunk, tile=outputs // tiles, backend=backend)
+        (*_, residuals, steps), counts = target.count(
+            program, lanczos._shared(problem), unit_factors(form).out, outputs, goal
+        )
+        assert np.isfinite(residuals).all()
+        return np.asarray(steps), counts
+
+    steps, (waits, matrices) = count(problem.backend)
+    needed_steps, (_, needed) = count(backends.CPU)  # which checks each output alone, as soon as it is due
+    spent = sum(number * problem.backend.eigh_cost(width) for width, number in matrices.items())
+    assumed = outputs * lanczos._CHECKS * problem.backend.eigh_cost(round(2 * lanczos._flat_steps(problem)))
+    print(f"{waits} waits in {steps.max()} steps, and {matrices.total()} matrices where {needed.total()} are needed")
+    print(f"Those cost {spent / assumed:.2f} of the model's, and the steps {steps.sum() / needed_steps.sum():.2f}")
+    assert waits <= (4 + 3 * tiles) * steps.max()
+    assert matrices.total() <= 1.2 * needed.total()
+    assert steps.sum() <= 1.15 * needed_steps.sum()
+    assert 0.5 < spent / assumed < 1.5
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+def test_the_dense_solver_never_waits(target):
+    form = random_form(0, 16, 32, 6)
+    batch = dense._Batch(form.left.T, form.right, form.out, None)
+    program = functools.partial(dense._solve_chunk, k=2, backend=backends.current())
+    assert target.count(program, batch, np.arange(6))[1] == (0, {16: 6})
 
 
 def test_each_of_eight_chips_gets_full_tiles(form, target, monkeypatch):

@@ -65,8 +65,9 @@ def test_hard_spectra(method, k, only):
 def test_hard_spectra_as_an_accelerator_solves_them(method, only, monkeypatch):
     only(method)
     monkeypatch.setattr(backends, "current", lambda: backends.GPU)
-    form = form_with_spectra(list(HARD.values()))
-    assert_eigenpairs(form, decompose(form, 3, method=method))
+    for seed in range(3):
+        form = form_with_spectra(list(HARD.values()), seed)
+        assert_eigenpairs(form, decompose(form, 3, method=method))
 
 
 def test_many_eigenvectors_of_hard_spectra(only):

@@ -81,12 +81,13 @@ def test_the_distance_from_the_goal_matches_the_recurrence_in_float64(backend):
     assert 100 < compared < 12 * (MOST_STEPS - 1)
 
 
-def test_easy_outputs_do_not_pay_for_hard_ones():
+@pytest.mark.parametrize("backend", [backends.CPU, backends.GPU], ids=lambda backend: backend.name)
+def test_easy_outputs_do_not_pay_for_hard_ones(backend):
     easy = np.concatenate([[1, -1], np.linspace(-0.1, 0.1, 190)])
     form = form_with_spectra([np.linspace(-1, 1, 192)] + 15 * [easy])
     shared = lanczos._shared(Decomposer(form, 2).problem)
     goal = ritz.Goal(math.log(TOLERANCE), math.log(RISK))
-    *_, steps = lanczos._solve_chunk(shared, unit_factors(form).out, 15, goal, tile=4, backend=backends.current())
+    *_, steps = lanczos._solve_chunk(shared, unit_factors(form).out, 15, goal, tile=4, backend=backend)
     assert steps[0] > 20
     assert 0 < steps[1:15].min() <= steps[1:15].max() < 10
     assert steps[15] == 0  # it only fills the chunk

@@ -2,7 +2,9 @@
 
 All outputs share `left` and `right`, so one step for a tile of outputs is two large matmuls. A chunk of
 outputs starts together, and each step runs on tiles of those that have not yet converged. A whole chunk is one
-compiled loop, which never waits for the host.
+compiled loop. On a GPU the host reads the condition of every branch, and of every loop whose length depends on the
+data, and the device waits meanwhile. That is three times a step, once more for each of its tiles, and twice for each
+call of `eigh`.
 
 The block holds k vectors: a Krylov space shows a repeated eigenvalue only as often as its
 block is wide.
@@ -26,7 +28,8 @@ from jaxbil.tensor.solvers.blocks import combine, orthonormal, over_tiles, overl
 from jaxbil.tensor.solvers.problem import Part, Problem, Solved, padded
 
 TILES_PER_CHUNK = 6
-_CHECKS = 4  # an output's checks cost about this many of its last one
+_CHECKS = 4  # an output's checks, padding included, cost about this many at the size that a flat spectrum needs
+_CHECKS_PER_TILE = 4  # on an accelerator, `eigh` gets a tile in so many calls, so that a few outputs need little padding
 _SLAB_UNITS = 512  # on the host: as few as full matmul speed allows, so that products stay in cache
 
 
@@ -42,7 +45,7 @@ class _Shared(NamedTuple):
 
 
 class _Krylov(NamedTuple):
-    """`basis` is [steps + 1, outputs, block, width]."""
+    """`basis` is [steps + 1, outputs, block, width], and zero where an output has not yet got to."""
 
     basis: Array
     projection: ritz.Projection
@@ -111,6 +114,8 @@ def _footprint(problem: Problem) -> tuple[int, int]:
     block = problem.k
     steps = _most_steps(problem)
     vectors = (steps + 4) * block * problem.width + (1 + 2 * block) * problem.hidden
+    if not problem.backend.is_host:  # a tile, which is at most a quarter of those that fit, may copy its bases twice
+        vectors += (steps + 1) * block * problem.width // 2
     projected = 4 * steps * block**2 + (steps * block) ** 2
     return 4 * problem.hidden * problem.width + (steps + 1) * block * problem.width, vectors + projected
 
@@ -135,7 +140,7 @@ def _solve_chunk(
     block, width = shared.random.shape[1:]
     wanted = jnp.arange(len(out)) < count
     no_blocks = jnp.zeros((len(out), most_steps, block, block), out.dtype)
-    basis = jnp.broadcast_to(shared.random[0], (most_steps + 1, len(out), block, width))
+    basis = jnp.zeros((most_steps + 1, len(out), block, width), out.dtype).at[0].set(shared.random[0])
     krylov = _Krylov(basis, ritz.Projection(no_blocks, no_blocks))
 
     def unfinished(state: tuple[Array, _Krylov, ritz.Progress]) -> Array:
@@ -144,7 +149,7 @@ def _solve_chunk(
 
     def advance(state: tuple[Array, _Krylov, ritz.Progress]) -> tuple[Array, _Krylov, ritz.Progress]:
         step, krylov, progress = state
-        krylov = over_tiles(~progress.settled, tile, functools.partial(_step, shared, out, step), krylov)
+        krylov = over_tiles(~progress.settled, tile, functools.partial(_step, shared, out, step, backend), krylov)
 
         def check(slots: Array, progress: ritz.Progress) -> ritz.Progress:
             before, projection = jax.tree.map(lambda array: array[slots], (progress, krylov.projection))
@@ -152,14 +157,14 @@ def _solve_chunk(
             return jax.tree.map(lambda array, new: array.at[slots].set(new), progress, after)
 
         due = ~progress.settled & (progress.next_check <= step + 1)
-        at_once = 1 if backend.is_host else tile  # LAPACK takes matrices in turn
+        at_once = 1 if backend.is_host else math.ceil(tile / _CHECKS_PER_TILE)  # LAPACK takes matrices in turn
         return step + 1, krylov, over_tiles(due, at_once, check, progress)
 
     progress = ritz.at_start(krylov.projection, goal, wanted)
     _, krylov, progress = lax.while_loop(unfinished, advance, (jnp.asarray(0), krylov, progress))
 
     def finish(slots: Array, pairs: tuple[Array, ...]) -> tuple[Array, ...]:
-        found = _ritz_pairs(shared, out, krylov.basis, progress, slots)
+        found = _ritz_pairs(shared, out, krylov.basis, progress, backend, slots)
         return tuple(array.at[slots].set(new) for array, new in zip(pairs, found, strict=True))
 
     no_values = jnp.zeros((len(out), block), out.dtype)
@@ -183,7 +188,7 @@ def _apply(shared: _Shared, out: Array, vectors: Array) -> Array:
     return images.reshape(vectors.shape) / 2
 
 
-def _step(shared: _Shared, out: Array, step: Array, slots: Array, krylov: _Krylov) -> _Krylov:
+def _step(shared: _Shared, out: Array, step: Array, backend: Backend, slots: Array, krylov: _Krylov) -> _Krylov:
     """Add a block to each slot's basis, and two to its projected matrix."""
     basis, projection = krylov
     current = basis[step, slots]
@@ -193,15 +198,24 @@ def _step(shared: _Shared, out: Array, step: Array, slots: Array, krylov: _Krylo
     # Where the Krylov space is exhausted, noise at rounding level becomes a fresh direction.
     size = jnp.sqrt(jnp.sum(images**2, axis=(1, 2), keepdims=True))
     fresh = orthonormal(rest + (4 * jnp.finfo(size.dtype).eps * size + 1e-15) * shared.random[step + 1])
-    fresh = orthonormal(lax.fori_loop(0, step + 1, lambda i, block: without(basis[i, slots], block), fresh))
+    if backend.is_host:  # a block at a time stays in cache, and the unused ones cost nothing
+        fresh = lax.fori_loop(0, step + 1, lambda i, block: without(basis[i, slots], block), fresh)
+    else:  # such a loop would wait for the host at each block
+        fresh = without(_whole(basis, slots), fresh)
+    fresh = orthonormal(fresh)
     projection = ritz.Projection(
         projection.diagonal.at[slots, step].set(diagonal), projection.below.at[slots, step].set(overlaps(fresh, rest))
     )
     return _Krylov(basis.at[step + 1, slots].set(fresh), projection)
 
 
+def _whole(basis: Array, slots: Array) -> Array:
+    """Each slot's basis as one block."""
+    return basis[:, slots].swapaxes(0, 1).reshape(len(slots), -1, basis.shape[-1])
+
+
 def _ritz_pairs(
-    shared: _Shared, out: Array, basis: Array, progress: ritz.Progress, slots: Array
+    shared: _Shared, out: Array, basis: Array, progress: ritz.Progress, backend: Backend, slots: Array
 ) -> tuple[Array, Array, Array]:
     """The leading Ritz vectors, with values and residuals measured by one more product."""
     weights = progress.weights[slots]
@@ -209,7 +223,10 @@ def _ritz_pairs(
     def add_block(step: Array, total: Array) -> Array:
         return total + combine(weights[:, step], basis[step, slots])
 
-    vectors = lax.fori_loop(0, progress.steps_taken[slots].max(), add_block, jnp.zeros_like(basis[0, slots]))
+    if backend.is_host:
+        vectors = lax.fori_loop(0, progress.steps_taken[slots].max(), add_block, jnp.zeros_like(basis[0, slots]))
+    else:
+        vectors = combine(lax.collapse(weights, 1, 3), _whole(basis[:-1], slots))
     vectors = orthonormal(vectors)
     images = _apply(shared, out[slots], vectors)
     values = jnp.sum(vectors * images, axis=-1)

@@ -18,6 +18,7 @@ from jaxbil.tensor.solvers.blocks import log_volume
 _FIRST_CHECK = 2
 _SMALLEST_CORNER = 32
 _CORNER_GROWTH = 1.4
+_SCHEDULE_GROWTH = _CORNER_GROWTH**0.5  # so that every second check nearly fills its corner
 _SMALLEST_BOUND = 1e-15
 _PLACES_AT_ONCE = 4
 
@@ -84,8 +85,21 @@ def checked(
     # A check costs about as much as a step, so skip most of the steps that the recent rate says remain.
     rate = jnp.maximum((before.excess - excess) / (step - before.steps_taken), 0.5)
     wait = jnp.clip(jnp.round(0.9 * excess / rate), 1, step).astype(int)
+    next_check = jnp.clip(step + wait, step + 1, most_steps)
+    if not backend.is_host:
+        # `eigh` takes a batch there, so outputs must fall due together. The schedule is fixed, so that a result still
+        # does not depend on the output's neighbours.
+        schedule = jnp.array(_sizes_up_to(most_steps, _FIRST_CHECK, _SCHEDULE_GROWTH))
+        next_check = schedule[jnp.sum(schedule < next_check[:, None], axis=1)]
     weights = jnp.take_along_axis(vectors, leaders[:, None], 2).reshape(before.weights.shape)
-    return Progress(weights, jnp.full(outputs, step), excess, jnp.clip(step + wait, step + 1, most_steps))
+    return Progress(weights, jnp.full(outputs, step), excess, next_check)
+
+
+def _sizes_up_to(largest: int, small_enough: int, growth: float) -> list[int]:
+    sizes = [largest]
+    while sizes[0] > small_enough:
+        sizes.insert(0, math.floor(sizes[0] / growth))
+    return sizes
 
 
 def _eigenpairs(projection: Projection, step: Array, backend: Backend) -> tuple[Array, Array]:
@@ -110,9 +124,7 @@ def _eigenpairs(projection: Projection, step: Array, backend: Backend) -> tuple[
         return jnp.pad(values, ((0, 0), missing)), jnp.pad(vectors, ((0, 0), missing, missing))
 
     # A compiled size is fixed, so the smallest of a few that holds those blocks runs.
-    corners = [size]
-    while corners[0] > _SMALLEST_CORNER:
-        corners.insert(0, math.floor(corners[0] / _CORNER_GROWTH))
+    corners = _sizes_up_to(size, _SMALLEST_CORNER, _CORNER_GROWTH)
     branches = [functools.partial(solve_corner, corner) for corner in corners]
     return lax.switch(jnp.sum(jnp.array(corners) < step * block), branches, lower)
 
