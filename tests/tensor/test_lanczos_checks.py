@@ -87,7 +87,9 @@ def test_easy_outputs_do_not_pay_for_hard_ones(backend):
     form = form_with_spectra([np.linspace(-1, 1, 192)] + 15 * [easy])
     shared = lanczos._shared(Decomposer(form, 2).problem)
     goal = ritz.Goal(math.log(TOLERANCE), math.log(RISK))
-    *_, steps = lanczos._solve_chunk(shared, unit_factors(form).out, 15, goal, tile=4, backend=backend)
+    out = unit_factors(form).out
+    *_, steps = lanczos._solve_chunk(shared, out, 15, goal, tile=4, backend=backend)
+    *_, alone = lanczos._solve_chunk(shared, out[::-1], 1, goal, tile=4, backend=backend)
     assert steps[0] > 20
-    assert 0 < steps[1:15].min() <= steps[1:15].max() < 10
+    assert 0 < steps[1:15].min() <= steps[1:15].max() == alone[0] < 10
     assert steps[15] == 0  # it only fills the chunk

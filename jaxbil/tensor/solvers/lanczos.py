@@ -29,7 +29,7 @@ from jaxbil.tensor.solvers.problem import Part, Problem, Solved, padded
 
 TILES_PER_CHUNK = 6
 _CHECKS = 4  # an output's checks, padding included, cost about this many at the size that a flat spectrum needs
-_CHECKS_PER_TILE = 4  # on an accelerator, `eigh` gets a tile in so many calls, so that a few outputs need little padding
+_CHECKS_PER_TILE = 4  # on an accelerator, `eigh` takes a tile in so many calls, so that few outputs need little padding
 _SLAB_UNITS = 512  # on the host: as few as full matmul speed allows, so that products stay in cache
 
 
