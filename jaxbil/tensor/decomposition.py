@@ -91,6 +91,24 @@ def decompose(
     return spectrum
 
 
+def cost(outputs: int, hidden: int, width: int, k: int, memory_budget: int) -> float:
+    """Of directions in an MLP's output, from the sizes alone, in floating-point operations at matmul speed."""
+    side = np.broadcast_to(np.float32(0), (hidden, width))
+    problem = Problem(
+        left=side,
+        right=side,
+        inner=side.T if width < min(outputs, hidden) else None,
+        dtype=side.dtype,
+        outputs=outputs,
+        k=k,
+        tolerance=_TOLERANCE,
+        risk=_RISK,
+        budget=memory_budget,
+        backend=backends.current(),
+    )
+    return min(lanczos.cost(problem), dense.cost(problem))
+
+
 class Decomposer:
     """`decompose` for one part of a form's outputs after another. What the parts share is prepared once.
 

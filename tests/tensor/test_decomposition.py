@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jaxbil import InputError, Interaction, decompose
 from jaxbil.runtime import backends
-from jaxbil.tensor.decomposition import Decomposer
+from jaxbil.tensor.decomposition import Decomposer, cost
 from jaxbil.tensor.solvers import dense, lanczos, lapack
 
 METHODS = ["dense", "iterative"]
@@ -95,8 +95,10 @@ def test_random_clustered_spectra(seed, levels, jitter):
 
 
 @pytest.mark.slow
-def test_small_residuals_alone_overlook_eigenvalues_and_the_risk_bound_does_not(only):
+@pytest.mark.parametrize("backend", [backends.CPU, backends.GPU], ids=lambda backend: backend.name)
+def test_small_residuals_alone_overlook_eigenvalues_and_the_risk_bound_does_not(backend, only, monkeypatch):
     only("iterative")
+    monkeypatch.setattr(backends, "current", lambda: backend)
     values = np.random.default_rng(0).standard_normal((200, WIDTH)) * 0.003 + np.arange(WIDTH) % 8 / 7
     form, expected = form_with_spectra(values), -np.sort(-values)[:, :2]
 
@@ -203,6 +205,17 @@ def test_the_cost_model_chooses_by_size_and_backend(monkeypatch):
     assert [iterates(1024, 2048, outputs, 2) for outputs in (256, 8192)] == [False, True]
     monkeypatch.setattr(backends, "current", lambda: backends.TPU)
     assert iterates(1024, 2048, 256, 2)
+
+
+@pytest.mark.parametrize("backend", [backends.CPU, backends.GPU], ids=lambda backend: backend.name)
+@pytest.mark.parametrize("k", [2, 60])
+def test_sizes_alone_give_the_cost_of_the_solver_that_runs(backend, k, monkeypatch):
+    monkeypatch.setattr(backends, "current", lambda: backend)
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+    features = random_form(0, 256, 512, 256).compose(after=np.ones((4096, 256), np.float32))
+    decomposer = Decomposer(features, k, memory_budget=2**33)
+    solver = lanczos if decomposer.solvers[0] is lanczos.solve else dense
+    assert cost(4096, 512, 256, k, 2**33) == solver.cost(decomposer.problem)
 
 
 def test_narrow_hidden_layers_need_no_wide_matrix():

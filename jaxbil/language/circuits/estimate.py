@@ -1,11 +1,14 @@
 """How long a run will take: its floating-point operations, at the speed of one timed product."""
 
+import dataclasses
 import logging
 import statistics
-import time
+import timeit
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbil.language.circuits import ablation
 from jaxbil.language.circuits.config import CircuitsConfig
@@ -17,6 +20,7 @@ from jaxbil.language.quadratic.errors import UNEXPLAINED_TOKENS
 from jaxbil.language.quadratic.fit import text_of
 from jaxbil.report.page import counted
 from jaxbil.runtime import backends
+from jaxbil.tensor import decomposition
 from jaxbil.tensor.arrays import einsum
 
 _log = logging.getLogger(__name__)
@@ -29,18 +33,32 @@ _POSITIONS_FOR_PRECISION = 10  # times 1 / precision², as the shares of tokens 
 
 def announce(config: CircuitsConfig, inputs: Inputs, hosts: int, is_resumed: bool) -> None:
     text, context = inputs.text, inputs.training.context
-    if operations(config, inputs, text.documents * context) < _WORTH_SAYING * _FIRST_GUESS:
+    exploring = config.explore * inputs.sides.features * backends.CPU.eigh_cost(inputs.lm.config.d_model)  # on the host
+    if operations(config, inputs, text.documents * context) + exploring < _WORTH_SAYING * _FIRST_GUESS:
         return
-    work = operations(config, inputs, text.documents * text.mean_length(inputs.lm.tokenizer, context))
-    seconds = work / (_EFFICIENCY * _speed() * jax.local_device_count() * hosts)
-    if seconds >= _WORTH_SAYING:
-        minutes = max(1, round(seconds / 60))
-        span = counted(minutes, "minute") if minutes < 120 else counted(round(minutes / 60), "hour")
-        _log.info("This should take about %s%s.", span, ", less what the folder holds already" * is_resumed)
+    tokens = text.documents * text.mean_length(inputs.lm.tokenizer, context)
+    device_speed = _speed()
+    speed = _EFFICIENCY * device_speed * jax.local_device_count() * hosts
+    host_speed = _EFFICIENCY * (device_speed if backends.current().is_host else _host_speed()) * hosts
+    on_devices, on_hosts = operations(config, inputs, tokens) / speed, exploring / host_speed
+    if on_devices + on_hosts < _WORTH_SAYING:
+        return
+    resumed = ", less what the folder holds already" * is_resumed
+    message = f"This should take about {_span(on_devices + on_hosts)}{resumed}. That is a rough estimate."
+    at_rank_two = operations(config, dataclasses.replace(inputs, ranks=(2,)), tokens) / speed
+    for option, saved in (("--ranks 2", on_devices - at_rank_two), ("--no-explore", on_hosts)):
+        if saved >= _WORTH_SAYING:
+            message += f" A run with {option} would save about {_span(saved)}."
+    _log.info(message)
+
+
+def _span(seconds: float) -> str:
+    minutes = max(1, round(seconds / 60))
+    return counted(minutes, "minute") if minutes < 120 else counted(round(minutes / 60), "hour")
 
 
 def operations(config: CircuitsConfig, inputs: Inputs, tokens: float) -> float:
-    """If the text to analyse has that many `tokens`."""
+    """Those of the devices, if the text to analyse has that many `tokens`."""
     lm, plan, features = inputs.lm, inputs.training, inputs.sides.features
     parts = parts_of(lm)
     width = lm.config.d_model
@@ -65,9 +83,11 @@ def operations(config: CircuitsConfig, inputs: Inputs, tokens: float) -> float:
         tokens = min(tokens, max(UNEXPLAINED_TOKENS / 2, _POSITIONS_FOR_PRECISION / config.precision**2 / share))
     work += tokens * (below + above * (kind == LIKELY) + 4 * width * features)
 
-    decompositions = 1 + config.explore + 2 * config.has_directions
-    work += features * decompositions * (2 * hidden * width**2 + backends.current().eigh_cost(width))
+    work += decomposition.cost(features, hidden, width, inputs.ranks[-1], inputs.memory_budget)
+    matrix = 2 * hidden * width**2
+    work += features * config.explore * matrix
     if config.has_directions:
+        work += features * 2 * (matrix + backends.current().eigh_cost(width))
         work += features * (64 * STEPS + 32 * inputs.ranks[-1]) * 64 * width**2
     elif plan.has_fit:
         work += features * 2 * (inputs.ranks[-1] + len(inputs.ranks)) * 32 * width**2
@@ -77,12 +97,16 @@ def operations(config: CircuitsConfig, inputs: Inputs, tokens: float) -> float:
 
 
 def _speed() -> float:
-    """Operations a second."""
-    size = 4 * backends.current().matmul_columns
-    matrix = jnp.ones((size, size))
-    times = []
-    for _ in range(4):  # of which the first compiles
-        began = time.perf_counter()
-        einsum("ij,kj->ik", matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - began)
+    """One device's operations a second."""
+    matrix = jnp.ones((4 * backends.current().matmul_columns,) * 2)
+    return _timed(lambda: einsum("ij,kj->ik", matrix, matrix).block_until_ready(), len(matrix))
+
+
+def _host_speed() -> float:
+    matrix = np.ones((4 * backends.CPU.matmul_columns,) * 2, np.float32)
+    return _timed(lambda: matrix @ matrix, len(matrix))
+
+
+def _timed(multiply: Callable[[], object], size: int) -> float:
+    times = timeit.repeat(multiply, number=1, repeat=4)  # of which the first compiles
     return 2 * size**3 / statistics.median(times[1:])
