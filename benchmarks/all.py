@@ -15,6 +15,7 @@ import results
 
 HERE = Path(__file__).parent
 NAMES = (
+    "grid",
     "sweep",
     "eigen",
     "chains",
@@ -30,10 +31,20 @@ NAMES = (
     "explorer",
     "circuits",
 )
-# The comparisons against PyTorch, and the seconds that each adds to the deadline: 465 in all, with the hardware's.
-# A script so inherits the time that those before it have left, and none can use up that of a later one.
-QUICK_SECONDS = {"boolean": 50, "sweep": 100, "eigen": 130, "transformer": 45, "language": 55, "ordinary_models": 60}
-HARDWARE_SECONDS = 25
+# The scripts of a quick run in their order, and the seconds that each adds to the deadline. A script so inherits the
+# time that those before it have left, and none can use up that of a later one. The headline figures come first: the
+# grid from command to page, and the top 2 of 8,192 features, with which eigen.py starts.
+QUICK_SECONDS = {
+    "grid": 90,
+    "eigen": 110,
+    "attribution": 35,
+    "sweep": 60,
+    "boolean": 35,
+    "transformer": 35,
+    "language": 45,
+    "ordinary_models": 45,
+}
+HARDWARE_SECONDS = 15
 
 
 def run(arguments: Sequence[str | Path], environment: Mapping[str, str], deadline: float | None) -> str | None:
@@ -54,7 +65,7 @@ def run(arguments: Sequence[str | Path], environment: Mapping[str, str], deadlin
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=NAMES)
-    parser.add_argument("--quick", action="store_true", help="against PyTorch only: under 8 minutes, with no network")
+    parser.add_argument("--quick", action="store_true", help="headline figures first: under 8 minutes, no network")
     default = Path("runs", f"benchmarks-{datetime.datetime.now():%Y%m%d-%H%M%S}.md")
     parser.add_argument("--out", type=Path, default=default, help="a new file; by default runs/benchmarks-TIME.md")
     options = parser.parse_args(arguments)
@@ -80,6 +91,7 @@ def main(arguments: Sequence[str]) -> None:
     failed = []
     with tempfile.TemporaryDirectory() as scratch:  # a script that is stopped cannot clear up its own
         environment = {**os.environ, results.VARIABLE: str(options.out.resolve()), "TMPDIR": scratch}
+        environment["PYTHONUNBUFFERED"] = "1"  # so that a log shows each figure as it ends
         if options.quick:
             environment["HF_HUB_OFFLINE"] = "1"
         for name, seconds in jobs:

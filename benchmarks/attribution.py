@@ -1,10 +1,12 @@
 """Attribution: two slots against plain PyTorch, one slot against TransformerLens, the README's command, and memory.
 
-SmolLM2-135M and GPT-2 download on the first run. Each race first checks that both sides find the same numbers.
+SmolLM2-135M and GPT-2 download on the first run, except with `--quick`. Each race first checks that both sides find
+the same numbers.
 """
 
 import argparse
 import itertools
+import logging
 import os
 import statistics
 import subprocess
@@ -15,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import tokenizers
 import torch
 import transformers
-from measure import hardware, in_turns, peak_bytes, seconds, target, torch_device
-from transformer_lens import TransformerBridge
+from measure import hardware, in_turns, peak_bytes, reduced, seconds, target, torch_device
 
 import jaxbil
 
@@ -29,6 +31,7 @@ QUALITIES = (("good", "bad"), ("nice", "awful"), ("fun", "boring"), ("great", "p
 PLACES = ("store", "park", "school", "beach", "office", "garden", "station", "market")
 GIFTS = ("drink", "book", "ring", "ball")
 PATCHED = 12
+QUICK_LAYERS = 6
 
 
 def negations(endings: tuple[str, ...] = ("I",)) -> list[str]:
@@ -101,11 +104,12 @@ def race(
     target(label, f"{other / mine:.2f}x", goal and f"{goal:g}x", other / mine >= (goal or 0))
 
 
-def two_slots(rounds: int) -> None:
-    lm = jaxbil.load_transformer(SMOLLM2)
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+def two_slots(rounds: int, source: str = SMOLLM2, counts: tuple[int, ...] = (32, 1)) -> None:
+    lm = jaxbil.load_transformer(source)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     model = model.requires_grad_(False).to(torch_device())
-    for count, goal in ((32, 2.5), (1, None)):
+    for count in counts:
+        goal = 2.5 if count > 1 else None
         cases = list(itertools.product(THINGS, QUALITIES))[:count]
         prompts = [
             [f"The {thing} was {adverb} {words[which]}, so I felt" for thing, words in cases]
@@ -123,8 +127,24 @@ def two_slots(rounds: int) -> None:
         race(f"Two slots, {count} of SmolLM2's templates: against PyTorch", ours, theirs, goal, rounds)
 
 
+def quick(folder: str) -> None:
+    """Two slots in a few layers of SmolLM2's shape, with random weights and a token for each word."""
+    reduced(f"one round, on {QUICK_LAYERS} layers with random weights")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="<end>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    trainer = tokenizers.trainers.WordLevelTrainer(special_tokens=["<end>"], show_progress=False)
+    tokenizer.train_from_iterator([*negations(), FEELING], trainer)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = transformers.LlamaConfig(vocab_size=128, num_hidden_layers=QUICK_LAYERS, **sizes)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    logging.getLogger("jaxbil").setLevel(logging.ERROR)  # it warns that a random model's effect means little
+    two_slots(1, folder, counts=(32,))
+
+
 def lens_shares(
-    model: TransformerBridge, first: torch.Tensor, second: torch.Tensor, answer: list[int], patches: int
+    model: torch.nn.Module, first: torch.Tensor, second: torch.Tensor, answer: list[int], patches: int
 ) -> np.ndarray:
     """Attribution patching of all heads and neurons in one batch, and then real patches of the leaders.
 
@@ -167,6 +187,8 @@ def lens_shares(
 
 
 def one_slot(rounds: int) -> None:
+    from transformer_lens import TransformerBridge  # here, so that the other parts run without it
+
     lm = jaxbil.load_transformer(GPT2)
     model = TransformerBridge.boot_transformers(GPT2, device=torch_device(), dtype=torch.float32)
     model.eval().requires_grad_(False)
@@ -247,10 +269,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="two slots, on a small model with random weights")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     print(hardware())
     with tempfile.TemporaryDirectory() as folder:
+        if options.quick:
+            quick(folder)
+            return
         jobs = ((two_slots, options.rounds), (one_slot, options.rounds), (command, folder), (memory, folder))
         for name, (job, argument) in zip(parts, jobs, strict=True):
             if name in options.only:

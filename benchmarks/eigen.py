@@ -24,6 +24,7 @@ from jaxbil.classifiers.datasets.catalog import data_folder
 
 OUTPUTS = 768
 ALL_OUTPUTS = 8192
+GOAL_SECONDS = 5  # for the top 2 of all of them on a GPU
 DEFAULT_RANK = 60
 HASTY = 0.01  # a risk at which the residuals alone decide when to stop
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -88,8 +89,8 @@ def default_rank(width: int, features: int, goal: float, checked: int) -> None:
 
 def race(
     name: str, form: Interaction, k: int = 2, *, checked: int, rounds: int, goal: float | None = None, all_ways: bool
-) -> float:
-    """Returns the seconds of a call that need not compile. `all_ways` adds `eigsh`, and a hasty call."""
+) -> None:
+    """`all_ways` adds `eigsh`, and a hasty call."""
     outputs = sampled(form.n_outputs, checked)
     few = form.select(np.resize(outputs, baseline_outputs(form.n_inputs)))
     ours = functools.partial(jaxbil.decompose, form, k, progress=False)
@@ -112,10 +113,9 @@ def race(
     print(f"  The first call, which may compile: {first_call / form.n_outputs * 1e3:.2f} ms an output")
     compare(name, each["jaxbil"], baselines, times, truth, goal)
     report_errors(name, spectra[0], outputs, truth)
-    return each["jaxbil"] * form.n_outputs
 
 
-def real_layers(run: Callable[..., float]) -> None:
+def real_layers(run: Callable[..., None]) -> None:
     """The outputs are each fitted MLP's own."""
     lm = jaxbil.load_transformer(REAL_MODEL)
     text = data_folder("tinystories") / "train.jsonl.gz"
@@ -123,11 +123,22 @@ def real_layers(run: Callable[..., float]) -> None:
         run(f"SmolLM2, layer {layer}", jaxbil.fit_quadratic(lm, layer, text).form)
 
 
-def top_two_of_all(checked: int) -> None:
-    """The goal is for a GPU. A CPU takes minutes."""
-    name = f"Top 2 of {ALL_OUTPUTS}"
-    took = race(name, gaussian(ALL_OUTPUTS), checked=checked, rounds=1, all_ways=False)
-    target(f"  {name}: time, once compiled", f"{took:.1f} s", "5 s on a GPU" if on_gpu() else None, took <= 5)
+def top_two_of_all(checked: int, timed: int = ALL_OUTPUTS) -> None:
+    """The goal is for a GPU. A CPU takes minutes, so there fewer outputs may be `timed`, and their time scaled up."""
+    name, form = f"Top 2 of {ALL_OUTPUTS}", gaussian(timed)
+    spectra = []
+    first_call, took = (seconds(lambda: spectra.append(jaxbil.decompose(form, 2, progress=False))) for _ in range(2))
+    whole = took * ALL_OUTPUTS / timed
+    goal = f"{GOAL_SECONDS} s" if on_gpu() else None
+    target(f"{name}: time, once compiled", f"{whole:.1f} s", goal, whole <= GOAL_SECONDS)
+    print(f"  {timed} outputs took {took:.1f} s, and {first_call:.1f} s in the first call, which may compile")
+
+    outputs = sampled(timed, checked)
+    baselines = dense_baselines(form.select(np.resize(outputs, baseline_outputs(WIDTH))), 2)
+    in_turns(baselines, 1)  # loads their kernels
+    truth = Truth(form, outputs)
+    compare(name, took / timed, baselines, in_turns(baselines, 1), truth)
+    report_errors(name, spectra[0], outputs, truth)
 
 
 def against_first_release(rounds: int) -> None:
@@ -183,12 +194,12 @@ def extras() -> None:
 
 
 def quick() -> None:
-    reduced("one round, and 16 outputs checked")
+    checks = "16 outputs checked"
+    reduced(checks if on_gpu() else f"scaled up from {OUTPUTS} outputs, and {checks}")
+    top_two_of_all(checked=16, timed=ALL_OUTPUTS if on_gpu() else OUTPUTS)
+    reduced(checks)
     if on_gpu():
-        top_two_of_all(checked=16)
         default_rank(WIDTH, 4096, 3, checked=16)
-    else:
-        race("Gaussian weights", gaussian(OUTPUTS), checked=16, rounds=1, all_ways=False)
     default_rank(512, 2048, 2.5, checked=16)
 
 
@@ -198,8 +209,8 @@ def main() -> None:
     parser.add_argument("--checked", type=int, default=256, help="outputs to compare with float64")
     parser.add_argument("--quick", action="store_true", help="about two minutes, with no network")
 
-    def run(*given: Any, all_ways: bool = True, **more: Any) -> float:
-        return race(*given, checked=options.checked, rounds=options.rounds, all_ways=all_ways, **more)
+    def run(*given: Any, all_ways: bool = True, **more: Any) -> None:
+        race(*given, checked=options.checked, rounds=options.rounds, all_ways=all_ways, **more)
 
     # The parts that start processes come first, while this one holds no device memory.
     parts: dict[str, Callable[[], object]] = {

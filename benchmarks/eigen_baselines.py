@@ -52,7 +52,7 @@ def jax_eigenpairs(form: Interaction, k: int) -> tuple[jax.Array, jax.Array]:
 
 
 def dense_baselines(form: Interaction, k: int) -> dict[str, Callable[[], Pairs]]:
-    """By name. The first is the usual way, and the second the fastest known on this kind of device."""
+    """By name. Targets are against the first: on a CPU the usual way, and on a GPU the fastest known."""
 
     def with_torch(one_to_a_core: bool) -> Pairs:
         values, vectors = torch_eigenpairs(form, k, one_to_a_core)
@@ -60,7 +60,7 @@ def dense_baselines(form: Interaction, k: int) -> dict[str, Callable[[], Pairs]]
 
     usual = {"dense PyTorch": lambda: with_torch(False)}
     if on_gpu():
-        return {**usual, "batched cuSOLVER": lambda: jax.device_get(jax_eigenpairs(form, k))}
+        return {"JAX's batched eigh": lambda: jax.device_get(jax_eigenpairs(form, k)), **usual}
     return {**usual, "PyTorch with a matrix to each core": lambda: with_torch(True)}
 
 

@@ -64,7 +64,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def in_turns(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    on_time: Callable[[str, float], object] = lambda name, took: None,
+) -> dict[str, list[float]]:
     """Seconds per round. Taking turns spreads the machine's slow spells over all contenders."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -72,6 +76,7 @@ def in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dic
             if not on_gpu():
                 time.sleep(0.3)  # the previous library's threads spin for a while
             times[name].append(seconds(work))
+            on_time(name, times[name][-1])
     return times
 
 

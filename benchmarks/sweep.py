@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from measure import hardware, in_turns, on_gpu, peak_bytes, reduced, seconds, target, torch_device
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 from torch_batched import vision_sweep
 
 from jaxbil import sweep
@@ -57,7 +57,12 @@ def torch_epoch(config: VisionConfig, data: Dataset, regime: Regime, tuned: bool
         model.parameters(), config.learning_rate, weight_decay=regime.weight_decay, fused=tuned or None
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, config.epochs)
-    loader = DataLoader(TensorDataset(x, y), config.batch_size, shuffle=True, drop_last=True)
+    examples = TensorDataset(x, y)
+    if on_gpu():  # a batch in one gather, since each row would launch kernels of its own
+        sampler = BatchSampler(RandomSampler(examples), config.batch_size, drop_last=True)
+        loader = DataLoader(examples, batch_size=None, sampler=sampler)
+    else:
+        loader = DataLoader(examples, config.batch_size, shuffle=True, drop_last=True)
 
     def index_batches() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         for rows in torch.randperm(len(x), device=device).split(config.batch_size)[: len(loader)]:
@@ -145,7 +150,12 @@ def compare(config: VisionConfig, data: Dataset, rounds: int) -> None:
         batched = vision_sweep(config, data, epochs)
         contenders["PyTorch, batched"] = (lambda: accuracies.append(batched()), models * epochs)
         goals["PyTorch, batched"] = None
-    times = in_turns({name: work for name, (work, _) in contenders.items()}, rounds + 1)
+
+    def show(name: str, took: float) -> None:
+        print(f"  {name:<30}{took / contenders[name][1] * 1e3:8.2f}", flush=True)
+
+    print(f"Milliseconds per model and epoch, as each contender ends. The first of {rounds + 1} rounds warms up")
+    times = in_turns({name: work for name, (work, _) in contenders.items()}, rounds + 1, show)
     each = {name: [took / contenders[name][1] for took in times[name][1:]] for name in times}
     median = {name: statistics.median(values) for name, values in each.items()}
 
@@ -187,13 +197,8 @@ def repeated_sample(rows: tuple[int, int]) -> Dataset:
 
 def quick() -> None:
     rows = MNIST_ROWS if on_gpu() else FEW_ROWS
-    config = VisionConfig()
-    data = repeated_sample(rows)
-    images = f"the MNIST sample repeated to {rows[0]:,} images"
-    reduced(images)
-    grid(config if on_gpu() else config.replace(epochs=1), data)
-    reduced(f"one round, on {images}")
-    compare(config, data, rounds=1)
+    reduced(f"one round, on the MNIST sample repeated to {rows[0]:,} images")
+    compare(VisionConfig(), repeated_sample(rows), rounds=1)
 
 
 def scale(config: VisionConfig, data: Dataset, counts: list[int]) -> None:
@@ -221,7 +226,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--members", type=int, nargs="+", default=[1, 4, 8, 20, 40, 80], help="the sizes for scale")
     parser.add_argument("--only", choices=["compare", "grid", "scale", "memory"])
-    parser.add_argument("--quick", action="store_true", help="the grid and one round of the comparison, with no data")
+    parser.add_argument("--quick", action="store_true", help="one round of the comparison, with no data")
     options = parser.parse_args()
     print(hardware())
     if options.quick:

@@ -33,6 +33,12 @@ def test_the_limits_add_up_to_under_eight_minutes(runner):
     assert runner.HARDWARE_SECONDS + sum(runner.QUICK_SECONDS.values()) <= 8 * 60 - 10
 
 
+def test_a_quick_run_starts_with_the_headline_figures(runner):
+    order = runner.parse(["--quick"]).only
+    assert order[:3] == ["grid", "eigen", "attribution"]
+    assert set(order) <= set(runner.NAMES)
+
+
 def test_a_failed_script_is_named_and_the_others_rows_are_kept(runner):
     with pytest.raises(SystemExit, match="boolean.py failed with status 3"):
         runner.main(["--quick", "--only", "boolean", "sweep"])
