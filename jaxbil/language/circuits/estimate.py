@@ -83,7 +83,8 @@ def operations(config: CircuitsConfig, inputs: Inputs, tokens: float) -> float:
         tokens = min(tokens, max(UNEXPLAINED_TOKENS / 2, _POSITIONS_FOR_PRECISION / config.precision**2 / share))
     work += tokens * (below + above * (kind == LIKELY) + 4 * width * features)
 
-    work += decomposition.cost(features, hidden, width, inputs.ranks[-1], inputs.memory_budget)
+    # The solvers' costs already allow for their efficiency.
+    work += _EFFICIENCY * decomposition.cost(features, hidden, width, inputs.ranks[-1], inputs.memory_budget)
     matrix = 2 * hidden * width**2
     work += features * config.explore * matrix
     if config.has_directions:
