@@ -37,11 +37,7 @@ _LINE_INCHES = 0.18
 class Figure(matplotlib.figure.Figure):
     """A figure that needs no pyplot state, and that a notebook shows all the same."""
 
-    def __init__(
-        self,
-        width: float,
-        height: float,
-    ) -> None:
+    def __init__(self, width: float, height: float) -> None:
         super().__init__(figsize=(width, height), dpi=130, layout="constrained")
 
     def draw(self, renderer: RendererBase) -> None:

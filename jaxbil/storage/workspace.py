@@ -73,10 +73,16 @@ class Workspace:
     def replaces(self) -> bool:
         return self.folder is not self._home
 
-    def stored_values(self) -> dict[str, Any] | None:
-        """The config of the run that this one would resume or extend, if there is one. It is read without the lock."""
-        folders = () if self._overwrite else (self._home.replacement, self._home)
-        return hosts.from_lead(lambda: next((each.read_config().values for each in folders if each.holds_run), None))
+    def stored_values(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The config of the run that one of these settings would go on with, if any. It is read without the lock."""
+
+        def read() -> dict[str, Any] | None:
+            draft, home = (
+                f.read_config().values if f.holds_run else None for f in (self._home.replacement, self._home)
+            )
+            return draft if draft is not None and draft | as_json(settings) == draft else home
+
+        return None if self._overwrite else hosts.from_lead(read)
 
     def claim(
         self, identity: Identity, *, custom_sweep: bool = False, outputs: Sequence[str] = (), check: Check | None = None

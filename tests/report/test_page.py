@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import FIXTURES, open_alone, table_rows
+from matplotlib.image import BboxImage
 
 import jaxbil
 from jaxbil import InputError, Regime, plots
 from jaxbil.boolean.study.config import AXES
 from jaxbil.boolean.study.page import opening
-from jaxbil.classifiers.studies.vision.one_layer_page import opening as vision_opening
 from jaxbil.language.quadratic import page as quadratic_page
 from jaxbil.language.quadratic.errors import labelled_losses
 from jaxbil.language.quadratic.study import QuadraticAnalysis
@@ -132,7 +132,8 @@ def test_notebook_plots_show_the_runs_numbers(tiny_run):
 
 def test_eigenvectors_need_an_image_shape(tiny_run):
     spectrum = jaxbil.decompose(tiny_run.model(regime="full", seed=1).interaction())
-    assert len(plots.eigenvectors(spectrum, image_shape=(4, 5), count=1).axes) == 6
+    images = plots.eigenvectors(spectrum, image_shape=(4, 5), count=1).findobj(BboxImage)
+    assert [image.get_array().shape for image in images] == [(4, 5, 3)] * 6
     with pytest.raises(InputError, match="image_shape"):
         plots.eigenvectors(spectrum)
 
@@ -145,16 +146,6 @@ def test_a_checkpoint_that_was_trained_on_a_table_reports_its_columns(tmp_path):
     config = jaxbil.ClassifierConfig(checkpoint=tmp_path / "model", dataset=tmp_path / "signs.npz")
     page = (jaxbil.run_experiment(config, tmp_path / "run").path / "report.html").read_text()
     assert "The largest interaction is x0 \N{MULTIPLICATION SIGN} x2, at -1 for class “False”" in page
-
-
-def test_a_regime_that_another_equals_is_called_tied(tiny_config, tmp_path):
-    x = np.random.default_rng(0).normal(size=(200, 3))
-    np.savez(tmp_path / "signs.npz", x=x, y=x[:, 0] * x[:, 2] > 0)
-    config = tiny_config.replace(dataset=tmp_path / "signs.npz", regimes={"a": Regime(), "b": Regime()}, seeds=1)
-    run = jaxbil.run_experiment(config, tmp_path / "run")
-    assert ", tied for the most accurate of 2," in vision_opening(run)[0]
-    run.table.loc[1, "accuracy"] += 0.01
-    assert "“b” (input noise 0, weight decay 0), the most accurate of 2," in vision_opening(run)[0]
 
 
 def test_a_quadratic_page_has_no_negative_divergence_and_counts_what_it_replaces():

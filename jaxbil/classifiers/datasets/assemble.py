@@ -21,6 +21,7 @@ _TEST_SHARE = 0.2
 _RARE = (0.01, 0.25)  # levels of how often a table is expected to hold a row, were its columns independent
 
 _AS_REGRESSION = "To predict a number, set --config.task=regression (for `jaxbil info`, --task regression)."
+_FEWEST_SUMMED = 10  # among fewer numbers, one may be the sum of the others by chance
 _MOST_CLASSES = 1000
 _MISSING = ("na", "nan", "null")  # in any case, where the other labels are numbers
 _MOST_FRACTIONS = 10  # as in ratings by half stars
@@ -267,6 +268,12 @@ def _targets(splits: Sequence[RawSplit]) -> list[np.ndarray]:
     for y, split in zip(targets, splits, strict=True):
         if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
             raise DataError(f"A regression needs a number as the target of each row in {split.origin}. Give numbers.")
+        for row, place in ((-1, "last"), (0, "first")):
+            if y[row] and np.count_nonzero(y) > _FEWEST_SUMMED and np.isclose(y[row], y.sum() / 2, rtol=1e-4, atol=0):
+                raise DataError(
+                    f"The {place} row of {split.origin} has the target {y[row]:g}, which sums up the others. "
+                    "Remove it, or if it is no total, move it."
+                )
     if targets[0].min() == targets[0].max():
         raise DataError(f"Every target in {origin} is {targets[0][0]:g}, which leaves nothing to predict. Check it.")
     return [y.astype(np.float64) for y in targets]

@@ -67,8 +67,8 @@ def aligned(tables: Sequence[RawTable]) -> list[RawTable]:
     return [train, test._replace(frame=test.frame[names])]
 
 
-def features(tables: Sequence[RawTable]) -> Features:
-    """The features in `aligned` tables. One error lists every column that cannot be read."""
+def features(tables: Sequence[RawTable], target: str | None = None) -> Features:
+    """The features in `aligned` tables. One error lists every column that cannot be read, or only the `target`."""
     names = tables[0].frame.columns
     if not names.is_unique:
         raise DataError(f"{tables[0].origin} has two columns named {names[names.duplicated()][0]!r}. Rename one.")
@@ -80,6 +80,8 @@ def features(tables: Sequence[RawTable]) -> Features:
         try:
             blocks.append(_column_features(tables, name))
         except DataError as error:
+            if name == target:  # which cannot be dropped
+                raise
             faults[name] = str(error)
             continue
         count += len(blocks[-1].names)

@@ -119,7 +119,7 @@ def _with_target(
         given._replace(frame=given.frame.assign(**{target: table.frame[_label_column(table, label)]}))
         for given, table in zip(inputs, tables, strict=True)
     ]
-    found = columns.features(joined)
+    found = columns.features(joined, target)
     if found.names[-1] != target:
         raise DataError(
             f"The column {target!r} in {tables[0].origin} holds no measurements, which a regression needs. "

@@ -248,7 +248,7 @@ def test_what_cannot_be_dropped(tmp_path):
     path = write(tmp_path / "data.csv", age=range(6))
     with pytest.raises(DataError, match="Did you mean 'age'"):
         load_dataset(path, drop_columns=["ages"])
-    with pytest.raises(DataError, match="the column of classes"):
+    with pytest.raises(DataError, match="the column to predict"):
         load_dataset(path, drop_columns=["label"])
     for source in ("mnist_sample", (np.eye(6), LABELS)):
         with pytest.raises(InputError, match="drop_columns"):

@@ -60,7 +60,8 @@ def terms_section(runs: Runs, terms: pd.DataFrame, pictured: np.ndarray) -> Sect
             "units, each measured from its mean. The linear model has no products."
         )
     if any("=" in name for name in data["features"]):
-        about += " A column of categories appears once for each, as column=category. Their differences are its effect."
+        differences = "Their differences" if by_class else "The differences of their values per unit"
+        about += f" A column of categories appears once for each, as column=category. {differences} are its effect."
     menus = {"Regime": regimes, **({"Class": data["classes"]} if by_class else {})}
     return Section("Which columns interact", about, [Chooser(menus, panels)])
 

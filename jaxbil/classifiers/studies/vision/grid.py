@@ -7,6 +7,7 @@ import pandas as pd
 
 from jaxbil.classifiers.studies.config import AXES
 
+_DIGITS = 6  # of a score, beyond which float32 would break a tie
 MOST_PICTURED = 8  # settings, unless there are more regimes. A figure has no more colours
 
 
@@ -50,7 +51,12 @@ def ranked(table: pd.DataFrame) -> pd.DataFrame:
     if (column := validation_column(table)) is None:
         return firsts
     standing = pd.DataFrame({"is_whole": ~table["diverged"], "score": table[column]}).groupby(settings)
-    means = standing.transform("mean").loc[firsts.index].sort_values(["is_whole", "score"], na_position="first")
+    means = (
+        standing.transform("mean")
+        .round(_DIGITS)
+        .loc[firsts.index]
+        .sort_values(["is_whole", "score"], na_position="first")
+    )
     return firsts.loc[means.index]
 
 

@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from jaxbil.classifiers.studies.images_page import example_noun
 from jaxbil.classifiers.studies.vision import grid
 from jaxbil.report.drawing import MISSING, Figure, short_labels, verbatim
-from jaxbil.report.page import Picture, Section, number, spread
+from jaxbil.report.page import Picture, Section, counted, number, spread
 from jaxbil.study.runs import Runs
 
 _MOST_WRITTEN = 10  # cells along an axis, up to which each shows its number
@@ -74,13 +74,16 @@ def choice(runs: Runs) -> list[str]:
             f"“{names[0]}”. To have one chosen, train in another folder with --config.validation=0.1."
         ]
     measure = _MEASURES[column]
+    noun = example_noun(data).removesuffix("s")
     means = table.groupby("regime")[column].mean()
     text = (
         f"Of {count} settings, “{names[0]}” is chosen, with a {measure.title.replace('V', 'v')} of "
-        f"{measure.text(means[names[0]])} on {data['validation_examples']:,} {example_noun(data)} that no model was "
+        f"{measure.text(means[names[0]])} on {counted(data['validation_examples'], noun)} that no model was "
         "trained on."
     )
-    if len(names) > 1:
+    if len(names) > 1 and abs(means[names[0]] - means[names[1]]) < 1e-6:
+        text += f" It is tied with “{names[1]}”, and leads only because it is listed later."
+    elif len(names) > 1:
         text += f" The next is “{names[1]}”, with {measure.text(means[names[1]])}."
     if table["diverged"].any():
         text += " A setting in which a seed diverged ranks below all others."

@@ -8,6 +8,7 @@ from jaxbil.classifiers.analyses.over_training import TrainingSpectra
 from jaxbil.classifiers.figures.over_training import spectra_over_training
 from jaxbil.classifiers.figures.regimes import losses_and_accuracy
 from jaxbil.classifiers.studies.images_page import BAND, example_noun
+from jaxbil.classifiers.studies.vision import grid
 from jaxbil.report.page import Picture, Section, Table, number
 from jaxbil.study.runs import Runs
 
@@ -87,6 +88,7 @@ def _over_training_sections(runs: Runs, spectra: TrainingSpectra | None, compare
         f"The models at the epochs that were kept{', less their mean logit' * _has_classes(runs)}. Their similarity is "
         f"the cosine of their {compared} for standard Gaussian inputs, and needs no data."
     )
-    by_regime = dataclasses.replace(spectra, members=runs.table[["regime", "seed"]])
+    is_pictured = runs.table["regime"].isin(runs.table["regime"][grid.pictured_models(runs.stored_table())])
+    by_regime = dataclasses.replace(spectra, members=runs.table.loc[is_pictured, ["regime", "seed"]])
     picture = Picture("spectra_over_training", spectra_over_training(by_regime), BAND)
     return [Section("Spectra over training", about, [picture])]

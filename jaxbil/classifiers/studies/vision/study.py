@@ -166,7 +166,8 @@ def _validation_share(config: VisionConfig, data: Dataset, workspace: Workspace)
     """By default there is a split wherever the page must choose. The regimes of images are shown side by side."""
     if config.validation is not None:
         return config.validation
-    if (stored := workspace.stored_values()) is not None:  # its models have trained on all that it did not hold out
+    stored = workspace.stored_values(config.model_dump(exclude={"validation", "dataset"}))
+    if stored is not None:  # its models have trained on all that it did not hold out
         return stored.get("validation", 0.0) if stored.get("experiment") == "vision" else 0.0
     settings = len(members(config, config.regimes, SHAPES)) // len(config.seeds)
     return _VALIDATION_SHARE if settings > (1 if data.features else len(config.regimes)) else 0.0
@@ -181,6 +182,11 @@ def _task(config: VisionConfig, shape: tuple[int, ...], examples: Dataset, kind:
         )
     if late := [epoch for epoch in config.keep if epoch > epochs]:
         raise ConfigError(f"keep lists epoch {late[0]}, but epochs is {epochs}. Keep epochs from 0 to that.")
+    if examples.validation is not None and batch_size > (rows := len(examples.train.y)):
+        raise ConfigError(
+            f"batch_size is {batch_size}, but there are only {rows} training examples beside the "
+            f"{len(examples.validation.y)} for validation. Set batch_size to {rows} or less, or validation to 0."
+        )
     kind.check_memory(examples, len(config.seeds))
     noisy = any(any(axis_values(regime.noise)) for regime in config.regimes.values())
     # Standardised features need biases: without them a model could not tell x from -x.

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import FIXTURES, open_alone
+from toy_task import interrupted
 
 import jaxbil
 from jaxbil import ConfigError, StorageError
@@ -34,6 +35,7 @@ def test_every_combination_is_a_member():
         (["layers=1,2"], "'layers' should be a valid integer"),
         (["noise=0,0.5", "regimes=full"], "regimes has no effect since noise and weight_decay take their place"),
         (["noise=0,0.5", "regimes.full.weight_decay=2"], "regimes has no effect"),
+        (["width=4,8", "batch_size=10000"], "only 9000 training examples beside the 1000 for validation"),
         (["epochs=1,3", "keep=2"], "keep lists epoch 2, but epochs is 1"),
         ([f"width={list(range(1, 200))}", f"epochs={list(range(1, 200))}"], "combinations"),
     ],
@@ -140,3 +142,22 @@ def test_a_run_without_validation_grows_into_a_grid_that_chooses_nothing(tiny_co
     assert "chosen" not in grown.table
     assert "no validation split, so it chooses none of its 4 settings" in (folder / "report.html").read_text()
     assert {claim["verdict"] for claim in grown.results["claims"]} == {"not tested"}
+
+
+@pytest.mark.slow
+def test_a_run_and_its_unfinished_replacement_each_keep_their_own_split(tiny_config, tiny_run, tmp_path):
+    folder = shutil.copytree(tiny_run.path, tmp_path / "run")
+    with_axis = tiny_config.replace(regimes="none", learning_rate=(0.01, 0.02))
+    with interrupted():
+        jaxbil.run_experiment(with_axis, folder, overwrite=True)
+    assert jaxbil.run_experiment(tiny_config, folder).results == tiny_run.results
+    replaced = jaxbil.run_experiment(with_axis, folder)
+    assert (replaced.config["validation"], replaced.results["resumed_from_step"] > 0) == (0.1, True)
+
+
+def test_a_tie_is_not_told_as_a_win():
+    runs = jaxbil.load_runs(FIXTURES / "format-1" / "runs" / "table")
+    runs.results["data"]["validation_examples"] = 10
+    runs.table = pd.DataFrame({"regime": list("abc"), "validation_accuracy": [0.5, 0.5, 0.4], "diverged": False})
+    assert "“b” is chosen" in grid_page.choice(runs)[0]
+    assert "It is tied with “a”" in grid_page.choice(runs)[0]

@@ -57,7 +57,12 @@ def test_a_target_is_read_alike_from_a_file_and_from_arrays(tmp_path):
 
 @pytest.mark.parametrize(
     ("price", "message"),
-    [(["a", "b"] * 25, "holds no measurements"), (7, "nothing to predict"), ([1.5, None] * 25, "missing value")],
+    [
+        (["a", "b"] * 25, "holds no measurements"),
+        (7, "nothing to predict"),
+        ([1.5, None] * 25, "missing value .* drop the row.$"),
+        ([*range(49), sum(range(49))], "last row .* 1176, which sums up the others"),
+    ],
 )
 def test_a_target_that_is_no_number_is_refused(price, message, tmp_path):
     planted(50).assign(price=price).to_csv(tmp_path / "table.csv", index=False)
