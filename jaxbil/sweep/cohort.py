@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxbil.errors import InputError, StorageError
-from jaxbil.runtime import hosts
+from jaxbil.runtime import backends, hosts
 from jaxbil.runtime.resources import machine_record, release_free_memory
 from jaxbil.storage.stage import Stage
 from jaxbil.sweep.feed import Feed
@@ -61,6 +61,8 @@ class Cohort:
             )
             for shape, indices in by_shape.items()
         ]
+        self._is_mixed = any(group.task.mixed_precision for group in self.groups)
+        self._products = backends.product_type(backends.grants_bfloat16(self._is_mixed))
         self._code = [group.planner.checksum() for group in self.groups] if check_code else None
         self._member_arrays = jax.tree.leaves([group.member_data for group in self.groups])
 
@@ -107,7 +109,7 @@ class Cohort:
                 "or --overwrite."
             )
         # Other libraries or devices may trace the same code to other operations.
-        comparable = saved.machine == machine_record(saved.machine.get("devices", 1))
+        comparable = machine_record(saved.machine.get("devices", 1)).items() <= saved.machine.items()
         if self._code and comparable and saved.setup.get("code_crc32", self._code) != self._code:
             raise StorageError(
                 f"The task's functions compute something else than when {self.stage.path} was saved. Choose another "
@@ -116,13 +118,16 @@ class Cohort:
         for group, saved_group in zip(self.groups, saved.groups, strict=True):
             group.restore(saved_group)
         self.seconds = saved.seconds
-        self._machine = saved.machine
+        # A checkpoint that does not name its products is from when a CPU ignored `mixed_precision`.
+        rounded = self._is_mixed and saved.machine.get("device", "cpu") != "cpu"
+        self._machine = {"products": [backends.product_type(rounded)], **saved.machine}
 
     def train(self, on_progress: Callable[[int], object]) -> None:
         """Finish every group, which must be compiled. `on_progress` hears the model-epochs as they are done."""
         for group in self.groups:
             if group.epochs_left:
-                self._machine = machine_record(len(group.devices))
+                products = sorted({*self._machine.get("products", ()), self._products})
+                self._machine = {**machine_record(len(group.devices)), "products": products}
                 self._finish(group, on_progress)
 
     def snapshot(self) -> Snapshot:

@@ -101,14 +101,15 @@ class Planner:
     def program(self, chunking: Chunking, site: Sharding) -> tuple[Any, tuple[Any, ...]]:
         """The jitted function that trains one chunk there, and the shapes of its arguments."""
         mesh: Any = site.mesh if isinstance(site, NamedSharding) else None
-        function = make_program(self._task, chunking.vectorize, mesh)
+        function = make_program(self._task, backends.current(), chunking.vectorize, mesh)
         arguments = self._arguments(chunking.rows, chunking.columns, site)
         return jax.jit(function, donate_argnums=0, out_shardings=site, keep_unused=True), arguments
 
     def checksum(self) -> int:
         """Of the operations and scalars that the task's functions trace to. It may differ between libraries."""
         start = self.initial_state.trace(self._seed, self._hyper)
-        training = jax.jit(make_program(self._task, vectorize=True)).trace(*self._arguments(1, 1, None))
+        # A TPU takes the products as the task writes them, so the sum does not depend on this device's instructions.
+        training = jax.jit(make_program(self._task, backends.TPU, vectorize=True)).trace(*self._arguments(1, 1, None))
         return zlib.crc32(repr([list(_operations(traced.jaxpr.jaxpr)) for traced in (start, training)]).encode())
 
     def _arguments(self, rows: int, columns: int, site: Sharding | None) -> tuple[Any, ...]:

@@ -14,9 +14,10 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxbil.errors import InputError
+from jaxbil.runtime.backends import Backend
 from jaxbil.sweep import data_parallel
+from jaxbil.sweep.precision import loss_and_gradient
 from jaxbil.sweep.task import Hyper, Task, Weights
-from jaxbil.tensor.arrays import training_precision
 
 _INIT, _SHUFFLE, _DRAW = range(3)
 
@@ -71,7 +72,7 @@ def batch_shapes(task: Task, data: Any) -> Any:
     return jax.eval_shape(draw, data)
 
 
-def make_program(task: Task, vectorize: bool, mesh: Mesh | None = None) -> Callable[..., State]:
+def make_program(task: Task, backend: Backend, vectorize: bool, mesh: Mesh | None = None) -> Callable[..., State]:
     """`(state, seeds, hyper, member_data, shared, start, stop) -> state`, which trains epochs `start` to `stop`.
 
     The members of a row run side by side if `vectorize`, and otherwise in turn. With a `mesh`, each batch is
@@ -91,8 +92,7 @@ def make_program(task: Task, vectorize: bool, mesh: Mesh | None = None) -> Calla
             batch = lax.optimization_barrier(batch)
 
             def update(weights: Weights, optimizer: Any, hyper: Hyper) -> tuple[tuple[Weights, Any], Array]:
-                with training_precision(task.mixed_precision):
-                    loss, gradient = jax.value_and_grad(task.loss)(weights, batch, hyper)
+                loss, gradient = loss_and_gradient(task.loss, task.mixed_precision, backend)(weights, batch, hyper)
                 gradient = data_parallel.whole(gradient, mesh)
                 updates, optimizer = task.optimizer(hyper).update(gradient, optimizer, weights)
                 return (optax.apply_updates(weights, updates), optimizer), loss.astype(jnp.float32)

@@ -41,7 +41,8 @@ class Task:
         shuffle: `(key, examples) -> order`, for each pass.
         keep: epochs after which to keep a copy of the weights; 0 is the start.
         stop: `(history, epoch index) -> bool`, which ends one member early. Its later history stays NaN.
-        mixed_precision: multiply in bfloat16 inside `loss`. Weights, sums and `evaluate` stay float32.
+        mixed_precision: multiply in bfloat16 inside `loss`, on a device that can. Weights, sums and `evaluate` stay
+            float32.
         batch_axis: the axis along which the batch's arrays list the examples. Given this, a group with fewer
             members than devices splits each batch over all of them. `loss` still sees the whole batch.
     """

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -16,23 +16,39 @@ from jaxbil.errors import InputError
 
 T = TypeVar("T")
 
+MIXED = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+
 _mixed = contextvars.ContextVar("mixed", default=False)
 
 
-def einsum(subscripts: str, *operands: Any) -> Array:
+def einsum(subscripts: str, *operands: Any, result: Any = None) -> Array:
+    """`result` is the type in which products are added and returned, by default that of the operands."""
     # GPUs and TPUs otherwise round a float32 matmul's operands to 10 or 7 bits.
-    return jnp.einsum(subscripts, *operands, precision=None if _mixed.get() else jax.lax.Precision.HIGHEST)
+    precision = None if _mixed.get() else jax.lax.Precision.HIGHEST
+    return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=result)
 
 
 @contextlib.contextmanager
 def training_precision(mixed: bool) -> Iterator[None]:
-    """If `mixed`, matmuls traced here round their operands to bfloat16 and add in float32."""
+    """If `mixed`, matmuls traced here ask to round their operands to bfloat16 and to add in float32."""
     token = _mixed.set(mixed)
     try:
-        with jax.default_matmul_precision("BF16_BF16_F32") if mixed else contextlib.nullcontext():
+        with jax.default_matmul_precision(MIXED.name) if mixed else contextlib.nullcontext():
             yield
     finally:
         _mixed.reset(token)
+
+
+def in_a_branch(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, which XLA neither merges with the code around it nor starts before all arrays are ready.
+
+    A CPU's compiler drops a barrier before it has done either, but too late to see that this branch is always taken.
+    """
+
+    def never(*arrays: Array) -> Array:
+        return jnp.zeros_like(jax.eval_shape(function, *arrays))
+
+    return jax.lax.cond(jax.lax.optimization_barrier(jnp.bool_(True)), function, never, *arrays)
 
 
 def as_floats(name: str, value: Any, **axes: int | None) -> Array:
