@@ -91,7 +91,9 @@ def _results(study: str, findings: Findings, seconds: float) -> dict[str, Any]:
     table = findings.table.replace([np.inf, -np.inf], np.nan)
     return {
         "experiment": study,
-        **(work.machine or machine_record(work.devices)),
+        **machine_record(work.devices),
+        **work.machine,
+        "products": list(work.products),
         "steps": work.steps,
         "resumed_from_step": work.resumed_from_step,
         "wall_seconds": round(seconds + work.earlier_seconds, 2),

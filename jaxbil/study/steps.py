@@ -135,6 +135,7 @@ class Work:
     earlier_seconds: float = 0.0  # of training, by the processes that this one took over from
     cohorts: Sequence[CohortRecord] = ()
     machine: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # if an earlier process did all the training
+    products: Sequence[str] = ("float32",)  # the types in which the models' matrices were really multiplied
 
     @classmethod
     def of(cls, trained: Trained) -> Self:
@@ -146,6 +147,7 @@ class Work:
             compile_seconds=trained.compile_seconds,
             earlier_seconds=trained.resumed_from_seconds,
             cohorts=trained.cohorts,
+            products=trained.machine["products"],
             machine=trained.machine if trained.resumed_from_step == trained.step else {},
         )
 

@@ -70,7 +70,7 @@ class SavedGroup:
 class Snapshot:
     """`step` adds up the groups' optimiser steps, and `seconds` is the time that they took.
 
-    `setup` is what a resumed sweep must match, and `machine` records the libraries and devices.
+    `setup` is what a resumed sweep must match, and `machine` records the libraries, devices and types of `products`.
     """
 
     members: list[Member]
@@ -146,13 +146,14 @@ def merged(snapshots: Sequence[Snapshot], places: Sequence[Sequence[int]]) -> Sn
     for snapshot, indices in zip(snapshots, places, strict=True):
         members.update(zip(indices, snapshot.members, strict=True))
         groups += [dataclasses.replace(g, indices=[indices[i] for i in g.indices]) for g in snapshot.groups]
+    products = sorted({name for snapshot in snapshots for name in snapshot.machine.get("products", ())})
     return Snapshot(
         [members[index] for index in range(len(members))],
         snapshots[0].setup,
         groups,
         step=sum(snapshot.step for snapshot in snapshots),
         seconds=sum(snapshot.seconds for snapshot in snapshots),
-        machine=snapshots[-1].machine,
+        machine={**snapshots[-1].machine, "products": products},
     )
 
 
