@@ -6,7 +6,7 @@ from typing import Any
 
 import jaxbil
 from jaxbil.cli import hosts
-from jaxbil.cli.running import add_reading_options, run_and_summarise
+from jaxbil.cli.running import add_precision_option, add_reading_options, run_and_summarise
 
 _MANY = {"nargs": "+", "action": "extend"}
 
@@ -34,6 +34,7 @@ def add_to(commands: Any) -> None:
     _add_inputs(parser.add_argument_group("input features"))
     _add_training(parser.add_argument_group("the quadratic fit, and trained SAEs"))
     _add_description(parser.add_argument_group("what to measure and describe"))
+    add_precision_option(parser)
     add_reading_options(parser)
     hosts.add_resource_options(parser)
     parser.set_defaults(run=run)

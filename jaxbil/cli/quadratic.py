@@ -6,7 +6,7 @@ from typing import Any
 
 import jaxbil
 from jaxbil.cli import hosts
-from jaxbil.cli.running import add_reading_options, run_and_summarise
+from jaxbil.cli.running import add_precision_option, add_reading_options, run_and_summarise
 
 
 def add_to(commands: Any) -> None:
@@ -23,6 +23,7 @@ def add_to(commands: Any) -> None:
     add("--fit-tokens", type=int, metavar="N", help="tokens to fit on (default: 32 for each input and hidden unit)")
     add("--kl-tokens", type=int, metavar="N", help="tokens for the KL divergence and the loss (default: 2048)")
     add("--context", type=int, metavar="N", help="tokens to read of each document (default: 512)")
+    add_precision_option(parser)
     add_reading_options(parser)
     hosts.add_resource_options(parser)
     parser.set_defaults(run=run)

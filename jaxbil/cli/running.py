@@ -31,6 +31,14 @@ def add_figures_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_precision_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mixed-precision",
+        action="store_true",
+        help="multiply by the model's matrices in bfloat16, on a device that can: faster, and less exact",
+    )
+
+
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
     """For the commands that run a language model on text."""
     add = parser.add_argument_group("how text is read", _TEXT_HELP).add_argument

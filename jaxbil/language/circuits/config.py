@@ -53,6 +53,7 @@ class CircuitsConfig(CircuitSettings, SAESettings):
 
     model: PathText
     tokenizer: PathText | None = None
+    mixed_precision: bool = False
     layer: NonNegativeInt | None = None
     sae_out: PathText | None = None
     sae_in: PathText | None = None

@@ -102,7 +102,13 @@ class Inputs:
 def prepare(config: CircuitsConfig, workspace: Workspace, attributed: Attributed | None) -> Inputs:
     """Makes every check that can refuse the run, the quick ones first, and writes nothing."""
     _check_without_model(config)
-    lm = load_for_a_run(config.model, workspace.memory_budget, config.scale_attn, tokenizer=config.tokenizer)
+    lm = load_for_a_run(
+        config.model,
+        workspace.memory_budget,
+        config.scale_attn,
+        tokenizer=config.tokenizer,
+        mixed_precision=config.mixed_precision,
+    )
     layer = checked_layer(lm, config.layer)
     of_model = model_fingerprints(lm)
     if attributed is not None:

@@ -13,6 +13,7 @@ from jaxbil.language.circuits.pipeline import Pipeline
 from jaxbil.language.circuits.preparation import Inputs, prepare, trained_site
 from jaxbil.language.circuits.stages import SharedStages
 from jaxbil.language.model.fingerprints import TOKENIZING
+from jaxbil.runtime.backends import product_type
 from jaxbil.storage.folder import RunFolder
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -43,7 +44,12 @@ def run(config: CircuitsConfig, workspace: Workspace) -> Findings:
         # With a fit, r includes a refitted linear term, and is not the r of the reproduction study's claims.
         # Nor are those about chosen positions.
         claims=[] if analysis.is_fitted or analysis.positions is not None else judge([analysis], config.sae_out or ""),
-        work=Work(steps=measured.text.documents, resumed_from_step=measured.resumed_from, devices=device_count),
+        work=Work(
+            steps=measured.text.documents,
+            resumed_from_step=measured.resumed_from,
+            devices=device_count,
+            products=[product_type(inputs.lm.in_bfloat16)],
+        ),
     )
 
 

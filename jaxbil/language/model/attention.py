@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbil.language.model.parts import NO_NORM, STATIC, Linear, Norm, Weight, part, soft_capped
+from jaxbil.language.model.products import kept_apart
 from jaxbil.tensor.arrays import einsum
 
 Cache = tuple[Array, Array]  # what a layer keeps of the earlier tokens while it generates
@@ -91,7 +92,8 @@ class Attention:
         visible = visible_keys(positions.in_text, positions.start, key.shape[2], self.window)
         pattern = hook("attn-pattern", self.pattern(scores, visible))
         if may_use_spans and cache is None and x.shape[1] > _SHORTEST_SPAN:
-            mixed = self._mixed_in_spans(query, key, value, positions.in_text)  # the compiler drops an unread pattern
+            # The compiler drops an unread pattern. Fused into the spans, each key would be rotated once for each.
+            mixed = kept_apart(self._mixed_in_spans, query, key, value, positions.in_text)
         else:
             mixed = self.mixed(pattern, value)
         return written(self, projected, mixed, hook), cache

@@ -13,8 +13,10 @@ def weights_fingerprint(lm: Transformer) -> str:
     return fingerprint(lm.weights(), lm.config)
 
 
-def model_fingerprints(lm: Transformer) -> dict[str, str]:
-    return {"weights_fingerprint": weights_fingerprint(lm), **tokenizer_fingerprints(lm.tokenizer)}
+def model_fingerprints(lm: Transformer) -> dict[str, Any]:
+    """`mixed_precision` does nothing on some devices, so its value alone would let a resumed run mix both types."""
+    products = {"products_in_bfloat16": lm.in_bfloat16}
+    return {"weights_fingerprint": weights_fingerprint(lm), **tokenizer_fingerprints(lm.tokenizer), **products}
 
 
 def tokenizer_fingerprints(tokenizer: Any) -> dict[str, str]:

@@ -11,7 +11,7 @@ from jaxbil.language.model.config import ModelConfig
 from jaxbil.language.model.families import catalog
 from jaxbil.language.model.tokenizer import Choice, LazyTokenizer, chosen_tokenizer, read_stop_tokens
 from jaxbil.language.model.transformer import Transformer, has_edits
-from jaxbil.runtime import devices
+from jaxbil.runtime import backends, devices
 from jaxbil.runtime.resources import resolve_budget
 from jaxbil.storage import models, store
 from jaxbil.storage.export import Export
@@ -29,6 +29,7 @@ def load_transformer(
     revision: str | None = None,
     shard: bool | None = None,
     memory_budget: float | None = None,
+    mixed_precision: bool = False,
 ) -> Transformer:
     """A language model from a folder or a Hub repo, in its original format or jaxbil's.
 
@@ -45,7 +46,11 @@ def load_transformer(
         shard: whether to split every matrix over this host's devices. By default they are split if together they
             exceed `memory_budget`.
         memory_budget: the bytes that the weights may take on one device; by default half of its memory.
+        mixed_precision: multiply by the weight matrices in bfloat16, on a device that can. `lm.in_bfloat16` tells.
     """
+    if not isinstance(mixed_precision, bool):
+        raise InputError(f"mixed_precision must be True or False; got {mixed_precision!r}.")
+    in_bfloat16 = backends.grants_bfloat16(mixed_precision)
     shard = devices.checked_choice(shard)
     budget = resolve_budget(memory_budget)
     source = Source.of(path_or_repo, revision)
@@ -54,7 +59,7 @@ def load_transformer(
     chosen = chosen_tokenizer(tokenizer, source)
     if not embedded and models.kind_of(source):
         models.refuse_state_dict(source, state_dict)
-        return _load_stored(source, scale_attn, chosen, shard, budget)
+        return _load_stored(source, scale_attn, chosen, shard, budget, in_bfloat16)
     if not embedded:
         refuse_adapter(source)
     named = file if file.is_file() else None
@@ -72,11 +77,11 @@ def load_transformer(
     tensors.unnest(config.layout.embedding.tokens.name)
     config, weights = catalog.read_weights(tensors, config, shard, budget)
     tensors.say_what_lies_beside()
-    return Transformer(config, weights, dataclasses.replace(lazy, rows=config.n_vocab))
+    return Transformer(config, weights, dataclasses.replace(lazy, rows=config.n_vocab), in_bfloat16=in_bfloat16)
 
 
 def _load_stored(
-    source: Source, scale_attn: bool | None, chosen: Choice | None, shard: bool | None, budget: int
+    source: Source, scale_attn: bool | None, chosen: Choice | None, shard: bool | None, budget: int, in_bfloat16: bool
 ) -> Transformer:
     settings, arrays = models.read(source, "transformer")
     options = Options(source.folder / "model.json", settings)
@@ -93,7 +98,7 @@ def _load_stored(
             raise store.damaged(source.folder, f"its settings and its arrays disagree about {part}")
     place = devices.placement([(array.shape, array.nbytes) for array in arrays.values()], shard, budget)
     weights = {part: place(arrays.pop(part)) for part in list(arrays)}
-    return Transformer(config, weights, _lazy_tokenizer(source, chosen, config, options, None))
+    return Transformer(config, weights, _lazy_tokenizer(source, chosen, config, options, None), in_bfloat16=in_bfloat16)
 
 
 def _lazy_tokenizer(
@@ -166,8 +171,8 @@ def _stop_setting(lm: Transformer) -> dict[str, Any]:
 
 
 def load_for_a_run(
-    model: str, memory_budget: float | None, scale_attn: bool | None = None, *, tokenizer: str | None = None
+    model: str, memory_budget: float | None, scale_attn: bool | None = None, **options: Any
 ) -> Transformer:
     """A run keeps much else on the devices, so its model is split once it takes half of the budget."""
     budget = max(1, resolve_budget(memory_budget) // 2)
-    return load_transformer(model, scale_attn=scale_attn, tokenizer=tokenizer, memory_budget=budget)
+    return load_transformer(model, scale_attn=scale_attn, memory_budget=budget, **options)

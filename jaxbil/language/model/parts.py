@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbil.language.model.products import times_matrix
 from jaxbil.tensor.activations import ACTIVATIONS
-from jaxbil.tensor.arrays import einsum
 
 T = TypeVar("T")
 
@@ -31,11 +31,12 @@ def soft_capped(x: Array, cap: float | None) -> Array:
 
 @part
 class Linear:
-    """`weight` is [outputs, inputs], or [inputs, outputs] if `transposed`."""
+    """`weight` is [outputs, inputs], or [inputs, outputs] if `transposed`. `in_bfloat16` rounds both factors."""
 
     weight: Weight
     bias: Weight | None = None
     transposed: bool = dataclasses.field(default=False, metadata=STATIC)
+    in_bfloat16: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @property
     def matrix(self) -> Array:
@@ -48,8 +49,8 @@ class Linear:
 
     def product(self, x: Array) -> Array:
         """Without the bias."""
-        subscripts = "ti,io->to" if self.transposed else "ti,oi->to"
-        y = einsum(subscripts, x.reshape(-1, x.shape[-1]), self.weight.astype(x.dtype))
+        rows = x.reshape(-1, x.shape[-1])
+        y = times_matrix(rows, self.weight, transposed=self.transposed, in_bfloat16=self.in_bfloat16)
         return y.reshape(*x.shape[:-1], -1)
 
     def biased(self, y: Array) -> Array:

@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self, TypeVar
 
+import jax
 from jax import Array
 
 from jaxbil.language.model.attention import Cache, Positions, rotation
 from jaxbil.language.model.block import Block, Edit, Shortcuts, run_block
 from jaxbil.language.model.layout import Layout, filled
-from jaxbil.language.model.parts import Embedding, Head
+from jaxbil.language.model.parts import Embedding, Head, Linear
 from jaxbil.runtime.devices import ByRows
+
+T = TypeVar("T")
 
 _embedded = ByRows(Embedding.__call__)
 _logits = ByRows(Head.__call__)
@@ -18,18 +21,27 @@ _logits = ByRows(Head.__call__)
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """A layout with its weights, and with the edits of each layer."""
+    """A layout with its weights, and with the edits of each layer. `in_bfloat16` is that of every `Linear`."""
 
     layout: Layout
     weights: Mapping[str, Array]
     edits: Sequence[Sequence[Edit]]
+    in_bfloat16: bool = False
 
     def block(self, layer: int) -> Block:
-        return filled(self.layout.blocks[layer], self.weights)
+        return self._filled(self.layout.blocks[layer])
 
     @property
     def head(self) -> Head:
-        return filled(self.layout.head, self.weights)
+        return self._filled(self.layout.head)
+
+    def _filled(self, parts: T) -> T:
+        def rounding(leaf: Any) -> Any:
+            return dataclasses.replace(leaf, in_bfloat16=True) if isinstance(leaf, Linear) else leaf
+
+        if self.in_bfloat16:
+            parts = jax.tree.map(rounding, parts, is_leaf=lambda node: isinstance(node, Linear))
+        return filled(parts, self.weights)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,11 @@ from jaxbil.tensor.interaction import Interaction, product_of_affine
 
 
 class Transformer(nnx.Module):
-    """`lm(tokens)` gives logits. Weights keep their stored precision; arithmetic is at least float32."""
+    """`lm(tokens)` gives logits. Weights keep their stored precision.
+
+    Arithmetic is at least float32, except that with `in_bfloat16` the factors of each product with a weight matrix are
+    rounded to that type.
+    """
 
     def __init__(
         self,
@@ -41,8 +45,10 @@ class Transformer(nnx.Module):
         weights: Mapping[str, Any],
         tokenizer: Callable[[], Any],
         edits: Sequence[Sequence[Edit]] | None = None,
+        in_bfloat16: bool = False,
     ) -> None:
         self.config = config
+        self.in_bfloat16 = in_bfloat16
         self._tokenizer = tokenizer
         self.params = nnx.Dict({name: nnx.Param(jnp.asarray(array)) for name, array in weights.items()})
         self._edits = nnx.data(((),) * config.n_layer if edits is None else tuple(map(tuple, edits)))
@@ -134,7 +140,7 @@ class Transformer(nnx.Module):
         edit = Edit(self.config.layout.blocks[layer].point(point), _checked_change(change), bool(first_token))
         edits = list(self._edits)
         edits[layer] = (*edits[layer], edit)
-        return Transformer(self.config, self.weights(), self._tokenizer, edits)
+        return Transformer(self.config, self.weights(), self._tokenizer, edits, self.in_bfloat16)
 
     def loss(self, tokens: Any, mask: Any = None) -> Array:
         """The mean next-token cross-entropy. `mask` is 0 on padding, which must follow the text."""
@@ -230,7 +236,7 @@ class Transformer(nnx.Module):
 
 
 def parts_of(lm: Transformer) -> Parts:
-    return Parts(lm.config.layout, lm.weights(), lm._edits)
+    return Parts(lm.config.layout, lm.weights(), lm._edits, lm.in_bfloat16)
 
 
 def require_transformer(lm: object) -> None:
@@ -304,7 +310,7 @@ def with_added_units(lm: Transformer, layer: int, added: Interaction) -> Transfo
     if both_sides.bias is not None:
         extend(both_sides.bias.name, *jnp.zeros((2, added.n_hidden)))
     weights[mlp.down.weight.name] = place(jnp.hstack([weights[mlp.down.weight.name], added.out]))
-    return Transformer(lm.config, weights, lm._tokenizer, lm._edits)
+    return Transformer(lm.config, weights, lm._tokenizer, lm._edits, lm.in_bfloat16)
 
 
 def _checked_tokens(tokens: Any, config: ModelConfig) -> Array:

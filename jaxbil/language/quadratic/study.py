@@ -24,6 +24,7 @@ from jaxbil.language.quadratic.stored import fit_in_stages
 from jaxbil.language.text.config import TextSettings
 from jaxbil.language.text.documents import FEWEST_DOCUMENTS, TextSample, draw, template_fingerprints
 from jaxbil.language.text.files import documents, survey, text_files
+from jaxbil.runtime.backends import product_type
 from jaxbil.storage import identity
 from jaxbil.storage.stage import Stage
 from jaxbil.storage.workspace import Workspace
@@ -49,6 +50,7 @@ class QuadraticConfig(TextSettings):
     model: PathText
     dataset: PathText = ""
     tokenizer: PathText | None = None
+    mixed_precision: bool = False
     layers: Several[NonNegativeInt] = ()
     fit_tokens: PositiveInt | None = None
     context: PositiveInt | None = None
@@ -92,7 +94,9 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
         raise ConfigError("Give the text to fit on, as in --config.dataset=tinystories.")
     for text in filter(None, (config.dataset, config.other_text)):
         text_files(config.corpus(text))  # refuses a missing text before a long download
-    lm = load_for_a_run(config.model, workspace.memory_budget, tokenizer=config.tokenizer)
+    lm = load_for_a_run(
+        config.model, workspace.memory_budget, tokenizer=config.tokenizer, mixed_precision=config.mixed_precision
+    )
     layers = sorted({checked_layer(lm, layer) for layer in config.layers or range(lm.config.n_layer)})
     corpus = config.corpus(config.dataset)
     data_facts = survey(documents(corpus), corpus.name)
@@ -124,7 +128,7 @@ def run(config: QuadraticConfig, workspace: Workspace) -> Findings:
         record=analysis,
         data_facts={**data_facts, "tokens": tokens, "census": dataclasses.asdict(training.census)},
         model_facts={"kind": EXTERNAL, "layers": lm.config.n_layer},
-        work=Work(steps=training.tokens, devices=device_count),
+        work=Work(steps=training.tokens, devices=device_count, products=[product_type(lm.in_bfloat16)]),
     )
 
 
