@@ -77,6 +77,11 @@ def attribute(
         encoding: of a file, if it is not UTF-8.
     """
     require_transformer(lm)
+    if lm.in_bfloat16:
+        raise InputError(
+            "An attribution divides small differences between prompts, which bfloat16's rounding would drown. "
+            "Load the model without mixed_precision."
+        )
     is_count = held_out is None or isinstance(held_out, numbers.Number)
     others = held_out if is_count else prompt_sets.rows_of(held_out, encoding)
     inquiry = inquiry_of(lm, prompt_sets.rows_of(prompts, encoding), answer, others, chat, None)
