@@ -153,7 +153,7 @@ def merged(snapshots: Sequence[Snapshot], places: Sequence[Sequence[int]]) -> Sn
         groups,
         step=sum(snapshot.step for snapshot in snapshots),
         seconds=sum(snapshot.seconds for snapshot in snapshots),
-        machine={**snapshots[-1].machine, "products": products},
+        machine=snapshots[-1].machine | ({"products": products} if products else {}),
     )
 
 
