@@ -49,8 +49,7 @@ def _in_blocks(product: Callable[[Array, Array], Array], axis: int, x: Array, we
     """`axis` is that of the weight's outputs."""
     outputs = weight.shape[axis]
     size = 64 * math.ceil(_BLOCK_NUMBERS / x.shape[1] / 64)
-    # Blocks cost a copy of the result, which for many tokens is larger than the matrix.
-    if outputs <= 2 * size or len(x) > x.shape[1]:
+    if outputs <= 2 * size:  # blocks would cost a copy of the result, and spare little
         return in_a_branch(product, x, weight)
 
     def add_block(index: Array, y: Array) -> Array:

@@ -27,10 +27,11 @@ def factors(dtype, tokens=24):
     return x, weight.astype(dtype), gradient
 
 
-@pytest.mark.parametrize("tokens", [1, 24, 40])
+@pytest.mark.parametrize(("tokens", "block"), [(1, 64), (24, 64), (24, 128)])
 @pytest.mark.parametrize(("dtype", "transposed"), [(jnp.bfloat16, False), (np.float16, True)])
-def test_blocks_give_the_plain_product_and_its_derivatives(dtype, transposed, tokens, monkeypatch):
-    monkeypatch.setattr(products, "_BLOCK_NUMBERS", 64 * 32)  # the last of four blocks overlaps the third
+def test_blocks_give_the_plain_product_and_its_derivatives(dtype, transposed, tokens, block, monkeypatch):
+    """The last of four blocks of 64 overlaps the third, and a matrix of two blocks stays whole."""
+    monkeypatch.setattr(products, "_BLOCK_NUMBERS", block * 32)
     x, weight, gradient = factors(dtype, tokens)
     wide = weight.astype(float)
 
@@ -46,7 +47,7 @@ def test_blocks_give_the_plain_product_and_its_derivatives(dtype, transposed, to
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_a_vocabulary_is_never_widened_whole_for_a_short_text(dtype):
+def test_a_vocabulary_is_never_widened_whole(dtype):
     linear = Linear(jax.ShapeDtypeStruct((50_000, 512), dtype))
     program = jax.jit(Linear.__call__).lower(linear, jax.ShapeDtypeStruct((128, 512), jnp.float32)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * 50_000 * 512 / 10
