@@ -49,7 +49,9 @@ def _from_bfloat16_arrays(
     (summed, summed_right), (batch, batch_right) = dimension_numbers
     order = [*batch, *(axis for axis in range(left.ndim) if axis not in (*batch, *summed)), *summed]
     axes = (range(left.ndim - len(summed), left.ndim), summed_right), (range(len(batch)), batch_right)
-    product = functools.partial(lax.dot_general, dimension_numbers=axes, preferred_element_type=jnp.float32)
+    product = functools.partial(
+        lax.dot_general, dimension_numbers=axes, precision="default", preferred_element_type=jnp.float32
+    )
     # XLA would otherwise fold the transposes before and after it into the product.
     return in_a_branch(product, left.transpose(order).astype(jnp.bfloat16), right.astype(jnp.bfloat16))
 

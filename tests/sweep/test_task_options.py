@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from bfloat16 import set_bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 from toy_task import DATA, toy_task, train
 
@@ -58,7 +59,9 @@ def test_a_member_with_its_own_data_equals_its_solo_run():
 
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("multiply", [functools.partial(einsum, "ij,jk->ik"), jnp.matmul], ids=["ours", "a user's"])
-def test_mixed_precision_applies_to_the_loss_alone(mixed, multiply):
+def test_mixed_precision_applies_to_the_loss_alone(mixed, multiply, monkeypatch):
+    set_bfloat16(monkeypatch, True)
+
     def product(weights, x):
         return multiply(x, weights["w"]).mean()
 
@@ -76,7 +79,6 @@ def test_mixed_precision_applies_to_the_loss_alone(mixed, multiply):
     group = Group(task, [{"seed": 0}], [], np.ones((8, 8), np.float32))
     site = jax.sharding.make_single_device_sharding(jax.devices()[0])
     program, arguments = group.planner.program(Chunking(members=1, rows=1, columns=1), site)
-    # From the program's text, since a CPU may keep more digits than it is asked to.
     dots = [line for line in program.lower(*arguments).as_text().splitlines() if "dot_general" in line]
     assert sorted(("bf16" in line, "HIGHEST" in line) for line in dots) == [(False, True), *[(mixed, not mixed)] * 2]
 
