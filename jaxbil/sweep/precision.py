@@ -46,14 +46,22 @@ def _from_bfloat16_arrays(
     """
     if precision != MIXED:  # the task has asked for another
         return lax.dot_general(left, right, dimension_numbers, precision, **options)
-    (summed, summed_right), (batch, batch_right) = dimension_numbers
-    order = [*batch, *(axis for axis in range(left.ndim) if axis not in (*batch, *summed)), *summed]
-    axes = (range(left.ndim - len(summed), left.ndim), summed_right), (range(len(batch)), batch_right)
+    summed, batch = dimension_numbers
+    orders = [
+        (*its_batch, *(axis for axis in range(array.ndim) if axis not in (*its_batch, *its_sum)), *its_sum)
+        for array, its_sum, its_batch in zip((left, right), summed, batch, strict=True)
+    ]
+    left_fits, right_fits = (list(order) == sorted(order) for order in orders)
+    if right_fits and not left_fits:  # as in a gradient, whose next step transposes the result back
+        swapped = _from_bfloat16_arrays(right, left, dimension_numbers=(summed[::-1], batch[::-1]), precision=MIXED)
+        of_right = range(len(batch[1]), right.ndim - len(summed[1]))
+        return jnp.moveaxis(swapped, of_right, range(-len(of_right), 0))
+    axes = (range(left.ndim - len(summed[0]), left.ndim), summed[1]), (range(len(batch[0])), batch[1])
     product = functools.partial(
         lax.dot_general, dimension_numbers=axes, precision="default", preferred_element_type=jnp.float32
     )
     # XLA would otherwise fold the transposes before and after it into the product.
-    return in_a_branch(product, left.transpose(order).astype(jnp.bfloat16), right.astype(jnp.bfloat16))
+    return in_a_branch(product, left.transpose(orders[0]).astype(jnp.bfloat16), right.astype(jnp.bfloat16))
 
 
 def _by_algorithm(algorithm: str, left: Array, right: Array, *, precision: Any, **options: Any) -> Array:

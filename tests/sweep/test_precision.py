@@ -39,7 +39,13 @@ def batched(w, x):
     return jnp.sum(jnp.einsum("ibt,oib->bto", jnp.stack([x.T] * 2, 1), jnp.stack([w.T] * 2, 2)) * Y) / 2
 
 
-@pytest.mark.parametrize("loss", [plain, nested, batched])
+def swapped(w, x):
+    """Only the right factor has the sum along its last axis."""
+    axes = (((0,), (2,)), ((1,), (0,)))
+    return jnp.sum(jax.lax.dot_general(jnp.stack([x.T] * 2, 1), jnp.stack([w.T] * 2), axes) * Y) / 2
+
+
+@pytest.mark.parametrize("loss", [plain, nested, batched, swapped])
 def test_a_cpu_rounds_the_factors_of_the_loss_and_its_gradient_and_nothing_else(loss):
     step = jax.jit(loss_and_gradient(loss, True, NEW_CPU))
     value, gradient = step(W, X)
