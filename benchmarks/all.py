@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 NAMES = (
     "grid",
     "sweep",
+    "precision",
     "eigen",
     "chains",
     "transformer",
