@@ -35,7 +35,7 @@ def add_precision_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mixed-precision",
         action="store_true",
-        help="multiply by the model's matrices in bfloat16, on a device that can: faster, and less exact",
+        help="multiply by the model's matrices in bfloat16, on a device that can; it is less exact",
     )
 
 
