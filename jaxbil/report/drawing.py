@@ -25,6 +25,7 @@ from jaxbil.report.fonts import fallback_fonts
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999999")
 COLOUR_COUNT = len(_COLOURS)
 SIGNED = mpl.colormaps["RdBu_r"]
+_INK = mpl.colormaps["gray_r"]
 MISSING = "#b4b4b4"  # a cell without a value, which must not look like zero
 
 KEY_INCHES = 5.6  # the width of the key of a `Sheet`
@@ -46,13 +47,18 @@ class Figure(matplotlib.figure.Figure):
 
     def encoded(self, file_format: str) -> bytes:
         """The figure as a "png", "pdf" or "svg" file. In the last two, text stays text that one can edit."""
-        buffer = io.BytesIO()
         if file_format == "png":
-            FigureCanvasAgg(self).print_png(buffer)  # savefig would draw it twice
-        else:
-            with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
-                self.savefig(buffer, format=file_format)
+            return png_of(self.pixels(), self.dpi)
+        buffer = io.BytesIO()
+        with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+            self.savefig(buffer, format=file_format)
         return buffer.getvalue()
+
+    def pixels(self) -> np.ndarray:
+        """RGBA bytes. `savefig` would draw the figure twice."""
+        canvas = FigureCanvasAgg(self)
+        canvas.draw()
+        return np.asarray(canvas.buffer_rgba())
 
     def png(self) -> bytes:
         return self.encoded("png")
@@ -84,7 +90,7 @@ class Sheet(Figure):
         """An image, at the top of that square and in its middle. A grey one has black ink."""
         height, width = side * np.array(pixels.shape[:2]) / max(pixels.shape[:2])
         place = self._box(x + (side - width) / 2, y, width, height)
-        image = BboxImage(TransformedBbox(place, self.transFigure), cmap="gray_r", interpolation="nearest")
+        image = BboxImage(TransformedBbox(place, self.transFigure), cmap=_INK, interpolation="nearest")
         image.set_data(pixels)
         self.add_artist(image)
         if framed:
@@ -211,10 +217,15 @@ def gallery(images: Collection[np.ndarray], rows: Collection[object], columns: C
     return sheet
 
 
-def signed_png(image: np.ndarray) -> bytes:
+def png_of(pixels: np.ndarray, dpi: float = 96) -> bytes:
+    """It leaves the interpreter free, so another thread can draw meanwhile."""
     buffer = io.BytesIO()
-    PIL.Image.fromarray(_signed_pixels(image)).save(buffer, "png")
+    PIL.Image.fromarray(pixels).convert("RGB").save(buffer, "png", dpi=(dpi, dpi))
     return buffer.getvalue()
+
+
+def signed_png(image: np.ndarray) -> bytes:
+    return png_of(_signed_pixels(image))
 
 
 def _signed_pixels(image: np.ndarray) -> np.ndarray:

@@ -8,13 +8,14 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
-from jaxbil.report.drawing import signed_png
+from jaxbil.report.drawing import Figure, png_of, signed_png
 from jaxbil.report.page import Element, Explorer, Page, Picture, number
 from jaxbil.storage.files import write_together
 
@@ -34,7 +35,13 @@ class Rendered(NamedTuple):
 
 def render(page: Page, formats: Collection[str] = ()) -> Rendered:
     """The figures come as PNG, and in these further formats."""
-    figure_files = {}
+    pictures = page.pictures()
+    pngs = _pngs([picture.figure for picture in pictures])
+    figure_files = {
+        f"{_stem(picture)}.{suffix}": pngs[picture.figure] if suffix == "png" else picture.figure.encoded(suffix)
+        for picture in pictures
+        for suffix in {"png", *formats}
+    }
     pack_files: dict[str, bytes] = {}
 
     def inline_packs(explorer: Explorer) -> list[str]:
@@ -45,13 +52,21 @@ def render(page: Page, formats: Collection[str] = ()) -> Rendered:
         return []
 
     def save(picture: Picture) -> bytes:
-        stem = re.sub(r"[^A-Za-z0-9_]+", "-", picture.name)[:100]
-        for suffix in dict.fromkeys(["png", *formats]):
-            figure_files[f"{stem}.{suffix}"] = picture.figure.encoded(suffix)
-        return figure_files[f"{stem}.png"]
+        return pngs[picture.figure]
 
     html = _template("page.html", save=save, inline_packs=inline_packs).render(page=page)
     return Rendered(html, figure_files, pack_files)
+
+
+def _pngs(figures: Sequence[Figure]) -> dict[Figure, bytes]:
+    """A second thread compresses each figure while this one draws the next."""
+    with ThreadPoolExecutor(1) as pool:
+        jobs = {figure: pool.submit(png_of, figure.pixels(), figure.dpi) for figure in figures}
+    return {figure: job.result() for figure, job in jobs.items()}
+
+
+def _stem(picture: Picture) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", picture.name)[:100]
 
 
 def fragment(parts: Sequence[Element]) -> str:

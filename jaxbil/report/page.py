@@ -176,6 +176,19 @@ class Page:
             sections[anchor] = section
         return sections
 
+    def pictures(self) -> list[Picture]:
+        """Also those in menus and cards."""
+
+        def within(part: Element) -> list[Picture]:
+            if isinstance(part, Chooser):
+                return [picture for panel in part.panels.values() for inner in panel for picture in within(inner)]
+            if isinstance(part, Card):
+                return [picture for inner in part.parts for picture in within(inner)]
+            return [part] if isinstance(part, Picture) else []
+
+        parts = [*self.exhibit, *(part for section in self.sections for part in section.parts)]
+        return [picture for part in parts for picture in within(part)]
+
     def tally(self) -> str:
         """The claims' verdicts in one line."""
         counts = Counter(claim["verdict"] for claim in self.claims)
