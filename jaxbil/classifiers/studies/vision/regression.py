@@ -14,6 +14,8 @@ from jaxbil.classifiers.studies.vision.models import Models
 from jaxbil.storage.store import Arrays
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 
+_STEPS_AN_EPOCH = 16
+_LARGEST_BATCH = 2048
 _MEASURES = ("r2", "r2_linear", "rmse", "rmse_linear", "train_loss", "test_loss")
 
 
@@ -31,6 +33,11 @@ class RegressionRecord:
 
 class Measured(NamedTuple):
     squared_error: Any
+
+
+def batch_size(data: Dataset) -> int:
+    """The default. That for images would leave a table a hundred steps, and its coefficients far too small."""
+    return int(np.clip(len(data.train.y) // _STEPS_AN_EPOCH, 1, _LARGEST_BATCH))
 
 
 def target_units(data: Dataset) -> dict[str, float]:

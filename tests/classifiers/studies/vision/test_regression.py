@@ -19,10 +19,11 @@ def planted(rows):
 def test_planted_coefficients_come_back_in_their_own_units(browser, tmp_path):
     planted(1000).to_csv(tmp_path / "table.csv", sep=";", decimal=",")
     reading = {"label": "price", "task": "regression"}
-    training = {"seeds": (1, 2), "epochs": 30, "batch_size": 64, "learning_rate": 0.01, "width": 16, "keep": (0,)}
+    training = {"seeds": (1, 2), "epochs": 30, "learning_rate": 0.01, "width": 16, "keep": (0,)}
     config = jaxbil.VisionConfig(dataset=tmp_path / "table.csv", regimes="none,noise", **reading, **training)
     run = jaxbil.run_experiment(config, tmp_path / "run")
 
+    assert run.config["batch_size"] == 800 // 16
     terms = run.tables["interactions"].query("regime == 'none'").set_index(["first", "second"])
     expected = {("dose", "age"): 0.6, ("dose", ""): 2, ("z", "z"): -15}
     assert terms["per_unit"].head(3).to_dict() == pytest.approx(expected, rel=0.05)
