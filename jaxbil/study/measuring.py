@@ -13,6 +13,7 @@ from jaxbil.runtime.resources import cpu_cores, in_threads
 from jaxbil.storage import records
 from jaxbil.storage.stage import ArrayGroup, Checkpoint, Stage
 from jaxbil.storage.store import Arrays
+from jaxbil.sweep.program import over_rows
 
 K = TypeVar("K", bound=Hashable)
 R = TypeVar("R")
@@ -38,20 +39,15 @@ def in_chunks(
         size = 1 if backend.is_host else math.ceil(len(keys) / math.ceil(len(keys) / at_once))
         chunks = [keys[start : start + size] for start in range(0, len(keys), size)]
         workers = min(at_once, cpu_cores()) if backend.is_host else 1
-        found = _run(chunk_program(measure, size), [[members[key] for key in chunk] for chunk in chunks], data, workers)
+        found = _run(chunk_program(measure), [[members[key] for key in chunk] for chunk in chunks], data, workers)
         for chunk, stacked in zip(chunks, found, strict=True):
             for row, key in enumerate(chunk):
                 yield key, jax.tree.map(lambda array, row=row: array[row], stacked)
 
 
-def chunk_program(measure: Callable[[Arrays, Any], Any], size: int) -> Any:
-    """The jitted `measure` of that many stacked members."""
-
-    def alone(weights: Arrays, data: Any) -> Any:
-        # A batch axis of length one would still turn every matmul into a batched one.
-        return jax.tree.map(lambda array: array[None], measure(jax.tree.map(lambda array: array[0], weights), data))
-
-    return jax.jit(alone if size == 1 else jax.vmap(measure, (0, None)))
+def chunk_program(measure: Callable[[Arrays, Any], Any]) -> Any:
+    """The jitted `measure` of stacked members."""
+    return jax.jit(lambda stacked, data: over_rows(lambda weights: measure(weights, data), stacked))
 
 
 def _run(function: Any, chunks: Sequence[list[Arrays]], data: Any, workers: int) -> Iterator[Any]:

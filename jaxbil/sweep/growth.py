@@ -76,7 +76,8 @@ def cohort_places(
     places: list[list[int]] = []
     for number, cohort in enumerate(saved):
         places.append([])
-        for member in ({**if_absent(cohort), **stored} for stored in cohort.members):
+        defaults = if_absent(cohort)
+        for member in ({**defaults, **stored} for stored in cohort.members):
             if not (candidates := unclaimed[frozenset(member.items())]):
                 is_pending = number > 0 and (not cohort.finished or 0 < reported <= number)
                 raise _dropped(member, stage, cohort_stage(stage, number) if is_pending else None)

@@ -81,7 +81,7 @@ def make_program(task: Task, backend: Backend, vectorize: bool, mesh: Mesh | Non
 
     def each(function: Callable[..., Any], *members: Any) -> Any:
         if len(jax.tree.leaves(members)[0]) == 1:
-            return _over_rows(function, *members)
+            return over_rows(function, *members)
         return jax.vmap(function)(*members) if vectorize else lax.map(lambda a: function(*a), members)
 
     def train_row(state: State, seed: Array, hyper: Hyper, data: Any, start: Array, stop: Array) -> State:
@@ -124,12 +124,12 @@ def make_program(task: Task, backend: Backend, vectorize: bool, mesh: Mesh | Non
             return train_row(state, seed, hyper, task_data(shared, member_data), start, stop)
 
         with jax.default_matmul_precision(_FULL_PRECISION):
-            return _over_rows(row, state, seeds, hyper, member_data)
+            return over_rows(row, state, seeds, hyper, member_data)
 
     return program
 
 
-def _over_rows(function: Callable[..., Any], *arguments: Any) -> Any:
+def over_rows(function: Callable[..., Any], *arguments: Any) -> Any:
     if len(jax.tree.leaves(arguments)[0]) > 1:
         return jax.vmap(function)(*arguments)
     # A batch axis of length one would still turn every matmul into a batched one.

@@ -1,5 +1,6 @@
 """The bilinear classifier: an embedding, bilinear blocks and a head."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,7 +71,7 @@ class BilinearMLP(nnx.Module):
         The names are `embed.weight`, `blocks.N.weight` (left rows, then right rows) and `head.weight`. A block may
         also have `blocks.N.down.weight`, which maps its products to its output. Each weight may have a `.bias`.
         """
-        model = nnx.eval_shape(lambda: cls(1, 1, rngs=nnx.Rngs(0)))
+        model = nnx.clone(_blank(cls))
         model._adopt(weights, residual, gate)
         return model
 
@@ -165,6 +166,12 @@ class BilinearMLP(nnx.Module):
             embed_bias=_value(self.embed_bias),
             head_bias=_value(self.head_bias),
         )
+
+
+@functools.cache
+def _blank(cls: type[BilinearMLP]) -> BilinearMLP:
+    """A model without weights. Tracing one takes far longer than copying it."""
+    return nnx.eval_shape(lambda: cls(1, 1, rngs=nnx.Rngs(0)))
 
 
 def as_classifier(chain: Chain) -> BilinearMLP:

@@ -6,16 +6,18 @@ run in float64 where the device has it, and an output that still cancels too far
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from threadpoolctl import threadpool_limits
 
 from jaxbil.errors import InputError
 from jaxbil.runtime import backends
+from jaxbil.runtime.resources import cpu_cores, in_threads
 from jaxbil.tensor.factors import Factors, Units, narrowed_to, power_of_two_above, unit_factors
 from jaxbil.tensor.interaction import Interaction
 from jaxbil.tensor.spectrum import Spectrum, readers, require_spectrum
@@ -45,18 +47,39 @@ def similarity(a: Interaction, b: Interaction) -> Float[Array, "outputs_a output
             f"Similarity needs forms over the same inputs; got {a.n_inputs} and {b.n_inputs}. "
             "Compare them in the input basis, or map one with compose(before=...)."
         )
-    inner = _inner_products(first, second)
-    first_norms, first_cancelled = _unit_scale_norms(first)
-    second_norms, second_cancelled = _unit_scale_norms(second)
-    for output, norm, products in _through_matrices(first, first_cancelled, second):
+    return jnp.asarray(_cosines(_with_norms(first), _with_norms(second)))
+
+
+def similarities(forms: Mapping[int, Interaction], pairs: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+    """`similarity` for those pairs of forms over the same inputs. Each form's norms are found once."""
+    with threadpool_limits(1, "blas"):  # a pair on each core is quicker than all cores on one
+        normed = in_threads(lambda form: _with_norms(unit_factors(form)), forms.values(), cpu_cores())
+        by_key = dict(zip(forms, normed, strict=True))
+        return list(in_threads(lambda pair: _cosines(by_key[pair[0]], by_key[pair[1]]), pairs, cpu_cores()))
+
+
+class _Normed(NamedTuple):
+    factors: Factors
+    norms: np.ndarray
+    cancelled: np.ndarray
+
+
+def _with_norms(factors: Factors) -> _Normed:
+    return _Normed(factors, *_unit_scale_norms(factors))
+
+
+def _cosines(a: _Normed, b: _Normed) -> np.ndarray:
+    inner = _inner_products(a.factors, b.factors)
+    first_norms, second_norms = a.norms.copy(), b.norms.copy()
+    for output, norm, products in _through_matrices(a.factors, a.cancelled, b.factors):
         first_norms[output] = norm
         inner[output] = products
-    for output, norm, products in _through_matrices(second, second_cancelled, first):
+    for output, norm, products in _through_matrices(b.factors, b.cancelled, a.factors):
         second_norms[output] = norm
         inner[:, output] = products
     sizes = np.outer(first_norms, second_norms)
     cosines = np.divide(inner, sizes, out=np.full_like(inner, np.nan), where=sizes > 0)
-    return jnp.asarray(np.clip(cosines, -1, 1).astype(first.out.dtype))
+    return np.clip(cosines, -1, 1).astype(a.factors.out.dtype)
 
 
 def frobenius_norm(form: Interaction) -> Float[Array, " outputs"]:

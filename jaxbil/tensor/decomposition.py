@@ -30,6 +30,7 @@ _RISK = 1e-5
 _FEWEST_AT_ONCE = 768  # outputs for each device
 
 Solver = Callable[[Problem, Part], Iterator[Solved]]
+Solve = Callable[[Interaction], Spectrum]  # `whole_spectrum`, or `decompose` for all pairs
 
 
 def decompose(
@@ -89,6 +90,13 @@ def decompose(
     spectrum = in_metric.solve_each(form, unit_factors(form), metric, k, tolerance, progress)
     _warn_of_unsolved(np.asarray(spectrum.converged), tolerance)
     return spectrum
+
+
+def whole_spectrum(form: Interaction) -> Spectrum:
+    """All eigenpairs, inside a compiled program. Signs are not fixed. What has not `converged` needs `decompose`."""
+    values, vectors, residuals = dense.all_pairs(form, backends.current())
+    converged = residuals <= _TOLERANCE * abs(values[:, :1])
+    return Spectrum(values, vectors, converged=converged, linear=form.linear, constant=form.constant)
 
 
 def cost(outputs: int, hidden: int, width: int, k: int, memory_budget: int) -> float:

@@ -1,56 +1,40 @@
 """Eigenvectors as pictures, and numbers for what the reproduction study judges by eye."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from threadpoolctl import threadpool_limits
 
 from jaxbil.errors import InputError
-from jaxbil.runtime import backends
+from jaxbil.runtime.resources import cpu_cores, in_threads
 from jaxbil.tensor.arrays import as_floats, einsum
-from jaxbil.tensor.interaction import Interaction, symmetric_matrices
-from jaxbil.tensor.spectrum import Spectrum, effective_rank, readers, require_spectrum, with_fixed_signs
+from jaxbil.tensor.decomposition import Solve
+from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.spectrum import Spectrum, effective_rank, readers, require_spectrum
 
 STROKES = 20
 _STROKE_IMAGES = 500  # a class
 
 
-def whole_spectrum(form: Interaction) -> Spectrum:
-    """All eigenpairs of a trained classifier's form, inside a compiled program. Their signs are not fixed."""
-    values, vectors = backends.current().eigh(symmetric_matrices(form.left.T, form.right, form.out))
-    order = jnp.argsort(-jnp.abs(values))
-    return Spectrum(
-        jnp.take_along_axis(values, order, 1),
-        jnp.take_along_axis(vectors.mT, order[..., None], 1),
-        linear=form.linear,
-        constant=form.constant,
-    )
-
-
-def spanned_spectrum(form: Interaction, embed: Array) -> tuple[Spectrum, Array]:
-    """The spectrum of `form.compose(before=embed)` as a function of `x @ basis`, and that orthonormal basis.
+def within_span(form: Interaction, embed: Array) -> tuple[Interaction, Array]:
+    """`form.compose(before=embed)` as a function of `x @ basis`, and that orthonormal basis.
 
     The basis spans the embedding's rows, which keeps the eigenproblem at the embedding's width.
     """
     basis, triangle = jnp.linalg.qr(embed.T)
-    return whole_spectrum(form.compose(before=triangle.T)), basis
+    return form.compose(before=triangle.T), basis
 
 
-def decompose_through(form: Interaction, embed: Float[Array, "width inputs"]) -> tuple[Spectrum, Array]:
-    """The spectrum of `form.compose(before=embed)` without its null space, and its effective ranks."""
-    with threadpool_limits(1, "blas"):  # on matrices of this size, threads mostly wait for one another
-        spectrum, ranks = jax.block_until_ready(_through(form, embed))
-    return dataclasses.replace(spectrum, vectors=with_fixed_signs(np.asarray(spectrum.vectors))), ranks
+def decompose_through(form: Interaction, embed: Float[Array, "width inputs"], solve: Solve) -> tuple[Spectrum, Array]:
+    """The spectrum of `form.compose(before=embed)` without its null space, and its effective ranks.
 
-
-@jax.jit
-def _through(form: Interaction, embed: Array) -> tuple[Spectrum, Array]:
-    small, basis = spanned_spectrum(form, embed)
+    It can be compiled, and so leaves the signs unfixed.
+    """
+    narrow, basis = within_span(form, embed)
+    small = solve(narrow)
     vectors = einsum("okw,iw->oki", small.vectors, basis)
     linear = None if form.linear is None else einsum("ow,wi->oi", form.linear, embed)
     return Spectrum(small.values, vectors, linear=linear, constant=form.constant), effective_rank(small)
@@ -125,14 +109,15 @@ def template_match(vectors: Float[np.ndarray, "classes inputs"], templates: np.n
 
 def class_strokes(x: np.ndarray, y: np.ndarray, classes: int) -> list[Float[np.ndarray, "strokes inputs"]]:
     """For each class, orthonormal rows that span the directions in which its images have most of their ink."""
-    spans = []
-    for label in range(classes):
-        images = x[y == label][:_STROKE_IMAGES].astype(np.float64)
-        with threadpool_limits(1, "blas"):
-            sizes, mixes = np.linalg.eigh(images @ images.T)
+
+    def of_class(label: int) -> np.ndarray:
+        images = x[np.flatnonzero(y == label)[:_STROKE_IMAGES]].astype(np.float64)
+        sizes, mixes = np.linalg.eigh(images @ images.T)
         kept = np.flatnonzero(sizes > 1e-10 * sizes.max(initial=0))[-STROKES:]
-        spans.append((mixes[:, kept] / np.sqrt(sizes[kept])).T @ images)
-    return spans
+        return (mixes[:, kept] / np.sqrt(sizes[kept])).T @ images
+
+    with threadpool_limits(1, "blas"):
+        return list(in_threads(of_class, range(classes), cpu_cores()))
 
 
 def stroke_shares(vectors: Float[np.ndarray, "classes inputs"], strokes: Sequence[np.ndarray]) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,8 @@ from jaxbil.tensor.factors import unit_factors
 from jaxbil.tensor.interaction import Interaction
 
 _log = logging.getLogger(__name__)
+
+_LISTED = 8  # eigenvalues
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +60,7 @@ def spectra_over_training(
     runs: Runs | Trained,
     to_model: Callable[[Arrays], Any] | None = None,
     *,
-    k: int = 8,
+    k: int = _LISTED,
     where: Mapping[str, Any] | None = None,
     mean: Any = None,
     covariance: Any = None,
@@ -86,33 +88,57 @@ def spectra_over_training(
     model_of = _model_of(runs, to_model)
     k = as_count("k", k)
     finished = _finished(sweep, chosen)
-    controls = _controls(sweep)
+    controls = controls_of(sweep)
     inputs = {"mean": mean, "covariance": UNIT_VARIANCE if covariance is None else covariance}
 
     def chain_of(index: int, weights: Arrays) -> Chain:
         return as_chain(model_of(index, weights), "What to_model returns")
 
-    models, outputs, bonds = [], [], []
+    found = {}
     for index in tqdm(finished, "Spectra", unit="model", delay=2, disable=not progress):
-        compared = {"similarity": index, **({"control": controls[index]} if index in controls else {})}
-        finals = {column: chain_of(member, sweep.weights(member)) for column, member in compared.items()}
         if to_model is not None and covariance is None:
-            _refuse_large_inputs(finals["similarity"], mean)
-        one_layer = len(finals["similarity"].layers) == 1
-        final_forms = {column: _as_form(final) for column, final in finals.items() if one_layer}
-        compare = function_similarity if one_layer else tree_similarity
-        for epoch, weights in weights_by_epoch(sweep, index).items():
-            chain = chain_of(index, weights)
-            place = {"member": index, "epoch": epoch}
-            cosines = {column: compare(chain, final, **inputs) for column, final in finals.items()}
-            models.append({**place, **cosines})
-            if one_layer:
-                outputs += [{**place, **row} for row in _output_rows(_as_form(chain), final_forms, k)]
-            else:
-                spectra = bond_spectra(chain, constant=False, **inputs)
-                bonds += [{**place, "bond": bond, **_summary(values, k)} for bond, values in enumerate(spectra)]
+            _refuse_large_inputs(chain_of(index, sweep.weights(index)), mean)
+        finals = (index, controls[index]) if index in controls else (index,)
+        found[index] = of_member(sweep, finals, chain_of, k, **inputs)
+    return joined(sweep, found)
 
-    eigenvalues = _eigenvalue_names(outputs + bonds)
+
+class MemberSpectra(NamedTuple):
+    """One member's rows of a `TrainingSpectra`, without its place, which changes as a sweep grows."""
+
+    models: pd.DataFrame
+    outputs: pd.DataFrame
+    bonds: pd.DataFrame
+
+
+def of_member(
+    sweep: Snapshot, members: Sequence[int], chain_of: Callable[[int, Arrays], Chain], k: int = _LISTED, **inputs: Any
+) -> MemberSpectra:
+    """Of the first of `members`. A second one is its control."""
+    columns = zip(("similarity", "control"), members, strict=False)
+    finals = {column: chain_of(member, sweep.weights(member)) for column, member in columns}
+    one_layer = len(finals["similarity"].layers) == 1
+    final_forms = {column: _as_form(final) for column, final in finals.items() if one_layer}
+    compare = function_similarity if one_layer else tree_similarity
+    models, outputs, bonds = [], [], []
+    for epoch, weights in weights_by_epoch(sweep, members[0]).items():
+        chain = chain_of(members[0], weights)
+        models.append({"epoch": epoch, **{column: compare(chain, each, **inputs) for column, each in finals.items()}})
+        if one_layer:
+            outputs += [{"epoch": epoch, **row} for row in _output_rows(_as_form(chain), final_forms, k)]
+        else:
+            spectra = bond_spectra(chain, constant=False, **inputs)
+            bonds += [{"epoch": epoch, "bond": bond, **_summary(values, k)} for bond, values in enumerate(spectra)]
+    return MemberSpectra(*(pd.DataFrame(rows or {"epoch": []}, dtype=float) for rows in (models, outputs, bonds)))
+
+
+def joined(sweep: Snapshot, members: Mapping[int, MemberSpectra]) -> TrainingSpectra:
+    models, outputs, bonds = (
+        pd.concat(tables, keys=list(members), names=["member"]).reset_index("member")
+        for tables in zip(*members.values(), strict=True)
+    )
+    names = {name for name in (*outputs, *bonds) if name.startswith("eigenvalue_")}
+    eigenvalues = [f"eigenvalue_{place + 1}" for place in range(len(names))]
     return TrainingSpectra(
         members=pd.DataFrame(sweep.members),
         models=_table(models, "similarity", "control"),
@@ -179,7 +205,7 @@ def _refuse_large_inputs(final: Chain, mean: Any) -> None:
     at_unit_size(final, mean, None, "to_model(weights)", constant=True)
 
 
-def _controls(sweep: Snapshot) -> dict[int, int]:
+def controls_of(sweep: Snapshot) -> dict[int, int]:
     """For each member, chosen or not, that of the next seed with its settings. The highest seed gets the lowest."""
     by_setting: dict[frozenset, list[int]] = {}
     for index, member in enumerate(sweep.members):
@@ -226,11 +252,7 @@ def _summary(values: np.ndarray, k: int) -> dict[str, float]:
     return {"effective_rank": sizes.sum() ** 2 / np.sum(sizes**2), **leading}
 
 
-def _eigenvalue_names(rows: list[dict[str, float]]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row if name.startswith("eigenvalue_")))
-
-
-def _table(rows: list[dict[str, float]], *columns: str) -> pd.DataFrame:
+def _table(rows: pd.DataFrame, *columns: str) -> pd.DataFrame:
     """With numbers in every column, even if it is empty."""
-    table = pd.DataFrame(rows, columns=["member", "epoch", *columns], dtype=float)
+    table = rows.reindex(columns=["member", "epoch", *columns]).reset_index(drop=True).astype(float)
     return table.astype(dict.fromkeys(table.columns.intersection(["member", "epoch", "output", "bond"]), int))

@@ -1,5 +1,6 @@
 """What eigenvectors do to predictions: the terms of one, the accuracy with a few, and masks that excite them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ from jaxbil.runtime import backends
 from jaxbil.tensor.arrays import as_count, as_floats, as_labels, einsum
 from jaxbil.tensor.interaction import plus_affine
 from jaxbil.tensor.spectrum import Spectrum, readers, require_spectrum
+
+_DECISIVE = 32  # eigenpairs a class, which settle over nine in ten of MNIST's test images
+_SLACK = 1e-4  # for the rounding of the vectors and their overlaps
 
 
 class Explanation(NamedTuple):
@@ -58,32 +62,68 @@ def truncation_accuracy(spectrum: Spectrum, x: Any, y: Any) -> Float[np.ndarray,
     return np.asarray(truncation_hits(spectrum, x, jnp.asarray(y, int))) / len(x)
 
 
-@jax.jit
-def truncation_hits(spectrum: Spectrum, x: Array, y: Any) -> Array:
-    """`truncation_accuracy` as counts, and without its checks, for use inside a compiled program."""
-    outputs, k, inputs = spectrum.vectors.shape
-    by_rank = readers(spectrum).swapaxes(0, 1).reshape(-1, inputs)
+@functools.partial(jax.jit, static_argnames="is_orthonormal")
+def truncation_hits(spectrum: Spectrum, x: Array, y: Any, is_orthonormal: bool = False) -> Array:
+    """`truncation_accuracy` as counts, and without its checks, for use inside a compiled program.
+
+    With orthonormal vectors, the later pairs are read only for the examples that they could still turn.
+    """
+    values, vectors = spectrum.values, readers(spectrum)
+    start = plus_affine(jnp.zeros((len(x), len(values)), x.dtype), x, spectrum.linear, spectrum.constant)
+    if not is_orthonormal or spectrum.k <= 2 * _DECISIVE:
+        return _add_pairs(values, vectors, x, y, start)[0]
+
+    early, logits, seen = _add_pairs(values[:, :_DECISIVE], vectors[:, :_DECISIVE], x, y, start)
+    values, vectors = values[:, _DECISIVE:], vectors[:, _DECISIVE:]
+    # By Bessel's inequality, the later squared overlaps add up to at most what is unseen of the squared length.
+    reach = jnp.abs(values).max(1) * ((1 + _SLACK) * jnp.sum(x**2, 1, keepdims=True) - seen)
+    is_own = jnp.arange(len(values)) == y[:, None]
+
+    def lead(toward_own: Array) -> Array:
+        own, others = jnp.where(is_own, logits + toward_own, 0), jnp.where(is_own, -jnp.inf, logits - toward_own)
+        return own.sum(1) - others.max(1)
+
+    stays_right = lead(-reach) > 0
+    is_settled = stays_right | (lead(reach) < 0)
+    order = jnp.argsort(is_settled)
+    late = _add_pairs(values, vectors, x[order], jnp.where(is_settled, -1, y)[order], logits[order])[0]
+    return jnp.concatenate([early, stays_right.sum() + late])
+
+
+def _add_pairs(values: Array, vectors: Array, x: Array, y: Array, start: Array) -> tuple[Array, Array, Array]:
+    """The hits as each pair joins the logits in `start`, the last logits, and the sums of the squared overlaps.
+
+    An example with a label of -1 is no hit, and a block of only those is skipped.
+    """
+    outputs, k, inputs = vectors.shape
+    by_rank = vectors.swapaxes(0, 1).reshape(-1, inputs)
     classes = jnp.arange(outputs)[:, None]
 
-    def of_block(block: tuple[Array, Array]) -> Array:
-        x, y = block
-
+    def of_block(x: Array, y: Array, start: Array) -> tuple[Array, Array, Array]:
         def add(logits: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-            values, overlaps = pair
-            logits += values[:, None] * overlaps**2
+            logits += pair[0][:, None] * pair[1]
             # As `argmax`, which gives a tie to the first class, but several times faster on a CPU.
             own = jnp.where(classes == y, logits, 0).sum(0)
             return logits, jnp.sum(jnp.where(classes < y, logits < own, logits <= own).all(0) & (y >= 0))
 
-        overlaps = einsum("ki,ib->kb", by_rank, x.T).reshape(k, outputs, -1)
-        start = plus_affine(jnp.zeros_like(overlaps[0].T), x, spectrum.linear, spectrum.constant)
-        return jax.lax.scan(add, start.T, (spectrum.values.T, overlaps))[1]
+        squares = einsum("ki,ib->kb", by_rank, x.T).reshape(k, outputs, -1) ** 2
+        logits, hits = jax.lax.scan(add, start.T, (values.T, squares))
+        return hits, logits.T, squares.sum(0).T
+
+    def skipped(x: Array, y: Array, start: Array) -> tuple[Array, Array, Array]:
+        return jnp.zeros(k, int), start, start
 
     rows = min(len(x), backends.current().matmul_columns)
-    padding = -len(x) % rows
-    x = jnp.pad(x, ((0, padding), (0, 0))).reshape(-1, rows, inputs)
-    y = jnp.pad(y, (0, padding), constant_values=-1).reshape(-1, rows)
-    return jax.lax.map(of_block, (x, y)).sum(0)
+
+    def in_blocks(array: Array, fill: int = 0) -> Array:
+        padding = [(0, -len(x) % rows)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding, constant_values=fill).reshape(-1, rows, *array.shape[1:])
+
+    hits, logits, seen = jax.lax.map(
+        lambda block: jax.lax.cond(block[1].max() >= 0, of_block, skipped, *block),
+        (in_blocks(x), in_blocks(y, -1), in_blocks(start)),
+    )
+    return hits.sum(0), logits.reshape(-1, outputs)[: len(x)], seen.reshape(-1, outputs)[: len(x)]
 
 
 def adversarial_masks(spectrum: Spectrum, output: int, *, count: int = 10, all_outputs: bool = False) -> np.ndarray:

@@ -4,9 +4,10 @@ An image is true if it resembles a target. What is decomposed is the margin: the
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -22,7 +23,6 @@ from jaxbil.classifiers.studies.images import (
     accuracy_on,
     class_number,
     classifier_task,
-    finished_members,
     load_examples,
     lock_for_data,
     member_table,
@@ -30,6 +30,7 @@ from jaxbil.classifiers.studies.images import (
     mnist_protocol,
 )
 from jaxbil.classifiers.studies.images_page import BAND, by_group, chance_cosine, image_page, means_by
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.errors import ConfigError
 from jaxbil.report.drawing import Figure, curves, gallery, legend, tidy
 from jaxbil.report.page import Page, Picture, Section, Table
@@ -41,8 +42,8 @@ from jaxbil.study.steps import Findings
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Hyper, Task, Weights
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
-from jaxbil.tensor.decomposition import decompose
-from jaxbil.tensor.spectrum import effective_rank
+from jaxbil.tensor.decomposition import Solve
+from jaxbil.tensor.spectrum import Spectrum, effective_rank, with_fixed_signs
 
 _PICTURES = ("target", "positive 1", "positive 2", "negative 1", "negative 2", "linear term")
 _TRUE_MINUS_FALSE = [[-1.0, 1.0]]
@@ -94,7 +95,7 @@ def run(config: ChallengeConfig, workspace: Workspace, data: Data | None = None)
     lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, config.regimes), (train, test))
 
-    table, record = _measure(trained, target, test, config.clamp, workspace.progress)
+    table, record = _measure(trained, target, test, config.clamp, workspace)
     # Only the reproduction study's code clamps, and its text does not say so. Either reading follows the paper.
     claims = judge(table, mnist_protocol(config, ChallengeConfig(), examples, "clamp"))
     return mlp_findings(trained, examples, table, record, claims)
@@ -133,40 +134,61 @@ class ChallengeRecord:
     spectra: pd.DataFrame
 
 
+class Measured(NamedTuple):
+    """What is kept of one model. `row` has its cells of the table."""
+
+    row: dict[str, Any]
+    values: np.ndarray
+    pictures: np.ndarray
+
+
 def _measure(
-    trained: Trained, target: np.ndarray, test: Split, clamp: bool, progress: bool
+    trained: Trained, target: np.ndarray, test: Split, clamp: bool, workspace: Workspace
 ) -> tuple[pd.DataFrame, ChallengeRecord]:
-    unlike = test.x[(test.y == 0) & test.x.any(1)]
-    unlike = unlike / np.linalg.norm(unlike, axis=1, keepdims=True)
-    measures = {}
+    models = Models.of(trained, workspace).unless_all_diverged()
+    found = models.measured(Measured, lambda new: _measured(models, new, target, test, clamp))
     spectra = []
     pictures: dict[str, np.ndarray] = {}
-    for index, member, weights in finished_members(trained, progress):
-        model = BilinearMLP.from_weights(weights)
-        form = model.interaction("embed").compose(after=_TRUE_MINUS_FALSE)
-        spectrum, input_rank = decompose_through(form, model.embed[...])
-        positive, negative = (leading(spectrum, sign, 2)[1][0] for sign in (+1, -1))
-        margin = np.diff(np.asarray(model(test.x)))
-        measures[index] = {
-            "majority": max(test.y.mean(), 1 - test.y.mean()),
-            "target_cosine": abs(positive[0] @ target) / np.linalg.norm(target),
-            "effective_rank_embed": effective_rank(decompose(form, progress=False))[0],
-            "effective_rank_input": input_rank[0],
-            "constant": np.asarray(spectrum.constant)[0],
-            "decomposition_error": np.abs(spectrum(test.x) - margin).max() / np.abs(margin).max(),
-            "target_cosine_control": np.abs(unlike @ positive[0]).mean() if len(unlike) else np.nan,
-            "accuracy_with_noise": _accuracy_with_noise(model, test, member["noise"], clamp),
-        }
-        values = np.asarray(spectrum.values[0, :_EIGENVALUES])
-        spectra.append(pd.DataFrame({"regime": member["regime"], "place": 1 + np.arange(len(values)), "value": values}))
-        linear = np.asarray(spectrum.linear)[0]
-        pictures.setdefault(member["regime"], np.stack([target, *positive[[0, -1]], *negative[[0, -1]], linear]))
+    for index, (_, values, its_pictures) in found.items():
+        regime = trained.members[index]["regime"]
+        spectra.append(pd.DataFrame({"regime": regime, "place": 1 + np.arange(len(values)), "value": values}))
+        pictures.setdefault(regime, its_pictures)
     record = ChallengeRecord(
         pictures=np.stack(list(pictures.values())),
         pictured=np.array(list(pictures)),
         spectra=pd.concat(spectra, ignore_index=True),
     )
-    return member_table(trained, measures), record
+    return member_table(trained, {index: each.row for index, each in found.items()}), record
+
+
+def _decomposed(model: BilinearMLP, x: Any, solve: Solve) -> tuple[Spectrum, Array, Array, Array]:
+    """The margin's spectrum over the pixels, its ranks in the embedding and over them, and its relative error."""
+    form = model.interaction("embed").compose(after=_TRUE_MINUS_FALSE)
+    spectrum, input_rank = decompose_through(form, model.embed[...], solve)
+    margin = jnp.diff(model(x))
+    error = jnp.abs(spectrum(x) - margin).max() / jnp.abs(margin).max()
+    return spectrum, effective_rank(solve(form))[0], input_rank[0], error
+
+
+def _measured(
+    models: Models, rows: list[int], target: np.ndarray, test: Split, clamp: bool
+) -> Iterator[tuple[int, Measured]]:
+    unlike = test.x[(test.y == 0) & test.x.any(1)]
+    unlike = unlike / np.linalg.norm(unlike, axis=1, keepdims=True)
+    for index, (spectrum, embed_rank, input_rank, error) in models.in_chunks(rows, _decomposed, test.x):
+        positive, negative = (with_fixed_signs(leading(spectrum, sign, 2)[1][0]) for sign in (+1, -1))
+        row = {
+            "majority": max(test.y.mean(), 1 - test.y.mean()),
+            "target_cosine": abs(positive[0] @ target) / np.linalg.norm(target),
+            "effective_rank_embed": embed_rank,
+            "effective_rank_input": input_rank,
+            "constant": np.asarray(spectrum.constant)[0],
+            "decomposition_error": error,
+            "target_cosine_control": np.abs(unlike @ positive[0]).mean() if len(unlike) else np.nan,
+            "accuracy_with_noise": _accuracy_with_noise(models.model(index), test, models.table["noise"][index], clamp),
+        }
+        pictures = np.stack([target, *positive[[0, -1]], *negative[[0, -1]], np.asarray(spectrum.linear)[0]])
+        yield index, Measured(row, np.asarray(spectrum.values)[0, :_EIGENVALUES], pictures)
 
 
 def _accuracy_with_noise(model: BilinearMLP, test: Split, noise: float, clamp: bool) -> float:

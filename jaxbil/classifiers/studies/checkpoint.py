@@ -1,5 +1,6 @@
 """The vision study's analysis of a classifier that was trained elsewhere. Its runs store the name "classifier"."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +14,8 @@ from jaxbil.classifiers.models.loading import load_classifier, save_classifier
 from jaxbil.classifiers.models.tensor_names import parse_names
 from jaxbil.classifiers.studies.images import data_facts, lock_for_data
 from jaxbil.classifiers.studies.images_page import example_noun, notes_pointer, notes_sections
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY
-from jaxbil.classifiers.studies.vision.models import Models
 from jaxbil.classifiers.studies.vision.study import kind_of, kind_of_run
 from jaxbil.errors import ConfigError, InputError
 from jaxbil.report.page import Page, provenance, short_name
@@ -79,7 +80,8 @@ def run(config: ClassifierConfig, workspace: Workspace) -> Findings:
 
     weights = {key: np.asarray(array) for key, array in model.weights().items()}
     row = pd.DataFrame({"regime": [name], "diverged": False})
-    table, record = kind.measure(Models(row, {0: weights}, model.residual, [0], workspace), data)
+    rebuild = functools.partial(BilinearMLP.from_weights, residual=model.residual)
+    table, record = kind.measure(Models(row, {0: weights}, workspace, rebuild, pictured=[0]), data)
     return Findings(
         table=table,
         models=[StoredModel("bilinear_mlp", folder=copy.relative_to(workspace.path).as_posix())],

@@ -5,7 +5,8 @@ Its defaults and its claims are those of the reproduction study's section 6.
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,13 +29,13 @@ from jaxbil.classifiers.studies.images import (
     accuracy_on,
     classifier_task,
     data_facts,
-    finished_members,
     load_examples,
     lock_for_data,
     member_table,
     mlp_task,
     mnist_protocol,
 )
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.classifiers.studies.vision.claims import RANK
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -44,9 +45,10 @@ from jaxbil.study.models import StoredModel
 from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Hyper, Member, Task, Weights
-from jaxbil.tensor.decomposition import decompose
+from jaxbil.tensor.bilinear_mlp import BilinearMLP
+from jaxbil.tensor.decomposition import Solve
 from jaxbil.tensor.interaction import Interaction
-from jaxbil.tensor.spectrum import effective_rank
+from jaxbil.tensor.spectrum import effective_rank, with_fixed_signs
 
 # Adam moves a weight by about the learning rate a step: at most 1.5 over the dense protocol. A gate must travel 8
 # to close and a scale 0.95 to be cut, so under a penalty they take steps this many times as long.
@@ -101,7 +103,7 @@ def run(config: CPConfig, workspace: Workspace, data: Data | None = None) -> Fin
     lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members, (training.train, training.test), shapes=["variant", "rank"])
 
-    table, record = _measure(trained, examples, validation, workspace.progress)
+    table, record = _measure(trained, examples, validation, workspace)
     return Findings(
         table=table,
         models=[_stored_model(member) for member in members],
@@ -179,34 +181,52 @@ def _stored_model(member: Member) -> StoredModel:
     return StoredModel("bilinear_mlp" if member["variant"] == "dense" else "cp")
 
 
-def _measure(
-    trained: Trained, data: Dataset, validation: Split | None, progress: bool
-) -> tuple[pd.DataFrame, CPRecord]:
-    measures = {}
-    eigenvectors = {}
-    factors = {}
-    last_dense = None  # has the strongest weight decay
-    for index, member, weights in finished_members(trained, progress):
-        model = _stored_model(member).from_weights(weights)
-        in_embed = model.interaction("embed")
-        form = model.interaction()
-        spectrum, input_ranks = decompose_through(in_embed, jnp.asarray(weights["embed.weight"]))
-        eigenvectors[index] = np.asarray(spectrum.vectors)[:, np.arange(PICTURED) % spectrum.k]
-        factors[index] = _leading_factors(form)
-        measures[index] = {
-            "effective_rank_embed": np.nanmean(effective_rank(decompose(in_embed, progress=False))),
-            "effective_rank_input": np.nanmean(input_ranks),
-            "active_factors": np.asarray(form.out).any(0).sum(),
-            "localisation_eigenvectors": np.nanmean(localisation(eigenvectors[index], data.image_shape)),
-            "localisation_factors": np.nanmean(localisation(factors[index], data.image_shape)),
-        }
-        if validation is not None:
-            measures[index]["validation_accuracy"] = accuracy_on(model, validation)
-        measures[index]["parameters"] = sum(weight.size for weight in weights.values())
-        if member["variant"] == "dense":
-            last_dense = form
+class Measured(NamedTuple):
+    """What is kept of one model. `row` has its cells of the table."""
 
-    table = member_table(trained, measures)
+    row: dict[str, Any]
+    eigenvectors: Any
+    factors: np.ndarray
+
+
+def _rebuild(weights: Weights) -> BilinearMLP | CPModel:
+    return (CPModel if "left" in weights else BilinearMLP).from_weights(weights)
+
+
+def _decomposed(model: BilinearMLP | CPModel, validation: Split | None, solve: Solve) -> tuple[dict[str, Any], Any]:
+    """Some cells of the model's row, and its leading eigenvectors."""
+    in_embed = model.interaction("embed")
+    spectrum, input_ranks = decompose_through(in_embed, model.weights()["embed.weight"], solve)
+    row = {
+        "effective_rank_embed": jnp.nanmean(effective_rank(solve(in_embed))),
+        "effective_rank_input": jnp.nanmean(input_ranks),
+    }
+    if validation is not None:
+        row["validation_hits"] = jnp.sum(model(validation.x).argmax(-1) == validation.y)
+    return row, spectrum.vectors[:, np.arange(PICTURED) % spectrum.k]
+
+
+def _measured(
+    models: Models, rows: list[int], data: Dataset, validation: Split | None
+) -> Iterator[tuple[int, Measured]]:
+    for index, (row, eigenvectors) in models.in_chunks(rows, _decomposed, validation):
+        form = models.model(index).interaction()
+        factors = _leading_factors(form)
+        row["active_factors"] = np.asarray(form.out).any(0).sum()
+        row["localisation_eigenvectors"] = np.nanmean(localisation(eigenvectors, data.image_shape))
+        row["localisation_factors"] = np.nanmean(localisation(factors, data.image_shape))
+        if validation is not None:
+            row["validation_accuracy"] = row.pop("validation_hits") / len(validation.y)
+        row["parameters"] = sum(weight.size for weight in models.weights[index].values())
+        yield index, Measured(row, with_fixed_signs(eigenvectors), factors)
+
+
+def _measure(
+    trained: Trained, data: Dataset, validation: Split | None, workspace: Workspace
+) -> tuple[pd.DataFrame, CPRecord]:
+    models = Models.of(trained, workspace, rebuild=_rebuild).unless_all_diverged()
+    found = models.measured(Measured, lambda new: _measured(models, new, data, validation))
+    table = member_table(trained, {index: each.row for index, each in found.items()})
     finished = table[~table["diverged"]]
     dense = finished[finished["variant"] == "dense"]
     factored = finished[finished["variant"] != "dense"]
@@ -214,13 +234,23 @@ def _measure(
     if validation is not None:
         table["chosen"] = table.index.isin(factored.nlargest(1, score).index)
     pictured = [*dense.index[-1:], *factored.groupby("variant", sort=False)[score].idxmax()]
+    fits = None
+    if len(dense):
+        last = (int(dense.index[-1]),)  # has the strongest weight decay
+        fits = models.compared("fits", Fits, [last], lambda _: [Fits(_fits(models.model(*last).interaction(), data))])[
+            last
+        ].table
     record = CPRecord(
         pictured=np.array(pictured),
-        eigenvectors=np.stack([eigenvectors[index] for index in pictured]),
-        factors=np.stack([factors[index] for index in pictured]),
-        fits=None if last_dense is None else _fits(last_dense, data),
+        eigenvectors=np.stack([found[index].eigenvectors for index in pictured]),
+        factors=np.stack([found[index].factors for index in pictured]),
+        fits=fits,
     )
     return table, record
+
+
+class Fits(NamedTuple):
+    table: pd.DataFrame
 
 
 def _leading_factors(form: Interaction) -> np.ndarray:

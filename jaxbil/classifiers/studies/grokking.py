@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,9 @@ from jaxbil.classifiers.analyses.fourier import (
     structure,
     wave_matrices,
 )
-from jaxbil.classifiers.analyses.over_training import TrainingSpectra, spectra_over_training, weights_by_epoch
-from jaxbil.classifiers.studies.images import finished_members, stacked_history
+from jaxbil.classifiers.analyses.over_training import TrainingSpectra, weights_by_epoch
+from jaxbil.classifiers.studies.images import stacked_history
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.errors import ConfigError
 from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.identity import fingerprint
@@ -78,7 +79,7 @@ def run(config: GrokkingConfig, workspace: Workspace) -> Findings:
     trained = steps.train(workspace, task, members, data)
 
     with threadpool_limits(1, "blas"):  # on small matrices, threads mostly wait for one another
-        table, record = _measure(trained, data["train"], workspace.progress)
+        table, record = _measure(trained, data["train"], workspace)
     return Findings(
         table=table,
         models=[StoredModel(CENTRED_LAYER)] * len(table),
@@ -163,30 +164,39 @@ class GrokkingRecord:
     vectors: np.ndarray
 
 
-def _measure(trained: Trained, train: Pairs, progress: bool) -> tuple[pd.DataFrame, GrokkingRecord]:
-    finished, rows, shares, vectors = [], [], [], []
-    for index, _, _ in finished_members(trained, progress):
-        finished.append(index)
-        forms = {epoch: to_interaction(weights) for epoch, weights in weights_by_epoch(trained, index).items()}
-        by_frequency = []
-        for epoch, form in forms.items():
-            matrices = _matrices(form)
-            rows.append({"member": index, "epoch": epoch, **structure(matrices)})
-            by_frequency.append(fourier_shares(matrices))
-        shares.append(by_frequency)
-        first_and_last = (_matrices(forms[epoch]) for epoch in (min(forms), max(forms)))
-        vectors.append([leading_vectors(wave_matrices(matrices)) for matrices in first_and_last])
+class Waves(NamedTuple):
+    """What is kept of one member, as in `GrokkingRecord`."""
 
+    fourier: pd.DataFrame
+    shares: np.ndarray
+    vectors: np.ndarray
+
+
+def _measure(trained: Trained, train: Pairs, workspace: Workspace) -> tuple[pd.DataFrame, GrokkingRecord]:
+    models = Models.of(trained, workspace).unless_all_diverged()
+    found = models.measured(Waves, lambda new: ((index, _waves(trained, index)) for index in new))
+    fourier = pd.concat({index: waves.fourier for index, waves in found.items()}, names=["member"])
     record = GrokkingRecord(
-        finished=np.array(finished),
-        history=stacked_history(trained, finished),
-        spectra=spectra_over_training(trained, to_interaction, progress=progress),
-        fourier=pd.DataFrame(rows),
+        finished=np.array(list(found)),
+        history=stacked_history(trained, list(found)),
+        spectra=models.spectra_over_training(trained, to_interaction),
+        fourier=fourier.reset_index("member").reset_index(drop=True),
         lookup=pd.DataFrame([structure(lookup_matrices(*train))]),
-        shares=np.array(shares, np.float32),
-        vectors=np.array(vectors, np.float32),
+        shares=np.stack([waves.shares for waves in found.values()]),
+        vectors=np.stack([waves.vectors for waves in found.values()]),
     )
     return pd.DataFrame(_row(trained, record, index) for index in range(len(trained.members))), record
+
+
+def _waves(trained: Trained, index: int) -> Waves:
+    forms = {epoch: to_interaction(weights) for epoch, weights in weights_by_epoch(trained, index).items()}
+    rows, shares = [], []
+    for epoch, form in forms.items():
+        matrices = _matrices(form)
+        rows.append({"epoch": epoch, **structure(matrices)})
+        shares.append(fourier_shares(matrices))
+    vectors = [leading_vectors(wave_matrices(_matrices(forms[epoch]))) for epoch in (min(forms), max(forms))]
+    return Waves(pd.DataFrame(rows), np.array(shares, np.float32), np.array(vectors, np.float32))
 
 
 def _matrices(form: Interaction) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,17 +12,15 @@ import optax
 import pandas as pd
 from flax import nnx
 from jax import Array
-from tqdm import tqdm
 
 from jaxbil.classifiers.datasets.catalog import describe
 from jaxbil.classifiers.datasets.dataset import Dataset, Split
 from jaxbil.classifiers.datasets.loading import Data, load_dataset
 from jaxbil.classifiers.studies.config import DATA_KEYS, NOT_MNIST, ImageSettings
-from jaxbil.errors import ConfigError, DataError, InputError, StorageError, suggest
+from jaxbil.errors import ConfigError, DataError, StorageError, suggest
 from jaxbil.runtime import hosts
-from jaxbil.runtime.resources import release_free_memory, require_memory
+from jaxbil.runtime.resources import require_memory
 from jaxbil.storage.files import read_json
-from jaxbil.storage.store import Arrays
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
 from jaxbil.study.claims import Claim, Protocol
@@ -30,7 +28,7 @@ from jaxbil.study.config import Settings
 from jaxbil.study.models import StoredModel
 from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.engine import Trained
-from jaxbil.sweep.task import Hyper, Member, Task, Weights
+from jaxbil.sweep.task import Hyper, Task, Weights
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 
 Splits = tuple[Split, ...]  # to train on, to test on, and if there is one, to validate on
@@ -174,16 +172,6 @@ def _cross_entropy(logits: Array, labels: jax.typing.ArrayLike) -> Array:
     logits = logits.T
     chosen = jnp.where(jnp.arange(len(logits))[:, None] == labels, logits, 0).sum(0)
     return jnp.mean(jax.nn.logsumexp(logits, axis=0) - chosen)
-
-
-def finished_members(trained: Trained, progress: bool) -> Iterator[tuple[int, Member, Arrays]]:
-    """The place, settings and weights of each member that did not diverge."""
-    finished = [index for index in range(len(trained.members)) if not trained.diverged(index)]
-    if not finished:
-        raise InputError("Every model diverged. Lower learning_rate, and pass --overwrite.")
-    for index in tqdm(finished, "Measuring", unit="model", disable=not progress):
-        yield index, trained.members[index], trained.weights(index)
-        release_free_memory()
 
 
 def stacked_history(trained: Trained, indices: Sequence[int]) -> dict[str, np.ndarray]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +17,6 @@ from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
 from jaxbil.classifiers.studies.images import (
     class_number,
-    finished_members,
     load_examples,
     lock_for_data,
     member_table,
@@ -24,6 +25,7 @@ from jaxbil.classifiers.studies.images import (
     mnist_protocol,
 )
 from jaxbil.classifiers.studies.images_page import BAND, by_group, image_page, means_by
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.report.drawing import Figure, curves, gallery, legend, tidy
 from jaxbil.report.page import Page, Picture, Section, Table
 from jaxbil.storage.workspace import Workspace
@@ -33,8 +35,7 @@ from jaxbil.study.config import MOST_VALUES, Axis
 from jaxbil.study.runs import Runs
 from jaxbil.study.steps import Findings
 from jaxbil.sweep.engine import Trained
-from jaxbil.tensor.bilinear_mlp import BilinearMLP
-from jaxbil.tensor.decomposition import decompose
+from jaxbil.tensor.spectrum import Spectrum
 
 _BORDER = 3  # pixels
 _RARE = 0.01  # of the training images
@@ -42,6 +43,9 @@ _SEPARATED = 10  # a mask excites one of at least this many eigenvectors, and no
 
 REGIMES = {"noise": "with noise", "none": "with no regularisation, on rare edge pixels"}
 _MEASURES = {"accuracy": "Accuracy, %", "to_target": "Others sent to the target, %"}
+_METHODS = ("study", "original")
+_KINDS = ("weights", "random")
+_EFFECTS = ["strength", "accuracy", "to_target"]
 
 _logits = jax.jit(lambda model, x: model(x))
 
@@ -66,7 +70,7 @@ def run(config: MaskConfig, workspace: Workspace, data: Data | None = None) -> F
     lock_for_data(workspace, config, examples)
     trained = steps.train(workspace, task, members(config, regimes), (examples.train, examples.test))
 
-    record = _attack(trained, examples, target, config, workspace.progress)
+    record = _attack(trained, examples, target, config, workspace)
     table = member_table(trained, {})
     claims = judge(table, record.effects, mnist_protocol(config, MaskConfig(), examples))
     return mlp_findings(trained, examples, table, record, claims)
@@ -81,37 +85,60 @@ class MaskRecord:
     effects: pd.DataFrame
 
 
-def _attack(trained: Trained, data: Dataset, target: int, config: MaskConfig, progress: bool) -> MaskRecord:
+class Attacked(NamedTuple):
+    """What is kept of one model. Both arrays start with the axes of `_METHODS` and `_KINDS`."""
+
+    pictures: np.ndarray
+    effects: np.ndarray  # then [strengths, `_EFFECTS`]
+
+
+def _attack(trained: Trained, data: Dataset, target: int, config: MaskConfig, workspace: Workspace) -> MaskRecord:
+    models = Models.of(trained, workspace).unless_all_diverged()
+    regimes = models.table["regime"]
+    # Without noise, the two regimes have the same weights.
+    settings = {index: (regimes[index], config.strengths) for index in models.weights}
+    found = models.measured(Attacked, lambda new: _attacked(models, new, data, target, config), settings)
+    pictures: dict[str, np.ndarray] = {}
+    effects = []
+    for index, attacked in found.items():
+        for method, its_pictures, by_kind in zip(_METHODS, *attacked, strict=True):
+            pictures.setdefault(f"{regimes[index]}, {method}", its_pictures)
+            for kind, effect in zip(_KINDS, by_kind, strict=True):
+                keys = {"regime": regimes[index], "method": method, "mask": kind, "seed": models.table["seed"][index]}
+                effects.append(pd.DataFrame({**keys, **dict(zip(_EFFECTS, effect.T, strict=True))}))
+    return MaskRecord(
+        pictures=np.stack(list(pictures.values())),
+        pictured=np.array(list(pictures)),
+        effects=pd.concat(effects, ignore_index=True),
+    )
+
+
+def _attacked(
+    models: Models, rows: list[int], data: Dataset, target: int, config: MaskConfig
+) -> Iterator[tuple[int, Attacked]]:
     edge = _rare_edge(data)
     mean_of_others = data.train.x[data.train.y != target].mean(0)
     test = jax.device_put(data.test)
-    pictures: dict[str, np.ndarray] = {}
-    effects = []
-    for _, member, weights in finished_members(trained, progress):
-        model = BilinearMLP.from_weights(weights)
+    for index, spectrum in models.in_chunks(rows, lambda model, _, solve: solve(model.interaction("embed")), ()):
+        model, member = models.model(index), models.table.loc[index]
         logits = functools.partial(_logits, model)
         rng = np.random.default_rng(member["seed"])
         allowed = edge if member["regime"] == "none" else np.ones_like(edge)
-        for method, unsigned in _masks_by_method(model, target, config.masks).items():
+        pictures, effects = [], []
+        for unsigned in _masks_by_method(spectrum, np.asarray(model.embed[...]), target, config.masks):
             # A mask and its negative excite the same eigenvector; this sign adds to what images already have.
             signs = np.where(unsigned @ mean_of_others < 0, -1, 1)
             masks = unsigned * signs[:, None] * allowed
             shuffled = masks.copy()
             shuffled[:, allowed] = rng.permuted(masks[:, allowed], axis=1)
             repeated_to_fill = np.arange(config.masks) % len(masks)
-            pictures.setdefault(f"{member['regime']}, {method}", np.stack([masks, shuffled])[:, repeated_to_fill])
-            for kind, group in (("weights", masks), ("random", shuffled)):
-                for mask in group:
-                    effect = mask_effect(logits, test.x, test.y, mask, target, config.strengths)
-                    effects.append(
-                        effect.assign(regime=member["regime"], seed=member["seed"], method=method, mask=kind)
-                    )
-    keys = ["regime", "method", "mask", "seed", "strength"]
-    return MaskRecord(
-        pictures=np.stack(list(pictures.values())),
-        pictured=np.array(list(pictures)),
-        effects=pd.concat(effects).groupby(keys, sort=False, as_index=False).mean(),
-    )
+            pictures.append(np.stack([masks, shuffled])[:, repeated_to_fill])
+            by_mask = [
+                [mask_effect(logits, test.x, test.y, mask, target, config.strengths)[_EFFECTS] for mask in group]
+                for group in (masks, shuffled)
+            ]
+            effects.append(np.mean(by_mask, 1))
+        yield index, Attacked(np.stack(pictures), np.stack(effects))
 
 
 def _rare_edge(data: Dataset) -> np.ndarray:
@@ -122,14 +149,12 @@ def _rare_edge(data: Dataset) -> np.ndarray:
     return rare if rare.any() else edge.ravel()
 
 
-def _masks_by_method(model: BilinearMLP, target: int, masks: int) -> dict[str, np.ndarray]:
+def _masks_by_method(spectrum: Spectrum, embed: np.ndarray, target: int, masks: int) -> list[np.ndarray]:
     """By the reproduction study's method, from one class's pixel pictures, and by Pearce et al.'s, from all classes."""
-    embed = np.asarray(model.embed[...])
-    spectrum = decompose(model.interaction("embed"), progress=False)
     count = max(_SEPARATED, masks)
     from_pictures = adversarial_masks(mapped_back(spectrum, embed), target, count=count)
     in_embedding = adversarial_masks(spectrum, target, count=count, all_outputs=True)
-    return {"study": from_pictures[:masks], "original": in_embedding[:masks] @ embed}
+    return [from_pictures[:masks], in_embedding[:masks] @ embed]
 
 
 def judge(table: pd.DataFrame, effects: pd.DataFrame, protocol: Protocol) -> list[Claim]:

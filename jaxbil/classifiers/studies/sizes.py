@@ -4,20 +4,21 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from pydantic import NonNegativeFloat, PositiveInt
 
 from jaxbil import sweep
 from jaxbil.classifiers.analyses.eigenvectors import at_most, mapped_back
-from jaxbil.classifiers.analyses.predictions import truncation_accuracy
+from jaxbil.classifiers.analyses.predictions import truncation_hits
 from jaxbil.classifiers.analyses.similarity import eigenvector_similarity
 from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import ImageSettings
 from jaxbil.classifiers.studies.images import (
-    finished_members,
     load_examples,
     lock_for_data,
     member_table,
@@ -34,6 +35,7 @@ from jaxbil.classifiers.studies.images_page import (
     mean_with_interval,
     means_by,
 )
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.classifiers.studies.vision.one_layer import (
     ACCURACY_WHEN_TRUNCATED,
     ACCURACY_WITH_TOO_FEW,
@@ -50,8 +52,9 @@ from jaxbil.study.config import Axis
 from jaxbil.study.runs import Runs
 from jaxbil.study.steps import Findings
 from jaxbil.sweep.engine import Trained
+from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
-from jaxbil.tensor.decomposition import decompose
+from jaxbil.tensor.decomposition import Solve
 from jaxbil.tensor.spectrum import Spectrum, effective_rank
 
 _MOST_KEPT = 50  # eigenvectors a class, on the curve of truncation
@@ -87,7 +90,7 @@ def run(config: SizeConfig, workspace: Workspace, data: Data | None = None) -> F
     splits = (examples.train, examples.test)
     trained = steps.train(workspace, lambda width: tasks[width], members, splits, shapes=["width"])
 
-    table, record = measure(trained, examples.test, workspace.progress)
+    table, record = measure(trained, examples.test, workspace)
     claims = judge(table, record.similarity, mnist_protocol(config, SizeConfig(), examples))
     return mlp_findings(trained, examples, table, record, claims)
 
@@ -100,21 +103,35 @@ class SizeRecord:
     similarity: pd.DataFrame
 
 
-def measure(trained: Trained, test: Split, progress: bool) -> tuple[pd.DataFrame, SizeRecord]:
+class Measured(NamedTuple):
+    """What is kept of one model. `values` and `pictures` are of its leading eigenvectors."""
+
+    rank: Any
+    hits: Any
+    values: Any
+    pictures: Any
+
+
+def _measured(model: BilinearMLP, test: Split, solve: Solve) -> Measured:
+    embed = model.embed[...]
+    spectrum = solve(model.interaction("embed"))
+    hits = truncation_hits(at_most(spectrum, _MOST_KEPT), einsum("bi,wi->bw", test.x, embed), test.y)
+    pictures = mapped_back(at_most(spectrum, KEPT), embed)
+    return Measured(jnp.nanmean(effective_rank(spectrum)), hits, pictures.values, pictures.vectors)
+
+
+def measure(trained: Trained, test: Split, workspace: Workspace) -> tuple[pd.DataFrame, SizeRecord]:
+    models = Models.of(trained, workspace).unless_all_diverged()
     measures = {}
     truncation = []
     pictures: dict[int, dict[int, Spectrum]] = defaultdict(dict)  # by width, then by seed
-    for index, member, weights in finished_members(trained, progress):
-        embed = weights["embed.weight"]
-        spectrum = decompose(BilinearMLP.from_weights(weights).interaction("embed"), progress=False)
-        accuracy = truncation_accuracy(at_most(spectrum, _MOST_KEPT), test.x @ embed.T, test.y)
+    for index, found in models.measured(Measured, lambda new: models.in_chunks(new, _measured, test)).items():
+        member = trained.members[index]
+        accuracy = found.hits / len(test.y)
         kept = 1 + np.arange(len(accuracy))
         truncation.append(pd.DataFrame({"width": member["width"], "k": kept, "accuracy": accuracy}))
-        measures[index] = {
-            "effective_rank_embed": np.nanmean(effective_rank(spectrum)),
-            **truncated_accuracies(accuracy),
-        }
-        pictures[member["width"]][member["seed"]] = mapped_back(at_most(spectrum, KEPT), embed)
+        measures[index] = {"effective_rank_embed": found.rank, **truncated_accuracies(accuracy)}
+        pictures[member["width"]][member["seed"]] = Spectrum(found.values, found.pictures)
     record = SizeRecord(pd.concat(truncation, ignore_index=True), _similarity(pictures))
     return member_table(trained, measures), record
 

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,6 @@ from jaxbil.classifiers.datasets.loading import Data, load_dataset
 from jaxbil.classifiers.datasets.official import OFFICIAL, why_not_official
 from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
 from jaxbil.classifiers.studies.images import (
-    finished_members,
     load_examples,
     lock_for_data,
     majority_share,
@@ -28,6 +27,7 @@ from jaxbil.classifiers.studies.images import (
     mlp_task,
     mnist_protocol,
 )
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.errors import DataError, InputError
 from jaxbil.storage.workspace import Workspace
 from jaxbil.study import steps
@@ -38,7 +38,9 @@ from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.task import Member
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.closed_form import similarity
-from jaxbil.tensor.decomposition import decompose
+from jaxbil.tensor.decomposition import Solve
+from jaxbil.tensor.interaction import Interaction
+from jaxbil.tensor.spectrum import Spectrum, with_fixed_signs
 
 _TRAINED_ON = ("main", "digits", "letters")  # the values of a member's `source`
 _BOX = 20 / 28  # MNIST's digits fill a 20-pixel box in a 28-pixel frame
@@ -46,6 +48,8 @@ _PUBLISHED_ON = {"digits": "emnist_digits", "letters": "emnist_letters", "usps":
 
 SIMILAR: Sequence[Any] = ("0O", "1I", "2Z", "5S")  # a digit, then a letter
 DISSIMILAR = ("0X", "1W", "3H", "7O", "4A", "6F", "8L", "9R")
+_SPECTRA = ("exact", "published")
+_MEASURES = (*_SPECTRA, "cosine")
 _RANKS = (1, 2, 5, 10, 20, 30, 50)
 _PUBLISHED_RANK = 20
 _PICTURES_A_SIGN = 5
@@ -74,7 +78,7 @@ def run(config: TransferConfig, workspace: Workspace, data: Data | None = None) 
     task = functools.partial(_make_task, config, sets)
     trained = steps.train(workspace, task, _members(config), splits, shapes=["source"])
 
-    table, record = _measure(trained, sets, workspace.progress)
+    table, record = _measure(trained, sets, workspace)
     protocol = mnist_protocol(config, TransferConfig(), main, *others)
     majorities = {key: majority_share(data) for key, data in sets.items()}
     claims = judge(table, record.tests, protocol, unofficial_sets(others), majorities)
@@ -152,22 +156,43 @@ class TransferRecord:
     cosines: pd.DataFrame
 
 
-def _measure(trained: Trained, sets: Mapping[str, Dataset], progress: bool) -> tuple[pd.DataFrame, TransferRecord]:
-    measures = {}
-    regularised = {}
-    for index, member, weights in finished_members(trained, progress):
-        model = BilinearMLP.from_weights(weights)
-        if member["source"] != "letters":
-            measures[index] = _accuracies(model, sets)
-        if member["regime"] == "full":
-            regularised[member["source"], member["seed"]] = model
-    record = _compare_models(regularised, sets["main"].classes, sets["letters"].classes)
-    return member_table(trained, measures), record
+class Measured(NamedTuple):
+    row: dict[str, Any]
 
 
-def _accuracies(model: BilinearMLP, sets: Mapping[str, Dataset]) -> dict[str, float]:
+class OfSeed(NamedTuple):
+    """What is kept of one seed's three models. `by_rank` is [`_SPECTRA`, `_RANKS`, pairs], and `tests` by measure."""
+
+    with_digits: dict[str, np.ndarray]
+    with_letters: dict[str, np.ndarray]
+    tests: pd.DataFrame
+    by_rank: np.ndarray
+    cosines: np.ndarray
+    pictures: np.ndarray
+
+
+def _measure(
+    trained: Trained, sets: Mapping[str, Dataset], workspace: Workspace
+) -> tuple[pd.DataFrame, TransferRecord]:
+    models = Models.of(trained, workspace).unless_all_diverged()
+    images = {key: data.test.x for key, data in sets.items()}
+
+    def measured(rows: list[int]) -> Iterator[tuple[int, Measured]]:
+        of_digits = [index for index in rows if trained.members[index]["source"] != "letters"]
+        yield from ((index, Measured({})) for index in rows if index not in of_digits)
+        for index, answers in models.in_chunks(of_digits, _answers, images):
+            yield index, Measured(_accuracies(answers, sets))
+
+    rows = {index: found.row for index, found in models.measured(Measured, measured).items()}
+    return member_table(trained, rows), _compare_models(models, sets["main"].classes, sets["letters"].classes)
+
+
+def _answers(model: BilinearMLP, images: Mapping[str, Any], _: Solve) -> dict[str, Any]:
+    return {key: model(x).argmax(-1) for key, x in images.items()}
+
+
+def _accuracies(answers: Mapping[str, np.ndarray], sets: Mapping[str, Dataset]) -> dict[str, float]:
     """A digit model's accuracy on each set of digits, and how often it takes letters for the digits like them."""
-    answers = {key: np.asarray(model(data.test.x)).argmax(-1) for key, data in sets.items()}
     row = {f"on_{key}": np.mean(answers[key] == data.test.y) for key, data in sets.items() if key != "letters"}
     letters = sets["letters"]
     digits = sets["main"].classes
@@ -185,16 +210,11 @@ def _accuracies(model: BilinearMLP, sets: Mapping[str, Dataset]) -> dict[str, fl
 class _Decomposed:
     """One model's form, its `exact` input-basis spectrum, and the `published` one, which holds pixel pictures."""
 
-    def __init__(self, model: BilinearMLP) -> None:
-        embed = model.embed[...]
-        in_embed = model.interaction("embed")
-        self.form = model.interaction()
-        self.spectra = {
-            "exact": decompose_through(in_embed, embed)[0],
-            "published": mapped_back(decompose(in_embed, progress=False), embed),
-        }
-        by_sign = [leading(self.spectra["published"], sign, _PICTURES_A_SIGN)[1] for sign in (+1, -1)]
-        self.pictures = np.concatenate(by_sign, axis=1)
+    def __init__(self, form: Interaction, spectra: Mapping[str, Spectrum]) -> None:
+        self.form = form
+        self.spectra = {measure: at_most(spectra[measure], max(*_RANKS, _PUBLISHED_RANK)) for measure in _SPECTRA}
+        by_sign = [leading(spectra["published"], sign, _PICTURES_A_SIGN)[1] for sign in (+1, -1)]
+        self.pictures = with_fixed_signs(np.concatenate(by_sign, axis=1))
 
     def similarities(self, other: "_Decomposed") -> dict[str, np.ndarray]:
         """By measure, [our classes, theirs]."""
@@ -213,43 +233,62 @@ class _Decomposed:
         return np.abs(np.nan_to_num(np.einsum("aiw,bjw->abij", self.pictures, other.pictures))).max(-1)
 
 
-def _compare_models(
-    models: Mapping[tuple[str, int], BilinearMLP], digits: Sequence[str], letters: Sequence[str]
-) -> TransferRecord:
-    """`models` are by source and seed. Models of one seed are compared."""
+def _spectra(model: BilinearMLP, _: Any, solve: Solve) -> dict[str, Spectrum]:
+    form, embed = model.interaction("embed"), model.embed[...]
+    return {"exact": decompose_through(form, embed, solve)[0], "published": mapped_back(solve(form), embed)}
+
+
+def _compare_models(models: Models, digits: Sequence[str], letters: Sequence[str]) -> TransferRecord:
+    """The regularised models of each seed."""
     places = {pair: (digits.index(pair[0]), letters.index(pair[1])) for pair in (*SIMILAR, *DISSIMILAR)}
-    with_digits = []
-    with_letters = []
-    tests = []
-    by_rank = []
-    cosines: list[tuple[int, float, float]] = []
-    for seed in _complete_seeds(models):
-        main = _Decomposed(models["main", seed])
-        of_letters = _Decomposed(models["letters", seed])
-        with_digits.append(main.similarities(_Decomposed(models["digits", seed])))
-        with_letters.append(main.similarities(of_letters))
-        for measure, matrix in with_letters[-1].items():
-            tests.append({"seed": seed, "measure": measure, **_tested(matrix, places)})
-        for measure, k in itertools.product(main.spectra, _RANKS):
-            matrix = main.truncated_similarity(of_letters, measure, k)
-            for pair, place in places.items():
-                by_rank.append((measure, k, "similar" if pair in SIMILAR else "dissimilar", pair, matrix[place]))
-        best = main.cosines(of_letters)
-        cosines += zip(itertools.count(1), best[places["0O"]], best[places["0X"]])
+
+    def compare(new: list[tuple[int, ...]]) -> Iterator[OfSeed]:
+        spectra = models.in_chunks(list(itertools.chain(*new)), _spectra, ())
+        decomposed = {index: _Decomposed(models.model(index).interaction(), both) for index, both in spectra}
+        return (_of_seed([decomposed[index] for index in rows], places) for rows in new)
+
+    seeds = _complete_seeds(models)
+    found = list(models.compared("seeds", OfSeed, list(seeds.values()), compare).values())
+    tests = [each.tests.assign(seed=seed, measure=_MEASURES) for seed, each in zip(seeds, found, strict=True)]
+    by_rank = [
+        (measure, k, "similar" if pair in SIMILAR else "dissimilar", pair, value)
+        for each in found
+        for (measure, k, pair), value in zip(
+            itertools.product(_SPECTRA, _RANKS, places), each.by_rank.flat, strict=True
+        )
+    ]
+    cosines = [row for each in found for row in zip(itertools.count(1), *each.cosines)]
 
     def over_seeds(measure: str) -> Similarities:
-        return Similarities(*(np.stack([seed[measure] for seed in side]) for side in (with_digits, with_letters)))
+        with_digits = np.stack([each.with_digits[measure] for each in found])
+        return Similarities(with_digits, np.stack([each.with_letters[measure] for each in found]))
 
-    zero = main.pictures[digits.index("0")]
     return TransferRecord(
         exact=over_seeds("exact"),
         published=over_seeds("published"),
         cosine=over_seeds("cosine"),
         letters=np.array(letters),
-        pictures=np.stack([zero, *(of_letters.pictures[letters.index(letter)] for letter in "OX")]),
-        tests=pd.DataFrame(tests),
+        pictures=found[-1].pictures,
+        tests=pd.concat(tests, ignore_index=True)[["seed", "measure", *found[0].tests]],
         by_rank=pd.DataFrame(by_rank, columns=["measure", "k", "kind", "pair", "value"]),
         cosines=pd.DataFrame(cosines, columns=["place", "0O", "0X"]),
+    )
+
+
+def _of_seed(models: Sequence[_Decomposed], places: Mapping[str, tuple[int, int]]) -> OfSeed:
+    main, of_digits, of_letters = models
+    with_letters = main.similarities(of_letters)
+    pairs = tuple(np.transpose(list(places.values())))
+    (zero, o), (_, x) = places["0O"], places["0X"]
+    return OfSeed(
+        with_digits=main.similarities(of_digits),
+        with_letters=with_letters,
+        tests=pd.DataFrame(_tested(with_letters[measure], places) for measure in _MEASURES),
+        by_rank=np.array(
+            [[main.truncated_similarity(of_letters, each, k)[pairs] for k in _RANKS] for each in _SPECTRA]
+        ),
+        cosines=main.cosines(of_letters)[zero, [o, x]],
+        pictures=np.stack([main.pictures[zero], *of_letters.pictures[[o, x]]]),
     )
 
 
@@ -258,9 +297,12 @@ def rank_column(pair: str) -> str:
     return f"rank_{pair}"
 
 
-def _complete_seeds(models: Mapping[tuple[str, int], BilinearMLP]) -> list[int]:
-    seeds = [seed for source, seed in models if source == "main"]
-    seeds = [seed for seed in seeds if ("digits", seed) in models and ("letters", seed) in models]
+def _complete_seeds(models: Models) -> dict[int, tuple[int, ...]]:
+    """By seed, the rows of its regularised models, in the order of `_TRAINED_ON`."""
+    full = models.table.query("regime == 'full' and not diverged")
+    seeds = {
+        seed: tuple(rows.index) for seed, rows in full.groupby("seed", sort=False) if len(rows) == len(_TRAINED_ON)
+    }
     if not seeds:
         raise InputError(
             "No seed trained on all three data sets without diverging. Lower learning_rate, and pass --overwrite."

@@ -14,7 +14,7 @@ from jaxbil.runtime.backends import Backend
 from jaxbil.runtime.resources import in_threads
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.factors import matrix_in_float64
-from jaxbil.tensor.interaction import symmetric_matrices
+from jaxbil.tensor.interaction import Interaction, symmetric_matrices
 from jaxbil.tensor.solvers import lapack, table
 from jaxbil.tensor.solvers.problem import Part, Problem, Solved, padded
 
@@ -168,15 +168,25 @@ def _matrices(batch: _Batch, chunk: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames=("k", "backend"))
 def _solve_chunk(batch: _Batch, chunk: Array, *, k: int, backend: Backend) -> tuple[Array, Array, Array]:
-    matrices = _matrices(batch, chunk)
+    return _checked_pairs(_matrices(batch, chunk), batch.columns, batch.right, batch.out[chunk], k, backend)
+
+
+def all_pairs(form: Interaction, backend: Backend) -> tuple[Array, Array, Array]:
+    """The values, vectors and residuals of every output at once, for use inside a compiled program."""
+    factors = (form.left.T, form.right, form.out)
+    return _checked_pairs(symmetric_matrices(*factors), *factors, form.n_inputs, backend)
+
+
+def _checked_pairs(
+    matrices: Array, columns: Array, right: Array, out: Array, k: int, backend: Backend
+) -> tuple[Array, Array, Array]:
     values, vectors = backend.eigh(matrices)
     order = jnp.argsort(-jnp.abs(values))[:, :k]
     values = jnp.take_along_axis(values, order, 1)
     vectors = jnp.take_along_axis(vectors.mT, order[..., None], 1)
     images = einsum("oki,oij->okj", vectors, matrices)
     residuals = jnp.linalg.norm(images - values[..., None] * vectors, axis=-1)
-    rounding = _rounding(batch.columns, batch.right, batch.out[chunk], vectors[:, 0], images[:, 0])
-    return values, vectors, jnp.maximum(residuals, rounding)
+    return values, vectors, jnp.maximum(residuals, _rounding(columns, right, out, vectors[:, 0], images[:, 0]))
 
 
 @jax.jit

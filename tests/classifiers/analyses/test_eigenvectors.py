@@ -14,7 +14,7 @@ RNG = np.random.default_rng(0)
 @pytest.mark.parametrize("inputs", [4, 30])
 def test_decomposing_through_an_embedding(inputs):
     form, embed = random_form(affine=True), Interaction(*RNG.standard_normal((2, 7, inputs)), np.ones((1, 7))).left
-    spectrum, ranks = eigenvectors.decompose_through(form, embed)
+    spectrum, ranks = eigenvectors.decompose_through(form, embed, decompose)
     matrices = reference_matrices(form.compose(before=embed))
     rebuilt = np.einsum("ok,oki,okj->oij", spectrum.values, spectrum.vectors, spectrum.vectors)
     assert_allclose(rebuilt, matrices, atol=1e-3)

@@ -6,6 +6,7 @@ from flax import nnx
 from helpers import reference_matrices
 
 import jaxbil
+from jaxbil import sweep
 from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.studies.sizes import judge, measure
 from jaxbil.study.claims import Protocol
@@ -29,7 +30,7 @@ def test_sizes(small, tmp_path):
     assert run.results["claims"][0]["control_mean"] == pytest.approx(controls.mean(), abs=1e-4)
 
 
-def test_truncation_loses_what_float64_says_at_a_width_above_twenty():
+def test_truncation_loses_what_float64_says_at_a_width_above_twenty(tmp_path):
     """Random weights have a flat spectrum, and the labels are their own answers, so truncation must cost accuracy."""
     model = jaxbil.BilinearMLP(64, 3, width=48, rngs=nnx.Rngs(0))
     x = np.random.default_rng(0).standard_normal((500, 64), np.float32)
@@ -40,7 +41,8 @@ def test_truncation_loses_what_float64_says_at_a_width_above_twenty():
         weights=lambda index: model.weights(),
         history=lambda index: {"accuracy": [1.0]},
     )
-    table, record = measure(trained, Split(x, y), progress=False)
+    with sweep.claim(tmp_path / "run", {}) as workspace:
+        table, record = measure(trained, Split(x, y), workspace)
     claim = judge(table, record.similarity, Protocol(jaxbil.SizeConfig(width=48), jaxbil.SizeConfig()))[2]
 
     values, vectors = np.linalg.eigh(reference_matrices(model.interaction("embed")))

@@ -1,12 +1,20 @@
 """For a table of named features: which of them interact, and what is left of a model without its products."""
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
 from jaxbil.classifiers.datasets.dataset import Dataset
-from jaxbil.classifiers.studies.vision.models import Models
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.runtime.resources import require_memory
+from jaxbil.tensor.arrays import einsum
+from jaxbil.tensor.bilinear_mlp import BilinearMLP
+from jaxbil.tensor.decomposition import Solve
+from jaxbil.tensor.interaction import symmetric_matrices
 
 TERMS = 200  # kept for each regime and class
 LINEAR_ACCURACY = "accuracy_linear"
@@ -58,13 +66,20 @@ def linear_accuracies(models: Models, rows: list[int], data: Dataset) -> dict[in
     kept[-1, :] = True
     kept[:, -1] = True
     x = np.pad(data.test.x, ((0, 0), (0, 1)), constant_values=1)
-    accuracies = {}
-    for index in rows:
-        form = models.model(index).interaction().homogeneous()
-        matrices = (np.asarray(form.select(output).matrices())[0] for output in range(form.n_outputs))
-        logits = np.column_stack([np.sum(x @ csr_array(matrix * kept) * x, axis=1) for matrix in matrices])
-        accuracies[index] = float(np.mean(logits.argmax(1) == data.test.y))
-    return accuracies
+    answers = models.in_chunks(rows, _answers_with, (x, kept), more_bytes=4 * (3 * kept.size + 2 * x.size))
+    return {index: float(np.mean(each == data.test.y)) for index, each in answers}
+
+
+def _answers_with(model: BilinearMLP, data: tuple[Any, Any], _: Solve) -> jax.Array:
+    """`data` has the rows, each ending in 1, and a mask of the products to keep."""
+    x, kept = data
+    form = model.interaction().homogeneous()
+
+    def logit(out: jax.Array) -> jax.Array:
+        matrix = symmetric_matrices(form.left.T, form.right, out[None])[0]
+        return jnp.sum(einsum("bi,ij->bj", x, matrix * kept) * x, 1)
+
+    return jax.lax.map(logit, form.out).argmax(0)
 
 
 def _linear_products(data: Dataset) -> np.ndarray:

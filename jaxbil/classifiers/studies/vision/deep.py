@@ -16,7 +16,7 @@ from jaxbil.classifiers.analyses.predictions import most_mistaken
 from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE, Dataset
 from jaxbil.classifiers.studies.config import ImageSettings
 from jaxbil.classifiers.studies.images import classifier_task, stacked_with, training_sample
-from jaxbil.classifiers.studies.vision.models import Models
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.runtime.resources import release_free_memory
 from jaxbil.sweep.task import Hyper, Task
 from jaxbil.tensor.bilinear_mlp import BilinearMLP

@@ -1,6 +1,7 @@
 """Classifiers of one layer: decompose each, and collect the numbers that the table, claims and figures use."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -8,31 +9,27 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from threadpoolctl import threadpool_limits
 
 from jaxbil.classifiers.analyses.eigenvectors import (
     class_strokes,
     class_templates,
     decompose_through,
     roughness,
-    spanned_spectrum,
     stroke_shares,
     template_match,
-    whole_spectrum,
+    within_span,
 )
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
 from jaxbil.classifiers.analyses.predictions import Explanation, explain, most_mistaken, truncation_hits
 from jaxbil.classifiers.datasets.dataset import Dataset, Split
 from jaxbil.classifiers.studies.images import stacked_with
+from jaxbil.classifiers.studies.models import Models, Pair
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY, interaction_table, linear_accuracies
-from jaxbil.classifiers.studies.vision.models import Models, Pair
-from jaxbil.runtime import backends
-from jaxbil.runtime.resources import cpu_cores, in_threads
-from jaxbil.storage.store import Arrays
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
-from jaxbil.tensor.closed_form import similarity
-from jaxbil.tensor.spectrum import Spectrum, effective_rank
+from jaxbil.tensor.closed_form import similarities
+from jaxbil.tensor.decomposition import Solve
+from jaxbil.tensor.spectrum import Spectrum, effective_rank, with_fixed_signs
 
 KEPT = 20  # eigenvectors a class, which the reproduction study finds to be enough
 ACCURACY_WHEN_TRUNCATED = f"accuracy_top{KEPT}"
@@ -147,12 +144,13 @@ def measure(models: Models, data: Dataset) -> tuple[pd.DataFrame, ClassifierReco
     return table, _with_pictures(record, models, predictions, data.test) if found else record
 
 
-def decomposed(model: BilinearMLP, test: Split) -> Decomposed:
+def decomposed(model: BilinearMLP, test: Split, solve: Solve) -> Decomposed:
     """For a compiled program. Everything reads the embedded examples, so they meet the wide inputs only once."""
     embed = model.embed[...]
     form = model.interaction("embed")
-    in_embed = whole_spectrum(form)
-    in_span, basis = spanned_spectrum(form, embed)
+    narrow, basis = within_span(form, embed)
+    in_embed, in_span = solve(form), solve(narrow)
+    hits = functools.partial(truncation_hits, y=test.y, is_orthonormal=True)
     spanned = einsum("bi,iw->bw", test.x, basis)
     embedded = einsum("bw,vw->bv", spanned, einsum("vi,iw->vw", embed, basis))
 
@@ -162,20 +160,8 @@ def decomposed(model: BilinearMLP, test: Split) -> Decomposed:
         predictions=form(embedded).argmax(-1),
         values=ByBasis(in_embed.values, in_span.values),
         ranks=ByBasis(effective_rank(in_embed), effective_rank(in_span)),
-        hits=ByBasis(truncation_hits(in_embed, embedded, test.y), truncation_hits(in_span, spanned, test.y)),
+        hits=ByBasis(hits(in_embed, embedded), hits(in_span, spanned)),
         top_positive=jnp.where(in_span.values.max(1, keepdims=True) > 0, top_vectors, jnp.nan),
-    )
-
-
-def working_bytes(weights: Arrays, examples: int) -> int:
-    """An upper estimate for `decomposed`: the matrices with the workspace of `eigh`, and the examples' activations."""
-    width, inputs = weights["embed.weight"].shape
-    outputs = len(weights["head.weight"])
-    hidden = len(weights["blocks.0.weight"]) // 2
-    block = min(examples, backends.current().matmul_columns)
-    matrices = outputs * width * (8 * width + 2 * block)
-    return 4 * (
-        matrices + examples * (4 * width + 3 * hidden + outputs) + (4 * width + 2 * outputs) * (inputs + hidden)
     )
 
 
@@ -186,7 +172,7 @@ def _measured(models: Models, rows: list[int], data: Dataset) -> Iterator[tuple[
     else:
         templates = class_templates(*data.train, len(data.classes))
         strokes = class_strokes(x, y, len(data.classes))
-    for index, found in models.in_chunks(rows, decomposed, data.test, lambda weights: working_bytes(weights, len(y))):
+    for index, found in models.in_chunks(rows, decomposed, data.test):
         truncation = ByBasis(*(hits / len(y) for hits in found.hits))
         row = {
             "accuracy": np.mean(found.predictions == y),
@@ -211,14 +197,9 @@ def truncated_accuracies(curve: np.ndarray) -> dict[str, float]:
 def _class_cosines(models: Models, pairs: list[Pair]) -> list[np.ndarray]:
     """For each pair, the mean Quadratic Form Similarity of a class with itself, and with the other classes."""
     forms = {index: models.model(index).interaction() for index in np.unique(pairs).tolist()}
-
-    def of_pair(pair: Pair) -> np.ndarray:
-        by_classes = np.asarray(similarity(forms[pair[0]], forms[pair[1]]))
-        is_same = np.eye(len(by_classes), dtype=bool)
-        return np.array([np.nanmean(by_classes[is_same]), np.nanmean(by_classes[~is_same])], float)
-
-    with threadpool_limits(1, "blas"):  # a pair on each core is quicker than all cores on one
-        return list(in_threads(of_pair, pairs, cpu_cores()))
+    cosines = similarities(forms, pairs)
+    is_same = np.eye(len(cosines[0]), dtype=bool)
+    return [np.array([np.nanmean(each[is_same]), np.nanmean(each[~is_same])], float) for each in cosines]
 
 
 def _examples(predictions: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarray:
@@ -227,17 +208,21 @@ def _examples(predictions: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarr
     return np.concatenate([firsts, most_mistaken(predictions, labels, firsts)[:1]])
 
 
+def _input_spectrum(model: BilinearMLP, _: Any, solve: Solve) -> Spectrum:
+    return decompose_through(model.interaction("embed"), model.embed[...], solve)[0]
+
+
 def _with_pictures(
     record: ClassifierRecord, models: Models, predictions: Sequence[np.ndarray], test: Split
 ) -> ClassifierRecord:
     """With each pictured model's leading eigenpairs, and its account of some test examples."""
     examples = _examples(predictions, test.y)
-    values, vectors, explanations = [], [], []
-    for model in map(models.model, models.pictured):
-        spectrum, _ = decompose_through(model.interaction("embed"), model.embed[...])
-        values.append(np.asarray(spectrum.values)[:, :_SAVED_VECTORS].copy())
-        vectors.append(np.asarray(spectrum.vectors)[:, :_SAVED_VECTORS].copy())
-        explanations.append(map(np.stack, zip(*(explain(spectrum, x) for x in test.x[examples]), strict=True)))
+    found = {}
+    for row, spectrum in models.in_chunks(models.pictured, _input_spectrum, ()):
+        values, vectors = (np.array(array[:, :_SAVED_VECTORS]) for array in (spectrum.values, spectrum.vectors))
+        explained = Explanation(*map(np.stack, zip(*(explain(spectrum, x) for x in test.x[examples]), strict=True)))
+        found[row] = values, with_fixed_signs(vectors), explained._replace(vectors=with_fixed_signs(explained.vectors))
+    values, vectors, explanations = zip(*(found[row] for row in models.pictured), strict=True)
     index = np.tile(examples, (len(values), 1))
     explained = Explanation(*(stacked_with(0, field) for field in zip(*explanations, strict=True)))
     return dataclasses.replace(

@@ -1,7 +1,6 @@
 """Regression on a table: a bilinear layer with one output, beside a linear model."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -9,10 +8,11 @@ import pandas as pd
 
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
 from jaxbil.classifiers.datasets.dataset import Dataset, Split
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.classifiers.studies.vision.columns import interaction_table
-from jaxbil.classifiers.studies.vision.models import Models
 from jaxbil.storage.store import Arrays
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
+from jaxbil.tensor.decomposition import Solve
 
 _STEPS_AN_EPOCH = 16
 _LARGEST_BATCH = 2048
@@ -61,12 +61,9 @@ def measure(models: Models, data: Dataset) -> tuple[pd.DataFrame, RegressionReco
     test = standardised(data.test, **units)
     slopes, linear_error = _linear_model(data)
 
-    def errors(rows: list[int]) -> Iterable[tuple[int, Measured]]:
-        return models.in_chunks(rows, _squared_error, test, lambda weights: _working_bytes(weights, len(test.y)))
-
     variance = data.test.y.var() or np.nan
     rows = {}
-    for index, found in models.measured(Measured, errors).items():
+    for index, found in models.measured(Measured, lambda new: models.in_chunks(new, _squared_error, test)).items():
         error = float(found.squared_error) * units["deviation"] ** 2
         rows[index] = {"r2": 1 - error / variance, "r2_linear": 1 - linear_error / variance}
         rows[index] |= {"rmse": np.sqrt(error), "rmse_linear": np.sqrt(linear_error)}
@@ -80,12 +77,8 @@ def measure(models: Models, data: Dataset) -> tuple[pd.DataFrame, RegressionReco
     return models.with_measures(rows, _MEASURES), record
 
 
-def _squared_error(model: BilinearMLP, test: Any) -> Measured:
+def _squared_error(model: BilinearMLP, test: Any, _: Solve) -> Measured:
     return Measured(((model(test.x)[:, 0] - test.y) ** 2).mean())
-
-
-def _working_bytes(weights: Arrays, examples: int) -> int:
-    return 4 * (5 * examples * len(weights["embed.weight"]) + sum(weight.size for weight in weights.values()))
 
 
 def _linear_model(data: Dataset) -> tuple[pd.Series, float]:

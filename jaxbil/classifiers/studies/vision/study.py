@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxbil.classifiers.analyses.over_training import TrainingSpectra, spectra_over_training
 from jaxbil.classifiers.analyses.similarity import less_mean_logit, model_cosines, neighbours
 from jaxbil.classifiers.datasets.assemble import with_validation
-from jaxbil.classifiers.datasets.dataset import UNIT_VARIANCE, Dataset
+from jaxbil.classifiers.datasets.dataset import Dataset
 from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import SHAPES, VisionConfig, members
 from jaxbil.classifiers.studies.images import (
@@ -29,6 +28,7 @@ from jaxbil.classifiers.studies.images import (
     training_sample,
 )
 from jaxbil.classifiers.studies.images_page import ALL_DIVERGED, image_page
+from jaxbil.classifiers.studies.models import Models, Pair
 from jaxbil.classifiers.studies.vision import (
     claims,
     columns,
@@ -41,7 +41,6 @@ from jaxbil.classifiers.studies.vision import (
     regression,
     regression_page,
 )
-from jaxbil.classifiers.studies.vision.models import Models, Pair
 from jaxbil.errors import ConfigError
 from jaxbil.report.page import Page, Section
 from jaxbil.storage.workspace import Workspace
@@ -54,6 +53,7 @@ from jaxbil.study.steps import Findings, Work
 from jaxbil.sweep.engine import Trained
 from jaxbil.sweep.snapshot import Snapshot
 from jaxbil.sweep.task import Member, Task
+from jaxbil.tensor.bilinear_mlp import BilinearMLP
 
 Record = one_layer.ClassifierRecord | deep.DeepRecord | regression.RegressionRecord
 
@@ -147,7 +147,8 @@ def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) ->
     if examples.validation is not None:
         table["chosen"] = table.index.isin(models.pictured[-1:])
     if config.keep and models.weights:
-        record = dataclasses.replace(record, over_training=_kept_spectra(trained, models))
+        spectra = models.spectra_over_training(trained, lambda kept: less_mean_logit(models.rebuild(kept).chain()))
+        record = dataclasses.replace(record, over_training=spectra)
 
     facts = data_facts(whole)
     if examples.validation is not None:
@@ -217,12 +218,10 @@ def _stored_model(config: VisionConfig, data: Dataset) -> StoredModel:
 
 def models_of(trained: Trained, workspace: Workspace, residual: bool = False) -> Models:
     """With any validation score after each one's last epoch, by which the pictured ones are chosen."""
-    table = pd.DataFrame(trained.members).assign(diverged=list(map(trained.diverged, range(len(trained.members)))))
-    weights = {index: trained.weights(index) for index in table.index[~table["diverged"]]}
-    for name in trained.history(0):
-        if name.startswith("validation_"):
-            table[name] = _at_the_end(trained, name)
-    return Models(grid.by_setting(table), weights, residual, grid.pictured_models(table), workspace)
+    models = Models.of(trained, workspace, rebuild=functools.partial(BilinearMLP.from_weights, residual=residual))
+    scores = {name: _at_the_end(trained, name) for name in trained.history(0) if name.startswith("validation_")}
+    table = models.table.assign(**scores)
+    return dataclasses.replace(models, table=grid.by_setting(table), pictured=grid.pictured_models(table))
 
 
 def measure_sweep(trained: Trained, models: Models, data: Dataset, kind: Kind) -> tuple[pd.DataFrame, Any]:
@@ -245,15 +244,6 @@ def _seed_similarity(models: Models, data: Dataset) -> np.ndarray:
         return model_cosines(chains, pairs, training_sample(data, _SIMILARITY_SAMPLE))
 
     return models.mean_with_other_seeds("model-similarity", neighbours, compare)
-
-
-def _kept_spectra(trained: Trained, models: Models) -> TrainingSpectra:
-    return spectra_over_training(
-        trained,
-        lambda weights: less_mean_logit(models.rebuild(weights).chain()),
-        covariance=UNIT_VARIANCE,
-        progress=models.workspace.progress,
-    )
 
 
 def make_page(runs: Runs) -> Page:
