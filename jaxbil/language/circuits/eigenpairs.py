@@ -55,6 +55,11 @@ def member_table(runs: Runs) -> pd.DataFrame:
     return table if "mlp" in table else table.assign(mlp="bilinear")
 
 
+def analysed_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """Without the members that diverged, or whose SAEs did. A run's record and its page are of the first."""
+    return table.dropna(subset="layer")
+
+
 def output_stages(stages: Stage, config: Mapping[str, Any]) -> Stage:
     """Where a circuits run keeps what depends on its outputs. Tokens and directions may change within one run."""
     directions = config.get("directions_fingerprint")
@@ -146,14 +151,14 @@ def _locate(runs: Runs, seed: int | None, mlp: str | None) -> tuple[Stage, int]:
     for key, value in {"mlp": mlp, "seed": seed}.items():
         if value is None:
             continue
-        finished = table.loc[~table["diverged"], key].unique().tolist()
+        finished = analysed_rows(table)[key].unique().tolist()
         if value not in finished:
-            cause = "diverged" if value in table[key].tolist() else f"is not one of its {key}s"
+            cause = "diverged, or whose SAEs did" if value in table[key].tolist() else f"is not one of its {key}s"
             raise InputError(
                 f"{runs.path} has no spectrum for {key} {value!r}, which {cause}. Choose from: {finished}."
             )
         table = table[table[key] == value]
-    row = table[~table["diverged"]].iloc[0]
+    row = analysed_rows(table).iloc[0]
     return stages / member_folder(row.mlp, row.seed), int(row.features)
 
 

@@ -40,6 +40,10 @@ _SHARDS_HELD = 5  # the first and the current one, as read, scaled and on the de
 _SHRINK = "Lower sae_expansion or sae_batch_size."
 
 
+class SAEDiverged(InputError):
+    """All hosts raise it together."""
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainedSAEs:
     """`earlier` has the output SAE after each of the `VERSION_SIXTEENTHS`, if they were asked for."""
@@ -97,9 +101,13 @@ class SAETrainer:
             self.check(stage)
             _log.info("Training SAEs around layer %d on %s tokens.", layer, f"{spool.tokens:,}")
             fill(spool, lm, layer, text.rows(), progress)
-            saes = self.train_on(
-                spool, layer, stage / _TRAINING, seed=seed, memory_budget=memory_budget, progress=progress
-            )
+            try:
+                saes = self.train_on(
+                    spool, layer, stage / _TRAINING, seed=seed, memory_budget=memory_budget, progress=progress
+                )
+            except SAEDiverged:
+                hosts.from_lead(spool.remove)  # a run that goes on without these SAEs would keep it for good
+                raise
             hosts.from_lead(lambda: _save(saes, paths))
         hosts.from_lead(spool.remove)
 
@@ -165,7 +173,7 @@ def _judge(trained: Trained, index: int, settings: SAESettings) -> None:
     dead = float(is_dead(settings, trained.weights(index)).mean())
     name = f"The SAE of {TRAINED_POINTS[index]}"
     if trained.diverged(index) or unexplained >= 1:
-        raise InputError(
+        raise SAEDiverged(
             f"{name} diverged: it rebuilds the activations no better than their mean does. "
             "Lower sae_learning_rate, and pass --overwrite."
         )

@@ -6,7 +6,7 @@ import pandas as pd
 
 from jaxbil.language.circuits.columns import r_column
 from jaxbil.language.circuits.config import FEATURES_FILE
-from jaxbil.language.circuits.eigenpairs import member_table
+from jaxbil.language.circuits.eigenpairs import analysed_rows, member_table
 from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.checks import fit_note, has_fit, left_out_sections, warnings
 from jaxbil.language.circuits.pages.explorer import labelled_features
@@ -21,6 +21,8 @@ from jaxbil.report.drawing import Figure, colour, tidy
 from jaxbil.report.page import Element, Page, Picture, Section, Table, counted, number, provenance, short_name
 from jaxbil.study.runs import Runs
 
+_DIVERGED = "The {} diverged. Try a lower learning rate."
+_SAE_DIVERGED = "An SAE of the {} diverged, so it has a loss but no circuits. Try a lower sae_learning_rate."
 _COLUMNS = {
     "loss": "Validation loss",
     "unexplained_in": "Input SAE, unexplained",
@@ -36,7 +38,8 @@ def make_page(runs: Runs) -> Page:
     data = runs.results["data"]
     analysis = runs.record(LanguageAnalysis)
     table = member_table(runs)
-    row = table[~table["diverged"]].iloc[0]
+    analysed = analysed_rows(table)
+    row = analysed.iloc[0]
     member = _name(row.mlp, row.seed)
     training: list[Element] = [
         Table(_members(table)),
@@ -66,8 +69,8 @@ def make_page(runs: Runs) -> Page:
         opening=found,
         warnings=[
             *(
-                f"The {_name(lost.mlp, lost.seed)} diverged. Try a lower learning rate."
-                for lost in table[table["diverged"]].itertuples()
+                (_DIVERGED if lost.diverged else _SAE_DIVERGED).format(_name(lost.mlp, lost.seed))
+                for lost in table.drop(analysed.index).itertuples()
             ),
             *warnings(analysis.circuits, row),
         ],

@@ -30,6 +30,7 @@ from jaxbil.language.model.transformer import Transformer
 from jaxbil.language.quadratic.fit import FitText, QuadraticFit
 from jaxbil.language.quadratic.fitting import fit_layers
 from jaxbil.language.saes.sae import SAE
+from jaxbil.language.saes.training import SAEDiverged
 from jaxbil.language.text.documents import TextSample
 from jaxbil.language.training import negation, task
 from jaxbil.language.training.config import LanguageConfig
@@ -51,7 +52,7 @@ _TRANSFORMER = "transformer"  # its kind of model, and its folder
 
 @dataclasses.dataclass(frozen=True)
 class TwinRecord:
-    """Each row has its `mlp` and `seed`. The `features` are those of each MLP's first seed that did not diverge."""
+    """Each row has its `mlp` and `seed`. The `features` are those of each MLP's first analysed seed."""
 
     curves: pd.DataFrame
     features: pd.DataFrame
@@ -59,7 +60,7 @@ class TwinRecord:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LanguageAnalysis:
-    """All but `twins` is of the first member that did not diverge.
+    """All but `twins` is of the first member that was analysed: neither it nor its SAEs diverged.
 
     `negation` is None on any but the generated corpus, and `twins` in a run of one kind of MLP.
     """
@@ -107,14 +108,21 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     if not finished:
         raise InputError("Every transformer diverged. Lower learning_rate, and pass --overwrite.")
 
+    analysed = []
     for index in finished:
-        _make_models(config, inputs, _member(inputs, trained, index), workspace)
+        try:
+            _make_models(config, inputs, _member(inputs, trained, index), workspace)
+            analysed.append(index)
+        except SAEDiverged as error:
+            if index == finished[-1] and not analysed:
+                raise
+            _log.warning("%s This transformer is not analysed.", error)
     steps.go_on_alone(workspace)
 
-    on_page = finished[0]
+    on_page = analysed[0]
     firsts: dict[str, int] = {}  # of each MLP
     found = {}
-    for index in finished:
+    for index in analysed:
         member = _member(inputs, trained, index)
         explore = firsts.setdefault(member.mlp, index) == index and config.explore
         found[index] = _analyse(config, inputs, member, workspace, explore=explore, on_page=index == on_page)
@@ -131,9 +139,10 @@ def run(config: LanguageConfig, workspace: Workspace) -> Findings:
     for index, settings in enumerate(trained.members):
         shape = inputs.twins[settings["mlp"]].shape
         sizes = {"hidden": shape.hidden, "parameters": task.weight_count(shape)}
-        rows.append(
-            {**settings, **sizes, **(found[index].row if index in found else {}), "diverged": index not in found}
-        )
+        row = {**settings, **sizes, **(found[index].row if index in found else {})}
+        if index in finished:
+            row["loss"] = _loss(config, inputs, _member(inputs, trained, index), workspace)
+        rows.append({**row, "diverged": index not in finished})
     # The claims are about eigenpairs of the weights themselves, which only a bilinear MLP has.
     exact = [one.circuits for one in found.values() if not one.circuits.is_fitted]
     return Findings(
@@ -221,10 +230,7 @@ def _analyse(
     ranks = checked_ranks(config.ranks, config.width)
     pipeline = Pipeline(site, text, SharedStages(stages, workspace.progress), workspace.memory_budget)
     measured = pipeline.run(ranks, explore=explore)
-    validation = (stages / "loss").once(
-        ValidationLoss, lambda: validation_loss(lm, inputs.valid_rows, config.batch_size)
-    )
-    row = {**measured.row, "loss": float(validation.loss)}
+    row = dict(measured.row)
 
     asked = config if on_page else config.replace(ablations=0, leading=1)
     request = checked_request(lm, site.layer, site.form.n_outputs, asked)
@@ -245,6 +251,11 @@ def _analyse(
         circuits=circuits, history=member.history, sae_training=training.sae_training, negation=negation_table
     )
     return _MemberFindings(row, circuits, record)
+
+
+def _loss(config: LanguageConfig, inputs: Inputs, member: _Member, workspace: Workspace) -> float:
+    measure = functools.partial(validation_loss, member.lm, inputs.valid_rows, config.batch_size)
+    return float((workspace.stages / member.folder / "loss").once(ValidationLoss, measure).loss)
 
 
 def _fit(lm: Transformer, layer: int, text: TextSample | None, stages: Stage, progress: bool) -> QuadraticFit | None:

@@ -116,7 +116,7 @@ def circuits_section(table: pd.DataFrame, features: pd.DataFrame) -> Section:
         "features of each MLP's first seed."
     )
     parts: list[Element] = []
-    if "fit_tokens" in table:  # or else every twin with a fit diverged
+    if "fit_tokens" in table:  # or else no twin with a fit was analysed
         fitted = table.dropna(subset="fit_tokens")
         cells = {label: [number(x, spec) for x in fitted[column]] for column, (label, spec) in _FIT_COLUMNS.items()}
         parts += [

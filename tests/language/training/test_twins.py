@@ -16,6 +16,7 @@ from jaxbil import plots, sweep
 from jaxbil.cli import main
 from jaxbil.language.circuits.eigenpairs import stored_spectrum
 from jaxbil.language.circuits.pages.compare import comparison_page
+from jaxbil.language.saes.training import SAETrainer
 from jaxbil.language.training import negation, study, task, twins
 from jaxbil.language.training.inputs import unigram_loss
 from jaxbil.language.training.page import make_page
@@ -199,8 +200,39 @@ def test_a_twin_that_diverges_loses_no_other(stored, monkeypatch):
     assert runs.results["claims"] == []
     assert "The bilinear transformer of seed 0 diverged" in make_page(runs).warnings[0]
     assert "the fit misses" in str(comparison_page({"twins": runs}, []))
-    with pytest.raises(jaxbil.InputError, match=r"mlp 'bilinear', which diverged. Choose from: \['gelu'\]"):
+    with pytest.raises(jaxbil.InputError, match=r"mlp 'bilinear', which diverged.*Choose from: \['gelu'\]"):
         stored_spectrum(runs, mlp="bilinear")
 
     jaxbil.run_experiment(config.replace(explore=False, mlp="swiglu"), "run", overwrite=True)
     assert [folder.name for folder in (runs.path / "models").iterdir()] == ["seed-0-swiglu"]
+
+
+@pytest.mark.slow
+def test_a_twin_whose_sae_diverges_keeps_its_loss_and_loses_no_other(stored, monkeypatch):
+    old, config = stored
+    train = SAETrainer.run
+
+    def too_fast_if_gelu(trainer, lm, layer, text, stage, folder, **options):
+        if "gelu" in folder.name:
+            trainer = dataclasses.replace(trainer, settings=config.replace(sae_learning_rate=30.0))
+        train(trainer, lm, layer, text, stage, folder, **options)
+
+    monkeypatch.setattr(SAETrainer, "run", too_fast_if_gelu)
+    runs = jaxbil.run_experiment(config.replace(mlp="gelu,bilinear"), old.path)
+    assert not runs.table["diverged"].any()
+    assert runs.table["features"].notna().tolist() == [False, True]
+    assert runs.table["loss"][0] < runs.results["data"]["unigram_loss"]
+    assert runs.model(mlp="gelu")(TOKENS).shape[:2] == TOKENS.shape
+    assert not list(runs.path.rglob("activations"))
+    page = make_page(runs)
+    assert "An SAE of the GELU transformer of seed 0 diverged" in page.warnings[0]
+    assert "of the bilinear transformer of seed 0" in page.subtitle
+    assert page.exhibit[0].rows["Seeds"].tolist() == ["1", "1", ""]
+    assert_array_equal(stored_spectrum(runs).values, runs.analysis["values"])
+    with pytest.raises(jaxbil.InputError, match=r"or whose SAEs did. Choose from: \['bilinear'\]"):
+        stored_spectrum(runs, mlp="gelu")
+
+    again = jaxbil.run_experiment(config.replace(mlp="bilinear,gelu"), old.path)
+    assert again.results["runs"] == runs.results["runs"][::-1]
+    with pytest.raises(jaxbil.InputError, match="diverged.*Lower sae_learning_rate"):
+        jaxbil.run_experiment(config.replace(mlp="gelu"), "alone")

@@ -7,6 +7,7 @@ import pandas as pd
 
 from jaxbil.errors import InputError
 from jaxbil.language.circuits.columns import R_LINEAR, r_column
+from jaxbil.language.circuits.eigenpairs import analysed_rows
 from jaxbil.language.circuits.pages import figures
 from jaxbil.language.circuits.pages.checks import fit_note, has_fit
 from jaxbil.language.circuits.pages.features import interval_table
@@ -83,8 +84,7 @@ def comparison_tables(runs: dict[str, Runs], features: Sequence[int]) -> list[pd
 
 def comparison_page(runs: dict[str, Runs], features: Sequence[int]) -> Page:
     figure = figures.correlation({name: run.record(CircuitAnalysis).features for name, run in runs.items()})
-    # A language run's record is of its first member that did not diverge.
-    rows = {name: run.stored_table().dropna(subset="layer").iloc[0] for name, run in runs.items()}
+    rows = {name: analysed_rows(run.stored_table()).iloc[0] for name, run in runs.items()}
     parts: list[Element] = [
         *map(Table, comparison_tables(runs, features)),
         Picture("comparison", figure, "Features with an r."),
