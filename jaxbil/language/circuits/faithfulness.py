@@ -12,6 +12,7 @@ from jaxbil.language.circuits.forms import FittedForm
 from jaxbil.language.circuits.moments import Moments
 from jaxbil.language.circuits.site import Observation, Site
 from jaxbil.language.model.block import Block
+from jaxbil.language.model.transformer import parts_of
 from jaxbil.language.quadratic import errors
 from jaxbil.language.saes.sae import SAE
 from jaxbil.language.text.documents import draw
@@ -101,6 +102,9 @@ def _exact_and_from_eigenpairs(
     x = reading["mlp-in"]
     if isinstance(site.mlp, FittedForm):
         reading = site.with_raw_output(reading, site.mlp.interaction(x))
+    elif site.lm.in_bfloat16:  # whose rounding would pass for a fault, and hide a real one
+        in_float32 = dataclasses.replace(parts_of(site.lm), in_bfloat16=False).block(site.layer)
+        reading = site.with_raw_output(reading, _through_mlp(in_float32, x, x, point="mlp-in"))
     predicted = spectrum(x)
     if site.is_scaled:
         predicted = site.scale(reading) * predicted + site.outputs.offset[features]

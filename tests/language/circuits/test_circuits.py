@@ -12,6 +12,7 @@ from jaxbil import Circuits, InputError, NotQuadraticError
 from jaxbil.language.circuits import site
 from jaxbil.language.circuits.moments import Moments
 from jaxbil.language.circuits.statistics import threshold_table
+from jaxbil.language.model.transformer import Transformer
 
 TEXTS = stories()
 
@@ -121,6 +122,15 @@ def test_the_faithfulness_check_can_fail(circuits, monkeypatch):
     form = circuits.form
     monkeypatch.setattr(circuits._site, "form", jaxbil.Interaction(form.left, form.right, 1.01 * form.out))
     assert circuits.faithfulness(TEXTS)["eigenpair_error"] == pytest.approx(0.01, rel=0.2)
+
+
+def test_bfloat16s_rounding_is_not_taken_for_a_fault_of_the_eigenpairs(parts, monkeypatch):
+    lm, sae = parts[:2]
+    rounding = Circuits(Transformer(lm.config, lm.weights(), lambda: lm.tokenizer, in_bfloat16=True), 0, sae)
+    assert rounding.faithfulness(TEXTS)["eigenpair_error"] < 1e-5
+    form = rounding.form
+    monkeypatch.setattr(rounding._site, "form", jaxbil.Interaction(form.left, form.right, 1.002 * form.out))
+    assert rounding.faithfulness(TEXTS)["eigenpair_error"] == pytest.approx(0.002, rel=0.2)
 
 
 @pytest.mark.parametrize("scale", [0, 2.5])
