@@ -38,7 +38,8 @@ def six_products() -> None:
         return found
 
     left, right = np.random.default_rng(0).standard_normal((2, 2048, 2048), np.float32)
-    lefts, rights = parts(left), parts(right)
+    # All go through JAX, since NumPy adds in another order, with less error.
+    lefts, rights = jax.device_put((parts(left), parts(right)))
     products = {
         "float32": jnp.matmul(left, right),
         "six in bfloat16, emulated": sum(lefts[i] @ rights[order - i] for order in (2, 1, 0) for i in range(order + 1)),
