@@ -231,7 +231,7 @@ def attribute_command(folder: str, *arguments: str) -> list[str]:
 def command(folder: str) -> None:
     """From the start of Python to the finished page. The model is on disk."""
     environment = {**os.environ, "JAX_COMPILATION_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
-    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # as the command sets it for its own cache
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"  # as the command sets it for its own cache
     for label, goal in (("nothing compiled", "under 30 s"), ("a second time", None)):
         arguments = [sys.executable, *attribute_command(folder, negations()[0])]
         took = seconds(lambda: subprocess.run(arguments, env=environment, check=True, capture_output=True))  # noqa: B023

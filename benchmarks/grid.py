@@ -1,6 +1,7 @@
 """`jaxbil train` from the start of Python to the page, against commit 478d9a1, and a planted regression."""
 
 import argparse
+import compileall
 import json
 import shutil
 import subprocess
@@ -33,16 +34,19 @@ class Timed(NamedTuple):
 def train(source: Path, out: Path, variant: str, *options: object) -> Timed:
     """Compiled programs are kept beside the run, so that only the first of these commands compiles them."""
     shutil.rmtree(out, ignore_errors=True)
-    cache = {"JAX_COMPILATION_CACHE_DIR": f"{out}-compiled", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
+    least = "0" if source == HERE else "0.1"  # as each version sets it for its own cache
+    cache = {"JAX_COMPILATION_CACHE_DIR": f"{out}-compiled", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": least}
     whole = timed_command(source, ["train", "--config", f"{CONFIG}{variant}", *options, "--out", out], **cache)
     return Timed(whole, json.loads((out / "results.json").read_text())["train_seconds"])
 
 
 def race(scratch: Path, rounds: int, variant: str, *options: object) -> list[list[Timed]]:
     """The release's times and this version's: first with nothing compiled, then the medians with the programs kept."""
+    sources = {"before": scratch / "released", "now": HERE}
+    for source in sources.values():
+        compileall.compile_dir(source / "jaxbil", quiet=1)  # as installing a package does
     times = []
     for number in range(1 + rounds):
-        sources = {"before": scratch / "released", "now": HERE}
         times.append([train(source, scratch / name, variant, *options) for name, source in sources.items()])
         both = "; ".join(f"{whole:.1f} s, of which {training:.1f} s training" for whole, training in times[-1])
         print(f"{SECOND_RELEASE} and this version{'' if number else ', with nothing compiled'}: {both}", flush=True)

@@ -33,7 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.rest = rest
 
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would miss PyTorch aloud
-    atexit.register(gc.freeze)  # or Python would spend a second on collecting the libraries' objects as it exits
+    # Python would spend a second on searching the libraries' objects for garbage as they load, and another at its exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack a prompt's letters
     try:
@@ -81,4 +83,4 @@ def _keep_compilations() -> None:
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -57,7 +57,8 @@ class Figure(matplotlib.figure.Figure):
     def pixels(self) -> np.ndarray:
         """RGBA bytes. `savefig` would draw the figure twice."""
         canvas = FigureCanvasAgg(self)
-        canvas.draw()
+        with mpl.rc_context({"text.hinting": "no_hinting"}):  # as in a PDF. Hinting takes most of a letter's time
+            canvas.draw()
         return np.asarray(canvas.buffer_rgba())
 
     def png(self) -> bytes:
@@ -90,7 +91,7 @@ class Sheet(Figure):
         """An image, at the top of that square and in its middle. A grey one has black ink."""
         height, width = side * np.array(pixels.shape[:2]) / max(pixels.shape[:2])
         place = self._box(x + (side - width) / 2, y, width, height)
-        image = BboxImage(TransformedBbox(place, self.transFigure), cmap=_INK, interpolation="nearest")
+        image = _Pixels(TransformedBbox(place, self.transFigure), cmap=_INK)
         image.set_data(pixels)
         self.add_artist(image)
         if framed:
@@ -117,6 +118,16 @@ class Sheet(Figure):
             self.rectangle(x, y - 0.05, 0.13, 0.1, facecolor=shade / 255, edgecolor="grey", linewidth=0.5)
             self.write(x + 0.2, y, word, ha="left", va="center")
             x += 0.33 + 0.07 * len(word)
+
+
+class _Pixels(BboxImage):
+    """It enlarges its colours as bytes, where matplotlib would go through floats at the full size."""
+
+    def make_image(self, renderer: RendererBase, magnification: float = 1.0, unsampled: bool = False) -> Any:
+        box = self.get_window_extent(renderer)
+        width, height = np.maximum(1, box.size * magnification).round().astype(int)
+        colours = PIL.Image.fromarray(self.to_rgba(np.asarray(self.get_array()), bytes=True))
+        return np.asarray(colours.resize((width, height), PIL.Image.Resampling.NEAREST))[::-1], box.x0, box.y0, None
 
 
 def colour(index: int) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from jaxbil.classifiers.studies.vision import grid
 from jaxbil.classifiers.studies.vision.one_layer import ClassifierRecord
@@ -44,6 +44,8 @@ def spectra(runs: Runs) -> Figure:
         sizes = np.abs(getattr(runs.record(ClassifierRecord).values, basis)[..., :100])
         _bands(axes, runs, np.ma.masked_invalid(np.ma.divide(sizes, sizes[..., :1])).mean(1).filled(np.nan))
         axes.set_yscale("log")
+        if np.ptp(np.log10(axes.get_ylim())) > 3:  # hundreds of ticks would crowd the axis, and are slow to draw
+            axes.yaxis.set_minor_locator(NullLocator())
         tidy(axes, title, "Eigenvalue, by descending size", "|eigenvalue| ÷ largest")
     return figure
 
@@ -72,7 +74,7 @@ def truncation(runs: Runs) -> Figure:
         _bands(axes, runs, 100 * (1 - getattr(runs.record(ClassifierRecord).truncation, basis)))
     for axes, title in zip(panels, _BASES.values(), strict=True):
         axes.set_xscale("log")
-        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_locator=NullLocator())
         axes.xaxis.set_major_formatter("{x:g}")
         error_axis(axes)
         tidy(axes, title, "Eigenvectors kept per class", "Test error, %")
@@ -81,7 +83,8 @@ def truncation(runs: Runs) -> Figure:
 
 def error_axis(axes: Axes) -> None:
     """For test errors in per cent, once they are drawn."""
-    axes.set_yscale("symlog", linthresh=1, subs=range(2, 10))  # an error of zero must stay drawable
+    axes.set_yscale("symlog", linthresh=1)  # an error of zero must stay drawable
+    axes.yaxis.set_minor_locator(NullLocator())
     axes.autoscale(axis="y")
     low, high = axes.get_ylim()
     ticks = [tick for tick in _ERROR_TICKS if low <= tick <= high]

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+import scipy
 from matplotlib.axes import Axes
 from pandas.api.typing import SeriesGroupBy
-from scipy.special import stdtrit
 
 from jaxbil.classifiers.studies.config import NOT_MNIST
 from jaxbil.report.page import PAPER_CREDIT, Page, Section, Text, counted, provenance, short_name, spread
@@ -125,6 +125,6 @@ def by_group(table: pd.DataFrame, keys: Mapping[str, str], measures: Mapping[str
 def mean_with_interval(axes: Axes, groups: SeriesGroupBy, color: Any, **line: Any) -> None:
     """Draw each group's mean, in a band of its 90% t interval."""
     mean = groups.mean()
-    margin = groups.sem() * stdtrit(groups.count() - 1, 0.95)
+    margin = groups.sem() * scipy.special.stdtrit(groups.count() - 1, 0.95)
     axes.plot(mean, color=color, **line)
     axes.fill_between(mean.index, mean - margin, mean + margin, color=color, alpha=0.18, linewidth=0)

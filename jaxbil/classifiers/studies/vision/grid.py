@@ -13,7 +13,8 @@ MOST_PICTURED = 8  # settings, unless there are more regimes. A figure has no mo
 
 def varied_axes(table: pd.DataFrame) -> list[str]:
     """Those that have several values within some regime."""
-    return [key for key in AXES if key in table and table.groupby("regime")[key].nunique().max() > 1]
+    regimes = len(set(table["regime"]))
+    return [key for key in AXES if key in table and len(set(zip(table["regime"], table[key], strict=True))) > regimes]
 
 
 def by_setting(table: pd.DataFrame) -> pd.DataFrame:
@@ -23,7 +24,7 @@ def by_setting(table: pd.DataFrame) -> pd.DataFrame:
     ['wd, width 8', 'wd, width 16', 'none']
     """
     names = table["regime"].copy()
-    for regime, rows in table.groupby("regime"):
+    for regime, rows in table.groupby("regime") if varied_axes(table) else ():
         if keys := varied_axes(rows):
             start = [str(regime)] * (table["regime"].nunique() > 1)
             names[rows.index] = [
