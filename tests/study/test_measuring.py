@@ -17,8 +17,8 @@ class Sums(NamedTuple):
 def test_an_accelerator_takes_as_many_members_as_fit_beside_the_data(budget, sizes, monkeypatch):
     monkeypatch.setattr(backends, "current", lambda: dataclasses.replace(backends.CPU, is_host=False))
     compiled = []
-    program = measuring.chunk_program
-    monkeypatch.setattr(measuring, "chunk_program", lambda f, size: compiled.append(size) or program(f, size))
+    over_rows = measuring.over_rows
+    monkeypatch.setattr(measuring, "over_rows", lambda f, w: compiled.append(len(w["w"])) or over_rows(f, w))
     members = {seed: {"w": np.full((1 + (seed % 3 == 1), 3), seed, np.float32)} for seed in range(7)}
 
     found = measuring.in_chunks(lambda w, x: w["w"] @ x, members, np.ones(3, np.float32), lambda _: 100, budget)

@@ -1,6 +1,7 @@
 """What eigenvectors do to predictions: the terms of one, the accuracy with a few, and masks that excite them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,71 +60,78 @@ def truncation_accuracy(spectrum: Spectrum, x: Any, y: Any) -> Float[np.ndarray,
     require_spectrum(spectrum)
     x = as_floats("x", x, examples=None, inputs=spectrum.vectors.shape[-1])
     y = as_labels(y, len(x), len(spectrum.values))
-    return np.asarray(truncation_hits(spectrum, x, jnp.asarray(y, int))) / len(x)
+    return np.asarray(truncation_hits(spectrum, x, jnp.asarray(y, int))[0]) / len(x)
 
 
 @functools.partial(jax.jit, static_argnames="is_orthonormal")
-def truncation_hits(spectrum: Spectrum, x: Array, y: Any, is_orthonormal: bool = False) -> Array:
-    """`truncation_accuracy` as counts, and without its checks, for use inside a compiled program.
+def truncation_hits(spectrum: Spectrum, x: Array, y: Any, is_orthonormal: bool = False) -> tuple[Array, Array]:
+    """For a compiled program: `truncation_accuracy` as counts, and which examples are right with all the pairs.
 
-    With orthonormal vectors, the later pairs are read only for the examples that they could still turn.
+    A label of -1 is never right. With orthonormal vectors, the later pairs are read only for the examples that they
+    could still turn.
     """
     values, vectors = spectrum.values, readers(spectrum)
+    first = _DECISIVE if is_orthonormal and spectrum.k > 2 * _DECISIVE else spectrum.k
     start = plus_affine(jnp.zeros((len(x), len(values)), x.dtype), x, spectrum.linear, spectrum.constant)
-    if not is_orthonormal or spectrum.k <= 2 * _DECISIVE:
-        return _add_pairs(values, vectors, x, y, start)[0]
+    hits, logits, seen = _add_pairs(values[:, :first], vectors[:, :first], x, y, start)
+    if first == spectrum.k:
+        return hits, _is_right(logits.T, y)
 
-    early, logits, seen = _add_pairs(values[:, :_DECISIVE], vectors[:, :_DECISIVE], x, y, start)
-    values, vectors = values[:, _DECISIVE:], vectors[:, _DECISIVE:]
     # By Bessel's inequality, the later squared overlaps add up to at most what is unseen of the squared length.
-    reach = jnp.abs(values).max(1) * ((1 + _SLACK) * jnp.sum(x**2, 1, keepdims=True) - seen)
-    is_own = jnp.arange(len(values)) == y[:, None]
-
-    def lead(toward_own: Array) -> Array:
-        own, others = jnp.where(is_own, logits + toward_own, 0), jnp.where(is_own, -jnp.inf, logits - toward_own)
-        return own.sum(1) - others.max(1)
-
-    stays_right = lead(-reach) > 0
-    is_settled = stays_right | (lead(reach) < 0)
-    order = jnp.argsort(is_settled)
-    late = _add_pairs(values, vectors, x[order], jnp.where(is_settled, -1, y)[order], logits[order])[0]
-    return jnp.concatenate([early, stays_right.sum() + late])
+    reach = jnp.abs(values[:, first:]).max(1) * ((1 + _SLACK) * jnp.sum(x**2, 1, keepdims=True) - seen)
+    in_favour = jnp.where(jnp.arange(len(values)) == y[:, None], reach, -reach)
+    stays_right = _is_right((logits - in_favour).T, y)
+    is_open = _is_right((logits + in_favour).T, y) & ~stays_right
+    order = jnp.argsort(~is_open)
+    y = jnp.where(is_open, y, -1)[order]
+    later, logits, _ = _add_pairs(values[:, first:], vectors[:, first:], x[order], y, logits[order])
+    return jnp.concatenate([hits, stays_right.sum() + later]), stays_right.at[order].max(_is_right(logits.T, y))
 
 
 def _add_pairs(values: Array, vectors: Array, x: Array, y: Array, start: Array) -> tuple[Array, Array, Array]:
-    """The hits as each pair joins the logits in `start`, the last logits, and the sums of the squared overlaps.
-
-    An example with a label of -1 is no hit, and a block of only those is skipped.
-    """
+    """The hits as each pair joins the logits in `start`, the last logits, and the sums of the squared overlaps."""
     outputs, k, inputs = vectors.shape
     by_rank = vectors.swapaxes(0, 1).reshape(-1, inputs)
-    classes = jnp.arange(outputs)[:, None]
 
-    def of_block(x: Array, y: Array, start: Array) -> tuple[Array, Array, Array]:
+    def of_block(y: Array, x: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
         def add(logits: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             logits += pair[0][:, None] * pair[1]
-            # As `argmax`, which gives a tie to the first class, but several times faster on a CPU.
-            own = jnp.where(classes == y, logits, 0).sum(0)
-            return logits, jnp.sum(jnp.where(classes < y, logits < own, logits <= own).all(0) & (y >= 0))
+            return logits, _is_right(logits, y).sum()
 
         squares = einsum("ki,ib->kb", by_rank, x.T).reshape(k, outputs, -1) ** 2
         logits, hits = jax.lax.scan(add, start.T, (values.T, squares))
-        return hits, logits.T, squares.sum(0).T
+        return hits, (logits.T, squares.sum(0).T)
 
-    def skipped(x: Array, y: Array, start: Array) -> tuple[Array, Array, Array]:
-        return jnp.zeros(k, int), start, start
+    def unless_unlabelled(y: Array, x: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
+        return jax.lax.cond(y.max() >= 0, of_block, lambda *_: (jnp.zeros(k, int), (start, start)), y, x, start)
 
-    rows = min(len(x), backends.current().matmul_columns)
+    hits, (logits, seen) = in_blocks(unless_unlabelled, backends.current().matmul_columns, y, x, start)
+    return hits, logits, seen
 
-    def in_blocks(array: Array, fill: int = 0) -> Array:
-        padding = [(0, -len(x) % rows)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding, constant_values=fill).reshape(-1, rows, *array.shape[1:])
 
-    hits, logits, seen = jax.lax.map(
-        lambda block: jax.lax.cond(block[1].max() >= 0, of_block, skipped, *block),
-        (in_blocks(x), in_blocks(y, -1), in_blocks(start)),
+def _is_right(logits: Array, y: Array) -> Array:
+    """For [classes, examples]. As by `argmax`, a tie goes to the first class, but this is far faster on a CPU."""
+    classes = jnp.arange(len(logits))[:, None]
+    own = jnp.where(classes == y, logits, 0).sum(0)
+    # XLA may compute the logits twice and round them differently, so none is compared with itself.
+    return (jnp.where(classes < y, logits < own, logits <= own) | (classes == y)).all(0) & (y >= 0)
+
+
+def in_blocks(function: Callable[..., tuple[Any, Any]], most: int, y: Any, *arrays: Any) -> tuple[Any, Any]:
+    """`function(y, *arrays)` on at most that many examples at a time. Labels of -1 fill the last block.
+
+    Its first result is summed over the blocks, and its second has a row for each example.
+    """
+    blocks = math.ceil(len(y) / most)
+    rows = jnp.arange(blocks * math.ceil(len(y) / blocks)).reshape(blocks, -1)
+
+    def of_block(rows: Array) -> tuple[Any, Any]:
+        return function(jnp.take(y, rows, fill_value=-1), *(jnp.take(each, rows, 0, mode="clip") for each in arrays))
+
+    sums, by_example = jax.lax.map(of_block, rows)
+    return jax.tree.map(lambda a: a.sum(0), sums), jax.tree.map(
+        lambda a: jax.lax.collapse(a, 0, 2)[: len(y)], by_example
     )
-    return hits.sum(0), logits.reshape(-1, outputs)[: len(x)], seen.reshape(-1, outputs)[: len(x)]
 
 
 def adversarial_masks(spectrum: Spectrum, output: int, *, count: int = 10, all_outputs: bool = False) -> np.ndarray:
@@ -145,15 +153,14 @@ def adversarial_masks(spectrum: Spectrum, output: int, *, count: int = 10, all_o
     return masks / np.linalg.norm(masks, axis=1, keepdims=True)
 
 
-def most_mistaken(predictions: Sequence[np.ndarray], labels: np.ndarray, without: np.ndarray) -> np.ndarray:
+def most_mistaken(are_right: Sequence[np.ndarray], without: np.ndarray) -> np.ndarray:
     """The examples but for those in `without`, from that which most of these models get wrong. Ties keep their order.
 
-    >>> most_mistaken([np.array([1, 0, 1, 1]), np.array([1, 0, 0, 1])], np.zeros(4), np.array([0])).tolist()
+    >>> most_mistaken([np.array([0, 1, 0, 0]), np.array([0, 1, 1, 0])], np.array([0])).tolist()
     [3, 2, 1]
     """
-    others = np.delete(np.arange(len(labels)), without)
-    right = sum((answers == labels for answers in predictions), np.zeros(len(labels), int))
-    return others[np.argsort(right[others], kind="stable")]
+    order = np.argsort(np.sum(are_right, 0), kind="stable")
+    return order[~np.isin(order, without)]
 
 
 def mask_effect(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxbil.tensor.arrays import as_floats, einsum
 from jaxbil.tensor.chains.centred import Centred, Inputs
 from jaxbil.tensor.chains.chain import Chain
 from jaxbil.tensor.chains.passes import threads_for
-from jaxbil.tensor.chains.similarity import cosine, expected_product, tree_product
+from jaxbil.tensor.chains.similarity import OneLayer, cosine, expected_product, tree_product
 from jaxbil.tensor.spectrum import Spectrum, require_spectrum
 
 _PERMUTATIONS = 100_000
@@ -91,26 +91,28 @@ def model_cosines(chains: Mapping[int, Chain], pairs: Sequence[tuple[int, int]],
     It is the cosine of the functions for one layer, and of the trees for more, at the sample's mean and covariance.
     It leaves out the mean logit, and the logits at the mean input.
     """
-    product = expected_product if len(next(iter(chains.values())).layers) == 1 else tree_product
+    one_layer = len(next(iter(chains.values())).layers) == 1
+    product: Callable[[Any, Any], float] = expected_product if one_layer else tree_product
 
     # Neighbours follow one another, so a few models are enough to hold.
     @functools.lru_cache(4 * _MOST_OTHERS)
-    def with_square(index: int, shuffled: bool) -> tuple[Centred, float]:
+    def with_square(index: int, shuffled: bool) -> tuple[Centred | OneLayer, float]:
         order = shuffle if shuffled else slice(None)
-        model = _on_standard_inputs(less_mean_logit(chains[index]), mean[order], root[order])
+        centred = _on_standard_inputs(less_mean_logit(chains[index]), mean[order], root[order])
+        model = OneLayer.of(centred) if one_layer else centred
         return model, product(model, model)
 
-    def both(pair: tuple[int, int]) -> list[float]:
-        model, square = with_square(pair[0], False)
-        others = (with_square(pair[1], shuffled) for shuffled in (False, True))
-        return [cosine(product(model, other), square, its_square) for other, its_square in others]
+    def of_pair(pair: tuple[int, int], shuffled: bool) -> float:
+        (model, square), (other, its_square) = with_square(pair[0], False), with_square(pair[1], shuffled)
+        return cosine(product(model, other), square, its_square)
 
     with threads_for(*chains.values()):
         mean = sample.mean(0, dtype=np.float64)
         # A root of the covariance, which is much the smaller of the two for large images.
         root = np.transpose(np.linalg.qr((sample - mean) / np.sqrt(len(sample)), mode="r"))
         shuffle = _derangement(len(mean))
-        return np.array(list(in_threads(both, pairs, cpu_cores())))
+        tasks = itertools.product(pairs, (False, True))
+        return np.reshape(list(in_threads(lambda task: of_pair(*task), tasks, cpu_cores())), (-1, 2))
 
 
 def neighbours(models: Sequence[int]) -> list[tuple[int, int]]:

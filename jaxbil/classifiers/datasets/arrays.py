@@ -47,7 +47,8 @@ def read(
         splits = [split._replace(x=x) for split, x in zip(splits, found.values, strict=True)]
         names = found.names
         notes += found.notes
-        columns.check_identifiers(names, splits[0].x, splits[0].origin)
+        x, y, origin = splits[0]
+        columns.check_identifiers(names, x, origin, np.ravel(y) if regression else None)
     elif drop_columns:
         raise InputError(f"drop_columns needs named columns, and {splits[0].origin} has none. Give a DataFrame.")
     target = str(getattr(splits[0].y, "name", None) or "y") if regression else None

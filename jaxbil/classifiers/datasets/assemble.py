@@ -1,6 +1,7 @@
 """From examples as they were stored to a `Dataset`: scaled, split, and with numbered classes."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 import re
@@ -22,6 +23,7 @@ _RARE = (0.01, 0.25)  # levels of how often a table is expected to hold a row, w
 
 _AS_REGRESSION = "To predict a number, set --config.task=regression (for `jaxbil info`, --task regression)."
 _FEWEST_SUMMED = 10  # among fewer numbers, one may be the sum of the others by chance
+_MOST_SUMMARIES = 4  # in rows next to one another, such as a total and an average
 _MOST_CLASSES = 1000
 _MISSING = ("na", "nan", "null")  # in any case, where the other labels are numbers
 _MOST_FRACTIONS = 10  # as in ratings by half stars
@@ -268,15 +270,33 @@ def _targets(splits: Sequence[RawSplit]) -> list[np.ndarray]:
     for y, split in zip(targets, splits, strict=True):
         if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
             raise DataError(f"A regression needs a number as the target of each row in {split.origin}. Give numbers.")
-        for row, place in ((-1, "last"), (0, "first")):
-            if y[row] and np.count_nonzero(y) > _FEWEST_SUMMED and np.isclose(y[row], y.sum() / 2, rtol=1e-4, atol=0):
-                raise DataError(
-                    f"The {place} row of {split.origin} has the target {y[row]:g}, which sums up the others. "
-                    "Remove it, or if it is no total, move it."
-                )
+        if (row := _row_of_totals(split.x, y)) is not None:
+            raise DataError(
+                f"Row {row + 1:,} of {len(y):,} in {split.origin} has the target {y[row]:g}, which sums up the others. "
+                "Remove all rows of totals and averages, or if it is no total, move it."
+            )
     if targets[0].min() == targets[0].max():
         raise DataError(f"Every target in {origin} is {targets[0][0]:g}, which leaves nothing to predict. Check it.")
     return [y.astype(np.float64) for y in targets]
+
+
+def _row_of_totals(x: np.ndarray, y: np.ndarray) -> int | None:
+    """One whose target is the sum of all on one side of it, as in a total or a first subtotal.
+
+    Other summaries may lie between. Unless it ends the table and sums all the rest, a feature must add up as well.
+    """
+    for order, gap in itertools.product((np.arange(len(y)), np.arange(len(y))[::-1]), range(1, _MOST_SUMMARIES + 1)):
+        targets = y[order].astype(np.float64)
+        is_sum = np.isclose(targets[gap:], targets.cumsum()[:-gap], rtol=1e-4, atol=0) & (targets[gap:] != 0)
+        is_sum &= (targets != 0).cumsum()[:-gap] >= _FEWEST_SUMMED
+        if gap == 1 and is_sum[-1:].any():
+            return int(order[-1])
+        # Small whole numbers meet their sum by chance, but hardly in a row that outgrows all before it.
+        for last in np.flatnonzero(is_sum & (abs(targets[gap:]) > np.maximum.accumulate(abs(targets))[:-gap])):
+            summed, row = x[order[: last + 1]], order[last + gap]
+            if (np.isclose(x[row], summed.sum(0, np.float64), rtol=1e-3) & (abs(x[row]) > abs(summed).max(0))).any():
+                return int(row)
+    return None
 
 
 def _numbered_labels(

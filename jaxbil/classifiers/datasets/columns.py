@@ -18,6 +18,7 @@ _IDENTIFIER_WORDS = {"id", "uid", "uuid", "guid"}
 _SHORTEST_COUNT = 30  # fewer rows may count up by chance, or by design
 _FAULTS_LISTED = 8
 _DROP = "set drop_columns, as in --config.drop_columns=A,B (for `jaxbil info`, --drop-columns A B)"
+_AS_CATEGORIES = ", or if the column holds categories, put a letter before its numbers"
 
 _MOST_CATEGORIES = 250
 _ALWAYS_ALLOWED = 10  # however few the rows
@@ -80,8 +81,8 @@ def features(tables: Sequence[RawTable], target: str | None = None) -> Features:
         try:
             blocks.append(_column_features(tables, name))
         except DataError as error:
-            if name == target:  # which cannot be dropped
-                raise
+            if name == target:  # which can neither be dropped nor hold categories
+                raise DataError(str(error).replace(_AS_CATEGORIES, ", or drop the row")) from None
             faults[name] = str(error)
             continue
         count += len(blocks[-1].names)
@@ -107,22 +108,26 @@ def features(tables: Sequence[RawTable], target: str | None = None) -> Features:
     )
 
 
-def check_identifiers(names: Sequence[str], x: np.ndarray, origin: str) -> None:
+def check_identifiers(names: Sequence[str], x: np.ndarray, origin: str, target: np.ndarray | None = None) -> None:
     """Refuse features that may tell the rows apart rather than describe them. `x` is [rows, names].
 
-    Tables are often sorted by class, and such a column then gives the class away.
+    Tables are often sorted by class, and such a column then gives the class away. If they are sorted by a
+    regression's `target`, so does one that counts in larger steps.
     """
     if len(x) < _SHORTEST_COUNT:
         return
+    is_sorted = target is not None and any(pd.Series(y).is_monotonic_increasing for y in (target, target[::-1]))
     for name, values in zip(names, x.T, strict=True):
-        if np.diff(values).min() > 0 and np.ptp(values) < 2 * len(values) and not (values % 1).any():
+        steps = np.diff(values)
+        is_regular = np.ptp(values) < 2 * len(values) or (is_sorted and not np.ptp(steps))
+        if steps.min() > 0 and is_regular and not (values % 1).any():
             remedy = "If it is a measurement, shuffle the rows"
         elif name.lower().endswith("id") and not (values % 1).any() and len(np.unique(values)) == len(values):
             remedy = "If it is a measurement, rename it"  # userid, or lipid
         else:
             continue
         raise DataError(
-            f"The column {name!r} in {origin} seems to number the rows, which could give their classes away. "
+            f"The column {name!r} in {origin} seems to number the rows, which could give their labels away. "
             f"{remedy}. To leave it out, {_DROP}."
         )
 
@@ -222,7 +227,7 @@ def _text_among_numbers(columns: Sequence[Column], values: Sequence[np.ndarray])
     text = column.texts[np.isnan(values[place]).argmax()]
     return DataError(
         f"{column.place_of(text)} has {text!r} in column {column.name!r}, which is no plain number, in a column "
-        "that has numbers. Make it a number, or if the column holds categories, put a letter before its numbers."
+        f"that has numbers. Make it a number{_AS_CATEGORIES}."
     )
 
 

@@ -39,7 +39,7 @@ def read(
     if regression:
         found, target, labels = _with_target(inputs, tables, label)
         splits = [RawSplit(x, y, table.origin) for x, y, table in zip(found.values, labels, tables, strict=True)]
-        columns.check_identifiers(found.names, splits[0].x, splits[0].origin)
+        columns.check_identifiers(found.names, splits[0].x, splits[0].origin, labels[0])
         return Examples(splits, found.names, notes=[*notes, *found.notes, *unread], target=target)
 
     labels = [_labels(table, label) for table in tables]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import scipy
 from matplotlib.axes import Axes
@@ -71,7 +72,14 @@ def _diverged_models(table: pd.DataFrame) -> list[str]:
     # A row's settings come before its first measure.
     settings = itertools.takewhile(lambda key: not key.endswith(("accuracy", "r2", "diverged")), table.columns)
     varied = [key for key in settings if table[key].nunique() > 1] or ["seed"]
-    return [", ".join(f"{key} {row[key]}" for key in varied) for _, row in table[table["diverged"]].iterrows()]
+    diverged = table[table["diverged"]]
+    named = []
+    for key in varied:  # a value under which every model diverged is named once
+        for value, rows in diverged.groupby(key, sort=False):
+            if 1 < len(rows) == np.sum(table[key] == value):
+                named.append(f"all {len(rows)} models with {key} {value}")
+                diverged = diverged.drop(rows.index)
+    return [*named, *(", ".join(f"{key} {row[key]}" for key in varied) for _, row in diverged.iterrows())]
 
 
 def notes_sections(data: Mapping[str, Any]) -> list[Section]:

@@ -125,7 +125,7 @@ def _attacked(
         rng = np.random.default_rng(member["seed"])
         allowed = edge if member["regime"] == "none" else np.ones_like(edge)
         pictures, effects = [], []
-        for unsigned in _masks_by_method(spectrum, np.asarray(model.embed[...]), target, config.masks):
+        for unsigned in _masks_by_method(jax.device_put(spectrum), np.asarray(model.embed[...]), target, config.masks):
             # A mask and its negative excite the same eigenvector; this sign adds to what images already have.
             signs = np.where(unsigned @ mean_of_others < 0, -1, 1)
             masks = unsigned * signs[:, None] * allowed

@@ -115,7 +115,7 @@ class Measured(NamedTuple):
 def _measured(model: BilinearMLP, test: Split, solve: Solve) -> Measured:
     embed = model.embed[...]
     spectrum = solve(model.interaction("embed"))
-    hits = truncation_hits(at_most(spectrum, _MOST_KEPT), einsum("bi,wi->bw", test.x, embed), test.y)
+    hits, _ = truncation_hits(at_most(spectrum, _MOST_KEPT), einsum("bi,wi->bw", test.x, embed), test.y)
     pictures = mapped_back(at_most(spectrum, KEPT), embed)
     return Measured(jnp.nanmean(effective_rank(spectrum)), hits, pictures.values, pictures.vectors)
 

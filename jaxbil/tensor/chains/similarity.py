@@ -1,7 +1,7 @@
 """The similarity of two whole models, from their weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from jaxbil.errors import InputError, NotQuadraticError
 from jaxbil.tensor.chains.centred import Centred, Layer, at_unit_size
 from jaxbil.tensor.chains.chain import as_chain
 from jaxbil.tensor.chains.passes import hidden_gram, next_gram, reading, require_in_range, threads_for
+
+T = TypeVar("T")
 
 
 def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None) -> float:
@@ -29,7 +31,8 @@ def function_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = N
                 f"{name} has {depth} layers, and the similarity of functions is exact only for one. "
                 "Use tree_similarity."
             )
-    return _cosine_by(expected_product, first, second)
+    with threads_for(first.chain, second.chain):
+        return _cosine_by(expected_product, OneLayer.of(first), OneLayer.of(second))
 
 
 def tree_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None) -> float:
@@ -45,7 +48,8 @@ def tree_similarity(a: Any, b: Any, *, mean: Any = None, covariance: Any = None)
             f"Trees compare only at equal depth; got {depths[0]} and {depths[1]} layers. "
             "Compare such models by their outputs on data."
         )
-    return _cosine_by(tree_product, first, second)
+    with threads_for(first.chain, second.chain):
+        return _cosine_by(tree_product, first, second)
 
 
 def _centred_pair(a: Any, b: Any, mean: Any, covariance: Any) -> tuple[Centred, Centred]:
@@ -69,28 +73,32 @@ def tree_product(a: Centred, b: Centred) -> float:
     return a.output @ b.output + np.sum((a.head @ gram) * b.head)
 
 
-def expected_product(a: Centred, b: Centred) -> float:
+class OneLayer(NamedTuple):
+    """A model's `layer` with the head folded in, and its expected output. They serve every product that it is in."""
+
+    model: Centred
+    layer: Layer
+    mean: np.ndarray
+
+    @classmethod
+    def of(cls, model: Centred) -> "OneLayer":
+        layer = model.layer(0)
+        slope = None if layer.slope is None else model.head @ layer.slope
+        layer = layer._replace(out=model.head @ layer.out, slope=slope)
+        traces = np.sum((layer.left @ model.embedded_gram(model)) * layer.right, 1)
+        return cls(model, layer, model.output + layer.out @ traces)
+
+
+def expected_product(a: OneLayer, b: OneLayer) -> float:
     """`E[a(x) @ b(x)]`, by Isserlis' theorem: the means' product, and the covariances of like parts."""
-    first = reading(_to_outputs(a), a.embedded_gram(b))
-    second = _to_outputs(b)
+    first, second = reading(a.layer, a.model.embedded_gram(b.model)), b.layer
     linear = 0 if first.slope is None or second.slope is None else np.sum(first.slope * second.slope)
     quadratic = 2 * np.sum(hidden_gram(first, second) * (first.out.T @ second.out))
-    return _expected_output(a) @ _expected_output(b) + linear + quadratic
+    return a.mean @ b.mean + linear + quadratic
 
 
-def _expected_output(model: Centred) -> np.ndarray:
-    layer = _to_outputs(model)
-    return model.output + layer.out @ np.sum((layer.left @ model.embedded_gram(model)) * layer.right, 1)
-
-
-def _to_outputs(model: Centred) -> Layer:
-    layer = model.layer(0)
-    return layer._replace(out=model.head @ layer.out, slope=None if layer.slope is None else model.head @ layer.slope)
-
-
-def _cosine_by(product: Callable[[Centred, Centred], float], a: Centred, b: Centred) -> float:
-    with threads_for(a.chain, b.chain):
-        return cosine(*(product(*pair) for pair in ((a, b), (a, a), (b, b))))
+def _cosine_by(product: Callable[[T, T], float], a: T, b: T) -> float:
+    return cosine(*(product(*pair) for pair in ((a, b), (a, a), (b, b))))
 
 
 def cosine(product: float, first_square: float, second_square: float) -> float:

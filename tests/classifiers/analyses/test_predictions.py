@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import random_form, reference_matrices
@@ -5,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxbil
 from jaxbil import InputError, Interaction, decompose
+from jaxbil.classifiers.analyses.predictions import truncation_hits
 
 RNG = np.random.default_rng(0)
 
@@ -53,3 +55,26 @@ def test_a_tie_goes_to_the_first_class_and_padding_counts_for_none():
     assert jaxbil.truncation_accuracy(silent, np.ones((300, 1)), [0, 0, 1, 2] * 75).tolist() == [0.5]
     negative = jaxbil.Spectrum(np.zeros((2, 1)), np.ones((2, 1, 1)), constant=[-1, -2])
     assert jaxbil.truncation_accuracy(negative, np.ones((300, 1)), [1] * 300).tolist() == [0]
+
+
+@pytest.mark.parametrize("decay", [0.8, 0.95, 1.0])
+def test_skipping_settled_examples_changes_no_count(decay):
+    """From a spectrum that settles nearly all examples to one that settles none, against float64."""
+    rng = np.random.default_rng(0)
+    vectors = np.linalg.qr(rng.normal(size=(4, 80, 80))).Q
+    values = rng.choice([-1, 1], (4, 80)) * decay ** np.arange(80)
+    x, linear = rng.normal(size=(700, 80)), 0.05 * rng.normal(size=(4, 80))
+    logits = (values * np.einsum("oki,bi->bok", vectors, x) ** 2).cumsum(-1) + (x @ linear.T)[..., None]
+    y = np.where(rng.random(700) < 0.7, logits[..., -1].argmax(1), rng.integers(0, 4, 700))
+    expected = (logits.argmax(1) == y[:, None]).sum(0)
+    hits, is_right = truncation_hits(jaxbil.Spectrum(values, vectors, linear=linear), jnp.asarray(x), y, True)
+    assert hits.tolist() == expected.tolist()
+    assert (is_right == (logits[..., -1].argmax(1) == y)).all()
+
+
+def test_a_last_eigenvector_still_turns_the_example_that_lies_along_it():
+    values = np.ones((2, 70))
+    values[1, 0], values[1, -1] = 0.5, 1.01
+    x = np.eye(70)[[0, -1]] + np.eye(70)[0] * 0.1
+    hits, _ = truncation_hits(jaxbil.Spectrum(values, [np.eye(70)] * 2), jnp.asarray(x), np.array([0, 1]), True)
+    assert hits.tolist() == [1] * 69 + [2]

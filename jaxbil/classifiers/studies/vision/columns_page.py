@@ -52,7 +52,8 @@ def terms_section(runs: Runs, terms: pd.DataFrame, pictured: np.ndarray) -> Sect
     about = (
         f"{whole} is exactly a constant plus terms in single columns and in products "
         "of two. Columns are standardised, so the coefficients compare. An interaction means that one column's effect "
-        "depends on the other. Columns that are correlated in the data can stand in for one another."
+        "depends on the other. Columns that are correlated in the data can stand in for one another. All seeds learn "
+        "from the same rows, so their deviation is no standard error: a small term may be the noise of those rows."
     )
     if not by_class:
         about += (

@@ -235,7 +235,8 @@ def _pictured_tree(tree: ClassTree, index: np.ndarray, predictions: np.ndarray, 
 def _examples(predictions: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarray:
     """The first example of each class, then some mistakes. All models get the same, so that they can be compared."""
     firsts = np.unique(labels, return_index=True)[1][:_MOST_CLASSES_EXPLAINED]
-    return np.concatenate([firsts, most_mistaken(predictions, labels, firsts)[:_MISTAKES_EXPLAINED]])
+    mistakes = most_mistaken([answers == labels for answers in predictions], firsts)
+    return np.concatenate([firsts, mistakes[:_MISTAKES_EXPLAINED]])
 
 
 def _most_branches(layers: int, data: Dataset, limit: int, most_numbers: int) -> int:

@@ -16,6 +16,7 @@ from jaxbil.study.runs import Runs
 
 _MOST_WRITTEN = 10  # cells along an axis, up to which each shows its number
 _LONGEST_REGIME = 16
+_LEAST_RANGE = 20  # of the shades, in a measure's last digit, so that equal numbers look alike
 
 
 class _Measure(NamedTuple):
@@ -106,6 +107,7 @@ def sections(runs: Runs) -> list[Section]:
     if len(axes) > 2:
         others = " and ".join(map(grid.in_words, axes[2:]))
         caption += f" Each cell has the {others} that {'is best on validation' if has_validation else 'comes last'}."
+    caption += " A cell with n/a has no model that finished." * bool(runs.table["diverged"].any())
     about = f"A setting is a regime at one value of each axis. The axes are: {', '.join(map(grid.in_words, axes))}."
     if len(best_last) > len(pictured := grid.pictured_models(runs.table)):
         about += f" The figures in the further sections show {len(pictured)} of its settings, and the tables all."
@@ -139,14 +141,17 @@ def _figure(table: pd.DataFrame, cells: pd.DataFrame, keys: list[str], measures:
 def _draw_cells(panel: Axes, matrix: np.ndarray, measure: _Measure, shades: str) -> None:
     panel.set(title=measure.title, facecolor=MISSING)
     panel.spines[:].set_visible(False)
-    image = panel.imshow(measure.scale * matrix, cmap=shades, origin="lower", aspect="auto", interpolation="nearest")
+    shown = measure.scale * matrix
+    highest = np.nanmax(shown)
+    lowest = min(np.nanmin(shown), highest - _LEAST_RANGE * 10.0**-measure.digits)
+    image = panel.imshow(shown, shades, vmin=lowest, origin="lower", aspect="auto", interpolation="nearest")
     if max(matrix.shape) > _MOST_WRITTEN:
         panel.figure.colorbar(image, ax=panel)
         return
     for (row, column), value in np.ndenumerate(matrix):
-        is_dark = value - np.nanmin(matrix) > 0.6 * (np.nanmax(matrix) - np.nanmin(matrix))
+        is_dark = shown[row, column] - lowest > 0.6 * (highest - lowest)
         style = {"color": "white" if is_dark else "black", "fontsize": min(9, 48 / matrix.shape[1])}
-        panel.text(column, row, measure.text(value) if np.isfinite(value) else "none", style, ha="center", va="center")
+        panel.text(column, row, measure.text(value) if np.isfinite(value) else "n/a", style, ha="center", va="center")
 
 
 def _tick_labels(values: list) -> list[str]:

@@ -6,9 +6,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from jaxbil.classifiers.analyses.eigenvectors import (
     class_strokes,
@@ -20,11 +22,12 @@ from jaxbil.classifiers.analyses.eigenvectors import (
     within_span,
 )
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
-from jaxbil.classifiers.analyses.predictions import Explanation, explain, most_mistaken, truncation_hits
+from jaxbil.classifiers.analyses.predictions import Explanation, explain, in_blocks, most_mistaken, truncation_hits
 from jaxbil.classifiers.datasets.dataset import Dataset, Split
 from jaxbil.classifiers.studies.images import stacked_with
 from jaxbil.classifiers.studies.models import Models, Pair
 from jaxbil.classifiers.studies.vision.columns import LINEAR_ACCURACY, interaction_table, linear_accuracies
+from jaxbil.runtime import backends
 from jaxbil.tensor.arrays import einsum
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.closed_form import similarities
@@ -36,6 +39,7 @@ ACCURACY_WHEN_TRUNCATED = f"accuracy_top{KEPT}"
 TOO_FEW = 2  # the control of that claim
 ACCURACY_WITH_TOO_FEW = f"accuracy_top{TOO_FEW}"
 _SAVED_VECTORS = 32
+_BLOCKS_AT_ONCE = 10  # of test examples: enough for the unsettled ones to fill a block, and few enough to stay in cache
 _MEASURES = (
     "accuracy",
     "effective_rank_embed",
@@ -105,7 +109,7 @@ class ClassifierRecord:
 class Decomposed(NamedTuple):
     """What the device computes of one model. `top_positive` has each class's eigenvector, or NaN if it has none."""
 
-    predictions: Any
+    is_right: Any
     values: ByBasis
     ranks: ByBasis
     hits: ByBasis
@@ -116,7 +120,7 @@ class Measured(NamedTuple):
     """What is kept of one model. `row` has its cells of the table."""
 
     row: dict[str, np.ndarray]
-    predictions: np.ndarray
+    is_right: np.ndarray
     values: ByBasis
     truncation: ByBasis
 
@@ -140,8 +144,8 @@ def measure(models: Models, data: Dataset) -> tuple[pd.DataFrame, ClassifierReco
         pictured=np.array(models.pictured, int),
         interactions=interaction_table(models, data) if data.features else None,
     )
-    predictions = [found[index].predictions for index in models.pictured]
-    return table, _with_pictures(record, models, predictions, data.test) if found else record
+    are_right = [found[index].is_right for index in models.pictured]
+    return table, _with_pictures(record, models, are_right, data.test) if found else record
 
 
 def decomposed(model: BilinearMLP, test: Split, solve: Solve) -> Decomposed:
@@ -150,17 +154,21 @@ def decomposed(model: BilinearMLP, test: Split, solve: Solve) -> Decomposed:
     form = model.interaction("embed")
     narrow, basis = within_span(form, embed)
     in_embed, in_span = solve(form), solve(narrow)
-    hits = functools.partial(truncation_hits, y=test.y, is_orthonormal=True)
-    spanned = einsum("bi,iw->bw", test.x, basis)
-    embedded = einsum("bw,vw->bv", spanned, einsum("vi,iw->vw", embed, basis))
+    triangle = einsum("vi,iw->vw", embed, basis)
 
+    def tested(y: Array, x: Array) -> tuple[ByBasis, Array]:
+        spanned = einsum("bi,iw->bw", x, basis)
+        embed_hits, is_right = truncation_hits(in_embed, einsum("bw,vw->bv", spanned, triangle), y, is_orthonormal=True)
+        return ByBasis(embed_hits, truncation_hits(in_span, spanned, y, is_orthonormal=True)[0]), is_right
+
+    hits, is_right = in_blocks(tested, _BLOCKS_AT_ONCE * backends.current().matmul_columns, test.y, test.x)
     top = in_span.values.argmax(1)
     top_vectors = einsum("ow,iw->oi", in_span.vectors[jnp.arange(len(top)), top], basis)
     return Decomposed(
-        predictions=form(embedded).argmax(-1),
+        is_right=is_right,
         values=ByBasis(in_embed.values, in_span.values),
         ranks=ByBasis(effective_rank(in_embed), effective_rank(in_span)),
-        hits=ByBasis(hits(in_embed, embedded), hits(in_span, spanned)),
+        hits=hits,
         top_positive=jnp.where(in_span.values.max(1, keepdims=True) > 0, top_vectors, jnp.nan),
     )
 
@@ -175,7 +183,7 @@ def _measured(models: Models, rows: list[int], data: Dataset) -> Iterator[tuple[
     for index, found in models.in_chunks(rows, decomposed, data.test):
         truncation = ByBasis(*(hits / len(y) for hits in found.hits))
         row = {
-            "accuracy": np.mean(found.predictions == y),
+            "accuracy": np.mean(found.is_right),
             "effective_rank_embed": np.nanmean(found.ranks.embed),
             "effective_rank_input": np.nanmean(found.ranks.input),
             **truncated_accuracies(truncation.embed),
@@ -186,7 +194,7 @@ def _measured(models: Models, rows: list[int], data: Dataset) -> Iterator[tuple[
             row["template_match"] = template_match(found.top_positive, templates)
             row["stroke_share"], row["stroke_share_control"] = stroke_shares(found.top_positive, strokes)
             row["roughness"] = roughness(found.top_positive.reshape(-1, *data.image_shape))
-        yield index, Measured(row, found.predictions, found.values, truncation)
+        yield index, Measured(row, found.is_right, found.values, truncation)
 
 
 def truncated_accuracies(curve: np.ndarray) -> dict[str, float]:
@@ -202,10 +210,10 @@ def _class_cosines(models: Models, pairs: list[Pair]) -> list[np.ndarray]:
     return [np.array([np.nanmean(each[is_same]), np.nanmean(each[~is_same])], float) for each in cosines]
 
 
-def _examples(predictions: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarray:
+def _examples(are_right: Sequence[np.ndarray]) -> np.ndarray:
     """The first two test images, and a mistake. All models get the same, so that they can be compared."""
-    firsts = np.arange(min(2, len(labels)))
-    return np.concatenate([firsts, most_mistaken(predictions, labels, firsts)[:1]])
+    firsts = np.arange(min(2, len(are_right[0])))
+    return np.concatenate([firsts, most_mistaken(are_right, firsts)[:1]])
 
 
 def _input_spectrum(model: BilinearMLP, _: Any, solve: Solve) -> Spectrum:
@@ -213,14 +221,15 @@ def _input_spectrum(model: BilinearMLP, _: Any, solve: Solve) -> Spectrum:
 
 
 def _with_pictures(
-    record: ClassifierRecord, models: Models, predictions: Sequence[np.ndarray], test: Split
+    record: ClassifierRecord, models: Models, are_right: Sequence[np.ndarray], test: Split
 ) -> ClassifierRecord:
     """With each pictured model's leading eigenpairs, and its account of some test examples."""
-    examples = _examples(predictions, test.y)
+    examples = _examples(are_right)
     found = {}
     for row, spectrum in models.in_chunks(models.pictured, _input_spectrum, ()):
         values, vectors = (np.array(array[:, :_SAVED_VECTORS]) for array in (spectrum.values, spectrum.vectors))
-        explained = Explanation(*map(np.stack, zip(*(explain(spectrum, x) for x in test.x[examples]), strict=True)))
+        each = map(functools.partial(explain, jax.device_put(spectrum)), test.x[examples])
+        explained = Explanation(*map(np.stack, zip(*each, strict=True)))
         found[row] = values, with_fixed_signs(vectors), explained._replace(vectors=with_fixed_signs(explained.vectors))
     values, vectors, explanations = zip(*(found[row] for row in models.pictured), strict=True)
     index = np.tile(examples, (len(values), 1))

@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxbil.classifiers.analyses.over_training import TrainingSpectra
 from jaxbil.classifiers.datasets.dataset import Dataset, Split
+from jaxbil.classifiers.studies.config import VisionConfig
 from jaxbil.classifiers.studies.models import Models
 from jaxbil.classifiers.studies.vision.columns import interaction_table
 from jaxbil.storage.store import Arrays
@@ -15,7 +16,7 @@ from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.decomposition import Solve
 
 _STEPS_AN_EPOCH = 16
-_LARGEST_BATCH = 2048
+DEFAULT_BATCH = VisionConfig.model_fields["batch_size"].default
 _MEASURES = ("r2", "r2_linear", "rmse", "rmse_linear", "train_loss", "test_loss")
 
 
@@ -36,8 +37,8 @@ class Measured(NamedTuple):
 
 
 def batch_size(data: Dataset) -> int:
-    """The default. That for images would leave a table a hundred steps, and its coefficients far too small."""
-    return int(np.clip(len(data.train.y) // _STEPS_AN_EPOCH, 1, _LARGEST_BATCH))
+    """In place of the default, which would leave a table a hundred steps, and its coefficients far too small."""
+    return int(np.clip(len(data.train.y) // _STEPS_AN_EPOCH, 1, DEFAULT_BATCH))
 
 
 def target_units(data: Dataset) -> dict[str, float]:

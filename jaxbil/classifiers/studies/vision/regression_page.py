@@ -8,6 +8,8 @@ from jaxbil.classifiers.studies.vision.regression import RegressionRecord
 from jaxbil.report.page import Section, Table, number, spread
 from jaxbil.study.runs import Runs
 
+_CLEARLY_WORSE = 0.02  # of R²
+
 
 def opening(runs: Runs) -> list[str]:
     """About the leading setting. At least one model must have finished."""
@@ -23,7 +25,13 @@ def opening(runs: Runs) -> list[str]:
         f"mean squared error of {means['rmse']:.3g}. A linear model that is fitted to the same training rows has "
         f"{number(means['r2_linear'])} and {means['rmse_linear']:.3g}."
     )
-    if means["rmse"] >= means["rmse_linear"]:
+    if means["r2"] < means["r2_linear"] - _CLEARLY_WORSE:
+        scores += (
+            " A bilinear model can do all that a linear one does, so this one is badly trained, and its terms should "
+            "not be read as findings. If its training loss is high too, give it more epochs, a smaller batch_size or "
+            "less noise and weight decay. If that loss is low, it has overfitted, and needs more rows or less width."
+        )
+    elif means["rmse"] >= means["rmse_linear"]:
         scores += " So the products bring no gain here, and those below should not be read as findings."
     terms = largest_terms(record.interactions[record.interactions["regime"] == regime], by_class=False)
     return [scores, f"{terms} These are in the units of “{target}”, for a standard deviation of each column."]

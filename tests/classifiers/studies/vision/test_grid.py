@@ -9,9 +9,10 @@ from helpers import FIXTURES, open_alone
 from toy_task import interrupted
 
 import jaxbil
-from jaxbil import ConfigError, StorageError
+from jaxbil import ConfigError, StorageError, sweep
 from jaxbil.classifiers.datasets.assemble import with_validation
 from jaxbil.classifiers.studies.config import SHAPES, members
+from jaxbil.classifiers.studies.images_page import _diverged_models
 from jaxbil.classifiers.studies.vision import grid, grid_page, one_layer
 from jaxbil.cli import main
 
@@ -161,3 +162,9 @@ def test_a_tie_is_not_told_as_a_win():
     runs.table = pd.DataFrame({"regime": list("abc"), "validation_accuracy": [0.5, 0.5, 0.4], "diverged": False})
     assert "“b” is chosen" in grid_page.choice(runs)[0]
     assert "It is tied with “a”" in grid_page.choice(runs)[0]
+
+
+def test_a_value_under_which_every_model_diverged_is_named_once():
+    table = pd.DataFrame(sweep.grid(seed=[1, 2], learning_rate=[0.1, 3.0], width=[8, 16]))
+    table["diverged"] = table.eval("learning_rate == 3 or (seed == 2 and width == 8)")
+    assert _diverged_models(table) == ["all 4 models with learning_rate 3.0", "seed 2, learning_rate 0.1, width 8"]

@@ -12,8 +12,10 @@ from jaxbil import InputError, sweep
 from jaxbil.classifiers.datasets.dataset import Split
 from jaxbil.classifiers.studies.config import members
 from jaxbil.classifiers.studies.images import mlp_task
+from jaxbil.classifiers.studies.models import Models
 from jaxbil.classifiers.studies.vision.one_layer import decomposed
 from jaxbil.study.measuring import chunk_program
+from jaxbil.tensor.decomposition import whole_spectrum
 
 
 def test_training_matches_float64_adamw_with_a_cosine_by_epoch(tiny_config):
@@ -79,15 +81,15 @@ def test_compiled_measures_match_float64_alone_and_side_by_side(inputs, size):
     shapes = {"embed": (8, inputs), "blocks.0": (16, 8), "head": (3, 8)}
     stacked = {f"{name}.weight": rng.normal(size=(size, *shape)) for name, shape in shapes.items()}
     stacked |= {f"{name}.bias": rng.normal(size=(size, shape[0])) for name, shape in shapes.items()}
-    x, y = rng.normal(size=(300, inputs)), rng.integers(0, 3, 300)
+    x, y = rng.normal(size=(2601, inputs)), rng.integers(0, 3, 2601)  # more than is read at once
 
     def model(weights):
         return jaxbil.BilinearMLP.from_weights(weights, residual=True)
 
-    program = chunk_program(lambda weights, test: decomposed(model(weights), test), size)
+    program = chunk_program(lambda weights, test: decomposed(model(weights), test, whole_spectrum))
     found = jax.tree.map(lambda array: np.asarray(array[-1]), program(stacked, Split(x, y)))
     last = model({name: array[-1] for name, array in stacked.items()})
-    assert (found.predictions == np.asarray(last(x)).argmax(1)).all()
+    assert (found.is_right == (np.asarray(last(x)).argmax(1) == y)).all()
     for basis, rows in (("embed", x @ stacked["embed.weight"][-1].T), ("input", x)):
         form = last.interaction(basis)
         values, vectors = np.linalg.eigh(reference_matrices(form))
@@ -97,6 +99,32 @@ def test_compiled_measures_match_float64_alone_and_side_by_side(inputs, size):
         assert_allclose(getattr(found.values, basis), np.take_along_axis(values, order, 1), atol=1e-5 * values.max())
         assert getattr(found.hits, basis).tolist() == (logits.argmax(1) == y[:, None]).sum(0).tolist()
     assert_allclose(np.abs(np.sum(found.top_positive * vectors[..., -1], 1)), 1, atol=1e-4)
+
+
+def test_a_model_whose_terms_cancel_is_measured_again_and_matches_float64(tmp_path):
+    """Large products and their negatives, of which float32 would leave more than the true matrices."""
+    rng = np.random.default_rng(0)
+    left, right = rng.normal(size=(2, 12, 6))
+    small, large = rng.normal(size=(3, 12)), rng.integers(1, 100, (3, 12)) * 2.0**17
+    sides = np.vstack([left, 3 * left, rng.normal(size=(12, 6)), right, right, rng.normal(size=(12, 6))])
+    sound = {"embed.weight": np.eye(6), "blocks.0.weight": sides, "head.weight": np.hstack([small] * 3)}
+    cancelling = {**sound, "head.weight": np.hstack([3 * large, -large, small])}
+    weights = {row: jax.tree.map(np.float32, each) for row, each in enumerate([sound, cancelling])}
+    calls = []
+
+    def values(model, _, solve):
+        calls.append(solve)
+        return solve(model.interaction("embed")).values
+
+    with sweep.claim(tmp_path / "run", {}) as workspace:
+        models = Models(pd.DataFrame(), weights, workspace)
+        found = dict(models.in_chunks([0, 1], values, ()))
+    assert len(calls) == 2  # one to compile for both, and one for the second alone
+    for row in weights:
+        form = models.model(row).interaction("embed")
+        expected = np.linalg.eigvalsh(reference_matrices(form))
+        assert_allclose(np.sort(found[row]), expected, atol=1e-4 * np.abs(expected).max())
+    assert np.abs(np.sort(whole_spectrum(form).values) - expected).max() > 0.1 * np.abs(expected).max()
 
 
 def test_the_demo_learns_digits_and_claims_nothing(quick_run):

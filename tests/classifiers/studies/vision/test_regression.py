@@ -62,7 +62,8 @@ def test_a_target_is_read_alike_from_a_file_and_from_arrays(tmp_path):
         (["a", "b"] * 25, "holds no measurements"),
         (7, "nothing to predict"),
         ([1.5, None] * 25, "missing value .* drop the row.$"),
-        ([*range(49), sum(range(49))], "last row .* 1176, which sums up the others"),
+        ([*range(49), sum(range(49))], "Row 50 of 50 .* 1176, which sums up the others"),
+        ([1.5, "-", *range(48)], "Make it a number, or drop the row.$"),
     ],
 )
 def test_a_target_that_is_no_number_is_refused(price, message, tmp_path):
@@ -84,3 +85,51 @@ def test_regression_is_for_tables_and_one_layer(tmp_path):
         jaxbil.run_experiment(jaxbil.VisionConfig(), tmp_path, data=data)
     with pytest.raises(ConfigError, match="terms of one layer"):
         jaxbil.run_experiment(jaxbil.VisionConfig(task="regression", layers=2), tmp_path, data=data)
+
+
+def with_summaries(table, *kinds):
+    return pd.concat([table, table.agg(list(kinds))], ignore_index=True)
+
+
+@pytest.mark.parametrize(
+    ("arrange", "row"),
+    [
+        (lambda table: with_summaries(table, "sum", "mean"), 51),
+        (lambda table: with_summaries(table, "mean", "max", "sum"), 53),
+        (lambda table: with_summaries(table, "mean", "sum")[::-1], 1),
+        (lambda table: pd.concat([with_summaries(table[:20], "sum"), with_summaries(table[20:], "sum")]), 21),
+    ],
+)
+def test_a_total_is_found_among_other_summaries_and_as_a_subtotal(arrange, row):
+    table = arrange(planted(50)).round(2)
+    with pytest.raises(DataError, match=f"Row {row} of .* sums up the others"):
+        jaxbil.load_dataset((table.drop(columns="price"), table["price"]), task="regression")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_small_whole_numbers_that_meet_their_sum_by_chance_are_no_total(seed):
+    table = pd.DataFrame(np.random.default_rng(seed).integers(-2, 3, (2000, 4)), columns=list("abcy"))
+    table.loc[[0, 1999], "y"] = 0
+    assert (table["y"].cumsum().shift() == table["y"]).any()
+    data = jaxbil.load_dataset((table.drop(columns="y"), table["y"]), task="regression")
+    assert len(data.train.y) + len(data.test.y) == 2000
+
+
+def test_a_column_that_counts_in_steps_is_refused_where_it_gives_a_sorted_target_away(tmp_path):
+    def load(table):
+        table.assign(no=range(1000, 1150, 3)).to_csv(tmp_path / "table.csv", index=False)
+        return jaxbil.load_dataset(tmp_path / "table.csv", label="price", task="regression")
+
+    assert "no" in load(planted(50)).features
+    with pytest.raises(DataError, match="'no' .* seems to number the rows"):
+        load(planted(50).sort_values("price", ascending=False))
+
+
+def test_equal_configs_take_the_same_steps_and_too_few_are_not_told_as_no_interactions(tmp_path):
+    table = planted(200).eval("price = price + 50 * dose")
+    config = jaxbil.VisionConfig(task="regression", regimes="none", seeds=1, epochs=1, width=4)
+    rebuilt = jaxbil.VisionConfig(**config.model_dump())
+    run = jaxbil.run_experiment(rebuilt, tmp_path / "run", data=(table.drop(columns="price"), table["price"]))
+    assert run.config["batch_size"] == 160 // 16
+    page = (run.path / "report.html").read_text()
+    assert "badly trained" in page and "no gain" not in page
