@@ -125,7 +125,7 @@ class _Pixels(BboxImage):
 
     def make_image(self, renderer: RendererBase, magnification: float = 1.0, unsampled: bool = False) -> Any:
         box = self.get_window_extent(renderer)
-        width, height = np.maximum(1, box.size * magnification).round().astype(int)
+        width, height = np.maximum(1, np.multiply(box.size, magnification)).round().astype(int)
         colours = PIL.Image.fromarray(self.to_rgba(np.asarray(self.get_array()), bytes=True))
         return np.asarray(colours.resize((width, height), PIL.Image.Resampling.NEAREST))[::-1], box.x0, box.y0, None
 
