@@ -25,6 +25,7 @@ from jaxbil.report.fonts import fallback_fonts
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999999")
 COLOUR_COUNT = len(_COLOURS)
 SIGNED = mpl.colormaps["RdBu_r"]
+_SIGNED_BYTES = SIGNED(np.arange(SIGNED.N), bytes=True)[:, :3]  # a page looks up hundreds of images in it
 _INK = mpl.colormaps["gray_r"]
 MISSING = "#b4b4b4"  # a cell without a value, which must not look like zero
 
@@ -246,7 +247,9 @@ def _signed_pixels(image: np.ndarray) -> np.ndarray:
     """
     image = np.nan_to_num(image)
     unit = 0.5 + image / (2 * np.abs(image).max() or 1)
-    return (255 * unit).round().astype(np.uint8) if image.ndim == 3 else SIGNED(unit, bytes=True)[..., :3]
+    if image.ndim == 3:
+        return (255 * unit).round().astype(np.uint8)
+    return _SIGNED_BYTES.take((SIGNED.N * unit).astype(int), 0, mode="clip")
 
 
 # For `label_points`, in points.

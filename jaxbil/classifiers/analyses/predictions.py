@@ -68,11 +68,12 @@ def truncation_hits(spectrum: Spectrum, x: Array, y: Any, is_orthonormal: bool =
     """For a compiled program: `truncation_accuracy` as counts, and which examples are right with all the pairs.
 
     A label of -1 is never right. With orthonormal vectors, the later pairs are read only for the examples that they
-    could still turn.
+    could still turn. That saves nothing under `vmap`, which runs both sides of a branch.
     """
     values, vectors = spectrum.values, readers(spectrum)
     first = _DECISIVE if is_orthonormal and spectrum.k > 2 * _DECISIVE else spectrum.k
-    start = plus_affine(jnp.zeros((len(x), len(values)), x.dtype), x, spectrum.linear, spectrum.constant)
+    zeros = jnp.zeros((len(x), len(values)), jnp.result_type(x, values, vectors))
+    start = plus_affine(zeros, x, spectrum.linear, spectrum.constant)
     hits, logits, seen = _add_pairs(values[:, :first], vectors[:, :first], x, y, start)
     if first == spectrum.k:
         return hits, _is_right(logits.T, y)

@@ -237,9 +237,8 @@ def _measure(
     fits = None
     if len(dense):
         last = (int(dense.index[-1]),)  # has the strongest weight decay
-        fits = models.compared("fits", Fits, [last], lambda _: [Fits(_fits(models.model(*last).interaction(), data))])[
-            last
-        ].table
+        form = models.model(*last).interaction()
+        [(fits,)] = models.compared("fits", Fits, [last], lambda _: [Fits(_fits(form, data))]).values()
     record = CPRecord(
         pictured=np.array(pictured),
         eigenvectors=np.stack([found[index].eigenvectors for index in pictured]),

@@ -45,7 +45,7 @@ REGIMES = {"noise": "with noise", "none": "with no regularisation, on rare edge 
 _MEASURES = {"accuracy": "Accuracy, %", "to_target": "Others sent to the target, %"}
 _METHODS = ("study", "original")
 _KINDS = ("weights", "random")
-_EFFECTS = ["strength", "accuracy", "to_target"]
+_EFFECTS = ["accuracy", "to_target"]
 
 _logits = jax.jit(lambda model, x: model(x))
 
@@ -105,7 +105,8 @@ def _attack(trained: Trained, data: Dataset, target: int, config: MaskConfig, wo
             pictures.setdefault(f"{regimes[index]}, {method}", its_pictures)
             for kind, effect in zip(_KINDS, by_kind, strict=True):
                 keys = {"regime": regimes[index], "method": method, "mask": kind, "seed": models.table["seed"][index]}
-                effects.append(pd.DataFrame({**keys, **dict(zip(_EFFECTS, effect.T, strict=True))}))
+                columns = dict(zip(_EFFECTS, effect.T, strict=True))
+                effects.append(pd.DataFrame({**keys, "strength": config.strengths, **columns}))
     return MaskRecord(
         pictures=np.stack(list(pictures.values())),
         pictured=np.array(list(pictures)),

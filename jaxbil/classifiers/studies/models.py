@@ -169,11 +169,11 @@ def checked(measure: Callable[[Any, Any, Solve], R], model: Any, data: Any) -> t
 
 
 def working_bytes(weights: Arrays, examples: int) -> int:
-    """An upper estimate for a model's matrices with the workspace of `eigh`, and for the examples' activations."""
+    """An estimate of a model's matrices, the workspace of `eigh`, its vectors over the inputs, and activations."""
     width, inputs = weights["embed.weight"].shape
     outputs = len(weights["head.weight"])
     hidden = len(weights["left"]) if "left" in weights else len(weights["blocks.0.weight"]) // 2
     block = min(examples, backends.current().matmul_columns)
-    matrices = outputs * width * (8 * width + 2 * block)
+    matrices = outputs * width * (8 * width + 2 * block + inputs)
     activations = examples * (4 * width + 3 * hidden + 8 * outputs)
     return 4 * (matrices + activations + (4 * width + 2 * outputs) * (inputs + hidden))

@@ -53,6 +53,7 @@ _MEASURES = (*_SPECTRA, "cosine")
 _RANKS = (1, 2, 5, 10, 20, 30, 50)
 _PUBLISHED_RANK = 20
 _PICTURES_A_SIGN = 5
+_SEEDS_AT_ONCE = 8  # each holds about 20 MB of eigenvectors until it is compared
 
 _PUBLISHED_SHARES = {"O": 99.60, "I": 87.08, "Z": 88.75, "S": 87.38}  # per cent classed as the like digit
 _CLEAR_GAP = 0.2
@@ -243,9 +244,11 @@ def _compare_models(models: Models, digits: Sequence[str], letters: Sequence[str
     places = {pair: (digits.index(pair[0]), letters.index(pair[1])) for pair in (*SIMILAR, *DISSIMILAR)}
 
     def compare(new: list[tuple[int, ...]]) -> Iterator[OfSeed]:
-        spectra = models.in_chunks(list(itertools.chain(*new)), _spectra, ())
-        decomposed = {index: _Decomposed(models.model(index).interaction(), both) for index, both in spectra}
-        return (_of_seed([decomposed[index] for index in rows], places) for rows in new)
+        for start in range(0, len(new), _SEEDS_AT_ONCE):
+            some = new[start : start + _SEEDS_AT_ONCE]
+            spectra = models.in_chunks(list(itertools.chain(*some)), _spectra, ())
+            decomposed = {index: _Decomposed(models.model(index).interaction(), both) for index, both in spectra}
+            yield from (_of_seed([decomposed[index] for index in rows], places) for rows in some)
 
     seeds = _complete_seeds(models)
     found = list(models.compared("seeds", OfSeed, list(seeds.values()), compare).values())

@@ -1,3 +1,6 @@
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -67,8 +70,10 @@ def test_skipping_settled_examples_changes_no_count(decay):
     logits = (values * np.einsum("oki,bi->bok", vectors, x) ** 2).cumsum(-1) + (x @ linear.T)[..., None]
     y = np.where(rng.random(700) < 0.7, logits[..., -1].argmax(1), rng.integers(0, 4, 700))
     expected = (logits.argmax(1) == y[:, None]).sum(0)
-    hits, is_right = truncation_hits(jaxbil.Spectrum(values, vectors, linear=linear), jnp.asarray(x), y, True)
-    assert hits.tolist() == expected.tolist()
+    count = functools.partial(truncation_hits, jaxbil.Spectrum(values, vectors, linear=linear), is_orthonormal=True)
+    hits, is_right = count(jnp.asarray(x), y)
+    side_by_side, _ = jax.vmap(count)(jnp.stack([x, x[::-1]]), jnp.stack([y, y[::-1]]))
+    assert [hits.tolist(), *side_by_side.tolist()] == [expected.tolist()] * 3
     assert (is_right == (logits[..., -1].argmax(1) == y)).all()
 
 
@@ -78,3 +83,9 @@ def test_a_last_eigenvector_still_turns_the_example_that_lies_along_it():
     x = np.eye(70)[[0, -1]] + np.eye(70)[0] * 0.1
     hits, _ = truncation_hits(jaxbil.Spectrum(values, [np.eye(70)] * 2), jnp.asarray(x), np.array([0, 1]), True)
     assert hits.tolist() == [1] * 69 + [2]
+
+
+def test_a_float64_spectrum_reads_float32_examples():
+    with jax.enable_x64():
+        spectrum = jaxbil.Spectrum([[1.0], [2.0]], np.eye(2)[:, None])
+        assert jaxbil.truncation_accuracy(spectrum, np.eye(2, dtype=np.float32), [0, 1]).tolist() == [1]

@@ -35,8 +35,8 @@ def computed(monkeypatch):
         (lambda small: jaxbil.ChallengeConfig(**small, regimes="full", threshold=0.85), {"measures": 1}),
         (lambda small: jaxbil.MaskConfig(**small, target=2, masks=1, noise=0.0), {"measures": 2}),
         (
-            lambda small: jaxbil.CPConfig(**small, variants="fixed", ranks=4, dense=(), full_batch=False),
-            {"measures": 1},
+            lambda small: jaxbil.CPConfig(**small, variants="fixed", ranks=4, dense=1.0, full_batch=False),
+            {"measures": 2, "fits": 1},
         ),
         # The seed before the new one gets that as its control.
         (lambda small: jaxbil.GrokkingConfig(**GROKKING), {"measures": 1, "over-training": 2}),
@@ -57,10 +57,10 @@ def test_a_further_seed_is_measured_alone(configure, expected, small, computed, 
 
 @pytest.mark.slow
 def test_masks_are_tried_again_at_further_strengths_and_kept_apart_by_regime(small, tmp_path):
-    config = jaxbil.MaskConfig(**small, target=2, masks=1, noise=0.0, strengths=(0.0, 1.0))
+    config = jaxbil.MaskConfig(**small, target=2, masks=3, noise=0.0, strengths=(0.0, 0.1))
     data = np.random.default_rng(0).random((60, 10, 10)), np.arange(60) % 3
     jaxbil.run_experiment(config, tmp_path / "run", data=data)
-    run = jaxbil.run_experiment(config.replace(strengths=(0.0, 1.0, 5.0)), tmp_path / "run", data=data)
-    assert sorted(set(run.tables["effects"]["strength"])) == [0, 1, 5]
+    run = jaxbil.run_experiment(config.replace(strengths=(0.0, 0.1, 5.0)), tmp_path / "run", data=data)
+    assert sorted(set(run.tables["effects"]["strength"])) == [0, 0.1, 5]
     whole, _, on_the_edge, _ = run.analysis["pictures"]
     assert np.count_nonzero(on_the_edge) < np.count_nonzero(whole)

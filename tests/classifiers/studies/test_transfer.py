@@ -134,3 +134,8 @@ def test_transfer_to_letters_that_are_the_digits_own_shapes(short_training, tmp_
     assert (exact["similar"] > exact["dissimilar"] + 0.3, exact["p_permutation"] < 0.01) == (True, True)
     forms = [run.model(source=source, regime="full").interaction() for source in ("main", "letters")]
     np.testing.assert_allclose(run.analysis["exact_letters"][0], jaxbil.similarity(*forms), atol=1e-5)
+
+    first_seed = run.tables["tests"]
+    grown = jaxbil.run_experiment(config.replace(seeds=(1, 2)), tmp_path / "run")
+    pd.testing.assert_frame_equal(grown.tables["tests"].query("seed == 1"), first_seed)
+    assert grown.analysis["exact_letters"].shape == (2, 10, 26)
