@@ -119,8 +119,8 @@ def check_identifiers(names: Sequence[str], x: np.ndarray, origin: str, target: 
     is_sorted = target is not None and any(pd.Series(y).is_monotonic_increasing for y in (target, target[::-1]))
     for name, values in zip(names, x.T, strict=True):
         steps = np.diff(values)
-        is_regular = np.ptp(values) < 2 * len(values) or (is_sorted and not np.ptp(steps))
-        if steps.min() > 0 and is_regular and not (values % 1).any():
+        rises = steps.min() > 0 and not (values % 1).any()
+        if rises and (np.ptp(values) < 2 * len(values) or (is_sorted and not np.ptp(steps))):
             remedy = "If it is a measurement, shuffle the rows"
         elif name.lower().endswith("id") and not (values % 1).any() and len(np.unique(values)) == len(values):
             remedy = "If it is a measurement, rename it"  # userid, or lipid
