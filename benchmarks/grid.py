@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--quick", action="store_true", help="only the whole command, which needs no data")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=1, help="of the grid; the time outside training is about the same")
+    parser.add_argument("--epochs", type=int, default=1, help="of the grid; the time outside training hardly changes")
     options = parser.parse_args()
     only = ["whole"] if options.quick else options.only
     with tempfile.TemporaryDirectory() as folder:
