@@ -109,7 +109,8 @@ def _figure(runs: Runs, panels: int, sharey: bool = False) -> tuple[Figure, list
     require_runs(runs)
     if not {"regime", "effective_rank_input"} <= set(runs.stored_table()):
         raise InputError(
-            f"This figure is for classifiers with one layer, of vision.py or noise.py, and {runs.path} has others."
+            "This figure is for a run of vision.py or noise.py that classifies with one layer, "
+            f"and {runs.path} holds another kind."
         )
     return _with_legend(runs, panels, sharey)
 
