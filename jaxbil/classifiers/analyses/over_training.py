@@ -88,7 +88,7 @@ def spectra_over_training(
     model_of = _model_of(runs, to_model)
     k = as_count("k", k)
     finished = _finished(sweep, chosen)
-    controls = controls_of(sweep)
+    groups = with_controls(sweep)
     inputs = {"mean": mean, "covariance": UNIT_VARIANCE if covariance is None else covariance}
 
     def chain_of(index: int, weights: Arrays) -> Chain:
@@ -98,8 +98,7 @@ def spectra_over_training(
     for index in tqdm(finished, "Spectra", unit="model", delay=2, disable=not progress):
         if to_model is not None and covariance is None:
             _refuse_large_inputs(chain_of(index, sweep.weights(index)), mean)
-        finals = (index, controls[index]) if index in controls else (index,)
-        found[index] = of_member(sweep, finals, chain_of, k, **inputs)
+        found[index] = of_member(sweep, groups[index], chain_of, k, **inputs)
     return joined(sweep, found)
 
 
@@ -205,20 +204,20 @@ def _refuse_large_inputs(final: Chain, mean: Any) -> None:
     at_unit_size(final, mean, None, "to_model(weights)", constant=True)
 
 
-def controls_of(sweep: Snapshot) -> dict[int, int]:
-    """For each member, chosen or not, that of the next seed with its settings. The highest seed gets the lowest."""
+def with_controls(sweep: Snapshot) -> dict[int, tuple[int, ...]]:
+    """Each finished member, and then its control: any next seed with its settings. The highest seed gets the lowest."""
     by_setting: dict[frozenset, list[int]] = {}
     for index, member in enumerate(sweep.members):
         if not sweep.diverged(index):
             by_setting.setdefault(frozenset({**member, "seed": None}.items()), []).append(index)
-    controls = {}
+    groups: dict[int, tuple[int, ...]] = {}
     for alike in by_setting.values():
         by_seed = {sweep.members[index]["seed"]: index for index in alike}
         seeds = sorted(by_seed)
-        if len(seeds) > 1:
-            following = dict(zip(seeds, [*seeds[1:], seeds[0]], strict=True))
-            controls.update({index: by_seed[following[sweep.members[index]["seed"]]] for index in alike})
-    return controls
+        following = dict(zip(seeds, [*seeds[1:], seeds[0]], strict=True))
+        for index in alike:
+            groups[index] = (index, by_seed[following[sweep.members[index]["seed"]]]) if len(seeds) > 1 else (index,)
+    return dict(sorted(groups.items()))
 
 
 def _as_form(chain: Chain) -> Interaction:

@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 from pydantic import Field, NonNegativeFloat
+from tqdm import tqdm
 
 from jaxbil.classifiers.analyses.eigenvectors import mapped_back
 from jaxbil.classifiers.analyses.predictions import adversarial_masks, mask_effect
-from jaxbil.classifiers.datasets.dataset import Dataset
+from jaxbil.classifiers.datasets.dataset import Dataset, Split
 from jaxbil.classifiers.datasets.loading import Data
 from jaxbil.classifiers.studies.config import ImageSettings, Regime, members
 from jaxbil.classifiers.studies.images import (
@@ -29,7 +30,7 @@ from jaxbil.classifiers.studies.models import Models
 from jaxbil.report.drawing import Figure, curves, gallery, legend, tidy
 from jaxbil.report.page import Page, Picture, Section, Table
 from jaxbil.storage.workspace import Workspace
-from jaxbil.study import steps
+from jaxbil.study import measuring, steps
 from jaxbil.study.claims import Claim, Protocol
 from jaxbil.study.config import MOST_VALUES, Axis
 from jaxbil.study.runs import Runs
@@ -85,27 +86,41 @@ class MaskRecord:
     effects: pd.DataFrame
 
 
-class Attacked(NamedTuple):
-    """What is kept of one model. Both arrays start with the axes of `_METHODS` and `_KINDS`."""
+class Masks(NamedTuple):
+    """What is kept of one model: by method, [`_KINDS`, masks, pixels]."""
 
-    pictures: np.ndarray
-    effects: np.ndarray  # then [strengths, `_EFFECTS`]
+    by_method: dict[str, np.ndarray]
+
+
+class Effects(NamedTuple):
+    """What is kept of one model at one strength: [`_METHODS`, `_KINDS`, `_EFFECTS`], as means over the masks."""
+
+    means: np.ndarray
 
 
 def _attack(trained: Trained, data: Dataset, target: int, config: MaskConfig, workspace: Workspace) -> MaskRecord:
     models = Models.of(trained, workspace).unless_all_diverged()
-    regimes = models.table["regime"]
-    # Without noise, the two regimes have the same weights.
-    settings = {index: (regimes[index], config.strengths) for index in models.weights}
-    found = models.measured(Attacked, lambda new: _attacked(models, new, data, target, config), settings)
+    regimes = models.table["regime"].to_dict()  # without noise, the two regimes have the same weights
+    masks = models.measured(Masks, lambda new: _masks(models, new, data, target, config.masks), regimes)
+    names = {
+        (index, strength): f"{name}{regimes[index]}{strength}"
+        for index, name in models.fingerprints.items()
+        for strength in config.strengths
+    }
+    found = measuring.once_each(
+        workspace.stages / "effects", Effects, names, lambda new: _effects(models, masks, new, data.test, target)
+    )
     pictures: dict[str, np.ndarray] = {}
     effects = []
-    for index, attacked in found.items():
-        for method, its_pictures, by_kind in zip(_METHODS, *attacked, strict=True):
-            pictures.setdefault(f"{regimes[index]}, {method}", its_pictures)
-            for kind, effect in zip(_KINDS, by_kind, strict=True):
+    for index, (by_method,) in masks.items():
+        for method, *by_strength in zip(
+            _METHODS, *(found[index, each].means for each in config.strengths), strict=True
+        ):
+            repeated_to_fill = by_method[method].take(range(config.masks), 1, mode="wrap")
+            pictures.setdefault(f"{regimes[index]}, {method}", repeated_to_fill)
+            for kind, effect in zip(_KINDS, np.stack(by_strength, -1), strict=True):
                 keys = {"regime": regimes[index], "method": method, "mask": kind, "seed": models.table["seed"][index]}
-                columns = dict(zip(_EFFECTS, effect.T, strict=True))
+                columns = dict(zip(_EFFECTS, effect, strict=True))
                 effects.append(pd.DataFrame({**keys, "strength": config.strengths, **columns}))
     return MaskRecord(
         pictures=np.stack(list(pictures.values())),
@@ -114,32 +129,38 @@ def _attack(trained: Trained, data: Dataset, target: int, config: MaskConfig, wo
     )
 
 
-def _attacked(
-    models: Models, rows: list[int], data: Dataset, target: int, config: MaskConfig
-) -> Iterator[tuple[int, Attacked]]:
+def _masks(models: Models, rows: list[int], data: Dataset, target: int, count: int) -> Iterator[tuple[int, Masks]]:
     edge = _rare_edge(data)
     mean_of_others = data.train.x[data.train.y != target].mean(0)
-    test = jax.device_put(data.test)
     for index, spectrum in models.in_chunks(rows, lambda model, _, solve: solve(model.interaction("embed")), ()):
-        model, member = models.model(index), models.table.loc[index]
-        logits = functools.partial(_logits, model)
+        member = models.table.loc[index]
         rng = np.random.default_rng(member["seed"])
         allowed = edge if member["regime"] == "none" else np.ones_like(edge)
-        pictures, effects = [], []
-        for unsigned in _masks_by_method(jax.device_put(spectrum), np.asarray(model.embed[...]), target, config.masks):
+        embed = models.weights[index]["embed.weight"]
+        by_method = {}
+        for method, unsigned in _masks_by_method(jax.device_put(spectrum), embed, target, count).items():
             # A mask and its negative excite the same eigenvector; this sign adds to what images already have.
             signs = np.where(unsigned @ mean_of_others < 0, -1, 1)
             masks = unsigned * signs[:, None] * allowed
             shuffled = masks.copy()
             shuffled[:, allowed] = rng.permuted(masks[:, allowed], axis=1)
-            repeated_to_fill = np.arange(config.masks) % len(masks)
-            pictures.append(np.stack([masks, shuffled])[:, repeated_to_fill])
-            by_mask = [
-                [mask_effect(logits, test.x, test.y, mask, target, config.strengths)[_EFFECTS] for mask in group]
-                for group in (masks, shuffled)
-            ]
-            effects.append(np.mean(by_mask, 1))
-        yield index, Attacked(np.stack(pictures), np.stack(effects))
+            by_method[method] = np.stack([masks, shuffled])
+        yield index, Masks(by_method)
+
+
+def _effects(
+    models: Models, masks: Mapping[int, Masks], trials: list[tuple[int, float]], test: Split, target: int
+) -> Iterator[tuple[tuple[int, float], Effects]]:
+    """For each model's row and strength in `trials`."""
+    x = jax.device_put(test.x)
+    for index, strength in tqdm(trials, "Masking", unit="trial", delay=2, disable=not models.workspace.progress):
+        logits = functools.partial(_logits, models.model(index))
+        effect = functools.partial(mask_effect, logits, x, test.y, target=target, strengths=[strength])
+        means = [
+            [pd.concat(map(effect, group))[_EFFECTS].mean() for group in masks[index].by_method[method]]
+            for method in _METHODS
+        ]
+        yield (index, strength), Effects(np.array(means))
 
 
 def _rare_edge(data: Dataset) -> np.ndarray:
@@ -150,12 +171,12 @@ def _rare_edge(data: Dataset) -> np.ndarray:
     return rare if rare.any() else edge.ravel()
 
 
-def _masks_by_method(spectrum: Spectrum, embed: np.ndarray, target: int, masks: int) -> list[np.ndarray]:
+def _masks_by_method(spectrum: Spectrum, embed: np.ndarray, target: int, masks: int) -> dict[str, np.ndarray]:
     """By the reproduction study's method, from one class's pixel pictures, and by Pearce et al.'s, from all classes."""
     count = max(_SEPARATED, masks)
     from_pictures = adversarial_masks(mapped_back(spectrum, embed), target, count=count)
     in_embedding = adversarial_masks(spectrum, target, count=count, all_outputs=True)
-    return [from_pictures[:masks], in_embedding[:masks] @ embed]
+    return {"study": from_pictures[:masks], "original": in_embedding[:masks] @ embed}
 
 
 def judge(table: pd.DataFrame, effects: pd.DataFrame, protocol: Protocol) -> list[Claim]:

@@ -96,14 +96,14 @@ class Models:
             yield from tqdm(compute(rows), "Measuring", len(rows), unit="model", disable=not self.workspace.progress)
             release_free_memory()
 
-        names = {index: name + (str(settings[index]) if settings else "") for index, name in self._fingerprints.items()}
+        names = {index: name + (str(settings[index]) if settings else "") for index, name in self.fingerprints.items()}
         return measuring.once_each(self.workspace.stages / "measures", kind, names, with_bar)
 
     def compared(
         self, stage: str, kind: type[R], groups: Sequence[Rows], compare: Callable[[list[Rows]], Iterable[R]]
     ) -> dict[Rows, R]:
         """A record for each group of models. `compare` gets those that have none yet."""
-        names = {group: "".join(self._fingerprints[index] for index in group) for group in groups}
+        names = {group: "".join(self.fingerprints[index] for index in group) for group in groups}
         return measuring.once_each(
             self.workspace.stages / stage, kind, names, lambda new: zip(new, compare(new), strict=True)
         )
@@ -128,8 +128,7 @@ class Models:
         self, trained: Trained, to_model: Callable[[Arrays], Any]
     ) -> over_training.TrainingSpectra:
         """As the function of that name gives them for inputs of unit variance."""
-        controls = over_training.controls_of(trained)
-        groups: list[tuple[int, ...]] = [(row, controls[row]) if row in controls else (row,) for row in self.weights]
+        groups = list(over_training.with_controls(trained).values())
 
         def compare(new: list[tuple[int, ...]]) -> Iterator[over_training.MemberSpectra]:
             for group in tqdm(new, "Spectra", unit="model", delay=2, disable=not self.workspace.progress):
@@ -147,7 +146,7 @@ class Models:
         return pd.concat([self.table.drop(columns="diverged"), added.astype(float), self.table["diverged"]], axis=1)
 
     @functools.cached_property
-    def _fingerprints(self) -> dict[int, str]:
+    def fingerprints(self) -> dict[int, str]:
         return {index: fingerprint(weights)[:16] for index, weights in self.weights.items()}
 
 

@@ -33,7 +33,7 @@ def computed(monkeypatch):
     [
         (lambda small: jaxbil.SizeConfig(**{**small, "width": 8}), {"measures": 1}),
         (lambda small: jaxbil.ChallengeConfig(**small, regimes="full", threshold=0.85), {"measures": 1}),
-        (lambda small: jaxbil.MaskConfig(**small, target=2, masks=1, noise=0.0), {"measures": 2}),
+        (lambda small: jaxbil.MaskConfig(**small, target=2, masks=1, noise=0.0), {"measures": 2, "effects": 2 * 6}),
         (
             lambda small: jaxbil.CPConfig(**small, variants="fixed", ranks=4, dense=1.0, full_batch=False),
             {"measures": 2, "fits": 1},
@@ -56,11 +56,15 @@ def test_a_further_seed_is_measured_alone(configure, expected, small, computed, 
 
 
 @pytest.mark.slow
-def test_masks_are_tried_again_at_further_strengths_and_kept_apart_by_regime(small, tmp_path):
+def test_masks_are_tried_only_at_a_further_strength_and_kept_apart_by_regime(small, computed, tmp_path):
     config = jaxbil.MaskConfig(**small, target=2, masks=3, noise=0.0, strengths=(0.0, 0.1))
     data = np.random.default_rng(0).random((60, 10, 10)), np.arange(60) % 3
     jaxbil.run_experiment(config, tmp_path / "run", data=data)
-    run = jaxbil.run_experiment(config.replace(strengths=(0.0, 0.1, 5.0)), tmp_path / "run", data=data)
+    config = config.replace(strengths=(0.0, 5.0, 0.1))
+    run = jaxbil.run_experiment(config, tmp_path / "run", data=data)
+    assert computed == {"effects": len(run.table)}
+    fresh = jaxbil.run_experiment(config, tmp_path / "fresh", data=data)
+    pd.testing.assert_frame_equal(run.tables["effects"], fresh.tables["effects"])
     assert sorted(set(run.tables["effects"]["strength"])) == [0, 0.1, 5]
     whole, _, on_the_edge, _ = run.analysis["pictures"]
     assert np.count_nonzero(on_the_edge) < np.count_nonzero(whole)
