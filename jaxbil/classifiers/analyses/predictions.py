@@ -18,7 +18,7 @@ from jaxbil.tensor.arrays import as_count, as_floats, as_labels, einsum
 from jaxbil.tensor.interaction import plus_affine
 from jaxbil.tensor.spectrum import Spectrum, readers, require_spectrum
 
-_DECISIVE = 32  # eigenpairs a class, which settle over nine in ten of MNIST's test images
+_DECISIVE = 32  # eigenpairs a class, which after an epoch settle over nine in ten of MNIST's test images
 _SLACK = 1e-4  # for the rounding of the vectors and their overlaps
 
 

@@ -18,7 +18,6 @@ _IDENTIFIER_WORDS = {"id", "uid", "uuid", "guid"}
 _SHORTEST_COUNT = 30  # fewer rows may count up by chance, or by design
 _FAULTS_LISTED = 8
 _DROP = "set drop_columns, as in --config.drop_columns=A,B (for `jaxbil info`, --drop-columns A B)"
-_AS_CATEGORIES = ", or if the column holds categories, put a letter before its numbers"
 
 _MOST_CATEGORIES = 250
 _ALWAYS_ALLOWED = 10  # however few the rows
@@ -79,10 +78,10 @@ def features(tables: Sequence[RawTable], target: str | None = None) -> Features:
     rows = sum(len(table.frame) for table in tables)
     for name in names:
         try:
-            blocks.append(_column_features(tables, name))
+            blocks.append(_column_features(tables, name, is_target=name == target))
         except DataError as error:
-            if name == target:  # which can neither be dropped nor hold categories
-                raise DataError(str(error).replace(_AS_CATEGORIES, ", or drop the row")) from None
+            if name == target:  # which cannot be dropped
+                raise
             faults[name] = str(error)
             continue
         count += len(blocks[-1].names)
@@ -136,7 +135,7 @@ def named_as_identifier(name: str) -> bool:
     return not _IDENTIFIER_WORDS.isdisjoint(words(name))
 
 
-def _column_features(tables: Sequence[RawTable], name: str) -> Features:
+def _column_features(tables: Sequence[RawTable], name: str, is_target: bool) -> Features:
     if named_as_identifier(name) and (found := _identifiers(tables, name)):
         return found
     dtypes = [table.frame[name].dtype for table in tables]
@@ -158,7 +157,7 @@ def _column_features(tables: Sequence[RawTable], name: str) -> Features:
     texts = [text for column in columns for text in column.texts]
     # Beside other words, true and false are categories too.
     if any(not text.isalpha() for text in itertools.compress(texts, is_number)):
-        raise _text_among_numbers(columns, values)
+        raise _text_among_numbers(columns, values, is_target)
     _check_categories(columns[0])
     return _one_hot(columns)
 
@@ -221,13 +220,14 @@ def _compact(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) if exact else values
 
 
-def _text_among_numbers(columns: Sequence[Column], values: Sequence[np.ndarray]) -> DataError:
+def _text_among_numbers(columns: Sequence[Column], values: Sequence[np.ndarray], is_target: bool) -> DataError:
     place = next(place for place, numbers in enumerate(values) if np.isnan(numbers).any())
     column = columns[place]
     text = column.texts[np.isnan(values[place]).argmax()]
+    remedy = "drop the row" if is_target else "if the column holds categories, put a letter before its numbers"
     return DataError(
         f"{column.place_of(text)} has {text!r} in column {column.name!r}, which is no plain number, in a column "
-        f"that has numbers. Make it a number{_AS_CATEGORIES}."
+        f"that has numbers. Make it a number, or {remedy}."
     )
 
 

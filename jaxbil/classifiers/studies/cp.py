@@ -237,8 +237,7 @@ def _measure(
     fits = None
     if len(dense):
         last = (int(dense.index[-1]),)  # has the strongest weight decay
-        form = models.model(*last).interaction()
-        [(fits,)] = models.compared("fits", Fits, [last], lambda _: [Fits(_fits(form, data))]).values()
+        fits = models.compared("fits", Fits, [last], lambda _: [_fits(models.model(*last), data)])[last].table
     record = CPRecord(
         pictured=np.array(pictured),
         eigenvectors=np.stack([found[index].eigenvectors for index in pictured]),
@@ -260,12 +259,13 @@ def _leading_factors(form: Interaction) -> np.ndarray:
     return sides[heaviest].reshape(form.n_outputs, 2 * PICTURED, -1)
 
 
-def _fits(form: Interaction, data: Dataset) -> pd.DataFrame:
+def _fits(model: BilinearMLP, data: Dataset) -> Fits:
     """CP fits to a dense model. Its mean logit changes no prediction, so no factor is spent on it."""
+    form = model.interaction()
     form = form.compose(after=np.eye(form.n_outputs) - 1 / form.n_outputs)
     ranks = [rank for rank in _FITTED_RANKS if rank < form.n_hidden] or [max(1, form.n_hidden // 2)]
     fits = [fit_cp(form, rank, restarts=1) for rank in ranks]
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {
             "rank": fit.n_hidden,
             "error": error,
@@ -274,6 +274,7 @@ def _fits(form: Interaction, data: Dataset) -> pd.DataFrame:
         }
         for fit, error in [*fits, (form, 0.0)]
     )
+    return Fits(table)
 
 
 def judge(table: pd.DataFrame, protocol: Protocol) -> list[Claim]:

@@ -177,14 +177,14 @@ def _measure(
 ) -> tuple[pd.DataFrame, TransferRecord]:
     models = Models.of(trained, workspace).unless_all_diverged()
     images = {key: data.test.x for key, data in sets.items()}
+    weights = {index: each for index, each in models.weights.items() if trained.members[index]["source"] != "letters"}
+    of_digits = dataclasses.replace(models, weights=weights)
 
     def measured(rows: list[int]) -> Iterator[tuple[int, Measured]]:
-        of_digits = [index for index in rows if trained.members[index]["source"] != "letters"]
-        yield from ((index, Measured({})) for index in rows if index not in of_digits)
-        for index, answers in models.in_chunks(of_digits, _answers, images):
+        for index, answers in of_digits.in_chunks(rows, _answers, images):
             yield index, Measured(_accuracies(answers, sets))
 
-    rows = {index: found.row for index, found in models.measured(Measured, measured).items()}
+    rows = {index: found.row for index, found in of_digits.measured(Measured, measured).items()}
     return member_table(trained, rows), _compare_models(models, sets["main"].classes, sets["letters"].classes)
 
 
