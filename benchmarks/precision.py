@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import statistics
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -18,7 +19,10 @@ from measure import hardware, in_turns, reduced, target
 from sweep import compiled_sweep, epochs_a_round
 
 import jaxbil
+from jaxbil.language.training.task import architecture, make_task
 from jaxbil.runtime import backends
+from jaxbil.runtime.resources import resolve_budget
+from jaxbil.sweep.group import Group
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m")
 TEXT = Path(__file__).parents[1] / "docs" / "tutorial.md"  # any English will do, since both sides read the same
@@ -51,14 +55,31 @@ def six_products() -> None:
         target(f"Error of a product of width 2,048: {name}", f"{error:.1e}", None, True)
 
 
-def training_speed(config: jaxbil.VisionConfig, rounds: int) -> None:
-    data, epochs = jaxbil.load_dataset(config.dataset), epochs_a_round()
-    config = config.replace(epochs=(rounds + 1) * epochs)
-    models = len(config.regimes) * len(config.seeds)
-    plain, mixed = (compiled_sweep(config.replace(mixed_precision=each), data, models)[0] for each in (False, True))
+def training_speed(name: str, compiled: Callable[[bool], Group], epochs: int, rounds: int, goal: float | None) -> None:
+    """`compiled(mixed)` has enough epochs for the rounds, and for one more that warms up."""
+    plain, mixed = compiled(False), compiled(True)
     work = {"float32": lambda: plain.advance(epochs), "mixed": lambda: mixed.advance(epochs)}
     slow, fast = (statistics.median(took[1:]) for took in in_turns(work, rounds + 1).values())
-    target(f"Speed-up of training {models} models", f"{slow / fast:.2f}x", "1.4x", slow >= 1.4 * fast)
+    target(f"Speed-up of training {name}", f"{slow / fast:.2f}x", goal and f"{goal}x", slow >= (goal or 0) * fast)
+
+
+def training_speeds(config: jaxbil.VisionConfig, rounds: int) -> None:
+    data, epochs = jaxbil.load_dataset(config.dataset), epochs_a_round()
+    models, all_epochs = len(config.regimes) * len(config.seeds), (rounds + 1) * epochs
+
+    def classifiers(mixed: bool) -> Group:
+        return compiled_sweep(config.replace(mixed_precision=mixed, epochs=all_epochs), data, models)[0]
+
+    def transformer(mixed: bool) -> Group:
+        default = jaxbil.LanguageConfig(mixed_precision=mixed, epochs=all_epochs)
+        rows = np.random.default_rng(0).integers(0, default.vocabulary, (320, default.context), np.int32)
+        task = make_task(default, architecture(default, default.vocabulary), len(rows))
+        group = Group(task, [{"seed": 0}], [], jax.device_put((rows, rows[: default.batch_size])))
+        group.compile(resolve_budget(None))
+        return group
+
+    training_speed(f"{models} classifiers", classifiers, epochs, rounds, 1.4)
+    training_speed("the default transformer", transformer, epochs, rounds, None)
 
 
 def training_results(config: jaxbil.VisionConfig) -> None:
@@ -113,10 +134,10 @@ def main() -> None:
         reduced(options.config)
     config = jaxbil.load_config(options.config)
     if backend.has_bfloat16:
-        training_speed(config, options.rounds)
-    training_results(config)
+        training_speeds(config, options.rounds)
     for repo in options.models:
         language_model(repo, options.rounds, backend.has_bfloat16)
+    training_results(config)
 
 
 if __name__ == "__main__":
