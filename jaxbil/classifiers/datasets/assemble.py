@@ -280,21 +280,25 @@ def _targets(splits: Sequence[RawSplit]) -> list[np.ndarray]:
     return [y.astype(np.float64) for y in targets]
 
 
-def _row_of_totals(x: np.ndarray, y: np.ndarray) -> int | None:
+def _row_of_totals(x: np.ndarray, y: np.ndarray, fewest: int = _FEWEST_SUMMED) -> int | None:
     """One whose target is the sum of all on one side of it, as in a total or a first subtotal.
 
-    Other summaries may lie between. Unless it ends the table and sums all the rest, a feature must add up as well.
+    Other summaries may lie between. Away from the table's ends, a feature must add up as well. A sum of under `fewest`
+    rows counts only if further subtotals make up that number.
     """
     for order, gap in itertools.product((np.arange(len(y)), np.arange(len(y))[::-1]), range(1, _MOST_SUMMARIES + 1)):
         targets = y[order].astype(np.float64)
         is_sum = np.isclose(targets[gap:], targets.cumsum()[:-gap], rtol=1e-4, atol=0) & (targets[gap:] != 0)
-        is_sum &= (targets != 0).cumsum()[:-gap] >= _FEWEST_SUMMED
-        if gap == 1 and is_sum[-1:].any():
+        lacking = fewest - (targets != 0).cumsum()[:-gap]
+        # Small whole numbers meet their sum by chance, but hardly in a value that no other row has.
+        if gap == 1 and (is_sum & (lacking <= 0))[-1:].any() and targets[-1] not in targets[:-1]:
             return int(order[-1])
-        # Small whole numbers meet their sum by chance, but hardly in a row that outgrows all before it.
         for last in np.flatnonzero(is_sum & (abs(targets[gap:]) > np.maximum.accumulate(abs(targets))[:-gap])):
-            summed, row = x[order[: last + 1]], order[last + gap]
-            if (np.isclose(x[row], summed.sum(0, np.float64), rtol=1e-3) & (abs(x[row]) > abs(summed).max(0))).any():
+            summed, row, rest = x[order[: last + 1]], order[last + gap], order[last + gap + 1 :]
+            adds_up = np.isclose(x[row], summed.sum(0, np.float64), rtol=1e-3) & (abs(x[row]) > abs(summed).max(0))
+            if lacking[last] <= 0 and (adds_up.any() or len(rest) < _MOST_SUMMARIES):
+                return int(row)
+            if gap == 1 and adds_up.any() and _row_of_totals(x[rest][:, adds_up], y[rest], lacking[last]) is not None:
                 return int(row)
     return None
 

@@ -97,7 +97,7 @@ class Models:
             release_free_memory()
 
         names = {index: name + (str(settings[index]) if settings else "") for index, name in self.fingerprints.items()}
-        return measuring.once_each(self.workspace.stages / "measures", kind, names, with_bar)
+        return measuring.once_each(self.workspace.stages / "measured", kind, names, with_bar)
 
     def compared(
         self, stage: str, kind: type[R], groups: Sequence[Rows], compare: Callable[[list[Rows]], Iterable[R]]

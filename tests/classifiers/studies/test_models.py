@@ -31,15 +31,15 @@ def computed(monkeypatch):
 @pytest.mark.parametrize(
     ("configure", "expected"),
     [
-        (lambda small: jaxbil.SizeConfig(**{**small, "width": 8}), {"measures": 1}),
-        (lambda small: jaxbil.ChallengeConfig(**small, regimes="full", threshold=0.85), {"measures": 1}),
-        (lambda small: jaxbil.MaskConfig(**small, target=2, masks=1, noise=0.0), {"measures": 2, "effects": 2 * 6}),
+        (lambda small: jaxbil.SizeConfig(**{**small, "width": 8}), {"measured": 1}),
+        (lambda small: jaxbil.ChallengeConfig(**small, regimes="full", threshold=0.85), {"measured": 1}),
+        (lambda small: jaxbil.MaskConfig(**small, target=2, masks=1, noise=0.0), {"measured": 2, "effects": 2 * 6}),
         (
             lambda small: jaxbil.CPConfig(**small, variants="fixed", ranks=4, dense=1.0, full_batch=False),
-            {"measures": 2, "fits": 1},
+            {"measured": 2, "fits": 1},
         ),
         # The seed before the new one gets that as its control.
-        (lambda small: jaxbil.GrokkingConfig(**GROKKING), {"measures": 1, "over-training": 2}),
+        (lambda small: jaxbil.GrokkingConfig(**GROKKING), {"measured": 1, "over-training": 2}),
     ],
     ids=["sizes", "challenge", "masks", "cp", "grokking"],
 )

@@ -1,6 +1,7 @@
 """Regression on a table: a bilinear layer with one output, beside a linear model."""
 
 import dataclasses
+import logging
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,8 +16,10 @@ from jaxbil.storage.store import Arrays
 from jaxbil.tensor.bilinear_mlp import BilinearMLP
 from jaxbil.tensor.decomposition import Solve
 
+_log = logging.getLogger(__name__)
+
 _STEPS_AN_EPOCH = 16
-DEFAULT_BATCH = VisionConfig.model_fields["batch_size"].default
+_DEFAULT_BATCH = VisionConfig.model_fields["batch_size"].default
 _MEASURES = ("r2", "r2_linear", "rmse", "rmse_linear", "train_loss", "test_loss")
 
 
@@ -36,9 +39,18 @@ class Measured(NamedTuple):
     squared_error: Any
 
 
-def batch_size(data: Dataset) -> int:
+def with_batch_size(config: VisionConfig, data: Dataset) -> VisionConfig:
     """In place of the default, which would leave a table a hundred steps, and its coefficients far too small."""
-    return int(np.clip(len(data.train.y) // _STEPS_AN_EPOCH, 1, DEFAULT_BATCH))
+    size = max(1, len(data.train.y) // _STEPS_AN_EPOCH)
+    if config.batch_size != _DEFAULT_BATCH or size >= _DEFAULT_BATCH:
+        return config
+    if "batch_size" in config.model_fields_set:
+        _log.warning(
+            "In a regression a batch_size of %d is an upper limit, so it is %d here. Any other is used as it is.",
+            _DEFAULT_BATCH,
+            size,
+        )
+    return config.replace(batch_size=size)
 
 
 def target_units(data: Dataset) -> dict[str, float]:

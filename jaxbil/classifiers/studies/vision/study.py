@@ -123,8 +123,8 @@ def kind_of_run(runs: Runs) -> Kind:
 
 def run(config: VisionConfig, workspace: Workspace, data: Data | None = None) -> Findings:
     config, whole = load_examples(config.in_regimes(), data, allow_table=True, task=config.task)
-    if config.task == "regression" and config.batch_size == regression.DEFAULT_BATCH:
-        config = config.replace(batch_size=regression.batch_size(whole))
+    if config.task == "regression":
+        config = regression.with_batch_size(config, whole)
     config = config.replace(validation=_validation_share(config, whole, workspace))
     examples = with_validation(whole, config.validation or 0)
     kind = kind_of(config.layers, config.task)

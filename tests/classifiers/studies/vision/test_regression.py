@@ -98,6 +98,8 @@ def with_summaries(table, *kinds):
         (lambda table: with_summaries(table, "mean", "max", "sum"), 53),
         (lambda table: with_summaries(table, "mean", "sum")[::-1], 1),
         (lambda table: pd.concat([with_summaries(table[:20], "sum"), with_summaries(table[20:], "sum")]), 21),
+        (lambda table: pd.concat([with_summaries(rows, "sum") for _, rows in table.groupby(table.index // 3)]), 4),
+        (lambda table: pd.concat([table, table.agg(["median", "mean"]).assign(price=[table["price"].sum(), 1e4])]), 51),
     ],
 )
 def test_a_total_is_found_among_other_summaries_and_as_a_subtotal(arrange, row):
@@ -109,7 +111,8 @@ def test_a_total_is_found_among_other_summaries_and_as_a_subtotal(arrange, row):
 @pytest.mark.parametrize("seed", range(5))
 def test_small_whole_numbers_that_meet_their_sum_by_chance_are_no_total(seed):
     table = pd.DataFrame(np.random.default_rng(seed).integers(-2, 3, (2000, 4)), columns=list("abcy"))
-    table.loc[[0, 1999], "y"] = 0
+    table.loc[1999, "y"] = 1
+    table.loc[1998, "y"] = 1 - table["y"][:1998].sum()  # so that the last row is the sum of all others
     assert (table["y"].cumsum().shift() == table["y"]).any()
     data = jaxbil.load_dataset((table.drop(columns="y"), table["y"]), task="regression")
     assert len(data.train.y) + len(data.test.y) == 2000
@@ -125,11 +128,11 @@ def test_a_column_that_counts_in_steps_is_refused_where_it_gives_a_sorted_target
         load(planted(50).sort_values("price", ascending=False))
 
 
-def test_equal_configs_take_the_same_steps_and_too_few_are_not_told_as_no_interactions(tmp_path):
+def test_equal_configs_take_the_same_steps_and_too_few_are_not_told_as_no_interactions(tmp_path, caplog):
     table = planted(200).eval("price = price + 50 * dose")
     config = jaxbil.VisionConfig(task="regression", regimes="none", seeds=1, epochs=1, width=4)
     rebuilt = jaxbil.VisionConfig(**config.model_dump())
     run = jaxbil.run_experiment(rebuilt, tmp_path / "run", data=(table.drop(columns="price"), table["price"]))
-    assert run.config["batch_size"] == 160 // 16
+    assert run.config["batch_size"] == 160 // 16 and "so it is 10 here" in caplog.text
     page = (run.path / "report.html").read_text()
     assert "badly trained" in page and "no gain" not in page
